@@ -1,0 +1,57 @@
+"""Memory, streams and graphs are plain integers, as TensorRT takes them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import ClassVar
+
+
+class Cuda(ABC):
+    """Every failure is a DeviceError, or a MemoryError when the GPU is full."""
+
+    captures_graphs: ClassVar[bool] = False
+
+    @abstractmethod
+    def bind_thread(self) -> None:
+        """Call before any other use on a new thread."""
+
+    @abstractmethod
+    def compute_capability(self) -> str: ...
+
+    @abstractmethod
+    def free_bytes(self) -> int: ...
+
+    @abstractmethod
+    def allocate(self, size: int) -> int:
+        """Device memory, aligned to 256 bytes."""
+
+    @abstractmethod
+    def free(self, address: int) -> None: ...
+
+    @abstractmethod
+    def pin(self, address: int, size: int) -> None:
+        """Lock host memory, so that copies from and to it run at full speed and overlap."""
+
+    @abstractmethod
+    def unpin(self, address: int) -> None: ...
+
+    @abstractmethod
+    def create_stream(self) -> int: ...
+
+    @abstractmethod
+    def upload(self, device: int, host: int, size: int, stream: int) -> None: ...
+
+    @abstractmethod
+    def download(self, host: int, device: int, size: int, stream: int) -> None: ...
+
+    @abstractmethod
+    def idle(self, stream: int) -> bool: ...
+
+    @abstractmethod
+    def wait(self, stream: int) -> None: ...
+
+    def capture(self, stream: int, enqueue: Callable[[], bool]) -> int | None:
+        """A graph of the work that `enqueue` puts on `stream`, or None if that cannot be one."""
+        return None
+
+    def launch(self, graph: int, stream: int) -> None:
+        raise NotImplementedError

@@ -1,0 +1,85 @@
+"""CUDA by pycuda, which cannot capture graphs."""
+
+import atexit
+import ctypes
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from pycuda import driver
+
+from enginesmith.backends.cuda.interface import Cuda
+from enginesmith.backends.interface import DeviceError
+from enginesmith.tensors import Array
+
+
+class PyCuda(Cuda):
+    def __init__(self) -> None:
+        _call(driver.init)
+        self._device = _call(driver.Device, 0)
+        self._context = _call(self._device.retain_primary_context)
+        self._thread = threading.local()
+        # pycuda releases what its objects own when they are collected.
+        self._allocations: dict[int, Any] = {}
+        self._pinned: dict[int, Any] = {}
+        self._streams: dict[int, Any] = {}
+        self.bind_thread()
+        # It aborts a process that exits with a context on its stack.
+        atexit.register(driver.Context.pop)
+
+    def bind_thread(self) -> None:
+        if not getattr(self._thread, "bound", False):
+            _call(self._context.push)
+            self._thread.bound = True
+
+    def compute_capability(self) -> str:
+        return ".".join(map(str, self._device.compute_capability()))
+
+    def free_bytes(self) -> int:
+        return int(_call(driver.mem_get_info)[0])
+
+    def allocate(self, size: int) -> int:
+        allocation = _call(driver.mem_alloc, size)
+        self._allocations[int(allocation)] = allocation
+        return int(allocation)
+
+    def free(self, address: int) -> None:
+        _call(self._allocations.pop(address).free)
+
+    def pin(self, address: int, size: int) -> None:
+        self._pinned[address] = _call(driver.register_host_memory, _host_bytes(address, size))
+
+    def unpin(self, address: int) -> None:
+        _call(self._pinned.pop(address).base.unregister)
+
+    def create_stream(self) -> int:
+        non_blocking = 1
+        stream = _call(driver.Stream, non_blocking)
+        self._streams[stream.handle] = stream
+        return int(stream.handle)
+
+    def upload(self, device: int, host: int, size: int, stream: int) -> None:
+        _call(driver.memcpy_htod_async, device, _host_bytes(host, size), self._streams[stream])
+
+    def download(self, host: int, device: int, size: int, stream: int) -> None:
+        _call(driver.memcpy_dtoh_async, _host_bytes(host, size), device, self._streams[stream])
+
+    def idle(self, stream: int) -> bool:
+        return bool(_call(self._streams[stream].is_done))
+
+    def wait(self, stream: int) -> None:
+        _call(self._streams[stream].synchronize)
+
+
+def _call(function: Callable[..., Any], *arguments: object) -> Any:
+    try:
+        return function(*arguments)
+    except driver.MemoryError:
+        raise MemoryError("the GPU is out of memory") from None
+    except driver.Error as error:
+        raise DeviceError(str(error)) from None
+
+
+def _host_bytes(address: int, size: int) -> Array:
+    return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))

@@ -1,0 +1,153 @@
+"""What every backend offers. Only child processes open one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from enginesmith.profiles import Profile
+from enginesmith.settings import CudaBinding, Settings
+from enginesmith.targets import Target
+from enginesmith.tensors import Arrays, Shape, TensorSpec
+
+
+@dataclass(frozen=True)
+class BackendConfig:
+    cache_dir: Path
+    # Whether device 0 is a GPU that TensorRT was seen to drive.
+    gpu: bool = False
+    cuda: CudaBinding = "cuda-bindings"
+    plugin_dir: Path | None = None
+
+    @classmethod
+    def of(cls, settings: Settings, gpu: bool) -> "BackendConfig":
+        plugin_dir = Path(settings.plugin_dir) if settings.plugin_dir else None
+        return cls(settings.cache_path, gpu, settings.cuda, plugin_dir)
+
+
+class Reporter(Protocol):
+    def log(self, line: str) -> None: ...
+
+    def progress(self, phase: str, fraction: float) -> None:
+        """`fraction` is the part of `phase` that is done."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One complaint of a runtime, in its own words, with the node if it named one as such."""
+
+    text: str
+    node: str | None = None
+    op: str | None = None
+    # The node's place in its graph, for nodes with no name.
+    node_index: int | None = None
+
+
+class CompileError(Exception):
+    def __init__(self, problems: Sequence[Problem], warnings: Sequence[str] = ()) -> None:
+        super().__init__("; ".join(problem.text for problem in problems))
+        self.problems = list(problems)
+        self.warnings = list(warnings)
+
+
+class LoadError(Exception):
+    """This host cannot load the engine."""
+
+
+class RunError(Exception):
+    """The engine refused these inputs, and can go on with others."""
+
+
+class DeviceError(Exception):
+    """CUDA failed. The error may be sticky, so the process must end."""
+
+
+@dataclass(frozen=True)
+class ParsedModel:
+    """Inputs and outputs as the runtime sees them, under the graph's names."""
+
+    inputs: list[TensorSpec]
+    outputs: list[TensorSpec]
+    warnings: list[str] = field(default_factory=list)
+
+
+class Compiler(ABC):
+    """Every call starts from a fresh parser and network, and raises CompileError on failure."""
+
+    target: Target
+
+    @abstractmethod
+    def parse(self, model: Path) -> ParsedModel: ...
+
+    @abstractmethod
+    def compile(
+        self,
+        model: Path,
+        profiles: Sequence[Profile],
+        engine: Path,
+        *,
+        workspace_mb: int | None = None,
+        refittable: bool = False,
+    ) -> ParsedModel:
+        """Write the engine, as one file, to `engine`."""
+
+    @abstractmethod
+    def refit(self, source: Path, model: Path, engine: Path) -> None:
+        """Write to `engine` the engine `source` with the weights of `model`."""
+
+
+@dataclass(frozen=True)
+class Rung:
+    """One exact set of input shapes, in the signature's order, on one profile."""
+
+    profile: int
+    shapes: tuple[Shape, ...]
+
+
+class Lane(ABC):
+    """Runs warm shapes, one batch at a time, without blocking. Lanes overlap on the device."""
+
+    @abstractmethod
+    def warm(self, rung: Rung, inputs: Arrays) -> None:
+        """Prepare `rung` by running `inputs`, which have its shapes. RunError if it has no room."""
+
+    @abstractmethod
+    def start(self, rung: Rung, parts: Sequence[Arrays]) -> None:
+        """Stack `parts` along axis 0 and run them. Rows of the rung left over hold old data."""
+
+    @abstractmethod
+    def done(self) -> bool: ...
+
+    @abstractmethod
+    def outputs(self) -> Arrays:
+        """Valid until the next `start`."""
+
+
+class Engine(ABC):
+    """Takes and returns the signature's names and types."""
+
+    @abstractmethod
+    def run(self, inputs: Arrays, profile: int) -> Arrays:
+        """Run any shapes within the profile of that index, and wait. One thread at a time."""
+
+    def lane_bytes(self, rung: Rung) -> int | None:
+        """The GPU memory that a lane needs for `rung`, or None if it cannot run on one."""
+        return None
+
+    def open_lane(self, rungs: Sequence[Rung]) -> Lane:
+        """A lane with room for each of `rungs`. Their buffers overlap, so the largest counts."""
+        raise NotImplementedError
+
+    def share(self, address: int, size: int) -> None:  # noqa: B027
+        """Inputs will often lie in this host memory, until `unshare`."""
+
+    def unshare(self, address: int) -> None:  # noqa: B027
+        pass
+
+    def device_bytes(self) -> int:
+        """The GPU memory that this process holds."""
+        return 0
+
+    def save_cache(self) -> None:  # noqa: B027
+        """Keep what was compiled so far for the next load."""

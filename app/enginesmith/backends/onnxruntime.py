@@ -1,0 +1,156 @@
+"""ONNX Runtime on the CPU. Its engine is the graph after the portable optimizations."""
+
+import ctypes
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+
+from enginesmith.backends.interface import (
+    CompileError,
+    Compiler,
+    Engine,
+    LoadError,
+    ParsedModel,
+    Problem,
+    RunError,
+)
+from enginesmith.backends.packing import MODEL_NAME, pack, unpack
+from enginesmith.profiles import Profile
+from enginesmith.signature import Signature
+from enginesmith.targets import Target
+from enginesmith.tensors import DTYPES, FREE, Array, Arrays, TensorSpec
+
+TARGET = Target("onnxruntime", ort.__version__)
+
+_FATAL_ONLY = 4
+_WEIGHTS_NAME = "model.weights"
+_BF16 = DTYPES["BF16"]
+_ORT_NAMES = {"FP16": "float16", "BF16": "bfloat16", "FP32": "float", "FP64": "double"}
+_DATATYPE_OF = {f"tensor({_ORT_NAMES.get(name, name.lower())})": name for name in DTYPES}
+
+
+def session_options() -> Any:
+    options = ort.SessionOptions()
+    # Every error also comes as an exception.
+    options.log_severity_level = _FATAL_ONLY
+    # Spinning threads would take the cores that the API processes need.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return options
+
+
+def open_session(model: Path, options: Any) -> Any:
+    # Stored files have no suffix to tell the format by.
+    options.add_session_config_entry("session.load_model_format", "ONNX")
+    return ort.InferenceSession(
+        str(model), options, providers=["CPUExecutionProvider"], enable_fallback=False
+    )
+
+
+def run_session(session: Any, names: list[str], inputs: Arrays, bf16: bool = False) -> list[Array]:
+    """With `bf16`, tensors go by a slower way that can carry that type, which numpy lacks."""
+    if not bf16:
+        return list(session.run(names, inputs))
+    values = {name: _to_ort_value(array) for name, array in inputs.items()}
+    return [_from_ort_value(value) for value in session.run_with_ort_values(names, values)]
+
+
+class OrtCompiler(Compiler):
+    target = TARGET
+
+    def parse(self, model: Path) -> ParsedModel:
+        options = session_options()
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        return _describe(model, options)
+
+    def compile(
+        self,
+        model: Path,
+        profiles: Sequence[Profile],
+        engine: Path,
+        *,
+        workspace_mb: int | None = None,
+        refittable: bool = False,
+    ) -> ParsedModel:
+        with tempfile.TemporaryDirectory(dir=engine.parent) as folder:
+            optimized, weights = Path(folder, MODEL_NAME), Path(folder, _WEIGHTS_NAME)
+            options = session_options()
+            # Higher levels depend on the CPU and the version, so they run at each load.
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
+            options.optimized_model_filepath = str(optimized)
+            options.add_session_config_entry(
+                "session.optimized_model_external_initializers_file_name", weights.name
+            )
+            parsed = _describe(model, options)
+            pack(optimized, [weights] if weights.exists() else [], engine)
+        return parsed
+
+    def refit(self, source: Path, model: Path, engine: Path) -> None:
+        self.compile(model, (), engine)
+
+
+class OrtEngine(Engine):
+    def __init__(self, path: Path, signature: Signature) -> None:
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                self._session = open_session(unpack(path, Path(folder)), session_options())
+        except Exception as error:  # Its exceptions share no other base.
+            raise LoadError(f"ONNX Runtime cannot load the engine: {error}") from None
+        inputs = [_spec(tensor) for tensor in self._session.get_inputs()]
+        outputs = [_spec(tensor) for tensor in self._session.get_outputs()]
+        self._input_dtypes = {spec.name: spec.dtype for spec in inputs}
+        self._output_dtypes = {spec.name: spec.dtype for spec in signature.outputs}
+        self._output_names = list(self._output_dtypes)
+        self._bf16 = any(spec.datatype == "BF16" for spec in (*inputs, *outputs))
+
+    def run(self, inputs: Arrays, profile: int) -> Arrays:
+        feeds = {
+            name: inputs[name].astype(dtype, copy=False)
+            for name, dtype in self._input_dtypes.items()
+        }
+        try:
+            results = run_session(self._session, self._output_names, feeds, self._bf16)
+        except Exception as error:
+            raise RunError(str(error)) from None
+        return {
+            name: result.astype(dtype, copy=False)
+            for (name, dtype), result in zip(self._output_dtypes.items(), results, strict=True)
+        }
+
+
+def _describe(model: Path, options: Any) -> ParsedModel:
+    try:
+        session = open_session(model, options)
+    except Exception as error:
+        raise CompileError([Problem(str(error).replace(str(model), "the model"))]) from None
+    return ParsedModel(
+        [_spec(tensor) for tensor in session.get_inputs()],
+        [_spec(tensor) for tensor in session.get_outputs()],
+    )
+
+
+def _spec(tensor: Any) -> TensorSpec:
+    if tensor.type not in _DATATYPE_OF:
+        text = f"'{tensor.name}' has type {tensor.type}; only numeric tensors can be served"
+        raise CompileError([Problem(text)])
+    shape = tuple(size if isinstance(size, int) else FREE for size in tensor.shape)
+    return TensorSpec(tensor.name, _DATATYPE_OF[tensor.type], shape)
+
+
+def _to_ort_value(array: Array) -> Any:
+    array = np.asarray(array, order="C")
+    if array.dtype != _BF16:
+        return ort.OrtValue.ortvalue_from_numpy(array)
+    bits = array.view(np.uint16)
+    return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, onnx.TensorProto.BFLOAT16)
+
+
+def _from_ort_value(value: Any) -> Array:
+    if value.element_type() != onnx.TensorProto.BFLOAT16:
+        return np.array(value.numpy())
+    data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
+    return np.frombuffer(data, _BF16).reshape(value.shape())

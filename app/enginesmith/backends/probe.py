@@ -1,0 +1,93 @@
+"""Finds out what this host can do, by trying it in child processes."""
+
+import os
+import subprocess
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from enginesmith.backends.interface import BackendConfig
+from enginesmith.processes import decode_json, describe_exit, environment_without_secrets, spawn
+from enginesmith.settings import Settings
+from enginesmith.targets import Gpu, Host, Runtime
+
+PROBE_SECONDS = 180
+
+
+@dataclass(frozen=True)
+class ProbeTask:
+    report: Path
+    # None lists the runtimes and GPUs; otherwise a tiny engine is built and run with this.
+    trial: BackendConfig | None = None
+
+
+def probe_host(settings: Settings) -> Host:
+    environment = environment_without_secrets()
+    del environment["CUDA_VISIBLE_DEVICES"]
+    environment |= {k: v for k, v in os.environ.items() if k == "CUDA_VISIBLE_DEVICES"}
+    report, failure = _run_child(None, environment)
+    if failure:
+        raise RuntimeError(f"The installed runtimes cannot be listed: {failure}")
+    host: Host = decode_json(report, Host)
+    runtimes = []
+    for runtime in host.runtimes:
+        # The child lists a TensorRT that is worth a trial as able to run.
+        untried = runtime.target.backend == "tensorrt" and runtime.can_run
+        runtimes += _try_gpus(runtime, host.gpus, settings) if untried else [runtime]
+    return Host(runtimes, host.gpus)
+
+
+def advice(gpu: Gpu, edition: str) -> str:
+    if edition == "tensorrt-rtx":
+        return (
+            f"Install standard TensorRT for the {gpu.name}: uninstall tensorrt-rtx, "
+            "then install enginesmith's 'tensorrt' extra."
+        )
+    return (
+        f"Install a TensorRT release that supports compute capability {gpu.compute_capability} "
+        "and this driver's CUDA version or, for an RTX card, enginesmith's 'rtx' extra instead."
+    )
+
+
+def _try_gpus(runtime: Runtime, gpus: list[Gpu], settings: Settings) -> list[Runtime]:
+    failures: dict[str, str | None] = {}
+    tried = []
+    for gpu in gpus:
+        if gpu.name not in failures:
+            config = BackendConfig.of(settings, gpu=True)
+            failures[gpu.name] = _run_child(config, environment_without_secrets(gpu))[1]
+        if failure := failures[gpu.name]:
+            reason = (
+                f"{runtime.target} could not run a tiny engine on the {gpu.name} ({failure}). "
+                + advice(gpu, runtime.target.name)
+            )
+            tried.append(replace(runtime, can_run=False, reason=reason))
+        else:
+            target = replace(runtime.target, device=gpu.compute_capability)
+            tried.append(Runtime(target, can_build=True, can_run=True, gpu=gpu))
+    return list(dict.fromkeys(tried))
+
+
+def _run_child(
+    trial: BackendConfig | None, environment: dict[str, str]
+) -> tuple[bytes, str | None]:
+    """The child's report, and why it failed."""
+    with tempfile.TemporaryDirectory(prefix="enginesmith-probe-") as folder:
+        task = ProbeTask(Path(folder, "report"), trial and replace(trial, cache_dir=Path(folder)))
+        child = spawn(
+            "enginesmith.backends.probe_child",
+            task,
+            environment=environment,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        )
+        try:
+            output = child.communicate(timeout=PROBE_SECONDS)[0].decode(errors="replace")
+        except subprocess.TimeoutExpired:
+            child.kill()
+            child.communicate()
+            return b"", f"it gave no answer in {PROBE_SECONDS} s"
+        if task.report.exists():
+            return task.report.read_bytes(), None
+        last_lines = output.strip().splitlines() or [f"it {describe_exit(child.returncode)}"]
+        return b"", last_lines[-1][:600]

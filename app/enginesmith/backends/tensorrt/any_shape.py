@@ -1,0 +1,101 @@
+"""Runs whatever shapes come, with buffers that grow. Slower than a lane, and blocking."""
+
+from collections import defaultdict
+
+import numpy as np
+
+from enginesmith.backends.cuda.buffers import DeviceBuffer
+from enginesmith.backends.interface import RunError
+from enginesmith.backends.tensorrt.context import Binding, Context, Plan
+from enginesmith.backends.tensorrt.edition import trt
+from enginesmith.tensors import FREE, Array, Arrays, Shape
+
+
+class _SizedLater(trt.IOutputAllocator):  # type: ignore[misc]
+    """For an output whose size TensorRT learns only while it runs."""
+
+    def __init__(self, buffer: DeviceBuffer) -> None:
+        trt.IOutputAllocator.__init__(self)
+        self._buffer = buffer
+        self.shape: Shape = ()
+
+    def reallocate_output_async(
+        self, name: str, memory: int, size: int, alignment: int, stream: int
+    ) -> int:
+        return self._buffer.reserve(size)
+
+    def notify_shape(self, name: str, shape: Shape) -> None:
+        self.shape = tuple(shape)
+
+
+class AnyShape:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._cuda = plan.cuda
+        self._stream = plan.cuda.create_stream()
+        self._contexts: dict[int, Context] = {}
+        self._scratch = DeviceBuffer(plan.cuda)
+        self._buffers: dict[str, DeviceBuffer] = defaultdict(lambda: DeviceBuffer(plan.cuda))
+        self._sized_later: dict[str, _SizedLater] = {}
+
+    def device_bytes(self) -> int:
+        return self._scratch.size + sum(buffer.size for buffer in list(self._buffers.values()))
+
+    def context(self, profile: int) -> Context:
+        self._cuda.bind_thread()
+        if profile not in self._contexts:
+            self._contexts[profile] = Context(self._plan, profile, self._stream)
+        return self._contexts[profile]
+
+    def run(self, inputs: Arrays, profile: int) -> Arrays:
+        context = self.context(profile)
+        arrays = [np.asarray(inputs[b.spec.name], b.dtype, order="C") for b in self._plan.inputs]
+        context.set_shapes(tuple(array.shape for array in arrays))
+        try:
+            for binding, array in zip(self._plan.inputs, arrays, strict=True):
+                context.bind(binding, self._place(binding, array))
+            known = [
+                self._prepare(context, binding, shape)
+                for binding, shape in zip(self._plan.outputs, context.output_shapes(), strict=True)
+            ]
+            self._scratch.reserve(context.scratch_size())
+        except MemoryError as error:
+            raise RunError(f"{error} for these shapes") from None
+        context.native.set_device_memory(self._scratch.address, self._scratch.size)
+        context.enqueue()
+        self._cuda.wait(self._stream)
+        return {
+            binding.spec.name: self._fetch(binding, array)
+            for binding, array in zip(self._plan.outputs, known, strict=True)
+        }
+
+    def _place(self, binding: Binding, array: Array) -> int:
+        if binding.on_host:
+            return array.ctypes.data
+        address = self._buffers[binding.name].reserve(array.nbytes)
+        if array.nbytes:
+            self._cuda.upload(address, array.ctypes.data, array.nbytes, self._stream)
+        return address
+
+    def _prepare(self, context: Context, binding: Binding, shape: Shape) -> Array | None:
+        buffer = self._buffers[binding.name]
+        if FREE in shape:
+            if binding.name not in self._sized_later:
+                self._sized_later[binding.name] = _SizedLater(buffer)
+            context.native.set_output_allocator(binding.name, self._sized_later[binding.name])
+            context.bind(binding, 0)
+            return None
+        array = np.empty(shape, binding.dtype)
+        context.bind(
+            binding, array.ctypes.data if binding.on_host else buffer.reserve(array.nbytes)
+        )
+        return array
+
+    def _fetch(self, binding: Binding, array: Array | None) -> Array:
+        if array is None:
+            array = np.empty(self._sized_later[binding.name].shape, binding.dtype)
+        if array.nbytes and not binding.on_host:
+            address = self._buffers[binding.name].address
+            self._cuda.download(array.ctypes.data, address, array.nbytes, self._stream)
+            self._cuda.wait(self._stream)
+        return array.astype(binding.spec.dtype, copy=False)

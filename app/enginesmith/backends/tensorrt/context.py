@@ -1,0 +1,93 @@
+"""An engine's inputs and outputs, and an execution context on one of its profiles."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from enginesmith.backends.cuda.interface import Cuda
+from enginesmith.backends.interface import LoadError, RunError
+from enginesmith.backends.tensorrt.edition import ContextFactory, trt
+from enginesmith.backends.tensorrt.messages import MESSAGES
+from enginesmith.backends.tensorrt.naming import datatype_of, graph_name
+from enginesmith.signature import Signature
+from enginesmith.tensors import DTYPES, Shape, TensorSpec
+
+
+@dataclass(frozen=True)
+class Binding:
+    """One tensor: `spec` as clients see it, the rest as the engine does."""
+
+    spec: TensorSpec
+    name: str
+    dtype: np.dtype[Any]
+    on_host: bool
+
+    def size(self, shape: Shape) -> int:
+        return math.prod(shape) * self.dtype.itemsize
+
+
+class Plan:
+    """A deserialized engine, matched to its signature."""
+
+    def __init__(self, engine: Any, signature: Signature, factory: ContextFactory, cuda: Cuda):
+        self.factory = factory
+        self.cuda = cuda
+        names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
+        outputs = {n: n for n in names if engine.get_tensor_mode(n) == trt.TensorIOMode.OUTPUT}
+        inputs = {graph_name(name, outputs): name for name in names if name not in outputs}
+        self.inputs = _bind(engine, signature.inputs, inputs)
+        self.outputs = _bind(engine, signature.outputs, outputs)
+
+
+class Context:
+    def __init__(self, plan: Plan, profile: int, stream: int, own_graphs: bool = False) -> None:
+        self._plan = plan
+        self._stream = stream
+        self.native = plan.factory.create(own_graphs)
+        if self.native is None:
+            raise RunError(f"no execution context: {MESSAGES.take_errors()}")
+        if profile:
+            self._require(self.native.set_optimization_profile_async(profile, stream))
+
+    def set_shapes(self, shapes: tuple[Shape, ...]) -> None:
+        for binding, shape in zip(self._plan.inputs, shapes, strict=True):
+            self._require(self.native.set_input_shape(binding.name, shape))
+
+    def bind(self, binding: Binding, address: int) -> None:
+        self._require(self.native.set_tensor_address(binding.name, address))
+
+    def output_shapes(self) -> list[Shape]:
+        """An output whose size depends on the data still shows -1."""
+        try:
+            self._require(not self.native.infer_shapes())
+            return [tuple(self.native.get_tensor_shape(out.name)) for out in self._plan.outputs]
+        except (RuntimeError, ValueError):
+            raise RunError(MESSAGES.take_errors()) from None
+
+    def scratch_size(self) -> int:
+        return int(self.native.update_device_memory_size_for_shapes())
+
+    def enqueue(self) -> None:
+        if not self.native.execute_async_v3(self._stream):
+            reason = MESSAGES.take_errors()
+            self._plan.cuda.wait(self._stream)  # Tells a dead device from a bad request.
+            raise RunError(reason)
+
+    def _require(self, succeeded: bool) -> None:
+        if not succeeded:
+            raise RunError(MESSAGES.take_errors())
+
+
+def _bind(engine: Any, specs: list[TensorSpec], names: dict[str, str]) -> list[Binding]:
+    if set(names) != {spec.name for spec in specs}:
+        expected = sorted(spec.name for spec in specs)
+        raise LoadError(f"The engine has the tensors {sorted(names)}, not {expected}.")
+    bindings = []
+    for spec in specs:
+        name = names[spec.name]
+        dtype = DTYPES[datatype_of(engine.get_tensor_dtype(name)) or spec.datatype]
+        on_host = engine.get_tensor_location(name) == trt.TensorLocation.HOST
+        bindings.append(Binding(spec, name, dtype, on_host))
+    return bindings

@@ -1,0 +1,70 @@
+"""A TensorRT plan, loaded on device 0."""
+
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+
+from enginesmith.backends.cuda import open_cuda
+from enginesmith.backends.interface import BackendConfig, Engine, Lane, LoadError, Rung
+from enginesmith.backends.tensorrt.any_shape import AnyShape
+from enginesmith.backends.tensorrt.context import Plan
+from enginesmith.backends.tensorrt.edition import ContextFactory, trt
+from enginesmith.backends.tensorrt.lane import Room, TensorRTLane
+from enginesmith.backends.tensorrt.messages import MESSAGES
+from enginesmith.backends.tensorrt.plugins import load_plugins
+from enginesmith.signature import Signature
+from enginesmith.tensors import FREE, Arrays
+
+# CUDA cannot tell one process's use from another's, so these two are estimates.
+PROCESS_BYTES = 600 * 2**20
+CONTEXT_BYTES = 4 * 2**20
+
+
+class TensorRTEngine(Engine):
+    def __init__(self, path: Path, signature: Signature, config: BackendConfig) -> None:
+        self._cuda = open_cuda(config.cuda)
+        load_plugins(config.plugin_dir)
+        data = path.read_bytes()
+        self._plan_bytes = len(data)
+        self._runtime = trt.Runtime(MESSAGES)
+        engine = self._runtime.deserialize_cuda_engine(data)
+        if engine is None:
+            raise LoadError(f"TensorRT cannot load the engine: {MESSAGES.take_errors()}")
+        cache_name = f"{hashlib.sha256(data).hexdigest()}-{self._cuda.compute_capability()}.cache"
+        factory = ContextFactory(engine, config.cache_dir / "runtime" / cache_name)
+        self._plan = Plan(engine, signature, factory, self._cuda)
+        self._any_shape = AnyShape(self._plan)
+        self._rooms: dict[Rung, Room] = {}
+        self._lanes: list[TensorRTLane] = []
+
+    def run(self, inputs: Arrays, profile: int) -> Arrays:
+        return self._any_shape.run(inputs, profile)
+
+    def lane_bytes(self, rung: Rung) -> int | None:
+        # With shape tensors or data-dependent outputs, input shapes do not settle the work.
+        bindings = (*self._plan.inputs, *self._plan.outputs)
+        if any(binding.on_host or binding.spec.is_shape_tensor for binding in bindings):
+            return None
+        context = self._any_shape.context(rung.profile)
+        self._rooms[rung] = Room.measure(self._plan, context, rung)
+        if any(FREE in shape for shape in context.output_shapes()):
+            return None
+        return self._rooms[rung].total
+
+    def open_lane(self, rungs: Sequence[Rung]) -> Lane:
+        lane = TensorRTLane(self._plan, Room.covering([self._rooms[rung] for rung in rungs]))
+        self._lanes.append(lane)
+        return lane
+
+    def share(self, address: int, size: int) -> None:
+        self._cuda.pin(address, size)
+
+    def unshare(self, address: int) -> None:
+        self._cuda.unpin(address)
+
+    def device_bytes(self) -> int:
+        lanes = sum(lane.room.total + len(lane.rungs) * CONTEXT_BYTES for lane in self._lanes)
+        return PROCESS_BYTES + self._plan_bytes + self._any_shape.device_bytes() + lanes
+
+    def save_cache(self) -> None:
+        self._plan.factory.save_cache()

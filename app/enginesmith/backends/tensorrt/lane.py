@@ -1,0 +1,142 @@
+"""One stream with a warm context and CUDA graph per rung, all on one set of buffers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from enginesmith.backends.cuda.buffers import DeviceBuffer, pinned_bytes
+from enginesmith.backends.interface import Lane, RunError, Rung
+from enginesmith.backends.tensorrt.context import Binding, Context, Plan
+from enginesmith.tensors import Array, Arrays, Shape
+
+# Below this, gathering parts on the host and copying once beats a copy for each.
+DIRECT_COPY_BYTES = 32 * 1024
+
+
+@dataclass(frozen=True)
+class Room:
+    """The bytes that a rung needs: working memory, then each input and output."""
+
+    scratch: int
+    tensors: tuple[int, ...]
+
+    @classmethod
+    def measure(cls, plan: Plan, context: Context, rung: Rung) -> "Room":
+        context.set_shapes(rung.shapes)
+        shapes = (*rung.shapes, *context.output_shapes())
+        bindings = (*plan.inputs, *plan.outputs)
+        sizes = tuple(binding.size(shape) for binding, shape in zip(bindings, shapes, strict=True))
+        return cls(context.scratch_size(), sizes)
+
+    @classmethod
+    def covering(cls, rooms: Sequence["Room"]) -> "Room":
+        tensors = zip(*(room.tensors for room in rooms), strict=True)
+        return cls(max(room.scratch for room in rooms), tuple(map(max, tensors)))
+
+    @property
+    def total(self) -> int:
+        return self.scratch + sum(self.tensors)
+
+
+class _Slot:
+    """A tensor's place on the device, and its pinned twin on the host."""
+
+    def __init__(self, plan: Plan, binding: Binding, size: int) -> None:
+        self.binding = binding
+        self.device = DeviceBuffer(plan.cuda).reserve(size)
+        self._memory = pinned_bytes(plan.cuda, size)
+        self.host: int = self._memory.ctypes.data
+
+    def view(self, shape: Shape) -> Array:
+        return np.ndarray(shape, self.binding.dtype, self._memory)
+
+
+@dataclass
+class _WarmRung:
+    context: Context
+    inputs: list[Array]
+    outputs: list[Array]
+    graph: int | None = None
+
+
+class TensorRTLane(Lane):
+    def __init__(self, plan: Plan, room: Room) -> None:
+        self._plan = plan
+        self._cuda = plan.cuda
+        self._stream = plan.cuda.create_stream()
+        self.room = room
+        self._scratch = DeviceBuffer(plan.cuda)
+        self._scratch.reserve(room.scratch)
+        bindings = (*plan.inputs, *plan.outputs)
+        slots = [_Slot(plan, *pair) for pair in zip(bindings, room.tensors, strict=True)]
+        self._inputs, self._outputs = slots[: len(plan.inputs)], slots[len(plan.inputs) :]
+        self.rungs: dict[Rung, _WarmRung] = {}
+        self._results: list[Array] = []
+
+    def warm(self, rung: Rung, inputs: Arrays) -> None:
+        self._cuda.bind_thread()
+        context = Context(self._plan, rung.profile, self._stream, not self._cuda.captures_graphs)
+        if Room.covering([self.room, Room.measure(self._plan, context, rung)]) != self.room:
+            raise RunError("the lane has no room for these shapes")
+        context.native.set_device_memory(self._scratch.address, self._scratch.size)
+        for slot in (*self._inputs, *self._outputs):
+            context.bind(slot.binding, slot.device)
+        warm = _WarmRung(
+            context,
+            [slot.view(shape) for slot, shape in zip(self._inputs, rung.shapes, strict=True)],
+            [
+                s.view(shape)
+                for s, shape in zip(self._outputs, context.output_shapes(), strict=True)
+            ],
+        )
+        # A plain run comes first: it compiles and sets up, which a capture does not allow.
+        self._enqueue(warm, [inputs])
+        self._cuda.wait(self._stream)
+        warm.graph = self._cuda.capture(
+            self._stream, lambda: bool(context.native.execute_async_v3(self._stream))
+        )
+        self._enqueue(warm, [inputs])
+        self._cuda.wait(self._stream)
+        self.rungs[rung] = warm
+
+    def start(self, rung: Rung, parts: Sequence[Arrays]) -> None:
+        self._enqueue(self.rungs[rung], parts)
+
+    def done(self) -> bool:
+        return self._cuda.idle(self._stream)
+
+    def outputs(self) -> Arrays:
+        return {
+            slot.binding.spec.name: result.astype(slot.binding.spec.dtype, copy=False)
+            for slot, result in zip(self._outputs, self._results, strict=True)
+        }
+
+    def _enqueue(self, warm: _WarmRung, parts: Sequence[Arrays]) -> None:
+        for slot, staging in zip(self._inputs, warm.inputs, strict=True):
+            name = slot.binding.spec.name
+            self._upload(slot, staging, [part[name] for part in parts])
+        if warm.graph is None:
+            warm.context.enqueue()
+        else:
+            self._cuda.launch(warm.graph, self._stream)
+        for slot, result in zip(self._outputs, warm.outputs, strict=True):
+            if result.nbytes:
+                self._cuda.download(slot.host, slot.device, result.nbytes, self._stream)
+        self._results = warm.outputs
+
+    def _upload(self, slot: _Slot, staging: Array, arrays: list[Array]) -> None:
+        first = arrays[0]
+        if first.nbytes >= DIRECT_COPY_BYTES and first.dtype == staging.dtype:
+            device = slot.device
+            for array in arrays:
+                self._cuda.upload(device, array.ctypes.data, array.nbytes, self._stream)
+                device += array.nbytes
+            return
+        if first.ndim == 0:
+            staging[...] = first
+        else:
+            staging = staging[: sum(map(len, arrays))]
+            np.concatenate(arrays, out=staging, casting="unsafe")
+        if staging.nbytes:
+            self._cuda.upload(slot.device, slot.host, staging.nbytes, self._stream)

@@ -1,0 +1,1 @@
+"""The build worker, and the steps of one build."""

@@ -1,0 +1,1 @@
+"""Tables, queries, the build queue and the blob store."""

@@ -1,0 +1,1 @@
+"""Checks, explanations, repairs and proofs for ONNX graphs."""

@@ -1,0 +1,62 @@
+"""Errors that a client sees. Each says what is wrong and how to fix it. Anything else is a bug."""
+
+from typing import ClassVar
+
+
+class ServiceError(Exception):
+    status: ClassVar[int] = 500
+    default_code: ClassVar[str] = "internal_error"
+
+    def __init__(self, message: str, code: str | None = None, **details: object) -> None:
+        super().__init__(message)
+        self.message = message
+        self.code = code or self.default_code
+        self.details = details
+
+    def body(self) -> dict[str, object]:
+        return {"error": self.message, "code": self.code, **self.details}
+
+
+class Unauthorized(ServiceError):
+    status = 401
+    default_code = "unauthorized"
+
+
+class Forbidden(ServiceError):
+    status = 403
+    default_code = "forbidden"
+
+
+class NotFound(ServiceError):
+    status = 404
+    default_code = "not_found"
+
+
+class Conflict(ServiceError):
+    status = 409
+    default_code = "conflict"
+
+
+class TooLarge(ServiceError):
+    status = 413
+    default_code = "too_large"
+
+
+class InvalidInput(ServiceError):
+    status = 422
+    default_code = "invalid_input"
+
+
+class Overloaded(ServiceError):
+    status = 429
+    default_code = "queue_full"
+
+
+class Unavailable(ServiceError):
+    status = 503
+    default_code = "unavailable"
+
+
+class DeadlinePassed(ServiceError):
+    status = 504
+    default_code = "deadline_passed"

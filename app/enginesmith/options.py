@@ -1,0 +1,184 @@
+"""The options of a build, read from form fields or a JSON body."""
+
+import difflib
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
+
+import msgspec
+
+from enginesmith.profiles import DEFAULT_PROFILE, Range
+from enginesmith.shape_options import (
+    MAX_DIMENSION,
+    MAX_RANK,
+    invalid_option,
+    join_shapes,
+    parse_dims,
+    parse_pairs,
+    parse_shapes,
+)
+from enginesmith.signature import ImageInput
+from enginesmith.tensors import FREE
+
+MAX_PROFILES = 16
+MAX_WORKSPACE_MB = 2**20
+NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
+
+_SHAPE_OPTIONS = ("min_shapes", "opt_shapes", "max_shapes")
+_WORDS = {
+    "backend": ("auto", "tensorrt", "onnxruntime"),
+    "precision": ("model", "fp16", "int8"),
+    "batching": ("auto", "off"),
+}
+_SWITCHES = {"true": True, "1": True, "yes": True, "on": True}
+_SWITCHES |= {"false": False, "0": False, "no": False, "off": False}
+
+
+@dataclass(frozen=True)
+class BuildOptions:
+    # "auto" is settled before a build is queued.
+    backend: Literal["auto", "tensorrt", "onnxruntime"] = "auto"
+    workspace_mb: int | None = None
+    precision: Literal["model", "fp16", "int8"] = "model"
+    # As stated: inputs may be missing, and nothing has been checked against the graph yet.
+    profiles: dict[str, dict[str, Range]] = field(default_factory=dict)
+    dims: dict[str, tuple[int, int, int]] = field(default_factory=dict)
+    batching: Literal["auto", "off"] = "auto"
+    dynamic_batch: bool = False
+    pad: dict[str, float] = field(default_factory=dict)
+    refit: bool = False
+    fallback: bool = False
+    # Overrides the precision's own tolerance in verification.
+    tolerance: float | None = None
+    images: dict[str, ImageInput] = field(default_factory=dict)
+
+
+OPTION_NAMES = (*(option.name for option in fields(BuildOptions)), *_SHAPE_OPTIONS)
+
+
+def parse_options(given: Mapping[str, object], default_backend: str = "auto") -> BuildOptions:
+    """Values are text, as in a form, or JSON values. Empty ones count as not given."""
+    values: dict[str, Any] = {"backend": default_backend}
+    for raw_name, raw in given.items():
+        name = _known_name(raw_name)
+        value = raw.lstrip("\ufeff").strip() if isinstance(raw, str) else raw
+        if value not in (None, "", {}):
+            values[name] = _parse_value(name, value)
+
+    shapes = [values.pop(name, {}) for name in _SHAPE_OPTIONS]
+    ways = [way for way in ("profiles", "dims") if values.get(way)]
+    if any(shapes):
+        ways.append("min/opt/max_shapes")
+        values["profiles"] = {DEFAULT_PROFILE: join_shapes(*shapes)}
+    if len(ways) > 1:
+        raise invalid_option(ways[0], f"it and {ways[1]} both state profiles. Keep one.")
+
+    options = BuildOptions(**values)
+    _check_profiles(options.profiles, "profiles" if "profiles" in ways else "opt_shapes")
+    if options.pad and options.batching == "off":
+        raise invalid_option("pad", "padding only serves batching, which is off. Drop one.")
+    return options
+
+
+def parse_switch(name: str, value: object) -> bool:
+    switch = _SWITCHES.get(str(value).strip().lower())
+    if switch is None:
+        raise invalid_option(name, f"'{str(value)[:40]}' is neither true nor false.")
+    return switch
+
+
+def _known_name(raw: str) -> str:
+    name = raw.strip().lower().replace("-", "_")
+    if name not in OPTION_NAMES:
+        close = difflib.get_close_matches(name[:64], OPTION_NAMES, n=1)
+        hint = f"Did you mean '{close[0]}'?" if close else f"Use: {', '.join(OPTION_NAMES)}."
+        raise invalid_option(raw[:64], f"there is no such option. {hint}")
+    return name
+
+
+def _parse_value(name: str, value: object) -> object:
+    if name in _WORDS:
+        word = str(value).lower()
+        if word not in _WORDS[name]:
+            raise invalid_option(name, f"'{word[:40]}' is not one of {', '.join(_WORDS[name])}.")
+        return word
+    match name:
+        case "dynamic_batch" | "refit" | "fallback":
+            return parse_switch(name, value)
+        case "workspace_mb":
+            megabytes = _convert(name, value, int, "4096")
+            if not 1 <= megabytes <= MAX_WORKSPACE_MB:
+                raise invalid_option(name, f"it must be from 1 to {MAX_WORKSPACE_MB}.")
+            return megabytes
+        case "tolerance":
+            tolerance = _convert(name, value, float, "0.01")
+            if not 0 < tolerance < math.inf:
+                raise invalid_option(name, "it must be a number above 0, such as 0.01.")
+            return tolerance
+        case "profiles":
+            example = '{"small": {"input": {"min": [1, 8], "opt": [4, 8], "max": [8, 8]}}}'
+            return _convert(name, value, dict[str, dict[str, Range]], example)
+        case "dims":
+            return parse_dims(_as_pairs(value, "="))
+        case "pad":
+            example = "input_ids:0,attention_mask:0"
+            return parse_pairs(name, _as_pairs(value, ":"), ":", example, _parse_fill)
+        case "images":
+            raise invalid_option(name, "image inputs are not supported.")
+        case _:
+            return parse_shapes(name, str(value))
+
+
+def _convert(name: str, value: object, kind: Any, example: str) -> Any:
+    try:
+        if isinstance(value, str):
+            return msgspec.json.decode(value, type=kind, strict=False)
+        return msgspec.convert(value, kind, strict=False)
+    except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
+        raise invalid_option(name, f"{error}. Write it like {example}") from None
+
+
+def _as_pairs(value: object, separator: str) -> str:
+    """A build reports these options as JSON objects, so that form is accepted back."""
+    if not isinstance(value, dict):
+        return str(value)
+    return ",".join(
+        f"'{key}'{separator}{':'.join(map(str, item)) if isinstance(item, list) else item}"
+        for key, item in value.items()
+    )
+
+
+def _parse_fill(text: str) -> float:
+    fill = float(text)
+    if not math.isfinite(fill):
+        raise ValueError("a fill value must be finite")
+    return fill
+
+
+def _check_profiles(profiles: dict[str, dict[str, Range]], option: str) -> None:
+    if len(profiles) > MAX_PROFILES:
+        raise invalid_option(option, f"an engine has at most {MAX_PROFILES} profiles.")
+    for profile, ranges in profiles.items():
+        if not NAME.fullmatch(profile):
+            problem = f"profile name '{profile[:80]}' must be 1-64 letters, digits, '.', '_', '-'."
+            raise invalid_option(option, problem)
+        for name, bounds in ranges.items():
+            if flaw := _range_flaw(bounds):
+                shapes = f"min {list(bounds.min)}, opt {list(bounds.opt)}, max {list(bounds.max)}"
+                problem = f"input '{name}' of profile '{profile}' has {shapes[:400]}: {flaw}."
+                raise invalid_option(option, problem)
+
+
+def _range_flaw(bounds: Range) -> str | None:
+    if not len(bounds.min) == len(bounds.opt) == len(bounds.max):
+        return "all three need the same number of dimensions"
+    if len(bounds.min) > MAX_RANK and not bounds.values:
+        return f"a tensor has at most {MAX_RANK} dimensions"
+    for low, best, high in zip(bounds.min, bounds.opt, bounds.max, strict=True):
+        if max(abs(low), abs(best), abs(high)) > MAX_DIMENSION or (low < 0 and not bounds.values):
+            return f"sizes run from 0 to {MAX_DIMENSION}"
+        if low > best or (best > high and (high != FREE or bounds.values)):
+            return "each dimension needs min <= opt <= max"
+    return None

@@ -1,0 +1,87 @@
+"""Starting child processes, and the first steps inside one."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import IO, Any, TypeVar
+
+import msgspec
+
+from enginesmith.targets import Gpu
+
+T = TypeVar("T")
+
+_PR_SET_PDEATHSIG = 1
+_PARENT = "ENGINESMITH_PARENT_PID"
+# What native code needs in order to find its libraries and GPUs. Keys and URLs stay behind.
+_PLAIN_NAMES = ("PATH", "HOME", "LANG", "TMPDIR", "TZ", "LD_LIBRARY_PATH", "VIRTUAL_ENV")
+_PLAIN_PREFIXES = ("PYTHON", "LC_", "CUDA_", "NVIDIA_VISIBLE", "NVIDIA_DRIVER", "OMP_", "OPENBLAS_")
+
+
+def environment_without_secrets(gpu: Gpu | None = None) -> dict[str, str]:
+    """For a child that touches uploads. It sees `gpu` as device 0, and no other."""
+    environment = {
+        name: value
+        for name, value in os.environ.items()
+        if name in _PLAIN_NAMES or name.startswith(_PLAIN_PREFIXES)
+    }
+    return environment | {"CUDA_VISIBLE_DEVICES": gpu.uuid if gpu else ""}
+
+
+def spawn(
+    module: str,
+    task: object,
+    *,
+    environment: Mapping[str, str] = os.environ,
+    pass_fds: Sequence[int] = (),
+    stdout: int | IO[bytes] | None = None,
+    stderr: int | IO[bytes] | None = None,
+) -> "subprocess.Popen[bytes]":
+    """Run `module`, which reads `task` with `begin_child`.
+
+    The child leads a process group, and is killed when the calling *thread* ends.
+    """
+    # An unnamed file, as a pipe would block on a large task and arguments show up in `ps`.
+    with open(os.memfd_create("task"), "w+b") as stdin:
+        stdin.write(encode_json(task))
+        stdin.seek(0)
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", module],
+            stdin=stdin,
+            stdout=stdout,
+            stderr=stderr,
+            env={**environment, _PARENT: str(os.getpid())},
+            pass_fds=pass_fds,
+            process_group=0,
+        )
+
+
+def begin_child(task_type: type[T]) -> T:
+    """Tie this process's life to its parent's, and read its task."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != int(os.environ[_PARENT]):
+        sys.exit(1)
+    task: T = decode_json(sys.stdin.buffer.read(), task_type)
+    return task
+
+
+def encode_json(message: object) -> bytes:
+    return msgspec.json.encode(message, enc_hook=_encode_path)
+
+
+def decode_json(data: bytes, kind: Any) -> Any:
+    return msgspec.json.decode(data, type=kind, dec_hook=lambda path_type, text: path_type(text))
+
+
+def describe_exit(code: int) -> str:
+    return f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+
+
+def _encode_path(value: object) -> str:
+    if isinstance(value, Path):
+        return str(value)
+    raise NotImplementedError(type(value))

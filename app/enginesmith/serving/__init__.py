@@ -1,0 +1,1 @@
+"""Runners, transport, batching and loading."""

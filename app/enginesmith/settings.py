@@ -1,0 +1,108 @@
+"""The operator's settings. Each has an ENGINESMITH_* variable; docs/operations.md lists them."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Literal, get_origin, get_type_hints
+
+import msgspec
+
+PREFIX = "ENGINESMITH_"
+
+Positive = Annotated[int, msgspec.Meta(gt=0)]
+Seconds = Annotated[float, msgspec.Meta(gt=0)]
+CudaBinding = Literal["cuda-bindings", "pycuda"]
+
+
+class SettingsError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Settings:
+    host: str = "127.0.0.1"
+    port: Annotated[int, msgspec.Meta(ge=0, le=65535)] = 8000
+    # API processes. None chooses by the host's cores and GPUs.
+    workers: Positive | None = None
+    no_builder: bool = False
+    log_format: Literal["text", "json"] = "text"
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    drain_seconds: Seconds = 25
+
+    data_dir: str = "data"
+    database_url: str | None = field(default=None, repr=False)
+    # A shared folder or s3://bucket/prefix. None keeps blobs in the data folder.
+    blob_url: str | None = field(default=None, repr=False)
+
+    admin_keys: tuple[str, ...] = field(default=(), repr=False)
+    infer_keys: tuple[str, ...] = field(default=(), repr=False)
+    no_auth: bool = False
+    cors_origins: tuple[str, ...] = ()
+    allowed_hosts: tuple[str, ...] = ()
+
+    max_upload_bytes: Positive = 16 * 2**30
+    max_request_bytes: Positive = 256 * 2**20
+    max_image_pixels: Positive = 50_000_000
+    max_log_bytes: Positive = 4 * 2**20
+    max_queued_builds: Positive = 1000
+    # Per API process: requests waiting for one engine, and the bytes of all waiting requests.
+    max_queue: Positive = 1024
+    max_queue_bytes: Positive = 512 * 2**20
+    request_timeout_ms: Positive = 60_000
+
+    default_backend: Literal["auto", "tensorrt", "onnxruntime"] = "auto"
+    build_timeout_seconds: Seconds = 3600
+    # None allows a build three quarters of the host's memory.
+    build_memory_mb: Positive | None = None
+    build_lease_seconds: Seconds = 20
+    plugin_dir: str | None = None
+
+    cuda: CudaBinding = "cuda-bindings"
+    # GPUs, by index, that only build. By default all of them both build and serve.
+    build_gpus: tuple[int, ...] = ()
+    # For the engines on each device. None allows 80% of its memory.
+    memory_budget_mb: Positive | None = None
+    ladder_memory_mb: Positive = 4096
+    shared_memory_mb: Positive = 128
+    load_timeout_seconds: Seconds = 900
+    batch_timeout_seconds: Seconds = 120
+
+    @property
+    def data_path(self) -> Path:
+        return Path(self.data_dir)
+
+    @property
+    def cache_path(self) -> Path:
+        return self.data_path / "cache"
+
+    @property
+    def database(self) -> str:
+        return self.database_url or f"sqlite:///{self.data_path / 'enginesmith.db'}"
+
+
+def load_settings(environ: Mapping[str, str] = os.environ, **flags: object) -> Settings:
+    """Flags that are not None win over variables."""
+    values: dict[str, object] = {}
+    for name, kind in get_type_hints(Settings, include_extras=True).items():
+        variable = PREFIX + name.upper()
+        value = flags.get(name)
+        if value is None:
+            value = _read_variable(environ.get(variable, "").strip(), kind)
+        if value is not None:
+            try:
+                values[name] = msgspec.convert(value, kind, strict=False)
+            except msgspec.ValidationError as error:
+                raise SettingsError(f"{variable} or its flag is wrong: {error}") from None
+    for folder in ("data_dir", "plugin_dir"):
+        if path := values.get(folder, getattr(Settings, folder)):
+            values[folder] = str(Path(str(path)).expanduser().absolute())
+    return msgspec.convert(values, Settings)
+
+
+def _read_variable(text: str, kind: object) -> object:
+    if not text:
+        return None
+    if get_origin(kind) is tuple:
+        return [item.strip() for item in text.split(",") if item.strip()]
+    return text.lower() if kind is bool or get_origin(kind) is Literal else text

@@ -1,0 +1,52 @@
+"""Everything that serving needs to know about an engine, as its build established it."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from enginesmith.profiles import Profile
+from enginesmith.tensors import TensorSpec
+
+
+@dataclass(frozen=True)
+class Padding:
+    """How to lengthen requests without changing their answers. All inputs share one length."""
+
+    fills: dict[str, float]
+    input_axes: dict[str, int]
+    # The axes to cut back to a request's own length. A pooled output has none.
+    output_axes: dict[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class ImageInput:
+    """An input that clients send as a picture, or as uint8 NHWC pixels."""
+
+    height: int
+    width: int
+    # "crop" scales the shorter side to size / crop_fraction, then cuts out the centre.
+    fit: Literal["resize", "crop"] = "resize"
+    crop_fraction: float = 1.0
+    resample: Literal["nearest", "bilinear", "bicubic"] = "bilinear"
+    # What the uploaded graph takes: (pixel * scale - mean) / std, in this layout and order.
+    layout: Literal["nchw", "nhwc"] = "nchw"
+    channels: Literal["rgb", "bgr", "grey"] = "rgb"
+    scale: float = 1 / 255
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[float, ...] = (1.0,)
+
+
+@dataclass(frozen=True)
+class Signature:
+    """Names, types and shapes are the upload's own; a backend converts to what it uses inside."""
+
+    inputs: list[TensorSpec]
+    outputs: list[TensorSpec]
+    # In the engine's order.
+    profiles: list[Profile]
+    # Axis 0 of every input and output is the batch, and rows were shown to be independent.
+    batchable: bool = False
+    padding: Padding | None = None
+    images: dict[str, ImageInput] = field(default_factory=dict)
+
+    def stated_profiles(self) -> list[Profile]:
+        return [profile for profile in self.profiles if not profile.added]

@@ -1,0 +1,67 @@
+"""What an engine needs in order to run, and what a host offers."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Backend = Literal["tensorrt", "onnxruntime"]
+
+
+@dataclass(frozen=True)
+class Target:
+    # "onnxruntime", "tensorrt" or "tensorrt-rtx".
+    name: str
+    version: str
+    # A compute capability such as "9.0". None for ONNX Runtime, and for an RTX engine built
+    # with no GPU, which runs on any GPU that its version supports.
+    device: str | None = None
+
+    @property
+    def backend(self) -> Backend:
+        return "onnxruntime" if self.name == "onnxruntime" else "tensorrt"
+
+    def runs(self, engine: "Target") -> bool:
+        """Whether a host with this target can load an engine built for `engine`."""
+        if self.name != engine.name:
+            return False
+        # An ONNX Runtime engine is a standard ONNX graph, so it outlives upgrades.
+        return self.backend == "onnxruntime" or (
+            self.version == engine.version and engine.device in (None, self.device)
+        )
+
+    def __str__(self) -> str:
+        device = f" on compute capability {self.device}" if self.device else ""
+        return f"{self.name} {self.version}{device}"
+
+
+@dataclass(frozen=True)
+class Gpu:
+    index: int
+    uuid: str
+    name: str
+    compute_capability: str
+    memory_bytes: int
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """An installed runtime on one device."""
+
+    target: Target
+    can_build: bool
+    can_run: bool
+    # The GPU that it was seen to drive.
+    gpu: Gpu | None = None
+    # Why it cannot run engines, and what to install.
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
+class Host:
+    runtimes: list[Runtime] = field(default_factory=list)
+    gpus: list[Gpu] = field(default_factory=list)
+
+    def running(self, backend: Backend) -> list[Runtime]:
+        return [r for r in self.runtimes if r.can_run and r.target.backend == backend]
+
+    def able_to_run(self, engine: Target) -> list[Runtime]:
+        return [r for r in self.runtimes if r.can_run and r.target.runs(engine)]

@@ -1,0 +1,55 @@
+"""Tensor types and descriptions, named as in the Open Inference Protocol."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Arrays = dict[str, Array]
+Shape = tuple[int, ...]
+
+FREE = -1
+
+DTYPES: dict[str, np.dtype[Any]] = {
+    "BOOL": np.dtype(np.bool_),
+    "UINT8": np.dtype(np.uint8),
+    "UINT16": np.dtype(np.uint16),
+    "UINT32": np.dtype(np.uint32),
+    "UINT64": np.dtype(np.uint64),
+    "INT8": np.dtype(np.int8),
+    "INT16": np.dtype(np.int16),
+    "INT32": np.dtype(np.int32),
+    "INT64": np.dtype(np.int64),
+    "FP16": np.dtype(np.float16),
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "FP32": np.dtype(np.float32),
+    "FP64": np.dtype(np.float64),
+}
+DATATYPES: dict[np.dtype[Any], str] = {dtype: name for name, dtype in DTYPES.items()}
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """An input or output, as clients see it."""
+
+    name: str
+    datatype: str
+    shape: Shape
+    # One per axis, or empty. Input axes that share a name must have one size in a request.
+    dim_names: tuple[str | None, ...] = ()
+    # Its values, not only its shape, decide other shapes.
+    is_shape_tensor: bool = False
+    # Lowest and highest valid value of an input that indexes a table. TensorRT answers
+    # an index out of range with zeros, so requests are checked against this.
+    bounds: tuple[int, int] | None = None
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return DTYPES[self.datatype]
+
+
+def is_float(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind == "f" or dtype == DTYPES["BF16"]
