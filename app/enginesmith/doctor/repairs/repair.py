@@ -1,0 +1,55 @@
+"""What a repair is."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from enginesmith.doctor.repairs.editing import Editor, Unsupported, label, nodes_of
+from enginesmith.findings import Severity
+
+# The operators that the runtime complained of. Empty if it named none.
+Blamed = Collection[str]
+Rule = Callable[[Editor, ir.Node], list[ir.Value | None]]
+
+
+@dataclass(frozen=True)
+class Place:
+    """A node that was rewritten or, with no `op`, an input or output."""
+
+    name: str
+    op: str | None = None
+
+    @classmethod
+    def of(cls, node: ir.Node) -> "Place":
+        return cls(label(node), node.op_type)
+
+
+@dataclass(frozen=True)
+class Repair:
+    # The finding's code, and the name of the step in a recipe.
+    code: str
+    # Changes the model, whose types and shapes have been inferred, and says where.
+    rewrite: Callable[[ir.Model, Blamed], list[Place]]
+    # `{places}` is filled in.
+    message: str
+    fix: str
+    severity: Severity = "info"
+    # The original runs at one batch size only, so the proof must go row by row.
+    frees_batch: bool = False
+
+
+def apply_rules(model: ir.Model, rules: Mapping[str, Rule], ops: Blamed) -> list[Place]:
+    """Replace each node of `ops` by what its rule builds. A node that no rule fits is left."""
+    editor = Editor(model)
+    places = []
+    for node in nodes_of(model):
+        if node.op_type in rules and node.op_type in ops:
+            place = Place.of(node)
+            editor.before(node)
+            try:
+                editor.replace(node, rules[node.op_type](editor, node))
+            except Unsupported:
+                continue  # What the rule had built is unused, and is tidied away.
+            places.append(place)
+    return places

@@ -1,0 +1,80 @@
+"""One repair applied to one file, in a form that a refit can repeat."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from enginesmith.doctor import graph_files
+from enginesmith.doctor.repairs.catalog import REPAIRS
+from enginesmith.doctor.repairs.inference import infer, tidy
+from enginesmith.doctor.repairs.repair import Place, Repair
+from enginesmith.findings import Finding
+
+_NAMED = 5
+
+
+@dataclass(frozen=True)
+class Step:
+    repair: Repair
+    blamed: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return " ".join((self.repair.code, *self.blamed))
+
+    @classmethod
+    def parse(cls, text: str) -> "Step":
+        code, *blamed = text.split(" ")
+        return cls({repair.code: repair for repair in REPAIRS}[code], tuple(blamed))
+
+
+def rewrite_file(source: Path, step: Step, target: Path) -> list[Place]:
+    """Writes `target` only if something changed."""
+    model = graph_files.load(source)
+    infer(model)
+    places = step.repair.rewrite(model, step.blamed)
+    if places:
+        tidy(model)
+        graph_files.save(model, target)
+    return places
+
+
+def replay(model: Path, steps: Sequence[str], work_dir: Path) -> Path:
+    """Repeat `steps` on the same graph with other weights."""
+    current = model
+    for step in map(Step.parse, steps):
+        path = fresh_path(work_dir, step.repair.code)
+        if rewrite_file(current, step, path):
+            if current != model:
+                graph_files.remove(current)
+            current = path
+    return current
+
+
+def fresh_path(work_dir: Path, stem: str) -> Path:
+    paths = (work_dir / f"{stem}-{number}.onnx" for number in itertools.count(1))
+    return next(path for path in paths if not path.exists())
+
+
+def describe(repair: Repair, places: Sequence[Place]) -> Finding:
+    first = places[0]
+    return Finding(
+        repair.severity,
+        repair.code,
+        repair.message.format(places=name_places(places)),
+        repair.fix,
+        node=first.name if first.op else None,
+        repaired=True,
+        op=first.op,
+        input=None if first.op else first.name,
+    )
+
+
+def name_places(places: Sequence[Place]) -> str:
+    distinct = list(dict.fromkeys(places))
+    # One of each operator first, so that a short list still shows every kind.
+    leaders = {place.op: place for place in reversed(distinct)}
+    shown = sorted(distinct, key=lambda place: leaders[place.op] is not place)
+    shown = shown[: max(_NAMED, len(leaders))]
+    text = ", ".join(f"'{one.name}' ({one.op})" if one.op else f"'{one.name}'" for one in shown)
+    return text if len(shown) == len(distinct) else f"{text} and {len(distinct) - len(shown)} more"
