@@ -9,6 +9,7 @@ import onnxruntime as ort
 
 from enginesmith.backends.onnxruntime import session_options
 from enginesmith.doctor.repairs.editing import Unsupported, constant, label, subgraphs
+from enginesmith.tensors import Shape
 
 # An array, or a list of arrays for a sequence.
 Data = Any
@@ -49,9 +50,23 @@ class Evaluation:
                 self.known |= run_node(self._model, node, data)
         return self.known[value]
 
+    def output_shapes(self) -> list[Shape]:
+        """Run the whole graph, and keep no value for longer than it is needed."""
+        graph = self._model.graph
+        last_user = {value: node for node in graph for value in sources(node)}
+        for node in graph:
+            read = sources(node)
+            self.known |= run_node(self._model, node, [self[value] for value in read])
+            for value in read:
+                if last_user[value] is node and not value.is_graph_output():
+                    del self.known[value]
+        return [getattr(self[value], "shape", ()) for value in graph.outputs]
+
 
 def run_node(model: ir.Model, node: ir.Node, data: Sequence[Data]) -> dict[ir.Value, Data]:
     """`data` is in the order of `sources`."""
+    if node.op_type == "Constant" and (stored := constant(node.outputs[0])) is not None:
+        return {node.outputs[0]: stored}
     feeds = {str(value.name): item for value, item in zip(sources(node), data, strict=True)}
     outputs = [value for value in node.outputs if value.name]
     graph = onnx.helper.make_graph(

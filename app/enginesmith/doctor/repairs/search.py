@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from enginesmith.backends.interface import CompileError
+from enginesmith.backends.interface import CompileError, Problem
 from enginesmith.doctor import graph_files
+from enginesmith.doctor.repairs import batch
 from enginesmith.doctor.repairs.catalog import REPAIRS
 from enginesmith.doctor.repairs.editing import nodes_of
 from enginesmith.doctor.repairs.steps import Step, describe, fresh_path, rewrite_file
@@ -64,6 +65,21 @@ def repair_model(
     return replace(state, findings=[*state.findings, *dict.fromkeys(rejected.values())])
 
 
+def free_batch(model: Path, work_dir: Path) -> Repaired:
+    """Unproven. A batch that is free already is left alone; one that cannot be is a `failure`."""
+    step = Step(batch.FREE)
+    path = fresh_path(work_dir, step.repair.code)
+    try:
+        places = rewrite_file(model, step, path)
+    except Exception as error:  # As above.
+        message = f"dynamic_batch=true cannot free this model's batch size: {error}"
+        finding = Finding("error", "batch_not_freed", message, step.repair.fix)
+        return Repaired(model, [finding], failure=CompileError([Problem(message)]))
+    return (
+        Repaired(path, [describe(step.repair, places)], [str(step)]) if places else Repaired(model)
+    )
+
+
 def _candidates(model: Path, failure: CompileError) -> Iterator[Step]:
     ops = _blamed_ops(model, failure)
     return (Step(repair, ops) for repair in REPAIRS)
@@ -98,7 +114,9 @@ def _mentions(text: str, name: str) -> bool:
 def _causes(failure: CompileError | None) -> set[tuple[str | None, str]]:
     # Unnamed layers are numbered, and any rewrite renumbers them.
     problems = failure.problems if failure else ()
-    return {(one.node, re.sub(r"(Layer\* |node_of_|ONNXTRT_\D+)\d+", "", one.text)) for one in problems}
+    return {
+        (one.node, re.sub(r"(Layer\* |node_of_|ONNXTRT_\D+)\d+", "", one.text)) for one in problems
+    }
 
 
 def _with(findings: Sequence[Finding], finding: Finding) -> list[Finding]:

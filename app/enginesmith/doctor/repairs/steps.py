@@ -6,12 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from enginesmith.doctor import graph_files
-from enginesmith.doctor.repairs.catalog import REPAIRS
+from enginesmith.doctor.repairs.catalog import ON_REQUEST, REPAIRS
 from enginesmith.doctor.repairs.inference import infer, tidy
 from enginesmith.doctor.repairs.repair import Place, Repair
 from enginesmith.findings import Finding
-
-_NAMED = 5
 
 
 @dataclass(frozen=True)
@@ -25,7 +23,7 @@ class Step:
     @classmethod
     def parse(cls, text: str) -> "Step":
         code, *blamed = text.split(" ")
-        return cls({repair.code: repair for repair in REPAIRS}[code], tuple(blamed))
+        return cls({repair.code: repair for repair in (*REPAIRS, *ON_REQUEST)}[code], tuple(blamed))
 
 
 def rewrite_file(source: Path, step: Step, target: Path) -> list[Place]:
@@ -70,11 +68,11 @@ def describe(repair: Repair, places: Sequence[Place]) -> Finding:
     )
 
 
-def name_places(places: Sequence[Place]) -> str:
+def name_places(places: Sequence[Place], most: int = 5) -> str:
     distinct = list(dict.fromkeys(places))
     # One of each operator first, so that a short list still shows every kind.
     leaders = {place.op: place for place in reversed(distinct)}
     shown = sorted(distinct, key=lambda place: leaders[place.op] is not place)
-    shown = shown[: max(_NAMED, len(leaders))]
+    shown = shown[: max(most, len(leaders))]
     text = ", ".join(f"'{one.name}' ({one.op})" if one.op else f"'{one.name}'" for one in shown)
     return text if len(shown) == len(distinct) else f"{text} and {len(distinct) - len(shown)} more"

@@ -1,0 +1,144 @@
+"""precision=fp16."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass
+
+from enginesmith.doctor import graph_files
+from enginesmith.doctor.precision import casting, selection
+from enginesmith.doctor.precision.masks import shrink_fills
+from enginesmith.doctor.precision.ranges import Ranges, measure
+from enginesmith.doctor.precision.result import Lowered, PrecisionError, already_low
+from enginesmith.doctor.repairs.editing import label, subgraphs
+from enginesmith.doctor.repairs.inference import infer, tidy
+from enginesmith.doctor.repairs.repair import Place
+from enginesmith.doctor.repairs.steps import fresh_path, name_places
+from enginesmith.findings import Finding, Severity
+from enginesmith.tensors import Arrays
+
+
+def to_fp16(
+    model: Path, cases: Sequence[Arrays], work_dir: Path, keep: Sequence[str] | None = None
+) -> Lowered:
+    """With `keep`, the `kept` of an earlier call, exactly those nodes stay in fp32 again."""
+    with explained("fp16"):
+        graph = graph_files.load(model)
+        if finding := already_low(graph, "fp16"):
+            return Lowered(model, [finding])
+        prepare(graph)
+        findings, kept = halve(graph, measure(graph, cases, work_dir), keep)
+        if not cases:
+            findings.append(_UNCHECKED)
+        tidy(graph)
+        return Lowered(graph_files.save(graph, fresh_path(work_dir, "fp16")), findings, kept)
+
+
+@contextmanager
+def explained(precision: str) -> Iterator[None]:
+    try:
+        yield
+    except PrecisionError:
+        raise
+    except Exception as error:  # From ONNX Runtime or onnx_ir, which share no other base.
+        finding = Finding(
+            "error",
+            "precision_failed",
+            f"precision={precision} needs to run the model on ONNX Runtime to learn the range of "
+            "its values, and to rewrite it. That failed.",
+            f"Build with precision=model, or convert the model to {precision} before you upload.",
+            detail=str(error),
+        )
+        raise PrecisionError(finding) from error
+
+
+def prepare(model: ir.Model) -> None:
+    """One flat graph, with every constant as a weight and every type known."""
+    if model.functions:
+        InlinePass()(model)
+    for node in list(model.graph):
+        value = node.outputs[0]
+        tensor = ir.convenience.get_const_tensor(value) if node.op_type == "Constant" else None
+        if tensor is not None and not value.is_graph_output():
+            weight = ir.val(str(value.name), tensor.dtype, ir.Shape(tensor.shape.numpy()))
+            weight.const_value = tensor
+            value.replace_all_uses_with(weight)
+            model.graph.remove(node, safe=True)
+            model.graph.register_initializer(weight)
+    tidy(model)
+    infer(model)
+
+
+def halve(
+    model: ir.Model, ranges: Ranges, keep: Sequence[str] | None
+) -> tuple[list[Finding], list[str]]:
+    shrink_fills(model, ranges)
+    staying = selection.fp32_by_kind(model)
+    free = [node for node in model.graph if node not in staying]
+    peaks = selection.overflowing(ranges, selection.HEADROOM)
+    if keep is None:
+        chosen = selection.imprecise(model, ranges) | set(peaks)
+    else:
+        names = set(keep)
+        chosen = {node for node in free if label(node) in names}
+        too_large = selection.overflowing(ranges, headroom=1)
+        if new := [node for node in free if node in too_large and node not in chosen]:
+            raise PrecisionError(_new_overflow(new, too_large))
+    kept = [node for node in free if node in chosen]
+    findings = _findings(model, kept, peaks)
+    names_kept = [label(node) for node in kept]
+    casting.lower(model, staying | chosen)
+    return findings, names_kept
+
+
+def _findings(model: ir.Model, kept: list[ir.Node], peaks: dict[ir.Node, float]) -> list[Finding]:
+    findings = []
+    if large := [node for node in kept if node in peaks]:
+        message = (
+            f"Values reach {max(peaks[node] for node in large):.3g}, near or past fp16's limit of "
+            f"65504, so these nodes stay in fp32: {name_places(_places(large), most=20)}."
+        )
+        fix = "None is needed. For a graph wholly in fp16, scale these values down in the model."
+        findings.append(_at(large[0], "warning", "fp16_overflow", message, fix, repaired=True))
+    others = [node for node in kept if node not in peaks]
+    if others := others + [node for node in model.graph if subgraphs(node)]:
+        message = (
+            "These nodes stay in fp32, as they hold values too small for fp16, indices that it "
+            f"would round, or subgraphs whose values cannot be seen: {name_places(_places(others))}."
+        )
+        findings.append(_at(others[0], "info", "fp16_partial", message, None))
+    return findings
+
+
+def _new_overflow(nodes: list[ir.Node], peaks: dict[ir.Node, float]) -> Finding:
+    message = (
+        f"With the new weights, values reach {max(peaks[node] for node in nodes):.3g}, past fp16's "
+        f"limit of 65504, at nodes that the engine runs in fp16: {name_places(_places(nodes))}."
+    )
+    fix = "Upload the model as a new version with precision=fp16, in place of a refit."
+    return _at(nodes[0], "error", "fp16_overflow", message, fix)
+
+
+def _places(nodes: list[ir.Node]) -> list[Place]:
+    return [Place.of(node) for node in nodes]
+
+
+def _at(
+    node: ir.Node,
+    severity: Severity,
+    code: str,
+    message: str,
+    fix: str | None,
+    repaired: bool = False,
+) -> Finding:
+    return Finding(severity, code, message, fix, label(node), repaired, node.op_type)
+
+
+_UNCHECKED = Finding(
+    "warning",
+    "fp16_partial",
+    "No input could be run, so only the weights were checked for fp16 overflow.",
+    "Upload a sample of real inputs: -F sample=@inputs.npz",
+)
