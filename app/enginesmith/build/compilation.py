@@ -1,0 +1,211 @@
+"""The middle of a build: compile the model as it is, and repair it only if that fails."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from enginesmith.backends.interface import CompileError, ParsedModel, Problem, RunError
+from enginesmith.build.examination import batch_not_freed
+from enginesmith.build.lowering import lower
+from enginesmith.build.shaping import corner_error, engine_profiles
+from enginesmith.build.state import Build, Subject
+from enginesmith.doctor.default_profile import guess
+from enginesmith.doctor.explanation import explain, locate
+from enginesmith.doctor.outline import Outline
+from enginesmith.doctor.planning import PlannedProfile
+from enginesmith.doctor.proof import proof_shapes, prove_equal
+from enginesmith.doctor.refusal import Refusal
+from enginesmith.doctor.space import resized
+from enginesmith.findings import Finding
+from enginesmith.profiles import Profile
+
+
+class _BakedBatch(CompileError):
+    """The graph would compile, and then be wrong or fail at all but one batch size."""
+
+
+class Compilation:
+    """Leaves the engine at `build.engine`, and the repaired graph in `subject.graph`."""
+
+    parsed: ParsedModel
+    profiles: list[Profile]
+    # The graph as it was compiled.
+    compiled: Path
+
+    def __init__(self, build: Build, subject: Subject) -> None:
+        self._build = build
+        self._subject = subject
+        self._space = subject.prober.space
+
+    def run(self) -> None:
+        build, subject = self._build, self._subject
+        if build.recipe.repairs and (reason := self.prove(subject.graph, True)):
+            raise batch_not_freed(f"run as one batch, {reason} Its rows may depend on each other.")
+        if build.job.options.precision == "model":
+            self._make_buildable()
+            return
+        # Most graphs need no repair, and so compile only once, at the lower precision.
+        if _parse(build, subject.graph) is None and self._baked(subject.graph) is None:
+            graph, findings = lower(build, subject)
+            if self._compile(graph) is None:
+                build.note(*findings)
+                return
+        self._make_buildable()
+        graph, findings = lower(build, subject)
+        build.note(*findings)
+        if failure := self._compile(graph):
+            hint = "The model builds at its own precision, with precision=model."
+            found = explain(failure, Outline(graph), build.compiler.target)
+            raise Refusal(*(replace(one, fix=hint) for one in found))
+
+    def prove(self, model: Path, row_by_row: bool) -> str | None:
+        build, subject = self._build, self._subject
+        base, rows = build.recipe.base, subject.prober.rows
+        if base is None:
+            return f"ONNX Runtime cannot run the original: {subject.no_reference}"
+        shapes = proof_shapes(subject.prober, base, build.recipe.profiles, build.recipe.case_cap)
+        if rows and subject.baked and not row_by_row:
+            shapes = list(dict.fromkeys(resized(s, self._space.batch, rows.size) for s in shapes))
+        build.reporter.log(
+            f"Comparing the rewritten graph with the original at {len(shapes)} shapes"
+        )
+        return prove_equal(subject.prober, model, shapes, subject.rules, subject.proof_tolerance)
+
+    def _make_buildable(self) -> None:
+        failure = self._repair(self._attempt(self._subject.graph))
+        if failure is None:
+            return
+        errors = self._explain(failure)
+        if not self._retreat(errors[0]):
+            raise Refusal(*errors)
+
+    def _repair(self, failure: CompileError | None) -> CompileError | None:
+        build, subject = self._build, self._subject
+        if failure is None or subject.no_reference:
+            return failure
+        from enginesmith.doctor.repairs import repair_model
+
+        build.phase("repair", "The model does not build as it is. Looking for a repair.")
+        work_dir = build.job.work_dir
+        repaired = repair_model(subject.graph, failure, self._attempt, self.prove, work_dir)
+        build.note(*repaired.findings)
+        build.recipe.repairs += repaired.steps
+        subject.graph = repaired.model
+        return repaired.failure
+
+    def _retreat(self, error: Finding) -> bool:
+        """A range that the service chose must not be the reason why a model is refused."""
+        build, subject, recipe = self._build, self._subject, self._build.recipe
+        pinned = self._pinned()
+        freed = subject.prober.rows and not subject.baked
+        if pinned == recipe.profiles or freed or _parse(build, subject.graph):
+            return False
+        build.reporter.log("Trying one fixed size in place of each range that the service chose")
+        wide, recipe.profiles = recipe.profiles, pinned
+        if subject.baked and set(self._space.batch) <= set(subject.baked.profile.chosen):
+            subject.baked = subject.prober.rows = recipe.rows = None
+        if self._attempt(subject.graph):
+            recipe.profiles = wide
+            return False
+        message = f"The model builds only at fixed sizes. With the usual ranges: {error.message}"
+        build.note(replace(error, severity="warning", code="profile_pinned", message=message))
+        return True
+
+    def _pinned(self) -> list[PlannedProfile]:
+        recipe, space = self._build.recipe, self._space
+        base = recipe.base or guess(space, (None,) * len(space.axes))
+        places = space.batch if self._subject.baked else range(len(base))
+        return [planned.pinned(base, places) for planned in recipe.profiles]
+
+    def _explain(self, failure: CompileError) -> list[Finding]:
+        subject = self._subject
+        if not (isinstance(failure, _BakedBatch) and subject.baked and subject.prober.rows):
+            return explain(failure, Outline(subject.graph), self._build.compiler.target)
+        size, planned = subject.prober.rows.size, subject.baked.profile
+        spans = tuple(
+            (size,) * 3 if place in self._space.batch else span
+            for place, span in enumerate(planned.published)
+        )
+        error = corner_error(subject, subject.baked, self._space.profile(planned.name, spans))
+        return [
+            replace(
+                error,
+                code="batch_baked_in",
+                message=f"A batch size of {size} is baked into the graph. {error.message}",
+                fix=f"Write x.shape[0] where the code has {size}, and export again. {error.fix}",
+            )
+        ]
+
+    def _attempt(self, model: Path) -> CompileError | None:
+        if baked := self._baked(model):
+            return _parse(self._build, model) or baked
+        return self._compile(model)
+
+    def _baked(self, model: Path) -> CompileError | None:
+        subject = self._subject
+        if subject.baked is None:
+            return None
+        try:
+            subject.prober.reference.run(model, subject.prober.inputs(subject.baked.sizes, 0))
+        except RunError as error:
+            node = locate(Problem(str(error)), Outline(model).written_nodes())
+            return _BakedBatch([Problem(str(error), *((node.label, node.op) if node else ()))])
+        return None
+
+    def _compile(self, model: Path) -> CompileError | None:
+        build = self._build
+        profiles = engine_profiles(build, self._space)
+        stated = profiles[: len(build.recipe.profiles)]
+        build.phase("compile", f"Compiling with {build.compiler.target}")
+        failure = self._compile_with(model, profiles)
+        # The parser names an operator, and it never sees the profiles.
+        if failure and stated != profiles and not any(one.op for one in failure.problems):
+            build.reporter.log("Compiling again without the added profile for batch 1")
+            return self._compile_with(model, stated)
+        return failure
+
+    def _compile_with(self, model: Path, profiles: list[Profile]) -> CompileError | None:
+        build, options = self._build, self._build.job.options
+        try:
+            parsed = build.compiler.compile(
+                model,
+                profiles,
+                build.engine,
+                workspace_mb=options.workspace_mb,
+                refittable=options.refit,
+            )
+        except CompileError as error:
+            return error
+        # Such an engine builds, and then fails or is wrong at a corner of its profile.
+        if warnings := [text for text in parsed.warnings if "not self-consistent" in text]:
+            return CompileError([Problem(text) for text in warnings])
+        self.parsed, self.profiles, self.compiled = parsed, profiles, model
+        return None
+
+
+def other_causes(build: Build, outline: Outline) -> list[Finding]:
+    """For a model refused early: the nodes that would fail next, and that no repair mends."""
+    failure = _parse(build, outline.path)
+    if failure is None:
+        return []
+    from enginesmith.doctor.repairs import repair_model
+
+    # Nothing is built from these rewrites, so they need no proof.
+    repaired = repair_model(
+        outline.path,
+        failure,
+        lambda model: _parse(build, model),
+        lambda *_: None,
+        build.job.work_dir,
+    )
+    if repaired.failure is None:
+        return []
+    found = explain(repaired.failure, Outline(repaired.model), build.compiler.target)
+    return [finding for finding in found if finding.node]
+
+
+def _parse(build: Build, model: Path) -> CompileError | None:
+    try:
+        build.compiler.parse(model)
+    except CompileError as error:
+        return error
+    return None

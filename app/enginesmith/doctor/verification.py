@@ -1,0 +1,111 @@
+"""Compares an engine with ONNX Runtime's answers on the upload. Runners use it too."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from enginesmith.backends.interface import Engine, RunError
+from enginesmith.doctor.comparison import Comparer, Rule
+from enginesmith.findings import OutputError, Verification
+from enginesmith.signature import Signature
+from enginesmith.tensors import DTYPES, Array, Arrays
+
+_INDEX = "index"
+
+
+@dataclass(frozen=True)
+class Case:
+    inputs: Arrays
+    outputs: Arrays
+    # The indices of the profiles to run it on.
+    profiles: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class _StoredCase:
+    """Maps tensors' names to their arrays' names in the file."""
+
+    inputs: dict[str, str]
+    outputs: dict[str, str]
+    profiles: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class _Index:
+    cases: list[_StoredCase]
+    rules: dict[str, Rule]
+    tolerance: float
+
+
+def write_reference(
+    path: Path, cases: Sequence[Case], rules: dict[str, Rule], tolerance: float
+) -> None:
+    arrays: Arrays = {}
+
+    def store(array: Array) -> str:
+        key = str(len(arrays))
+        # The .npy format has no bfloat16.
+        arrays[key] = array.astype(np.float32) if array.dtype == DTYPES["BF16"] else array
+        return key
+
+    stored = [
+        _StoredCase(
+            {name: store(array) for name, array in case.inputs.items()},
+            {name: store(array) for name, array in case.outputs.items()},
+            case.profiles,
+        )
+        for case in cases
+    ]
+    arrays[_INDEX] = np.frombuffer(msgspec.json.encode(_Index(stored, rules, tolerance)), np.uint8)
+    with path.open("wb") as file:
+        np.savez(file, allow_pickle=False, **arrays)
+
+
+def verify_engine(engine: Engine, signature: Signature, reference: Path) -> Verification:
+    index, cases = _read_reference(reference, signature)
+    comparer = Comparer(index.rules, index.tolerance, [case.outputs for case in cases])
+    # A profile that was added for speed reports under its parent's name.
+    runs: dict[str, list[tuple[Arrays, Arrays]]] = {}
+    for case in cases:
+        for number in case.profiles:
+            profile = signature.profiles[number].name
+            try:
+                outputs = engine.run(case.inputs, number)
+            except RunError as error:
+                shapes = {name: list(array.shape) for name, array in case.inputs.items()}
+                reason = f"The engine cannot run {shapes} on profile '{profile}': {error}"
+                return Verification(False, tolerance=index.tolerance, reason=reason)
+            runs.setdefault(profile, []).append((case.outputs, outputs))
+
+    errors, flaws = [], []
+    for profile, pairs in runs.items():
+        for name in index.rules:
+            found = comparer.compare(name, pairs)
+            errors.append(OutputError(profile, name, found.max_abs, found.relative, not found.flaw))
+            if found.flaw:
+                flaws.append(f"On profile '{profile}', {found.flaw}.")
+    worst = max((e.max_abs_error for e in errors if e.max_abs_error is not None), default=None)
+    result = Verification(not flaws, worst, index.tolerance, " ".join(flaws[:3]) or None, errors)
+    random = [name for name, rule in index.rules.items() if rule.kind == "random"]
+    if flaws or not random:
+        return result
+    reason = f"The model draws random numbers, so only the shapes of {random} were compared."
+    if len(random) == len(index.rules):
+        return Verification(None, reason=reason)
+    return replace(result, reason=reason)
+
+
+def _read_reference(path: Path, signature: Signature) -> tuple[_Index, list[Case]]:
+    with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
+        index = msgspec.json.decode(arrays[_INDEX].tobytes(), type=_Index)
+        return index, [
+            Case(
+                {s.name: arrays[case.inputs[s.name]].astype(s.dtype) for s in signature.inputs},
+                {name: arrays[key] for name, key in case.outputs.items()},
+                case.profiles,
+            )
+            for case in index.cases
+        ]
