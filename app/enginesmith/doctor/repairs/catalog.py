@@ -1,8 +1,37 @@
-"""Every repair, in the order in which they are tried: the least invasive first."""
+"""Every repair, in the order in which they are tried: those that give nothing up come first."""
 
-from enginesmith.doctor.repairs import batch, constants
-from enginesmith.doctor.repairs.repair import Repair
+from enginesmith.doctor.repairs import (
+    batch,
+    constants,
+    element_types,
+    functions,
+    fused,
+    loops,
+    resize,
+    scatter,
+    sequences,
+    topk,
+)
+from enginesmith.doctor.repairs.fused import blocked
+from enginesmith.doctor.repairs.quantized import bias, centring, emulation, operators
 
-REPAIRS: tuple[Repair, ...] = (constants.REPAIR, batch.UNBAKE)
+REPAIRS = (
+    functions.INLINE,
+    blocked.REPAIR,
+    fused.REPAIR,
+    sequences.REPAIR,
+    bias.REPAIR,
+    centring.REPAIR,
+    operators.REPAIR,
+    element_types.REPAIR,
+    topk.REPAIR,
+    scatter.REPAIR,
+    resize.REPAIR,
+    constants.REPAIR,
+    emulation.REPAIR,
+    functions.EXPAND,
+    loops.REPAIR,
+    batch.UNBAKE,
+)
 # These run only when an option asks for them.
 ON_REQUEST = (batch.FREE,)

@@ -1,6 +1,6 @@
 """What a repair is."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -10,7 +10,8 @@ from enginesmith.findings import Severity
 
 # The operators that the runtime complained of. Empty if it named none.
 Blamed = Collection[str]
-Rule = Callable[[Editor, ir.Node], list[ir.Value | None]]
+Results = Sequence[ir.Value | None]
+Rule = Callable[[Editor, ir.Node], Results]
 
 
 @dataclass(frozen=True)
@@ -39,12 +40,14 @@ class Repair:
     frees_batch: bool = False
 
 
-def apply_rules(model: ir.Model, rules: Mapping[str, Rule], ops: Blamed) -> list[Place]:
+def apply_rules(
+    model: ir.Model, rules: Mapping[str, Rule], ops: Blamed, domain: str = ""
+) -> list[Place]:
     """Replace each node of `ops` by what its rule builds. A node that no rule fits is left."""
     editor = Editor(model)
     places = []
     for node in nodes_of(model):
-        if node.op_type in rules and node.op_type in ops:
+        if node.domain == domain and node.op_type in rules and node.op_type in ops:
             place = Place.of(node)
             editor.before(node)
             try:

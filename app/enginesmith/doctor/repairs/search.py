@@ -1,7 +1,9 @@
 """Finds the repairs that a failing model needs, one cause at a time."""
 
+import itertools
+import logging
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -10,10 +12,12 @@ from enginesmith.doctor import graph_files
 from enginesmith.doctor.repairs import batch
 from enginesmith.doctor.repairs.catalog import REPAIRS
 from enginesmith.doctor.repairs.editing import nodes_of
+from enginesmith.doctor.repairs.repair import Place, Repair
 from enginesmith.doctor.repairs.steps import Step, describe, fresh_path, rewrite_file
 from enginesmith.findings import Finding
 
 MAX_ATTEMPTS = 24
+_LOG = logging.getLogger(__name__)
 
 Attempt = Callable[[Path], CompileError | None]
 Prove = Callable[[Path, bool], str | None]
@@ -31,38 +35,44 @@ def repair_model(
     model: Path, failure: CompileError | None, attempt: Attempt, prove: Prove, work_dir: Path
 ) -> Repaired:
     """A rewrite is kept only if it changes what fails, and is proved equal to the original."""
-    state = Repaired(model, failure=failure)
-    rejected: dict[str, Finding] = {}
+    current = model
+    steps: list[Step] = []
+    kept: dict[Repair, list[Place]] = {}
+    rejected: dict[Repair, Finding] = {}
     attempts = 0
-    row_by_row = False
-    while state.failure is not None:
-        for step in _candidates(state.model, state.failure):
-            if str(step) in rejected or attempts >= MAX_ATTEMPTS:
-                continue
+    while failure is not None:
+        blamed = _blamed_ops(current, failure)
+        for step in (Step(repair, blamed) for repair in REPAIRS if repair not in rejected):
             path = fresh_path(work_dir, step.repair.code)
-            try:
-                places = rewrite_file(state.model, step, path)
-            except Exception:  # An upload can break any assumption. Its own failure still stands.
-                places = []
+            places = _rewrite(current, step, path) if attempts < MAX_ATTEMPTS else []
             if not places:
                 continue
             attempts += 1
             remaining = attempt(path)
-            if _causes(remaining) != _causes(state.failure):
-                finding = describe(step.repair, places)
-                reason = prove(path, row_by_row or step.repair.frees_batch)
+            if _causes(remaining) != _causes(failure):
+                reason = prove(path, any(one.repair.frees_batch for one in (*steps, step)))
                 if reason is None:
-                    if state.model != model:
-                        graph_files.remove(state.model)
-                    row_by_row |= step.repair.frees_batch
-                    findings = _with(state.findings, finding)
-                    state = Repaired(path, findings, [*state.steps, str(step)], remaining)
+                    if steps:
+                        graph_files.remove(current)
+                    current, failure = path, remaining
+                    steps.append(step)
+                    kept.setdefault(step.repair, []).extend(places)
                     break
-                rejected[str(step)] = _unproven(finding, reason)
+                rejected[step.repair] = _unproven(describe(step.repair, places), reason)
             graph_files.remove(path)
         else:
             break
-    return replace(state, findings=[*state.findings, *dict.fromkeys(rejected.values())])
+    findings = [*itertools.starmap(describe, kept.items()), *rejected.values()]
+    return Repaired(current, findings, [str(step) for step in steps], failure)
+
+
+def _rewrite(source: Path, step: Step, target: Path) -> list[Place]:
+    try:
+        return rewrite_file(source, step, target)
+    except Exception:  # An upload can break any assumption. Its own failure still stands.
+        _LOG.debug("%s does not fit this model", step, exc_info=True)
+        graph_files.remove(target)
+        return []
 
 
 def free_batch(model: Path, work_dir: Path) -> Repaired:
@@ -71,18 +81,13 @@ def free_batch(model: Path, work_dir: Path) -> Repaired:
     path = fresh_path(work_dir, step.repair.code)
     try:
         places = rewrite_file(model, step, path)
-    except Exception as error:  # As above.
+    except Exception as error:  # An upload can break any assumption.
         message = f"dynamic_batch=true cannot free this model's batch size: {error}"
         finding = Finding("error", "batch_not_freed", message, step.repair.fix)
         return Repaired(model, [finding], failure=CompileError([Problem(message)]))
     return (
         Repaired(path, [describe(step.repair, places)], [str(step)]) if places else Repaired(model)
     )
-
-
-def _candidates(model: Path, failure: CompileError) -> Iterator[Step]:
-    ops = _blamed_ops(model, failure)
-    return (Step(repair, ops) for repair in REPAIRS)
 
 
 def _blamed_ops(model: Path, failure: CompileError) -> tuple[str, ...]:
@@ -117,10 +122,6 @@ def _causes(failure: CompileError | None) -> set[tuple[str | None, str]]:
     return {
         (one.node, re.sub(r"(Layer\* |node_of_|ONNXTRT_\D+)\d+", "", one.text)) for one in problems
     }
-
-
-def _with(findings: Sequence[Finding], finding: Finding) -> list[Finding]:
-    return list(findings) if finding in findings else [*findings, finding]
 
 
 def _unproven(finding: Finding, reason: str) -> Finding:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from enginesmith.doctor import graph_files
+from enginesmith.doctor.repairs import functions
 from enginesmith.doctor.repairs.catalog import ON_REQUEST, REPAIRS
 from enginesmith.doctor.repairs.inference import infer, tidy
 from enginesmith.doctor.repairs.repair import Place, Repair
@@ -29,6 +30,8 @@ class Step:
 def rewrite_file(source: Path, step: Step, target: Path) -> list[Place]:
     """Writes `target` only if something changed."""
     model = graph_files.load(source)
+    if step.repair is not functions.INLINE:
+        functions.inline(model, ())  # The other repairs see no further than the graph.
     infer(model)
     places = step.repair.rewrite(model, step.blamed)
     if places:

@@ -1,0 +1,1 @@
+"""Quantized forms that TensorRT rejects. It wants Q/DQ pairs in int8, with a zero point of 0."""

@@ -1,0 +1,75 @@
+"""uint8 with a zero point of 128, which is int8 under another name."""
+
+import numpy as np
+import onnx_ir as ir
+
+from enginesmith.doctor.repairs.editing import Editor, Type, constant, nodes_of, optional
+from enginesmith.doctor.repairs.repair import Blamed, Place, Repair
+
+PAIR = ("QuantizeLinear", "DequantizeLinear")
+_MOVES = {"Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Identity", "MaxPool"}
+_MOVES |= {"Slice", "Split", "Gather", "Concat", "Expand", "Tile"}
+
+
+def recentre(model: ir.Model, blamed: Blamed = PAIR) -> list[Place]:
+    if set(PAIR).isdisjoint(blamed):
+        return []
+    editor = Editor(model)
+    places = []
+    for node in nodes_of(model):
+        if node.op_type in PAIR and _is_centred(node):
+            nodes, values = group_of(node)
+            ends = [one for one in nodes if one.op_type not in _MOVES]
+            at_edge = any(value.is_graph_input() or value.is_graph_output() for value in values)
+            if not at_edge and all(one.op_type in PAIR and _is_centred(one) for one in ends):
+                _shift(editor, nodes, values)
+                places += map(Place.of, ends)
+    return places
+
+
+def group_of(start: ir.Node) -> tuple[list[ir.Node], list[ir.Value]]:
+    """The integer tensors that `start` writes or reads, all they are moved to, and their nodes."""
+    first = start.outputs[0] if start.op_type == "QuantizeLinear" else start.inputs[0]
+    assert first is not None
+    nodes: dict[ir.Node, None] = {}
+    values = {first: None}
+    pending = [first]
+    while pending:
+        value = pending.pop()
+        for node in filter(None, (value.producer(), *value.consumers())):
+            if node.op_type in ("Constant", "Shape") or node in nodes:
+                continue
+            nodes[node] = None
+            if node.op_type in _MOVES:
+                moved = (*node.inputs, *node.outputs)
+                found = [v for v in moved if v and v.dtype == first.dtype and v not in values]
+                values |= dict.fromkeys(found)
+                pending += found
+    return list(nodes), list(values)
+
+
+def _is_centred(node: ir.Node) -> bool:
+    zero = constant(optional(node, 2))
+    return zero is not None and zero.dtype == np.uint8 and bool((zero == 128).all())
+
+
+def _shift(edit: Editor, nodes: list[ir.Node], values: list[ir.Value]) -> None:
+    for node in nodes:
+        edit.before(node)
+        node.attributes.pop("output_dtype", None)
+        for index, value in enumerate(node.inputs):
+            stored = constant(value)
+            if stored is not None and stored.dtype == np.uint8:
+                node.replace_input_with(index, edit.const(stored.astype(np.int16) - 128, Type.INT8))
+    for value in values:
+        if constant(value) is None:
+            value.dtype = Type.INT8
+
+
+REPAIR = Repair(
+    "quantization_recentred",
+    recentre,
+    "TensorRT wants int8 with a zero point of 0, and {places} used uint8 around 128. These are "
+    "the same numbers, so the layers stay quantized.",
+    "Quantize with activation_type=QuantType.QInt8 and weight_type=QuantType.QInt8.",
+)
