@@ -46,6 +46,10 @@ GRAPHS = {
         y = Gather(f, i) }""",
     "indexed_by_row_number": """(float[N,4,2] x) => (float[N,2] y, float[N,4,2] z) {
         y = GatherND(x, places) e = Exp(y) z = ScatterND(x, places, e) }""",
+    "stored_mask_read_by_row": """(float[N,4] x) => (float[N,4] y)
+        <int64 zero = {0}, int64 one = {1}, int64[2] t = {B, 4}, float[4] ramp = {0, 1, 2, 3}> {
+        mask = Expand(ramp, t) sizes = Shape(x) count = Gather(sizes, zero)
+        i = Range(zero, count, one) a = Gather(mask, i) b = Reshape(mask, sizes) y = Sum(x, a, b) }""",
     "constant_output": """(float[N,4] x) => (float[N,4] y, float[N,2] z) <int64[2] t = {B, 2}> {
         y = Relu(x) z = ConstantOfShape<value = float[1] {7}>(t) }""",
     "free_length": """(float[N,s,4] x) => (float[N,s,2,2] y) <int64[1] b = {B}, int64[2] h = {2, 2}> {
@@ -88,7 +92,7 @@ def test_a_fixed_batch_is_freed(tmp_path, name, rows):
 
 
 @pytest.mark.parametrize("rows", [1, 4])
-@pytest.mark.parametrize("name", ["flatten", "heads_merged_with_the_batch", "class_token"])
+@pytest.mark.parametrize("name", ["flatten", "heads_merged_with_the_batch", "sequence_first"])
 def test_a_baked_batch_is_repaired(tmp_path, name, rows):
     path = write(tmp_path, name, rows, declared="n")
     assert graphs.repaired_by(path, rows=rows) == ["batch_unbaked"]

@@ -11,8 +11,8 @@ CONSTANTS = {
         b = Add(a, a) axes = Reshape(b, flat) y = ReduceMean(x, axes) }""",
     "axes_from_the_rank": """(float[n,4,8] x) => (float[n,1,1] y) <int64 one = {1}> {
         s = Shape(x) rank = Size(s) axes = Range(one, rank, one) y = ReduceMax(x, axes) }""",
-    "axis_from_a_fixed_size": """(float[n,2,8] x) => (float[n,2,8] y) <int64 one = {1}> {
-        s = Shape(x) axis = Gather(s, one) y = CumSum(x, axis) z = Relu(y) }""",
+    "axis_from_a_fixed_size": """(float[n,2,8] x) => (float[n,2,1] y) <int64[1] one = {1}> {
+        s = Shape(x) axes = Gather(s, one) y = ReduceMax(x, axes) }""",
     "unsupported_on_constants": """(float[n,4] x) => (float[n,4] y)
         <float[2,2] m = {1, 2, 3, 5}> { d = Det(m) y = Mul(x, d) }""",
     "in_a_branch": """(float[2,4] x, bool c) => (float[2,1] y) <int64 a = {1}, int64[1] f = {-1}> {

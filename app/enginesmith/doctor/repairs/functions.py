@@ -28,6 +28,8 @@ def _body(edit: Editor, node: ir.Node) -> Results:
     if schema is None or node.domain:
         raise Unsupported("ONNX does not define it")
     proto = _definition(schema, node, edit.opset)
+    # A body leaves out the outputs that its node does not ask for.
+    del proto.output[max(index for index, value in enumerate(node.outputs) if value.name) + 1 :]
     function = ir.serde.deserialize_function(proto)
     given = {
         name: ir.serde.deserialize_attribute(formal.default_value)

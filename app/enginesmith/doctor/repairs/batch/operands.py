@@ -40,6 +40,9 @@ def match_operands(rows: Rows, node: ir.Node, batched: ir.Value) -> None:
             _repeat(rows, node, index, layout)
     elif op == "Einsum":
         _einsum(rows, node, batched)
+    elif op in ("Gather", "GatherND") and _reads_new_rows(rows, node):
+        axis = attribute(node, "axis", 0) % len(rows.shape(required(node, 0)))
+        _repeat(rows, node, 0, Layout(axis, rows.shape(required(node, 0))[axis] // rows.old_size))
     elif op == "Gather":
         _gather(rows, node)
     elif op in ("GatherND", "ScatterND"):
@@ -49,9 +52,13 @@ def match_operands(rows: Rows, node: ir.Node, batched: ir.Value) -> None:
             _repeat(rows, node, index, Layout(axis))
 
 
-def match_expanded(rows: Rows, node: ir.Node) -> None:
-    """An Expand of the old batch size's rows to a shape that follows the batch."""
+def match_shaped(rows: Rows, node: ir.Node) -> None:
+    """An Expand or a Reshape of the old batch size's rows to a shape that follows the batch."""
     target = required(node, 1)
+    if node.op_type == "Reshape":
+        if rows.follows_batch(target) and (shape := rows.shape(required(node, 0))):
+            _repeat(rows, node, 0, Layout(0, shape[0] // rows.old_size))
+        return
     for entry in np.flatnonzero(rows.old[target] != rows.new[target]):
         _broadcast(rows, node, 0, int(entry) - len(rows.old[target]), 1)
 
@@ -87,6 +94,16 @@ def _einsum(rows: Rows, node: ir.Node, batched: ir.Value) -> None:
         for index, term in enumerate(terms):
             if letter in term:
                 _repeat(rows, node, index, Layout(term.index(letter), layout.inner))
+
+
+def _reads_new_rows(rows: Rows, node: ir.Node) -> bool:
+    """Whether indices that count the rows reach past a table made for the old batch size."""
+    data, indices = required(node, 0), rows.new[required(node, 1)]
+    if node.op_type == "GatherND":
+        indices = indices[..., 0]
+    size = rows.shape(data)[attribute(node, "axis", 0)]
+    last = indices.max(initial=0)
+    return data not in rows.layouts and (last + 1) * rows.old_size == size * rows.new_size
 
 
 def _gather(rows: Rows, node: ir.Node) -> None:

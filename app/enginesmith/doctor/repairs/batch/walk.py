@@ -35,8 +35,8 @@ def _mend_node(rows: Rows, node: ir.Node) -> list[Place]:
     rows.editor.before(node)
     if node.op_type in shapes.RULES and batched is inputs[0]:
         shapes.RULES[node.op_type](rows, node)
-    elif node.op_type == "Expand":
-        operands.match_expanded(rows, node)
+    elif node.op_type in ("Expand", "Reshape") and len(inputs) > 1:
+        operands.match_shaped(rows, node)
     elif batched is not None and batched in inputs:
         operands.match_operands(rows, node, batched)
     for value in outputs:
