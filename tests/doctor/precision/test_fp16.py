@@ -107,7 +107,8 @@ def test_a_fill_that_reaches_an_output_keeps_its_value(tmp_path):
 
 
 def test_sizes_scales_and_branches_stay_exact(tmp_path):
-    text = """(float[1,1,1,2049] x, bool c) => (float[1,1,1,4098] y, float[1,1,1,2049] z, int64[4] k)
+    text = """(float[1,1,1,2049] x, bool c)
+        => (float[1,1,1,4098] y, float[1,1,1,2049] z, int64[4] k)
         <float[4] scales = {1, 1, 1, 2}> {
         t = Tanh(x) y = Resize(t, , scales) s = Shape(t) f = Cast<to = 1>(s) m = Mul(f, scales)
         k = Cast<to = 7>(m)

@@ -17,7 +17,8 @@ GRAPHS = {
         y = Reshape<allowzero = 1>(x, t) }""",
     "heads_merged_with_the_batch": """(float[N,5,4] x) => (float[N,5,4] y)
         <int64[4] apart = {B, 5, 2, 2}, int64[3] merged = {B*2, 5, 2}, int64[4] back = {B, 2, 5, 2},
-         int64[3] whole = {B, 5, 4}, int64[3] scores = {B*2, 5, 5}, float[5] ramp = {0, 1, 2, 3, 4}> {
+         int64[3] whole = {B, 5, 4}, int64[3] scores = {B*2, 5, 5},
+        float[5] ramp = {0, 1, 2, 3, 4}> {
         a = Reshape(x, apart) b = Transpose<perm = [0, 2, 1, 3]>(a) q = Reshape(b, merged)
         k = Transpose<perm = [0, 2, 1]>(q) s = MatMul(q, k) bias = Expand(ramp, scores)
         m = Add(s, bias) p = Softmax(m) o = MatMul(p, q) c = Reshape(o, back)
@@ -36,7 +37,8 @@ GRAPHS = {
     "slice_and_expand": """(float[N,4] x) => (float[N,3] y)
         <int64[2] from = {0, 1}, int64[2] to = {B, 2}, int64[2] t = {B, 3}> {
         s = Slice(x, from, to) y = Expand(s, t) }""",
-    "initial_state": """(float[N,3,4] x) => (float[N,2] y) <int64[3] t = {1, B, 2}, int64[1] a = {0}> {
+    "initial_state": """(float[N,3,4] x) => (float[N,2] y) <int64[3] t = {1, B, 2},
+        int64[1] a = {0}> {
         steps = Transpose<perm = [1, 0, 2]>(x) h = ConstantOfShape(t)
         all, last = GRU<hidden_size = 2, linear_before_reset = 1>(steps, wi, wh, , , h)
         y = Squeeze(last, a) }""",
@@ -49,14 +51,18 @@ GRAPHS = {
     "stored_mask_read_by_row": """(float[N,4] x) => (float[N,4] y)
         <int64 zero = {0}, int64 one = {1}, int64[2] t = {B, 4}, float[4] ramp = {0, 1, 2, 3}> {
         mask = Expand(ramp, t) sizes = Shape(x) count = Gather(sizes, zero)
-        i = Range(zero, count, one) a = Gather(mask, i) b = Reshape(mask, sizes) y = Sum(x, a, b) }""",
+        i = Range(zero, count, one) a = Gather(mask, i) b = Reshape(mask, sizes)
+        y = Sum(x, a, b) }""",
     "constant_output": """(float[N,4] x) => (float[N,4] y, float[N,2] z) <int64[2] t = {B, 2}> {
         y = Relu(x) z = ConstantOfShape<value = float[1] {7}>(t) }""",
-    "free_length": """(float[N,s,4] x) => (float[N,s,2,2] y) <int64[1] b = {B}, int64[2] h = {2, 2}> {
+    "free_length": """(float[N,s,4] x) => (float[N,s,2,2] y) <int64[1] b = {B},
+        int64[2] h = {2, 2}> {
         l = Shape<start = 1, end = 2>(x) t = Concat<axis = 0>(b, l, h) y = Reshape(x, t) }""",
-    "in_a_loop": """(float[N,4] x) => (float[N,4] y) <int64 steps = {2}, bool yes = {1}, int64[2] t = {B, 4}> {
+    "in_a_loop": """(float[N,4] x) => (float[N,4] y) <int64 steps = {2}, bool yes = {1},
+        int64[2] t = {B, 4}> {
         h = ConstantOfShape(t)
-        y = Loop(steps, yes, h) <body = b (int64 i, bool go, float[N,4] v) => (bool on, float[N,4] u) {
+        y = Loop(steps, yes, h) <body = b (int64 i, bool go, float[N,4] v)
+        => (bool on, float[N,4] u) {
             on = Identity(go) a = Add(v, x) r = Reshape(a, t) u = MatMul(r, w4) }> }""",
 }  # fmt: skip
 

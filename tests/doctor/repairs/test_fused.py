@@ -11,7 +11,8 @@ CNN = """(float[n,3,8,8] x) => (float[n,5] y)
     e = Conv<pads = [1, 1, 1, 1]>(d, w3) f = Add(e, b) g = Relu(f)
     mean = GlobalAveragePool(g) gate = Conv(mean, w4) open = HardSigmoid<alpha = 0.3>(gate)
     h = Mul(g, open) i = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(h)
-    up = Resize<coordinate_transformation_mode = "asymmetric", nearest_mode = "floor">(i, none, twice)
+    up = Resize<coordinate_transformation_mode = "asymmetric", nearest_mode = "floor">(
+        i, none, twice)
     j = Conv(up, w5) sig = Sigmoid(j) silu = Mul(j, sig) t = Softplus(silu) k = Conv(t, w6)
     l = GlobalMaxPool(k) m = Flatten(l) o = Gemm(m, w7) y = LeakyRelu<alpha = 0.3>(o) }"""
 CNN_WEIGHTS = {"w1": (32, 3, 3, 3), "b1": (32,), "w2": (32, 1, 3, 3), "w3": (32, 32, 3, 3)}
@@ -34,19 +35,40 @@ def test_a_cnn_in_the_layout_of_this_cpu(tmp_path):
 
 TOKENS = "float[n,s,16] x"
 FORMS = {
-    "matmul_transposed": ("float[n,4,3] a, float[n,5,4] b", "FusedMatMul<transA = 1, transB = 1, alpha = 0.5>(a, b)"),
-    "matmul_batch_moved": ("float[4,2,3,5] a, float[6,2,3,5] b", "FusedMatMul<transBatchA = 1, transBatchB = 1, transB = 1>(a, b)"),
+    "matmul_transposed": (
+        "float[n,4,3] a, float[n,5,4] b",
+        "FusedMatMul<transA = 1, transB = 1, alpha = 0.5>(a, b)",
+    ),
+    "matmul_batch_moved": (
+        "float[4,2,3,5] a, float[6,2,3,5] b",
+        "FusedMatMul<transBatchA = 1, transBatchB = 1, transB = 1>(a, b)",
+    ),
     "bias_gelu": (TOKENS, "BiasGelu(x, g)"),
     "fast_gelu": (TOKENS, "FastGelu(x, g)"),
     "quick_gelu": (TOKENS, "QuickGelu(x)"),
-    "skip_norm": (f"{TOKENS}, float[n,s,16] r", "SkipLayerNormalization<epsilon = 0.01>(x, r, g, h, h)"),
+    "skip_norm": (
+        f"{TOKENS}, float[n,s,16] r",
+        "SkipLayerNormalization<epsilon = 0.01>(x, r, g, h, h)",
+    ),
     "attention": (TOKENS, "Attention<num_heads = 4>(x, w, c)"),
-    "attention_causal": (TOKENS, "Attention<num_heads = 2, unidirectional = 1, scale = 0.2>(x, w, c)"),
+    "attention_causal": (
+        TOKENS,
+        "Attention<num_heads = 2, unidirectional = 1, scale = 0.2>(x, w, c)",
+    ),
     "attention_masked": (f"{TOKENS}, int32[n,s] mask", "Attention<num_heads = 4>(x, w, c, mask)"),
-    "attention_mask_per_query": (f"{TOKENS}, int32[n,s,s] mask", "Attention<num_heads = 4>(x, w, c, mask)"),
-    "attention_biased": (f"{TOKENS}, float[n,4,s,s] p", "Attention<num_heads = 4, qkv_hidden_sizes = [12, 12, 24]>(x, w, c, , , p)"),
-    "multi_head": (f"{TOKENS}, float[n,5,16] k, float[n,5,16] v, int32[n,5] mask", "MultiHeadAttention<num_heads = 4>(x, k, v, c, mask)"),
-}  # fmt: skip
+    "attention_mask_per_query": (
+        f"{TOKENS}, int32[n,s,s] mask",
+        "Attention<num_heads = 4>(x, w, c, mask)",
+    ),
+    "attention_biased": (
+        f"{TOKENS}, float[n,4,s,s] p",
+        "Attention<num_heads = 4, qkv_hidden_sizes = [12, 12, 24]>(x, w, c, , , p)",
+    ),
+    "multi_head": (
+        f"{TOKENS}, float[n,5,16] k, float[n,5,16] v, int32[n,5] mask",
+        "MultiHeadAttention<num_heads = 4>(x, k, v, c, mask)",
+    ),
+}
 WEIGHTS = {"g": (16,), "h": (16,), "w": (16, 48), "c": (48,)}
 
 
@@ -61,7 +83,8 @@ def test_fused_operators(tmp_path, name, opset):
 @pytest.mark.parametrize("opset", [12, 18])
 def test_a_fused_encoder(tmp_path, opset):
     text = """(int32[n,s] ids, int32[n,s] kinds, int32[n,s] mask) => (float[] y, float[] total) {
-        e, lengths = com.microsoft.EmbedLayerNormalization(ids, kinds, words, places, words, g, h, mask)
+        e, lengths = com.microsoft.EmbedLayerNormalization(
+        ids, kinds, words, places, words, g, h, mask)
         a = com.microsoft.Attention<num_heads = 4>(e, w, c, lengths)
         r, "", "", total = com.microsoft.SkipSimplifiedLayerNormalization(a, e, g, h)
         u = com.microsoft.Gelu(r)
@@ -72,5 +95,6 @@ def test_a_fused_encoder(tmp_path, opset):
 
 def test_attention_with_a_cache(tmp_path):
     text = """(float[n,3,16] x, float[2,n,4,s,4] past) => (float[] y, float[] present) {
-        y, present = com.microsoft.Attention<num_heads = 4, unidirectional = 1>(x, w, c, , past) }"""
+        y, present = com.microsoft.Attention<num_heads = 4, unidirectional = 1>(
+        x, w, c, , past) }"""
     assert repaired_by(write(tmp_path, text, **WEIGHTS)) == ["fused_ops_split"]

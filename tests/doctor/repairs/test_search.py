@@ -87,6 +87,12 @@ def test_what_remains_is_reported_after_a_partial_repair(tmp_path):
     assert [problem.node for problem in result.failure.problems] == ["det"]
 
 
+def test_a_refusal_names_the_uploads_own_node(tmp_path):
+    text = "(float[2,2] x, int64[1] axes) => (float[] y) { [norm] y = ReduceL2(x, axes) }"
+    result = repair(write(tmp_path, text))
+    assert ([problem.node for problem in result.failure.problems], result.steps) == (["norm"], [])
+
+
 @pytest.mark.parametrize("inline_limit", [0, graph_files.INLINE_LIMIT])
 def test_a_saved_graph_needs_nothing_of_the_upload(tmp_path, inline_limit):
     text = "(float[n,32] x) => (float[n,32] y) { m = MatMul(x, w) y = Add(m, k) }"

@@ -35,11 +35,13 @@ def test_computed_constants(tmp_path, name):
 SEQUENCES = {
     "uneven_chunks": """(float[n,7] x) => (float[n,3] y, float[n,1] z)
         <int64 size = {3}, int64 first = {0}, int64 last = {-1}> {
-        q = SplitToSequence<axis = 1>(x, size) y = SequenceAt(q, first) z = SequenceAt(q, last) }""",
+        q = SplitToSequence<axis = 1>(x, size) y = SequenceAt(q, first)
+        z = SequenceAt(q, last) }""",
     "unbind_and_stack": """(float[n,3,2] x) => (float[3,n,2] y) {
         q = SplitToSequence<axis = 1, keepdims = 0>(x)
         y = ConcatFromSequence<axis = 0, new_axis = 1>(q) }""",
-    "sizes_and_length": """(float[n,5] x) => (float[n,3] y) <int64[2] sizes = {2, 3}, int64 one = {1}> {
+    "sizes_and_length": """(float[n,5] x) => (float[n,3] y) <int64[2] sizes = {2, 3},
+        int64 one = {1}> {
         q = SplitToSequence<axis = -1>(x, sizes) count = SequenceLength(q)
         last = Sub(count, one) y = SequenceAt(q, last) }""",
     "insert_and_erase": """(float[n,2] x) => (float[n,4] y) <int64 first = {0}> {
@@ -61,7 +63,8 @@ def test_sequences(tmp_path, name, opset):
 
 
 def test_a_cause_inside_a_local_function(tmp_path):
-    text = """(float[n,4] x) => (float[n,4] y) { h = local.Block<k = 2.0>(x) y = local.Block<k = 3.0>(h) }
+    text = """(float[n,4] x) => (float[n,4] y) { h = local.Block<k = 2.0>(x)
+        y = local.Block<k = 3.0>(h) }
         <domain: "local", opset_import: ["": 18, "com.microsoft": 1]>
         Block <k> (a) => (b) { b = com.microsoft.QuickGelu<alpha: float = @k>(a) }"""
     assert repaired_by(write(tmp_path, text)) == ["functions_inlined", "fused_ops_split"]
@@ -76,6 +79,8 @@ def test_a_cause_inside_a_local_function(tmp_path):
          '{ y = SoftmaxCrossEntropyLoss<reduction = "none">(x, t) }', 18),
         ("(float[2,2,3] x) => (float[2,4,4,2] y) <int64[4] k = {2, 1, 4, 4}> "
          "{ y = AffineGrid(x, k) }", 20),
+        ("(float[2,3,4,8] q, float[2,3,6,8] k, float[2,3,6,10] v) => (float[2,3,4,10] y) "
+         "{ y = Attention(q, k, v) }", 23),
     ],
 )  # fmt: skip
 def test_operators_with_a_function_body(tmp_path, text, opset):

@@ -106,7 +106,8 @@ def _findings(model: ir.Model, kept: list[ir.Node], peaks: dict[ir.Node, float])
     if others := others + [node for node in model.graph if subgraphs(node)]:
         message = (
             "These nodes stay in fp32, as they hold values too small for fp16, indices that it "
-            f"would round, or subgraphs whose values cannot be seen: {name_places(_places(others))}."
+            "would round, or subgraphs whose values cannot be seen: "
+            f"{name_places(_places(others))}."
         )
         findings.append(_at(others[0], "info", "fp16_partial", message, None))
     return findings

@@ -100,7 +100,7 @@ def _fixed_sizes(node: ir.Node) -> list[int] | int | None:
         sizes = sizes[indices]
     else:
         return None
-    return None if sizes is None or (sizes < 0).any() else sizes.tolist()  # type: ignore[no-any-return]
+    return None if sizes is None or (sizes < 0).any() else sizes.tolist()
 
 
 def _sizes(node: ir.Node) -> np.typing.NDArray[np.int64] | None:

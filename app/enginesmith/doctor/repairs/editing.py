@@ -16,7 +16,7 @@ Type = ir.DataType
 END = 2**63 - 1
 
 
-class Unsupported(Exception):  # noqa: N818
+class Unsupported(Exception):
     """This form of the node has no rewrite."""
 
 
@@ -147,7 +147,7 @@ class Editor:
     def const(self, data: Any, dtype: Type | None = None) -> ir.Value:
         name = self.name(f"{self._stem}/constant")
         tensor = ir.tensor(np.array(data, dtype.numpy() if dtype else None, order="C"), name=name)
-        value = ir.val(name, tensor.dtype, ir.Shape(tensor.shape), const_value=tensor)
+        value = ir.val(name, tensor.dtype, ir.Shape(tensor.shape.numpy()), const_value=tensor)
         self._graph.register_initializer(value)
         return value
 

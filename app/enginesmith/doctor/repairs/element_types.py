@@ -22,8 +22,7 @@ _WIDER = {
 }
 # TensorRT takes these as inputs and outputs, where they save copying.
 _FINE_AT_EDGES = (Type.INT8, Type.UINT8)
-_QUANTIZED = ("QuantizeLinear", "DequantizeLinear", "QLinear", "QGemm", "QAttention", "Integer")
-_QUANTIZED += ("DynamicQuantize", "NBits", "BlockQuantized")
+_QUANTIZED = ("Quantize", "Dequantize", "QLinear", "QGemm", "QAttention", "Integer", "NBits")
 # Their results wrap around in a narrow type, and must go on doing so.
 _WRAPPING = ("Add", "Sub", "Mul", "Neg", "Abs", "Cast", "CastLike")
 _FLOAT_ONLY = ("MaxPool", "Resize", "Upsample", "Relu")
@@ -113,7 +112,7 @@ def _mend(edit: Editor, node: ir.Node, narrow: dict[ir.Value, Type]) -> None:
     is_float_only = node.op_type in _FLOAT_ONLY
     if is_float_only and node.inputs[0] is not None:
         node.replace_input_with(0, edit.cast(node.inputs[0], Type.FLOAT))
-    elif node.op_type not in _WRAPPING or node.metadata_props.pop(IN_RANGE, None):
+    elif node.op_type not in _WRAPPING or node.metadata_props.pop(IN_RANGE, ""):
         return
     # The node now writes a new value, and what is added behind it writes the old one.
     raw = edit.many(node.op_type, node.inputs, len(node.outputs), **node.attributes)

@@ -94,5 +94,5 @@ def _declare(value: ir.Value, data: Data) -> onnx.ValueInfoProto:
     if not isinstance(data, list):
         element = onnx.helper.np_dtype_to_tensor_dtype(data.dtype)
         return onnx.helper.make_tensor_value_info(name, element, None)
-    element = onnx.helper.np_dtype_to_tensor_dtype(data[0].dtype) if data else value.dtype or 1
-    return onnx.helper.make_tensor_sequence_value_info(name, element, None)
+    dtype = ir.DataType.from_numpy(data[0].dtype) if data else value.dtype or ir.DataType.FLOAT
+    return onnx.helper.make_tensor_sequence_value_info(name, int(dtype), None)

@@ -53,9 +53,9 @@ def _matrices(edit: Editor, node: ir.Node) -> Results:
 
 def _new_length(node: ir.Node, axis: int, entry: int) -> int:
     """Exporters join the input's batch and channels to stored sizes."""
+    joined = required(node, 3).producer()
     if node.outputs[0].shape is not None and isinstance(node.outputs[0].shape[axis], int):
         return size_of(node.outputs[0], axis)
-    joined = required(node, 3).producer()
     tail = constant(joined.inputs[-1]) if joined and joined.op_type == "Concat" else None
     if tail is None or len(tail) < -axis or attribute(node, "axes"):
         raise Unsupported(f"size {entry} is not fixed")

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from enginesmith.backends.interface import CompileError, Problem
 from enginesmith.doctor import graph_files
-from enginesmith.doctor.repairs import batch
+from enginesmith.doctor.repairs import batch, functions
 from enginesmith.doctor.repairs.catalog import REPAIRS
-from enginesmith.doctor.repairs.editing import nodes_of
+from enginesmith.doctor.repairs.editing import label, nodes_of
 from enginesmith.doctor.repairs.repair import Place, Repair
 from enginesmith.doctor.repairs.steps import Step, describe, fresh_path, rewrite_file
 from enginesmith.findings import Finding
@@ -31,39 +31,59 @@ class Repaired:
     failure: CompileError | None = None
 
 
+@dataclass(frozen=True)
+class _Stage:
+    step: Step
+    places: list[Place]
+    model: Path
+    failure: CompileError | None
+
+    def only_moved_the_failure(self) -> bool:
+        if self.failure is None or self.step.repair is not functions.EXPAND:
+            return False
+        stems = tuple(f"{place.name}/" for place in self.places)
+        return all((problem.node or "").startswith(stems) for problem in self.failure.problems)
+
+
 def repair_model(
     model: Path, failure: CompileError | None, attempt: Attempt, prove: Prove, work_dir: Path
 ) -> Repaired:
     """A rewrite is kept only if it changes what fails, and is proved equal to the original."""
-    current = model
-    steps: list[Step] = []
-    kept: dict[Repair, list[Place]] = {}
+    stages: list[_Stage] = []
     rejected: dict[Repair, Finding] = {}
-    attempts = 0
-    while failure is not None:
-        blamed = _blamed_ops(current, failure)
+    current, remaining, attempts = model, failure, 0
+    while remaining is not None:
+        blamed = _blamed_ops(current, remaining)
         for step in (Step(repair, blamed) for repair in REPAIRS if repair not in rejected):
             path = fresh_path(work_dir, step.repair.code)
             places = _rewrite(current, step, path) if attempts < MAX_ATTEMPTS else []
             if not places:
                 continue
             attempts += 1
-            remaining = attempt(path)
-            if _causes(remaining) != _causes(failure):
-                reason = prove(path, any(one.repair.frees_batch for one in (*steps, step)))
+            stage = _Stage(step, places, path, attempt(path))
+            if _causes(stage.failure) != _causes(remaining):
+                reason = prove(path, any(one.step.repair.frees_batch for one in (*stages, stage)))
                 if reason is None:
-                    if steps:
-                        graph_files.remove(current)
-                    current, failure = path, remaining
-                    steps.append(step)
-                    kept.setdefault(step.repair, []).extend(places)
+                    stages.append(stage)
+                    current, remaining = path, stage.failure
                     break
                 rejected[step.repair] = _unproven(describe(step.repair, places), reason)
             graph_files.remove(path)
         else:
             break
+    # A refusal should name the upload's node, and not a part of what was put in its place.
+    while stages and stages[-1].only_moved_the_failure():
+        graph_files.remove(stages.pop().model)
+    for stage in stages[:-1]:
+        graph_files.remove(stage.model)
+
+    kept: dict[Repair, list[Place]] = {}
+    for stage in stages:
+        kept.setdefault(stage.step.repair, []).extend(stage.places)
     findings = [*itertools.starmap(describe, kept.items()), *rejected.values()]
-    return Repaired(current, findings, [str(step) for step in steps], failure)
+    if stages:
+        model, failure = stages[-1].model, stages[-1].failure
+    return Repaired(model, findings, [str(stage.step) for stage in stages], failure)
 
 
 def _rewrite(source: Path, step: Step, target: Path) -> list[Place]:
@@ -99,12 +119,15 @@ def _blamed_ops(model: Path, failure: CompileError) -> tuple[str, ...]:
         except Exception:  # No repair will be able to read it either.
             return ()
         text = str(failure)
-        ops = {node.op_type for node in nodes if node.name and _mentions(text, node.name)}
+        ops = {
+            node.op_type for node in nodes if _mentions(text, node.name or f"node_of_{label(node)}")
+        }
         ops |= {op for layer, op in _LAYERS.items() if layer in text}
     return tuple(sorted(ops))
 
 
 _LAYERS = {
+    "Attention operation": "Attention",
     "ITopKLayer": "TopK",
     "IRecurrenceLayer": "Loop",
     "IConditionalOutputLayer": "If",

@@ -15,7 +15,7 @@ def recentre(model: ir.Model, blamed: Blamed = PAIR) -> list[Place]:
     if set(PAIR).isdisjoint(blamed):
         return []
     editor = Editor(model)
-    places = []
+    places: list[Place] = []
     for node in nodes_of(model):
         if node.op_type in PAIR and _is_centred(node):
             nodes, values = group_of(node)

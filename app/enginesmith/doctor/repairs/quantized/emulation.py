@@ -69,7 +69,7 @@ def _trailing(node: ir.Node) -> int:
     """How many axes follow the one that has a scale per entry."""
     if attribute(node, "block_size"):
         raise Unsupported("it has a scale per block")
-    shape, axis = required(node, 1).shape, attribute(node, "axis", 1)
+    shape, axis = required(node, 1).shape, int(attribute(node, "axis", 1))
     if shape is None or len(shape) == 0 or shape[0] == 1:
         return 0
     return -axis - 1 if axis < 0 else rank_of(required(node, 0)) - axis - 1

@@ -41,7 +41,7 @@ def centred(edit: Editor, value: ir.Value, zero: ir.Value | None, trailing: int 
 def rounded(edit: Editor, steps: ir.Value, zero: ir.Value | None, dtype: Type) -> ir.Value:
     """A number of steps as the integer that holds it. `zero` is a float."""
     whole = add(edit, edit.op("Round", steps), zero)
-    result = edit.cast(edit.clip(whole, dtype.min, dtype.max, Type.FLOAT), dtype)
+    result = edit.cast(edit.clip(whole, float(dtype.min), float(dtype.max), Type.FLOAT), dtype)
     cast = result.producer()
     assert cast is not None
     cast.metadata_props[IN_RANGE] = "true"
