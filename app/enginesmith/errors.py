@@ -60,3 +60,13 @@ class Unavailable(ServiceError):
 class DeadlinePassed(ServiceError):
     status = 504
     default_code = "deadline_passed"
+
+
+def unknown_model(name: str) -> NotFound:
+    message = f"There is no model '{name[:80]}'. GET /models lists them; POST /models adds one."
+    return NotFound(message, "unknown_model")
+
+
+def unknown_version(name: str, version: object) -> NotFound:
+    message = f"Model '{name}' has no version {str(version)[:20]}. GET /models/{name} lists them."
+    return NotFound(message, "unknown_version")

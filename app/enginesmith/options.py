@@ -82,6 +82,23 @@ def parse_options(given: Mapping[str, object], default_backend: str = "auto") ->
     return options
 
 
+def revise_options(
+    earlier: BuildOptions, given: Mapping[str, object], default_backend: str
+) -> BuildOptions:
+    """`earlier`, changed where `given` speaks. None resets an option."""
+    changes = {_known_name(name): value for name, value in given.items()}
+    kept = msgspec.json.decode(msgspec.json.encode(earlier))
+    if changes.keys() & {"profiles", "dims", *_SHAPE_OPTIONS}:
+        del kept["profiles"], kept["dims"]
+    return parse_options(kept | changes, default_backend)
+
+
+def require_sample(options: BuildOptions, has_sample: bool) -> None:
+    if options.precision == "int8" and not has_sample:
+        problem = "int8 calibrates on real inputs. Upload them as 'sample', an .npz by input name."
+        raise invalid_option("precision", problem)
+
+
 def parse_switch(name: str, value: object) -> bool:
     switch = _SWITCHES.get(str(value).strip().lower())
     if switch is None:

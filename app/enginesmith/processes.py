@@ -16,6 +16,8 @@ from enginesmith.targets import Gpu
 T = TypeVar("T")
 
 _PR_SET_PDEATHSIG = 1
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 _PARENT = "ENGINESMITH_PARENT_PID"
 # What native code needs in order to find its libraries and GPUs. Keys and URLs stay behind.
 _PLAIN_NAMES = ("PATH", "HOME", "LANG", "TMPDIR", "TZ", "LD_LIBRARY_PATH", "VIRTUAL_ENV")
@@ -67,6 +69,14 @@ def begin_child(task_type: type[T]) -> T:
         sys.exit(1)
     task: T = decode_json(sys.stdin.buffer.read(), task_type)
     return task
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning large buffers at once: faulting them in again costs more than
+    copying a request does."""
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+    libc.mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
 
 
 def encode_json(message: object) -> bytes:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Literal, get_origin, get_type_hints
 
@@ -63,10 +63,14 @@ class Settings:
     build_gpus: tuple[int, ...] = ()
     # For the engines on each device. None allows 80% of its memory.
     memory_budget_mb: Positive | None = None
-    ladder_memory_mb: Positive = 4096
+    # For the warm shapes of one engine, and never more than half of the budget.
+    ladder_memory_mb: Positive = 10240
     shared_memory_mb: Positive = 128
     load_timeout_seconds: Seconds = 900
     batch_timeout_seconds: Seconds = 120
+
+    def without_secrets(self) -> "Settings":
+        return replace(self, database_url=None, blob_url=None, admin_keys=(), infer_keys=())
 
     @property
     def data_path(self) -> Path:

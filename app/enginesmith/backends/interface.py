@@ -11,6 +11,11 @@ from enginesmith.settings import CudaBinding, Settings
 from enginesmith.targets import Target
 from enginesmith.tensors import Arrays, Shape, TensorSpec
 
+# GPU memory that CUDA and TensorRT take for themselves: for a process, and for each warm
+# context. CUDA cannot tell one process's use from another's, so these were measured apart.
+PROCESS_BYTES = 600 * 2**20
+CONTEXT_BYTES = 72 * 2**20
+
 
 @dataclass(frozen=True)
 class BackendConfig:

@@ -1,1 +1,21 @@
-"""Tables, queries, the build queue and the blob store."""
+"""Tables, queries, the build queue and the blob store. Every call blocks."""
+
+from enginesmith.catalog.blob_store import open_blob_store
+from enginesmith.catalog.blobs import Blobs
+from enginesmith.catalog.builds import Builds
+from enginesmith.catalog.database import Database
+from enginesmith.catalog.models import Models
+from enginesmith.catalog.queue import Queue
+from enginesmith.catalog.traffic import Traffic
+from enginesmith.settings import Settings
+
+
+class Catalog:
+    def __init__(self, settings: Settings) -> None:
+        settings.data_path.mkdir(parents=True, exist_ok=True)
+        self.database = Database(settings.database)
+        self.blobs = Blobs(self.database, open_blob_store(settings))
+        self.builds = Builds(self.database, settings.max_queued_builds)
+        self.models = Models(self.database, self.builds)
+        self.queue = Queue(self.database, settings.build_lease_seconds)
+        self.traffic = Traffic(self.database)

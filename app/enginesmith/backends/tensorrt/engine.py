@@ -5,7 +5,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from enginesmith.backends.cuda import open_cuda
-from enginesmith.backends.interface import BackendConfig, Engine, Lane, LoadError, Rung
+from enginesmith.backends.interface import (
+    CONTEXT_BYTES,
+    PROCESS_BYTES,
+    BackendConfig,
+    Engine,
+    Lane,
+    LoadError,
+    Rung,
+)
 from enginesmith.backends.tensorrt.any_shape import AnyShape
 from enginesmith.backends.tensorrt.context import Plan
 from enginesmith.backends.tensorrt.edition import ContextFactory, trt
@@ -14,10 +22,6 @@ from enginesmith.backends.tensorrt.messages import MESSAGES
 from enginesmith.backends.tensorrt.plugins import load_plugins
 from enginesmith.signature import Signature
 from enginesmith.tensors import FREE, Arrays
-
-# CUDA cannot tell one process's use from another's, so these two are estimates.
-PROCESS_BYTES = 600 * 2**20
-CONTEXT_BYTES = 4 * 2**20
 
 
 class TensorRTEngine(Engine):

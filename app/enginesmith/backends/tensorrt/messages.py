@@ -1,6 +1,6 @@
 """TensorRT's one logger. A failed call returns None or False, and its reason arrives here."""
 
-import sys
+import logging
 from collections import deque
 from collections.abc import Callable
 
@@ -30,7 +30,7 @@ class Messages(trt.ILogger):  # type: ignore[misc]
         if self.listener:
             self.listener(f"TensorRT {level}: {text}")
         elif level == "error":
-            print(f"TensorRT error: {text}", file=sys.stderr)
+            logging.getLogger(__name__).error("TensorRT: %s", text)
 
     def clear(self) -> None:
         self.errors.clear()

@@ -1,0 +1,37 @@
+PYTHON ?= python3
+VENV ?= .venv
+# Standard TensorRT for data-centre GPUs; RTX for GeForce and RTX cards, and with no GPU,
+# where it still builds. Override with `make run EDITION=tensorrt` or `EDITION=rtx`.
+GPUS := $(shell nvidia-smi --query-gpu=name --format=csv,noheader 2>/dev/null | grep -E '^(NVIDIA|Tesla|Quadro|GRID)' | grep -v NVIDIA-SMI)
+EDITION ?= $(if $(GPUS),$(if $(findstring RTX,$(GPUS)),rtx,tensorrt),rtx)
+
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed-$(EDITION)
+
+.PHONY: run test lint install install-dev
+
+run: install
+	$(BIN)/enginesmith serve $(ARGS)
+
+test: install-dev
+	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+lint: install-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+install: $(INSTALLED)
+install-dev: $(INSTALLED)-dev
+
+$(INSTALLED): pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	@# With both editions present, standard TensorRT is the one that is used.
+	$(if $(filter rtx,$(EDITION)),$(BIN)/pip uninstall --quiet --yes tensorrt 2>/dev/null)
+	$(BIN)/pip install --quiet --editable '.[$(EDITION)]'
+	rm -f $(VENV)/.installed-*
+	touch $@
+
+$(INSTALLED)-dev: $(INSTALLED)
+	$(BIN)/pip install --quiet --editable '.[$(EDITION),postgres,dev]'
+	touch $@

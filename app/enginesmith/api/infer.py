@@ -1,0 +1,137 @@
+"""POST /infer: JSON or a form of .npy files in, JSON or .npz out."""
+
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from enginesmith.api.exchange import JSON, Exchange
+from enginesmith.api.forms import FormReader, is_form
+from enginesmith.api.json_body import read_as, read_json
+from enginesmith.api.services import Services
+from enginesmith.api.tensor_input import from_json, from_npy
+from enginesmith.api.tensor_output import json_values, to_json, to_npz
+from enginesmith.errors import InvalidInput
+from enginesmith.serving.admission import check_input_names
+from enginesmith.serving.inference import Answer, Call, infer
+from enginesmith.signature import Signature
+from enginesmith.tensors import DATATYPES, Array, Arrays, TensorSpec
+
+NPZ = b"application/x-npz"
+MAX_TIMEOUT_MS = 3_600_000
+
+_JSON_EXAMPLE = '{"model": "NAME", "inputs": {"x": [[1, 2]]}}'
+_FORM_EXAMPLE = "-F model=NAME -F x=@x.npy"
+
+
+class InferRequest(Struct, forbid_unknown_fields=True):
+    model: str
+    inputs: dict[str, Any]
+    version: Annotated[int, Meta(ge=1)] | None = None
+    profile: str | None = None
+    outputs: list[str] | None = None
+    timeout_ms: Annotated[float, Meta(gt=0, le=MAX_TIMEOUT_MS)] | None = None
+    priority: Annotated[int, Meta(ge=0, le=2**31 - 1)] | None = None
+
+
+class _File(bytearray):
+    def write(self, data: memoryview) -> None:
+        self.extend(data)
+
+    def close(self) -> None:
+        pass
+
+
+async def handle_infer(services: Services, exchange: Exchange) -> None:
+    settings = services.settings
+    body = await exchange.read_body(settings.max_request_bytes, settings.request_timeout_ms / 1000)
+    content_type = exchange.headers.get(b"content-type", b"")
+    read_tensor: Callable[[Any, TensorSpec], Array]
+    if is_form(content_type):
+        request, read_tensor = _read_form(content_type, body), from_npy
+    else:
+        request, read_tensor = read_as(read_json(body), InferRequest, _JSON_EXAMPLE), from_json
+    del body
+
+    def read_inputs(signature: Signature) -> Arrays:
+        check_input_names(signature, request.inputs)
+        return {
+            spec.name: read_tensor(request.inputs[spec.name], spec) for spec in signature.inputs
+        }
+
+    deadline = exchange.started + (request.timeout_ms or settings.request_timeout_ms) / 1000
+    call = Call(
+        request.model.strip(),
+        read_inputs,
+        exchange.started,
+        deadline,
+        request.version,
+        (request.profile or "").strip() or None,
+        request.outputs,
+        request.priority or 0,
+    )
+    answer = await infer(services.link, call)
+    if NPZ in exchange.headers.get(b"accept", b"").lower():
+        await exchange.reply(
+            200, to_npz(answer.outputs), NPZ, _describing_headers(call.model, answer)
+        )
+    else:
+        await exchange.reply(200, to_json(_document(call.model, answer)), JSON)
+
+
+def _read_form(content_type: bytes, body: Array) -> InferRequest:
+    files: dict[str, _File] = {}
+
+    def open_file(name: str, file_name: str | None) -> _File | None:
+        if file_name is None:
+            return None
+        if name in files:
+            message = f"Input '{name[:80]}' is given twice. Stack the rows in one array."
+            raise InvalidInput(message, "invalid_form")
+        files[name] = _File()
+        return files[name]
+
+    form = FormReader(content_type, open_file)
+    form.feed(body.tobytes())
+    form.finish()
+    options: dict[str, Any] = {name: text for name, text in form.fields.items() if text}
+    if "outputs" in options:
+        options["outputs"] = [name.strip() for name in options["outputs"].split(",")]
+    return read_as(options | {"inputs": files}, InferRequest, _FORM_EXAMPLE)
+
+
+def _document(model: str, answer: Answer) -> dict[str, object]:
+    run = answer.run
+    return {
+        **_description(model, answer),
+        "outputs": {
+            name: {
+                "datatype": DATATYPES[array.dtype],
+                "shape": array.shape,
+                "data": json_values(array),
+            }
+            for name, array in answer.outputs.items()
+        },
+        "timing": {
+            "queue_ms": round(run.queue_seconds * 1000, 3),
+            "compute_ms": round(run.compute_seconds * 1000, 3),
+        },
+    }
+
+
+def _description(model: str, answer: Answer) -> dict[str, object]:
+    return {
+        "model": model,
+        "version": answer.version,
+        "build": answer.route.build,
+        "backend": answer.route.backend,
+        "profile": answer.run.profile,
+        "batch_size": answer.run.batch_size,
+    }
+
+
+def _describing_headers(model: str, answer: Answer) -> list[tuple[bytes, bytes]]:
+    return [
+        (f"enginesmith-{name.replace('_', '-')}".encode(), str(value).encode())
+        for name, value in _description(model, answer).items()
+    ]

@@ -1,0 +1,27 @@
+"""What the routes of one API process work with."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from fastapi import Depends, Request
+
+from enginesmith.catalog import Catalog
+from enginesmith.serving.host_link import HostLink
+from enginesmith.settings import Settings
+from enginesmith.targets import Host
+
+
+@dataclass(frozen=True)
+class Services:
+    settings: Settings
+    host: Host
+    catalog: Catalog
+    link: HostLink
+
+
+async def _services_of(request: Request) -> Services:
+    services: Services = request.app.state.services
+    return services
+
+
+Provided = Annotated[Services, Depends(_services_of)]

@@ -1,0 +1,187 @@
+"""From JSON values and .npy files to arrays of the type that the model takes."""
+
+import io
+import math
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from enginesmith.errors import InvalidInput
+from enginesmith.shape_options import MAX_DIMENSION, MAX_RANK
+from enginesmith.tensors import Array, Shape, TensorSpec, is_float
+
+NPY_MAGIC = b"\x93NUMPY"
+NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+
+_NPY_HEADER_BYTES = 16 * 1024
+
+
+def from_json(value: Any, spec: TensorSpec) -> Array:
+    """A nested list, a bare number, or {"shape": ..., "data": ...}."""
+    if not isinstance(value, dict):
+        return from_values(value, spec)
+    if not {"shape", "data"} <= value.keys() <= {"shape", "data", "datatype"}:
+        raise _wrong(spec, 'is an object, so it needs exactly "shape" and "data"', "invalid_tensor")
+    return reshape(from_values(value["data"], spec), read_shape(value["shape"], spec), spec)
+
+
+def from_values(value: Any, spec: TensorSpec) -> Array:
+    if isinstance(value, np.ndarray):
+        return cast(value, spec)
+    shape, flat = _flatten(value, spec)
+    kinds = set(map(type, flat))
+    if str in kinds and is_float(spec.dtype):
+        flat = [NON_FINITE.get(item, item) if isinstance(item, str) else item for item in flat]
+        kinds = set(map(type, flat))
+    if list in kinds or np.ndarray in kinds:
+        raise _ragged(spec, "numbers and lists stand side by side")
+    allowed = {int, float, bool} if spec.datatype == "BOOL" else {int, float}
+    if kinds - allowed:
+        wrong = next(item for item in flat if type(item) not in allowed)
+        raise _wrong(
+            spec, f"holds {_show(wrong)}, but the model expects {_kind(spec)}", "wrong_type"
+        )
+    if float not in kinds and flat and not is_float(spec.dtype):
+        _check_range(min(flat), max(flat), spec)
+        return np.array(flat, spec.dtype).reshape(shape)
+    try:
+        return cast(np.array(flat, np.float64).reshape(shape), spec)
+    except OverflowError:
+        raise _wrong(
+            spec, f"holds a number too large for {spec.datatype}", "value_out_of_range"
+        ) from None
+
+
+def from_npy(data: bytes | bytearray, spec: TensorSpec) -> Array:
+    """The header is read apart, so that nothing is unpickled, or allocated on its word."""
+    stream = io.BytesIO(data[:_NPY_HEADER_BYTES])
+    try:
+        is_first_form = np.lib.format.read_magic(stream) == (1, 0)
+        formats = np.lib.format
+        read_header = (
+            formats.read_array_header_1_0 if is_first_form else formats.read_array_header_2_0
+        )
+        shape, is_fortran, dtype = read_header(stream)
+    except Exception:  # Its parser raises many kinds.
+        problem = "is not a .npy file. Save one array with numpy.save"
+        raise _wrong(spec, problem, "invalid_npy") from None
+    if dtype.hasobject:
+        problem = "holds pickled objects, which are never loaded. Save a plain numeric array"
+        raise _wrong(spec, problem, "invalid_npy")
+    if dtype.kind == "V" and dtype.itemsize == 2 and spec.datatype == "BF16":
+        dtype = spec.dtype  # How numpy saves that type.
+    elif dtype.kind not in "biuf":
+        raise _wrong(
+            spec, f"has the type {dtype}, but the model expects {_kind(spec)}", "wrong_type"
+        )
+    shape = read_shape(list(shape), spec)
+    if (found := len(data) - stream.tell()) != (needed := math.prod(shape) * dtype.itemsize):
+        problem = f"is a truncated or damaged .npy file: it has {found} bytes of data, not {needed}"
+        raise _wrong(spec, problem, "invalid_npy")
+    return cast(
+        np.ndarray(shape, dtype, data, stream.tell(), order="F" if is_fortran else "C"), spec
+    )
+
+
+def cast(array: Array, spec: TensorSpec) -> Array:
+    """Refuses whatever would change a value by more than a float's rounding."""
+    target = spec.dtype
+    if array.dtype == target or array.size == 0:
+        return array.astype(target, copy=False)
+    if array.dtype.kind == "b":
+        raise _wrong(spec, f"holds booleans, but the model expects {_kind(spec)}", "wrong_type")
+    if is_float(target):
+        with np.errstate(all="ignore"):
+            result = array.astype(target)
+            if (
+                np.isinf(result).any()
+                and (lost := array[np.isinf(result) & np.isfinite(array)]).size
+            ):
+                problem = f"holds {lost[0]}, which is too large for the model's {spec.datatype}"
+                raise _wrong(spec, problem, "value_out_of_range")
+        return result
+    if is_float(array.dtype):
+        with np.errstate(all="ignore"):
+            broken = array[~np.isfinite(array) | (array != np.floor(array))]
+        if broken.size:
+            raise _wrong(
+                spec, f"holds {broken[0]}, but the model expects {_kind(spec)}", "wrong_type"
+            )
+    _check_range(int(array.min()), int(array.max()), spec)
+    return array.astype(target)
+
+
+def read_shape(value: Any, spec: TensorSpec) -> Shape:
+    if (
+        not isinstance(value, list | tuple)
+        or len(value) > MAX_RANK
+        or not all(type(size) is int and size >= 0 for size in value)
+        or math.prod(size or 1 for size in value) > MAX_DIMENSION
+    ):
+        problem = f"needs a shape of at most {MAX_RANK} sizes, for at most {MAX_DIMENSION} elements"
+        raise _wrong(spec, problem, "invalid_shape")
+    return tuple(value)
+
+
+def reshape(array: Array, shape: Shape, spec: TensorSpec) -> Array:
+    if array.size != math.prod(shape) or (array.ndim > 1 and array.shape != shape):
+        found = f"{array.size} values" if array.ndim < 2 else f"data of shape {list(array.shape)}"
+        problem = f"has {found}, but its shape {list(shape)} expects {math.prod(shape)} values"
+        raise _wrong(spec, problem, "invalid_tensor")
+    return array.reshape(shape)
+
+
+def _flatten(value: Any, spec: TensorSpec) -> tuple[Shape, list[Any]]:
+    shape: list[int] = []
+    level = [value]
+    while level and isinstance(level[0], list | np.ndarray):
+        if len(shape) == MAX_RANK:
+            raise _wrong(spec, f"is nested deeper than {MAX_RANK} lists", "wrong_rank")
+        size = len(level[0])
+        for item in level:
+            if not isinstance(item, list | np.ndarray):
+                raise _ragged(spec, "numbers and lists stand side by side")
+            if len(item) != size:
+                raise _ragged(
+                    spec, f"axis {len(shape)} has lists of {size} and of {len(item)} items"
+                )
+        shape.append(size)
+        level = list(chain.from_iterable(i if isinstance(i, list) else i.tolist() for i in level))
+    return tuple(shape), level
+
+
+def _check_range(lowest: int, highest: int, spec: TensorSpec) -> None:
+    low, high = (0, 1) if spec.datatype == "BOOL" else _limits(spec)
+    if lowest < low or highest > high:
+        wrong = lowest if lowest < low else highest
+        problem = (
+            f"holds {_show(wrong)}, but the model expects {spec.datatype}, from {low} to {high}"
+        )
+        raise _wrong(spec, problem, "value_out_of_range")
+
+
+def _limits(spec: TensorSpec) -> tuple[int, int]:
+    limits = np.iinfo(spec.dtype)
+    return limits.min, limits.max
+
+
+def _kind(spec: TensorSpec) -> str:
+    if spec.datatype == "BOOL":
+        return "booleans (BOOL)"
+    return f"{'numbers' if is_float(spec.dtype) else 'whole numbers'} ({spec.datatype})"
+
+
+def _show(value: object) -> str:
+    if isinstance(value, dict):
+        return "an object"
+    return "null" if value is None else repr(value)[:40]
+
+
+def _ragged(spec: TensorSpec, where: str) -> InvalidInput:
+    problem = f"is ragged: {where}. The model expects a regular array; pad the rows to one length"
+    return _wrong(spec, problem, "ragged_input")
+
+
+def _wrong(spec: TensorSpec, problem: str, code: str) -> InvalidInput:
+    return InvalidInput(f"Input '{spec.name}' {problem}.", code, input=spec.name)

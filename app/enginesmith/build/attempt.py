@@ -1,0 +1,162 @@
+"""One attempt at a claimed build: reuse an equal one, or stage, run and store."""
+
+import hashlib
+import logging
+import threading
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+
+from enginesmith import __version__
+from enginesmith.backends.interface import BackendConfig
+from enginesmith.build.child import Limits, run_in_child
+from enginesmith.build.job import BuildResult
+from enginesmith.build.lease import Lease
+from enginesmith.build.staging import stage_job
+from enginesmith.catalog import Catalog
+from enginesmith.catalog.blob_store import DamagedBlob, checked_path, measure
+from enginesmith.catalog.database import DatabaseAway
+from enginesmith.catalog.queue import ClaimLost
+from enginesmith.catalog.records import Artifacts, Blob, Build, Outcome, Upload
+from enginesmith.errors import Unavailable
+from enginesmith.findings import Finding
+from enginesmith.placement import BuildSlot
+from enginesmith.scratch import scratch_folder
+from enginesmith.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 1.0
+_RETRIES = 300
+
+
+class _Stopping(Exception):
+    pass
+
+
+class Attempt:
+    def __init__(
+        self,
+        settings: Settings,
+        catalog: Catalog,
+        slot: BuildSlot,
+        build: Build,
+        stopping: threading.Event,
+    ) -> None:
+        self._settings = settings
+        self._catalog = catalog
+        self._gpu = slot.gpu
+        self._target = next(target for target in slot.targets if target.backend == build.backend)
+        self._build = build
+        self._stopping = stopping
+        self._lease = Lease(catalog.queue, build, settings.max_log_bytes)
+
+    def run(self) -> None:
+        with self._lease:
+            try:
+                self._run_or_fail()
+            except _Stopping:
+                line = "The worker is stopping. The build is queued again."
+                self._catalog.queue.release(self._build, self._lease.closing_log(line))
+            except ClaimLost:
+                log.info("Build %s was cancelled, deleted or taken over", self._build.id)
+
+    def _run_or_fail(self) -> None:
+        build = self._build
+        on_gpu = f" ({self._gpu.name})" if self._gpu else ""
+        self._lease.log(
+            f"Building {build.model} version {build.version} for {self._target}{on_gpu}."
+        )
+        upload = self._catalog.queue.upload_of(build)
+        key = self._reuse_key(upload)
+        try:
+            if not self._reuse(key):
+                with scratch_folder(self._settings, "build") as folder:
+                    self._store(self._compile(upload, folder), key)
+        except DatabaseAway:
+            raise
+        except DamagedBlob as error:
+            self._fail("upload_damaged", error.message, "Upload the model again.")
+        except (OSError, Unavailable) as error:
+            message = f"The worker cannot read or write its files: {error}."
+            self._fail("storage_failed", message, "Free or repair its storage, then build again.")
+
+    def _reuse_key(self, upload: Upload) -> str:
+        gpu = self._gpu and self._gpu.name
+        identity = (__version__, upload, self._build.options, self._target, gpu)
+        return hashlib.sha256(msgspec.json.encode(identity, order="sorted")).hexdigest()
+
+    def _reuse(self, key: str) -> bool:
+        equal = self._catalog.queue.find_equal(key)
+        if (
+            not equal
+            or not equal.artifacts
+            or (equal.verification and equal.verification.passed is False)
+        ):
+            return False
+        blobs = equal.artifacts.blobs()
+        with self._catalog.blobs.holding(blobs):
+            try:
+                for blob in blobs:
+                    checked_path(self._catalog.blobs.store, blob)
+            except DamagedBlob:
+                return False
+            self._lease.log(f"Reusing the engine of build {equal.id}, which is equal to this one.")
+            outcome = Outcome(
+                None,
+                equal.findings,
+                equal.target,
+                equal.signature,
+                equal.verification,
+                equal.artifacts,
+            )
+            self._finish(outcome, key)
+        return True
+
+    def _compile(self, upload: Upload, folder: Path) -> BuildResult:
+        config = BackendConfig.of(self._settings, gpu=self._gpu is not None)
+        job = stage_job(self._catalog.blobs.store, self._build, upload, folder, config)
+        return run_in_child(
+            job, self._lease, Limits.of(self._settings), self._gpu, self._checkpoint
+        )
+
+    def _checkpoint(self) -> None:
+        self._lease.require_held()
+        if self._stopping.is_set():
+            raise _Stopping
+
+    def _store(self, result: BuildResult, key: str) -> None:
+        target = result.target or self._target
+        outcome = Outcome(
+            result.error, result.findings, target, result.signature, result.verification
+        )
+        if result.error or result.engine is None or result.onnx is None:
+            self._finish(outcome, None)
+            return
+        self._lease.progress("store", 0.0)
+        paths = (result.engine, result.onnx, result.reference)
+        blobs: dict[Path, Blob] = {path: measure(path) for path in paths if path}
+        reference = blobs[result.reference] if result.reference else None
+        artifacts = Artifacts(blobs[result.engine], blobs[result.onnx], reference, result.recipe)
+        # What TensorRT refused may build once a plugin is installed or memory is free.
+        reusable = target.backend == self._target.backend
+        with self._catalog.blobs.storing({blob: path for path, blob in blobs.items()}):
+            self._finish(replace(outcome, artifacts=artifacts), key if reusable else None)
+
+    def _fail(self, code: str, message: str, fix: str) -> None:
+        finding = Finding("error", code, message, fix)
+        self._finish(Outcome(f"{message} {fix}", [finding], self._target), None)
+
+    def _finish(self, outcome: Outcome, key: str | None) -> None:
+        """An engine may have taken an hour, so it waits for a database that is away."""
+        line = f"Failed: {outcome.error}" if outcome.error else "Succeeded."
+        for _ in range(_RETRIES):
+            try:
+                self._catalog.queue.finish(self._build, outcome, key, self._lease.closing_log(line))
+            except DatabaseAway:
+                if self._stopping.wait(_RETRY_SECONDS):
+                    raise
+            else:
+                log.info("Build %s %s", self._build.id, "failed" if outcome.error else "succeeded")
+                return

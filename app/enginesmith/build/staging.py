@@ -1,0 +1,46 @@
+"""Lays out a build's files from the blob store."""
+
+import shutil
+from pathlib import Path
+
+from enginesmith.backends.interface import BackendConfig
+from enginesmith.build.job import BuildJob, RefitSource
+from enginesmith.catalog.blob_store import BlobStore, checked_path
+from enginesmith.catalog.records import Build, Upload
+
+
+def stage_job(
+    store: BlobStore, build: Build, upload: Upload, folder: Path, config: BackendConfig
+) -> BuildJob:
+    work_dir = folder / "work"
+    work_dir.mkdir()
+    origin = build.refit
+    return BuildJob(
+        model=_stage_upload(store, upload, folder / "upload"),
+        options=build.options,
+        work_dir=work_dir,
+        config=config,
+        sample=checked_path(store, upload.sample) if upload.sample else None,
+        refit=None
+        if origin is None
+        else RefitSource(
+            checked_path(store, origin.artifacts.engine),
+            _stage_upload(store, origin.upload, folder / "origin"),
+            origin.signature,
+            origin.artifacts.recipe,
+        ),
+    )
+
+
+def _stage_upload(store: BlobStore, upload: Upload, folder: Path) -> Path:
+    # Copies, as ONNX and ONNX Runtime refuse external weights behind links.
+    folder.mkdir()
+    for location, blob in upload.data.items():
+        path = (folder / location).resolve()
+        path.relative_to(folder.resolve())  # Checked at upload; raises if that ever failed.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(checked_path(store, blob), path)
+    model = folder / "model.onnx"
+    while model.exists():
+        model = model.with_name(f"_{model.name}")
+    return shutil.copyfile(checked_path(store, upload.model), model)

@@ -1,0 +1,106 @@
+"""The build worker: announces its targets, and runs one build at a time in each slot."""
+
+import fcntl
+import logging
+import signal
+import socket
+import threading
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+from enginesmith.build.attempt import Attempt
+from enginesmith.catalog import Catalog
+from enginesmith.catalog.database import DatabaseAway
+from enginesmith.catalog.records import Worker
+from enginesmith.logs import configure_logging
+from enginesmith.placement import BuildSlot, build_slots
+from enginesmith.processes import begin_child
+from enginesmith.scratch import sweep_scratch
+from enginesmith.settings import Settings
+from enginesmith.targets import Host
+
+log = logging.getLogger("enginesmith.build.worker")
+
+_POLL_SECONDS = 0.2
+_PAUSE_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class WorkerTask:
+    settings: Settings
+    host: Host
+
+
+class BuildWorker:
+    def __init__(self, settings: Settings, host: Host) -> None:
+        self._settings = settings
+        self._catalog = Catalog(settings)
+        self._slots = build_slots(host, settings.build_gpus)
+        targets = dict.fromkeys(target for slot in self._slots for target in slot.targets)
+        self._identity = Worker(uuid.uuid4().hex, socket.gethostname(), list(targets))
+        self._stopping = threading.Event()
+
+    def run(self) -> None:
+        """Until SIGTERM or SIGINT, which gives running builds back to the queue."""
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: self._stopping.set())
+        log.info("Building for %s", ", ".join(map(str, self._identity.targets)))
+        threads = [threading.Thread(target=self._fill, args=[slot]) for slot in self._slots]
+        for thread in threads:
+            thread.start()
+        while not self._stopping.is_set():
+            with self._surviving("The worker cannot announce itself"):
+                self._catalog.queue.announce(self._identity)
+                self._catalog.queue.recover_lost()
+                sweep_scratch(self._settings)
+            self._stopping.wait(self._settings.build_lease_seconds / 4)
+        for thread in threads:
+            thread.join()
+        with suppress(DatabaseAway):
+            self._catalog.queue.withdraw(self._identity)
+
+    def _fill(self, slot: BuildSlot) -> None:
+        while not self._stopping.is_set():
+            build = None
+            with self._surviving("A build was interrupted"), self._turn(slot) as ours:
+                if ours and (build := self._catalog.queue.claim(slot.targets)):
+                    Attempt(self._settings, self._catalog, slot, build, self._stopping).run()
+            if build is None:
+                self._stopping.wait(_POLL_SECONDS)
+
+    @contextmanager
+    def _turn(self, slot: BuildSlot) -> Iterator[bool]:
+        """Workers that share a host and data folder take turns on each GPU."""
+        if slot.gpu is None:
+            yield True
+            return
+        with (self._settings.data_path / f"{slot.gpu.uuid}.lock").open("w") as file:
+            locked = False
+            with suppress(BlockingIOError):
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                locked = True
+            yield locked
+
+    @contextmanager
+    def _surviving(self, event: str) -> Iterator[None]:
+        """An interrupted build's lease runs out, and it is queued again."""
+        try:
+            yield
+        except DatabaseAway as error:
+            log.warning("%s: %s", event, error)
+            self._stopping.wait(_PAUSE_SECONDS)
+        except Exception:
+            log.exception(event)
+            self._stopping.wait(_PAUSE_SECONDS)
+
+
+def main() -> None:
+    task = begin_child(WorkerTask)
+    configure_logging(task.settings, "worker")
+    BuildWorker(task.settings, task.host).run()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,148 @@
+"""Builds as clients see them: queue, list, cancel, read the log."""
+
+import uuid
+from collections.abc import Collection
+from datetime import UTC, datetime
+
+from sqlalchemy import Connection, func, insert, select, update
+
+from enginesmith.catalog.blobs import record_uses
+from enginesmith.catalog.database import Database
+from enginesmith.catalog.records import Build, BuildOrder
+from enginesmith.catalog.tables import as_record, build_logs, builds, versions
+from enginesmith.errors import Conflict, NotFound, Overloaded, unknown_version
+from enginesmith.findings import Verification
+
+
+class Builds:
+    def __init__(self, database: Database, max_queued: int) -> None:
+        self._database = database
+        self._max_queued = max_queued
+
+    def get(self, build_id: str) -> Build:
+        with self._database.read() as connection:
+            return fetch_build(connection, build_id)
+
+    def page(
+        self, limit: int, before: int | None, model: str | None, states: Collection[str]
+    ) -> list[Build]:
+        """Newest first."""
+        query = select(builds).order_by(builds.c.number.desc()).limit(limit)
+        if before is not None:
+            query = query.where(builds.c.number < before)
+        if model is not None:
+            query = query.where(builds.c.model == model)
+        if states:
+            query = query.where(builds.c.state.in_(states))
+        with self._database.read() as connection:
+            return [as_record(Build, row) for row in connection.execute(query)]
+
+    def count_by_state(self) -> dict[str, int]:
+        with self._database.read() as connection:
+            rows = connection.execute(select(builds.c.state, func.count()).group_by(builds.c.state))
+            return dict(rows.tuples().all())
+
+    def require_room(self) -> None:
+        with self._database.read() as connection:
+            self._require_room(connection)
+
+    def add(self, model: str, version: int, order: BuildOrder) -> Build:
+        with self._database.change() as connection:
+            return self.add_within(connection, model, version, order)
+
+    def add_once(self, model: str, version: int, order: BuildOrder, cause: str) -> Build | None:
+        """None if some host has already queued this version for this target and cause."""
+        key = f"{model}/{version}/{order.wanted}/{cause}"
+        known = select(builds.c.id).where(builds.c.rebuild_key == key)
+        with self._database.change() as connection:
+            if connection.scalar(known):
+                return None
+            return self.add_within(connection, model, version, order, key)
+
+    def add_within(
+        self,
+        connection: Connection,
+        model: str,
+        version: int,
+        order: BuildOrder,
+        rebuild_key: str | None = None,
+    ) -> Build:
+        self._require_room(connection)
+        present = select(versions.c.version).filter_by(model=model, version=version)
+        if connection.scalar(present) is None:
+            raise unknown_version(model, version)
+        if order.refit:
+            fetch_build(connection, order.refit.build)  # Its files last only as long as it does.
+            record_uses(connection, model, version, order.refit.blobs())
+        build = insert(builds).values(
+            id=uuid.uuid4().hex,
+            model=model,
+            version=version,
+            state="queued",
+            backend=order.options.backend,
+            options=order.options,
+            wanted=str(order.wanted) if order.wanted else None,
+            refit=order.refit,
+            rebuild_key=rebuild_key,
+            created_at=datetime.now(UTC),
+        )
+        return as_record(Build, connection.execute(build.returning(builds)).one())
+
+    def cancel(self, build_id: str) -> Build:
+        """Its worker finds out at its next write, and kills the child."""
+        with self._database.change() as connection:
+            build = fetch_build(connection, build_id)
+            if build.state == "cancelled":
+                return build
+            if build.ended:
+                raise Conflict(f"Build {build_id} has already {build.state}.", "build_ended")
+            connection.execute(
+                update(builds)
+                .filter_by(id=build_id)
+                .values(state="cancelled", finished_at=datetime.now(UTC))
+            )
+            append_log(connection, build_id, "Cancelled.\n")
+            return fetch_build(connection, build_id)
+
+    def record_verification(self, build_id: str, verification: Verification) -> None:
+        """From an engine's first load, where its build could not run it."""
+        with self._database.change() as connection:
+            connection.execute(
+                update(builds).filter_by(id=build_id).values(verification=verification)
+            )
+
+    def read_log(self, build_id: str, after: int = 0) -> tuple[Build, list[tuple[int, str]]]:
+        """The build, and the numbered pieces of its log, at one moment."""
+        pieces = (
+            select(build_logs.c.number, build_logs.c.text)
+            .where(build_logs.c.build == build_id, build_logs.c.number > after)
+            .order_by(build_logs.c.number)
+        )
+        with self._database.read() as connection:
+            build = fetch_build(connection, build_id)
+            return build, [(number, text) for number, text in connection.execute(pieces)]
+
+    def _require_room(self, connection: Connection) -> None:
+        queued = select(func.count()).select_from(builds).filter_by(state="queued")
+        if connection.execute(queued).scalar_one() >= self._max_queued:
+            raise Overloaded(
+                f"{self._max_queued} builds are already queued. Wait, or cancel some of them."
+            )
+
+
+def fetch_build(connection: Connection, build_id: str) -> Build:
+    query = select(builds).filter_by(id=build_id)
+    row = connection.execute(query).first() if build_id.isalnum() else None
+    if row is None:
+        message = f"There is no build '{build_id[:64]}'. GET /builds lists them."
+        raise NotFound(message, "unknown_build")
+    return as_record(Build, row)
+
+
+def append_log(connection: Connection, build_id: str, text: str) -> None:
+    connection.execute(insert(build_logs).values(build=build_id, text=storable(text)))
+
+
+def storable(text: str) -> str:
+    """Postgres refuses NUL, and node names come from uploads."""
+    return text.replace("\0", "\ufffd")

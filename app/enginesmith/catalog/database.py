@@ -1,0 +1,132 @@
+"""Connections to SQLite or Postgres, and their migration."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any
+
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Double,
+    Table,
+    create_engine,
+    event,
+    literal_column,
+    make_url,
+    select,
+    text,
+    update,
+)
+from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.exc import ArgumentError, InterfaceError, OperationalError
+from sqlalchemy.exc import TimeoutError as PoolTimeout
+
+from enginesmith.catalog.tables import revision
+from enginesmith.errors import Unavailable
+from enginesmith.settings import SettingsError
+
+_PACKAGE = Path(__file__).parents[1]
+# Inside the package in a wheel; beside app/ in a checkout.
+MIGRATIONS = next(
+    folder for folder in (_PACKAGE / "migrations", _PACKAGE.parents[1] / "migrations")
+    if folder.is_dir()
+)  # fmt: skip
+_MIGRATION_LOCK = 0x656E67696E65
+_POSTGRES_TIMEOUTS = {"connect_timeout": 5, "tcp_user_timeout": 10_000, "keepalives_idle": 10}
+
+
+class DatabaseAway(Unavailable):
+    default_code = "database_unavailable"
+
+
+class Database:
+    def __init__(self, url: str) -> None:
+        try:
+            address = make_url(url)
+        except (ArgumentError, ValueError):
+            raise SettingsError("The database URL cannot be read.") from None
+        self.is_postgres = address.get_backend_name() in ("postgres", "postgresql")
+        if self.is_postgres:
+            try:
+                self._engine = create_engine(
+                    address.set(drivername="postgresql+psycopg"),
+                    pool_pre_ping=True,
+                    connect_args=_POSTGRES_TIMEOUTS,
+                )
+            except ImportError:
+                raise SettingsError("Postgres needs enginesmith's 'postgres' extra.") from None
+        elif address.get_backend_name() == "sqlite" and address.database not in (
+            None,
+            "",
+            ":memory:",
+        ):
+            self._engine = create_engine(address, connect_args={"timeout": 30})
+            event.listen(self._engine, "connect", _prepare_sqlite)
+        else:
+            raise SettingsError("The database URL must be sqlite:///FILE or postgresql://...")
+
+    def read(self) -> AbstractContextManager[Connection]:
+        """A transaction that sees one moment of the database."""
+        snapshot = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY"
+        return self._transaction(snapshot if self.is_postgres else "BEGIN")
+
+    def write(self) -> AbstractContextManager[Connection]:
+        # SQLite waits for its write lock only if it is asked for at the start.
+        return self._transaction(None if self.is_postgres else "BEGIN IMMEDIATE")
+
+    @contextmanager
+    def change(self) -> Iterator[Connection]:
+        """A write that may change what serves. These run one at a time, across all hosts."""
+        with self.write() as connection:
+            connection.execute(update(revision).values(number=revision.c.number + 1))
+            yield connection
+
+    def revision(self) -> int:
+        with self.read() as connection:
+            return int(connection.execute(select(revision.c.number)).scalar_one())
+
+    def now(self) -> ColumnElement[float]:
+        """Seconds by the database's clock, which all hosts share."""
+        if self.is_postgres:
+            return literal_column("extract(epoch from clock_timestamp())::float8", Double)
+        return literal_column("((julianday('now') - 2440587.5) * 86400)", Double)
+
+    def upsert(self, table: Table) -> postgresql.Insert | sqlite.Insert:
+        return postgresql.insert(table) if self.is_postgres else sqlite.insert(table)
+
+    def migrate(self) -> None:
+        from alembic import command, config, util
+
+        alembic = config.Config()
+        alembic.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
+        with self.write() as connection:
+            if self.is_postgres:
+                connection.execute(text(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})"))
+            alembic.attributes["connection"] = connection
+            try:
+                command.upgrade(alembic, "head")
+            except util.CommandError as error:
+                raise SettingsError(
+                    f"The database was written by a newer enginesmith ({error}). Upgrade this one."
+                ) from None
+
+    def close(self) -> None:
+        self._engine.dispose()
+
+    @contextmanager
+    def _transaction(self, opening: str | None) -> Iterator[Connection]:
+        try:
+            with self._engine.begin() as connection:
+                if opening:
+                    connection.exec_driver_sql(opening)
+                yield connection
+        except (OperationalError, InterfaceError, PoolTimeout) as error:
+            cause = str(getattr(error, "orig", error)).partition("\n")[0]
+            raise DatabaseAway(f"The database is not available ({cause}). Try again.") from error
+
+
+def _prepare_sqlite(connection: Any, _record: object) -> None:
+    connection.isolation_level = None  # Transactions are begun by hand.
+    connection.execute("PRAGMA journal_mode=WAL")
+    connection.execute("PRAGMA foreign_keys=ON")

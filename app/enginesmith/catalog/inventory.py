@@ -1,0 +1,80 @@
+"""The little that a host must know of every model in order to decide what serves."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from sqlalchemy import select
+
+from enginesmith.catalog.database import Database
+from enginesmith.catalog.records import Build, BuildState
+from enginesmith.catalog.tables import as_record, builds, models, revision, versions
+
+_FETCHED_AT_ONCE = 500
+
+
+@dataclass(frozen=True)
+class VersionStock:
+    active_build: str | None
+    # Succeeded builds, newest first.
+    engines: list[Build]
+    newest_build: str
+    newest_state: BuildState
+
+
+@dataclass(frozen=True)
+class ModelStock:
+    pinned_version: int | None
+    keep_loaded: bool
+    versions: dict[int, VersionStock]
+
+
+class Inventory:
+    """Reads each succeeded build once. Later, only its verification can change."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._revision = -1
+        self._engines: dict[str, Build] = {}
+
+    def read_if_changed(self) -> dict[str, ModelStock] | None:
+        columns = builds.c["id", "model", "version", "state"]
+        with self._database.read() as connection:
+            current = connection.execute(select(revision.c.number)).scalar_one()
+            if current == self._revision:
+                return None
+            model_rows = {row.name: row for row in connection.execute(select(models))}
+            version_rows = connection.execute(
+                select(*versions.c["model", "version", "active_build"])
+            ).all()
+            build_rows = connection.execute(select(*columns).order_by(builds.c.number.desc())).all()
+            succeeded = [row.id for row in build_rows if row.state == "succeeded"]
+            unread = [build_id for build_id in succeeded if not self._is_final(build_id)]
+            for start in range(0, len(unread), _FETCHED_AT_ONCE):
+                query = select(builds).where(
+                    builds.c.id.in_(unread[start : start + _FETCHED_AT_ONCE])
+                )
+                self._engines |= {
+                    row.id: as_record(Build, row) for row in connection.execute(query)
+                }
+        self._engines = {build_id: self._engines[build_id] for build_id in succeeded}
+        self._revision = current
+
+        builds_of = defaultdict(list)
+        for row in build_rows:
+            builds_of[row.model, row.version].append(row)
+        stock: dict[str, ModelStock] = {}
+        for name, number, active_build in version_rows:
+            model, rows = model_rows[name], builds_of[name, number]
+            engines = [self._engines[row.id] for row in rows if row.state == "succeeded"]
+            entry = stock.setdefault(name, ModelStock(model.pinned_version, model.keep_loaded, {}))
+            entry.versions[number] = VersionStock(active_build, engines, rows[0].id, rows[0].state)
+        return stock
+
+    def _is_final(self, build_id: str) -> bool:
+        build = self._engines.get(build_id)
+        return build is not None and not awaits_verification(build)
+
+
+def awaits_verification(build: Build) -> bool:
+    has_reference = build.artifacts is not None and build.artifacts.reference is not None
+    return has_reference and (build.verification is None or build.verification.passed is None)

@@ -1,0 +1,165 @@
+"""Models and their versions."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+from sqlalchemy import Connection, delete, exists, insert, select, update
+
+from enginesmith.catalog.blobs import record_uses
+from enginesmith.catalog.builds import Builds
+from enginesmith.catalog.database import Database
+from enginesmith.catalog.records import Build, BuildOrder, Model, Upload, Version
+from enginesmith.catalog.tables import as_record, builds, models, traffic, versions
+from enginesmith.errors import Conflict, InvalidInput, unknown_model, unknown_version
+from enginesmith.options import NAME
+
+_HAS_VERSIONS = exists().where(versions.c.model == models.c.name)
+
+
+class Models:
+    def __init__(self, database: Database, queue: Builds) -> None:
+        self._database = database
+        self._builds = queue
+
+    def get(self, name: str) -> Model:
+        with self._database.read() as connection:
+            return _fetch_model(connection, name)
+
+    def page(self, limit: int, after: str = "") -> list[Model]:
+        """By name."""
+        names = select(models.c.name).where(_HAS_VERSIONS, models.c.name > after)
+        with self._database.read() as connection:
+            found = connection.scalars(names.order_by(models.c.name).limit(limit)).all()
+            return _fetch_models(connection, found)
+
+    def first_build(self, idempotency_key: str) -> Build | None:
+        with self._database.read() as connection:
+            return _first_build(connection, idempotency_key)
+
+    def add_version(
+        self, name: str, upload: Upload, order: BuildOrder, idempotency_key: str | None = None
+    ) -> Build:
+        """Call while the upload's blobs are held."""
+        count_up = (
+            self._database.upsert(models)
+            .values(name=name, last_version=1)
+            .on_conflict_do_update(
+                index_elements=["name"], set_={"last_version": models.c.last_version + 1}
+            )
+            .returning(models.c.last_version)
+        )
+        with self._database.change() as connection:
+            if idempotency_key and (earlier := _first_build(connection, idempotency_key)):
+                return earlier
+            version = connection.execute(count_up).scalar_one()
+            connection.execute(
+                insert(versions).values(
+                    model=name,
+                    version=version,
+                    upload=upload,
+                    idempotency_key=_digest(idempotency_key) if idempotency_key else None,
+                    created_at=datetime.now(UTC),
+                )
+            )
+            record_uses(connection, name, version, upload.blobs())
+            return self._builds.add_within(connection, name, version, order)
+
+    def update(self, name: str, changes: Mapping[str, Any]) -> None:
+        """`changes` may hold pinned_version and keep_loaded."""
+        with self._database.change() as connection:
+            model = _fetch_model(connection, name)
+            if (pinned := changes.get("pinned_version")) is not None:
+                find_version(model, pinned)
+                if not any(b.version == pinned and b.state == "succeeded" for b in model.builds):
+                    message = f"Version {pinned} has no succeeded build, so it cannot go live."
+                    raise Conflict(message, "not_built")
+            if changes:
+                connection.execute(update(models).filter_by(name=name).values(**changes))
+
+    def pin_build(self, name: str, version: int, build_id: str | None) -> None:
+        with self._database.change() as connection:
+            model = _fetch_model(connection, name)
+            find_version(model, version)
+            states = {build.id: build.state for build in model.builds if build.version == version}
+            if build_id is not None and build_id not in states:
+                message = f"'{build_id[:64]}' is not a build of version {version} of '{name}'."
+                raise InvalidInput(message, "unknown_build")
+            if build_id is not None and states[build_id] != "succeeded":
+                message = f"Build {build_id} is {states[build_id]}. Pin one that has succeeded."
+                raise Conflict(message, "not_built")
+            pin = update(versions).filter_by(model=name, version=version)
+            connection.execute(pin.values(active_build=build_id))
+
+    def delete(self, name: str, version: int | None = None) -> None:
+        """Builds and logs go with their version. A running build stops at its next write."""
+        with self._database.change() as connection:
+            model = _fetch_model(connection, name)
+            doomed = delete(versions).filter_by(model=name)
+            if version is not None:
+                find_version(model, version)
+                doomed = doomed.filter_by(version=version)
+            connection.execute(doomed)
+            row = update(models).filter_by(name=name)
+            if version is None or len(model.versions) == 1:
+                connection.execute(row.values(pinned_version=None, keep_loaded=False))
+                connection.execute(delete(traffic).filter_by(model=name))
+            elif version == model.pinned_version:
+                connection.execute(row.values(pinned_version=None))
+
+
+def find_version(model: Model, number: int) -> Version:
+    for version in model.versions:
+        if version.version == number:
+            return version
+    raise unknown_version(model.name, number)
+
+
+def _fetch_model(connection: Connection, name: str) -> Model:
+    found = _fetch_models(connection, [name]) if NAME.fullmatch(name) else []
+    if not found:
+        raise unknown_model(name)
+    return found[0]
+
+
+def _fetch_models(connection: Connection, names: Sequence[str]) -> list[Model]:
+    versions_of, builds_of = defaultdict(list), defaultdict(list)
+    for row in connection.execute(
+        select(versions).where(versions.c.model.in_(names)).order_by(versions.c.version)
+    ):
+        versions_of[row.model].append(as_record(Version, row))
+    for row in connection.execute(
+        select(builds).where(builds.c.model.in_(names)).order_by(builds.c.number.desc())
+    ):
+        builds_of[row.model].append(as_record(Build, row))
+    rows = connection.execute(
+        select(models).where(models.c.name.in_(names)).order_by(models.c.name)
+    )
+    return [
+        Model(
+            row.name,
+            row.pinned_version,
+            row.keep_loaded,
+            versions_of[row.name],
+            builds_of[row.name],
+        )
+        for row in rows
+        if row.name in versions_of
+    ]
+
+
+def _first_build(connection: Connection, idempotency_key: str) -> Build | None:
+    query = (
+        select(builds)
+        .join(versions)
+        .where(versions.c.idempotency_key == _digest(idempotency_key))
+        .order_by(builds.c.number)
+    )
+    row = connection.execute(query).first()
+    return as_record(Build, row) if row else None
+
+
+def _digest(key: str) -> str:
+    return hashlib.sha256(key.encode()).hexdigest()

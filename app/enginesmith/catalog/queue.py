@@ -1,0 +1,164 @@
+"""The workers' side of the queue: claims under a lease, and writes guarded by the attempt."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime
+
+from sqlalchemy import Connection, Update, delete, or_, select, update
+
+from enginesmith.catalog.blobs import record_uses
+from enginesmith.catalog.builds import append_log, storable
+from enginesmith.catalog.database import Database
+from enginesmith.catalog.records import Build, Outcome, Upload, Worker
+from enginesmith.catalog.tables import as_record, builds, versions, workers
+from enginesmith.findings import Finding
+from enginesmith.targets import Target
+
+MAX_LOST_ATTEMPTS = 3
+
+_LOST_TOO_OFTEN = Finding(
+    "error",
+    "worker_lost",
+    f"The worker was lost {MAX_LOST_ATTEMPTS} times while it ran this build.",
+    "Look in the worker's own log for why it stops (often the host's memory), then build again.",
+)
+
+
+class ClaimLost(Exception):
+    """The build was cancelled or deleted, or another worker has taken it up."""
+
+
+class Queue:
+    def __init__(self, database: Database, lease_seconds: float) -> None:
+        self._database = database
+        self._lease_seconds = lease_seconds
+
+    def announce(self, worker: Worker) -> None:
+        now = self._database.now()
+        alive = {"alive_until": now + self._lease_seconds}
+        row = self._database.upsert(workers).values(
+            id=worker.id, host=worker.host, targets=worker.targets, **alive
+        )
+        with self._database.write() as connection:
+            connection.execute(row.on_conflict_do_update(index_elements=["id"], set_=alive))
+            connection.execute(delete(workers).where(workers.c.alive_until < now))
+
+    def withdraw(self, worker: Worker) -> None:
+        with self._database.write() as connection:
+            connection.execute(delete(workers).filter_by(id=worker.id))
+
+    def workers(self) -> list[Worker]:
+        alive = select(workers).where(workers.c.alive_until >= self._database.now())
+        with self._database.read() as connection:
+            return [as_record(Worker, row) for row in connection.execute(alive.order_by("id"))]
+
+    def claim(self, targets: Sequence[Target]) -> Build | None:
+        oldest = (
+            select(builds.c.number)
+            .where(
+                builds.c.state == "queued",
+                builds.c.backend.in_([target.backend for target in targets]),
+                or_(builds.c.wanted.is_(None), builds.c.wanted.in_(list(map(str, targets)))),
+            )
+            .order_by(builds.c.number)
+            .limit(1)
+        )
+        with self._database.read() as connection:  # An idle worker takes no write lock.
+            if connection.scalar(oldest) is None:
+                return None
+        claim = (
+            update(builds)
+            .where(builds.c.number == oldest.with_for_update(skip_locked=True).scalar_subquery())
+            .values(
+                state="running",
+                attempt=builds.c.attempt + 1,
+                lease_until=self._database.now() + self._lease_seconds,
+                phase="check",
+                fraction=0.0,
+                started_at=datetime.now(UTC),
+            )
+        )
+        with self._database.write() as connection:
+            row = connection.execute(claim.returning(builds)).first()
+        return as_record(Build, row) if row else None
+
+    def upload_of(self, build: Build) -> Upload:
+        query = select(versions.c.upload).filter_by(model=build.model, version=build.version)
+        with self._database.read() as connection:
+            upload: Upload | None = connection.scalar(query)
+        if upload is None:
+            raise ClaimLost
+        return upload
+
+    def find_equal(self, reuse_key: str) -> Build | None:
+        query = select(builds).filter_by(reuse_key=reuse_key, state="succeeded")
+        with self._database.read() as connection:
+            row = connection.execute(query.order_by(builds.c.number.desc())).first()
+        return as_record(Build, row) if row else None
+
+    def report(self, build: Build, phase: str, fraction: float, log: str) -> None:
+        """Also renews the lease."""
+        lease_until = self._database.now() + self._lease_seconds
+        change = _own(build).values(phase=phase, fraction=fraction, lease_until=lease_until)
+        with self._database.write() as connection:
+            _apply(connection, build, change, log)
+
+    def finish(self, build: Build, outcome: Outcome, reuse_key: str | None, log: str) -> None:
+        """Call while the outcome's blobs are held."""
+        change = _own(build).values(
+            state="succeeded" if outcome.artifacts else "failed",
+            backend=outcome.target.backend if outcome.target else build.backend,
+            error=outcome.error and storable(outcome.error),
+            findings=outcome.findings,
+            target=outcome.target,
+            signature=outcome.signature,
+            verification=outcome.verification,
+            artifacts=outcome.artifacts,
+            reuse_key=reuse_key,
+            finished_at=datetime.now(UTC),
+            **({"phase": "done", "fraction": 1.0} if outcome.artifacts else {}),
+        )
+        with self._database.change() as connection:
+            _apply(connection, build, change, log)
+            if outcome.artifacts:
+                record_uses(connection, build.model, build.version, outcome.artifacts.blobs())
+
+    def release(self, build: Build, log: str) -> None:
+        """Give a build back through no fault of its own."""
+        with self._database.write() as connection:
+            _apply(connection, build, _own(build).values(state="queued", phase="queued"), log)
+
+    def recover_lost(self) -> None:
+        """Queue again the builds whose workers stopped renewing their leases."""
+        lost = select(builds).where(
+            builds.c.state == "running", builds.c.lease_until < self._database.now()
+        )
+        with self._database.read() as connection:
+            if connection.execute(lost).first() is None:
+                return
+        with self._database.change() as connection:
+            for row in connection.execute(lost.with_for_update()).all():
+                build = as_record(Build, row)
+                change = _own(build).values(lost_attempts=row.lost_attempts + 1)
+                if row.lost_attempts + 1 < MAX_LOST_ATTEMPTS:
+                    change = change.values(state="queued", phase="queued", fraction=0.0)
+                    log = "The worker was lost. The build is queued again.\n"
+                else:
+                    log = f"{_LOST_TOO_OFTEN.message} {_LOST_TOO_OFTEN.fix}\n"
+                    change = change.values(
+                        state="failed",
+                        error=log.strip(),
+                        findings=[_LOST_TOO_OFTEN],
+                        finished_at=datetime.now(UTC),
+                    )
+                _apply(connection, build, change, log)
+
+
+def _own(build: Build) -> Update:
+    return update(builds).filter_by(id=build.id, attempt=build.attempt, state="running")
+
+
+def _apply(connection: Connection, build: Build, change: Update, log: str) -> None:
+    if not connection.execute(change).rowcount:
+        raise ClaimLost
+    if log:
+        append_log(connection, build.id, log)

@@ -1,0 +1,129 @@
+"""What the catalog stores, as plain values."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, Literal
+
+from enginesmith.findings import Finding, Verification
+from enginesmith.options import BuildOptions
+from enginesmith.signature import Signature
+from enginesmith.targets import Backend, Target
+
+BuildState = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+ACTIVE_STATES = ("queued", "running")
+
+
+@dataclass(frozen=True)
+class Blob:
+    sha256: str
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Upload:
+    model: Blob
+    # By the location that the graph names.
+    data: dict[str, Blob] = field(default_factory=dict)
+    sample: Blob | None = None
+
+    def blobs(self) -> list[Blob]:
+        return [self.model, *self.data.values(), *([self.sample] if self.sample else [])]
+
+
+@dataclass(frozen=True)
+class Artifacts:
+    engine: Blob
+    onnx: Blob
+    reference: Blob | None = None
+    recipe: dict[str, Any] = field(default_factory=dict)
+
+    def blobs(self) -> list[Blob]:
+        return [self.engine, self.onnx, *([self.reference] if self.reference else [])]
+
+
+@dataclass(frozen=True)
+class RefitOrigin:
+    """A copy of what a refit starts from, which outlives the deletion of that version."""
+
+    build: str
+    upload: Upload
+    artifacts: Artifacts
+    signature: Signature
+
+    def blobs(self) -> list[Blob]:
+        return [*self.upload.blobs(), self.artifacts.engine]
+
+
+@dataclass(frozen=True)
+class BuildOrder:
+    options: BuildOptions
+    # None leaves it to any worker that has the backend.
+    wanted: Target | None = None
+    refit: RefitOrigin | None = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How a build ended. It succeeded if it has artifacts."""
+
+    error: str | None = None
+    findings: list[Finding] = field(default_factory=list)
+    target: Target | None = None
+    signature: Signature | None = None
+    verification: Verification | None = None
+    artifacts: Artifacts | None = None
+
+
+@dataclass(frozen=True)
+class Build:
+    number: int
+    id: str
+    model: str
+    version: int
+    state: BuildState
+    backend: Backend
+    options: BuildOptions
+    wanted: str | None
+    refit: RefitOrigin | None
+    attempt: int
+    phase: str
+    fraction: float
+    error: str | None
+    findings: list[Finding]
+    target: Target | None
+    signature: Signature | None
+    verification: Verification | None
+    artifacts: Artifacts | None
+    created_at: datetime
+    started_at: datetime | None
+    finished_at: datetime | None
+
+    @property
+    def ended(self) -> bool:
+        return self.state not in ACTIVE_STATES
+
+
+@dataclass(frozen=True)
+class Version:
+    model: str
+    version: int
+    upload: Upload
+    active_build: str | None
+    created_at: datetime
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    pinned_version: int | None
+    keep_loaded: bool
+    versions: list[Version]
+    # Newest first.
+    builds: list[Build]
+
+
+@dataclass(frozen=True)
+class Worker:
+    id: str
+    host: str
+    targets: list[Target]

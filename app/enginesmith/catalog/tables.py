@@ -1,0 +1,190 @@
+"""The schema. A change here needs a migration, which `alembic check` enforces."""
+
+from dataclasses import fields
+from datetime import UTC, datetime
+from typing import Any, TypeVar
+
+import msgspec
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    Boolean,
+    Column,
+    DateTime,
+    Dialect,
+    Double,
+    ForeignKey,
+    ForeignKeyConstraint,
+    Index,
+    Integer,
+    MetaData,
+    Row,
+    String,
+    Table,
+    Text,
+    TypeDecorator,
+)
+
+from enginesmith.catalog.records import Artifacts, RefitOrigin, Upload
+from enginesmith.findings import Finding, Verification
+from enginesmith.options import BuildOptions
+from enginesmith.signature import Signature
+from enginesmith.targets import Target
+from enginesmith.traffic import Seen
+
+T = TypeVar("T")
+
+
+class Typed(TypeDecorator[Any]):
+    """A record as JSON. A field added to a record needs a default, so that old rows still load."""
+
+    impl = JSON
+    cache_ok = True
+
+    def __init__(self, kind: Any) -> None:
+        super().__init__(none_as_null=True)
+        self.kind = kind
+
+    def process_bind_param(self, value: Any, dialect: Dialect) -> Any:
+        return msgspec.json.decode(msgspec.json.encode(value))
+
+    def process_result_value(self, value: Any, dialect: Dialect) -> Any:
+        return None if value is None else msgspec.convert(value, self.kind, str_keys=True)
+
+
+class Time(TypeDecorator[datetime]):
+    """UTC, which SQLite stores without its zone."""
+
+    impl = DateTime(timezone=True)
+    cache_ok = True
+
+    def process_result_value(self, value: datetime | None, dialect: Dialect) -> datetime | None:
+        return value and (value.astimezone(UTC) if value.tzinfo else value.replace(tzinfo=UTC))
+
+
+def as_record(kind: type[T], row: Row[Any]) -> T:
+    return kind(**{field.name: row._mapping[field.name] for field in fields(kind)})  # type: ignore[arg-type]
+
+
+def _of_version() -> ForeignKeyConstraint:
+    return ForeignKeyConstraint(
+        ["model", "version"], ["versions.model", "versions.version"], ondelete="CASCADE"
+    )
+
+
+_Serial = BigInteger().with_variant(Integer, "sqlite")
+
+metadata = MetaData(
+    naming_convention={
+        "pk": "pk_%(table_name)s",
+        "fk": "fk_%(table_name)s_%(referred_table_name)s",
+        "uq": "uq_%(table_name)s_%(column_0_name)s",
+        "ix": "ix_%(table_name)s_%(column_0_name)s",
+    }
+)
+
+# One row. It rises with every change to what may serve, so hosts poll nothing else.
+revision = Table(
+    "revision",
+    metadata,
+    Column("id", Integer, primary_key=True, autoincrement=False),
+    Column("number", BigInteger, nullable=False),
+)
+
+# A row outlives its versions, so that no version number is used twice.
+models = Table(
+    "models",
+    metadata,
+    Column("name", String(64), primary_key=True),
+    Column("last_version", Integer, nullable=False),
+    Column("pinned_version", Integer),
+    Column("keep_loaded", Boolean, nullable=False, default=False),
+)
+
+versions = Table(
+    "versions",
+    metadata,
+    Column("model", ForeignKey("models.name"), primary_key=True),
+    Column("version", Integer, primary_key=True, autoincrement=False),
+    Column("upload", Typed(Upload), nullable=False),
+    Column("active_build", String(32)),
+    Column("idempotency_key", String(64), unique=True),
+    Column("created_at", Time, nullable=False),
+)
+
+builds = Table(
+    "builds",
+    metadata,
+    Column("number", _Serial, primary_key=True),
+    Column("id", String(32), nullable=False, unique=True),
+    Column("model", String(64), nullable=False),
+    Column("version", Integer, nullable=False),
+    Column("state", String(16), nullable=False, index=True),
+    Column("backend", String(16), nullable=False),
+    Column("options", Typed(BuildOptions), nullable=False),
+    Column("wanted", Text),
+    Column("refit", Typed(RefitOrigin)),
+    # Set on a build that a host queued by itself, so that it happens once.
+    Column("rebuild_key", Text, unique=True),
+    Column("reuse_key", String(64), index=True),
+    Column("attempt", Integer, nullable=False, default=0),
+    Column("lost_attempts", Integer, nullable=False, default=0),
+    Column("lease_until", Double),
+    Column("phase", String(32), nullable=False, default="queued"),
+    Column("fraction", Double, nullable=False, default=0.0),
+    Column("error", Text),
+    Column("findings", Typed(list[Finding]), nullable=False, default=[]),
+    Column("target", Typed(Target)),
+    Column("signature", Typed(Signature)),
+    Column("verification", Typed(Verification)),
+    Column("artifacts", Typed(Artifacts)),
+    Column("created_at", Time, nullable=False),
+    Column("started_at", Time),
+    Column("finished_at", Time),
+    _of_version(),
+    Index(None, "model", "version"),
+    sqlite_autoincrement=True,
+)
+
+build_logs = Table(
+    "build_logs",
+    metadata,
+    Column("number", _Serial, primary_key=True),
+    Column("build", ForeignKey("builds.id", ondelete="CASCADE"), nullable=False),
+    # Whole lines, each with its newline.
+    Column("text", Text, nullable=False),
+    Index(None, "build", "number"),
+    sqlite_autoincrement=True,
+)
+
+workers = Table(
+    "workers",
+    metadata,
+    Column("id", String(32), primary_key=True),
+    Column("host", Text, nullable=False),
+    Column("targets", Typed(list[Target]), nullable=False),
+    Column("alive_until", Double, nullable=False),
+)
+
+blobs = Table("blobs", metadata, Column("sha256", String(64), primary_key=True))
+
+# A blob is used by a version, or held for a while by whoever is about to store it.
+blob_uses = Table(
+    "blob_uses",
+    metadata,
+    Column("number", _Serial, primary_key=True),
+    Column("sha256", ForeignKey("blobs.sha256"), nullable=False, index=True),
+    Column("model", String(64)),
+    Column("version", Integer),
+    Column("held_until", Double),
+    _of_version(),
+    Index(None, "model", "version"),
+    sqlite_autoincrement=True,
+)
+
+traffic = Table(
+    "traffic",
+    metadata,
+    Column("model", ForeignKey("models.name"), primary_key=True),
+    Column("histogram", Typed(list[Seen]), nullable=False),
+)

@@ -1,0 +1,37 @@
+"""The `enginesmith` command. Each command imports what is heavy only when it runs."""
+
+from typing import Annotated
+
+import typer
+
+from enginesmith import __version__
+from enginesmith.cli import service
+
+app = typer.Typer(
+    help="Upload an ONNX model, get a fast, verified TensorRT endpoint.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (service.serve, service.worker, service.migrate):
+    app.command(rich_help_panel="Run the service")(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"enginesmith {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    app(prog_name="enginesmith")

@@ -1,0 +1,119 @@
+"""Commands that run the service."""
+
+import asyncio
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Annotated
+
+import typer
+
+from enginesmith.errors import Unavailable
+from enginesmith.logs import configure_logging
+from enginesmith.processes import spawn
+from enginesmith.scratch import scratch_folder
+from enginesmith.settings import Settings, SettingsError, load_settings
+from enginesmith.targets import Host
+
+log = logging.getLogger(__name__)
+
+DataDir = Annotated[
+    str | None, typer.Option(help="Holds SQLite, blobs and caches.", show_default="data")
+]
+DatabaseUrl = Annotated[str | None, typer.Option(help="postgresql://... in place of SQLite.")]
+
+
+def serve(
+    host: Annotated[str | None, typer.Option(show_default="127.0.0.1")] = None,
+    port: Annotated[
+        int | None, typer.Option(help="0 picks a free one.", show_default="8000")
+    ] = None,
+    data_dir: DataDir = None,
+    database_url: DatabaseUrl = None,
+    workers: Annotated[
+        int | None, typer.Option(help="API processes.", show_default="by cores")
+    ] = None,
+    no_builder: Annotated[
+        bool, typer.Option("--no-builder", help="Leave builds to workers.")
+    ] = False,
+    no_auth: Annotated[
+        bool, typer.Option("--no-auth", help="Allow a public address with no key.")
+    ] = False,
+) -> None:
+    """Migrate the database, then serve and build. Each flag has an ENGINESMITH_* variable."""
+    from enginesmith.build.worker import WorkerTask
+    from enginesmith.catalog import Catalog
+    from enginesmith.serving.listeners import count_api_processes, open_listeners, resolve_address
+    from enginesmith.serving.supervisor import Supervisor
+
+    with _explaining_failure():
+        settings = load_settings(
+            host=host,
+            port=port,
+            data_dir=data_dir,
+            database_url=database_url,
+            workers=workers,
+            no_builder=no_builder or None,
+            no_auth=no_auth or None,
+        )
+        configure_logging(settings, "serve")
+        resolve_address(settings)  # A refusal should not wait for the probe.
+        catalog = Catalog(settings)
+        catalog.database.migrate()
+        machine = _probe(settings)
+        listeners = open_listeners(settings, count_api_processes(settings, machine))
+        start_worker = partial(spawn, "enginesmith.build.worker", WorkerTask(settings, machine))
+        with scratch_folder(settings, "serve") as scratch:
+            supervisor = Supervisor(settings, machine, catalog, listeners, scratch)
+            asyncio.run(
+                supervisor.run(
+                    "enginesmith.api.process", None if settings.no_builder else start_worker
+                )
+            )
+
+
+def worker(data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
+    """Only build: take queued builds for this host's runtimes and GPUs."""
+    from enginesmith.build.worker import BuildWorker
+    from enginesmith.catalog import Catalog
+
+    with _explaining_failure():
+        settings = load_settings(data_dir=data_dir, database_url=database_url)
+        configure_logging(settings, "worker")
+        Catalog(settings).database.migrate()
+        BuildWorker(settings, _probe(settings)).run()
+
+
+def migrate(data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
+    """Bring the database up to this release, and exit."""
+    from enginesmith.catalog import Catalog
+
+    with _explaining_failure():
+        Catalog(load_settings(data_dir=data_dir, database_url=database_url)).database.migrate()
+
+
+def _probe(settings: Settings) -> Host:
+    from enginesmith.backends.probe import probe_host
+
+    host = probe_host(settings)
+    for runtime in host.runtimes:
+        if runtime.can_run:
+            log.info("Runs %s%s", runtime.target, f" ({runtime.gpu.name})" if runtime.gpu else "")
+        else:
+            level = (
+                logging.WARNING
+                if host.gpus or settings.default_backend == "tensorrt"
+                else logging.INFO
+            )
+            log.log(level, "Cannot run %s engines. %s", runtime.target.name, runtime.reason)
+    return host
+
+
+@contextmanager
+def _explaining_failure() -> Iterator[None]:
+    try:
+        yield
+    except (SettingsError, Unavailable, OSError) as error:
+        typer.echo(f"enginesmith: {error}", err=True)
+        raise typer.Exit(2) from None

@@ -1,0 +1,74 @@
+"""Which GPU builds, which serves, and which engines make room. Pure functions."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from enginesmith.targets import Gpu, Host, Runtime, Target
+
+
+@dataclass(frozen=True)
+class BuildSlot:
+    """Runs one build at a time."""
+
+    gpu: Gpu | None
+    targets: tuple[Target, ...]
+
+
+@dataclass(frozen=True)
+class Resident:
+    """An engine that holds memory on a device."""
+
+    build: str
+    size: int
+    last_used: float
+    evictable: bool
+
+
+def build_slots(host: Host, build_gpus: Collection[int]) -> list[BuildSlot]:
+    """One slot for the CPU, and one for each GPU that may build."""
+    on_gpus = [(runtime.gpu, runtime.target) for runtime in host.runtimes if runtime.gpu]
+    reserved = {target for gpu, target in on_gpus if gpu.index in build_gpus}
+    # An engine is built on the kind of GPU that will run it, so a kind with no GPU
+    # set aside goes on building where it serves.
+    slots = [
+        BuildSlot(gpu, (target,))
+        for gpu, target in on_gpus
+        if gpu.index in build_gpus or target not in reserved
+    ]
+    on_cpu = tuple(
+        runtime.target
+        for runtime in host.runtimes
+        if runtime.can_build and not runtime.gpu
+        if runtime.target.backend == "onnxruntime" or not slots
+    )
+    return [BuildSlot(None, on_cpu), *slots]
+
+
+def serving_runtimes(host: Host, build_gpus: Collection[int]) -> list[Runtime]:
+    return [
+        runtime
+        for runtime in host.runtimes
+        if runtime.can_run and not (runtime.gpu and runtime.gpu.index in build_gpus)
+    ]
+
+
+def place(
+    size: int, budgets: Mapping[int, int], residents: Mapping[int, Sequence[Resident]]
+) -> tuple[int, list[str]] | None:
+    """The device for an engine of `size` and the builds to evict first, or None if none has room.
+
+    The emptiest device wins; where all are full, the one whose victims were used longest ago.
+    """
+    choices = []
+    for device, budget in budgets.items():
+        present = residents.get(device, ())
+        free = budget - sum(resident.size for resident in present)
+        victims: list[Resident] = []
+        for resident in sorted(present, key=lambda resident: resident.last_used):
+            if free < size and resident.evictable:
+                victims.append(resident)
+                free += resident.size
+        if free >= size:
+            cost = (victims[-1].last_used if victims else float("-inf"), -free)
+            choices.append((cost, device, [victim.build for victim in victims]))
+    return min(choices)[1:] if choices else None

@@ -1,0 +1,164 @@
+"""Checks a request against an engine before it is queued, so that it can harm no other."""
+
+import functools
+from collections.abc import Collection, Sequence
+
+from enginesmith.errors import InvalidInput
+from enginesmith.profiles import Profile
+from enginesmith.serving.ladder import batch_span, with_rows
+from enginesmith.signature import Signature
+from enginesmith.tensors import FREE, Arrays, Shape, TensorSpec
+
+# Each piece is a message and a queued job, so one request may not become a flood of them.
+MAX_PIECES = 1024
+
+_CACHED = 1024
+
+# The first and past-the-last row of each piece. Empty if the request goes whole.
+Pieces = tuple[tuple[int, int], ...]
+
+
+class Admission:
+    def __init__(self, signature: Signature) -> None:
+        self._signature = signature
+        self._profiles = signature.stated_profiles()
+        ranges = self._profiles[0].inputs
+        self._value_inputs = [spec.name for spec in signature.inputs if ranges[spec.name].values]
+        self._bounded = [(spec.name, spec.bounds) for spec in signature.inputs if spec.bounds]
+        self._output_names = tuple(spec.name for spec in signature.outputs)
+        self._plan = functools.lru_cache(_CACHED)(self._plan_pieces)
+
+    def outputs(self, names: Sequence[str] | None) -> tuple[str, ...]:
+        for name in names or ():
+            if name not in self._output_names:
+                message = f"There is no output '{name[:80]}'. Use {_list(self._output_names)}."
+                raise InvalidInput(message, "unknown_output")
+        return tuple(dict.fromkeys(names)) if names else self._output_names
+
+    def check(self, inputs: Arrays, shapes: tuple[Shape, ...], profile: str | None) -> Pieces:
+        """`inputs` have the signature's names and types, and `shapes` its order."""
+        values = tuple(tuple(inputs[name].ravel()[:1024].tolist()) for name in self._value_inputs)
+        pieces = self._plan(shapes, values, profile)
+        for name, (low, high) in self._bounded:
+            array = inputs[name]
+            if array.size and (array.min() < low or array.max() > high):
+                wrong = array[(array < low) | (array > high)].flat[0]
+                raise InvalidInput(
+                    f"Input '{name}' holds {wrong}, but the model looks it up in a table, which "
+                    f"takes {low} to {high}. Check that the tokenizer or encoding matches the model.",
+                    "value_out_of_range",
+                    input=name,
+                )
+        return pieces
+
+    def _plan_pieces(
+        self, shapes: tuple[Shape, ...], values: tuple[Shape, ...], name: str | None
+    ) -> Pieces:
+        profiles = [profile for profile in self._profiles if name in (None, profile.name)]
+        if not profiles:
+            known = _list([profile.name for profile in self._profiles])
+            raise InvalidInput(
+                f"There is no profile '{str(name)[:80]}'. Use {known}.", "unknown_profile"
+            )
+        for spec, shape in zip(self._signature.inputs, shapes, strict=True):
+            _check_shape(spec, shape)
+        self._check_agreement(shapes)
+        extents = self._extents(shapes) | dict(zip(self._value_inputs, values, strict=True))
+        if any(profile.holds(extents) for profile in profiles):
+            return ()
+        if self._signature.batchable and (pieces := self._split(shapes, profiles)):
+            return pieces
+        raise _outside(extents, profiles)
+
+    def _split(self, shapes: tuple[Shape, ...], profiles: list[Profile]) -> Pieces:
+        spans = [
+            span
+            for profile in profiles
+            if (span := batch_span(profile))
+            and profile.holds(self._extents(with_rows(shapes, span[1])))
+        ]
+        rows, size = shapes[0][0], max((high for _, high in spans), default=0)
+        if not 0 < size < rows:
+            return ()
+        if rows > size * MAX_PIECES:
+            message = f"A request may have at most {size * MAX_PIECES} rows. Send several."
+            raise InvalidInput(message, "too_many_rows")
+        pieces = [(start, min(start + size, rows)) for start in range(0, rows, size)]
+        if not any(low <= rows - pieces[-1][0] <= high for low, high in spans):
+            pieces[-1] = (rows - size, rows)  # Too few are left for any profile, so it overlaps.
+        return tuple(pieces)
+
+    def _check_agreement(self, shapes: tuple[Shape, ...]) -> None:
+        padded = self._signature.padding.input_axes if self._signature.padding else {}
+        first: dict[str, tuple[str, int]] = {}
+        for spec, shape in zip(self._signature.inputs, shapes, strict=True):
+            axes = [(f"dimension '{n}'", axis) for axis, n in enumerate(spec.dim_names) if n]
+            axes += [("batch size", 0)] if self._signature.batchable else []
+            axes += [("length", padded[spec.name])] if spec.name in padded else []
+            for label, axis in axes:
+                other, size = first.setdefault(label, (spec.name, shape[axis]))
+                if size != shape[axis]:
+                    raise InvalidInput(
+                        f"The {label} is {size} in '{other}' but {shape[axis]} in '{spec.name}'. "
+                        "The model expects them to be equal.",
+                        "shape_mismatch",
+                        input=spec.name,
+                    )
+
+    def _extents(self, shapes: tuple[Shape, ...]) -> dict[str, Shape]:
+        return {
+            spec.name: shape for spec, shape in zip(self._signature.inputs, shapes, strict=True)
+        }
+
+
+def check_input_names(signature: Signature, given: Collection[str]) -> None:
+    expected = [spec.name for spec in signature.inputs]
+    if len(given) == len(expected) and all(name in given for name in expected):
+        return
+    takes = ", ".join(f"'{s.name}' ({s.datatype} {list(s.shape)})" for s in signature.inputs)
+    if unknown := [name[:80] for name in given if name not in expected]:
+        message = f"There is no input {_list(unknown[:8])}. The model expects {takes}."
+        raise InvalidInput(message, "unknown_input")
+    missing = [name for name in expected if name not in given]
+    raise InvalidInput(
+        f"Input {_list(missing)} is missing. The model expects {takes}.", "missing_input"
+    )
+
+
+def _check_shape(spec: TensorSpec, shape: Shape) -> None:
+    """A wrong size of a fixed axis is reported as outside the profiles, like any other."""
+    if len(shape) == len(spec.shape) and not (spec.is_shape_tensor and shape != spec.shape):
+        return
+    hint = " (-1 is free)" if FREE in spec.shape else ""
+    if len(shape) + 1 == len(spec.shape):
+        hint += ". Is the batch dimension missing? Wrap the value in one more list"
+    raise InvalidInput(
+        f"Input '{spec.name}' has shape {list(shape)}, of rank {len(shape)}. "
+        f"The model expects rank {len(spec.shape)}: {list(spec.shape)}{hint}.",
+        "wrong_rank",
+        input=spec.name,
+    )
+
+
+def _outside(extents: dict[str, Shape], profiles: list[Profile]) -> InvalidInput:
+    misses = {
+        name: sum(not p.inputs[name].holds(extents[name]) for p in profiles) for name in extents
+    }
+    name = max(misses, key=misses.__getitem__)
+    what = "values" if profiles[0].inputs[name].values else "shape"
+    ranges = "; ".join(f"'{profile.name}' takes {profile.inputs[name]}" for profile in profiles)
+    where = "its profile" if len(profiles) == 1 else "every profile"
+    if misses[name] < len(profiles):
+        where = "every profile that takes the other inputs"
+    return InvalidInput(
+        f"Input '{name}' has {what} {list(extents[name])}, which is outside {where}: {ranges}. "
+        "Send a shape in range, or build the model with a wider profile.",
+        "shape_outside_profile",
+        input=name,
+        shape=extents[name],
+        profiles={profile.name: profile.inputs[name] for profile in profiles},
+    )
+
+
+def _list(names: Sequence[str]) -> str:
+    return ", ".join(f"'{name}'" for name in names)

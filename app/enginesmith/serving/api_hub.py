@@ -1,0 +1,67 @@
+"""The supervisor's side of its API processes: routes go out, counts come in."""
+
+import asyncio
+import itertools
+from collections import Counter, defaultdict
+
+from enginesmith.catalog.records import Build
+from enginesmith.serving.control_messages import Ping, Pong, RouteChanges
+from enginesmith.serving.frames import Channel
+from enginesmith.serving.routes import ModelRoutes
+from enginesmith.serving.usage import Usage
+from enginesmith.traffic import Seen, merge
+
+_PONG_SECONDS = 2.0
+
+
+class ApiHub:
+    def __init__(self) -> None:
+        self._pings = itertools.count()
+        self._awaited: dict[int, asyncio.Future[None]] = {}
+        self._traffic: dict[str, list[Seen]] = {}
+        self.channels: set[Channel] = set()
+        self.usage: dict[str, dict[int, Usage]] = defaultdict(lambda: defaultdict(Usage))
+        self.replies: Counter[int] = Counter()
+
+    def publish(self, changes: dict[str, ModelRoutes | None]) -> None:
+        for channel in self.channels:
+            channel.send(RouteChanges(changes))
+        for name, routes in changes.items():
+            if routes is None:
+                self.usage.pop(name, None)
+                self._traffic.pop(name, None)
+
+    async def synchronize(self, seconds: float = _PONG_SECONDS) -> bool:
+        """Wait until every API process has the routes, and has handed over its counts."""
+        pongs = {next(self._pings): channel for channel in self.channels}
+        for ping, channel in pongs.items():
+            self._awaited[ping] = asyncio.get_running_loop().create_future()
+            channel.send(Ping(ping))
+        try:
+            if pongs:
+                await asyncio.wait([self._awaited[ping] for ping in pongs], timeout=seconds)
+            return all(self._awaited[ping].done() for ping in pongs)
+        finally:
+            for ping in pongs:
+                del self._awaited[ping]
+
+    def take_pong(self, pong: Pong) -> None:
+        for name, versions in pong.usage.items():
+            for version, usage in versions.items():
+                self.usage[name][version].add(usage)
+        self.return_traffic(pong.traffic)
+        self.replies.update(pong.replies)
+        if pong.id in self._awaited:
+            self._awaited[pong.id].set_result(None)
+
+    def take_traffic(self) -> dict[str, list[Seen]]:
+        traffic, self._traffic = self._traffic, {}
+        return traffic
+
+    def return_traffic(self, traffic: dict[str, list[Seen]]) -> None:
+        for name, histogram in traffic.items():
+            self._traffic[name] = merge(self._traffic.get(name, ()), histogram)
+
+    def last_used(self, build: Build) -> float:
+        usage = self.usage.get(build.model, {}).get(build.version)
+        return usage.last_request if usage else 0.0

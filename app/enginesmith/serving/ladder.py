@@ -1,0 +1,139 @@
+"""Which shapes to keep warm on a GPU. Pure functions."""
+
+from collections.abc import Callable, Sequence
+
+from enginesmith.backends.interface import CONTEXT_BYTES, Rung
+from enginesmith.profiles import Profile
+from enginesmith.signature import Signature
+from enginesmith.tensors import FREE, Shape
+
+LANES = 2
+SHORTEST_BUCKET = 16
+
+_POWERS = [2**exponent for exponent in range(31)]
+# From 8 up, a step between the powers keeps the waste of rounding up under a third.
+_FINE_STEPS = sorted([*_POWERS, *(power * 3 // 2 for power in _POWERS[3:])])
+
+
+def batch_span(profile: Profile) -> tuple[int, int] | None:
+    """The sizes of axis 0 that all inputs allow."""
+    ranges = list(profile.inputs.values())
+    if not ranges or any(bounds.values or not bounds.min for bounds in ranges):
+        return None
+    low = max(bounds.min[0] for bounds in ranges)
+    high = min(_POWERS[-1] if bounds.max[0] == FREE else bounds.max[0] for bounds in ranges)
+    return (low, high) if low <= high else None
+
+
+def batch_sizes(signature: Signature, profile: Profile) -> list[int]:
+    if (span := batch_span(profile)) is None:
+        return []
+    # With padding, every batch size costs a rung for each length.
+    steps = _POWERS if signature.padding else _FINE_STEPS
+    return sorted({span[1], *(size for size in steps if span[0] <= size <= span[1])} - {0})
+
+
+def length_edges(signature: Signature) -> list[int]:
+    """Lengths at which a profile ends or the next one begins. No bucket reaches across one."""
+    edges: set[int] = set()
+    for name, axis in signature.padding.input_axes.items() if signature.padding else ():
+        for profile in signature.profiles:
+            edges |= {profile.inputs[name].min[axis] - 1, profile.inputs[name].max[axis]}
+    return sorted(edge for edge in edges if edge > 0)
+
+
+def length_buckets(signature: Signature) -> list[int]:
+    return sorted({*length_edges(signature), *(p for p in _POWERS if p >= SHORTEST_BUCKET)})
+
+
+def length_of(signature: Signature, shapes: Sequence[Shape]) -> int:
+    """The size of the padded axis."""
+    axes = signature.padding.input_axes if signature.padding else {}
+    pairs = zip(signature.inputs, shapes, strict=True)
+    return next((shape[axes[spec.name]] for spec, shape in pairs if spec.name in axes), 0)
+
+
+def with_length(signature: Signature, shapes: Sequence[Shape], length: int) -> tuple[Shape, ...]:
+    axes = signature.padding.input_axes if signature.padding else {}
+    return tuple(
+        tuple(length if axis == axes.get(spec.name) else size for axis, size in enumerate(shape))
+        for spec, shape in zip(signature.inputs, shapes, strict=True)
+    )
+
+
+def with_rows(shapes: Sequence[Shape], rows: int) -> tuple[Shape, ...]:
+    return tuple((rows, *shape[1:]) for shape in shapes)
+
+
+def corner(signature: Signature, index: int, which: str) -> Rung:
+    """The `min`, `opt` or `max` shapes of a profile."""
+    ranges = signature.profiles[index].inputs
+    shapes = (
+        spec.shape if ranges[spec.name].values else getattr(ranges[spec.name], which)
+        for spec in signature.inputs
+    )
+    return Rung(index, tuple(shapes))
+
+
+def wanted_rungs(signature: Signature) -> list[Rung]:
+    """Most useful first: the largest batches, which any request can round up to, then single
+    rows, then ever finer steps between."""
+    ranked = []
+    for index, profile in enumerate(signature.profiles):
+        best = corner(signature, index, "opt").shapes
+        rows = [best]
+        if signature.padding:
+            rows = [with_length(signature, best, length) for length in length_buckets(signature)]
+        else:
+            ranked.append((1, Rung(index, best)))
+        sizes = batch_sizes(signature, profile)
+        for size, rank in _ranks(sizes).items():
+            ranked += [(rank, Rung(index, with_rows(shapes, size))) for shapes in rows]
+    rungs = dict.fromkeys(rung for _, rung in sorted(ranked, key=lambda pair: pair[0]))
+    return [rung for rung in rungs if _is_needed(signature, rung)]
+
+
+def fit_ladder(
+    rungs: Sequence[Rung], lane_bytes: Callable[[Rung], int | None], cap: int
+) -> list[Rung]:
+    """Those of `rungs`, in order, that fit under `cap` together. Buffers may take half of it."""
+    chosen: list[Rung] = []
+    room = 0
+    for rung in rungs:
+        size = lane_bytes(rung)
+        if size is None or LANES * size > cap // 2:
+            continue
+        if ladder_bytes(max(room, size), len(chosen) + 1) <= cap:
+            room = max(room, size)
+            chosen.append(rung)
+    return chosen
+
+
+def ladder_bytes(room: int, rungs: int) -> int:
+    return LANES * (room + rungs * CONTEXT_BYTES)
+
+
+def _ranks(sizes: list[int]) -> dict[int, int]:
+    ranks = dict.fromkeys(sizes[:1], 1) | dict.fromkeys(sizes[-1:], 0)
+    spans, rank = [(0, len(sizes) - 1)], 2
+    while spans := [(low, high) for low, high in spans if high - low > 1]:
+        ranks |= {sizes[(low + high) // 2]: rank for low, high in spans}
+        spans = [
+            half
+            for low, high in spans
+            for half in ((low, (low + high) // 2), ((low + high) // 2, high))
+        ]
+        rank += 1
+    return ranks
+
+
+def _is_needed(signature: Signature, rung: Rung) -> bool:
+    """It lies in its profile, and no profile added for exactly such shapes has it too."""
+    profile = signature.profiles[rung.profile]
+    if any(bounds.values for bounds in profile.inputs.values()):
+        return False
+    extents = {spec.name: shape for spec, shape in zip(signature.inputs, rung.shapes, strict=True)}
+    has_own = any(
+        p.added and p.name == profile.name and p.holds(extents) for p in signature.profiles
+    )
+    return profile.holds(extents) and (profile.added or not has_own)

@@ -1,0 +1,52 @@
+"""The sockets that API processes accept clients on."""
+
+import ipaddress
+import os
+import socket
+
+from enginesmith.settings import Settings, SettingsError
+from enginesmith.targets import Host
+
+_BACKLOG = 4096
+_MAX_DEFAULT_WORKERS = 8
+
+
+def count_api_processes(settings: Settings, host: Host) -> int:
+    """A GPU needs several to feed it. On a CPU, the engines need most of the cores."""
+    cores_each = 2 if host.running("tensorrt") else 4
+    cores = len(os.sched_getaffinity(0))
+    return settings.workers or max(1, min(cores // cores_each, _MAX_DEFAULT_WORKERS))
+
+
+def resolve_address(settings: Settings) -> tuple[socket.AddressFamily, tuple[str, int]]:
+    try:
+        found = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        raise SettingsError(f"The host '{settings.host}' is not an address: {error}") from None
+    family, *_, address = min(found, key=lambda entry: entry[0])  # IPv4 first.
+    has_keys = settings.admin_keys or settings.infer_keys
+    if not (ipaddress.ip_address(address[0]).is_loopback or has_keys or settings.no_auth):
+        raise SettingsError(
+            f"Refusing to serve on {settings.host} with no key: anyone who can reach it could "
+            "upload and run models. Set ENGINESMITH_ADMIN_KEYS, or pass --no-auth."
+        )
+    return family, (str(address[0]), settings.port)
+
+
+def open_listeners(settings: Settings, count: int) -> list[socket.socket]:
+    """One each, as the kernel then spreads connections; on a shared one, a few would take all."""
+    family, address = resolve_address(settings)
+    try:
+        # Alone first: with SO_REUSEPORT, a second service would silently share the port.
+        with socket.create_server(address, family=family) as sole:
+            address = (address[0], sole.getsockname()[1])
+        return [
+            socket.create_server(address, family=family, backlog=_BACKLOG, reuse_port=True)
+            for _ in range(count)
+        ]
+    except OSError as error:
+        problem = os.strerror(error.errno or 0)
+        message = (
+            f"Cannot listen on {settings.host}:{settings.port}: {problem}. Try another --port."
+        )
+        raise SettingsError(message) from None

@@ -1,0 +1,84 @@
+"""What a runner hears from API processes and its supervisor, and what it answers."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec import Struct
+
+from enginesmith.backends.interface import BackendConfig
+from enginesmith.findings import Verification
+from enginesmith.settings import Settings
+from enginesmith.signature import Signature
+from enginesmith.targets import Backend
+from enginesmith.tensors import Shape
+
+DEFAULT_PRIORITY = 10
+
+
+@dataclass(frozen=True)
+class RunnerTask:
+    name: str
+    backend: Backend
+    engine: Path
+    engine_sha256: str
+    signature: Signature
+    # Set if the engine has yet to be verified.
+    reference: Path | None
+    config: BackendConfig
+    ladder_bytes: int
+    # Only those that hold no secret.
+    settings: Settings
+    # In the abstract namespace, so a killed runner leaves no file behind.
+    address: str
+    control_fd: int
+    shared_memory_fd: int
+
+
+class Request(Struct, array_like=True, gc=False):
+    id: int
+    # Per input, in the signature's order: its bytes, or their offset in shared memory.
+    shapes: tuple[Shape, ...]
+    data: tuple[bytes | int, ...]
+    outputs: tuple[str, ...]
+    profile: str | None
+    priority: int
+    # Both on the monotonic clock, which a host's processes share.
+    sent: float
+    deadline: float
+
+
+class Reply(Struct, array_like=True, gc=False, tag=0):
+    id: int
+    shapes: list[Shape]
+    data: list[bytes]
+    profile: str
+    batch_size: int
+    queue_seconds: float
+    compute_seconds: float
+    # True for one request of each run, so that runs are counted once.
+    leads: bool
+
+
+class Refusal(Struct, array_like=True, gc=False, tag=1):
+    id: int
+    # None if its deadline passed in the queue.
+    reason: str | None
+
+
+class Alive(Struct, tag=True):
+    """Sent once loaded, then each second in which no batch is overdue."""
+
+    memory_bytes: int
+
+
+class Verified(Struct, tag=True):
+    verification: Verification
+
+
+class LoadFailed(Struct, tag=True):
+    reason: str
+    damaged: bool = False
+
+
+class Retire(Struct, tag=True):
+    """Exit when every API process has hung up."""

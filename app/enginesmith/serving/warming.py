@@ -1,0 +1,84 @@
+"""Fills the lanes of an engine with warm shapes, and times each."""
+
+import logging
+import statistics
+import time
+
+import numpy as np
+
+from enginesmith.backends.interface import Engine, Lane, RunError, Rung
+from enginesmith.serving import ladder
+from enginesmith.signature import Signature
+from enginesmith.tensors import Arrays
+
+log = logging.getLogger(__name__)
+
+_TIMED_RUNS = 5
+
+
+class WarmLadder:
+    """Has no lanes where the engine gains nothing from them."""
+
+    def __init__(self, engine: Engine, signature: Signature, cap: int) -> None:
+        self._engine = engine
+        self._signature = signature
+        self._cap = cap
+        self._room = 0
+        self.lanes: list[Lane] = []
+        self.seconds: dict[Rung, float] = {}
+
+    def fill(self) -> None:
+        rungs = ladder.fit_ladder(ladder.wanted_rungs(self._signature), self._lane_bytes, self._cap)
+        if not rungs:
+            return
+        # Leave room for each profile's largest shapes, so that any shape can join later.
+        corners = [
+            ladder.corner(self._signature, i, "max") for i in range(len(self._signature.profiles))
+        ]
+        sizes = {rung: self._lane_bytes(rung) for rung in (*rungs, *corners)}
+        covered = {
+            rung: size
+            for rung, size in sizes.items()
+            if size is not None
+            if rung in rungs or ladder.ladder_bytes(size, len(rungs)) <= self._cap // 2
+        }
+        self._room = max(covered.values())
+        self.lanes = [self._engine.open_lane(list(covered)) for _ in range(ladder.LANES)]
+        for rung in rungs:
+            try:
+                for lane in self.lanes:
+                    seconds = self.warm(lane, rung)
+                self.seconds[rung] = seconds
+            except RunError as error:
+                # A model may take only some of its profile's shapes, such as even ones.
+                log.warning("Shapes %s stay off the ladder: %s", rung.shapes, error)
+
+    def has_room_for_more(self) -> bool:
+        return ladder.ladder_bytes(self._room, len(self.seconds) + 1) <= self._cap
+
+    def warm(self, lane: Lane, rung: Rung) -> float:
+        """The seconds that a run takes, copies included."""
+        inputs = plain_inputs(self._signature, rung)
+        lane.warm(rung, inputs)
+        timings = []
+        for _ in range(_TIMED_RUNS):
+            lane.start(rung, [inputs])
+            started = time.perf_counter()
+            while not lane.done():
+                pass
+            timings.append(time.perf_counter() - started)
+        return statistics.median(timings)
+
+    def _lane_bytes(self, rung: Rung) -> int | None:
+        try:
+            return self._engine.lane_bytes(rung)
+        except RunError:
+            return None
+
+
+def plain_inputs(signature: Signature, rung: Rung) -> Arrays:
+    """Ones: valid as a mask, as an index, and as a divisor."""
+    return {
+        spec.name: np.full(shape, np.clip(1, *spec.bounds) if spec.bounds else 1, spec.dtype)
+        for spec, shape in zip(signature.inputs, rung.shapes, strict=True)
+    }

@@ -1,0 +1,53 @@
+import functools
+import subprocess
+import sys
+
+import pytest
+from hypothesis import settings
+
+from tests.support.postgres import Postgres
+from tests.support.service import Service
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@functools.cache
+def has_gpu():
+    listing = "from enginesmith.backends.cuda.bindings import list_gpus; assert list_gpus()"
+    return subprocess.run([sys.executable, "-c", listing], capture_output=True).returncode == 0
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_gpu():
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def database_url(request):
+    """An empty database of each kind. None stands for SQLite in the data folder."""
+    return (
+        request.getfixturevalue("postgres").new_database() if request.param == "postgres" else None
+    )
+
+
+@pytest.fixture(scope="session")
+def shared_service(tmp_path_factory):
+    # GPUs are hidden, so that these tests give the same results on every machine.
+    hidden = {"CUDA_VISIBLE_DEVICES": ""}
+    with Service(tmp_path_factory.mktemp("service"), workers=2, environment=hidden) as running:
+        yield running
+
+
+@pytest.fixture
+def service(shared_service):
+    """One service on SQLite for all tests that need no settings. Use unique model names."""
+    start = len(shared_service.log)
+    yield shared_service
+    assert "Traceback" not in (log := shared_service.log[start:]), log
