@@ -6,6 +6,11 @@ from typing import Literal
 from enginesmith.profiles import Profile
 from enginesmith.tensors import TensorSpec
 
+Fit = Literal["resize", "crop"]
+Resample = Literal["nearest", "bilinear", "bicubic", "lanczos"]
+Layout = Literal["nchw", "nhwc"]
+Channels = Literal["rgb", "bgr", "grey"]
+
 
 @dataclass(frozen=True)
 class Padding:
@@ -19,20 +24,24 @@ class Padding:
 
 @dataclass(frozen=True)
 class ImageInput:
-    """An input that clients send as a picture, or as uint8 NHWC pixels."""
+    """An input that clients send as a picture, or as uint8 NHWC pixels in RGB or grey."""
 
     height: int
     width: int
-    # "crop" scales the shorter side to size / crop_fraction, then cuts out the centre.
-    fit: Literal["resize", "crop"] = "resize"
+    # "crop" scales a picture until it covers size / crop_fraction, then cuts out the centre.
+    fit: Fit = "resize"
     crop_fraction: float = 1.0
-    resample: Literal["nearest", "bilinear", "bicubic"] = "bilinear"
+    resample: Resample = "bilinear"
     # What the uploaded graph takes: (pixel * scale - mean) / std, in this layout and order.
-    layout: Literal["nchw", "nhwc"] = "nchw"
-    channels: Literal["rgb", "bgr", "grey"] = "rgb"
+    layout: Layout = "nchw"
+    channels: Channels = "rgb"
     scale: float = 1 / 255
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
+
+    @property
+    def depth(self) -> int:
+        return 1 if self.channels == "grey" else 3
 
 
 @dataclass(frozen=True)
@@ -47,6 +56,8 @@ class Signature:
     batchable: bool = False
     padding: Padding | None = None
     images: dict[str, ImageInput] = field(default_factory=dict)
+    # By output: a name for each index of its last axis, trailing axes of size 1 aside.
+    labels: dict[str, list[str]] = field(default_factory=dict)
 
     def stated_profiles(self) -> list[Profile]:
         return [profile for profile in self.profiles if not profile.added]
