@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from enginesmith import __version__
-from enginesmith.cli import service
+from enginesmith.cli import check, service
 
 app = typer.Typer(
     help="Upload an ONNX model, get a fast, verified TensorRT endpoint.",
@@ -15,6 +15,7 @@ app = typer.Typer(
 )
 for command in (service.serve, service.worker, service.migrate):
     app.command(rich_help_panel="Run the service")(command)
+app.command(rich_help_panel="Work offline")(check.check)
 
 
 def _show_version(asked: bool) -> None:
