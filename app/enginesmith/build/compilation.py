@@ -1,5 +1,6 @@
 """The middle of a build: compile the model as it is, and repair it only if that fails."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from enginesmith.build.examination import batch_not_freed
 from enginesmith.build.lowering import lower
 from enginesmith.build.shaping import corner_error, engine_profiles
 from enginesmith.build.state import Build, Subject
+from enginesmith.doctor.comparison import Rule
 from enginesmith.doctor.default_profile import guess
 from enginesmith.doctor.explanation import explain, locate
 from enginesmith.doctor.outline import Outline
@@ -15,8 +17,11 @@ from enginesmith.doctor.planning import PlannedProfile
 from enginesmith.doctor.proof import proof_shapes, prove_equal
 from enginesmith.doctor.refusal import Refusal
 from enginesmith.doctor.space import resized
+from enginesmith.doctor.stated_profiles import values_needed
 from enginesmith.findings import Finding
 from enginesmith.profiles import Profile
+
+_SHAPE_INPUT = re.compile(r"missing values for shape input tensor (\S+?)\.?(?:\s|\)|$)")
 
 
 class _BakedBatch(CompileError):
@@ -68,7 +73,11 @@ class Compilation:
         build.reporter.log(
             f"Comparing the rewritten graph with the original at {len(shapes)} shapes"
         )
-        return prove_equal(subject.prober, model, shapes, subject.rules, subject.proof_tolerance)
+        rules = subject.rules
+        if subject.precision == "int8":
+            # A tie that rounds the other way moves a few values by a whole step.
+            rules = {n: Rule("jumpy") if r.kind == "close" else r for n, r in rules.items()}
+        return prove_equal(subject.prober, model, shapes, rules, subject.proof_tolerance)
 
     def _make_buildable(self) -> None:
         failure = self._repair(self._attempt(self._subject.graph))
@@ -119,7 +128,11 @@ class Compilation:
     def _explain(self, failure: CompileError) -> list[Finding]:
         subject = self._subject
         if not (isinstance(failure, _BakedBatch) and subject.baked and subject.prober.rows):
-            return explain(failure, Outline(subject.graph), self._build.compiler.target)
+            # Such an input may show only once a repair has let the graph parse.
+            lacking = _SHAPE_INPUT.search(str(failure))
+            specs = [spec for spec in self._space.specs if lacking and spec.name == lacking[1]]
+            found = [values_needed(spec) for spec in specs]
+            return found or explain(failure, Outline(subject.graph), self._build.compiler.target)
         size, planned = subject.prober.rows.size, subject.baked.profile
         spans = tuple(
             (size,) * 3 if place in self._space.batch else span

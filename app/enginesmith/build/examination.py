@@ -15,12 +15,13 @@ from enginesmith.doctor.comparison import Rule
 from enginesmith.doctor.input_uses import required_rank, required_sizes
 from enginesmith.doctor.inputs import fit_sample
 from enginesmith.doctor.messages import without_noise
-from enginesmith.doctor.outline import Outline, edited_copy, shape_of
+from enginesmith.doctor.outline import Outline, edited_copy, shape_of, type_name
 from enginesmith.doctor.prober import Prober
 from enginesmith.doctor.reference import Rows
 from enginesmith.doctor.refusal import Refusal, refusal
 from enginesmith.doctor.sample_file import read_sample
 from enginesmith.doctor.space import Space
+from enginesmith.doctor.stand_in import compute_in_float32
 from enginesmith.doctor.stated_profiles import valued_inputs, values_needed
 from enginesmith.doctor.tolerances import graph_precision, output_rules
 from enginesmith.findings import Finding
@@ -36,7 +37,12 @@ def examine(build: Build, outline: Outline) -> Subject:
     outline = _with_ranks(build, outline, sample)
     graph, no_reference = _loadable(build, outline)
     rules = output_rules(outline)
-    original = graph if no_reference else _with_scores(build, graph, rules)
+    original = graph
+    if no_reference and (stand_in := _stand_in(build, graph, outline)):
+        original, no_reference = stand_in, None
+        graph = stand_in if build.backend == "onnxruntime" else graph
+    if not no_reference:
+        original = _with_scores(build, original, rules)
 
     recipe = build.recipe
     if not build.job.refit:
@@ -94,6 +100,24 @@ def _loadable(build: Build, outline: Outline) -> tuple[Path, str | None]:
         build.note(Finding("info", "ir_version_lowered", message))
 
 
+def _stand_in(build: Build, graph: Path, outline: Outline) -> Path | None:
+    types = {TensorProto.BFLOAT16} | (
+        {TensorProto.DOUBLE} if build.backend == "tensorrt" else set()
+    )
+    found = types & outline.element_types()
+    if not found:
+        return None
+    copy = edited_copy(graph, build.job.work_dir, lambda model: compute_in_float32(model, found))
+    try:
+        build.reference.load(copy)
+    except RunError:
+        return None
+    kinds = " and ".join(map(type_name, sorted(found)))
+    message = f"ONNX Runtime lacks some {kinds} operators, so it runs this model in float32."
+    build.note(Finding("info", "reference_in_float32", message))
+    return copy
+
+
 def _with_scores(build: Build, graph: Path, rules: dict[str, Rule]) -> Path:
     """Indices are judged by the scores that they pick, so the reference returns those too."""
     scores = {rule.scores for rule in rules.values() if rule.scores} - set(rules)
@@ -113,11 +137,12 @@ def _free_batch(build: Build, graph: Path) -> Path:
         build.reporter.log("The batch size is free already.")
         return graph
     freed = free_batch(graph, build.job.work_dir)
+    if freed.failure:
+        raise Refusal(*freed.findings)
     specs = {spec.name: spec for spec in input_specs(Outline(freed.model))}
     changed = [spec for spec in recipe.inputs if specs[spec.name].shape != spec.shape]
     if not changed:
-        reason = " ".join(finding.message for finding in freed.findings)
-        raise batch_not_freed(reason or "its inputs share no first axis that could be a batch.")
+        raise batch_not_freed("its inputs share no first axis that could be a batch.")
     build.note(*freed.findings)
     recipe.repairs += freed.steps
     recipe.rows = Rows(changed[0].shape[0], [spec.name for spec in changed])
@@ -161,10 +186,7 @@ def _is_unrangeable(spec: TensorSpec) -> bool:
 
 
 def _note_float64(build: Build, outline: Outline) -> None:
-    types = {tensor.data_type for tensor in outline.constants.values() if tensor.dims}
-    graph = outline.model.graph
-    types |= {value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)}
-    if build.backend == "tensorrt" and TensorProto.DOUBLE in types:
+    if build.backend == "tensorrt" and TensorProto.DOUBLE in outline.element_types():
         message = (
             "The model uses float64, which TensorRT computes as float32. Requests and replies "
             "keep their types, but have about 7 significant digits."

@@ -27,18 +27,20 @@ def lower(build: Build, subject: Subject) -> tuple[Path, list[Finding]]:
             f"Export the model in {precision} yourself, and upload it with precision=model.",
         )
     batches = _sample_batches(build, subject)
+    keep = recipe.kept_in_fp32 if build.job.refit else None
     try:
         if precision == "int8":
-            lowered = to_int8(subject.graph, batches, work_dir)
+            # fp16 is slow on a CPU.
+            half = build.backend == "tensorrt"
+            lowered = to_int8(subject.graph, batches, work_dir, keep, half)
         else:
             shapes = proof_shapes(subject.prober, recipe.base, recipe.profiles, recipe.case_cap)
             cases = [subject.prober.inputs(sizes, seed) for seed, sizes in enumerate(shapes)]
             cases += batches[:_RANGE_BATCHES]
-            keep = recipe.kept_in_fp32 if build.job.refit else None
             lowered = to_fp16(subject.graph, cases, work_dir, keep)
-            recipe.kept_in_fp32 = lowered.kept
     except PrecisionError as error:
         raise Refusal(error.finding) from None
+    recipe.kept_in_fp32 = lowered.kept
     return lowered.model, lowered.findings
 
 

@@ -75,8 +75,8 @@ def _build_on(
     # A rewrite of a model that was then refused repaired nothing.
     findings = [replace(finding, repaired=False) for finding in build.findings]
     findings.sort(key=lambda finding: finding.severity != "error")
-    error = summarize(findings)
-    return BuildResult(error, findings, compiler.target, build.signature, build.verification)
+    summary = summarize(findings)
+    return BuildResult(summary, findings, compiler.target, build.signature, build.verification)
 
 
 def _run_steps(build: Build, outline: Outline) -> BuildResult:

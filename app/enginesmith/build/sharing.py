@@ -95,7 +95,9 @@ class _Tests:
     def _run(self, inputs: Arrays) -> Arrays:
         if self._engine:
             return self._engine.run(inputs, self._profile)
-        return self._build.reference.run(self._subject.graph, inputs)
+        subject = self._subject
+        graph = subject.graph if subject.prober.rows else subject.prober.model
+        return self._build.reference.run(graph, inputs)
 
     def _small_sizes(self) -> Sizes:
         space, base = self._space, self._build.recipe.base

@@ -94,6 +94,15 @@ _SYMPTOMS = (
         ),
     ),
     Symptom(
+        r"does not support dilations|Only L1 and L2|training_mode|[Tt]raining mode|layout == 1",
+        Cause(
+            "unsupported_attribute",
+            "the runtime has this operator, but not with these attributes",
+            "Call model.eval() before the export. If you did, use the operator's plain form, "
+            "as the detail says.",
+        ),
+    ),
+    Symptom(
         r"ISqueezeLayer without an axes|[Cc]annot infer squeeze dimensions",
         Cause(
             "ambiguous_squeeze",
@@ -119,17 +128,18 @@ _SYMPTOMS = (
         ),
     ),
     Symptom(
-        r"is_weights\(\)|must be an? (initializer|constant)|build-time constant",
+        r"is_weights\(\)|must be an? (initializer|constant)|build-time constant"
+        r"|is not a constant|is a shape tensor and must have type",
         Cause(
             "needs_constant",
-            "TensorRT needs one of its inputs to be a constant, and it is computed at run time",
+            "TensorRT needs a constant where the model has a value known only at run time",
             "Pass a plain Python number there, and export with do_constant_folding=True. "
             + FALLBACK,
         ),
     ),
     Symptom(
         r"convertDtype|but must have type|[Uu]nsupported (ONNX )?data ?type|Type Error"
-        r"|Could not find an implementation for \w+\(\d+\)",
+        r"|Could not find an implementation for \w+\(\d+\)|Failed to find kernel",
         Cause(
             "unsupported_type",
             "the runtime does not support one of the types here",

@@ -149,6 +149,8 @@ def _batch_span(prober: Prober, start: Sizes, places: list[int]) -> Span:
     """A model that runs one batch size only still gets the usual span: a repair may free it."""
     pair, most = (resized(start, places, size) for size in (2, BATCH[2]))
     if start[places[0]] == 1 and prober.space.cost(most) <= COST_CAP and prober.works(pair):
+        if isinstance(prober.failure(most), Exhausted):
+            return BATCH  # That says how fast this CPU is, not what the model takes.
         highest = prober.furthest(pair, most)[places[0]]
         return 1, min(BATCH[1], highest), highest
     return BATCH

@@ -69,7 +69,7 @@ def locate(problem: Problem, nodes: Sequence[Node]) -> Node | None:
     tensors = set(words)
     touching = [node for node in candidates if tensors & {*node.proto.input, *node.proto.output}]
     touching += [node for node in nodes if tensors & set(node.proto.output) - {""}]
-    return next(iter(touching), None)
+    return next(iter(touching or (nodes if len(nodes) == 1 else ())), None)
 
 
 def at_node(cause: Cause, node: Node | None, detail: str | None) -> Finding:

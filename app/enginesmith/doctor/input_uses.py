@@ -15,6 +15,9 @@ _KEEPING_AXES = _ARITHMETIC | {"Identity", "Cast", "Relu", "Clip", "Sigmoid", "T
 _KEEPING_AXES |= {"QuantizeLinear", "DequantizeLinear"}
 # The inputs of each operator whose values set the shape of its result.
 _SHAPE_SLOTS = {
+    "AffineGrid": (1,),
+    "CenterCropPad": (1,),
+    "Col2Im": (1, 2),
     "ConstantOfShape": (0,),
     "Expand": (1,),
     "OneHot": (1,),

@@ -37,6 +37,8 @@ def cut_from(sample: Arrays, space: Space, sizes: Sizes, seed: int) -> Arrays:
         array = sample[spec.name]
         if spec.name in space.valued:
             array = np.array(extent, spec.dtype).reshape(spec.shape)
+        elif not array.size:
+            array = np.zeros(extent, spec.dtype)
         else:
             for axis, size in enumerate(extent):
                 start = seed * size if axis == 0 else 0
@@ -79,7 +81,8 @@ def _flaw(array: Array, spec: TensorSpec) -> str | None:
     if array.ndim != len(spec.shape) or any(want not in (FREE, have) for have, want in sizes):
         return f"has the shape {list(array.shape)}, and the model takes {list(spec.shape)}"
     if not array.size:
-        return "is empty"
+        # A cache of earlier steps starts with a length of 0.
+        return None if len(array) or spec.shape[0] == 0 else "has no rows"
     with np.errstate(invalid="ignore", over="ignore"):
         converted = array.astype(spec.dtype, copy=False)
     if is_float(spec.dtype):

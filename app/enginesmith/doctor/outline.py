@@ -107,6 +107,12 @@ class Outline:
             return self.constants[name].data_type
         return self._types[name].tensor_type.elem_type if name in self._types else 0
 
+    def element_types(self) -> set[int]:
+        """The types of its inputs, weights and casts."""
+        types = {tensor.data_type for tensor in self.constants.values()}
+        types |= {value.type.tensor_type.elem_type for value in self.model.graph.input}
+        return types | {node.integer("to", 0) for node in self.nodes if node.op == "Cast"}
+
     def integers(self, name: str) -> list[int] | None:
         tensor = self.constants.get(name)
         if tensor is None or tensor.data_type not in (TensorProto.INT32, TensorProto.INT64):
@@ -196,7 +202,7 @@ def _without_weights(model: ModelProto) -> ModelProto:
     for tensor in tensors_of(model):
         if math.prod(tensor.dims) > _KEPT_ELEMENTS:
             for field in _DATA_FIELDS:
-                tensor.ClearField(field)  # type: ignore[arg-type]
+                tensor.ClearField(field)
             tensor.data_location = TensorProto.EXTERNAL
     # A message keeps its memory until it is dropped whole.
     return ModelProto.FromString(model.SerializeToString())

@@ -77,12 +77,13 @@ class Planner:
             borrowed = self._borrow(finite, by_role=True)
             if borrowed != finite and not self._works(spans):
                 return self.plan(name, self._borrow(stated, by_role=True), unbounded, padded)
+        # Padding rounds lengths up, and must not pass a limit that the model has.
+        limited = unbounded and padded and self._has_longest(spans, stated)
         published = []
         for axis, span, given in zip(self._space.axes, spans, stated, strict=True):
             if given is None and unbounded and axis.role not in ("batch", "required", "value"):
-                # Padding rounds lengths up, and must not pass a limit that the model has.
-                limited = padded and axis.role == "length" and span[2] < 2048
-                given = (min(span[0], 1), span[1], span[2] if limited else FREE)
+                high = span[2] if limited and axis.role == "length" else FREE
+                given = (min(span[0], 1), span[1], high)
             published.append(given or span)
         chosen = tuple(place for place, span in enumerate(stated) if span is None)
         return PlannedProfile(name, spans, chosen, tuple(published))
@@ -103,6 +104,13 @@ class Planner:
         """A profile near this one whose corners the model runs."""
         spans = next(filter(self._works, self._corrections(planned.spans)), None)
         return None if spans is None else self._space.profile(planned.name, spans)
+
+    def _has_longest(self, spans: Spans, stated: Stated) -> bool:
+        places = [place for place in self._space.of_role("length") if stated[place] is None]
+        if self._base is None or not places:
+            return False
+        error = self._prober.failure(resized(self._base, places, spans[places[0]][2] + 1))
+        return error is not None and not isinstance(error, Exhausted)
 
     def _works(self, spans: Spans) -> bool:
         return next(self._failures(spans), None) is None

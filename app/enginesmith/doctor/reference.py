@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from enginesmith.backends.interface import RunError
+from enginesmith.backends.interface import LoadError, RunError
 from enginesmith.processes import describe_exit, environment_without_secrets, spawn
 from enginesmith.tensors import Arrays
 
@@ -17,6 +17,8 @@ RUN_SECONDS = 180.0
 # On top of what the weights take.
 RUN_BYTES = 6 * 2**30
 _COPIES_OF_WEIGHTS = 6
+# A newer opset mostly adds types, and a reference is better than none.
+_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "ALLOW_RELEASED_ONNX_OPSET_ONLY": "0"}
 
 
 class Exhausted(RunError):
@@ -86,7 +88,7 @@ class Reference:
                 process = spawn(
                     "enginesmith.doctor.reference_child",
                     theirs.fileno(),
-                    environment=environment_without_secrets() | {"OPENBLAS_NUM_THREADS": "1"},
+                    environment=environment_without_secrets() | _ENVIRONMENT,
                     pass_fds=[theirs.fileno()],
                     stdout=subprocess.DEVNULL,
                 )
@@ -104,6 +106,9 @@ class Reference:
             reply: Reply = connection.recv()
         except (EOFError, OSError):
             self.close()
+            if inputs is None and process.returncode > 0:
+                # No model makes it exit like this, so builds must not go on unverified.
+                raise LoadError("ONNX Runtime does not start; see the build's log.") from None
             raise Exhausted(f"ONNX Runtime {describe_exit(process.returncode)}") from None
         if reply.out_of_memory:
             raise Exhausted(f"ONNX Runtime needed more than {memory // 2**20} MiB of memory")

@@ -7,7 +7,7 @@ from onnx import TensorProto
 
 from enginesmith.doctor.boundary import output_types
 from enginesmith.doctor.comparison import Rule
-from enginesmith.doctor.outline import Outline
+from enginesmith.doctor.outline import Node, Outline
 from enginesmith.targets import Backend
 from enginesmith.tensors import DTYPES, is_float
 
@@ -29,7 +29,7 @@ TOLERANCES: dict[Precision, Tolerance] = {
     "fp32": Tolerance(1e-4, 1e-3, 1e-2),
     "fp16": Tolerance(5e-3, 3e-2, 3e-2),
     "bf16": Tolerance(3e-2, 1e-1, 1e-1),
-    "int8": Tolerance(3e-2, 2e-1, 2e-1),
+    "int8": Tolerance(1e-2, 2e-1, 2e-1),
 }
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
@@ -44,9 +44,7 @@ def graph_precision(outline: Outline) -> Precision:
     """The coarsest arithmetic in the graph."""
     if any(node.op.startswith(_QUANTIZING) for node in outline.nodes):
         return "int8"
-    types = {tensor.data_type for tensor in outline.constants.values()}
-    types |= {value.type.tensor_type.elem_type for value in outline.model.graph.input}
-    types |= {node.integer("to", 0) for node in outline.nodes if node.op == "Cast"}
+    types = outline.element_types()
     if TensorProto.BFLOAT16 in types:
         return "bf16"
     return "fp16" if TensorProto.FLOAT16 in types else "fp32"
@@ -72,7 +70,7 @@ def output_rules(outline: Outline) -> dict[str, Rule]:
         for name in node.proto.output[node.op == "TopK" :]
     )
     random = outline.downstream(
-        name for node in outline.nodes if node.op.startswith(_RANDOM) for name in node.proto.output
+        name for node in outline.nodes if _draws(outline, node) for name in node.proto.output
     )
     rules = {}
     for name, datatype in output_types(outline).items():
@@ -83,6 +81,13 @@ def output_rules(outline: Outline) -> dict[str, Rule]:
         else:
             rules[name] = _indices(outline, name) or Rule("jumpy" if name in rounded else "exact")
     return rules
+
+
+def _draws(outline: Outline, node: Node) -> bool:
+    if node.op == "Dropout" and (training := node.input(2)):
+        flag = outline.constants.get(training)
+        return flag is None or any(flag.raw_data) or any(flag.int32_data)
+    return node.op.startswith(_RANDOM)
 
 
 def _indices(outline: Outline, name: str) -> Rule | None:
