@@ -34,6 +34,9 @@ class Settings:
     database_url: str | None = field(default=None, repr=False)
     # A shared folder or s3://bucket/prefix. None keeps blobs in the data folder.
     blob_url: str | None = field(default=None, repr=False)
+    # With S3: this host's copies of blobs, and the deadline of one request.
+    blob_cache_mb: Positive = 20480
+    blob_timeout_seconds: Seconds = 30
 
     admin_keys: tuple[str, ...] = field(default=(), repr=False)
     infer_keys: tuple[str, ...] = field(default=(), repr=False)

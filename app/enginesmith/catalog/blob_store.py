@@ -5,6 +5,7 @@ import hashlib
 import os
 import shutil
 import uuid
+from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
@@ -20,17 +21,31 @@ class DamagedBlob(Unavailable):
         super().__init__(f"The stored file {blob.sha256[:12]} {flaw}.")
 
 
+class StoreAway(Unavailable):
+    default_code = "blob_store_unavailable"
+
+
 class BlobStore(Protocol):
+    """Any call may raise StoreAway."""
+
+    # Whether `local_path` has already compared the file with its SHA-256.
+    checks_reads: bool
+
     def put(self, blob: Blob, file: Path) -> None:
         """Store `file`, whole and durably, over any earlier copy. `file` may be moved away."""
 
     def local_path(self, blob: Blob) -> Path:
-        """A file on this host to read the blob from. DamagedBlob if it is missing."""
+        """A file on this host to read the blob from, soon. DamagedBlob if it is missing."""
 
     def delete(self, sha256: str) -> None: ...
 
+    def tidy(self, known: Callable[[], set[str]]) -> None:
+        """Drop this host's copies of blobs that are not `known`, or that it has no room for."""
+
 
 class FolderStore:
+    checks_reads = False
+
     def __init__(self, root: Path) -> None:
         self._root = root
 
@@ -59,14 +74,24 @@ class FolderStore:
         for copy in (path, *path.parent.glob(f"{sha256}.*.part")):
             copy.unlink(missing_ok=True)
 
+    def tidy(self, known: Callable[[], set[str]]) -> None:
+        """It keeps no copies."""
+
     def _path(self, sha256: str) -> Path:
         return self._root / sha256[:2] / sha256
 
 
 def open_blob_store(settings: Settings) -> BlobStore:
-    if settings.blob_url and "://" in settings.blob_url:
-        raise SettingsError("ENGINESMITH_BLOB_URL must be a folder.")
-    return FolderStore(Path(settings.blob_url or settings.data_path / "blobs").absolute())
+    url = settings.blob_url or ""
+    if url.lower().startswith("s3:"):
+        try:
+            from enginesmith.catalog.s3_store import S3Store
+        except ModuleNotFoundError:
+            raise SettingsError("S3 needs enginesmith's 's3' extra.") from None
+        return S3Store(url, settings)
+    if "://" in url:
+        raise SettingsError("ENGINESMITH_BLOB_URL must be a folder's path or s3://bucket/prefix.")
+    return FolderStore(Path(url or settings.data_path / "blobs").expanduser().absolute())
 
 
 def measure(file: Path) -> Blob:
@@ -76,7 +101,7 @@ def measure(file: Path) -> Blob:
 
 def checked_path(store: BlobStore, blob: Blob) -> Path:
     path = store.local_path(blob)
-    if measure(path) != blob:
+    if not store.checks_reads and measure(path) != blob:
         raise DamagedBlob(blob, "is corrupt: its SHA-256 has changed")
     return path
 
