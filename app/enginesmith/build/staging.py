@@ -6,7 +6,7 @@ from pathlib import Path
 from enginesmith.backends.interface import BackendConfig
 from enginesmith.build.job import BuildJob, RefitSource
 from enginesmith.catalog.blob_store import BlobStore, checked_path
-from enginesmith.catalog.records import Build, Upload
+from enginesmith.catalog.records import Blob, Build, Upload
 
 
 def stage_job(
@@ -20,11 +20,11 @@ def stage_job(
         options=build.options,
         work_dir=work_dir,
         config=config,
-        sample=checked_path(store, upload.sample) if upload.sample else None,
+        sample=_copy(store, upload.sample, folder / "sample.npz") if upload.sample else None,
         refit=None
         if origin is None
         else RefitSource(
-            checked_path(store, origin.artifacts.engine),
+            _copy(store, origin.artifacts.engine, folder / "origin.engine"),
             _stage_upload(store, origin.upload, folder / "origin"),
             origin.signature,
             origin.artifacts.recipe,
@@ -39,8 +39,13 @@ def _stage_upload(store: BlobStore, upload: Upload, folder: Path) -> Path:
         path = (folder / location).resolve()
         path.relative_to(folder.resolve())  # Checked at upload; raises if that ever failed.
         path.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(checked_path(store, blob), path)
+        _copy(store, blob, path)
     model = folder / "model.onnx"
     while model.exists():
         model = model.with_name(f"_{model.name}")
-    return shutil.copyfile(checked_path(store, upload.model), model)
+    return _copy(store, upload.model, model)
+
+
+def _copy(store: BlobStore, blob: Blob, destination: Path) -> Path:
+    """A build may outlast this host's cached copy of a blob."""
+    return shutil.copyfile(checked_path(store, blob), destination)

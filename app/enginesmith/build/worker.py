@@ -55,6 +55,7 @@ class BuildWorker:
                 self._catalog.queue.announce(self._identity)
                 self._catalog.queue.recover_lost()
                 sweep_scratch(self._settings)
+                self._catalog.blobs.store.tidy(self._catalog.blobs.known)
             self._stopping.wait(self._settings.build_lease_seconds / 4)
         for thread in threads:
             thread.join()

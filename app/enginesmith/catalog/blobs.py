@@ -7,7 +7,7 @@ from pathlib import Path
 from sqlalchemy import Connection, delete, exists, insert, select
 from sqlalchemy.exc import IntegrityError
 
-from enginesmith.catalog.blob_store import BlobStore
+from enginesmith.catalog.blob_store import BlobStore, StoreAway
 from enginesmith.catalog.database import Database, DatabaseAway
 from enginesmith.catalog.records import Blob
 from enginesmith.catalog.tables import blob_uses, blobs
@@ -57,13 +57,14 @@ class Blobs:
                 delete(blob_uses).where(blob_uses.c.held_until < self._database.now())
             )
             candidates = connection.scalars(select(blobs.c.sha256).where(unused)).all()
-        for sha256 in candidates:
-            # The file goes while its row is locked. A use that came meanwhile fails the delete.
-            with suppress(IntegrityError), self._database.write() as connection:
-                if connection.execute(
-                    delete(blobs).where(blobs.c.sha256 == sha256, unused)
-                ).rowcount:
-                    self.store.delete(sha256)
+        with suppress(StoreAway):  # Their rows stay, so a later call frees them.
+            for sha256 in candidates:
+                # The file goes while its row is locked. A use that came meanwhile fails the delete.
+                with suppress(IntegrityError), self._database.write() as connection:
+                    if connection.execute(
+                        delete(blobs).where(blobs.c.sha256 == sha256, unused)
+                    ).rowcount:
+                        self.store.delete(sha256)
 
     def known(self) -> set[str]:
         with self._database.read() as connection:

@@ -10,6 +10,7 @@ from enginesmith.settings import Settings
 def tidy(settings: Settings, catalog: Catalog) -> None:
     sweep_scratch(settings)
     catalog.blobs.free_unused()
+    catalog.blobs.store.tidy(catalog.blobs.known)
     # A recent cache may belong to an engine whose build has yet to store it.
     caches = [
         path
