@@ -52,6 +52,21 @@ def test_the_shortcut_is_quantized(tmp_path):
     assert [makers[name] for name in join.input] == ["Conv", "DequantizeLinear"]
 
 
+def test_a_layer_that_int8_would_spoil_is_spared_and_stays_so(tmp_path):
+    text = """(float[n,64] x) => (float[n,64] y) {
+        a = MatMul(x, w) u = Mul(a, uneven) [frail] b = MatMul(u, undo) c = MatMul(b, w)
+        y = MatMul(c, w) }"""
+    uneven = np.where(np.arange(64) == 0, 100, 1).astype(np.float32)
+    path = write(tmp_path, text, w=(64, 64), uneven=uneven, undo=np.diag(1 / uneven))
+    result = quantized(path)
+    assert "'frail' (MatMul)" in result.findings[0].message
+    assert ops(result.model).count("QuantizeLinear") == 6
+
+    even = write(tmp_path, text, name="new.onnx", w=(64, 64), uneven=(64,), undo=(64, 64))
+    again = quantized(even, keep=result.kept)
+    assert graphs.inner_names(again.model) == graphs.inner_names(result.model)
+
+
 def test_new_weights_give_the_same_names(tmp_path):
     first = quantized(residual(tmp_path, 17))
     again = quantized(residual(tmp_path, 17, name="new.onnx", seed=1), keep=first.kept)

@@ -1,6 +1,7 @@
 """Graphs as ONNX Runtime's optimizers save them, and each form of its fused operators."""
 
 import pytest
+from onnxruntime.quantization import quantize_dynamic
 
 from tests.doctor.repairs.graphs import LEVELS, ops, optimized, repaired_by, write
 
@@ -91,6 +92,20 @@ def test_a_fused_encoder(tmp_path, opset):
         y = SimplifiedLayerNormalization(u, g) }"""
     path = write(tmp_path, text, opset, words=(4, 16), places=(8, 16), **WEIGHTS)
     assert repaired_by(path) == ["fused_ops_split"]
+
+
+def test_a_quantized_encoder(tmp_path):
+    text = """(int32[n,s] ids, int32[n,s] mask) => (float[] y) {
+        e, lengths = com.microsoft.EmbedLayerNormalization(ids, ids, words, places, words, g, h,
+            mask)
+        y = com.microsoft.Attention<num_heads = 4>(e, w, c, lengths) }"""
+    path, quantized = (
+        write(tmp_path, text, words=(4, 16), places=(8, 16), **WEIGHTS),
+        tmp_path / "q.onnx",
+    )
+    quantize_dynamic(path, quantized, reduce_range=True, extra_options={"DefaultTensorType": 1})
+    assert {"QEmbedLayerNormalization", "QAttention"} <= set(ops(quantized))
+    assert repaired_by(quantized, tolerance=0.02) == ["fused_ops_split", "quantization_emulated"]
 
 
 def test_attention_with_a_cache(tmp_path):

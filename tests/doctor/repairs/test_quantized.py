@@ -94,6 +94,14 @@ def test_dynamic_quantization(net, weights, fused):
     assert "quantization_emulated" in repaired_by(path)
 
 
+@pytest.mark.parametrize("zero", [np.int8(0), np.uint8(128), np.uint8(7)])
+def test_a_quantized_embedding(tmp_path, zero):
+    text = """(int64[n,3] ids) => (float[n,3,2] y) <float s = {0.02}> {
+        g = Gather(table, ids) y = DequantizeLinear(g, s, z) }"""
+    path = write(tmp_path, text, table=np.arange(8, dtype=zero.dtype).reshape(4, 2), z=zero)
+    assert repaired_by(path) == ["quantization_emulated"]
+
+
 def test_only_the_asymmetric_pair_leaves_int8(tmp_path):
     text = """(float[n,4] x) => (float[n,4] y) <float s = {0.02}, int8 z = {0}, int8 off = {-7}> {
         q = QuantizeLinear(x, s, z) d = DequantizeLinear(q, s, z) m = MatMul(d, w)

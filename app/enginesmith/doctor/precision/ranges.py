@@ -7,13 +7,9 @@ from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
-import onnxruntime as ort
 
-from enginesmith.backends.onnxruntime import open_session, session_options
-from enginesmith.doctor import graph_files
-from enginesmith.doctor.repairs.editing import Editor, Type, constant, type_of
-from enginesmith.doctor.repairs.inference import tidy
-from enginesmith.doctor.repairs.steps import fresh_path
+from enginesmith.doctor.precision.probing import probe
+from enginesmith.doctor.repairs.editing import Editor, Type, constant
 from enginesmith.tensors import Array, Arrays
 
 
@@ -50,16 +46,12 @@ def measure(model: ir.Model, cases: Sequence[Arrays], work_dir: Path) -> Ranges:
     probed = [v for v in computed if is_fp32(v) and (v.uses() or v.is_graph_output())]
     if not probed or not cases:
         return ranges
-    for results in _run(_probes(model, probed), cases, work_dir):
+    for results in probe(model, probed, _extremes, cases, work_dir):
         for value, low, high in zip(probed, results[::2], results[1::2], strict=True):
             # The reductions of an empty tensor cross over.
             found = (float(low), float(high)) if not low > high else ()
             ranges[value] = ranges.get(value, Span()).including(*found)
     return ranges
-
-
-def outputs_of(model: ir.Model, case: Arrays, work_dir: Path) -> list[Array]:
-    return _run(model, [case], work_dir)[0]
 
 
 def _span(array: Array | None) -> Span:
@@ -70,37 +62,5 @@ def _span(array: Array | None) -> Span:
     )
 
 
-def _probes(model: ir.Model, values: Sequence[ir.Value]) -> ir.Model:
-    copy = model.clone()
-    twins = ir.convenience.create_value_mapping(copy.graph, include_subgraphs=False)
-    editor = Editor(copy)
-    probes = []
-    for value in (twins[str(value.name)] for value in values):
-        editor.after(value)
-        probes += [editor.op(op, value, keepdims=0) for op in ("ReduceMin", "ReduceMax")]
-    for probe in probes:
-        probe.dtype = Type.FLOAT
-    copy.graph.outputs.clear()
-    copy.graph.outputs.extend(probes)
-    tidy(copy)
-    return copy
-
-
-def _run(model: ir.Model, cases: Sequence[Arrays], folder: Path) -> list[list[Array]]:
-    options = session_options()
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    # In the file's order each tensor is reduced as soon as it exists, and can then be freed.
-    options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
-    options.enable_cpu_mem_arena = False
-    path = graph_files.save(model, fresh_path(folder, "ranges"))
-    try:
-        session = open_session(path, options)
-        types = {str(value.name): type_of(value).numpy() for value in model.graph.inputs}
-        return [
-            session.run(
-                None, {name: np.asarray(case[name], dtype) for name, dtype in types.items()}
-            )
-            for case in cases
-        ]
-    finally:
-        graph_files.remove(path)
+def _extremes(edit: Editor, value: ir.Value) -> list[ir.Value]:
+    return [edit.op(op, value, keepdims=0) for op in ("ReduceMin", "ReduceMax")]

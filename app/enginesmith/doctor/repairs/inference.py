@@ -71,7 +71,7 @@ def _output_type(model: ir.Model, node: ir.Node, index: int) -> Type | None:
         return getattr(attribute(node, "value"), "dtype", None)
     if node.op_type.endswith("uantizeLinear") and len(types) > 1:
         return types[1] if node.op_type[0] == "D" else [*types, None][2] or Type.UINT8
-    if node.op_type == "EmbedLayerNormalization" and index == 1:
+    if node.op_type.endswith("EmbedLayerNormalization") and index == 1:
         return Type.INT32
     if node.op_type in ("QLinearConcat", "QGemm"):
         return [*types, None, None][1 if node.op_type == "QLinearConcat" else 8] or Type.FLOAT

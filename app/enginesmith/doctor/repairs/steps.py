@@ -36,6 +36,9 @@ def rewrite_file(source: Path, step: Step, target: Path) -> list[Place]:
     places = step.repair.rewrite(model, step.blamed)
     if places:
         tidy(model)
+        for value in (value for node in model.graph for value in node.outputs):
+            if not value.is_graph_output():
+                value.type = None  # Behind an unknown operator it was only a guess.
         graph_files.save(model, target)
     return places
 

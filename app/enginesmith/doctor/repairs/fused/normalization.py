@@ -9,6 +9,7 @@ from enginesmith.doctor.repairs.editing import (
     optional,
     rank_of,
     required,
+    required_constant,
     type_of,
 )
 from enginesmith.doctor.repairs.fused.layers import add
@@ -57,15 +58,22 @@ def _skip(edit: Editor, node: ir.Node) -> Results:
 
 def _embed(edit: Editor, node: ir.Node) -> Results:
     tokens, segments, mask = required(node, 0), optional(node, 1), optional(node, 7)
-    positions = optional(node, 8) or edit.count_to(edit.size(tokens, 1))
+    is_quantized = node.op_type.startswith("Q")
+
+    def weight(index: int) -> ir.Value:
+        if not is_quantized:
+            return required(node, index)
+        data, scale, zero = (required_constant(node.inputs[index + at]) for at in (0, 6, 11))
+        return edit.const((data.astype("float32") - zero) * scale, Type.FLOAT)
+
+    positions = None if is_quantized else optional(node, 8)
     total = add(
         edit,
-        edit.op("Gather", required(node, 2), tokens),
-        edit.op("Gather", required(node, 3), positions),
-        segments and edit.op("Gather", required(node, 4), segments),
+        edit.op("Gather", weight(2), tokens),
+        edit.op("Gather", weight(3), positions or edit.count_to(edit.size(tokens, 1))),
+        segments and edit.op("Gather", weight(4), segments),
     )
-    epsilon = attribute(node, "epsilon", _EPSILON)
-    result = _normalize(edit, total, required(node, 5), required(node, 6), epsilon)
+    result = _normalize(edit, total, weight(5), weight(6), attribute(node, "epsilon", _EPSILON))
     counted = mask or edit.op("Sub", tokens, tokens)
     return [result, edit.along("ReduceSum", counted, [1], keepdims=0), total]
 
@@ -75,4 +83,5 @@ RULES: dict[str, Rule] = {
     "SkipLayerNormalization": _skip,
     "SkipSimplifiedLayerNormalization": _skip,
     "EmbedLayerNormalization": _embed,
+    "QEmbedLayerNormalization": _embed,
 }

@@ -21,7 +21,8 @@ def recentre(model: ir.Model, blamed: Blamed = PAIR) -> list[Place]:
             nodes, values = group_of(node)
             ends = [one for one in nodes if one.op_type not in _MOVES]
             at_edge = any(value.is_graph_input() or value.is_graph_output() for value in values)
-            if not at_edge and all(one.op_type in PAIR and _is_centred(one) for one in ends):
+            is_free = not at_edge and not moves_weights(values)
+            if is_free and all(one.op_type in PAIR and _is_centred(one) for one in ends):
                 _shift(editor, nodes, values)
                 places += map(Place.of, ends)
     return places
@@ -46,6 +47,12 @@ def group_of(start: ir.Node) -> tuple[list[ir.Node], list[ir.Value]]:
                 values |= dict.fromkeys(found)
                 pending += found
     return list(nodes), list(values)
+
+
+def moves_weights(values: list[ir.Value]) -> bool:
+    """As a quantized embedding does. TensorRT takes int8 weights only straight before a DQ."""
+    stored = [value for value in values if constant(value) is not None]
+    return any(node.op_type not in PAIR for value in stored for node in value.consumers())
 
 
 def _is_centred(node: ir.Node) -> bool:

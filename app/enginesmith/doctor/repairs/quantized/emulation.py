@@ -62,7 +62,9 @@ def _is_lost(node: ir.Node) -> bool:
     zeros = [optional(one, 2) for one in nodes if one.op_type in centring.PAIR]
     stored = [constant(zero) for zero in zeros if zero is not None]
     is_shifted = any(zero is None or zero.any() for zero in stored)
-    return is_shifted or any(one.op_type == "Cast" for one in nodes)
+    return (
+        is_shifted or centring.moves_weights(values) or any(one.op_type == "Cast" for one in nodes)
+    )
 
 
 def _trailing(node: ir.Node) -> int:
