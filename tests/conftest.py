@@ -51,3 +51,19 @@ def service(shared_service):
     start = len(shared_service.log)
     yield shared_service
     assert "Traceback" not in (log := shared_service.log[start:]), log
+
+
+@pytest.fixture(scope="session")
+def postgres_service(tmp_path_factory, postgres):
+    folder, hidden = tmp_path_factory.mktemp("service"), {"CUDA_VISIBLE_DEVICES": ""}
+    with Service(folder, database_url=postgres.new_database(), environment=hidden) as running:
+        yield running
+
+
+@pytest.fixture(params=["shared_service", "postgres_service"], ids=["sqlite", "postgres"])
+def each_service(request):
+    """Like `service`, once on each kind of database."""
+    running = request.getfixturevalue(request.param)
+    start = len(running.log)
+    yield running
+    assert "Traceback" not in (log := running.log[start:]), log
