@@ -15,6 +15,7 @@ NPY_MAGIC = b"\x93NUMPY"
 NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
 _NPY_HEADER_BYTES = 16 * 1024
+_EXACT_IN_FLOAT = 2**53 - 1
 
 
 def from_json(value: Any, spec: TensorSpec) -> Array:
@@ -108,7 +109,11 @@ def cast(array: Array, spec: TensorSpec) -> Array:
             raise _wrong(
                 spec, f"holds {broken[0]}, but the model expects {_kind(spec)}", "wrong_type"
             )
-    _check_range(int(array.min()), int(array.max()), spec)
+    lowest, highest = int(array.min()), int(array.max())
+    _check_range(lowest, highest, spec)
+    if is_float(array.dtype) and max(-lowest, highest) > _EXACT_IN_FLOAT:
+        problem = "mixes floats with integers too large for a float to hold. Send only integers"
+        raise _wrong(spec, problem, "value_out_of_range")
     return array.astype(target)
 
 

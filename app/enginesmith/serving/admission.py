@@ -45,7 +45,7 @@ class Admission:
                 wrong = array[(array < low) | (array > high)].flat[0]
                 raise InvalidInput(
                     f"Input '{name}' holds {wrong}, but the model looks it up in a table, which "
-                    f"takes {low} to {high}. Check that the tokenizer or encoding matches the model.",
+                    f"takes {low} to {high}. Check that the tokenizer matches the model.",
                     "value_out_of_range",
                     input=name,
                 )

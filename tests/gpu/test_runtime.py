@@ -1,0 +1,95 @@
+"""What only a GPU can show of the runner and the TensorRT adapter."""
+
+import json
+import os
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.support import models
+from tests.support.batches import together
+from tests.support.service import Service, eventually, output, refusal
+
+pytestmark = pytest.mark.gpu
+both_bindings = pytest.mark.parametrize("binding", ["cuda-bindings", "pycuda"])
+
+X = {"x": [[1, 2, 3, 4]]}
+
+
+@both_bindings
+def test_a_tiny_engine_shows_that_tensorrt_drives_the_gpu(gpu):
+    system = gpu.http.get("/system").json()
+    runtime = next(runtime for runtime in system["runtimes"] if runtime["backend"] == "tensorrt")
+    print(runtime, system["gpus"])
+    assert (runtime["can_run"], runtime["device"]) == (
+        True,
+        system["gpus"][0]["compute_capability"],
+    )
+
+
+@both_bindings
+def test_a_batch_is_rounded_up_to_the_ladder(gpu):
+    name = gpu.deploy(models.scale())["model"]
+    replies = together(gpu, name, [{"inputs": {"x": [[n] * 4]}} for n in range(11)])
+    assert [(reply.json()["batch_size"], output(reply)[0, 0]) for reply in replies] == [
+        (11, 2 * n) for n in range(11)
+    ]
+
+
+@both_bindings
+def test_shape_tensor_inputs(gpu):
+    ranges = {"out_size": {"min": [4, 4], "opt": [8, 8], "max": [16, 16], "values": True}}
+    path = Path(__file__).parents[1] / "cases" / "shape_tensor_input.onnx"
+    name, x = gpu.deploy(path, profiles=json.dumps({"p": ranges}))["model"], np.ones((1, 1, 8, 8))
+    for size in ([12, 10], [4, 16], [12, 10]):
+        y = output(gpu.infer(name, {"x": x, "out_size": size}))
+        assert y.shape == (1, 1, *size)
+        assert np.allclose(y, 1)
+    assert refusal(gpu.infer(name, {"x": x, "out_size": [3, 8]}), 422, "shape_outside_profile")
+
+
+def test_a_shape_that_the_graph_cannot_take_fails_alone(gpu):
+    pairs = models.graph("""
+        g (float[N, L] x) => (float[N, M, 2] y) <int64[3] shape = {0, -1, 2}> {
+            y = Reshape(x, shape)
+        }""")
+    name = gpu.deploy(pairs, dims="N=1:1:2,L=2:4:8")["model"]
+    odd, even = together(gpu, name, [{"inputs": {"x": np.ones((1, n))}} for n in (3, 6)])
+    assert refusal(odd, 422, "inference_failed")
+    assert output(even).shape == (1, 3, 2)
+
+
+def test_a_bf16_graph_builds_as_it_is(gpu):
+    model = models.graph("g (bfloat16[N, 4] x) => (bfloat16[N, 4] y) { y = Add(x, x) }")
+    assert output(gpu.infer(gpu.deploy(model)["model"], X)).tolist() == [[2, 4, 6, 8]]
+
+
+def test_an_engine_from_a_worker_with_no_gpu_is_verified_before_it_serves(tmp_path):
+    with Service(tmp_path / "cpu", environment={"CUDA_VISIBLE_DEVICES": ""}) as builder:
+        build = builder.deploy(models.scale(), backend="tensorrt")
+    with Service(tmp_path / "gpu", data_dir=builder.data_dir) as service:
+        reply = eventually(lambda: (r := service.infer(build["model"], X)).is_success and r, 60)
+        assert output(reply).tolist() == [[2, 4, 6, 8]]
+        served = reply.json()["build"]
+        assert eventually(lambda: service.build(served)["verification"]["passed"], 30)
+        print("rebuilt for this GPU" if served != build["id"] else "loaded as it was")
+
+
+def test_a_sticky_cuda_error_replaces_one_runner(tmp_path):
+    paths = [str(Path(__file__).with_name("fault")), os.environ.get("PYTHONPATH")]
+    with Service(
+        tmp_path, environment={"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+    ) as service:
+        hit, spared = (service.deploy(models.scale(factor))["model"] for factor in (2, 3))
+        before = {name: service.runner(name) for name in (hit, spared)}
+        assert list((service.data_dir / "cache").glob("*/*.cache"))
+        before[hit].send_signal(signal.SIGUSR1)
+        eventually(lambda: "fault: CUDA_ERROR_ILLEGAL_ADDRESS" in service.log, 20)
+
+        assert refusal(service.infer(hit, X), 503, "runner_lost")
+        assert output(service.infer(spared, X)).tolist() == [[3, 6, 9, 12]]
+        assert output(service.infer(hit, X)).tolist() == [[2, 4, 6, 8]]
+        assert service.runner(hit) != before[hit]
+        assert service.runner(spared) == before[spared]
