@@ -1,66 +1,41 @@
 """POST /v2/models/{name}/infer, with JSON and binary tensors."""
 
-import math
+import asyncio
 import re
-from typing import Annotated, Any
-
-import numpy as np
-from msgspec import Meta, Struct, field
+from functools import partial
 
 from enginesmith.api.exchange import JSON, Exchange
-from enginesmith.api.infer import MAX_TIMEOUT_MS
 from enginesmith.api.json_body import read_as, read_json
+from enginesmith.api.oip.classification import classify, pack_strings
+from enginesmith.api.oip.compression import (
+    MIN_COMPRESSED_BYTES,
+    choose_coding,
+    compress,
+    read_decompressed,
+)
+from enginesmith.api.oip.request import (
+    OipRequest,
+    OutputParameters,
+    RequestParameters,
+    malformed,
+    read_inputs,
+    read_raw_input,
+)
 from enginesmith.api.oip.versions import parse_version
 from enginesmith.api.services import Services
-from enginesmith.api.tensor_input import from_values, read_shape, reshape
 from enginesmith.api.tensor_output import json_values, to_json
-from enginesmith.errors import InvalidInput
-from enginesmith.serving.admission import check_input_names
 from enginesmith.serving.inference import Answer, Call, infer
-from enginesmith.signature import Signature
-from enginesmith.tensors import DATATYPES, Array, Arrays, TensorSpec
+from enginesmith.tensors import DATATYPES, Array
 
 INFER_PATH = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/infer")
 JSON_LENGTH = b"inference-header-content-length"
+BINARY = b"application/octet-stream"
 
 _ALIGNMENT = 64
 _EXAMPLE = '{"inputs": [{"name": "x", "shape": [1, 2], "datatype": "FP32", "data": [1, 2]}]}'
-
-
-class InputParameters(Struct):
-    binary_data_size: Annotated[int, Meta(ge=0)] | None = None
-
-
-class Input(Struct):
-    name: str
-    shape: Any
-    datatype: str
-    data: Any = None
-    parameters: InputParameters | None = None
-
-
-class OutputParameters(Struct):
-    binary_data: bool | None = None
-
-
-class Output(Struct):
-    name: str
-    parameters: OutputParameters | None = None
-
-
-class Parameters(Struct):
-    binary_data_output: bool = False
-    profile: str | None = None
-    priority: Annotated[int, Meta(ge=0, le=2**31 - 1)] = 0
-    # In microseconds.
-    timeout: Annotated[int, Meta(ge=0, le=MAX_TIMEOUT_MS * 1000)] = 0
-
-
-class InferRequest(Struct):
-    inputs: list[Input]
-    id: str | None = None
-    outputs: list[Output] | None = None
-    parameters: Parameters = field(default_factory=Parameters)
+_NO_PARAMETERS = RequestParameters()
+_NO_WISHES = OutputParameters()
+_RAW_REQUEST = OipRequest([], parameters=RequestParameters(binary_data_output=True))
 
 
 async def handle_oip_infer(services: Services, exchange: Exchange) -> None:
@@ -73,95 +48,74 @@ async def handle_oip_infer(services: Services, exchange: Exchange) -> None:
         lead = -(json_length or 0) % _ALIGNMENT
         return services.link.arena.allocate(lead + size)[lead:]
 
-    seconds = settings.request_timeout_ms / 1000
-    body = await exchange.read_body(
-        settings.max_request_bytes, seconds, None if json_length is None else allocate
-    )
-    if json_length is not None and json_length > len(body):
-        raise _malformed("Inference-Header-Content-Length is longer than the body")
-    request = read_as(read_json(body[:json_length]), InferRequest, _EXAMPLE)
-    binary = body[len(body) if json_length is None else json_length :]
+    limit, seconds = settings.max_request_bytes, settings.request_timeout_ms / 1000
+    if encoding := exchange.headers.get(b"content-encoding"):
+        body = await read_decompressed(exchange, encoding, limit, seconds)
+    else:
+        body = await exchange.read_body(limit, seconds, None if json_length is None else allocate)
+    if json_length == 0:
+        request, reader = _RAW_REQUEST, partial(read_raw_input, body)
+    elif json_length is not None and json_length > len(body):
+        raise malformed("Inference-Header-Content-Length is longer than the body")
+    else:
+        request = read_as(read_json(body[:json_length]), OipRequest, _EXAMPLE)
+        reader = partial(read_inputs, request.inputs, body[json_length or len(body) :])
 
-    parameters = request.parameters
+    parameters = request.parameters or _NO_PARAMETERS
+    wishes = {output.name: output.parameters or _NO_WISHES for output in request.outputs or ()}
     call = Call(
         path[1],
-        lambda signature: _read_inputs(request.inputs, binary, signature),
+        reader,
         exchange.started,
         exchange.started + (parameters.timeout / 1e6 or seconds),
         parse_version(path[1], path[2]),
         parameters.profile,
-        [output.name for output in request.outputs or ()],
+        list(wishes),
         parameters.priority,
     )
-    document, tensors = _write_reply(call.model, request, await infer(services.link, call))
+    answer = await infer(services.link, call)
+
+    outputs, tensors = [], []
+    for name, array in answer.outputs.items():
+        wish = wishes.get(name, _NO_WISHES)
+        binary = parameters.binary_data_output if wish.binary_data is None else wish.binary_data
+        if wish.classification:
+            shape, strings = await asyncio.to_thread(
+                classify, array, name, answer.signature, wish.classification
+            )
+            datatype, data = "BYTES", pack_strings(strings) if binary else strings
+        else:
+            datatype, shape = DATATYPES[array.dtype], array.shape
+            data = array.tobytes() if binary else json_values(array.ravel())
+        output: dict[str, object] = {"name": name, "datatype": datatype, "shape": shape}
+        if isinstance(data, bytes):
+            tensors.append(data)
+            output["parameters"] = {"binary_data_size": len(data)}
+        else:
+            output["data"] = data
+        outputs.append(output)
+
+    reply, content_type, headers = _document(call.model, request.id, answer, outputs), JSON, []
     if tensors:
-        length = [(JSON_LENGTH, b"%d" % len(document))]
-        await exchange.reply(
-            200, b"".join([document, *tensors]), b"application/octet-stream", length
-        )
-    else:
-        await exchange.reply(200, document, JSON)
+        headers.append((JSON_LENGTH, b"%d" % len(reply)))
+        reply, content_type = b"".join([reply, *tensors]), BINARY
+    accepted = exchange.headers.get(b"accept-encoding")
+    if accepted and len(reply) >= MIN_COMPRESSED_BYTES and (coding := choose_coding(accepted)):
+        headers.append((b"content-encoding", coding))
+        reply = await compress(reply, coding)
+    await exchange.reply(200, reply, content_type, headers)
 
 
 def _json_length(exchange: Exchange) -> int | None:
     text = exchange.headers.get(JSON_LENGTH)
     if text is not None and not (text.isdigit() and len(text) < 19):
-        raise _malformed("Inference-Header-Content-Length is not a number of bytes")
+        raise malformed("Inference-Header-Content-Length is not a number of bytes")
     return None if text is None else int(text)
 
 
-def _read_inputs(inputs: list[Input], binary: Array, signature: Signature) -> Arrays:
-    check_input_names(signature, [tensor.name for tensor in inputs])
-    specs = {spec.name: spec for spec in signature.inputs}
-    arrays, offset = {}, 0
-    for tensor in inputs:
-        spec = specs[tensor.name]
-        if tensor.datatype.upper() != spec.datatype:
-            given = tensor.datatype[:20]
-            message = f"Input '{spec.name}' is {given}, but the model expects {spec.datatype}."
-            raise InvalidInput(message, "wrong_type", input=spec.name)
-        shape = read_shape(tensor.shape, spec)
-        size = tensor.parameters.binary_data_size if tensor.parameters else None
-        if size is None:
-            arrays[spec.name] = reshape(from_values(tensor.data, spec), shape, spec)
-        else:
-            arrays[spec.name] = _view(binary[offset : offset + size], size, shape, spec)
-            offset += size
-    if offset != len(binary):
-        raise _malformed(
-            f"it has {len(binary)} bytes of binary data, but its inputs declare {offset}"
-        )
-    return arrays
-
-
-def _view(data: Array, size: int, shape: tuple[int, ...], spec: TensorSpec) -> Array:
-    needed = math.prod(shape) * spec.dtype.itemsize
-    if not size == len(data) == needed:
-        raise _malformed(
-            f"input '{spec.name}', {spec.datatype} {list(shape)}, needs {needed} bytes, "
-            f"but declares {size} and has {len(data)}"
-        )
-    return (
-        (data != 0).reshape(shape)
-        if spec.datatype == "BOOL"
-        else np.ndarray(shape, spec.dtype, data)
-    )
-
-
-def _write_reply(model: str, request: InferRequest, answer: Answer) -> tuple[bytes, list[bytes]]:
-    wishes = {
-        output.name: output.parameters.binary_data
-        for output in request.outputs or ()
-        if output.parameters and output.parameters.binary_data is not None
-    }
-    outputs, tensors = [], []
-    for name, array in answer.outputs.items():
-        output = {"name": name, "datatype": DATATYPES[array.dtype], "shape": array.shape}
-        if wishes.get(name, request.parameters.binary_data_output):
-            tensors.append(array.tobytes())
-            outputs.append(output | {"parameters": {"binary_data_size": array.nbytes}})
-        else:
-            outputs.append(output | {"data": json_values(array.ravel())})
+def _document(
+    model: str, request_id: str | None, answer: Answer, outputs: list[dict[str, object]]
+) -> bytes:
     run, route = answer.run, answer.route
     document = {
         "model_name": model,
@@ -174,8 +128,4 @@ def _write_reply(model: str, request: InferRequest, answer: Answer) -> tuple[byt
         },
         "outputs": outputs,
     }
-    return to_json(document if request.id is None else document | {"id": request.id}), tensors
-
-
-def _malformed(problem: str) -> InvalidInput:
-    return InvalidInput(f"The request cannot be read: {problem}.", "invalid_binary_data")
+    return to_json(document if request_id is None else document | {"id": request_id})

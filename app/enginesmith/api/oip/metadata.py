@@ -1,75 +1,139 @@
-"""Server and model metadata, and model configuration."""
+"""A model's metadata, configuration and readiness."""
 
-from typing import Any
+from typing import Literal
 
 from fastapi import APIRouter
+from pydantic import BaseModel, Field
 
-from enginesmith import __version__
-from enginesmith.api.oip.versions import parse_version
+from enginesmith.api.oip.versions import Version
 from enginesmith.api.services import Provided, Services
+from enginesmith.errors import Unavailable
 from enginesmith.serving.ladder import batch_span
 from enginesmith.signature import Signature
+from enginesmith.targets import Backend
 from enginesmith.tensors import TensorSpec
 
-router = APIRouter(prefix="/v2", tags=["Open Inference Protocol"])
+model_router = APIRouter()
 
 _PLATFORMS = {"tensorrt": "tensorrt_plan", "onnxruntime": "onnxruntime_onnx"}
 
 
-@router.get("")
-async def server_metadata() -> dict[str, Any]:
-    extensions = ["binary_tensor_data", "model_configuration", "parameters", "schedule_policy"]
-    return {"name": "enginesmith", "version": __version__, "extensions": extensions}
+class TensorMetadata(BaseModel):
+    name: str
+    datatype: str
+    shape: list[int] = Field(description="With the batch dimension. -1 is free.")
 
 
-@router.get("/models/{name}")
-@router.get("/models/{name}/versions/{version}")
-async def model_metadata(
-    services: Provided, name: str, version: str | None = None
-) -> dict[str, Any]:
+class ModelMetadata(BaseModel):
+    name: str
+    versions: list[str] = Field(description="Those that have an engine.")
+    platform: str
+    inputs: list[TensorMetadata]
+    outputs: list[TensorMetadata]
+
+
+class TensorConfig(BaseModel):
+    name: str
+    data_type: str = Field(examples=["TYPE_FP32"])
+    dims: list[int] = Field(description="Without the batch dimension, if max_batch_size is set.")
+    is_shape_tensor: bool
+
+
+class InputConfig(TensorConfig):
+    format: Literal["FORMAT_NONE", "FORMAT_NHWC"]
+
+
+class InstanceGroup(BaseModel):
+    kind: Literal["KIND_GPU", "KIND_CPU"]
+    count: int
+    profile: list[str] = Field(description="The names that `parameters.profile` takes.")
+
+
+class ModelConfig(BaseModel):
+    name: str
+    platform: str
+    backend: Backend
+    max_batch_size: int = Field(description="0 if requests cannot share a run.")
+    input: list[InputConfig]
+    output: list[TensorConfig]
+    instance_group: list[InstanceGroup]
+    # Its mere presence tells perf_analyzer that there is batching, so it is never null.
+    dynamic_batching: dict[str, int] | None = None
+
+
+class ModelReady(BaseModel):
+    name: str
+    ready: bool
+
+
+@model_router.get("")
+async def model_metadata(services: Provided, name: str, version: Version) -> ModelMetadata:
     backend, signature = _engine(services, name, version)
     versions = services.link.models[name].versions
-    return {
-        "name": name,
-        "versions": [str(number) for number in sorted(versions) if versions[number].build],
-        "platform": _PLATFORMS[backend],
-        "inputs": [_tensor(spec) for spec in signature.inputs],
-        "outputs": [_tensor(spec) for spec in signature.outputs],
-    }
+    return ModelMetadata(
+        name=name,
+        versions=[str(number) for number in sorted(versions) if versions[number].build],
+        platform=_PLATFORMS[backend],
+        inputs=[_tensor(spec) for spec in signature.inputs],
+        outputs=[_tensor(spec) for spec in signature.outputs],
+    )
 
 
-@router.get("/models/{name}/config")
-@router.get("/models/{name}/versions/{version}/config")
-async def model_config(services: Provided, name: str, version: str | None = None) -> dict[str, Any]:
+@model_router.get("/config", response_model_exclude_none=True)
+async def model_config(services: Provided, name: str, version: Version) -> ModelConfig:
+    """Derived from the build, in the form of Triton's ModelConfig."""
     backend, signature = _engine(services, name, version)
     spans = [span for profile in signature.profiles if (span := batch_span(profile))]
     batches = signature.batchable
-    config = {
-        "name": name,
-        "platform": _PLATFORMS[backend],
-        "backend": backend,
-        "max_batch_size": max(high for _, high in spans) if batches else 0,
-        "input": [_configured(spec, batches) for spec in signature.inputs],
-        "output": [_configured(spec, batches) for spec in signature.outputs],
-    }
-    return config | ({"dynamic_batching": {}} if batches else {})
+    group = InstanceGroup(
+        kind="KIND_GPU" if backend == "tensorrt" else "KIND_CPU",
+        count=1,
+        profile=[profile.name for profile in signature.stated_profiles()],
+    )
+    return ModelConfig(
+        name=name,
+        platform=_PLATFORMS[backend],
+        backend=backend,
+        max_batch_size=max(high for _, high in spans) if batches else 0,
+        input=[
+            InputConfig(
+                **dict(_configured(spec, batches)),
+                format="FORMAT_NHWC" if spec.name in signature.images else "FORMAT_NONE",
+            )
+            for spec in signature.inputs
+        ],
+        output=[_configured(spec, batches) for spec in signature.outputs],
+        instance_group=[group],
+        dynamic_batching={"max_queue_delay_microseconds": 0} if batches else None,
+    )
 
 
-def _engine(services: Services, name: str, version: str | None) -> tuple[str, Signature]:
-    _, route = services.link.route(name, parse_version(name, version))
+@model_router.get("/ready")
+async def model_ready(services: Provided, name: str, version: Version) -> ModelReady:
+    """200 only while the engine is loaded. Asking does not load it."""
+    number, route = services.link.route(name, version)
+    if route.state != "ready":
+        reason = route.reason or "A request waits for it to load."
+        message = f"Version {number} of '{name}' is {route.state}. {reason}"
+        raise Unavailable(message, "not_ready", name=name, ready=False)
+    return ModelReady(name=name, ready=True)
+
+
+def _engine(services: Services, name: str, version: int | None) -> tuple[Backend, Signature]:
+    _, route = services.link.route(name, version)
     assert route.backend is not None
     assert route.signature is not None
     return route.backend, route.signature
 
 
-def _tensor(spec: TensorSpec) -> dict[str, Any]:
-    return {"name": spec.name, "datatype": spec.datatype, "shape": spec.shape}
+def _tensor(spec: TensorSpec) -> TensorMetadata:
+    return TensorMetadata(name=spec.name, datatype=spec.datatype, shape=list(spec.shape))
 
 
-def _configured(spec: TensorSpec, batches: bool) -> dict[str, Any]:
-    return {
-        "name": spec.name,
-        "data_type": f"TYPE_{spec.datatype}",
-        "dims": spec.shape[1:] if batches else spec.shape,
-        "is_shape_tensor": spec.is_shape_tensor,
-    }
+def _configured(spec: TensorSpec, batches: bool) -> TensorConfig:
+    return TensorConfig(
+        name=spec.name,
+        data_type=f"TYPE_{spec.datatype}",
+        dims=list(spec.shape[1:] if batches else spec.shape),
+        is_shape_tensor=spec.is_shape_tensor,
+    )

@@ -1,0 +1,39 @@
+"""Triton's classification extension: an output's largest values, as strings."""
+
+import struct
+
+import numpy as np
+
+from enginesmith.errors import InvalidInput
+from enginesmith.signature import Signature
+from enginesmith.tensors import Array, Shape, is_float
+
+MAX_CLASSES = 2**18
+
+
+def classify(array: Array, name: str, signature: Signature, count: int) -> tuple[Shape, list[str]]:
+    """As in Triton, all axes but the batch count as one, and values are not normalized."""
+    batch = array.shape[:1] if signature.batchable else ()
+    rows = batch[0] if batch else 1
+    scores = array.reshape(rows, array.size // rows if rows else 0)
+    count = min(count, scores.shape[1])
+    if rows * count > MAX_CLASSES:
+        message = f"Classification gives at most {MAX_CLASSES} results. Ask for fewer classes."
+        raise InvalidInput(message, "too_many_classes")
+    # Largest first, equals by index, and NaN last. `~` reverses integers with no overflow.
+    if is_float(scores.dtype):
+        scores = scores.astype(np.promote_types(scores.dtype, np.float32))
+        keys, form = -scores, "f"
+    else:
+        keys, form = ~scores, "d"
+    indices = np.argsort(keys, axis=1, kind="stable")[:, :count]
+    values = np.take_along_axis(scores, indices, axis=1)
+    labels = signature.labels.get(name, [])
+    return (*batch, count), [
+        f"{value:{form}}:{index}" + (f":{labels[index]}" if index < len(labels) else "")
+        for value, index in zip(values.ravel().tolist(), indices.ravel().tolist(), strict=True)
+    ]
+
+
+def pack_strings(strings: list[str]) -> bytes:
+    return b"".join(struct.pack("<I", len(data)) + data for data in map(str.encode, strings))

@@ -1,0 +1,93 @@
+"""Triton's model repository extension. Models come by upload, so this only loads and unloads."""
+
+import asyncio
+from contextlib import suppress
+from typing import Any, Literal
+
+from fastapi import APIRouter, Request
+from msgspec import Struct
+from pydantic import BaseModel
+
+from enginesmith.api.json_body import read_as
+from enginesmith.api.requests import read_object
+from enginesmith.api.services import Provided
+from enginesmith.catalog.database import DatabaseAway
+from enginesmith.errors import Conflict, DeadlinePassed, InvalidInput, unknown_model
+from enginesmith.serving.routes import ServingState
+
+router = APIRouter(prefix="/repository")
+
+State = Literal["READY", "LOADING", "UNAVAILABLE"]
+
+_STATES: dict[ServingState, State] = {"ready": "READY", "loading": "LOADING"}
+
+
+class IndexRequest(Struct):
+    ready: bool = False
+
+
+class ControlRequest(Struct):
+    parameters: dict[str, Any] | None = None
+
+
+class IndexEntry(BaseModel):
+    name: str
+    version: str
+    state: State
+    reason: str
+
+
+class Outcome(BaseModel):
+    name: str
+    state: State
+
+
+@router.post("/index")
+async def repository_index(services: Provided, request: Request) -> list[IndexEntry]:
+    """Every version of every model or, with `ready`, those that are loaded."""
+    given = read_as(await read_object(request), IndexRequest, '{"ready": true}')
+    return [
+        IndexEntry(
+            name=name,
+            version=str(version),
+            state=_STATES.get(route.state, "UNAVAILABLE"),
+            reason=route.reason or ("unloaded" if route.state == "unloaded" else ""),
+        )
+        for name, routes in sorted(services.link.models.items())
+        for version, route in sorted(routes.versions.items())
+        if route.state == "ready" or not given.ready
+    ]
+
+
+@router.post("/models/{name}/load")
+async def load_model(services: Provided, request: Request, name: str) -> Outcome:
+    """Answers once the live version is loaded. One that is loaded already stays as it is."""
+    if parameters := read_as(await read_object(request), ControlRequest, "{}").parameters:
+        raise InvalidInput(
+            f"Loading takes no '{next(iter(parameters))[:80]}'. Upload files with POST /models, "
+            "and change options with POST /models/NAME/versions/N/builds.",
+            "unsupported_parameter",
+        )
+    seconds = services.settings.load_timeout_seconds
+    try:
+        await asyncio.wait_for(services.link.wait_until_ready(name, None), seconds)
+    except TimeoutError:
+        raise DeadlinePassed(f"'{name}' did not load within {seconds:g} s.") from None
+    await services.link.refresh()  # So that every API process says that it is ready.
+    return Outcome(name=name, state="READY")
+
+
+@router.post("/models/{name}/unload")
+async def unload_model(services: Provided, request: Request, name: str) -> Outcome:
+    """Free the memory of every version. The next request loads the engine again."""
+    read_as(await read_object(request), ControlRequest, "{}")
+    if name not in services.link.models:
+        raise unknown_model(name)
+    with suppress(DatabaseAway):
+        if (await asyncio.to_thread(services.catalog.models.get, name)).keep_loaded:
+            raise Conflict(
+                f"'{name}' is kept loaded. First PATCH /models/{name} with keep_loaded false.",
+                "kept_loaded",
+            )
+    await services.link.unload(name, None)
+    return Outcome(name=name, state="UNAVAILABLE")
