@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from enginesmith.image_options import ImageOptions, parse_image
 from enginesmith.profiles import DEFAULT_PROFILE, Range
 from enginesmith.shape_options import (
     MAX_DIMENSION,
@@ -19,7 +20,6 @@ from enginesmith.shape_options import (
     parse_pairs,
     parse_shapes,
 )
-from enginesmith.signature import ImageInput
 from enginesmith.tensors import FREE
 
 MAX_PROFILES = 16
@@ -52,7 +52,7 @@ class BuildOptions:
     fallback: bool = False
     # Overrides the precision's own tolerance in verification.
     tolerance: float | None = None
-    images: dict[str, ImageInput] = field(default_factory=dict)
+    image: dict[str, ImageOptions] = field(default_factory=dict)
 
 
 OPTION_NAMES = (*(option.name for option in fields(BuildOptions)), *_SHAPE_OPTIONS)
@@ -142,8 +142,8 @@ def _parse_value(name: str, value: object) -> object:
         case "pad":
             example = "input_ids:0,attention_mask:0"
             return parse_pairs(name, _as_pairs(value, ":"), ":", example, _parse_fill)
-        case "images":
-            raise invalid_option(name, "image inputs are not supported.")
+        case "image":
+            return parse_image(value)
         case _:
             return parse_shapes(name, str(value))
 

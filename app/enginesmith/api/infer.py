@@ -1,21 +1,23 @@
-"""POST /infer: JSON or a form of .npy files in, JSON or .npz out."""
+"""POST /infer: JSON or a form of .npy files and pictures in, JSON or .npz out."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
 from enginesmith.api.exchange import JSON, Exchange
+from enginesmith.api.form_inputs import Files, read_files
 from enginesmith.api.forms import FormReader, is_form
 from enginesmith.api.json_body import read_as, read_json
 from enginesmith.api.services import Services
-from enginesmith.api.tensor_input import from_json, from_npy
+from enginesmith.api.tensor_input import from_json
 from enginesmith.api.tensor_output import json_values, to_json, to_npz
+from enginesmith.api.top_classes import Score, ranked_outputs, top_classes
 from enginesmith.errors import InvalidInput
 from enginesmith.serving.admission import check_input_names
 from enginesmith.serving.inference import Answer, Call, infer
 from enginesmith.signature import Signature
-from enginesmith.tensors import DATATYPES, Array, Arrays, TensorSpec
+from enginesmith.tensors import DATATYPES, Array, Arrays
 
 NPZ = b"application/x-npz"
 MAX_TIMEOUT_MS = 3_600_000
@@ -32,6 +34,8 @@ class InferRequest(Struct, forbid_unknown_fields=True):
     outputs: list[str] | None = None
     timeout_ms: Annotated[float, Meta(gt=0, le=MAX_TIMEOUT_MS)] | None = None
     priority: Annotated[int, Meta(ge=0, le=2**31 - 1)] | None = None
+    top_k: Annotated[int, Meta(ge=1, le=2**31 - 1)] | None = None
+    score: Score | None = None
 
 
 class _File(bytearray):
@@ -46,18 +50,23 @@ async def handle_infer(services: Services, exchange: Exchange) -> None:
     settings = services.settings
     body = await exchange.read_body(settings.max_request_bytes, settings.request_timeout_ms / 1000)
     content_type = exchange.headers.get(b"content-type", b"")
-    read_tensor: Callable[[Any, TensorSpec], Array]
-    if is_form(content_type):
-        request, read_tensor = _read_form(content_type, body), from_npy
+    if has_files := is_form(content_type):
+        request = _read_form(content_type, body)
     else:
-        request, read_tensor = read_as(read_json(body), InferRequest, _JSON_EXAMPLE), from_json
+        request = read_as(read_json(body), InferRequest, _JSON_EXAMPLE)
     del body
+    as_npz = NPZ in exchange.headers.get(b"accept", b"").lower()
+    if request.top_k and as_npz:
+        message = "top_k answers in JSON. Drop it, or the header that asks for .npz."
+        raise InvalidInput(message, "invalid_request")
+    if request.score and not request.top_k:
+        raise InvalidInput("score only serves top_k. Add that, or drop it.", "invalid_request")
 
-    def read_inputs(signature: Signature) -> Arrays:
+    def read_inputs(signature: Signature) -> Arrays | Awaitable[Arrays]:
+        if has_files:
+            return read_files(request.inputs, settings, exchange, deadline, signature)
         check_input_names(signature, request.inputs)
-        return {
-            spec.name: read_tensor(request.inputs[spec.name], spec) for spec in signature.inputs
-        }
+        return {spec.name: from_json(request.inputs[spec.name], spec) for spec in signature.inputs}
 
     deadline = exchange.started + (request.timeout_ms or settings.request_timeout_ms) / 1000
     call = Call(
@@ -71,25 +80,22 @@ async def handle_infer(services: Services, exchange: Exchange) -> None:
         request.priority or 0,
     )
     answer = await infer(services.link, call)
-    if NPZ in exchange.headers.get(b"accept", b"").lower():
+    if as_npz:
         await exchange.reply(
             200, to_npz(answer.outputs), NPZ, _describing_headers(call.model, answer)
         )
     else:
-        await exchange.reply(200, to_json(_document(call.model, answer)), JSON)
+        await exchange.reply(200, to_json(_document(call.model, request, answer)), JSON)
 
 
 def _read_form(content_type: bytes, body: Array) -> InferRequest:
-    files: dict[str, _File] = {}
+    files: Files = {}
 
     def open_file(name: str, file_name: str | None) -> _File | None:
         if file_name is None:
             return None
-        if name in files:
-            message = f"Input '{name[:80]}' is given twice. Stack the rows in one array."
-            raise InvalidInput(message, "invalid_form")
-        files[name] = _File()
-        return files[name]
+        files.setdefault(name, []).append(file := _File())
+        return file
 
     form = FormReader(content_type, open_file)
     form.feed(body.tobytes())
@@ -97,21 +103,25 @@ def _read_form(content_type: bytes, body: Array) -> InferRequest:
     options: dict[str, Any] = {name: text for name, text in form.fields.items() if text}
     if "outputs" in options:
         options["outputs"] = [name.strip() for name in options["outputs"].split(",")]
+    if "score" in options:
+        options["score"] = options["score"].lower()
     return read_as(options | {"inputs": files}, InferRequest, _FORM_EXAMPLE)
 
 
-def _document(model: str, answer: Answer) -> dict[str, object]:
-    run = answer.run
+def _document(model: str, request: InferRequest, answer: Answer) -> dict[str, object]:
+    run, count, score = answer.run, request.top_k, request.score or "raw"
+    ranked = ranked_outputs(answer.signature, list(answer.outputs)) if count else ()
+    outputs = {}
+    for name, array in answer.outputs.items():
+        output = outputs[name] = {"datatype": DATATYPES[array.dtype], "shape": array.shape}
+        if count and name in ranked:
+            labels = answer.signature.labels.get(name, [])
+            output |= {"score": score, "classes": top_classes(array, count, score, labels)}
+        else:
+            output["data"] = json_values(array)
     return {
         **_description(model, answer),
-        "outputs": {
-            name: {
-                "datatype": DATATYPES[array.dtype],
-                "shape": array.shape,
-                "data": json_values(array),
-            }
-            for name, array in answer.outputs.items()
-        },
+        "outputs": outputs,
         "timing": {
             "queue_ms": round(run.queue_seconds * 1000, 3),
             "compute_ms": round(run.compute_seconds * 1000, 3),

@@ -18,6 +18,7 @@ from enginesmith.build.intake import check_upload
 from enginesmith.catalog.models import find_version
 from enginesmith.catalog.records import Build, BuildOrder, RefitOrigin, Upload
 from enginesmith.errors import Conflict, InvalidInput
+from enginesmith.labels import read_labels
 from enginesmith.options import parse_options, require_sample
 from enginesmith.scratch import scratch_folder
 
@@ -93,6 +94,8 @@ def _store(
     services: Services, name: str, form: UploadForm, order: BuildOrder, key: str | None
 ) -> Build:
     blobs, origin = services.catalog.blobs, order.refit and order.refit.upload
+    if form.labels:
+        read_labels(form.labels.path)
     locations = check_upload(
         form.model.path,
         {file_name: file.path for file_name, file in form.data.items()},
@@ -101,11 +104,11 @@ def _store(
     )
     data = {location: form.data[file_name] for location, file_name in locations.items()}
     sample = form.sample.blob if form.sample else origin.sample if origin else None
-    upload = Upload(
-        form.model.blob, {location: file.blob for location, file in data.items()}, sample
-    )
-    files = {file.blob: file.path for file in (form.model, form.sample, *data.values()) if file}
-    with blobs.storing(files):
+    labels = form.labels.blob if form.labels else origin.labels if origin else None
+    weights = {location: file.blob for location, file in data.items()}
+    upload = Upload(form.model.blob, weights, sample, labels)
+    received = (form.model, form.sample, form.labels, *data.values())
+    with blobs.storing({file.blob: file.path for file in received if file}):
         return services.catalog.models.add_version(name, upload, order, key)
 
 

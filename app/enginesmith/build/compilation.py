@@ -6,6 +6,7 @@ from pathlib import Path
 
 from enginesmith.backends.interface import CompileError, ParsedModel, Problem, RunError
 from enginesmith.build.examination import batch_not_freed
+from enginesmith.build.imaging import pixel_graph, pixel_profile
 from enginesmith.build.lowering import lower
 from enginesmith.build.shaping import corner_error, engine_profiles
 from enginesmith.build.state import Build, Subject
@@ -178,6 +179,7 @@ class Compilation:
 
     def _compile_with(self, model: Path, profiles: list[Profile]) -> CompileError | None:
         build, options = self._build, self._build.job.options
+        model, profiles = pixel_graph(build, model), [pixel_profile(build, p) for p in profiles]
         try:
             parsed = build.compiler.compile(
                 model,

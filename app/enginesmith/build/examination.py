@@ -9,14 +9,13 @@ from pathlib import Path
 from onnx import ModelProto, TensorProto
 
 from enginesmith.backends.interface import CompileError, RunError
+from enginesmith.build.imaging import declare_images, open_prober
 from enginesmith.build.state import Build, Subject
 from enginesmith.doctor.boundary import boundary_errors, declare_ranks, declared_inputs, input_specs
 from enginesmith.doctor.comparison import Rule
 from enginesmith.doctor.input_uses import required_rank, required_sizes
-from enginesmith.doctor.inputs import fit_sample
 from enginesmith.doctor.messages import without_noise
 from enginesmith.doctor.outline import Outline, edited_copy, shape_of, type_name
-from enginesmith.doctor.prober import Prober
 from enginesmith.doctor.reference import Rows
 from enginesmith.doctor.refusal import Refusal, refusal
 from enginesmith.doctor.sample_file import read_sample
@@ -51,9 +50,10 @@ def examine(build: Build, outline: Outline) -> Subject:
             graph = _free_batch(build, graph)
         recipe.inputs = _mark_shape_tensors(build, graph, recipe.inputs)
         recipe.valued = sorted(_valued(build, recipe.inputs, sample is not None))
+    declare_images(build, outline)
     required = {s.name: required_sizes(outline, s.name, len(s.shape)) for s in recipe.inputs}
     space = Space(recipe.inputs, recipe.valued, required)
-    prober = Prober(build.reference, original, space, sample and fit_sample(sample, space.specs))
+    prober = open_prober(build, original, space, sample)
     prober.style, prober.rows = recipe.style, recipe.rows
     _note_float64(build, outline)
     return Subject(outline, graph, prober, rules, graph_precision(outline), no_reference)

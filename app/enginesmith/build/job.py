@@ -32,6 +32,7 @@ class BuildJob:
     config: BackendConfig
     sample: Path | None = None
     refit: RefitSource | None = None
+    labels: Path | None = None
 
 
 @dataclass(frozen=True)

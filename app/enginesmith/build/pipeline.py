@@ -12,7 +12,9 @@ from enginesmith.backends.interface import DeviceError, LoadError, Reporter
 from enginesmith.backends.packing import pack
 from enginesmith.build.compilation import Compilation, other_causes
 from enginesmith.build.examination import examine
+from enginesmith.build.imaging import require_picture_sizes
 from enginesmith.build.job import BuildJob, BuildResult
+from enginesmith.build.labelling import match_labels
 from enginesmith.build.qualification import qualify
 from enginesmith.build.refitting import refit
 from enginesmith.build.shaping import note_chosen_sizes, settle_profiles
@@ -83,6 +85,7 @@ def _run_steps(build: Build, outline: Outline) -> BuildResult:
     _check_options(build)
     if source := build.job.refit:
         subject = examine(build, outline)
+        match_labels(build, subject)
         graph = refit(build, subject, source)
         profiles, outputs = source.signature.profiles, source.signature.outputs
     else:
@@ -114,6 +117,8 @@ def _check(build: Build, outline: Outline) -> Subject:
         build.reporter.progress("check", 0.4)
         build.reporter.log("Checking the profiles against the model")
         settle_profiles(build, subject)
+        require_picture_sizes(build, subject.prober.space)
+        match_labels(build, subject)
     except Refusal as refused:
         more = other_causes(build, outline) if build.backend == "tensorrt" else []
         raise Refusal(*refused.findings, *more) from None

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from enginesmith.backends import load_engine
 from enginesmith.backends.interface import Engine, RunError
+from enginesmith.build.imaging import pixel_inputs, pixel_specs
 from enginesmith.build.sharing import with_sharing
 from enginesmith.build.state import Build, Subject
 from enginesmith.doctor.boundary import output_types
@@ -30,7 +31,8 @@ def qualify(
     """Sets the signature and verification. Returns the cases that are left for the first load."""
     build.phase("verify", "Running the original on ONNX Runtime")
     cases = _cases(build, subject, profiles)
-    signature = Signature(_inputs(build), _outputs(build, subject, outputs, cases), profiles)
+    specs = pixel_specs(build, _inputs(build)), _outputs(build, subject, outputs, cases)
+    signature = Signature(*specs, profiles, images=build.recipe.images, labels=build.labels)
     build.signature = signature
     build.reporter.progress("verify", 0.3)
     if not cases:
@@ -95,7 +97,8 @@ def _cases(build: Build, subject: Subject, profiles: list[Profile]) -> list[Case
         if prober.sample is not None:
             own = space.sizes_of(prober.sample)
             own = resized(own, space.batch, shapes[0][space.batch[0]] if space.batch else 0)
-            shapes += [own] if profile.holds(space.extents(own)) and own not in shapes else []
+            fits = planned[profile.name].profile(space).holds(space.extents(own))
+            shapes += [own] if fits and own not in shapes else []
         for sizes in shapes:
             wanted.setdefault((sizes, 0), []).append(number)
     (first, _), numbers = next(iter(wanted.items()))
@@ -107,7 +110,7 @@ def _cases(build: Build, subject: Subject, profiles: list[Profile]) -> list[Case
             case = replace(prober.case(sizes, seed), profiles=tuple(numbers))
             covered = {number for one in cases for number in one.profiles}
             if sum(map(case_bytes, (case, *cases))) <= REFERENCE_BYTES or set(numbers) - covered:
-                cases.append(case)
+                cases.append(replace(case, inputs=pixel_inputs(build, case.inputs)))
                 build.reporter.log(f"Case {len(cases)}: {space.describe(sizes)}")
     return cases
 

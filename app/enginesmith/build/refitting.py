@@ -4,6 +4,7 @@ from pathlib import Path
 
 from enginesmith.backends.interface import CompileError, RunError
 from enginesmith.build.compilation import Compilation
+from enginesmith.build.imaging import pixel_graph
 from enginesmith.build.job import RefitSource
 from enginesmith.build.lowering import lower
 from enginesmith.build.shaping import forget_misleading_names
@@ -41,6 +42,7 @@ def refit(build: Build, subject: Subject, source: RefitSource) -> Path:
         graph, findings = lower(build, subject)
         build.note(*findings)
 
+    graph = pixel_graph(build, graph)
     build.reporter.log("Putting the new weights into the engine")
     try:
         build.compiler.refit(source.engine, graph, build.engine)

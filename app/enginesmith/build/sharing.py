@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from enginesmith.backends.interface import Engine
+from enginesmith.build.imaging import pixel_inputs
 from enginesmith.build.state import Build, Subject
 from enginesmith.doctor.padding import PaddingTest, length_axes
 from enginesmith.doctor.refusal import listed, refusal
@@ -94,7 +95,7 @@ class _Tests:
 
     def _run(self, inputs: Arrays) -> Arrays:
         if self._engine:
-            return self._engine.run(inputs, self._profile)
+            return self._engine.run(pixel_inputs(self._build, inputs), self._profile)
         subject = self._subject
         graph = subject.graph if subject.prober.rows else subject.prober.model
         return self._build.reference.run(graph, inputs)

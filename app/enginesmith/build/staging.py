@@ -21,6 +21,7 @@ def stage_job(
         work_dir=work_dir,
         config=config,
         sample=_copy(store, upload.sample, folder / "sample.npz") if upload.sample else None,
+        labels=_copy(store, upload.labels, folder / "labels.txt") if upload.labels else None,
         refit=None
         if origin is None
         else RefitSource(

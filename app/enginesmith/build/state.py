@@ -14,7 +14,7 @@ from enginesmith.doctor.reference import Reference, Rows
 from enginesmith.doctor.space import Sizes
 from enginesmith.doctor.tolerances import TOLERANCES, Precision
 from enginesmith.findings import Finding, Verification
-from enginesmith.signature import Signature
+from enginesmith.signature import ImageInput, Signature
 from enginesmith.targets import Backend
 from enginesmith.tensors import TensorSpec
 
@@ -38,6 +38,7 @@ class Recipe:
     case_cap: int = COST_CAP
     repairs: list[str] = field(default_factory=list)
     kept_in_fp32: list[str] | None = None
+    images: dict[str, ImageInput] = field(default_factory=dict)
 
 
 @dataclass
@@ -52,6 +53,7 @@ class Build:
     findings: list[Finding] = field(default_factory=list)
     signature: Signature | None = None
     verification: Verification | None = None
+    labels: dict[str, list[str]] = field(default_factory=dict)
 
     @property
     def backend(self) -> Backend:

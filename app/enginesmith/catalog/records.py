@@ -25,9 +25,10 @@ class Upload:
     # By the location that the graph names.
     data: dict[str, Blob] = field(default_factory=dict)
     sample: Blob | None = None
+    labels: Blob | None = None
 
     def blobs(self) -> list[Blob]:
-        return [self.model, *self.data.values(), *([self.sample] if self.sample else [])]
+        return [self.model, *self.data.values(), *filter(None, (self.sample, self.labels))]
 
 
 @dataclass(frozen=True)

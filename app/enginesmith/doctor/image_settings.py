@@ -1,0 +1,105 @@
+"""Settles the option `image` against the inputs that the graph declares."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+
+from enginesmith.doctor.refusal import Refusal, listed, refusal
+from enginesmith.findings import Finding
+from enginesmith.image_options import ONLY_IMAGE, PRESETS, ImageOptions
+from enginesmith.signature import ImageInput, Layout
+from enginesmith.tensors import FREE, TensorSpec, is_float
+
+# Of the height, the width and the channels.
+AXES: dict[Layout, tuple[int, int, int]] = {"nchw": (2, 3, 1), "nhwc": (1, 2, 3)}
+
+
+def settle_images(
+    stated: Mapping[str, ImageOptions], specs: Sequence[TensorSpec]
+) -> dict[str, ImageInput]:
+    chosen = ((_input(name, specs), options) for name, options in stated.items())
+    return {spec.name: _settle(spec, options) for spec, options in chosen}
+
+
+def image_finding(name: str, image: ImageInput) -> Finding:
+    fitted = "stretched"
+    if image.fit == "crop":
+        fitted = f"scaled, and cropped to their central {image.crop_fraction:.1%},"
+    message = (
+        f"Input '{name}' takes pictures, which are {fitted} to {image.height}x{image.width} "
+        f"({image.resample}), or uint8 NHWC pixels. The engine computes (pixel * {image.scale:.6g} "
+        f"- {list(image.mean)}) / {list(image.std)}, as {image.channels.upper()} in "
+        f"{image.layout.upper()}."
+    )
+    return Finding("info", "image_input", message, input=name)
+
+
+def image_mismatch(name: str, problem: str, fix: str) -> Refusal:
+    message = f"The option image does not fit input '{name}': {problem}."
+    return refusal("image_mismatch", message, fix, input=name)
+
+
+def _input(name: str, specs: Sequence[TensorSpec]) -> TensorSpec:
+    alike = [spec for spec in specs if _is_image_like(spec)]
+    found = alike if name == ONLY_IMAGE else [spec for spec in alike if spec.name == name]
+    if len(found) == 1:
+        return found[0]
+    if not alike:
+        takes = ", ".join(f"'{s.name}' ({s.datatype} {list(s.shape)})" for s in specs[:8])
+        message = (
+            "The option image needs a float or uint8 input of four dimensions, with 1 or 3 "
+            f"channels. The model takes {takes}."
+        )
+        raise refusal("image_mismatch", message, "Drop image, or export with a batch axis.")
+    problem = "does not name its input" if found else f"names '{name[:200]}'"
+    message = f"The option image {problem}. Pictures fit {listed(s.name for s in alike)}."
+    raise refusal("image_mismatch", message, f'Name one: image={{"{alike[0].name}": "imagenet"}}')
+
+
+def _is_image_like(spec: TensorSpec) -> bool:
+    fits = len(spec.shape) == 4 and not {1, 3, FREE}.isdisjoint(spec.shape[1::2])
+    return fits and (is_float(spec.dtype) or spec.datatype == "UINT8")
+
+
+def _settle(spec: TensorSpec, stated: ImageOptions) -> ImageInput:
+    preset = PRESETS[stated.preset] if stated.preset else ImageOptions()
+    if spec.datatype == "UINT8":
+        if stated.scale or stated.mean or stated.std:
+            problem = "it takes uint8, so the model normalises its pixels itself"
+            raise image_mismatch(spec.name, problem, "Drop scale, mean and std.")
+        preset = replace(preset, scale=1.0, mean=None, std=None)
+    if stated.crop_fraction:
+        preset = replace(preset, fit="crop")
+    layout = stated.layout or _layout(spec)
+    *sides, depth = (spec.shape[axis] for axis in AXES[layout])
+    shape = f"as {layout.upper()}, its shape {list(spec.shape)}"
+
+    size = stated.size or preset.size or (FREE, FREE)
+    height, width = (b if a == FREE else a for a, b in zip(sides, size, strict=True))
+    if FREE in (height, width):
+        problem = f"{shape} leaves the picture's size open"
+        raise image_mismatch(spec.name, problem, 'State it: image={"size": [HEIGHT, WIDTH]}')
+    if stated.size not in (None, (height, width)):
+        problem = f"{shape} fixes the size at {height}x{width}"
+        raise image_mismatch(spec.name, problem, "Drop size, or check layout.")
+
+    settings = {"channels": "grey" if depth == 1 else "rgb", "layout": layout}
+    for source in (preset, stated):
+        settings |= {key: value for key, value in asdict(source).items() if value is not None}
+    for key in ("preset", "size"):
+        settings.pop(key, None)
+    image = ImageInput(height, width, **settings)  # type: ignore[arg-type]
+    if depth not in (FREE, image.depth):
+        problem = f"{shape} has {depth} channels, and {image.channels} has {image.depth}"
+        raise image_mismatch(spec.name, problem, "Check layout and channels.")
+    if max(len(image.mean), len(image.std)) > image.depth:
+        problem = "it has one channel, but mean or std has three numbers"
+        raise image_mismatch(spec.name, problem, 'State one each: {"mean": 0.5, "std": 0.5}')
+    return image if image.fit == "crop" else replace(image, crop_fraction=1.0)
+
+
+def _layout(spec: TensorSpec) -> Layout:
+    first, last = spec.shape[1], spec.shape[3]
+    if first in (1, 3):
+        return "nchw"
+    named_last = "chan" in ((spec.dim_names and spec.dim_names[3]) or "").lower()
+    return "nhwc" if last in (1, 3) or first != FREE or named_last else "nchw"

@@ -1,0 +1,132 @@
+"""The option `image`: which inputs are pictures, and how a model wants them prepared."""
+
+import difflib
+import re
+from dataclasses import dataclass, fields
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from enginesmith.errors import InvalidInput
+from enginesmith.shape_options import invalid_option
+from enginesmith.signature import Channels, Fit, Layout, Resample
+
+# Stands for the name of the model's one image-like input.
+ONLY_IMAGE = "*"
+MAX_SIDE = 8192
+
+Side = Annotated[int, msgspec.Meta(ge=1, le=MAX_SIDE)]
+Offset = Annotated[float, msgspec.Meta(ge=-1e6, le=1e6)]
+Factor = Annotated[float, msgspec.Meta(ge=1e-6, le=1e6)]
+
+_EXAMPLE = 'imagenet, or {"size": 224, "fit": "resize", "mean": 0.5, "std": 0.5}'
+
+
+@dataclass(frozen=True)
+class ImageOptions:
+    """As stated. The graph, and then the preset, settle what is None."""
+
+    preset: Literal["imagenet"] | None = None
+    # Height, then width.
+    size: tuple[Side, Side] | None = None
+    fit: Fit | None = None
+    crop_fraction: Annotated[float, msgspec.Meta(ge=0.1, le=1)] | None = None
+    resample: Resample | None = None
+    layout: Layout | None = None
+    channels: Channels | None = None
+    scale: Factor | None = None
+    mean: tuple[Offset, ...] | None = None
+    std: tuple[Factor, ...] | None = None
+
+
+PRESETS = {
+    "imagenet": ImageOptions(
+        size=(224, 224),
+        fit="crop",
+        crop_fraction=0.875,
+        resample="bicubic",
+        mean=(0.485, 0.456, 0.406),
+        std=(0.229, 0.224, 0.225),
+    )
+}
+
+_SETTINGS = [setting.name for setting in fields(ImageOptions)]
+
+
+def parse_image(value: object) -> dict[str, ImageOptions]:
+    """A preset's name, an object of settings, or an object of either by input name."""
+    if isinstance(value, str) and value.startswith(("{", "[")):
+        try:
+            value = msgspec.json.decode(value)
+        except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
+            raise _invalid(f"{error}. Write it like {_EXAMPLE}") from None
+    if isinstance(value, dict) and value and all(_is_by_name(*item) for item in value.items()):
+        if ONLY_IMAGE in value and len(value) > 1:
+            raise _invalid(f"'{ONLY_IMAGE}' stands for the only image input. Name each of several.")
+        return {name: _parse_one(settings) for name, settings in value.items()}
+    return {ONLY_IMAGE: _parse_one(value)}
+
+
+def _is_by_name(key: str, value: object) -> bool:
+    is_preset = isinstance(value, str) and _word(value) in PRESETS and _word(key) != "preset"
+    return is_preset or isinstance(value, dict)
+
+
+def _parse_one(value: object) -> ImageOptions:
+    if isinstance(value, str):
+        value = {"preset": value}
+    if not isinstance(value, dict):
+        raise _invalid(f"it takes a preset or a JSON object. Write it like {_EXAMPLE}")
+    settings = {_known_setting(key): item for key, item in value.items()}
+    given = {name: _spelled_out(name, item) for name, item in settings.items()}
+    if given.get("preset") not in (None, *PRESETS):
+        problem = f"there is no preset '{str(given['preset'])[:40]}'"
+        raise _invalid(f"{problem}. Write it like {_EXAMPLE}")
+    try:
+        options = msgspec.convert(given, ImageOptions, strict=False)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        problem = str(error)[:200].replace("`", "'")
+        raise _invalid(f"{problem}. Write it like {_EXAMPLE}") from None
+    _check(options)
+    return options
+
+
+def _check(options: ImageOptions) -> None:
+    for name, values in (("mean", options.mean), ("std", options.std)):
+        if values is not None and len(values) not in (1, 3):
+            raise _invalid(f"'{name}' takes one number, or one for each of three channels.")
+        if values and max(values) > 1 and options.scale is None:
+            raise _invalid(
+                f"'{name}' holds {max(values):g}, but pixels are scaled to 0-1 first. For figures "
+                'on the scale of 0-255, add "scale": 1; otherwise "scale": 0.003921569.'
+            )
+    if options.crop_fraction is not None and options.fit == "resize":
+        raise _invalid("'crop_fraction' only serves the fit 'crop'. Drop one.")
+
+
+def _known_setting(key: str) -> str:
+    name = _word(key).replace("-", "_")
+    if name not in _SETTINGS:
+        close = difflib.get_close_matches(name[:64], _SETTINGS, n=1)
+        hint = f"Did you mean '{close[0]}'?" if close else f"Use: {', '.join(_SETTINGS)}."
+        raise _invalid(f"there is no setting '{key[:64]}'. {hint}")
+    return name
+
+
+def _spelled_out(name: str, value: Any) -> Any:
+    if isinstance(value, str):
+        value = _word(value).replace("gray", "grey")
+    if value is None or name not in ("size", "mean", "std"):
+        return value
+    if name == "size" and isinstance(value, str):
+        value = [side.strip() for side in re.split("[x\u00d7]", value)]
+    values = list(value) if isinstance(value, list | tuple) else [value]
+    return values * 2 if name == "size" and len(values) == 1 else values
+
+
+def _word(text: str) -> str:
+    return text.strip().lower()
+
+
+def _invalid(problem: str) -> InvalidInput:
+    return invalid_option("image", problem)

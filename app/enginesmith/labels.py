@@ -1,0 +1,36 @@
+"""The `labels` upload: a name for each class, one on each line."""
+
+from pathlib import Path
+
+from enginesmith.errors import InvalidInput, TooLarge
+from enginesmith.tensors import Shape
+
+MAX_LABEL_BYTES = 4 * 2**20
+
+
+def read_labels(path: Path) -> list[str]:
+    """A blank line between labels keeps its place, as some data sets skip indices."""
+    if path.stat().st_size > MAX_LABEL_BYTES:
+        raise TooLarge(f"The labels file is over the limit of {MAX_LABEL_BYTES} bytes.")
+    try:
+        text = path.read_text(encoding="utf-8-sig").rstrip()
+    except UnicodeDecodeError:
+        raise _invalid("is not UTF-8 text") from None
+    if "\0" in text:
+        raise _invalid("is not UTF-8 text")
+    if not text:
+        raise _invalid("is empty")
+    return [line.strip() for line in text.split("\n")]
+
+
+def class_axis(shape: Shape) -> int | None:
+    """The last axis, past those of size 1 that pooling leaves: axis 1 of [N, 1000, 1, 1]."""
+    if not shape:
+        return None
+    longer = (axis for axis in reversed(range(1, len(shape))) if shape[axis] != 1)
+    return next(longer, min(1, len(shape) - 1))
+
+
+def _invalid(problem: str) -> InvalidInput:
+    message = f"The labels file {problem}. Save one label on each line, as UTF-8."
+    return InvalidInput(message, "invalid_labels")
