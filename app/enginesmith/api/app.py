@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from enginesmith import __version__
-from enginesmith.api import builds, metrics, models, system, tuning, uploads
+from enginesmith.api import builds, console, metrics, models, system, tuning, uploads, usage
 from enginesmith.api.cors import Cors
 from enginesmith.api.exchange import error_body, error_headers
 from enginesmith.api.gateway import Gateway
@@ -20,7 +20,7 @@ from enginesmith.errors import InvalidInput, ServiceError
 def create_app(services: Services) -> ASGIApp:
     app = FastAPI(title="enginesmith", version=__version__, docs_url=None, redoc_url=None)
     app.state.services = services
-    for module in (uploads, models, tuning, builds, system, metrics, oip):
+    for module in (uploads, models, tuning, usage, builds, system, metrics, oip, console):
         app.include_router(module.router)
     for kind in (ServiceError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, _render_error)

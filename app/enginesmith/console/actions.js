@@ -1,0 +1,57 @@
+// Buttons that change something, and how they ask and report.
+
+import { h } from "./dom.js";
+
+/** `run` may return a sentence to announce. `ask` is a title and a text to confirm first. */
+export function action(text, run, { kind = "plain", label, ask } = {}) {
+  const button = h(`button.${kind}`, { type: "button", "aria-label": label }, text);
+  button.onclick = async () => {
+    // Not `disabled`, which would drop the keyboard's focus.
+    if (button.ariaDisabled || (ask && !(await confirmed(...ask, text)))) return;
+    button.ariaDisabled = "true";
+    try {
+      const outcome = await run();
+      if (typeof outcome === "string") announce(outcome);
+    } catch (error) {
+      announce(error.message, "bad");
+    }
+    button.ariaDisabled = null;
+    dispatchEvent(new Event("changed"));
+  };
+  return button;
+}
+
+export function copyButton(label, element) {
+  async function copy() {
+    // Browsers offer the clipboard only to HTTPS and localhost.
+    if (!navigator.clipboard) {
+      getSelection().selectAllChildren(element);
+      return "Selected. Copy it with your keyboard.";
+    }
+    await navigator.clipboard.writeText(element.textContent);
+    return "Copied.";
+  }
+  return action("Copy", copy, { label });
+}
+
+export function announce(text, tone = "plain") {
+  const notice = h(`div.notice.${tone}`, h("span", text),
+    h("button.quiet", { type: "button", "aria-label": "Dismiss", onclick: () => notice.remove() }, "×"));
+  document.querySelector("#notices").replaceChildren(notice);
+  if (tone !== "bad") setTimeout(() => notice.remove(), 5000);
+}
+
+function confirmed(title, text, verb) {
+  const dialog = h("dialog", { "aria-label": title }, h("h2", title), h("p", text),
+    h("div.actions",
+      h("button", { autofocus: true, onclick: () => dialog.close() }, "Keep it"),
+      h("button.destroy", { onclick: () => dialog.close("yes") }, verb)));
+  document.body.append(dialog);
+  dialog.showModal();
+  return new Promise((resolve) => {
+    dialog.onclose = () => {
+      dialog.remove();
+      resolve(dialog.returnValue === "yes");
+    };
+  });
+}

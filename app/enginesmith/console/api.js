@@ -1,0 +1,82 @@
+// Calls the service, with the key if one was given. Paths are relative, so a proxy may add a prefix.
+
+import { h } from "./dom.js";
+
+const KEY = "enginesmith.key";
+const UNREACHABLE = "The service does not answer. Check that it is running.";
+
+export class ApiError extends Error {
+  constructor(status, body) {
+    super(body.error ?? `The service answered with status ${status}.`);
+    this.status = status;
+    this.findings = body.findings ?? [];
+  }
+}
+
+export const hasKey = () => sessionStorage.getItem(KEY) !== null;
+export const setKey = (key) => sessionStorage.setItem(KEY, key);
+export const forgetKey = () => sessionStorage.removeItem(KEY);
+
+/** A template tag that escapes each value as one segment: path`models/${name}`. */
+export const path = (texts, ...values) => String.raw(texts, ...values.map(encodeURIComponent));
+
+export const get = (url, signal) => call("GET", url, undefined, signal);
+
+export async function call(method, url, value, signal) {
+  const response = await send(url, { method, body: JSON.stringify(value), signal });
+  return response.status === 204 ? null : response.json();
+}
+
+export async function send(url, options) {
+  const headers = authorization();
+  if (typeof options.body === "string") headers["Content-Type"] = "application/json";
+  const response = await fetch(url, { ...options, headers, cache: "no-store" }).catch((error) => {
+    throw error.name === "AbortError" ? error : new ApiError(0, { error: UNREACHABLE });
+  });
+  if (!response.ok) throw refusal(response.status, await response.json().catch(() => null));
+  return response;
+}
+
+/** Only XMLHttpRequest reports how much of a body has left. */
+export function upload(url, form, onProgress, signal) {
+  return new Promise((resolve, reject) => {
+    const request = new XMLHttpRequest();
+    request.open("POST", url);
+    request.responseType = "json";
+    for (const header of Object.entries(authorization())) request.setRequestHeader(...header);
+    request.upload.onprogress = (event) => onProgress(event.loaded, event.total);
+    request.onload = () =>
+      request.status < 300 ? resolve(request.response) : reject(refusal(request.status, request.response));
+    request.onerror = () =>
+      reject(new ApiError(0, { error: "The upload broke off. Check that the service is running, and that the files have not changed." }));
+    request.onabort = () => reject(signal.reason);
+    signal.addEventListener("abort", () => request.abort());
+    request.send(form);
+  });
+}
+
+/** A link cannot carry a key, so with one the file is fetched first. */
+export async function download(url) {
+  if (!hasKey()) return h("a", { href: url, download: true }).click();
+  const response = await send(url, {});
+  const [, name] = response.headers.get("Content-Disposition").match(/filename="(.+)"/);
+  save(await response.blob(), name);
+}
+
+export function save(blob, name) {
+  const href = URL.createObjectURL(blob);
+  h("a", { href, download: name }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60_000);
+}
+
+function authorization() {
+  if (!hasKey()) return {};
+  // A header holds bytes, and the service compares a key's UTF-8.
+  const bytes = new TextEncoder().encode(sessionStorage.getItem(KEY));
+  return { Authorization: `Bearer ${String.fromCharCode(...bytes)}` };
+}
+
+function refusal(status, body) {
+  if (status === 401) dispatchEvent(new Event("unauthorized"));
+  return new ApiError(status, body ?? {});
+}

@@ -1,0 +1,40 @@
+// Numbers, times and shapes, as people read them.
+
+const rounded = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 });
+const moments = new Intl.DateTimeFormat(undefined, {
+  month: "short", day: "numeric", hour: "numeric", minute: "2-digit",
+});
+const RUNTIMES = { onnxruntime: "ONNX Runtime", tensorrt: "TensorRT", "tensorrt-rtx": "TensorRT-RTX" };
+
+export const count = (value) => value.toLocaleString("en");
+export const number = (value) => rounded.format(value);
+export const moment = (time) => moments.format(new Date(time));
+export const plural = (amount, noun) => `${count(amount)} ${noun}${amount === 1 ? "" : "s"}`;
+export const runtimeName = (name) => RUNTIMES[name] ?? name;
+export const shortId = (id) => id.slice(0, 8);
+
+export function bytes(size) {
+  const power = size < 1000 ? 0 : Math.min(Math.floor(Math.log10(size) / 3), 4);
+  return `${number(size / 1000 ** power)} ${["B", "kB", "MB", "GB", "TB"][power]}`;
+}
+
+export function seconds(value) {
+  if (value < 1) return `${number(value * 1000)} ms`;
+  if (value < 60) return `${number(value)} s`;
+  return `${Math.floor(value / 60)} min ${Math.floor(value % 60)} s`;
+}
+
+export function deviation(value) {
+  if (value === null) return "–";
+  return value !== 0 && value < 0.001 ? value.toExponential(1) : number(value);
+}
+
+/** A free dimension shows its name, or "?". */
+export function shape(sizes, names = []) {
+  if (!sizes) return "any shape";
+  return sizes.map((size, axis) => (size < 0 ? (names[axis] ?? "?") : size)).join(" × ") || "scalar";
+}
+
+export function runtime({ runtime, backend }) {
+  return runtime ? `${runtimeName(runtime.name)} ${runtime.version}` : runtimeName(backend);
+}

@@ -1,0 +1,32 @@
+// Labelled form controls.
+
+import { h } from "../dom.js";
+
+export const NAME_PATTERN = String.raw`\s*[A-Za-z0-9][A-Za-z0-9._\-]{0,63}\s*`;
+export const NAME_RULE = "Letters, digits, '.', '_' and '-'.";
+
+let made = 0;
+
+export function field(label, control, hint) {
+  control.id = `field-${++made}`;
+  if (hint) control.setAttribute("aria-describedby", `${control.id}-hint`);
+  const parts = [h("label", { for: control.id }, label), control];
+  const isCheckbox = control.type === "checkbox";
+  return h(isCheckbox ? "div.field.check" : "div.field",
+    isCheckbox ? parts.reverse() : parts,
+    hint && h("p.hint", { id: `${control.id}-hint` }, hint));
+}
+
+/** `choices` are pairs of value and text. */
+export function select(choices, chosen, attributes = {}) {
+  return h("select", attributes,
+    choices.map(([value, text]) => h("option", { value, selected: value === chosen }, text)));
+}
+
+/** Radio buttons that look like one switch. The first is chosen. */
+export function segments(label, choices, onChoose) {
+  const name = `field-${++made}`;
+  return h("div.segments", { role: "radiogroup", "aria-label": label },
+    choices.map(([value, text], place) =>
+      h("label", h("input", { type: "radio", name, checked: !place, onchange: () => onChoose(value) }), text)));
+}

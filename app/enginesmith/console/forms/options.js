@@ -1,0 +1,54 @@
+// The options of a build, for an upload and for a rebuild.
+
+import { h } from "../dom.js";
+import { card } from "../widgets.js";
+import { field, select } from "./fields.js";
+import { profileEditor } from "./profiles.js";
+
+const BACKENDS = [["", "The service's default"], ["tensorrt", "TensorRT"], ["onnxruntime", "ONNX Runtime"]];
+const PRECISIONS = [["model", "As exported"], ["fp16", "FP16"], ["int8", "INT8"]];
+const BATCHING = [["auto", "Where rows are independent"], ["off", "Off"]];
+
+/** `values()` gives the options by their names in the API. Null stands for the default. */
+export function buildOptions(inputs, earlier, earlierProfiles) {
+  const was = earlier ?? {};
+  const profiles = profileEditor(inputs, earlierProfiles);
+  const checkbox = (checked) => h("input", { type: "checkbox", checked });
+  const fills = Object.entries(was.pad ?? {}).map(([name, value]) => `'${name}':${value}`);
+  const controls = {
+    backend: select(BACKENDS, was.backend),
+    precision: select(PRECISIONS, was.precision),
+    batching: select(BATCHING, was.batching),
+    dynamic_batch: checkbox(was.dynamic_batch),
+    fallback: checkbox(was.fallback),
+    refit: checkbox(was.refit),
+    pad: h("input", { value: fills.join(","), placeholder: "input_ids:0,attention_mask:0", spellcheck: "false" }),
+    workspace_mb: h("input", { type: "number", min: 1, value: was.workspace_mb }),
+    tolerance: h("input", { type: "number", min: 0, step: "any", value: was.tolerance }),
+  };
+  controls.dynamic_batch.onchange = () => profiles.freeBatch(controls.dynamic_batch.checked);
+  controls.dynamic_batch.onchange();
+
+  const engine = card("Engine", {},
+    h("div.columns",
+      field("Backend", controls.backend),
+      field("Precision", controls.precision, "INT8 calibrates on the sample inputs."),
+      field("Batching", controls.batching)),
+    h("div.columns",
+      field("Free the batch size", controls.dynamic_batch, "For a model exported with a fixed one."),
+      field("Fall back to ONNX Runtime", controls.fallback, "If TensorRT refuses the model."),
+      field("Refittable", controls.refit, "Its weights can be replaced later.")),
+    h("details", h("summary", "More options"), h("div.columns",
+      field("Padding", controls.pad, "Fill values that let unequal lengths share a batch."),
+      field("Workspace, MB", controls.workspace_mb, "The most GPU memory that the builder may use."),
+      field("Tolerance", controls.tolerance, "Replaces the precision's own in verification."))));
+
+  const valueOf = (control) => (control.type === "checkbox" ? control.checked : control.value.trim() || null);
+  return {
+    elements: [profiles.element, engine],
+    values: () => ({
+      ...Object.fromEntries(Object.entries(controls).map(([name, control]) => [name, valueOf(control)])),
+      profiles: profiles.value(),
+    }),
+  };
+}

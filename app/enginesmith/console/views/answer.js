@@ -1,0 +1,50 @@
+// The answer to an inference.
+
+import { action } from "../actions.js";
+import { save } from "../api.js";
+import { h } from "../dom.js";
+import * as format from "../format.js";
+import { facts, table } from "../widgets.js";
+
+const SHOWN_CHARACTERS = 1200;
+const SHOWN_ROWS = 8;
+const EXACT_UP_TO_CHARACTERS = 2 ** 20;
+
+export function answerOf(text, seconds) {
+  const answer = JSON.parse(text, text.length <= EXACT_UP_TO_CHARACTERS ? keepDigits : undefined);
+  return [
+    facts([
+      ["Version", answer.version],
+      ["Profile", answer.profile],
+      ["Batch size", answer.batch_size],
+      ["Queue", format.seconds(answer.timing.queue_ms / 1000)],
+      ["Compute", format.seconds(answer.timing.compute_ms / 1000)],
+      ["Round trip", format.seconds(seconds)],
+    ]),
+    Object.entries(answer.outputs).map(([name, { datatype, shape, data, classes }]) =>
+      h("div.output", { role: "group", "aria-label": `Output ${name}` },
+        h("div.row", h("code", name), h("span.muted", `${datatype}, ${format.shape(shape)}`)),
+        classes ? classTables(classes) : h("pre", excerpt(data)))),
+    h("div", action("Save the answer", () => save(new Blob([text]), "answer.json"))),
+  ];
+}
+
+/** A JavaScript number would round a 64-bit integer. */
+function keepDigits(key, value, context) {
+  return context && Number.isInteger(value) && !Number.isSafeInteger(value) ? JSON.rawJSON(context.source) : value;
+}
+
+function excerpt(data) {
+  const text = JSON.stringify(data);
+  const cut = text.length > SHOWN_CHARACTERS ? `${text.slice(0, text.lastIndexOf(",", SHOWN_CHARACTERS))},…` : text;
+  return cut.replaceAll("],", "],\n").replaceAll(",", ", ").replaceAll(", \n", ",\n ");
+}
+
+function classTables(classes) {
+  if (Array.isArray(classes[0])) {
+    const hidden = classes.length - SHOWN_ROWS;
+    return [classes.slice(0, SHOWN_ROWS).map(classTables), hidden > 0 && h("p.muted", `And ${format.plural(hidden, "more row")}.`)];
+  }
+  const written = (score) => (typeof score === "number" ? format.number(score) : score);
+  return table(["Class", "Index", "Score"], classes.map(({ label, index, score }) => [h("p.prose", label ?? "–"), index, written(score)]));
+}

@@ -1,0 +1,71 @@
+// One build: its progress, outcome, findings and log.
+
+import { action } from "../actions.js";
+import { download, get, path } from "../api.js";
+import { h } from "../dom.js";
+import * as format from "../format.js";
+import { live } from "../live.js";
+import { badge, callout, card, facts, heading, link, meter } from "../widgets.js";
+import { cancelButton, took } from "./builds.js";
+import { findingList, verificationCard } from "./findings.js";
+import { logCard } from "./log.js";
+import { profileTable, tensorTable } from "./signature.js";
+
+const PHASES = {
+  queued: "Waiting for a worker",
+  check: "Checking the model",
+  repair: "Repairing the graph",
+  precision: "Lowering the precision",
+  compile: "Compiling",
+  verify: "Verifying the engine",
+  store: "Storing the engine",
+};
+
+export function buildView(signal, id) {
+  let log;
+  return live(signal, () => get(path`builds/${id}`, signal), (build) => [
+    buildHeading(build),
+    h("div.card", !build.finished_at && progress(build), summary(build)),
+    build.error && !build.findings.some(({ severity }) => severity === "error") && callout("bad", "The build has failed", build.error),
+    build.findings.length > 0 && card("Findings", {}, findingList(build.findings)),
+    build.verification && verificationCard(build),
+    build.inputs.length > 0 && card("Inputs, outputs and profiles", {}, tensorTable(build), profileTable(build.profiles)),
+    (log ??= logCard(signal, id)),
+  ], 1000);
+}
+
+function buildHeading(build) {
+  const model = path`#/models/${build.model}`;
+  return heading(`${build.model} v${build.version}`, {
+    trail: [link("#/models", "Models"), " / ", link(model, build.model), ` / Build ${format.shortId(build.id)}`],
+    beside: badge(build.state),
+    actions: [
+      cancelButton(build),
+      build.engine && action("Download engine", () => download(path`builds/${build.id}/engine`)),
+      build.engine && action("Download ONNX", () => download(path`builds/${build.id}/onnx`)),
+      build.finished_at && h("a.button", { href: path`#/builds/${build.id}/again` }, "Rebuild"),
+      build.engine && h("a.button.primary", { href: `${model}/try` }, "Try a request"),
+    ],
+  });
+}
+
+function progress({ progress: { phase, fraction }, waiting_for: waiting }) {
+  return h("div.progress",
+    h("div.row",
+      h("strong", waiting ? `Waiting for ${waiting}` : (PHASES[phase] ?? phase)),
+      fraction > 0 && h("span.muted", `${Math.round(fraction * 100)}% of this step`)),
+    meter("Build progress", fraction || null));
+}
+
+function summary(build) {
+  const { precision } = build.options;
+  return facts([
+    ["Runtime", format.runtime(build)],
+    ["Compute capability", build.runtime?.device],
+    ["Precision", precision === "model" ? "As exported" : precision.toUpperCase()],
+    ["Batching", build.engine && (build.batching ? "On" : "Off")],
+    ["Engine size", build.engine && format.bytes(build.engine.bytes)],
+    ["Queued", format.moment(build.created_at)],
+    ["Took", took(build)],
+  ]);
+}

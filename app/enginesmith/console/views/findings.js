@@ -1,0 +1,35 @@
+// What a build has learned: findings, and how the engine compared with the upload.
+
+import { h } from "../dom.js";
+import * as format from "../format.js";
+import { badge, card, facts, table } from "../widgets.js";
+import { verdict } from "./builds.js";
+
+const SEVERITIES = ["error", "warning", "info"];
+
+export function findingList(findings) {
+  const rank = ({ severity }) => SEVERITIES.indexOf(severity);
+  return h("ul.findings", findings.toSorted((a, b) => rank(a) - rank(b)).map((finding) =>
+    h("li",
+      h("div.row", badge(finding.severity), finding.repaired && badge("repaired"), h("code.muted", finding.code)),
+      facts([["Cause", finding.message], ["Place", placeOf(finding)], ["Fix", finding.fix]], "explanation"),
+      finding.detail && h("details", h("summary", "The runtime's own words"), h("pre", finding.detail)))));
+}
+
+function placeOf({ node, op, scope, input }) {
+  const parts = [["node", node], ["operator", op], ["in", scope], ["input", input]].filter(([, name]) => name);
+  return parts.length > 0 && parts.map(([word, name], place) => [place ? ", " : "", `${word} `, h("code", name)]);
+}
+
+export function verificationCard(build) {
+  const { passed, reason, tolerance, outputs, max_abs_error: largest } = build.verification;
+  const note = passed === null ? reason : "The engine's answers against those of the upload on ONNX Runtime.";
+  const rows = outputs.map((one) => [
+    one.profile, h("code", one.output), format.deviation(one.max_abs_error), format.deviation(one.relative_error),
+    badge(one.passed ? "passed" : "failed"),
+  ]);
+  return card("Verification", { note, actions: verdict(build) },
+    passed !== null && reason && h("p", reason),
+    passed !== null && facts([["Largest absolute error", format.deviation(largest)], ["Tolerance", format.deviation(tolerance)]]),
+    rows.length > 0 && table(["Profile", "Output", "Absolute error", "Relative error", "Result"], rows));
+}

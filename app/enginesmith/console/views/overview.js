@@ -1,0 +1,90 @@
+// A model's versions and builds, and what the live one takes.
+
+import { action } from "../actions.js";
+import { call, path } from "../api.js";
+import { h } from "../dom.js";
+import * as format from "../format.js";
+import { badge, callout, card, link, table } from "../widgets.js";
+import { buildState, verdict } from "./builds.js";
+import { liveVersion, modelPage, servingOf } from "./model.js";
+import { profileTable, tensorTable } from "./signature.js";
+
+export function overviewView(signal, name) {
+  return modelPage(signal, name, "", (model) => {
+    const build = servingOf(model) ?? model.builds.find(({ state }) => state === "succeeded");
+    const serving = (liveVersion(model) ?? model.versions.at(-1))?.serving;
+    const note = build && `Of version ${build.version}. Requests ${build.batching ? "share batches" : "run one at a time"}.`;
+    return [
+      serving?.state === "unavailable" && callout("warning", "This model does not answer here", whyNot(model, serving)),
+      versions(model),
+      build && card("Inputs and outputs", { note }, tensorTable(build)),
+      build && card("Profiles", {}, profileTable(build.profiles)),
+    ];
+  });
+}
+
+function whyNot({ builds: [newest] }, serving) {
+  if (serving.build || !newest) return serving.reason;
+  const words = { failed: "has failed", cancelled: "was cancelled" }[newest.state] ?? "has not finished";
+  return [`Its newest build ${words}. `, h("a.admin", { href: path`#/builds/${newest.id}` }, "Open the build")];
+}
+
+function change(url, changes, outcome) {
+  return () => call("PATCH", url, changes).then(() => outcome);
+}
+
+function versions(model) {
+  const url = path`models/${model.name}`;
+  const [keepText, keepOutcome] = model.keep_loaded
+    ? ["Allow unloading", "It may be unloaded when memory is short."]
+    : ["Keep loaded", "The live version stays loaded."];
+  return card("Versions", {
+    note: model.pinned
+      ? `Pinned to version ${model.live_version}: new uploads do not go live.`
+      : "The newest version that loads is live.",
+    actions: h("div.actions.admin",
+      model.pinned && action("Follow the newest", change(url, { live_version: null }, "The newest version is live.")),
+      action(keepText, change(url, { keep_loaded: !model.keep_loaded }, keepOutcome))),
+  }, model.versions.toReversed().map((version) => versionBlock(model, version)));
+}
+
+function versionBlock(model, { version, serving, file, builds, active_build: pinnedBuild }) {
+  const url = path`models/${model.name}/versions/${version}`;
+  const isLive = version === model.live_version;
+  const verb = version < model.live_version ? "Roll back" : "Make live";
+  const goLive = change(path`models/${model.name}`, { live_version: version }, `Version ${version} is live.`);
+  const ask = [
+    `Delete version ${version}?`,
+    `${isLive ? "It is the live version. " : ""}Its upload and engines are removed. This cannot be undone.`,
+  ];
+  async function remove() {
+    await call("DELETE", url);
+    if (model.versions.length === 1) location.hash = "#/models";
+    return `Deleted version ${version}.`;
+  }
+
+  function pinButton({ id, state }) {
+    if (id === pinnedBuild) return action("Unpin", change(url, { active_build: null }, "The newest build serves."));
+    if (state !== "succeeded" || id === serving.build) return null;
+    return action("Serve this build", change(url, { active_build: id }, `Build ${format.shortId(id)} serves.`));
+  }
+
+  const rows = builds.map((build) => [
+    h("span.row",
+      link(path`#/builds/${build.id}`, h("code", format.shortId(build.id))),
+      builds.length > 1 && build.id === serving.build && badge(pinnedBuild ? "pinned" : "in use")),
+    buildState(build), format.runtime(build), verdict(build), format.moment(build.created_at),
+    h("div.actions.admin", pinButton(build)),
+  ]);
+  return h("div.version", { role: "group", "aria-label": `Version ${version}` },
+    h("div.row",
+      h("h3", `Version ${version}`),
+      isLive && badge("live", "accent"),
+      serving.build && badge(serving.state),
+      h("span.muted", format.bytes(file.bytes)),
+      h("div.actions.admin",
+        !isLive && serving.state !== "unavailable" && action(verb, goLive, { label: `${verb}: version ${version}` }),
+        builds.length > 0 && h("a.button", { href: path`#/builds/${builds[0].id}/again` }, "Rebuild"),
+        action("Delete", remove, { kind: "danger", ask, label: `Delete version ${version}` }))),
+    table(["Build", "State", "Runtime", "Verification", "Queued", ""], rows));
+}

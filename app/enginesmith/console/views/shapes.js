@@ -1,0 +1,48 @@
+// The shapes that a model was asked for, against its profiles, and the profiles that they suggest.
+
+import { action } from "../actions.js";
+import { call, get, path } from "../api.js";
+import { freeDimensions } from "../dimensions.js";
+import { h } from "../dom.js";
+import * as format from "../format.js";
+import { live } from "../live.js";
+import { legend } from "../plots/frame.js";
+import { shapePlot } from "../plots/shapes.js";
+import { card, table } from "../widgets.js";
+import { profileTable } from "./signature.js";
+
+const LISTED_SHAPES = 20;
+const COLOURS = [["first", "Requests"], ["refused", "Refused"], ["second", "Profile"], ["third", "Suggested"]];
+
+export function shapesPanel(signal, build) {
+  // Each reading makes the host save its counts, so these come less often than the others.
+  return live(signal, () => get(path`models/${build.model}/traffic`, signal), (traffic) => [
+    shapesCard(freeDimensions(build.inputs), traffic),
+    Object.keys(traffic.suggested_profiles).length > 0 && suggestions(traffic),
+  ], 10_000);
+}
+
+function shapesCard(dimensions, traffic) {
+  const title = "Shapes against profiles";
+  if (!traffic.requests) return card(title, {}, h("p.muted", "No shapes have been seen yet."));
+  const rows = traffic.shapes.slice(0, LISTED_SHAPES).map(({ inputs, requests, refused }) => [
+    Object.entries(inputs).map(([name, shape]) => h("div", h("code", `${name}: ${format.shape(shape)}`))),
+    format.count(requests), format.count(refused),
+  ]);
+  const note = `${format.plural(traffic.requests, "request")}, ${format.count(traffic.refused)} outside the profiles. A dot marks the optimal size.`;
+  return card(title, { note, actions: dimensions.length > 0 && legend(COLOURS) },
+    dimensions.length
+      ? h("div.pair", dimensions.map((one) => h("figure", h("figcaption", h("code", one.label)), shapePlot(one, traffic))))
+      : h("p.muted", "All sizes of this model are fixed."),
+    h("details", h("summary", "The commonest shapes"), table(["Shapes", "Requests", "Refused"], rows)));
+}
+
+function suggestions({ model, version, suggested_profiles: profiles }) {
+  async function tune() {
+    location.hash = path`#/builds/${(await call("POST", path`models/${model}/tune`)).build.id}`;
+  }
+  return card("Suggested profiles", {
+    note: `They fit the traffic. A new build of version ${version} adds them, and keeps the present ones.`,
+    actions: action("Build with these profiles", tune, { kind: "primary" }),
+  }, profileTable(profiles));
+}

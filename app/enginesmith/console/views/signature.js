@@ -1,0 +1,24 @@
+// Tables of inputs, outputs and profiles.
+
+import { h } from "../dom.js";
+import * as format from "../format.js";
+import { badge, table } from "../widgets.js";
+
+export function tensorTable({ inputs, outputs }) {
+  const row = (role) => (tensor) => [
+    h("code", tensor.name), h("span.muted", role), tensor.datatype, h("code", format.shape(tensor.shape, tensor.dim_names)),
+  ];
+  return table(["Name", "Role", "Type", "Shape"], [...inputs.map(row("input")), ...outputs.map(row("output"))]);
+}
+
+export function profileTable(profiles) {
+  const corner = (sizes, values) =>
+    h("code.unbroken", values ? `[${sizes.join(", ")}]` : format.shape(sizes, sizes.map(() => "any")));
+  const rows = Object.entries(profiles).flatMap(([name, ranges]) =>
+    Object.entries(ranges).map(([input, { min, opt, max, values }], place) => [
+      !place && h("strong", name),
+      h("span.row", h("code", input), values && badge("values")),
+      ...[min, opt, max].map((sizes) => corner(sizes, values)),
+    ]));
+  return table(["Profile", "Input", "Smallest", "Optimal", "Largest"], rows);
+}
