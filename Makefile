@@ -8,7 +8,7 @@ EDITION ?= $(if $(GPUS),$(if $(findstring RTX,$(GPUS)),rtx,tensorrt),rtx)
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed-$(EDITION)
 
-.PHONY: run test lint install install-dev
+.PHONY: run test lint install install-dev tools lock
 
 run: install
 	$(BIN)/enginesmith serve $(ARGS)
@@ -20,6 +20,16 @@ lint: install-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The programs that tests/deploy needs. Without them, those tests skip.
+tools: .tools/bin/weed
+.tools/bin/weed:
+	micromamba create --quiet --yes --prefix "$(CURDIR)/.tools" --override-channels --channel conda-forge \
+		'seaweedfs>=4.18' etcd 'kubernetes-server>=1.30' kubernetes-client 'docker-compose>=2.24'
+
+# The images' locked dependencies. Needs uv.
+lock:
+	docker/lock $(ARGS)
 
 install: $(INSTALLED)
 install-dev: $(INSTALLED)-dev
@@ -33,5 +43,5 @@ $(INSTALLED): pyproject.toml
 	touch $@
 
 $(INSTALLED)-dev: $(INSTALLED)
-	$(BIN)/pip install --quiet --editable '.[$(EDITION),postgres,dev]'
+	$(BIN)/pip install --quiet --editable '.[$(EDITION),postgres,s3,dev]'
 	touch $@

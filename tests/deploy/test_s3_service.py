@@ -1,0 +1,46 @@
+"""What clients see while S3 is away, and afterwards."""
+
+import shutil
+
+from tests.support import models
+from tests.support.s3 import SECRET, Link, aws_variables
+from tests.support.service import Service, eventually, output, refusal
+
+X = {"x": [[1, 1, 1, 1]]}
+
+
+def test_an_outage_is_a_503_or_a_failed_build_and_loaded_models_go_on(s3, tmp_path):
+    url = s3.new_url()
+    with (
+        Link(s3.port) as link,
+        Service(tmp_path, blob_url=url, environment=aws_variables(link.port)) as service,
+    ):
+        build = service.deploy(models.scale(2), name="kept", backend="onnxruntime")
+        kept = s3.keys(url)
+        service.deploy(models.scale(3), name="doomed", backend="onnxruntime")
+        shutil.rmtree(service.data_dir / "cache" / "blobs")
+
+        link.state = "down"
+        assert output(service.infer("kept", X)).tolist() == [[2] * 4]
+        refusal(service.upload(models.scale(4), name="refused"), 503, "blob_store_unavailable")
+        refusal(service.http.get("/models/refused"), 404)
+        refusal(service.http.get(f"/builds/{build['id']}/engine"), 503, "blob_store_unavailable")
+        rebuilt = service.http.post("/models/kept/versions/1/builds?wait=true", json={})
+        assert "Cannot read from the blob store" in refusal(rebuilt, 422, "build_failed")
+        assert service.http.post("/v2/repository/models/doomed/unload").status_code == 200
+        assert "Cannot read from the blob store" in refusal(service.infer("doomed", X), 503)
+        assert service.http.delete("/models/doomed").status_code == 204
+        assert s3.keys(url) > kept
+
+        link.state = "up"
+        engine = service.http.get(f"/builds/{build['id']}/engine")
+        assert len(engine.content) == build["engine"]["bytes"]
+        assert "Traceback" not in service.log
+        assert SECRET not in service.log
+
+        (service.data_dir / "cache" / "blobs" / build["engine"]["sha256"]).write_bytes(b"rot")
+        service.restart()
+        reply = service.infer("kept", X)
+        assert output(reply).tolist() == [[2] * 4]
+        assert reply.json()["build"] == build["id"]
+        eventually(lambda: s3.keys(url) == kept)
