@@ -29,8 +29,10 @@ def classify(array: Array, name: str, signature: Signature, count: int) -> tuple
     indices = np.argsort(keys, axis=1, kind="stable")[:, :count]
     values = np.take_along_axis(scores, indices, axis=1)
     labels = signature.labels.get(name, [])
+    if len(labels) != scores.shape[1]:  # They name one axis, and these indices run over several.
+        labels = []
     return (*batch, count), [
-        f"{value:{form}}:{index}" + (f":{labels[index]}" if index < len(labels) else "")
+        f"{value:{form}}:{index}" + (f":{labels[index]}" if labels else "")
         for value, index in zip(values.ravel().tolist(), indices.ravel().tolist(), strict=True)
     ]
 

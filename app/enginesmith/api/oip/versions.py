@@ -25,9 +25,9 @@ Version = Annotated[int | None, Depends(_version_in_path)]
 
 
 def with_and_without_version(routes: APIRouter) -> APIRouter:
-    both = APIRouter(prefix="/models/{name}")
-    both.include_router(routes)
+    both, model = APIRouter(), "/models/{name}"
+    both.include_router(routes, prefix=model)
     both.include_router(
-        routes, prefix="/versions/{version}", dependencies=[Depends(_declare_version)]
+        routes, prefix=model + "/versions/{version}", dependencies=[Depends(_declare_version)]
     )
     return both
