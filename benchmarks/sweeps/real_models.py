@@ -10,9 +10,11 @@ from benchmarks.sweeps.sweep import Trial, sweep
 
 OPTIONS = {
     "free": [{}, {"precision": "fp16"}],
-    "batch1": [{"dynamic_batch": "true"}],
+    "batch1": [{}, {"dynamic_batch": "true"}],
     "batch2": [{"dynamic_batch": "true", "precision": "fp16"}],
 }
+# The reference runs every corner of a profile on the CPU, so only plain builds get the default.
+SMALL_PROFILE = {"dims": "batch=1:2:4"}
 
 
 def main():
@@ -22,7 +24,8 @@ def main():
         form = path.stem.rsplit("-", 1)[1]
         for options in OPTIONS[form]:
             group = " ".join([form, *(f"{name}={value}" for name, value in options.items())])
-            trials.append(Trial(path.stem, group, path, {"backend": "tensorrt", **options}))
+            stated = {"backend": "tensorrt", **options, **(SMALL_PROFILE if options else {})}
+            trials.append(Trial(path.stem, group, path, stated))
     sys.exit(not sweep(trials, results, timeout_s=1800))
 
 

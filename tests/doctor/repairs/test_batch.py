@@ -104,6 +104,19 @@ def test_a_baked_batch_is_repaired(tmp_path, name, rows):
     assert graphs.repaired_by(path, rows=rows) == ["batch_unbaked"]
 
 
+@pytest.mark.parametrize(
+    ("rows", "call"), [(2, "Squeeze(x)"), (1, "Flatten<axis = 0>(x)")], ids=["squeeze", "flatten"]
+)
+@pytest.mark.parametrize("opset", [11, 18])
+def test_a_pooled_feature_keeps_its_batch_axis(tmp_path, rows, call, opset):
+    text = f"(float[{rows},4,1,1] x) => (float[{rows},3] y) {{ f = {call} y = MatMul(f, w) }}"
+    result = free_batch(graphs.write(tmp_path, text, opset, w=(4, 3)), tmp_path)
+    assert result.findings[0].code == "batch_freed"
+    assert build(result.model) is None
+    for count in (1, 5):
+        assert run(result.model, {"x": np.ones((count, 4, 1, 1))})[0].shape == (count, 3)
+
+
 def test_a_free_batch_is_left_alone(tmp_path):
     path = graphs.write(tmp_path, "(float[n,4] x) => (float[n,4] y) { y = Relu(x) }")
     result = free_batch(path, tmp_path)

@@ -102,6 +102,14 @@ def test_a_quantized_embedding(tmp_path, zero):
     assert repaired_by(path) == ["quantization_emulated"]
 
 
+@pytest.mark.parametrize("opset", [10, 13])
+def test_ties_round_to_even(tmp_path, opset):
+    text = """(int32[n,16] x) => (float[n,16] y) <float s = {2}, uint8 z = {9}, float k = {-3}> {
+        f = Cast<to = 1>(x) m = Mul(f, k)
+        q = QuantizeLinear(m, s, z) y = DequantizeLinear(q, s, z) }"""
+    assert repaired_by(write(tmp_path, text, opset)) == ["quantization_emulated"]
+
+
 def test_only_the_asymmetric_pair_leaves_int8(tmp_path):
     text = """(float[n,4] x) => (float[n,4] y) <float s = {0.02}, int8 z = {0}, int8 off = {-7}> {
         q = QuantizeLinear(x, s, z) d = DequantizeLinear(q, s, z) m = MatMul(d, w)

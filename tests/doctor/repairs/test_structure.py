@@ -44,6 +44,13 @@ SEQUENCES = {
         int64 one = {1}> {
         q = SplitToSequence<axis = -1>(x, sizes) count = SequenceLength(q)
         last = Sub(count, one) y = SequenceAt(q, last) }""",
+    "halves_of_a_free_axis": """(float[n,s] x) => (float[n,h] y)
+        <int64 zero = {0}, int64 one = {1}, int64 two = {2}, int64 last = {-1}> {
+        sizes = Shape(x) length = Gather(sizes, one) half = Div(length, two)
+        q = SplitToSequence<axis = 1>(x, half) a = SequenceAt(q, zero) b = SequenceAt(q, last)
+        y = Sub(a, b) }""",
+    "chosen_by_an_input": """(float[n,4] x, int64 i) => (float[n,1] y) {
+        q = SplitToSequence<axis = 1>(x) y = SequenceAt(q, i) }""",
     "insert_and_erase": """(float[n,2] x) => (float[n,4] y) <int64 first = {0}> {
         r = Relu(x) e = Exp(x) a = SequenceConstruct(x, r) b = SequenceInsert(a, e, first)
         c = SequenceErase(b) y = ConcatFromSequence<axis = 1>(c) }""",

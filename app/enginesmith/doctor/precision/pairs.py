@@ -51,6 +51,6 @@ def layer_errors(
         return [edit.op("ReduceSumSquare", value, keepdims=0) for value in (error, exact)]
 
     outputs = [layer.outputs[0] for layer in layers]
-    sums = np.sum(list(probe(model, outputs, squares, batches, work_dir)), 0, np.float64)
+    sums: Array = sum(map(np.array, probe(model, outputs, squares, batches, work_dir)), np.zeros(1))
     shares = np.sqrt(sums[::2] / np.maximum(sums[1::2], np.finfo(np.float32).tiny))
     return dict(zip(layers, shares.tolist(), strict=True))

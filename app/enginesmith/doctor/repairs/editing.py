@@ -103,20 +103,22 @@ class Editor:
         self._counts: dict[str, int] = {}
         self._graph = model.graph
         self._before: ir.Node | None = None
+        self._after: ir.Node | None = None
         self._stem = ""
 
     def before(self, node: ir.Node) -> None:
         """Put new nodes just before `node`, and name them after it."""
         assert node.graph is not None
-        self._graph, self._before, self._stem = node.graph, node, label(node)
+        self._graph, self._stem = node.graph, label(node)
+        self._before, self._after = node, None
 
     def after(self, value: ir.Value) -> None:
         """Put new nodes where `value` first exists."""
         producer = value.producer()
         graph = producer.graph if producer is not None else value.graph
         assert graph is not None
-        following = graph if producer is None else _following(producer)
-        self._graph, self._before, self._stem = graph, next(iter(following), None), value.name or ""
+        self._graph, self._stem = graph, value.name or ""
+        self._before, self._after = next(iter(graph), None), producer
 
     def name(self, wanted: str) -> str:
         name = wanted
@@ -130,7 +132,10 @@ class Editor:
         node.name = self.name(f"{self._stem}/{node.op_type}")
         for value in node.outputs:
             value.name = self.name(f"{node.name}_output")
-        if self._before is None:
+        if self._after is not None:
+            self._graph.insert_after(self._after, node)
+            self._after = node
+        elif self._before is None:
             self._graph.append(node)
         else:
             self._graph.insert_before(self._before, node)
@@ -204,7 +209,6 @@ class Editor:
             if not is_fresh or new.is_graph_output() or new.name != _unclaimed(new):
                 new = self.op("Identity", new)
             self.hand_over(old, new)
-        self._before = next(iter(_following(node)), None)
         self._graph.remove(node, safe=True)
 
     def hand_over(self, old: ir.Value, new: ir.Value) -> None:
@@ -233,15 +237,6 @@ class Editor:
             for value in node.outputs:
                 value.shape = None
         return results
-
-
-def _following(node: ir.Node) -> Iterator[ir.Node]:
-    assert node.graph is not None
-    nodes = iter(node.graph)
-    for other in nodes:
-        if other is node:
-            break
-    return nodes
 
 
 def _unclaimed(value: ir.Value) -> str | None:

@@ -22,7 +22,7 @@ _WIDER = {
 }
 # TensorRT takes these as inputs and outputs, where they save copying.
 _FINE_AT_EDGES = (Type.INT8, Type.UINT8)
-_QUANTIZED = ("Quantize", "Dequantize", "QLinear", "QGemm", "QAttention", "Integer", "NBits")
+_QUANTIZED = ("Quantize", "Dequantize", "QLinear", "Integer")
 # Their results wrap around in a narrow type, and must go on doing so.
 _WRAPPING = ("Add", "Sub", "Mul", "Neg", "Abs", "Cast", "CastLike")
 _FLOAT_ONLY = ("MaxPool", "Resize", "Upsample", "Relu")
@@ -59,8 +59,12 @@ def _values(node: ir.Node) -> list[ir.Value]:
 
 
 def _quantized(model: ir.Model, narrow: Collection[ir.Value]) -> set[ir.Value]:
-    """The integers of quantized layers, and all that they are moved to or from."""
-    pending = [node for node in nodes_of(model) if any(word in node.op_type for word in _QUANTIZED)]
+    """The integers of quantized layers and of plugins, and all that they are moved to or from."""
+    pending = [
+        node
+        for node in nodes_of(model)
+        if node.domain or any(word in node.op_type for word in _QUANTIZED)
+    ]
     found: set[ir.Value] = set()
     while pending:
         for value in _values(pending.pop()):

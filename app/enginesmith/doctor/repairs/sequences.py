@@ -11,8 +11,10 @@ from enginesmith.doctor.repairs.editing import (
     Type,
     Unsupported,
     attribute,
+    constant,
     nodes_of,
     optional,
+    rank_of,
     required,
     required_constant,
     size_of,
@@ -61,7 +63,13 @@ def _resolve(edit: Editor, node: ir.Node, lists: Lists) -> bool:
         lists[output] = [value for value in node.inputs if value is not None]
     elif op == "SplitToSequence":
         lists[output] = _split(edit, node)
-    if not node.inputs or node.inputs[0] not in lists:
+    if not node.inputs:
+        return False
+    is_known = node.inputs[0] in lists
+    if op == "SequenceAt" and not (is_known and constant(node.inputs[1]) is not None):
+        edit.replace(node, [_chunk(edit, node)])
+        return True
+    if not is_known:
         return False
     items = list(lists[required(node, 0)])
     if op == "SequenceInsert":
@@ -86,6 +94,24 @@ def _read(edit: Editor, node: ir.Node, items: list[ir.Value]) -> ir.Value:
     if attribute(node, "new_axis"):
         items = [edit.along("Unsqueeze", item, [axis]) for item in items]
     return edit.op("Concat", *items, axis=axis)
+
+
+def _chunk(edit: Editor, node: ir.Node) -> ir.Value:
+    """One of the equal parts of a split, where their size, count or number is not fixed."""
+    split = required(node, 0).producer()
+    if split is None or split.op_type != "SplitToSequence":
+        raise Unsupported("its sequence is not known")
+    data, given, axis = required(split, 0), optional(split, 1), attribute(split, "axis", 0)
+    number = edit.cast(required(node, 1), Type.INT64)
+    if given is None:
+        keeps_axis = attribute(split, "keepdims", 1)
+        return edit.op("Gather", data, edit.reshape(number, 1) if keeps_axis else number, axis=axis)
+    if rank_of(given):
+        raise Unsupported("its parts are unequal")
+    step = edit.reshape(edit.cast(given, Type.INT64), 1)
+    rounded_up = edit.op("Add", edit.size(data, axis), edit.op("Sub", step, edit.ints(1)))
+    start = edit.op("Mul", edit.op("Mod", number, edit.op("Div", rounded_up, step)), step)
+    return edit.op("Slice", data, start, edit.op("Add", start, step), edit.ints(axis))
 
 
 def _position(node: ir.Node, index: int, default: int) -> int:
@@ -114,8 +140,8 @@ def _split(edit: Editor, node: ir.Node) -> list[ir.Value]:
 REPAIR = Repair(
     "sequences_removed",
     remove,
-    "TensorRT has no sequence type. The sequences read by {places} have a fixed length, so "
-    "plain tensors took their place.",
+    "TensorRT has no sequence type, so plain tensors took the place of the sequences that were "
+    "read by {places}.",
     "Split with fixed sizes, such as x.split([4, 4], dim=1), and join with torch.cat or "
     "torch.stack on a Python list, so that the export holds no sequence.",
 )

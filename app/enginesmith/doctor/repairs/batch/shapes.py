@@ -97,10 +97,35 @@ def _slice(rows: Rows, node: ir.Node) -> None:
         rows.scale_entry(node, 2, entry)
 
 
+def _squeeze(rows: Rows, node: ir.Node) -> None:
+    """With no axes it would drop the batch as well, whenever that is 1."""
+    data = required(node, 0)
+    shape = rows.shape(data)
+    if optional(node, 1) or attribute(node, "axes") or shape[rows.layouts[data].axis] == 1:
+        return
+    axes = [axis for axis, size in enumerate(shape) if size == 1]
+    if not axes:
+        node.op_type = "Identity"
+    elif rows.editor.opset < 13:
+        node.attributes["axes"] = ir.AttrInt64s("axes", axes)
+    else:
+        node.resize_inputs(2)
+        node.replace_input_with(1, rows.editor.ints(*axes))
+
+
+def _flatten(rows: Rows, node: ir.Node) -> None:
+    """One row flattened whole is the same as that row flattened behind its batch axis."""
+    data = required(node, 0)
+    if attribute(node, "axis") == 0 and rows.layouts[data].axis == 0 and rows.shape(data)[0] == 1:
+        node.attributes["axis"] = ir.AttrInt64("axis", 1)
+
+
 # Each is called when the node's first input is batched.
 RULES: dict[str, Callable[[Rows, ir.Node], None]] = {
     "Reshape": _reshape,
     "Expand": _expand,
     "Resize": _resize,
     "Slice": _slice,
+    "Squeeze": _squeeze,
+    "Flatten": _flatten,
 }

@@ -29,7 +29,7 @@ def _mend_node(rows: Rows, node: ir.Node) -> list[Place]:
     outputs = [value for value in node.outputs if value.name]
     for value in outputs:
         rows.old[value]
-    inputs = tuple(node.inputs)
+    inputs, before = tuple(node.inputs), _form(node)
     batched = next((value for value in sources(node) if value in rows.layouts), None)
     places = _mend_subgraphs(rows, node)
     rows.editor.before(node)
@@ -45,7 +45,11 @@ def _mend_node(rows: Rows, node: ir.Node) -> list[Place]:
         except Unsupported as error:
             problem = f"'{label(node)}' ({node.op_type}) works at one batch size only: {error}"
             raise Unsupported(problem) from None
-    return places if tuple(node.inputs) == inputs else [*places, Place.of(node)]
+    return places if _form(node) == before else [*places, Place.of(node)]
+
+
+def _form(node: ir.Node) -> tuple[object, ...]:
+    return node.op_type, *node.inputs, *map(id, node.attributes.values())
 
 
 def _mend_subgraphs(rows: Rows, node: ir.Node) -> list[Place]:

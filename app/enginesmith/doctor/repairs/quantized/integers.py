@@ -40,12 +40,22 @@ def centred(edit: Editor, value: ir.Value, zero: ir.Value | None, trailing: int 
 
 def rounded(edit: Editor, steps: ir.Value, zero: ir.Value | None, dtype: Type) -> ir.Value:
     """A number of steps as the integer that holds it. `zero` is a float."""
-    whole = add(edit, edit.op("Round", steps), zero)
+    whole = add(edit, _nearest(edit, steps), zero)
     result = edit.cast(edit.clip(whole, float(dtype.min), float(dtype.max), Type.FLOAT), dtype)
     cast = result.producer()
     assert cast is not None
     cast.metadata_props[IN_RANGE] = "true"
     return result
+
+
+def _nearest(edit: Editor, value: ir.Value) -> ir.Value:
+    """Ties go to the even side. Opset 10 has quantization, but no Round."""
+    if edit.opset >= 11:
+        return edit.op("Round", value)
+    half = edit.const(0.5, Type.FLOAT)
+    up = edit.op("Floor", add(edit, value, half))
+    even = edit.op("Div", edit.op("Floor", add(edit, edit.op("Mul", value, half), half)), half)
+    return edit.op("Where", edit.op("Less", edit.op("Sub", up, value), half), up, even)
 
 
 def _dynamic_steps(edit: Editor, data: ir.Value) -> tuple[ir.Value, ir.Value, ir.Value]:
