@@ -12,7 +12,7 @@ from enginesmith.errors import Forbidden, Unauthorized
 from enginesmith.settings import Settings
 
 # Each is matched against "METHOD path".
-_OPEN = re.compile(r"(GET|HEAD) (/|/console/.*|(/v2)?/health/(live|ready))")
+_OPEN = re.compile(r"(GET|HEAD) (/|/console/.*|/docs(/[^/]+)?|(/v2)?/health/(live|ready))")
 _FOR_INFER_KEYS = re.compile(
     r"POST (/infer|/v2/models/[^/]+(/versions/[^/]+)?/infer|/v2/repository/index)"
     r"|(GET|HEAD) (/metrics|/v2/?|/v2/models/.+|/models(/[^/]+(/versions/[^/]+)?)?)"

@@ -5,42 +5,74 @@ from http import HTTPStatus
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.routing import Match
 from starlette.types import ASGIApp
 
 from enginesmith import __version__
 from enginesmith.api import builds, console, metrics, models, system, tuning, uploads, usage
 from enginesmith.api.cors import Cors
 from enginesmith.api.exchange import error_body, error_headers
-from enginesmith.api.gateway import Gateway
+from enginesmith.api.gateway import Gateway, inference_handler
 from enginesmith.api.oip import router as oip
+from enginesmith.api.openapi import page
 from enginesmith.api.services import Services
 from enginesmith.errors import InvalidInput, ServiceError
 
+_METHODS = ("GET", "HEAD", "POST", "PATCH", "DELETE")
+
 
 def create_app(services: Services) -> ASGIApp:
-    app = FastAPI(title="enginesmith", version=__version__, docs_url=None, redoc_url=None)
-    app.state.services = services
-    for module in (uploads, models, tuning, usage, builds, system, metrics, oip, console):
+    framework = create_framework()
+    framework.state.services = services
+    gateway, origins = Gateway(services, framework), services.settings.cors_origins
+    return Cors(gateway, origins) if origins else gateway
+
+
+def create_framework() -> FastAPI:
+    """Every route but those of inference."""
+    app = FastAPI(
+        title="enginesmith",
+        version=__version__,
+        openapi_url=None,
+        # Or an OpenTelemetry provider in the environment would hear of every request.
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+    )
+    for module in (uploads, models, tuning, usage, builds, system, metrics, oip, console, page):
         app.include_router(module.router)
     for kind in (ServiceError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, _render_error)
-    gateway, origins = Gateway(services, app), services.settings.cors_origins
-    return Cors(gateway, origins) if origins else gateway
+    return app
 
 
 async def _render_error(request: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
         problems = (f"'{problem['loc'][1]}': {problem['msg']}." for problem in error.errors())
         error = InvalidInput(f"A parameter is wrong. {' '.join(problems)}", "invalid_parameter")
+    path = request.scope["path"]
     if isinstance(error, HTTPException):
-        error = oip.unsupported_extension(request.scope["path"]) or error
+        error = oip.unsupported_extension(path) or error
     if isinstance(error, ServiceError):
         return Response(error_body(error), error.status, error_headers(error), "application/json")
     if not isinstance(error, HTTPException):
         raise error  # The gateway answers it.
-    status = HTTPStatus(error.status_code)
-    message = (
-        f"{status.phrase}: {request.method} {request.scope['path'][:200]}. /docs lists the routes."
-    )
+    status, headers = HTTPStatus(error.status_code), error.headers
+    advice = "/docs lists the routes."
+    if status == HTTPStatus.METHOD_NOT_ALLOWED or inference_handler(path):
+        allowed = ", ".join(_allowed_methods(request)) or "POST"
+        status, headers = HTTPStatus.METHOD_NOT_ALLOWED, {"Allow": allowed}
+        advice = f"It takes {allowed}."
+    message = f"{status.phrase}: {request.method} {path[:200]}. {advice}"
     body = error_body(ServiceError(message, status.name.lower()))
-    return Response(body, status, error.headers, "application/json")
+    return Response(body, status, headers, "application/json")
+
+
+def _allowed_methods(request: Request) -> list[str]:
+    """The framework names only those of the first route with this path."""
+    return [
+        method
+        for method in _METHODS
+        if any(
+            route.matches({**request.scope, "method": method})[0] is Match.FULL
+            for route in request.app.routes
+        )
+    ]

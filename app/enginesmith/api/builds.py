@@ -91,8 +91,11 @@ def download_onnx(services: Provided, build_id: str) -> FileResponse:
 async def _follow(
     services: Services, build_id: str, after: int
 ) -> AsyncIterator[tuple[int, str, str | None]]:
-    """Numbered pieces, then an empty one with the state that the build ended in."""
-    while True:
+    """Numbered pieces, then an empty one with the state that the build ended in.
+
+    A service that stops breaks off with no ending, so that the client resumes elsewhere.
+    """
+    while not services.link.draining:
         try:
             build, pieces = await asyncio.to_thread(
                 services.catalog.builds.read_log, build_id, after

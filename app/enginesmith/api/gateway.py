@@ -50,7 +50,7 @@ class Gateway:
             request_id = b"%b-%x" % (self._id_prefix, next(self._requests))
         REQUEST_ID.set(request_id.decode())
         method, path, code = scope["method"], scope["path"], None
-        handler = _inference_handler(path) if method == "POST" else None
+        handler = inference_handler(path) if method == "POST" else None
         try:
             self._access.check(method, path, exchange.headers)
             if handler:
@@ -74,7 +74,7 @@ class Gateway:
             log.log(level, "request", extra={"fields": fields | ({"code": code} if code else {})})
 
 
-def _inference_handler(path: str) -> Handler | None:
+def inference_handler(path: str) -> Handler | None:
     if path == "/infer":
         return handle_infer
     return handle_oip_infer if INFER_PATH.fullmatch(path) else None

@@ -1,12 +1,13 @@
 """Parameters and small JSON bodies that several management routes read."""
 
+import asyncio
 from collections.abc import AsyncIterator, Callable, Collection
 from typing import Annotated, Any
 
 from fastapi import Query, Request
 from starlette.requests import ClientDisconnect
 
-from enginesmith.api.exchange import ClientGone
+from enginesmith.api.exchange import BodyTimeout, ClientGone
 from enginesmith.api.json_body import read_json
 from enginesmith.errors import InvalidInput, TooLarge
 
@@ -21,12 +22,16 @@ async def stream_body(
 ) -> AsyncIterator[bytes]:
     if int(request.headers.get("content-length") or 0) > limit:
         raise too_large()
-    size = 0
+    size, chunks = 0, request.stream()
+    seconds = request.app.state.services.settings.request_timeout_ms / 1000
     try:
-        async for chunk in request.stream():
+        # An upload may take any time, as long as it keeps coming.
+        while (chunk := await asyncio.wait_for(anext(chunks, None), seconds)) is not None:
             if (size := size + len(chunk)) > limit:
                 raise too_large()
             yield chunk
+    except TimeoutError:
+        raise BodyTimeout(f"No more of the request's body came for {seconds:g} s.") from None
     except ClientDisconnect:
         raise ClientGone("The client hung up before its request was complete.") from None
 

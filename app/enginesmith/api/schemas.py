@@ -12,6 +12,7 @@ from enginesmith.catalog import records
 from enginesmith.findings import Finding, Verification
 from enginesmith.profiles import Profile
 from enginesmith.serving.routes import ModelRoutes, ServingState
+from enginesmith.signature import ImageInput
 from enginesmith.targets import Backend, Target
 from enginesmith.tensors import TensorSpec
 
@@ -73,6 +74,8 @@ class Build(BaseModel):
     progress: Progress
     inputs: list[Tensor]
     outputs: list[Tensor]
+    images: dict[str, ImageInput] = Field(description="The inputs that take pictures.")
+    labels: dict[str, int] = Field(description="The outputs that have labels, and how many.")
     profiles: Profiles
     batching: bool = Field(description="Whether requests may share a run.")
     findings: list[Finding]
@@ -86,6 +89,7 @@ class Build(BaseModel):
     @classmethod
     def of(cls, build: records.Build, workers: Sequence[records.Worker]) -> "Build":
         signature = build.signature
+        labels = signature.labels if signature else {}
         return cls(
             id=build.id,
             model=build.model,
@@ -98,6 +102,8 @@ class Build(BaseModel):
             progress=Progress(phase=build.phase, fraction=build.fraction),
             inputs=[Tensor.of(spec) for spec in signature.inputs] if signature else [],
             outputs=[Tensor.of(spec) for spec in signature.outputs] if signature else [],
+            images=signature.images if signature else {},
+            labels={name: len(names) for name, names in labels.items()},
             profiles=describe_profiles(signature.stated_profiles()) if signature else {},
             batching=bool(signature and signature.batchable),
             findings=build.findings,

@@ -1,0 +1,169 @@
+"""The inference routes, which bypass the framework. The classes here only describe replies."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import UNSET, Meta, Struct, UnsetType
+
+from enginesmith.api.infer import NPZ
+from enginesmith.api.oip.infer import BINARY
+from enginesmith.api.oip.router import TAG
+from enginesmith.api.openapi.parts import FILE, JSON, TEXT, Json, header, media, parameter, ref
+from enginesmith.api.top_classes import Score
+from enginesmith.targets import Backend
+
+_NON_FINITE = 'NaN and infinities are the strings "NaN", "Infinity" and "-Infinity".'
+
+
+class RankedClass(Struct):
+    index: int
+    label: str | None
+    score: float | Literal["NaN", "Infinity", "-Infinity"]
+
+
+class Output(Struct):
+    datatype: str
+    shape: list[int]
+    data: Annotated[Any, Meta(description=f"Nested like `shape`. {_NON_FINITE}")] = UNSET
+    score: Score | UnsetType = UNSET
+    classes: Annotated[
+        list[RankedClass | list[Any]] | UnsetType,
+        Meta(description="With `top_k`, in place of `data`: a list of RankedClass for each row."),
+    ] = UNSET
+
+
+class Timing(Struct):
+    queue_ms: float
+    compute_ms: float
+
+
+class Run(Struct):
+    build: str
+    backend: Backend
+    profile: str
+    batch_size: Annotated[int, Meta(description="The rows of the run that this request shared.")]
+
+
+class InferReply(Run):
+    model: str
+    version: int
+    outputs: dict[str, Output]
+    timing: Timing
+
+
+class BinarySize(Struct):
+    binary_data_size: int
+
+
+class OipOutput(Struct):
+    name: str
+    datatype: str
+    shape: list[int]
+    data: Annotated[list[Any] | UnsetType, Meta(description=f"Flat. {_NON_FINITE}")] = UNSET
+    parameters: BinarySize | UnsetType = UNSET
+
+
+class OipReply(Struct):
+    model_name: str
+    model_version: str
+    parameters: Run
+    outputs: list[OipOutput]
+    id: str | UnsetType = UNSET
+
+
+_FIELDS = {
+    "inputs": 'By name: a nested list, a bare number, or `{"shape": [...], "data": [...]}`.',
+    "version": "By default, the live one.",
+    "profile": "By default, each batch gets the tightest that fits.",
+    "outputs": "By default, all of them.",
+    "timeout_ms": "From the request's arrival, loading and queueing included.",
+    "priority": "1 is the most urgent. 0 is the default, which counts as 10.",
+    "top_k": "Answer with this many classes and their labels, in place of all scores.",
+    "score": "What `top_k` reports: `raw` values (the default), or their `softmax`.",
+}
+_ROW = [5.1, 3.5, 1.4, 0.2]
+_LENGTH = "Inference-Header-Content-Length"
+_COUNT: Json = {"type": "integer", "minimum": 0}
+
+
+def describe_request(request: Json) -> Json:
+    """Explains the fields of InferRequest's schema, and returns the same as a form."""
+    for name, text in _FIELDS.items():
+        request["properties"][name]["description"] = text
+    fields = {
+        name: schema.get("anyOf", [schema])[0] | {"description": _FIELDS.get(name, "")}
+        for name, schema in request["properties"].items()
+        if name != "inputs"
+    }
+    return {
+        "type": "object",
+        "description": "Each input is a file under its name: an .npy, or one or more pictures.",
+        "required": ["model"],
+        "properties": fields | {"outputs": TEXT | {"description": "Names, with commas between."}},
+        "additionalProperties": FILE,
+    }
+
+
+def _infer() -> Json:
+    described = ("Model", "Version", "Build", "Backend", "Profile", "Batch-Size")
+    example = {"model": "classifier", "inputs": {"features": [_ROW]}}
+    return {
+        "tags": ["Inference"],
+        "operationId": "infer",
+        "summary": "Infer",
+        "description": "Waits for an engine that is not loaded. Requests share runs if they can.",
+        "requestBody": {
+            "required": True,
+            "content": {
+                JSON: media(ref("InferRequest"), example),
+                "multipart/form-data": media(
+                    ref("InferForm"), {"model": "resnet50", "input": "cat.jpg", "top_k": 5}
+                ),
+            },
+        },
+        "responses": {
+            "200": {
+                "description": f"The outputs; an .npz on `Accept: {NPZ.decode()}`.",
+                "headers": {f"Enginesmith-{name}": header("With an .npz.") for name in described},
+                "content": {JSON: media(ref("InferReply")), NPZ.decode(): media(FILE)},
+            }
+        },
+    }
+
+
+def _oip_infer(*names: str) -> Json:
+    tensor = {"name": "features", "datatype": "FP32", "shape": [1, 4], "data": _ROW}
+    binary = FILE | {"description": "The JSON, then the binary tensors in its order."}
+    length = "With binary tensors: the bytes of the JSON part, before any compression."
+    return {
+        "tags": [TAG],
+        "operationId": f"oip_infer_by_{'_and_'.join(names)}",
+        "summary": "Infer",
+        "description": "Tensors are JSON, or little-endian bytes after it, in any mix.",
+        "parameters": [
+            *(parameter(name, "path", f"The model's {name}.") for name in names),
+            parameter(_LENGTH, "header", f"{length} 0: the body is the one input, raw.", _COUNT),
+            parameter("Content-Encoding", "header", "", TEXT | {"enum": ["gzip", "deflate"]}),
+        ],
+        "requestBody": {
+            "required": True,
+            "content": {
+                JSON: media(ref("OipRequest"), {"inputs": [tensor]}),
+                BINARY.decode(): media(binary),
+            },
+        },
+        "responses": {
+            "200": {
+                "description": "The outputs, compressed if `Accept-Encoding` allows.",
+                "headers": {_LENGTH: header(length, _COUNT)},
+                "content": {JSON: media(ref("OipReply")), BINARY.decode(): media(binary)},
+            }
+        },
+    }
+
+
+def paths() -> Json:
+    return {
+        "/infer": {"post": _infer()},
+        "/v2/models/{name}/infer": {"post": _oip_infer("name")},
+        "/v2/models/{name}/versions/{version}/infer": {"post": _oip_infer("name", "version")},
+    }
