@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from enginesmith.errors import InvalidInput
 from enginesmith.image_options import ImageOptions, parse_image
 from enginesmith.profiles import DEFAULT_PROFILE, Range
 from enginesmith.shape_options import (
@@ -91,6 +92,16 @@ def revise_options(
     if changes.keys() & {"profiles", "dims", *_SHAPE_OPTIONS}:
         del kept["profiles"], kept["dims"]
     return parse_options(kept | changes, default_backend)
+
+
+def require_name(name: str) -> str:
+    if not NAME.fullmatch(name):
+        raise InvalidInput(
+            f"The name '{name[:80]}' is not valid. Use 1-64 letters, digits, '.', '_' or '-', "
+            "starting with a letter or digit.",
+            "invalid_name",
+        )
+    return name
 
 
 def require_sample(options: BuildOptions, has_sample: bool) -> None:

@@ -14,7 +14,7 @@ from enginesmith.api.forms import FormReader, is_form
 from enginesmith.api.requests import stream_body
 from enginesmith.catalog.records import Blob
 from enginesmith.errors import InvalidInput, TooLarge
-from enginesmith.options import NAME
+from enginesmith.options import require_name
 
 _WRITE_BYTES = 2**20
 _EXAMPLE = "curl -F file=@model.onnx"
@@ -101,10 +101,4 @@ def model_name(given: str | None, file_name: str) -> str:
             unicodedata.normalize("NFKD", Path(file_name).stem).encode("ascii", "ignore").decode()
         )
         return re.sub(r"[^\w.-]+", "-", stem).strip("._-")[:64] or "model"
-    if not NAME.fullmatch(given):
-        raise InvalidInput(
-            f"The name '{given[:80]}' is not valid. Use 1-64 letters, digits, '.', '_' or '-', "
-            "starting with a letter or digit.",
-            "invalid_name",
-        )
-    return given
+    return require_name(given)

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from enginesmith import __version__
-from enginesmith.cli import check, service
+from enginesmith.cli import builds, check, infer, models, service, upload
 
 app = typer.Typer(
     help="Upload an ONNX model, get a fast, verified TensorRT endpoint.",
@@ -15,6 +15,18 @@ app = typer.Typer(
 )
 for command in (service.serve, service.worker, service.migrate):
     app.command(rich_help_panel="Run the service")(command)
+for remote in (
+    upload.upload,
+    infer.infer,
+    models.models,
+    builds.builds,
+    builds.logs,
+    builds.cancel,
+    builds.download,
+    models.rollback,
+    models.delete,
+):
+    app.command(rich_help_panel="Use a server")(remote)
 app.command(rich_help_panel="Work offline")(check.check)
 
 

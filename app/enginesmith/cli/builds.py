@@ -1,0 +1,157 @@
+"""Commands for builds: list, read the log, cancel, download."""
+
+import hashlib
+import itertools
+import re
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from enginesmith.cli.exits import Exit, Failure, mistake
+from enginesmith.cli.flags import AsJson, ServerFlags, command
+
+_REFERENCE = "A build's id or its start, or NAME or NAME:VERSION of a model."
+_SHOWN_ID = 8
+
+Build = Annotated[str, typer.Argument(help=_REFERENCE, show_default=False)]
+
+
+@command
+def builds(
+    build: Annotated[str, typer.Argument(help=_REFERENCE, show_default=False)] = "",
+    *,
+    states: Annotated[
+        list[str] | None,
+        typer.Option("--state", help="queued, running, succeeded, failed or cancelled."),
+    ] = None,
+    limit: Annotated[int, typer.Option(min=1, max=10**6, help="The most to list.")] = 20,
+    as_json: AsJson = False,
+    flags: ServerFlags,
+) -> None:
+    """List builds, newest first, or show one with its findings."""
+    from enginesmith.cli.report import show_report
+    from enginesmith.cli.server import Server, split_version
+    from enginesmith.cli.terminal import age, duration, say, show_json, show_table, state
+
+    server, wanted = Server(flags), [one.strip().lower() for one in states or ()]
+    if build:
+        found = server.find_builds(build)
+        if (one := found[0])["model"] != split_version(build)[0]:
+            title = f"Build {one['id']} of {one['model']}:{one['version']}: {one['state']}"
+            return show_json(one) if as_json else show_report(title, one)
+        found = [one for one in found if not wanted or one["state"] in wanted][:limit]
+    else:
+        found = list(itertools.islice(server.items("/builds", limit, state=wanted), limit))
+    if as_json:
+        return show_json({"items": found})
+    if not found:
+        return say("There are no such builds.")
+
+    rows = []
+    for one in found:
+        took, progress = None, one["progress"]
+        if one["state"] == "running":
+            took = f"{progress['phase']} {progress['fraction']:.0%}"
+        elif one["started_at"] and one["finished_at"]:
+            took = duration(one["started_at"], one["finished_at"])
+        names = (one["id"][:_SHOWN_ID], f"{one['model']}:{one['version']}")
+        engine = (one["backend"], one["options"]["precision"])
+        rows.append((*names, state(one["state"]), *engine, took, age(one["created_at"])))
+    show_table(("BUILD", "MODEL", "STATE", "BACKEND", "PRECISION", "TOOK", "QUEUED"), rows)
+    for needed in dict.fromkeys(one["waiting_for"] for one in found if one["waiting_for"]):
+        say(f"Waiting for {needed}", "yellow")
+    return None
+
+
+@command
+def logs(
+    build: Build,
+    *,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Until the build ends.")] = False,
+    as_json: AsJson = False,
+    flags: ServerFlags,
+) -> None:
+    """Print a build's log. For a model, that of its newest build."""
+    from enginesmith.cli.progress import log_lines
+    from enginesmith.cli.server import Server
+    from enginesmith.cli.terminal import say, show_json
+
+    server = Server(flags)
+    build_id = server.find_builds(build)[0]["id"]
+    for line in log_lines(server, build_id, follow):
+        if as_json:
+            show_json({"line": line}, indent=None)
+        else:
+            say(line)
+    if follow:
+        ending = server.get(f"/builds/{build_id}")
+        if not ending["finished_at"]:
+            raise Failure(Exit.UNAVAILABLE, "The log stopped before the build did.", "unreachable")
+        if ending["state"] != "succeeded":
+            raise typer.Exit(Exit.FAILED)
+
+
+@command
+def cancel(build: Build, *, as_json: AsJson = False, flags: ServerFlags) -> None:
+    """Stop a queued or running build. For a model, the newest such."""
+    from enginesmith.cli.server import Server
+    from enginesmith.cli.terminal import say, show_json
+
+    server = Server(flags)
+    chosen = max(server.find_builds(build), key=lambda one: one["finished_at"] is None)
+    cancelled = server.call("POST", f"/builds/{chosen['id']}/cancel")
+    if as_json:
+        show_json(cancelled)
+    else:
+        say(f"Cancelled build {chosen['id']} of {chosen['model']}:{chosen['version']}.")
+
+
+@command
+def download(
+    build: Build,
+    *,
+    onnx: Annotated[bool, typer.Option("--onnx", help="The graph as it was compiled.")] = False,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="A file, or a folder to put it in.")
+    ] = Path(),
+    force: Annotated[bool, typer.Option("--force", help="Replace an existing file.")] = False,
+    as_json: AsJson = False,
+    flags: ServerFlags,
+) -> None:
+    """Save a build's engine. For a model, the one that serves."""
+    from enginesmith.cli.progress import with_bar
+    from enginesmith.cli.server import Server, model_path, serving_build, split_version
+    from enginesmith.cli.terminal import say, show_json
+
+    server, (name, version) = Server(flags), split_version(build)
+    chosen = server.find_builds(build)[0]
+    if chosen["model"] == name:
+        chosen = serving_build(server.get(model_path(name)), version)
+    with server.stream("GET", f"/builds/{chosen['id']}/{'onnx' if onnx else 'engine'}") as response:
+        if output.is_dir():
+            offered = response.headers.get("content-disposition", "")
+            match = re.search(r'filename="(\w[\w.-]*)"', offered)
+            output /= match[1] if match else "model.engine"
+        if output.exists() and not (force and output.is_file()):
+            raise mistake(f"{output} exists. Name another with --output, or add --force.")
+        size = int(response.headers.get("content-length", 0)) or None
+        partial, digest = output.with_name(f"{output.name}.part"), hashlib.sha256()
+        chunks = with_bar(f"Saving {output.name}", response.iter_bytes(), size)
+        try:
+            with partial.open("wb") as file, closing(chunks):
+                for chunk in chunks:
+                    file.write(chunk)
+                    digest.update(chunk)
+            stated = re.search("[0-9a-f]{64}", response.headers.get("etag", ""))
+            if stated and stated[0] != digest.hexdigest():
+                raise Failure(Exit.UNAVAILABLE, "The download is damaged. Try again.", "damaged")
+            partial.replace(output)
+        finally:
+            partial.unlink(missing_ok=True)
+    saved = {"path": str(output), "bytes": output.stat().st_size, "sha256": digest.hexdigest()}
+    if as_json:
+        show_json({"build": chosen["id"], **saved})
+    else:
+        say(f"Saved {output} ({saved['bytes']:,} bytes).")

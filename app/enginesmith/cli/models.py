@@ -1,0 +1,116 @@
+"""Commands for models and their versions."""
+
+import sys
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import typer
+
+from enginesmith.cli.exits import Exit, Failure, mistake
+from enginesmith.cli.flags import AsJson, ServerFlags, command
+
+Model = Annotated[str, typer.Argument(help="NAME, or NAME:VERSION.", show_default=False)]
+
+
+@command
+def models(
+    model: Annotated[
+        str, typer.Argument(help="Show this one's versions.", show_default=False)
+    ] = "",
+    *,
+    as_json: AsJson = False,
+    flags: ServerFlags,
+) -> None:
+    """List the models, or the versions of one."""
+    from enginesmith.cli.server import Server, model_path, serving_build, split_version
+    from enginesmith.cli.terminal import age, say, show_json, show_table, state
+
+    server = Server(flags)
+    name, number = split_version(model) if model else ("", None)
+    found = [server.get(model_path(name))] if name else list(server.items("/models"))
+    if number:
+        found[0]["versions"] = [server.get(model_path(name, number))]
+    if as_json:
+        one = found[0]["versions"][0] if number else found[0] if name else None
+        return show_json(one or {"items": found})
+    if not found:
+        return say("There are no models yet. Add one: enginesmith upload model.onnx")
+
+    rows, reasons = [], []
+    for entry in found:
+        versions = entry["versions"]
+        live = [one for one in versions if one["version"] == entry["live_version"]]
+        for version in versions if name else live or versions[-1:]:
+            build, serving = serving_build(entry, version["version"]), version["serving"]
+            mark = ("pinned" if entry["pinned"] else "yes") if version in live else None
+            reference = f"{entry['name']}:{version['version']}"
+            engine = (build["backend"], build["options"]["precision"], state(build["state"]))
+            rows.append(
+                (reference, mark, state(serving["state"]), *engine, age(version["created_at"]))
+            )
+            reasons += [f"{reference}: {serving['reason']}"] if name and serving["reason"] else []
+    show_table(("MODEL", "LIVE", "SERVING", "BACKEND", "PRECISION", "BUILD", "UPLOADED"), rows)
+    for reason in reasons:
+        say(reason, "dim")
+    return None
+
+
+@command
+def rollback(
+    model: Model,
+    *,
+    latest: Annotated[bool, typer.Option("--latest", help="Follow the newest again.")] = False,
+    as_json: AsJson = False,
+    flags: ServerFlags,
+) -> None:
+    """Pin the version before the live one, or the one named."""
+    from enginesmith.cli.server import Server, model_path, split_version
+    from enginesmith.cli.terminal import say, show_json
+
+    server, (name, version) = Server(flags), split_version(model)
+    if latest and version:
+        raise mistake("Name a version or give --latest, not both.")
+    if not latest:
+        version = version or _previous_version(server.get(model_path(name)))
+    changed = server.call("PATCH", model_path(name), json={"live_version": version})
+    if as_json:
+        show_json(changed)
+    elif latest:
+        say(f"{name} follows its newest version again. Live: {changed['live_version'] or 'none'}.")
+    else:
+        say(f"{name} is pinned to version {version}. Undo: enginesmith rollback {name} --latest")
+
+
+@command
+def delete(
+    model: Model,
+    *,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
+    as_json: AsJson = False,
+    flags: ServerFlags,
+) -> None:
+    """Delete a model, or one version, with its builds."""
+    from enginesmith.cli.server import Server, model_path, split_version
+    from enginesmith.cli.terminal import say, show_json
+
+    server, (name, version) = Server(flags), split_version(model)
+    what = f"version {version} of {name}" if version else f"{name} and all its versions"
+    if not yes:
+        server.get(model_path(name, version))
+        if not sys.stdin.isatty():
+            raise mistake(f"There is no terminal to ask on. Add --yes to delete {what}.")
+        typer.confirm(f"Delete {what}?", abort=True, err=True)
+    server.call("DELETE", model_path(name, version))
+    if as_json:
+        show_json({"name": name, "version": version, "deleted": True})
+    else:
+        say(f"Deleted {what}.")
+
+
+def _previous_version(model: Mapping[str, Any]) -> int:
+    built = {build["version"] for build in model["builds"] if build["state"] == "succeeded"}
+    live = model["live_version"] or max(built, default=0)
+    if earlier := [version for version in built if version < live]:
+        return int(max(earlier))
+    message = f"'{model['name']}' has no earlier version with a succeeded build."
+    raise Failure(Exit.FAILED, message, "no_earlier_version")

@@ -1,0 +1,78 @@
+"""Live views of a transfer and of a build, on stderr."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import suppress
+
+from rich.console import Group
+from rich.live import Live
+from rich.progress import (
+    BarColumn,
+    DownloadColumn,
+    Progress,
+    SpinnerColumn,
+    TaskProgressColumn,
+    TextColumn,
+    TimeElapsedColumn,
+    TimeRemainingColumn,
+    TransferSpeedColumn,
+)
+from rich.text import Text
+
+from enginesmith.cli.exits import Failure
+from enginesmith.cli.server import Document, Server
+from enginesmith.cli.terminal import STYLES, err, say, text
+
+_POLL_SECONDS = 0.25
+_SHOWN_LINES = 8
+_LAST_LINES_SECONDS = 5
+_TITLE = TextColumn("{task.description}", markup=False)
+
+
+def with_bar(title: str, chunks: Iterable[bytes], size: int | None) -> Generator[bytes, None, None]:
+    columns = (_TITLE, BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn())
+    with Progress(*columns, console=err, transient=True, disable=not err.is_terminal) as bar:
+        task = bar.add_task(text(title).plain, total=size)
+        for chunk in chunks:
+            yield chunk
+            bar.advance(task, len(chunk))
+
+
+def log_lines(server: Server, build_id: str, follow: bool) -> Iterator[str]:
+    with server.stream("GET", f"/builds/{build_id}/logs", params={"follow": follow}) as response:
+        yield from response.iter_lines()
+
+
+def watch_build(server: Server, build: Document, whole_log: bool) -> None:
+    """Until it ends. A terminal shows its phase and the log's last lines, a pipe the whole log."""
+    columns = (SpinnerColumn(), _TITLE, BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
+    bar, recent = Progress(*columns, console=err), deque[Text](maxlen=_SHOWN_LINES)
+    task = bar.add_task("queued", total=None)
+
+    def read_log() -> None:
+        with suppress(Failure):  # The polling below meets the same trouble, and reports it.
+            for line in log_lines(server, build["id"], follow=True):
+                shown = text(line, STYLES.get(line.partition(" [")[0], "dim"))
+                if whole_log or not err.is_terminal:
+                    say(shown, console=err)
+                else:
+                    shown.no_wrap, shown.overflow = True, "ellipsis"
+                    recent.append(shown)
+
+    reader = threading.Thread(target=read_log, daemon=True)
+    live = Live(get_renderable=lambda: Group(bar, *tuple(recent)), console=err, transient=True)
+    waiting_for = None
+    with live:
+        reader.start()
+        while not build["finished_at"]:
+            if build["waiting_for"] not in (None, waiting_for):
+                say(f"Waiting for {(waiting_for := build['waiting_for'])}", "yellow", err)
+            if build["state"] == "running":
+                phase, fraction = text(build["progress"]["phase"]), build["progress"]["fraction"]
+                # A task that reaches its total stops its clock, and more phases may follow.
+                bar.update(task, description=phase.plain, total=1, completed=min(fraction, 0.99))
+            time.sleep(_POLL_SECONDS)
+            build = server.get(f"/builds/{build['id']}")
+        reader.join(_LAST_LINES_SECONDS)
