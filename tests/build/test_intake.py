@@ -78,6 +78,11 @@ def test_a_download_cut_anywhere_is_refused(tmp_path):
             (check_kind(path), read_model(path, onnx.ModelProto))
 
 
+def test_a_name_that_is_not_text(tmp_path):
+    damaged = (CASES / "nms.onnx").read_bytes().replace(b"boxes", b"box\xc8s", 1)
+    assert "UTF-8" in refused(written(tmp_path, damaged), {}).message
+
+
 def test_the_api_process_stays_free_of_onnx():
     script = f"""if True:
         import pathlib, sys

@@ -171,7 +171,7 @@ _SYMPTOMS = (
 )
 _UNKNOWN_OPERATOR = re.compile(
     r"Plugin not found|not found in plugin registry|No importer registered|^false$"
-    r"|is not a registered function/op|No Op registered|has no runners"
+    r"|is not a registered function/op|No Op registered|has no runners|failed to load \w+ plugin"
 )
 
 

@@ -29,7 +29,8 @@ _MAX_PATH_BYTES = 1024
 # By TensorProto.DataType. The rest have 8.
 _BITS = {1: 32, 4: 16, 5: 16, 6: 32, 7: 64, 10: 16, 11: 64, 12: 32, 13: 64, 14: 64, 15: 128}
 _BITS |= {16: 16, 21: 4, 22: 4, 23: 4, 25: 2, 26: 2, 27: 6, 28: 6}
-_HOLDS_NO_TENSOR = {"ValueInfoProto", "TypeProto", "StringStringEntryProto", "OperatorSetIdProto"}
+_HOLDS_NO_TENSOR = {"TypeProto", "StringStringEntryProto", "OperatorSetIdProto"}
+_NAME_FIELDS = {"name", "input", "output", "op_type", "domain"}
 _EXPORT_AGAIN = "Export the model to ONNX again, and copy the file in binary mode."
 
 
@@ -66,7 +67,7 @@ def tensors_of(message: Any, depth: int = 0) -> Iterator[TensorProto]:
         if field.message_type and field.message_type.name not in _HOLDS_NO_TENSOR:
             for item in [value] if hasattr(value, "ListFields") else value:
                 yield from tensors_of(item, depth)
-        elif field.type == field.TYPE_STRING and isinstance(value, bytes):
+        elif field.name in _NAME_FIELDS and not _is_text(value):
             raise not_onnx("damaged (it holds a name that is not UTF-8)", _EXPORT_AGAIN)
 
 
@@ -139,6 +140,11 @@ def check_files(sizes: Mapping[str, int], files: Mapping[str, Path], given: list
             findings.append(Finding("error", "external_data_truncated", message, fix))
     if findings:
         raise Refusal(*findings)
+
+
+def _is_text(names: Any) -> bool:
+    """Protobuf hands over a string that is not UTF-8 as bytes."""
+    return isinstance(names, str) or all(isinstance(name, str) for name in names)
 
 
 def _is_size(text: object) -> bool:
