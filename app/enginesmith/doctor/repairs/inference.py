@@ -6,6 +6,10 @@ from onnx_ir.passes.common import ShapeInferencePass
 
 from enginesmith.doctor.repairs.editing import Type, attribute, nodes_of
 
+_SEQUENCE_MAKERS = {
+    *("SequenceEmpty", "SequenceConstruct", "SequenceInsert", "SequenceErase", "SplitToSequence")
+}
+
 
 def infer(model: ir.Model) -> None:
     declared = [(value, value.shape) for value in (*model.graph.inputs, *model.graph.outputs)]
@@ -54,6 +58,9 @@ def _carry_types(model: ir.Model) -> None:
         for index, value in enumerate(node.outputs):
             if value.type is None and (dtype := _output_type(model, node, index)):
                 value.dtype = dtype
+            # onnx_ir 1.0 takes over only the element type of an inferred sequence.
+            if node.op_type in _SEQUENCE_MAKERS and isinstance(value.type, ir.TensorType):
+                value.type = ir.SequenceType(value.type)
 
 
 def schema_of(model: ir.Model, node: ir.Node) -> onnx.defs.OpSchema | None:
