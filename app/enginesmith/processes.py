@@ -16,6 +16,7 @@ from enginesmith.targets import Gpu
 T = TypeVar("T")
 
 _PR_SET_PDEATHSIG = 1
+_MFD_CLOEXEC = 1
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 _PARENT = "ENGINESMITH_PARENT_PID"
@@ -48,7 +49,7 @@ def spawn(
     The child leads a process group, and is killed when the calling *thread* ends.
     """
     # An unnamed file, as a pipe would block on a large task and arguments show up in `ps`.
-    with open(os.memfd_create("task"), "w+b") as stdin:
+    with open(memory_file("task"), "w+b") as stdin:
         stdin.write(encode_json(task))
         stdin.seek(0)
         return subprocess.Popen(
@@ -60,6 +61,14 @@ def spawn(
             pass_fds=pass_fds,
             process_group=0,
         )
+
+
+def memory_file(name: str) -> int:
+    """Through libc, as conda's Python is built without `os.memfd_create`."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def begin_child(task_type: type[T]) -> T:
