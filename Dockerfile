@@ -22,7 +22,7 @@ FROM dependencies AS application
 COPY pyproject.toml README.md /src/
 COPY app /src/app
 COPY migrations /src/migrations
-RUN /opt/enginesmith/bin/pip install --no-deps --root /staged /src
+RUN /opt/enginesmith/bin/pip install --no-deps --no-warn-script-location --root /staged /src
 
 FROM base AS runtime
 # tini reaps the children of a killed build, and passes SIGTERM on.

@@ -9,7 +9,7 @@ from tests.support.service import Service, eventually, output, refusal
 X = {"x": [[1, 1, 1, 1]]}
 
 
-def test_an_outage_is_a_503_or_a_failed_build_and_loaded_models_go_on(s3, tmp_path):
+def test_an_outage_is_a_503_while_builds_wait_and_loaded_models_go_on(s3, tmp_path):
     url = s3.new_url()
     with (
         Link(s3.port) as link,
@@ -25,14 +25,16 @@ def test_an_outage_is_a_503_or_a_failed_build_and_loaded_models_go_on(s3, tmp_pa
         refusal(service.upload(models.scale(4), name="refused"), 503, "blob_store_unavailable")
         refusal(service.http.get("/models/refused"), 404)
         refusal(service.http.get(f"/builds/{build['id']}/engine"), 503, "blob_store_unavailable")
-        rebuilt = service.http.post("/models/kept/versions/1/builds?wait=true", json={})
-        assert "Cannot read from the blob store" in refusal(rebuilt, 422, "build_failed")
+        waiting = service.http.post("/models/kept/versions/1/builds", json={}).json()["build"]
+        eventually(lambda: "worker: Cannot read from S3" in service.log)
         assert service.http.post("/v2/repository/models/doomed/unload").status_code == 200
         assert "Cannot read from the blob store" in refusal(service.infer("doomed", X), 503)
         assert service.http.delete("/models/doomed").status_code == 204
         assert s3.keys(url) > kept
 
         link.state = "up"
+        build = service.finished(waiting["id"])
+        assert build["state"] == "succeeded"
         engine = service.http.get(f"/builds/{build['id']}/engine")
         assert len(engine.content) == build["engine"]["bytes"]
         assert "Traceback" not in service.log

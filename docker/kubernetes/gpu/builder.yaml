@@ -23,9 +23,6 @@ spec:
           args: [worker]
           envFrom:
             - secretRef: {name: enginesmith-storage}
-          env:
-            # Under the pod's limit, so that a build that needs too much fails alone.
-            - {name: ENGINESMITH_BUILD_MEMORY_MB, value: "24576"}
           resources:
             requests: {cpu: "4", memory: 32Gi}
             limits: {memory: 32Gi, nvidia.com/gpu: 1}

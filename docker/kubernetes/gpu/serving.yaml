@@ -35,7 +35,7 @@ spec:
             - secretRef: {name: enginesmith-storage}
             - secretRef: {name: enginesmith-keys}
           env:
-            # The default goes by the node's cores, not the pod's.
+            # With no CPU limit, the default would go by the node's cores.
             - {name: ENGINESMITH_WORKERS, value: "4"}
           resources:
             requests: {cpu: "6", memory: 16Gi}
