@@ -3,7 +3,8 @@
 import difflib
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
@@ -20,6 +21,7 @@ from enginesmith.shape_options import (
     parse_dims,
     parse_pairs,
     parse_shapes,
+    parse_span,
 )
 from enginesmith.tensors import FREE
 
@@ -28,6 +30,7 @@ MAX_WORKSPACE_MB = 2**20
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 
 _SHAPE_OPTIONS = ("min_shapes", "opt_shapes", "max_shapes")
+_TRTEXEC_NAMES = {name.replace("_", ""): name for name in _SHAPE_OPTIONS}
 _WORDS = {
     "backend": ("auto", "tensorrt", "onnxruntime"),
     "precision": ("model", "fp16", "int8"),
@@ -65,8 +68,8 @@ def parse_options(given: Mapping[str, object], default_backend: str = "auto") ->
     for raw_name, raw in given.items():
         name = _known_name(raw_name)
         value = raw.lstrip("\ufeff").strip() if isinstance(raw, str) else raw
-        if value not in (None, "", {}):
-            values[name] = _parse_value(name, value)
+        if value not in (None, "", {}, "{}"):
+            values[name] = _storable(name, _parse_value(name, value))
 
     shapes = [values.pop(name, {}) for name in _SHAPE_OPTIONS]
     ways = [way for way in ("profiles", "dims") if values.get(way)]
@@ -119,6 +122,7 @@ def parse_switch(name: str, value: object) -> bool:
 
 def _known_name(raw: str) -> str:
     name = raw.strip().lower().replace("-", "_")
+    name = _TRTEXEC_NAMES.get(name, name)
     if name not in OPTION_NAMES:
         close = difflib.get_close_matches(name[:64], OPTION_NAMES, n=1)
         hint = f"Did you mean '{close[0]}'?" if close else f"Use: {', '.join(OPTION_NAMES)}."
@@ -127,6 +131,8 @@ def _known_name(raw: str) -> str:
 
 
 def _parse_value(name: str, value: object) -> object:
+    if isinstance(value, str) and value.lower().endswith(".json"):
+        raise invalid_option(name, "it names a file, not its content. With curl, put @ before it.")
     if name in _WORDS:
         word = str(value).lower()
         if word not in _WORDS[name]:
@@ -141,7 +147,7 @@ def _parse_value(name: str, value: object) -> object:
                 raise invalid_option(name, f"it must be from 1 to {MAX_WORKSPACE_MB}.")
             return megabytes
         case "tolerance":
-            tolerance = _convert(name, value, float, "0.01")
+            tolerance = _convert(name, re.sub(r"^\.", "0.", str(value)), float, "0.01")
             if not 0 < tolerance < math.inf:
                 raise invalid_option(name, "it must be a number above 0, such as 0.01.")
             return tolerance
@@ -149,10 +155,13 @@ def _parse_value(name: str, value: object) -> object:
             example = '{"small": {"input": {"min": [1, 8], "opt": [4, 8], "max": [8, 8]}}}'
             return _convert(name, value, dict[str, dict[str, Range]], example)
         case "dims":
-            return parse_dims(_as_pairs(value, "="))
+            if _is_object(value):
+                return _from_object(name, value, '{"batch": [1, 8, 32]}', parse_span)
+            return parse_dims(str(value))
         case "pad":
-            example = "input_ids:0,attention_mask:0"
-            return parse_pairs(name, _as_pairs(value, ":"), ":", example, _parse_fill)
+            if _is_object(value):
+                return _from_object(name, value, '{"input_ids": 0}', _parse_fill)
+            return parse_pairs(name, str(value), ":", "input_ids:0,attention_mask:0", _parse_fill)
         case "image":
             return parse_image(value)
         case _:
@@ -165,24 +174,38 @@ def _convert(name: str, value: object, kind: Any, example: str) -> Any:
             return msgspec.json.decode(value, type=kind, strict=False)
         return msgspec.convert(value, kind, strict=False)
     except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
+        raise invalid_option(name, f"{str(error)[:300]}. Write it like {example}") from None
+
+
+def _is_object(value: object) -> bool:
+    return isinstance(value, dict) or str(value).startswith("{")
+
+
+def _from_object(name: str, value: object, example: str, parse: Callable[[str], object]) -> object:
+    """A build reports some options as JSON objects, so that form is accepted back."""
+    items = _convert(name, value, dict[str, Any], example).items()
+    try:
+        return {
+            key: parse(":".join(map(str, item)) if isinstance(item, list) else str(item))
+            for key, item in items
+        }
+    except ValueError as error:
         raise invalid_option(name, f"{error}. Write it like {example}") from None
 
 
-def _as_pairs(value: object, separator: str) -> str:
-    """A build reports these options as JSON objects, so that form is accepted back."""
-    if not isinstance(value, dict):
-        return str(value)
-    return ",".join(
-        f"'{key}'{separator}{':'.join(map(str, item)) if isinstance(item, list) else item}"
-        for key, item in value.items()
-    )
+def _storable(name: str, value: object) -> object:
+    """Postgres keeps no NUL, and JSON no half of a surrogate pair."""
+    with suppress(UnicodeError):
+        if b"\\u0000" not in msgspec.json.encode(value):
+            return value
+    raise invalid_option(name, "a name in it holds a NUL, or bytes that are not UTF-8 text.")
 
 
 def _parse_fill(text: str) -> float:
-    fill = float(text)
-    if not math.isfinite(fill):
-        raise ValueError("a fill value must be finite")
-    return fill
+    with suppress(ValueError):
+        if math.isfinite(fill := float(text)):
+            return fill
+    raise ValueError(f"'{text[:40]}' is not a finite number")
 
 
 def _check_profiles(profiles: dict[str, dict[str, Range]], option: str) -> None:
@@ -195,7 +218,7 @@ def _check_profiles(profiles: dict[str, dict[str, Range]], option: str) -> None:
         for name, bounds in ranges.items():
             if flaw := _range_flaw(bounds):
                 shapes = f"min {list(bounds.min)}, opt {list(bounds.opt)}, max {list(bounds.max)}"
-                problem = f"input '{name}' of profile '{profile}' has {shapes[:400]}: {flaw}."
+                problem = f"input '{name[:200]}' of profile '{profile}' has {shapes[:400]}: {flaw}."
                 raise invalid_option(option, problem)
 
 

@@ -18,6 +18,8 @@ _SIZE = re.compile(r"[0-9]{1,10}")
 
 
 def invalid_option(option: str, problem: str) -> InvalidInput:
+    # A command line can hold bytes that are not text, which no JSON reply could carry.
+    option, problem = (text.encode(errors="replace").decode() for text in (option, problem))
     return InvalidInput(f"Option '{option}': {problem}", "invalid_option", option=option)
 
 
@@ -37,7 +39,7 @@ def parse_pairs(
             problem = f"cannot read '{entry[:200]}': {error}. Write it like {example}"
             raise invalid_option(option, problem) from None
         if pairs.setdefault(name, parsed) != parsed:
-            raise invalid_option(option, f"'{name}' is given twice, differently. Keep one.")
+            raise invalid_option(option, f"'{name[:200]}' is given twice, differently. Keep one.")
     return pairs
 
 
@@ -46,7 +48,7 @@ def parse_shapes(option: str, text: str) -> dict[str, Shape]:
 
 
 def parse_dims(text: str) -> dict[str, tuple[int, int, int]]:
-    return parse_pairs("dims", text, "=", "batch=1:8:32,seq=128", _parse_span)
+    return parse_pairs("dims", text, "=", "batch=1:8:32,seq=128", parse_span)
 
 
 def join_shapes(
@@ -56,7 +58,7 @@ def join_shapes(
     ranges = {}
     for name in {**bests, **lows, **highs}:
         if name not in bests and not (name in lows and name in highs):
-            problem = f"'{name}' is missing. Give it here, or in both min_shapes and max_shapes."
+            problem = f"'{name[:200]}' is missing. Give it here, or in min_shapes and max_shapes."
             raise invalid_option("opt_shapes", problem)
         best = bests[name] if name in bests else highs[name]
         ranges[name] = Range(lows.get(name, best), best, highs.get(name, best))
@@ -88,7 +90,7 @@ def _parse_shape(text: str) -> Shape:
     return tuple(_parse_size(size) for size in re.split("[xX\u00d7]", text))
 
 
-def _parse_span(text: str) -> tuple[int, int, int]:
+def parse_span(text: str) -> tuple[int, int, int]:
     sizes = [_parse_size(size) for size in text.split(":")]
     if len(sizes) not in (1, 3):
         raise ValueError("it needs one size, or min:opt:max")

@@ -30,7 +30,7 @@ def ranked_outputs(signature: Signature, names: list[str]) -> list[str]:
 
 def top_classes(array: Array, count: int, score: Score, labels: list[str]) -> Any:
     """Nested like the axes before the classes. Ties keep their order, and NaN comes last."""
-    scores = array.reshape(array.shape[: (class_axis(array.shape) or 0) + 1])
+    scores: Array = array.reshape(array.shape[: (class_axis(array.shape) or 0) + 1])
     if math.prod(scores.shape[:-1]) * min(count, scores.shape[-1]) > MAX_CLASSES:
         message = f"A reply may list {MAX_CLASSES} classes. Lower top_k, or send fewer rows."
         raise InvalidInput(message, "too_many_classes")

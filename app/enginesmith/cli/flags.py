@@ -97,7 +97,7 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
     """Spreads each dataclass parameter into options, and ends a failure with one line."""
     hints = get_type_hints(function, include_extras=True)
     groups = {name: kind for name, kind in hints.items() if is_dataclass(kind)}
-    parameters = []
+    parameters: list[inspect.Parameter] = []
     for name, parameter in inspect.signature(function).parameters.items():
         if name in groups:
             parameters += inspect.signature(hints[name]).parameters.values()

@@ -1,5 +1,6 @@
 """Live views of a transfer and of a build, on stderr."""
 
+import re
 import threading
 import time
 from collections import deque
@@ -28,6 +29,7 @@ from enginesmith.cli.terminal import STYLES, err, say, text
 _POLL_SECONDS = 0.25
 _SHOWN_LINES = 8
 _LAST_LINES_SECONDS = 5
+_FINDING = re.compile(r"\S+ (error|warning|info) \[")
 _TITLE = TextColumn("{task.description}", markup=False)
 
 
@@ -54,7 +56,8 @@ def watch_build(server: Server, build: Document, whole_log: bool) -> None:
     def read_log() -> None:
         with suppress(Failure):  # The polling below meets the same trouble, and reports it.
             for line in log_lines(server, build["id"], follow=True):
-                shown = text(line, STYLES.get(line.partition(" [")[0], "dim"))
+                finding = _FINDING.match(line)
+                shown = text(line, STYLES[finding[1]] if finding else "dim")
                 if whole_log or not err.is_terminal:
                     say(shown, console=err)
                 else:

@@ -20,8 +20,8 @@ TO_NHWC = (0, 2, 3, 1)
 def from_pixels(pixels: Array, image: ImageInput) -> Array:
     """What the upload takes for these pixels, worked out apart from the nodes that do the same."""
     ordered = pixels[..., ::-1] if image.channels == "bgr" else pixels
-    values = ordered.astype(np.float32) * np.float32(image.scale)
-    values = (values - np.float32(image.mean)) / np.float32(image.std)
+    mean, std = _figures(image)
+    values = (ordered.astype(np.float32) * image.scale - mean) / std
     return np.ascontiguousarray(values.transpose(TO_NCHW) if image.layout == "nchw" else values)
 
 
@@ -29,7 +29,8 @@ def pixel_values(values: Array, image: ImageInput) -> Array:
     """The inverse of `from_pixels`, not yet rounded."""
     values = values.astype(np.float32)
     values = values.transpose(TO_NHWC) if image.layout == "nchw" else values
-    values = (values * np.float32(image.std) + np.float32(image.mean)) / np.float32(image.scale)
+    mean, std = _figures(image)
+    values = (values * std + mean) / image.scale
     return values[..., ::-1] if image.channels == "bgr" else values
 
 
@@ -84,6 +85,10 @@ def take_pixels(model: ModelProto, name: str, shape: Shape, image: ImageInput) -
     for value in graph.value_info:
         if value.name == name:
             value.CopyFrom(declared)
+
+
+def _figures(image: ImageInput) -> tuple[Array, Array]:
+    return np.array(image.mean, np.float32), np.array(image.std, np.float32)
 
 
 def _declare_pixels(declared: ValueInfoProto, shape: Shape, image: ImageInput) -> None:
