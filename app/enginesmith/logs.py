@@ -2,6 +2,7 @@
 
 import json
 import logging
+import sys
 from contextvars import ContextVar
 from datetime import UTC, datetime
 
@@ -39,3 +40,6 @@ def configure_logging(settings: Settings, process: str) -> None:
     handler.setFormatter(_Formatter(process, settings.log_format == "json"))
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.getLogger("enginesmith").setLevel(settings.log_level.upper())
+    # These would otherwise be the only lines in another format.
+    logging.captureWarnings(True)
+    sys.excepthook = lambda _, error, __: logging.critical("The process failed", exc_info=error)

@@ -72,3 +72,13 @@ def place(
             cost = (victims[-1].last_used if victims else float("-inf"), -free)
             choices.append((cost, device, [victim.build for victim in victims]))
     return min(choices)[1:] if choices else None
+
+
+def excess(budget: int, residents: Sequence[Resident]) -> list[str]:
+    """The builds to evict from a device that is over its budget. The one used last stays."""
+    over, victims = sum(resident.size for resident in residents) - budget, []
+    for resident in sorted(residents, key=lambda resident: resident.last_used)[:-1]:
+        if over > 0 and resident.evictable:
+            victims.append(resident.build)
+            over -= resident.size
+    return victims

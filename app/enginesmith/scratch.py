@@ -35,7 +35,7 @@ def sweep_scratch(settings: Settings) -> None:
         try:
             with _locked(folder, fcntl.LOCK_EX | fcntl.LOCK_NB):
                 shutil.rmtree(folder, ignore_errors=True)
-        except (BlockingIOError, FileNotFoundError):
+        except (BlockingIOError, FileNotFoundError, PermissionError):
             continue
 
 

@@ -1,8 +1,9 @@
 """The operator's settings. Each has an ENGINESMITH_* variable; docs/operations.md lists them."""
 
+import difflib
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Annotated, Literal, get_origin, get_type_hints
 
@@ -11,7 +12,7 @@ import msgspec
 PREFIX = "ENGINESMITH_"
 
 Positive = Annotated[int, msgspec.Meta(gt=0)]
-Seconds = Annotated[float, msgspec.Meta(gt=0)]
+Seconds = Annotated[float, msgspec.Meta(gt=0, le=10**8)]
 CudaBinding = Literal["cuda-bindings", "pycuda"]
 
 
@@ -29,6 +30,8 @@ class Settings:
     log_format: Literal["text", "json"] = "text"
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     drain_seconds: Seconds = 25
+    # A child process that neither answers nor uses a CPU for this long is replaced.
+    stall_seconds: Seconds = 30
 
     data_dir: str = "data"
     database_url: str | None = field(default=None, repr=False)
@@ -105,6 +108,18 @@ def load_settings(environ: Mapping[str, str] = os.environ, **flags: object) -> S
         if path := values.get(folder, getattr(Settings, folder)):
             values[folder] = str(Path(str(path)).expanduser().absolute())
     return msgspec.convert(values, Settings)
+
+
+def misspelled_variables(environ: Mapping[str, str] = os.environ) -> dict[str, str]:
+    """Each with the one that was probably meant. The prefix has other users, so not all are."""
+    known = [setting.name.upper() for setting in fields(Settings)]
+    given = [name.removeprefix(PREFIX) for name in environ if name.startswith(PREFIX)]
+    return {
+        PREFIX + name: PREFIX + meant
+        for name in given
+        for meant in difflib.get_close_matches(name.upper(), known, n=1, cutoff=0.8)
+        if name != meant
+    }
 
 
 def _read_variable(text: str, kind: object) -> object:

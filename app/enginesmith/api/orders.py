@@ -1,6 +1,7 @@
 """From options to a queued build, and from that to the reply."""
 
 import asyncio
+import logging
 import time
 from dataclasses import replace
 
@@ -13,6 +14,8 @@ from enginesmith.catalog.database import DatabaseAway
 from enginesmith.catalog.records import Build, BuildOrder
 from enginesmith.options import BuildOptions
 from enginesmith.placement import serving_runtimes
+
+log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1
 # A wait ends early if for this long no worker could take the build, or the database was away.
@@ -29,6 +32,8 @@ def order_for(services: Services, options: BuildOptions) -> BuildOrder:
 
 
 async def reply_for(services: Services, request: Request, build: Build, wait: bool) -> JSONResponse:
+    fields = {"build": build.id, "model": build.model, "version": build.version}
+    log.info("Accepted a build", extra={"fields": fields})
     shown = await asyncio.to_thread(describe, services, build)
     await services.link.refresh()
     status, problem = 202, {}
@@ -69,7 +74,7 @@ async def _wait_for_end(
 ) -> schemas.Build:
     hopeful = time.monotonic()
     while build.finished_at is None and time.monotonic() < hopeful + _PATIENCE_SECONDS:
-        if await request.is_disconnected():
+        if services.link.draining or await request.is_disconnected():
             break
         await asyncio.sleep(_POLL_SECONDS)
         try:

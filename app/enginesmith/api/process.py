@@ -2,8 +2,10 @@
 
 import asyncio
 import gc
+import math
 import resource
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import uvicorn
 import uvloop
@@ -19,9 +21,22 @@ from enginesmith.serving.host_link import HostLink
 
 # Longer than a load balancer's usual 60, so that it is never we who close a connection in use.
 _KEEP_ALIVE_SECONDS = 75
+# Most of them wait for the database, and must not hold up those that work for an inference.
+_THREADS = 64
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, link: HostLink) -> None:
+        super().__init__(config)
+        self._link = link
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._link.draining = True
+        await super().shutdown(sockets)
 
 
 async def serve(task: ApiTask) -> None:
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
     link = HostLink(task)
     app = create_app(Services(task.settings, task.host, Catalog(task.settings), link))
     config = uvicorn.Config(
@@ -36,13 +51,13 @@ async def serve(task: ApiTask) -> None:
         server_header=False,
         backlog=socket.SOMAXCONN,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=int(task.settings.drain_seconds),
+        timeout_graceful_shutdown=math.ceil(task.settings.drain_seconds),
     )
     config.load()
     gc.freeze()  # Or a full collection would pause requests for tens of milliseconds.
     following = await link.open()
     serving = asyncio.create_task(
-        uvicorn.Server(config).serve([socket.socket(fileno=task.listener_fd)])
+        _Server(config, link).serve([socket.socket(fileno=task.listener_fd)])
     )
     # Stale routes would give wrong answers, so this process ends if it cannot follow them.
     ended, _ = await asyncio.wait([following, serving], return_when=asyncio.FIRST_COMPLETED)

@@ -2,20 +2,27 @@
 
 import hashlib
 import logging
+import shutil
+import tempfile
 import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 
 from enginesmith import __version__
 from enginesmith.backends.interface import BackendConfig
 from enginesmith.build.child import Limits, run_in_child
-from enginesmith.build.job import BuildResult
+from enginesmith.build.job import BuildJob, BuildResult
 from enginesmith.build.lease import Lease
 from enginesmith.build.staging import stage_job
 from enginesmith.catalog import Catalog
-from enginesmith.catalog.blob_store import DamagedBlob, checked_path, measure
+from enginesmith.catalog.blob_store import DamagedBlob, StoreAway, checked_path, measure
 from enginesmith.catalog.database import DatabaseAway
 from enginesmith.catalog.queue import ClaimLost
 from enginesmith.catalog.records import Artifacts, Blob, Build, Outcome, Upload
@@ -28,7 +35,10 @@ from enginesmith.settings import Settings
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 1.0
-_RETRIES = 300
+_OUTAGE_SECONDS = 300.0
+_FULL_DISK_BYTES = 2**20
+
+T = TypeVar("T")
 
 
 class _Stopping(Exception):
@@ -68,19 +78,23 @@ class Attempt:
         self._lease.log(
             f"Building {build.model} version {build.version} for {self._target}{on_gpu}."
         )
-        upload = self._catalog.queue.upload_of(build)
-        key = self._reuse_key(upload)
         try:
-            if not self._reuse(key):
+            upload = self._patiently(lambda: self._catalog.queue.upload_of(build))
+            key = self._reuse_key(upload)
+            if not self._patiently(lambda: self._reuse(key)):
                 with scratch_folder(self._settings, "build") as folder:
                     self._store(self._compile(upload, folder), key)
-        except DatabaseAway:
+        except (DatabaseAway, ClaimLost, _Stopping):
             raise
         except DamagedBlob as error:
             self._fail("upload_damaged", error.message, "Upload the model again.")
         except (OSError, Unavailable) as error:
-            message = f"The worker cannot read or write its files: {error}."
+            message = f"The worker cannot read or write its files: {str(error).rstrip('.')}."
             self._fail("storage_failed", message, "Free or repair its storage, then build again.")
+        except Exception as error:
+            log.exception("Build %s met a fault in the worker", build.id)
+            message = f"The worker met something unexpected: {error!r:.300}."
+            self._fail("internal_error", message, "The worker's own log tells more.")
 
     def _reuse_key(self, upload: Upload) -> str:
         gpu = self._gpu and self._gpu.name
@@ -116,10 +130,17 @@ class Attempt:
 
     def _compile(self, upload: Upload, folder: Path) -> BuildResult:
         config = BackendConfig.of(self._settings, gpu=self._gpu is not None)
-        job = stage_job(self._catalog.blobs.store, self._build, upload, folder, config)
-        return run_in_child(
-            job, self._lease, Limits.of(self._settings), self._gpu, self._checkpoint
-        )
+
+        def stage() -> BuildJob:
+            fresh = Path(tempfile.mkdtemp(dir=folder))
+            return stage_job(self._catalog.blobs.store, self._build, upload, fresh, config)
+
+        job, limits = self._patiently(stage), Limits.of(self._settings)
+        result = run_in_child(job, self._lease, limits, self._gpu, self._checkpoint)
+        # Each library fails in its own way on a full disk, and most seem to blame the model.
+        if result.error and shutil.disk_usage(folder).free < _FULL_DISK_BYTES:
+            raise OSError("its disk is full")
+        return result
 
     def _checkpoint(self) -> None:
         self._lease.require_held()
@@ -141,7 +162,12 @@ class Attempt:
         artifacts = Artifacts(blobs[result.engine], blobs[result.onnx], reference, result.recipe)
         # What TensorRT refused may build once a plugin is installed or memory is free.
         reusable = target.backend == self._target.backend
-        with self._catalog.blobs.storing({blob: path for path, blob in blobs.items()}):
+        with ExitStack() as stack:
+            self._patiently(
+                lambda: stack.enter_context(self._catalog.blobs.holding(blobs.values()))
+            )
+            for path, blob in blobs.items():
+                self._patiently(partial(self._catalog.blobs.store.put, blob, path))
             self._finish(replace(outcome, artifacts=artifacts), key if reusable else None)
 
     def _fail(self, code: str, message: str, fix: str) -> None:
@@ -149,14 +175,19 @@ class Attempt:
         self._finish(Outcome(f"{message} {fix}", [finding], self._target), None)
 
     def _finish(self, outcome: Outcome, key: str | None) -> None:
-        """An engine may have taken an hour, so it waits for a database that is away."""
         line = f"Failed: {outcome.error}" if outcome.error else "Succeeded."
-        for _ in range(_RETRIES):
+        finish = partial(self._catalog.queue.finish, self._build, outcome, key)
+        self._patiently(lambda: finish(self._lease.closing_log(line)))
+        log.info("Build %s %s", self._build.id, "failed" if outcome.error else "succeeded")
+
+    def _patiently(self, step: Callable[[], T]) -> T:
+        """An engine may have taken an hour, so it waits for a database or store that is away."""
+        deadline = time.monotonic() + _OUTAGE_SECONDS
+        while True:
             try:
-                self._catalog.queue.finish(self._build, outcome, key, self._lease.closing_log(line))
-            except DatabaseAway:
-                if self._stopping.wait(_RETRY_SECONDS):
+                return step()
+            except (DatabaseAway, StoreAway):
+                if time.monotonic() > deadline:
                     raise
-            else:
-                log.info("Build %s %s", self._build.id, "failed" if outcome.error else "succeeded")
-                return
+            self._stopping.wait(_RETRY_SECONDS)
+            self._checkpoint()

@@ -17,6 +17,7 @@ from enginesmith.backends.interface import Reporter
 from enginesmith.build.job import BuildJob, BuildResult
 from enginesmith.findings import Finding
 from enginesmith.processes import decode_json, describe_exit, environment_without_secrets, spawn
+from enginesmith.resources import memory_bytes
 from enginesmith.settings import Settings
 from enginesmith.targets import Gpu
 
@@ -48,7 +49,7 @@ class Limits:
 
     @classmethod
     def of(cls, settings: Settings) -> "Limits":
-        memory = (settings.build_memory_mb or 0) * 2**20 or psutil.virtual_memory().total * 3 // 4
+        memory = (settings.build_memory_mb or 0) * 2**20 or memory_bytes() * 3 // 4
         return cls(settings.build_timeout_seconds, memory)
 
 

@@ -5,6 +5,7 @@ import logging
 import signal
 import socket
 import threading
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,6 +15,7 @@ from enginesmith.build.attempt import Attempt
 from enginesmith.catalog import Catalog
 from enginesmith.catalog.database import DatabaseAway
 from enginesmith.catalog.records import Worker
+from enginesmith.errors import Unavailable
 from enginesmith.logs import configure_logging
 from enginesmith.placement import BuildSlot, build_slots
 from enginesmith.processes import begin_child
@@ -24,7 +26,8 @@ from enginesmith.targets import Host
 log = logging.getLogger("enginesmith.build.worker")
 
 _POLL_SECONDS = 0.2
-_PAUSE_SECONDS = 2.0
+_PAUSE_SECONDS = 1.0
+_WARNING_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
@@ -41,31 +44,38 @@ class BuildWorker:
         targets = dict.fromkeys(target for slot in self._slots for target in slot.targets)
         self._identity = Worker(uuid.uuid4().hex, socket.gethostname(), list(targets))
         self._stopping = threading.Event()
+        self._next_warning = 0.0
 
     def run(self) -> None:
         """Until SIGTERM or SIGINT, which gives running builds back to the queue."""
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: self._stopping.set())
         log.info("Building for %s", ", ".join(map(str, self._identity.targets)))
+        # This thread only waits: a handler that interrupts a use of the event would deadlock.
         threads = [threading.Thread(target=self._fill, args=[slot]) for slot in self._slots]
+        threads.append(threading.Thread(target=self._attend))
         for thread in threads:
             thread.start()
+        for thread in threads:
+            while thread.is_alive():
+                thread.join(_PAUSE_SECONDS)
+        with suppress(DatabaseAway):
+            self._catalog.queue.withdraw(self._identity)
+
+    def _attend(self) -> None:
         while not self._stopping.is_set():
             with self._surviving("The worker cannot announce itself"):
-                self._catalog.queue.announce(self._identity)
                 self._catalog.queue.recover_lost()
+                self._catalog.queue.announce(self._identity)
+            with self._surviving("The worker cannot tidy its files"):
                 sweep_scratch(self._settings)
                 self._catalog.blobs.store.tidy(self._catalog.blobs.known)
             self._stopping.wait(self._settings.build_lease_seconds / 4)
-        for thread in threads:
-            thread.join()
-        with suppress(DatabaseAway):
-            self._catalog.queue.withdraw(self._identity)
 
     def _fill(self, slot: BuildSlot) -> None:
         while not self._stopping.is_set():
             build = None
-            with self._surviving("A build was interrupted"), self._turn(slot) as ours:
+            with self._surviving("The worker cannot build"), self._turn(slot) as ours:
                 if ours and (build := self._catalog.queue.claim(slot.targets)):
                     Attempt(self._settings, self._catalog, slot, build, self._stopping).run()
             if build is None:
@@ -89,8 +99,10 @@ class BuildWorker:
         """An interrupted build's lease runs out, and it is queued again."""
         try:
             yield
-        except DatabaseAway as error:
-            log.warning("%s: %s", event, error)
+        except (Unavailable, OSError) as error:
+            if time.monotonic() >= self._next_warning:
+                self._next_warning = time.monotonic() + _WARNING_SECONDS
+                log.warning("%s: %s", event, error)
             self._stopping.wait(_PAUSE_SECONDS)
         except Exception:
             log.exception(event)

@@ -1,9 +1,11 @@
 """Connections to SQLite or Postgres, and their migration."""
 
+import fcntl
+import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import (
     ColumnElement,
@@ -14,17 +16,18 @@ from sqlalchemy import (
     event,
     literal_column,
     make_url,
-    select,
-    text,
     update,
 )
 from sqlalchemy.dialects import postgresql, sqlite
-from sqlalchemy.exc import ArgumentError, InterfaceError, OperationalError
+from sqlalchemy.exc import ArgumentError, DataError, DBAPIError, IntegrityError
 from sqlalchemy.exc import TimeoutError as PoolTimeout
 
 from enginesmith.catalog.tables import revision
 from enginesmith.errors import Unavailable
 from enginesmith.settings import SettingsError
+
+if TYPE_CHECKING:
+    from alembic.config import Config
 
 _PACKAGE = Path(__file__).parents[1]
 # Inside the package in a wheel; beside app/ in a checkout.
@@ -34,6 +37,12 @@ MIGRATIONS = next(
 )  # fmt: skip
 _MIGRATION_LOCK = 0x656E67696E65
 _POSTGRES_TIMEOUTS = {"connect_timeout": 5, "tcp_user_timeout": 10_000, "keepalives_idle": 10}
+_LOCK_SECONDS = 30
+# So that a host that freezes in mid-write cannot hold up the others for good.
+_POSTGRES_WRITE = (
+    f"SELECT set_config('lock_timeout', '{_LOCK_SECONDS}s', true),"
+    " set_config('idle_in_transaction_session_timeout', '120s', true)"
+)
 
 
 class DatabaseAway(Unavailable):
@@ -56,12 +65,8 @@ class Database:
                 )
             except ImportError:
                 raise SettingsError("Postgres needs enginesmith's 'postgres' extra.") from None
-        elif address.get_backend_name() == "sqlite" and address.database not in (
-            None,
-            "",
-            ":memory:",
-        ):
-            self._engine = create_engine(address, connect_args={"timeout": 30})
+        elif address.get_backend_name() == "sqlite" and (address.database or ":")[0] != ":":
+            self._engine = create_engine(address, connect_args={"timeout": _LOCK_SECONDS})
             event.listen(self._engine, "connect", _prepare_sqlite)
         else:
             raise SettingsError("The database URL must be sqlite:///FILE or postgresql://...")
@@ -73,7 +78,7 @@ class Database:
 
     def write(self) -> AbstractContextManager[Connection]:
         # SQLite waits for its write lock only if it is asked for at the start.
-        return self._transaction(None if self.is_postgres else "BEGIN IMMEDIATE")
+        return self._transaction(_POSTGRES_WRITE if self.is_postgres else "BEGIN IMMEDIATE")
 
     @contextmanager
     def change(self) -> Iterator[Connection]:
@@ -81,10 +86,6 @@ class Database:
         with self.write() as connection:
             connection.execute(update(revision).values(number=revision.c.number + 1))
             yield connection
-
-    def revision(self) -> int:
-        with self.read() as connection:
-            return int(connection.execute(select(revision.c.number)).scalar_one())
 
     def now(self) -> ColumnElement[float]:
         """Seconds by the database's clock, which all hosts share."""
@@ -96,14 +97,9 @@ class Database:
         return postgresql.insert(table) if self.is_postgres else sqlite.insert(table)
 
     def migrate(self) -> None:
-        from alembic import command, config, util
+        from alembic import command, util
 
-        alembic = config.Config()
-        alembic.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
-        with self.write() as connection:
-            if self.is_postgres:
-                connection.execute(text(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})"))
-            alembic.attributes["connection"] = connection
+        with self.altering() as alembic:
             try:
                 command.upgrade(alembic, "head")
             except util.CommandError as error:
@@ -111,17 +107,41 @@ class Database:
                     f"The database was written by a newer enginesmith ({error}). Upgrade this one."
                 ) from None
 
+    @contextmanager
+    def altering(self) -> Iterator["Config"]:
+        """For an Alembic command, in one transaction. These run one at a time, across all hosts."""
+        from alembic.config import Config
+
+        alembic = Config()
+        alembic.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
+        with ExitStack() as stack:
+            if self.is_postgres:
+                opening = [f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})"]
+            else:
+                # SQLite does not wait for its lock when a new file is switched to WAL.
+                folder = os.open(Path(self._engine.url.database or "").parent, os.O_RDONLY)
+                stack.callback(os.close, folder)
+                fcntl.flock(folder, fcntl.LOCK_EX)
+                # Altering a table drops it, which foreign keys would cascade to its children.
+                opening = ["PRAGMA foreign_keys=OFF", "BEGIN IMMEDIATE"]
+                stack.callback(self.close)
+            alembic.attributes["connection"] = stack.enter_context(self._transaction(*opening))
+            yield alembic
+
     def close(self) -> None:
         self._engine.dispose()
 
     @contextmanager
-    def _transaction(self, opening: str | None) -> Iterator[Connection]:
+    def _transaction(self, *opening: str) -> Iterator[Connection]:
         try:
             with self._engine.begin() as connection:
-                if opening:
-                    connection.exec_driver_sql(opening)
+                for statement in opening:
+                    connection.exec_driver_sql(statement)
                 yield connection
-        except (OperationalError, InterfaceError, PoolTimeout) as error:
+        except (IntegrityError, DataError):
+            raise
+        except (DBAPIError, PoolTimeout) as error:
+            # Besides an outage: a full disk, a damaged file, a standby, a role without rights.
             cause = str(getattr(error, "orig", error)).partition("\n")[0]
             raise DatabaseAway(f"The database is not available ({cause}). Try again.") from error
 

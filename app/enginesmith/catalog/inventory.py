@@ -20,6 +20,11 @@ class VersionStock:
     newest_build: str
     newest_state: BuildState
 
+    @property
+    def candidates(self) -> list[Build]:
+        """The engines that may serve."""
+        return [build for build in self.engines if self.active_build in (None, build.id)]
+
 
 @dataclass(frozen=True)
 class ModelStock:

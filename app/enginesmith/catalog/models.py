@@ -64,8 +64,10 @@ class Models:
                     created_at=datetime.now(UTC),
                 )
             )
+            # First, as a refit's sample is not held, and goes if its origin is deleted.
+            build = self._builds.add_within(connection, name, version, order)
             record_uses(connection, name, version, upload.blobs())
-            return self._builds.add_within(connection, name, version, order)
+            return build
 
     def update(self, name: str, changes: Mapping[str, Any]) -> None:
         """`changes` may hold pinned_version and keep_loaded."""

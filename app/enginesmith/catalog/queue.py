@@ -1,5 +1,6 @@
 """The workers' side of the queue: claims under a lease, and writes guarded by the attempt."""
 
+import time
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
@@ -7,7 +8,7 @@ from sqlalchemy import Connection, Update, delete, or_, select, update
 
 from enginesmith.catalog.blobs import record_uses
 from enginesmith.catalog.builds import append_log, storable
-from enginesmith.catalog.database import Database
+from enginesmith.catalog.database import Database, DatabaseAway
 from enginesmith.catalog.records import Build, Outcome, Upload, Worker
 from enginesmith.catalog.tables import as_record, builds, versions, workers
 from enginesmith.findings import Finding
@@ -31,6 +32,8 @@ class Queue:
     def __init__(self, database: Database, lease_seconds: float) -> None:
         self._database = database
         self._lease_seconds = lease_seconds
+        # When leases can be judged again after an outage, on the monotonic clock.
+        self._judge_from = 0.0
 
     def announce(self, worker: Worker) -> None:
         now = self._database.now()
@@ -129,11 +132,19 @@ class Queue:
 
     def recover_lost(self) -> None:
         """Queue again the builds whose workers stopped renewing their leases."""
+        try:
+            self._recover_lost()
+        except DatabaseAway:
+            # No worker could renew meanwhile, so each gets the time to do that first.
+            self._judge_from = time.monotonic() + self._lease_seconds
+            raise
+
+    def _recover_lost(self) -> None:
         lost = select(builds).where(
             builds.c.state == "running", builds.c.lease_until < self._database.now()
         )
         with self._database.read() as connection:
-            if connection.execute(lost).first() is None:
+            if connection.execute(lost).first() is None or time.monotonic() < self._judge_from:
                 return
         with self._database.change() as connection:
             for row in connection.execute(lost.with_for_update()).all():

@@ -13,7 +13,7 @@ from enginesmith.errors import Unavailable
 from enginesmith.logs import configure_logging
 from enginesmith.processes import spawn
 from enginesmith.scratch import scratch_folder
-from enginesmith.settings import Settings, SettingsError, load_settings
+from enginesmith.settings import Settings, SettingsError, load_settings, misspelled_variables
 from enginesmith.targets import Host
 
 log = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ def serve(
             no_builder=no_builder or None,
             no_auth=no_auth or None,
         )
-        configure_logging(settings, "serve")
+        _begin_log(settings, "serve")
         resolve_address(settings)  # A refusal should not wait for the probe.
         catalog = Catalog(settings)
         catalog.database.migrate()
@@ -80,7 +80,7 @@ def worker(data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
 
     with _explaining_failure():
         settings = load_settings(data_dir=data_dir, database_url=database_url)
-        configure_logging(settings, "worker")
+        _begin_log(settings, "worker")
         Catalog(settings).database.migrate()
         BuildWorker(settings, _probe(settings)).run()
 
@@ -93,10 +93,21 @@ def migrate(data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
         Catalog(load_settings(data_dir=data_dir, database_url=database_url)).database.migrate()
 
 
+def _begin_log(settings: Settings, process: str) -> None:
+    configure_logging(settings, process)
+    for given, meant in misspelled_variables().items():
+        log.warning("%s is not a setting, and is ignored. Did you mean %s?", given, meant)
+
+
 def _probe(settings: Settings) -> Host:
     from enginesmith.backends.probe import probe_host
 
     host = probe_host(settings)
+    if absent := set(settings.build_gpus) - {gpu.index for gpu in host.gpus}:
+        raise SettingsError(
+            f"ENGINESMITH_BUILD_GPUS names GPU {min(absent)}, but this host shows "
+            f"{len(host.gpus)}, counted from 0."
+        )
     for runtime in host.runtimes:
         if runtime.can_run:
             log.info("Runs %s%s", runtime.target, f" ({runtime.gpu.name})" if runtime.gpu else "")

@@ -2,19 +2,19 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable
 
 from enginesmith.catalog import Catalog
-from enginesmith.catalog.inventory import Inventory, ModelStock, awaits_verification
-from enginesmith.catalog.records import Build, BuildOrder
-from enginesmith.errors import NotFound, ServiceError
+from enginesmith.catalog.inventory import Inventory, ModelStock
+from enginesmith.catalog.records import Build
 from enginesmith.placement import serving_runtimes
 from enginesmith.serving.control_messages import LoadedEngine
+from enginesmith.serving.outbox import Outbox
 from enginesmith.serving.pool import RunnerPool
+from enginesmith.serving.rebuilds import foreign_engines
 from enginesmith.serving.routes import ModelRoutes, route_model
 from enginesmith.serving.runner_process import RunnerSetup
-from enginesmith.targets import Host, Target
+from enginesmith.targets import Host
 
 # After a start, this many of the most recently built live versions load unasked.
 PRELOADED = 8
@@ -28,85 +28,53 @@ class Fleet:
         setup: RunnerSetup,
         host: Host,
         catalog: Catalog,
-        last_used: Callable[[Build], float],
+        last_request: Callable[[Build], float],
         publish: Callable[[dict[str, ModelRoutes | None]], None],
     ) -> None:
-        self._catalog = catalog
         self._inventory = Inventory(catalog.database)
-        self._last_used = last_used
+        self._outbox = Outbox(catalog.builds)
         self._publish = publish
-        self._gpu_targets = list(
-            dict.fromkeys(
-                r.target for r in serving_runtimes(host, setup.settings.build_gpus) if r.gpu
-            )
-        )
+        runtimes = serving_runtimes(host, setup.settings.build_gpus)
+        self._gpu_targets = [runtime.target for runtime in runtimes if runtime.gpu]
         self._stock: dict[str, ModelStock] | None = None
         self._engines: dict[str, Build] = {}
         self._preload: list[Build] = []
-        # Writes that this host owes the catalog, kept until they succeed.
-        self._owed: dict[tuple[str, str], Callable[[], object]] = {}
-        self._settled: set[tuple[str, str]] = set()
         self._reading = asyncio.Lock()
-        self.pool = RunnerPool(setup, host, self.reconcile)
+        self._closed = False
+        self.pool = RunnerPool(setup, host, self._outbox, last_request, self._reconcile)
         self.routes: dict[str, ModelRoutes] = {}
 
     async def refresh(self) -> None:
         """Raises DatabaseAway, and then goes on serving what it knew."""
         async with self._reading:
-            await self._pay_debts()
+            await self._outbox.send()
             stock = await asyncio.to_thread(self._inventory.read_if_changed)
             if stock is not None:
                 self._take_stock(stock)
 
     def demand(self, build_id: str) -> None:
         if build_id in self._engines and self.pool.demand(self._engines[build_id]):
-            self.reconcile()
+            self._reconcile()
 
     def unload(self, model: str, version: int | None) -> None:
         for build in self._engines.values():
             if build.model == model and version in (None, build.version):
                 self.pool.retire(build.id)
-        self.reconcile()
+        self._reconcile()
 
     def tick(self) -> None:
         """What the mere passing of time changes: retries, lingering and preloading."""
         for runner in self.pool.runners:
-            build, routes = runner.build, self.routes.get(runner.build.model)
-            idle = time.time() - max(runner.ready_since or time.time(), self._last_used(build))
-            if routes and routes.live_version != build.version and idle > LINGER_SECONDS:
-                self.pool.retire(build.id)
+            routes = self.routes.get(runner.build.model)
+            is_live = routes is not None and routes.live_version == runner.build.version
+            is_idle = time.time() - self.pool.last_used(runner) > LINGER_SECONDS
+            if runner.state == "ready" and is_idle and not is_live:
+                self.pool.retire(runner.build.id)
         if self._preload and not self.pool.is_loading:
             build = self._preload.pop()
             if build.id in self._engines and self.pool.has_room_for(build):
                 self.pool.demand(build)
-        self.reconcile()
-
-    def reconcile(self) -> None:
-        self._note_debts()
-        before, changed = self.routes, True
-        while changed:
-            wanted: set[str | None] = set()
-            routes, kept, changed = {}, set(), False
-            for name, model in (self._stock or {}).items():
-                live = self.routes[name].live_version if name in self.routes else None
-                routes[name], successors = route_model(model, self.pool.state_of, live)
-                needed = [build.id for build in successors]
-                if model.keep_loaded and (live_build := _live_build(routes[name])):
-                    needed.append(live_build)
-                    kept.add(live_build)
-                for build in needed:
-                    changed |= self.pool.demand(self._engines[build])
-                wanted |= {*needed, *(route.build for route in routes[name].versions.values())}
-            self.routes = routes
-            self.pool.keep_only({build for build in wanted if build})
-            changed |= self.pool.advance(self._last_used, kept)
-        changes = {
-            name: self.routes.get(name)
-            for name in before.keys() | self.routes.keys()
-            if before.get(name) != self.routes.get(name)
-        }
-        if changes:
-            self._publish(changes)
+        self._reconcile()
 
     def loaded_engines(self) -> list[LoadedEngine]:
         return [
@@ -123,8 +91,35 @@ class Fleet:
         ]
 
     async def close(self, seconds: float) -> None:
-        self._stock = {}
+        self._closed = True
         await self.pool.close(seconds)
+
+    def _reconcile(self) -> None:
+        before = self.routes
+        while not self._closed and self._step():
+            pass
+        changes = {
+            name: self.routes.get(name)
+            for name in before.keys() | self.routes.keys()
+            if before.get(name) != self.routes.get(name)
+        }
+        if changes:
+            self._publish(changes)
+
+    def _step(self) -> bool:
+        """Route every model and act on it. True if that changed an engine's state."""
+        routes, needed, kept = {}, set(), set()
+        for name, model in (self._stock or {}).items():
+            live = self.routes[name].live_version if name in self.routes else None
+            routes[name], successors = route_model(model, self.pool.state_of, live)
+            needed |= {build.id for build in successors}
+            if model.keep_loaded and (live_build := routes[name].live_build):
+                kept.add(live_build)
+        self.routes = routes
+        routed = {route.build for model in routes.values() for route in model.versions.values()}
+        self.pool.keep_only(needed | {build for build in routed if build})
+        demanded = [self.pool.demand(self._engines[build]) for build in (*kept, *needed)]
+        return self.pool.advance(kept) or any(demanded)
 
     def _take_stock(self, stock: dict[str, ModelStock]) -> None:
         is_first, known, pins = self._stock is None, self._engines, self._pins()
@@ -136,64 +131,25 @@ class Fleet:
             for build in version.engines
         }
         self.pool.forget_all_but(self._engines)
-        if not is_first:
-            for build in self._engines.values():
-                if build.id not in known:
-                    self.pool.demand(build)
-        self.reconcile()
-        live = {name: _live_build(routes) for name, routes in self.routes.items()}
+        for build in () if is_first else self._engines.values():
+            if build.id not in known:
+                self.pool.demand(build)
+        self._reconcile()
         if is_first:
-            engines = [self._engines[build] for build in live.values() if build]
-            self._preload = sorted(engines, key=lambda build: build.number)[-PRELOADED:]
+            live = [self._engines[r.live_build] for r in self.routes.values() if r.live_build]
+            loadable = [build for build in live if self.pool.state_of(build).state == "unloaded"]
+            self._preload = sorted(loadable, key=lambda build: build.number)[-PRELOADED:]
         else:
-            for name, version in self._pins() - pins:
-                self.demand(self.routes[name].versions[version].build or "")
-        for build, target in self._unloadable_here():
-            self._owe_rebuild(build, target, "target")
+            for name, number, _ in self._pins() - pins:
+                self.demand(self.routes[name].versions[number].build or "")
+        for build in foreign_engines(stock, self._gpu_targets):
+            self._outbox.add_rebuild(build, self._gpu_targets[0])
 
-    def _pins(self) -> set[tuple[str, int]]:
-        models = (self._stock or {}).items()
-        return {(name, model.pinned_version) for name, model in models if model.pinned_version}
-
-    def _unloadable_here(self) -> Iterator[tuple[Build, Target]]:
-        """Versions built only for another TensorRT or GPU, as after an upgrade. Newest first."""
-        for model in (self._stock or {}).values() if self._gpu_targets else ():
-            for _, version in sorted(model.versions.items(), reverse=True):
-                if version.engines and not any(
-                    build.backend == "onnxruntime" or (build.target and target.runs(build.target))
-                    for build in version.engines
-                    for target in self._gpu_targets
-                ):
-                    yield version.engines[0], self._gpu_targets[0]
-
-    def _note_debts(self) -> None:
-        while self.pool.damaged:
-            build = self.pool.damaged.pop()
-            is_for_gpu = build.target and build.target.device
-            self._owe_rebuild(build, build.target if is_for_gpu else None, "damage")
-        while self.pool.verified:
-            build_id, verification = self.pool.verified.pop()
-            if build_id in self._engines and awaits_verification(self._engines[build_id]):
-                record = partial(self._catalog.builds.record_verification, build_id, verification)
-                self._owed[build_id, "verification"] = record
-
-    def _owe_rebuild(self, build: Build, target: Target | None, cause: str) -> None:
-        if (build.id, cause) not in self._settled:
-            order = BuildOrder(build.options, target)
-            add = partial(self._catalog.builds.add_once, build.model, build.version, order, cause)
-            self._owed[build.id, cause] = add
-
-    async def _pay_debts(self) -> None:
-        for key, write in list(self._owed.items()):
-            try:
-                await asyncio.to_thread(write)
-            except NotFound:
-                pass  # The version was deleted meanwhile.
-            except ServiceError:
-                return  # The database is away, or its queue is full.
-            del self._owed[key]
-            self._settled.add(key)
-
-
-def _live_build(routes: ModelRoutes) -> str | None:
-    return routes.versions[routes.live_version].build if routes.live_version else None
+    def _pins(self) -> set[tuple[str, int, str | None]]:
+        """Of versions and of builds. What is newly pinned is loaded at once."""
+        pins: set[tuple[str, int, str | None]] = set()
+        for name, model in (self._stock or {}).items():
+            if model.pinned_version:
+                pins.add((name, model.pinned_version, None))
+            pins |= {(name, n, v.active_build) for n, v in model.versions.items() if v.active_build}
+        return pins

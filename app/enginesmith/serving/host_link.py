@@ -53,6 +53,8 @@ class HostLink:
         self.endpoints: dict[str, Endpoint] = {}
         self.usage: dict[str, dict[int, Usage]] = defaultdict(lambda: defaultdict(Usage))
         self.replies: Counter[int] = Counter()
+        # After SIGTERM. A request that could wait for long should then answer with what it has.
+        self.draining = False
         self._traffic: dict[str, dict[Shapes, Seen]] = defaultdict(dict)
         self._inbox: asyncio.Queue[ToApi] = asyncio.Queue()
         self._channel = Channel(ToApi, self._inbox.put_nowait)

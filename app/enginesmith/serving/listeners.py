@@ -4,6 +4,7 @@ import ipaddress
 import os
 import socket
 
+from enginesmith.resources import core_count
 from enginesmith.settings import Settings, SettingsError
 from enginesmith.targets import Host
 
@@ -14,8 +15,7 @@ _MAX_DEFAULT_WORKERS = 8
 def count_api_processes(settings: Settings, host: Host) -> int:
     """A GPU needs several to feed it. On a CPU, the engines need most of the cores."""
     cores_each = 2 if host.running("tensorrt") else 4
-    cores = len(os.sched_getaffinity(0))
-    return settings.workers or max(1, min(cores // cores_each, _MAX_DEFAULT_WORKERS))
+    return settings.workers or max(1, min(core_count() // cores_each, _MAX_DEFAULT_WORKERS))
 
 
 def resolve_address(settings: Settings) -> tuple[socket.AddressFamily, tuple[str, int]]:

@@ -1,58 +1,47 @@
-"""This host's runners: started on demand, evicted under a budget, restarted with back-off."""
+"""This host's runners: started on demand, evicted under a budget, replaced when they end."""
 
 import asyncio
 import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import replace
 
-import psutil
-
-from enginesmith.backends.interface import PROCESS_BYTES
 from enginesmith.catalog.records import Build
-from enginesmith.findings import Verification
-from enginesmith.placement import Resident, place, serving_runtimes
-from enginesmith.serving import ladder
+from enginesmith.placement import Resident, excess, place
+from enginesmith.serving.capacity import Capacity, device_of
+from enginesmith.serving.outbox import Outbox
 from enginesmith.serving.routes import EngineState
 from enginesmith.serving.runner_process import RunnerProcess, RunnerSetup
-from enginesmith.targets import Gpu, Host
+from enginesmith.serving.setbacks import Setback, after_crash, after_failed_load, after_no_room
+from enginesmith.targets import Host
 
 log = logging.getLogger(__name__)
 
-_CPU = -1
-_CPU_PROCESS_BYTES = 64 * 2**20
 _LOADS_AT_ONCE = 2
 # A new runner cannot be evicted until those who waited for it have had time to use it.
 _SETTLING_SECONDS = 1.0
-# A runner that lived this long has its earlier crashes forgiven.
-_STABLE_SECONDS = 60.0
-_CRASHES_WHILE_LOADING = 3
-
-
-@dataclass
-class _Setback:
-    count: int = 0
-    retry_at: float = 0.0
-    reason: str | None = None
-    # Until the retry, other builds serve in its place. Otherwise requests wait for it.
-    unavailable: bool = False
+_NONE = Setback()
 
 
 class RunnerPool:
-    def __init__(self, setup: RunnerSetup, host: Host, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        setup: RunnerSetup,
+        host: Host,
+        outbox: Outbox,
+        last_request: Callable[[Build], float],
+        on_change: Callable[[], None],
+    ) -> None:
         self._setup = setup
-        self._host = host
+        self._capacity = Capacity(setup.settings, host)
+        self._outbox = outbox
+        self._last_request = last_request
         self._on_change = on_change
-        self._runtimes = serving_runtimes(host, setup.settings.build_gpus)
         self._tasks: dict[RunnerProcess, asyncio.Task[None]] = {}
         self._current: dict[str, RunnerProcess] = {}
         self._demanded: dict[str, Build] = {}
-        self._setbacks: dict[str, _Setback] = {}
-        self._measured_bytes: dict[str, int] = {}
-        # For the owner to take and record.
-        self.damaged: list[Build] = []
-        self.verified: list[tuple[str, Verification]] = []
+        self._setbacks: dict[str, Setback] = {}
         self.restarts = 0
 
     @property
@@ -65,19 +54,23 @@ class RunnerPool:
         return bool(self._demanded) or any(runner.state == "loading" for runner in self._tasks)
 
     def state_of(self, build: Build) -> EngineState:
-        if not self._devices(build):
-            return EngineState("unavailable", self._why_not_here(build))
+        if not self._capacity.budgets_for(build):
+            return EngineState("unavailable", self._capacity.why_not_here(build))
         if build.verification and build.verification.passed is False:
             reason = f"Its engine failed verification: {build.verification.reason}"
             return EngineState("unavailable", reason, failed=True)
-        runner, setback = self._current.get(build.id), self._setbacks.get(build.id, _Setback())
+        runner, setback = self._current.get(build.id), self._setbacks.get(build.id, _NONE)
         if runner and runner.state == "ready":
             return EngineState("ready", address=runner.address)
         if runner or build.id in self._demanded:
-            return EngineState("loading", setback.reason)
-        if setback.unavailable and time.monotonic() < setback.retry_at:
-            return EngineState("unavailable", setback.reason, failed=True)
+            return EngineState("loading", setback.reason, failed=setback.unloadable)
+        if setback.unloadable:
+            is_due = time.monotonic() >= setback.retry_at
+            return EngineState("unloaded" if is_due else "unavailable", setback.reason, failed=True)
         return EngineState("unloaded")
+
+    def last_used(self, runner: RunnerProcess) -> float:
+        return max(runner.ready_since or time.time(), self._last_request(runner.build))
 
     def demand(self, build: Build) -> bool:
         """False if that changes nothing."""
@@ -96,31 +89,25 @@ class RunnerPool:
                 self.retire(build_id)
 
     def forget_all_but(self, build_ids: Collection[str]) -> None:
-        for memory in (self._setbacks, self._measured_bytes):
-            for build_id in [build_id for build_id in memory if build_id not in build_ids]:
-                del memory[build_id]
+        self._setbacks = {b: setback for b, setback in self._setbacks.items() if b in build_ids}
+        self._capacity.forget_all_but(build_ids)
 
-    def advance(self, last_used: Callable[[Build], float], kept: Collection[str]) -> bool:
+    def advance(self, kept: Collection[str]) -> bool:
         """Start what is demanded, evicting all but `kept` for it. True if any state changed."""
         changed = False
         for build in list(self._demanded.values()):
             loading = sum(runner.state == "loading" for runner in self._tasks)
-            retry_at = self._setbacks.get(build.id, _Setback()).retry_at
-            if loading < _LOADS_AT_ONCE and time.monotonic() >= retry_at:
-                changed |= self._try_start(build, last_used, kept)
+            is_due = time.monotonic() >= self._setbacks.get(build.id, _NONE).retry_at
+            if is_due and loading < _LOADS_AT_ONCE:
+                changed |= self._try_start(build, kept)
         # An engine may turn out larger than expected, or grow.
-        for device, budget in self._budgets(self._all_devices()).items():
-            residents = {device: self._residents(last_used, kept)[device]}
-            if len(residents[device]) > 1 and (plan := place(0, {device: budget}, residents)):
-                changed |= self._evict(plan[1])
+        for device, residents in self._residents(kept).items():
+            changed |= self._evict(excess(self._capacity.budgets[device], residents))
         return changed
 
     def has_room_for(self, build: Build) -> bool:
-        residents = self._residents(lambda _: 0.0, kept=self._current)
-        return (
-            place(self._expected_bytes(build), self._budgets(self._devices(build)), residents)
-            is not None
-        )
+        size, budgets = self._capacity.expected_bytes(build), self._capacity.budgets_for(build)
+        return place(size, budgets, self._residents(kept=self._current)) is not None
 
     async def close(self, seconds: float) -> None:
         self.keep_only(())
@@ -130,40 +117,27 @@ class RunnerPool:
                 task.cancel()
             await asyncio.wait(tasks)
 
-    def _try_start(
-        self, build: Build, last_used: Callable[[Build], float], kept: Collection[str]
-    ) -> bool:
-        devices = self._devices(build)
-        budgets, size = self._budgets(devices), self._expected_bytes(build)
-        plan = place(size, budgets, self._residents(last_used, kept))
+    def _try_start(self, build: Build, kept: Collection[str]) -> bool:
+        size, budgets = self._capacity.expected_bytes(build), self._capacity.budgets_for(build)
+        plan = place(size, budgets, self._residents(kept))
         if plan is None:
-            if place(size, budgets, self._residents(last_used, kept, eventually=True)):
+            if place(size, budgets, self._residents(kept, eventually=True)):
                 return False
             del self._demanded[build.id]
-            reason = (
-                f"It needs about {size // 2**20} MiB, and the budget of "
-                f"{max(budgets.values()) // 2**20} MiB lacks that beside what is kept loaded. "
-                "Raise ENGINESMITH_MEMORY_BUDGET_MB, or turn keep_loaded off for one."
-            )
-            self._setbacks[build.id] = _Setback(0, time.monotonic() + 5, reason, unavailable=True)
+            earlier, reason = self._setbacks.get(build.id, _NONE), self._capacity.why_no_room(build)
+            self._setbacks[build.id] = after_no_room(earlier, reason, time.monotonic())
             return True
         device, victims = plan
         # Memory is free only once a runner has exited.
-        held = sum(runner.memory_bytes for runner in self._tasks if _device_of(runner) == device)
+        held = sum(runner.memory_bytes for runner in self._tasks if device_of(runner.gpu) == device)
         if victims or held + size > budgets[device]:
             return self._evict(victims)
         del self._demanded[build.id]
-        runner = RunnerProcess(self._setup, build, devices[device], size, self._heard)
+        runner = RunnerProcess(self._setup, build, self._capacity.gpus[device], size, self._ready)
         self._current[build.id] = runner
-        self._tasks[runner] = asyncio.create_task(
-            self._attend(runner, self._ladder_cap(budgets[device]))
-        )
+        ladder_cap = self._capacity.ladder_cap(budgets[device])
+        self._tasks[runner] = asyncio.create_task(self._attend(runner, ladder_cap))
         return True
-
-    def _heard(self, runner: RunnerProcess) -> None:
-        if runner.verification:
-            self.verified.append((runner.build.id, runner.verification))
-        self._on_change()
 
     def _evict(self, victims: list[str]) -> bool:
         for build_id in victims:
@@ -172,91 +146,55 @@ class RunnerPool:
             self.retire(build_id)
         return bool(victims)
 
+    def _ready(self, runner: RunnerProcess) -> None:
+        build = runner.build
+        log.info("Loaded %s version %d", build.model, build.version)
+        self._capacity.record_loaded(build, runner.memory_bytes)
+        if setback := self._setbacks.get(build.id):
+            self._setbacks[build.id] = replace(setback, reason=None, unloadable=False)
+        if runner.verification:
+            self._outbox.add_verification(build, runner.verification)
+        self._on_change()
+
     async def _attend(self, runner: RunnerProcess, ladder_cap: int) -> None:
         try:
             ending = await runner.live(ladder_cap)
         finally:
             del self._tasks[runner]
-        if runner.ready_since:
-            self._measured_bytes[runner.build.id] = runner.memory_bytes
         if runner.state != "retiring":
             del self._current[runner.build.id]
             self._note_setback(runner, ending)
         self._on_change()
 
     def _note_setback(self, runner: RunnerProcess, ending: str) -> None:
-        build, now = runner.build, time.monotonic()
-        count = self._setbacks.get(build.id, _Setback()).count + 1
-        if runner.ready_since and time.time() - runner.ready_since > _STABLE_SECONDS:
-            count = 1
-        reason = runner.failure.reason if runner.failure else f"Its runner {ending}."
-        log.warning("%s version %d is not serving. %s", build.model, build.version, reason)
-        if runner.failure or (not runner.ready_since and count >= _CRASHES_WHILE_LOADING):
-            delay = 15 * 2 ** min(count - 1, 8)
-            self._setbacks[build.id] = _Setback(count, now + delay, reason, unavailable=True)
-            if runner.failure and runner.failure.damaged:
-                self.damaged.append(build)
+        build, now, failure = runner.build, time.monotonic(), runner.failure
+        earlier = self._setbacks.get(build.id, _NONE)
+        if failure:
+            setback = after_failed_load(earlier, failure.reason, now)
         else:
-            delay = min(2 ** min(count - 1, 8) - 1, 30)
-            self._setbacks[build.id] = _Setback(count, now + delay, reason)
+            served_for = time.time() - runner.ready_since if runner.ready_since else None
+            setback = after_crash(earlier, f"Its runner {ending}.", now, served_for)
+        self._setbacks[build.id] = setback
+        log.warning("%s version %d is not serving. %s", build.model, build.version, setback.reason)
+        if not setback.unloadable:
             self._demanded[build.id] = build
             self.restarts += 1
+        if failure and failure.damaged:
+            self._outbox.add_repair(build)
+        elif setback.unloadable and runner.gpu and build.target and not build.target.device:
+            # It was built with no GPU. One that is built on this GPU may do better.
+            target = replace(build.target, device=runner.gpu.compute_capability)
+            self._outbox.add_rebuild(build, target)
+        if runner.verification and not runner.ready_since:
+            self._outbox.add_verification(build, runner.verification)
 
     def _residents(
-        self, last_used: Callable[[Build], float], kept: Collection[str], eventually: bool = False
+        self, kept: Collection[str], eventually: bool = False
     ) -> dict[int, list[Resident]]:
         residents, now = defaultdict(list), time.time()
         for build_id, runner in self._current.items():
-            since = runner.ready_since or now
-            evictable = build_id not in kept and (eventually or now - since > _SETTLING_SECONDS)
-            used = max(since, last_used(runner.build))
-            residents[_device_of(runner)].append(
-                Resident(build_id, runner.memory_bytes, used, evictable)
-            )
+            has_settled = eventually or now - (runner.ready_since or now) > _SETTLING_SECONDS
+            evictable = has_settled and build_id not in kept
+            resident = Resident(build_id, runner.memory_bytes, self.last_used(runner), evictable)
+            residents[device_of(runner.gpu)].append(resident)
         return residents
-
-    def _devices(self, build: Build) -> dict[int, Gpu | None]:
-        return {
-            runtime.gpu.index if runtime.gpu else _CPU: runtime.gpu
-            for runtime in self._runtimes
-            if build.target and runtime.target.runs(build.target)
-        }
-
-    def _all_devices(self) -> dict[int, Gpu | None]:
-        return {_device_of(runner): runner.gpu for runner in self._current.values()}
-
-    def _budgets(self, devices: dict[int, Gpu | None]) -> dict[int, int]:
-        stated = (self._setup.settings.memory_budget_mb or 0) * 2**20
-        return {
-            device: stated
-            or (gpu.memory_bytes * 4 // 5 if gpu else psutil.virtual_memory().total // 2)
-            for device, gpu in devices.items()
-        }
-
-    def _ladder_cap(self, budget: int) -> int:
-        return min(self._setup.settings.ladder_memory_mb * 2**20, budget // 2)
-
-    def _expected_bytes(self, build: Build) -> int:
-        assert build.artifacts is not None
-        assert build.signature is not None
-        if build.id in self._measured_bytes:
-            return self._measured_bytes[build.id]
-        if build.backend == "onnxruntime":
-            return _CPU_PROCESS_BYTES + build.artifacts.engine.bytes
-        warm = ladder.ladder_bytes(0, len(ladder.wanted_rungs(build.signature)))
-        cap = self._ladder_cap(max(self._budgets(self._devices(build)).values()))
-        return PROCESS_BYTES + build.artifacts.engine.bytes + min(warm, cap)
-
-    def _why_not_here(self, build: Build) -> str:
-        own = [r for r in self._host.runtimes if r.target.backend == build.backend]
-        cause = next((r.reason for r in own if r.reason), None) or (
-            f"This host runs {own[0].target}." if own else "TensorRT is not installed on this host."
-        )
-        return (
-            f"Its engine is for {build.target}, which cannot run here. {cause} Serve it from a GPU "
-            f"host, fetch it from /builds/{build.id}/engine, or build it with backend=onnxruntime."
-        )
-
-
-def _device_of(runner: RunnerProcess) -> int:
-    return runner.gpu.index if runner.gpu else _CPU

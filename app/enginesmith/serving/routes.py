@@ -1,6 +1,6 @@
 """What serves: from the catalog and the state of this host's engines. Pure functions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -18,7 +18,7 @@ class EngineState:
     reason: str | None = None
     # Of its runner, when ready.
     address: str | None = None
-    # It is unavailable although this host has the runtime for it.
+    # This host has its runtime, but its last load failed.
     failed: bool = False
 
 
@@ -44,47 +44,58 @@ class ModelRoutes:
     loading: list[str] = field(default_factory=list)
     failures: dict[str, str] = field(default_factory=dict)
 
+    @property
+    def live_build(self) -> str | None:
+        return self.versions[self.live_version].build if self.live_version else None
+
 
 def route_model(
     model: ModelStock, state_of: Callable[[Build], EngineState], previous_live: int | None
 ) -> tuple[ModelRoutes, list[Build]]:
-    """The routes, and the builds that should be loaded to replace ones that still serve."""
-    routes, wanted, successors = {}, {}, []
+    """The routes, and the builds that should be loaded to replace ones that still serve.
+
+    A build whose last load failed is tried again behind the others, and displaces none of them.
+    """
+    states = {b.id: state_of(b) for version in model.versions.values() for b in version.engines}
+    routes, best, successors = {}, {}, []
     for number, version in model.versions.items():
-        routes[number], best = _route_version(version, state_of)
-        if best:
-            wanted[number] = best
-            if best.id != routes[number].build:
-                successors.append(best)
+        routes[number] = route = _route_version(version, states)
+        usable = [build for build in version.candidates if states[build.id].state != "unavailable"]
+        if usable:
+            best[number] = usable[0]
+            if route.state == "ready" and route.build != usable[0].id:
+                successors.append(usable[0])
 
     # A pin holds at once: whoever rolls back wants no more answers from the other version.
-    live = model.pinned_version or max(wanted, default=None)
-    ready = {number for number, route in routes.items() if route.state == "ready"}
-    if live and not model.pinned_version and live not in ready and previous_live in ready:
-        successors.append(wanted[live])
-        live = previous_live
+    live = model.pinned_version or max(best, default=None)
+    if live and not model.pinned_version and routes[live].state != "ready":
+        sound = [number for number in best if not states[routes[number].build or ""].failed]
+        if previous_live in sound and routes[previous_live].state == "ready":
+            successors.append(best[live])
+            live = previous_live
+        else:
+            live = max(sound, default=live)
 
-    states = {b.id: state_of(b) for version in model.versions.values() for b in version.engines}
     loading = [build for build, state in states.items() if state.state == "loading"]
     failures = {build: state.reason or "" for build, state in states.items() if state.failed}
     return ModelRoutes(live, routes, loading, failures), successors
 
 
-def _route_version(
-    version: VersionStock, state_of: Callable[[Build], EngineState]
-) -> tuple[Route, Build | None]:
-    """Its route, and the build that ought to serve it."""
-    engines = [build for build in version.engines if version.active_build in (None, build.id)]
-    if not engines:
-        newest, progress = version.newest_build, version.newest_state
-        reason = f"Its newest build's state is '{progress}'. GET /builds/{newest} tells more."
-        code = "not_built" if progress in ACTIVE_STATES else "build_failed"
-        return Route("unavailable", reason, code=code), None
-    usable = [build for build in engines if state_of(build).state != "unavailable"]
-    ready = [build for build in usable if state_of(build).state == "ready"]
-    build = (ready or usable or engines)[0]
-    state = state_of(build)
-    route = Route(
-        state.state, state.reason, build.id, build.backend, build.signature, state.address
-    )
-    return route, usable[0] if usable else None
+def _route_version(version: VersionStock, states: Mapping[str, EngineState]) -> Route:
+    if not version.candidates:
+        if version.newest_state in ACTIVE_STATES:
+            code, news = "not_built", "has not ended yet"
+        else:
+            code = "build_failed"
+            news = "failed" if version.newest_state == "failed" else "was cancelled"
+        reason = f"Its newest build {news}. GET /builds/{version.newest_build} tells more."
+        return Route("unavailable", reason, code=code)
+
+    def drawbacks(build: Build) -> tuple[bool, ...]:
+        state = states[build.id]
+        is_foreign = state.state == "unavailable" and not state.failed
+        return state.state != "ready", is_foreign, state.state == "unavailable", state.failed
+
+    build = min(version.candidates, key=drawbacks)  # Of equals, the newest.
+    state = states[build.id]
+    return Route(state.state, state.reason, build.id, build.backend, build.signature, state.address)

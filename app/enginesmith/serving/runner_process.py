@@ -1,11 +1,13 @@
 """The supervisor's hold on one runner, from fetching its engine to its exit."""
 
 import asyncio
+import logging
 import secrets
 import socket
 import subprocess
 import time
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -19,8 +21,11 @@ from enginesmith.findings import Verification
 from enginesmith.processes import describe_exit, environment_without_secrets, spawn
 from enginesmith.serving.frames import Channel
 from enginesmith.serving.runner_messages import Alive, LoadFailed, Retire, RunnerTask, Verified
+from enginesmith.serving.watchdog import Watchdog
 from enginesmith.settings import Settings
 from enginesmith.targets import Gpu
+
+log = logging.getLogger(__name__)
 
 _WATCH_SECONDS = 0.5
 # A healthy runner may be this late with a heartbeat on top of its longest batch.
@@ -44,13 +49,13 @@ class RunnerProcess:
         build: Build,
         gpu: Gpu | None,
         expected_bytes: int,
-        on_change: Callable[["RunnerProcess"], None],
+        on_ready: Callable[["RunnerProcess"], None],
     ) -> None:
         self._setup = setup
-        self._on_change = on_change
+        self._on_ready = on_ready
         self._process: subprocess.Popen[bytes] | None = None
         self._channel: Channel | None = None
-        self._deadline = time.monotonic() + setup.settings.load_timeout_seconds
+        self._watchdog: Watchdog
         self.build = build
         self.gpu = gpu
         self.address = f"\0enginesmith-{secrets.token_hex(12)}"
@@ -68,25 +73,13 @@ class RunnerProcess:
     async def live(self, ladder_bytes: int) -> str:
         """Run it to its end, and say how that came."""
         try:
-            task_files = await asyncio.to_thread(self._fetch)
-            if self.state == "retiring":
-                return "was not needed"
-            ours, theirs = socket.socketpair()
-            self._channel = await Channel(Alive | Verified | LoadFailed, self._hear).open(ours)
-            with theirs:
-                self._process = self._spawn(*task_files, ladder_bytes, theirs.fileno())
+            return await self._live(ladder_bytes)
         except (Unavailable, OSError) as error:
             self.failure = LoadFailed(str(error), damaged=isinstance(error, DamagedBlob))
-            return "could not start"
-        try:
-            while not self._channel.closed.done() and time.monotonic() < self._deadline:
-                await asyncio.wait([self._channel.closed], timeout=_WATCH_SECONDS)
-            hung = not self._channel.closed.done()
-        finally:
-            self._process.kill()
-            self._channel.close()
-        code = await asyncio.to_thread(self._process.wait)
-        return "stopped answering, and was killed" if hung else describe_exit(code)
+        except Exception as error:
+            log.exception("A runner could not be started")
+            self.failure = LoadFailed(f"Its runner could not be started: {error!r}")
+        return "could not start"
 
     def retire(self) -> None:
         """It answers what it has been sent, and exits when the API processes have hung up."""
@@ -96,13 +89,37 @@ class RunnerProcess:
             self._channel.send(Retire())
         self.state = "retiring"
 
+    async def _live(self, ladder_bytes: int) -> str:
+        files, settings = await asyncio.to_thread(self._fetch), self._setup.settings
+        ours, theirs = socket.socketpair()
+        self._channel = await Channel(Alive | Verified | LoadFailed, self._hear).open(ours)
+        with closing(self._channel) as channel, theirs:
+            if self.state == "retiring":
+                return "was not needed"
+            self._process = process = self._spawn(*files, ladder_bytes, theirs.fileno())
+            theirs.close()
+            try:
+                self._watchdog = Watchdog(
+                    process.pid, settings.stall_seconds, settings.load_timeout_seconds
+                )
+                while not channel.closed.done() and not self._watchdog.has_hung():
+                    await asyncio.wait([channel.closed], timeout=_WATCH_SECONDS)
+                hung = not channel.closed.done()
+            finally:
+                process.kill()
+        # Not on a thread, as those may all be waiting for the database.
+        while process.poll() is None:
+            await asyncio.sleep(0.02)
+        return "stopped answering, and was killed" if hung else describe_exit(process.returncode)
+
     def _fetch(self) -> tuple[Path, Path | None]:
+        """The runner compares the engine with its SHA-256 itself."""
         store, artifacts = self._setup.store, self.build.artifacts
         assert artifacts is not None
-        reference = artifacts.reference if awaits_verification(self.build) else None
-        return store.local_path(artifacts.engine), checked_path(
-            store, reference
-        ) if reference else None
+        engine = store.local_path(artifacts.engine)
+        if artifacts.reference and awaits_verification(self.build):
+            return engine, checked_path(store, artifacts.reference)
+        return engine, None
 
     def _spawn(
         self, engine: Path, reference: Path | None, ladder_bytes: int, control_fd: int
@@ -134,13 +151,13 @@ class RunnerProcess:
     def _hear(self, message: Alive | Verified | LoadFailed) -> None:
         if isinstance(message, Alive):
             patience = self._setup.settings.batch_timeout_seconds + _HEARTBEAT_SLACK_SECONDS
-            self._deadline = time.monotonic() + patience
+            self._watchdog.busy_seconds = patience
+            self._watchdog.feed()
             self.memory_bytes = message.memory_bytes
             if self.state == "loading":
                 self.state, self.ready_since = "ready", time.time()
-                self._on_change(self)
+                self._on_ready(self)
         elif isinstance(message, Verified):
             self.verification = message.verification
-            self._on_change(self)
         else:
             self.failure = message

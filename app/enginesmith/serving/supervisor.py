@@ -2,11 +2,10 @@
 
 import asyncio
 import logging
+import math
 import os
 import signal
 import socket
-import subprocess
-import time
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from functools import partial
@@ -15,7 +14,7 @@ from typing import Any
 
 from enginesmith.catalog import Catalog
 from enginesmith.catalog.database import DatabaseAway
-from enginesmith.processes import describe_exit, spawn
+from enginesmith.processes import memory_file, spawn
 from enginesmith.serving.api_hub import ApiHub
 from enginesmith.serving.control_messages import (
     ApiTask,
@@ -26,25 +25,28 @@ from enginesmith.serving.control_messages import (
     Pong,
     Question,
     Refresh,
-    RouteChanges,
     ToSupervisor,
 )
 from enginesmith.serving.fleet import Fleet
 from enginesmith.serving.frames import Channel
 from enginesmith.serving.housekeeping import tidy
+from enginesmith.serving.keeper import Child, keep_running
 from enginesmith.serving.runner_process import RunnerSetup
+from enginesmith.serving.watchdog import Watchdog
 from enginesmith.settings import Settings
 from enginesmith.targets import Host
 
 log = logging.getLogger(__name__)
 
-Child = subprocess.Popen[bytes]
-
 _TICK_SECONDS = 0.4
+_RECOVERY_SECONDS = 2.0
 _TRAFFIC_SECONDS = 10.0
 _TIDY_SECONDS = 60.0
 _START_SECONDS = 120.0
+_STARTS_BEFORE_SERVING = 3
 _EXIT_SECONDS = 5.0
+# An API process that computes may be silent for this many times `stall_seconds`.
+_BUSY_STALLS = 10
 
 
 class Supervisor:
@@ -61,82 +63,85 @@ class Supervisor:
         self._catalog = catalog
         self._listeners = listeners
         # Unnamed, so nothing is left in /dev/shm, and its size limit does not apply.
-        self._shared_memory = os.memfd_create("enginesmith-tensors")
+        self._shared_memory = memory_file("enginesmith-tensors")
         os.ftruncate(self._shared_memory, len(listeners) * settings.shared_memory_mb * 2**20)
         self._hub = ApiHub()
         setup = RunnerSetup(settings, catalog.blobs.store, scratch, self._shared_memory)
-        self._fleet = Fleet(setup, host, catalog, self._hub.last_used, self._hub.publish)
-        self._children: set[Child] = set()
+        self._fleet = Fleet(setup, host, catalog, self._hub.last_request, self._hub.publish)
         self._tasks: set[asyncio.Task[None]] = set()
         self._stopping = asyncio.Event()
         self._database_away = False
+        self._starts_left: float = _STARTS_BEFORE_SERVING * len(listeners)
 
     async def run(self, api_module: str, start_worker: Callable[[], Child] | None) -> None:
         """Until SIGTERM or SIGINT, after which requests under way are answered."""
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._stopping.set)
         await self._fleet.refresh()
-        keepers = [
-            self._keep(f"API process {index}", partial(self._start_api, api_module, index))
+        starts = {
+            f"API process {index}": partial(self._start_api, api_module, index)
             for index in range(len(self._listeners))
-        ]
+        }
         if start_worker:
-            keepers.append(self._keep("The build worker", partial(_at_once, start_worker)))
-        keeping = [asyncio.create_task(keeper) for keeper in keepers]
+            starts["The build worker"] = partial(self._start_worker, start_worker)
+        keepers = [
+            self._begin(keep_running(name, start, self._stopping)) for name, start in starts.items()
+        ]
         self._begin(self._announce())
         self._begin(self._every(_TICK_SECONDS, self._refresh))
         self._begin(self._every(_TICK_SECONDS, self._tick))
+        self._begin(self._every(_RECOVERY_SECONDS, self._recover_builds))
         self._begin(self._every(_TRAFFIC_SECONDS, self._save_traffic))
         self._begin(self._every(_TIDY_SECONDS, self._tidy))
         await self._stopping.wait()
 
         log.info("Stopping: answering the requests under way")
-        await self._hub.synchronize()
         for listener in self._listeners:
             listener.close()
-        for child in self._children:
-            child.terminate()
-        await asyncio.wait(keeping, timeout=self._settings.drain_seconds + _EXIT_SECONDS)
-        for child in self._children:
-            child.kill()
+        await self._hub.synchronize()
+        await asyncio.wait(keepers, timeout=self._settings.drain_seconds + _EXIT_SECONDS)
         for task in self._tasks:
             task.cancel()
-        await self._save_traffic()
         await self._fleet.close(_EXIT_SECONDS)
+        await self._save_traffic()
+        if self._starts_left < 0:
+            raise OSError("The API processes fail as they start. The log above tells why.")
 
-    async def _keep(self, name: str, start: Callable[[], Awaitable[Child]]) -> None:
-        """Start a child again whenever it ends, ever more slowly if it ends at once."""
-        delay = 0.0
-        while not self._stopping.is_set():
-            started = time.monotonic()
-            self._children.add(child := await start())
-            while child.poll() is None:
-                await asyncio.sleep(0.1)
-            self._children.remove(child)
-            if not self._stopping.is_set():
-                log.warning("%s %s, and is started again", name, describe_exit(child.returncode))
-                delay = min(2 * delay + 0.1, 30) if time.monotonic() - started < 10 else 0
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(self._stopping.wait(), delay)
+    async def _start_api(self, module: str, index: int) -> tuple[Child, Watchdog]:
+        def hear(message: ToSupervisor) -> None:
+            watchdog.feed()
+            self._hear(channel, message)
 
-    async def _start_api(self, module: str, index: int) -> Child:
+        self._starts_left -= 1
+        if self._starts_left < 0:
+            self._stopping.set()
         ours, theirs = socket.socketpair()
-        channel = Channel(ToSupervisor, lambda message: self._hear(channel, message))
-        await channel.open(ours)
-        self._hub.channels.add(channel)
-        channel.closed.add_done_callback(lambda _: self._hub.channels.discard(channel))
-        channel.send(RouteChanges(dict(self._fleet.routes)))
         with theirs:
+            channel = await Channel(ToSupervisor, hear).open(ours)
+            if self._stopping.is_set():
+                raise OSError("its listener is closed")
             descriptors = (self._listeners[index].fileno(), theirs.fileno(), self._shared_memory)
             task = ApiTask(self._settings, self._host, index, *descriptors)
-            return spawn(module, task, pass_fds=descriptors)
+            child = spawn(module, task, pass_fds=descriptors)
+        stall_seconds = self._settings.stall_seconds
+        watchdog = Watchdog(child.pid, stall_seconds, _BUSY_STALLS * stall_seconds)
+        self._hub.add(channel, self._fleet.routes)
+        return child, watchdog
+
+    async def _start_worker(self, start: Callable[[], Child]) -> tuple[Child, Watchdog]:
+        """It sends no heartbeat, but never goes a whole lease without using a CPU."""
+        child, settings = start(), self._settings
+        return child, Watchdog(child.pid, max(settings.stall_seconds, settings.build_lease_seconds))
 
     async def _announce(self) -> None:
         address, port = self._listeners[0].getsockname()[:2]
-        while len(self._hub.channels) < len(self._listeners):
+        while not (
+            len(self._hub.channels) == len(self._listeners)
+            and await self._hub.synchronize(_START_SECONDS)
+        ):
             await asyncio.sleep(0.05)
-        if await self._hub.synchronize(_START_SECONDS):
-            log.info("Serving on http://%s:%d", f"[{address}]" if ":" in address else address, port)
+        self._starts_left = math.inf
+        log.info("Serving on http://%s:%d", f"[{address}]" if ":" in address else address, port)
 
     def _hear(self, channel: Channel, message: ToSupervisor) -> None:
         if isinstance(message, Pong):
@@ -168,11 +173,18 @@ class Supervisor:
                 log.warning("%s Models that are known go on serving.", error)
             self._database_away = True
         else:
+            if self._database_away:
+                log.info("The database is back")
             self._database_away = False
 
     async def _tick(self) -> None:
         self._fleet.tick()
-        await self._hub.synchronize()
+        await self._hub.synchronize(_TICK_SECONDS)
+
+    async def _recover_builds(self) -> None:
+        """Workers do this too, but the one that was lost may have been the last."""
+        with suppress(DatabaseAway):
+            await asyncio.to_thread(self._catalog.queue.recover_lost)
 
     async def _save_traffic(self) -> None:
         if traffic := self._hub.take_traffic():
@@ -193,11 +205,8 @@ class Supervisor:
                 log.exception("A periodic step failed")
             await asyncio.sleep(seconds)
 
-    def _begin(self, work: Coroutine[Any, Any, None]) -> None:
+    def _begin(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
-
-
-async def _at_once(start: Callable[[], Child]) -> Child:
-    return start()
+        return task

@@ -1,0 +1,82 @@
+"""This host's devices: which can run an engine, their budgets, and what an engine will take."""
+
+from collections.abc import Collection
+
+from enginesmith.backends.interface import PROCESS_BYTES
+from enginesmith.catalog.records import Build
+from enginesmith.placement import serving_runtimes
+from enginesmith.resources import memory_bytes
+from enginesmith.serving import ladder
+from enginesmith.settings import Settings
+from enginesmith.targets import Gpu, Host
+
+_CPU = -1
+_CPU_PROCESS_BYTES = 64 * 2**20
+
+
+def device_of(gpu: Gpu | None) -> int:
+    return gpu.index if gpu else _CPU
+
+
+class Capacity:
+    def __init__(self, settings: Settings, host: Host) -> None:
+        self._host = host
+        self._runtimes = serving_runtimes(host, settings.build_gpus)
+        self._ladder_bytes = settings.ladder_memory_mb * 2**20
+        self._measured_bytes: dict[str, int] = {}
+        stated = (settings.memory_budget_mb or 0) * 2**20
+        self.gpus = {device_of(runtime.gpu): runtime.gpu for runtime in self._runtimes}
+        self.budgets = {
+            device: stated or (gpu.memory_bytes * 4 // 5 if gpu else memory_bytes() // 2)
+            for device, gpu in self.gpus.items()
+        }
+
+    def budgets_for(self, build: Build) -> dict[int, int]:
+        """Of the devices that can run it."""
+        return {
+            device_of(runtime.gpu): self.budgets[device_of(runtime.gpu)]
+            for runtime in self._runtimes
+            if build.target and runtime.target.runs(build.target)
+        }
+
+    def ladder_cap(self, budget: int) -> int:
+        return min(self._ladder_bytes, budget // 2)
+
+    def expected_bytes(self, build: Build) -> int:
+        assert build.artifacts is not None
+        assert build.signature is not None
+        budget = max(self.budgets_for(build).values())
+        if build.id in self._measured_bytes:
+            # What has once run here may do so again, if need be alone.
+            return min(self._measured_bytes[build.id], budget)
+        if build.backend == "onnxruntime":
+            return _CPU_PROCESS_BYTES + build.artifacts.engine.bytes
+        warm = ladder.ladder_bytes(0, len(ladder.wanted_rungs(build.signature)))
+        return PROCESS_BYTES + build.artifacts.engine.bytes + min(warm, self.ladder_cap(budget))
+
+    def record_loaded(self, build: Build, size: int) -> None:
+        self._measured_bytes[build.id] = size
+
+    def forget_all_but(self, build_ids: Collection[str]) -> None:
+        self._measured_bytes = {b: n for b, n in self._measured_bytes.items() if b in build_ids}
+
+    def why_not_here(self, build: Build) -> str:
+        own = [r for r in self._host.runtimes if r.target.backend == build.backend]
+        if not own:
+            cause = "TensorRT is not installed on this host."
+        elif own[0].can_run and not any(runtime in self._runtimes for runtime in own):
+            cause = "ENGINESMITH_BUILD_GPUS sets all of this host's GPUs aside for builds."
+        else:
+            cause = own[0].reason or f"This host runs {own[0].target}."
+        return (
+            f"Its engine is for {build.target}, which cannot run here. {cause} Serve it from a GPU "
+            f"host, fetch it from /builds/{build.id}/engine, or build it with backend=onnxruntime."
+        )
+
+    def why_no_room(self, build: Build) -> str:
+        size, budget = self.expected_bytes(build), max(self.budgets_for(build).values())
+        advice = "" if size > budget else ", or turn keep_loaded off for a model"
+        return (
+            f"It needs about {size // 2**20} MiB, and the budget of {budget // 2**20} MiB has no "
+            f"room for that. Raise ENGINESMITH_MEMORY_BUDGET_MB{advice}."
+        )
