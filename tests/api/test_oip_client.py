@@ -150,7 +150,10 @@ def test_statistics_count_rows_requests_and_runs(triton, service, client, tensor
     times = found["inference_stats"]
     assert {part: time["count"] for part, time in times.items()} == {
         **dict.fromkeys(["success", "queue", "compute_input", "compute_infer"], 3),
-        **{"compute_output": 3, "fail": 1, "cache_hit": 0, "cache_miss": 0},
+        "compute_output": 3,
+        "fail": 1,
+        "cache_hit": 0,
+        "cache_miss": 0,
     }
     assert times["success"]["ns"] > times["compute_infer"]["ns"] > 0
     runs = {batch["batch_size"]: batch["compute_infer"]["count"] for batch in found["batch_stats"]}

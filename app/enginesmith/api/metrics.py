@@ -17,7 +17,6 @@ from prometheus_client.metrics_core import (
     Metric,
 )
 from prometheus_client.registry import Collector
-from prometheus_client.utils import floatToGoString
 
 from enginesmith import __version__
 from enginesmith.api.services import Provided, Services
@@ -132,7 +131,7 @@ def _request_counts(usage: dict[tuple[str, str], Usage]) -> Iterator[Metric]:
 
 
 def _histograms(usage: dict[tuple[str, str], Usage]) -> Iterator[Metric]:
-    bounds = [*(floatToGoString(round(bound, 9)) for bound in BUCKETS), "+Inf"]
+    bounds = [*(str(round(bound, 9)) for bound in BUCKETS), "+Inf"]
     for part, (name, meaning) in _TIMINGS.items():
         timings = HistogramMetricFamily(f"enginesmith_{name}", meaning, labels=_VERSION)
         for key, counts in usage.items():
@@ -144,9 +143,10 @@ def _histograms(usage: dict[tuple[str, str], Usage]) -> Iterator[Metric]:
     for key, counts in usage.items():
         runs = counts.runs.items()
         buckets = [
-            (floatToGoString(bound), sum(tally.count for size, tally in runs if size <= bound))
-            for bound in (*_BATCH_BUCKETS, float("inf"))
+            (str(float(bound)), sum(tally.count for size, tally in runs if size <= bound))
+            for bound in _BATCH_BUCKETS
         ]
+        buckets.append(("+Inf", sum(tally.count for _, tally in runs)))
         sizes.add_metric(key, buckets, sum(size * tally.count for size, tally in runs))
     yield sizes
 

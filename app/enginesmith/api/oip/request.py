@@ -1,7 +1,7 @@
 """An inference request: its JSON part, and the tensors that it stands for."""
 
 import math
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 import numpy as np
 from msgspec import Meta, Struct
@@ -77,14 +77,11 @@ class OipRequest(Struct):
 
 
 def read_inputs(inputs: list[RequestInput], binary: Array, signature: Signature) -> Arrays:
-    tensors = {tensor.name: tensor for tensor in inputs}
-    if len(tensors) < len(inputs):
-        raise InvalidInput("An input is listed twice. Stack its rows in one.", "invalid_request")
-    check_input_names(signature, tensors)
     specs = {spec.name: spec for spec in signature.inputs}
     arrays, offset = {}, 0
     for tensor in inputs:
-        spec = specs[tensor.name]
+        if (spec := specs.pop(tensor.name, None)) is None:
+            _refuse_names(inputs, signature)
         if tensor.datatype.upper() != spec.datatype:
             given = tensor.datatype[:20]
             message = f"Input '{spec.name}' is {given}, but the model expects {spec.datatype}."
@@ -99,6 +96,8 @@ def read_inputs(inputs: list[RequestInput], binary: Array, signature: Signature)
         else:
             arrays[spec.name] = _view(binary[offset : offset + size], size, shape, spec)
             offset += size
+    if specs:
+        _refuse_names(inputs, signature)
     if offset != len(binary):
         raise malformed(
             f"it has {len(binary)} bytes of binary data, but its inputs declare {offset}"
@@ -130,6 +129,11 @@ def read_raw_input(body: Array, signature: Signature) -> Arrays:
 
 def malformed(problem: str) -> InvalidInput:
     return InvalidInput(f"The request cannot be read: {problem}.", "invalid_binary_data")
+
+
+def _refuse_names(inputs: list[RequestInput], signature: Signature) -> NoReturn:
+    check_input_names(signature, dict.fromkeys(tensor.name for tensor in inputs))
+    raise InvalidInput("An input is listed twice. Stack its rows in one.", "invalid_request")
 
 
 def _view(data: Array, size: int, shape: Shape, spec: TensorSpec) -> Array:

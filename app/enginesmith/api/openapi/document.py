@@ -78,7 +78,7 @@ def _complete(method: str, path: str, operation: Json) -> None:
     operation["responses"] |= additions.pop("responses", {})
     operation |= additions
     if "/health/" in path:
-        operation["security"] = []
+        operation |= {"security": [], "tags": operation["tags"][-1:]}
     for given in operation.get("parameters", ()):
         if example := examples.path_example(given["name"], given["schema"]):
             given["example"] = example

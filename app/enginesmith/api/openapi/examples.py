@@ -45,6 +45,7 @@ _BUILT = _QUEUED | {
     "finished_at": "2026-01-05T09:00:06Z",
 }
 
+FINISHED = {"name": "classifier", "version": 1, "build": _BUILT}
 REPLIES: Json = {
     "Accepted": {"name": "classifier", "version": 1, "build": _QUEUED},
     "Build": _BUILT,

@@ -94,11 +94,13 @@ def describe_request(request: Json) -> Json:
         for name, schema in request["properties"].items()
         if name != "inputs"
     }
+    fields["outputs"] = TEXT | {"description": "Names, with commas between."}
+    fields["input"] = FILE | {"description": "Stands for the name of an input."}
     return {
         "type": "object",
         "description": "Each input is a file under its name: an .npy, or one or more pictures.",
         "required": ["model"],
-        "properties": fields | {"outputs": TEXT | {"description": "Names, with commas between."}},
+        "properties": fields,
         "additionalProperties": FILE,
     }
 

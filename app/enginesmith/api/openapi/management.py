@@ -1,5 +1,6 @@
 """Bodies and replies of the routes that read or write them by hand."""
 
+from enginesmith.api.openapi.examples import FINISHED
 from enginesmith.api.openapi.parts import FILE, JSON, TEXT, Json, header, media, ref
 from enginesmith.options import MAX_WORKSPACE_MB, NAME
 
@@ -78,7 +79,7 @@ _QUEUED: Json = {
     "201": {
         "description": "With `wait`: built and, if it can run on this host, loaded.",
         "headers": _LOCATION,
-        "content": {JSON: media(ref("Accepted"))},
+        "content": {JSON: media(ref("Accepted"), FINISHED)},
     },
     "202": {
         "description": "Queued.",

@@ -3,6 +3,22 @@
 const gate = document.getElementById("gate");
 const keyField = document.getElementById("key");
 
+// Swagger UI would fill every optional field with a made-up value, and send it.
+function blankForms(spec) {
+  for (const [name, schema] of Object.entries(spec.components.schemas)) {
+    for (const field of name.endsWith("Form") ? Object.values(schema.properties) : []) {
+      field.examples = [field.type === "array" ? [] : ""];
+    }
+  }
+}
+
+function dropBlankFields(request) {
+  for (const [name, value] of request.body instanceof FormData ? [...request.body] : []) {
+    if (value === "") request.body.delete(name);
+  }
+  return request;
+}
+
 async function show(key) {
   try {
     const headers = key ? { Authorization: `Bearer ${key}` } : {};
@@ -11,6 +27,7 @@ async function show(key) {
     if (!response.ok) throw new Error(spec.error);
     // A proxy may serve all of this under a prefix.
     spec.servers = [{ url: new URL(".", location.href).href.slice(0, -1) }];
+    blankForms(spec);
     gate.hidden = true;
     const ui = SwaggerUIBundle({
       spec,
@@ -18,6 +35,7 @@ async function show(key) {
       deepLinking: true,
       defaultModelsExpandDepth: 0,
       validatorUrl: null,
+      requestInterceptor: dropBlankFields,
       onComplete: () => key && ui.preauthorizeApiKey("bearer", key),
     });
   } catch (error) {
