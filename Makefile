@@ -8,18 +8,28 @@ EDITION ?= $(if $(GPUS),$(if $(findstring RTX,$(GPUS)),rtx,tensorrt),rtx)
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed-$(EDITION)
 
-.PHONY: run test lint install install-dev tools lock
+.PHONY: run test lint install install-dev tools lock benchmark-cpu benchmark-gpu
 
 run: install
 	$(BIN)/enginesmith serve $(ARGS)
 
 test: install-dev
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 lint: install-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+benchmark-gpu: NEEDS = torch torchvision transformers
+benchmark-cpu benchmark-gpu: benchmark-%: install-dev .venv-peers/.installed
+	$(BIN)/pip install --quiet --editable '.[benchmarks]' $(NEEDS)
+	$(BIN)/python -m benchmarks $* --peers .venv-peers/lib/python*/site-packages $(ARGS)
+
+.venv-peers/.installed: benchmarks/peers/requirements.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install --quiet --requirement $<
+	touch $@
 
 # The programs that tests/deploy needs. Without them, those tests skip.
 tools: .tools/bin/weed

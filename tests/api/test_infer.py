@@ -7,7 +7,9 @@ import json
 import numpy as np
 import pytest
 
+from enginesmith.api.http_protocol import MAX_HEAD_BYTES
 from tests.support import models
+from tests.support.batches import connect, receive
 from tests.support.service import npy, output, refusal
 
 KINDS = {
@@ -211,3 +213,14 @@ def test_scalars_bf16_and_outputs_of_varying_size(service):
         assert output(reply).tolist() == found
         assert reply.json()["outputs"]["most"] == {"datatype": "FP32", "shape": [], "data": 5}
         assert reply.json()["outputs"]["z"] == {"datatype": "BF16", "shape": [2], "data": [1.5, -2]}
+
+
+@pytest.mark.parametrize(
+    ("sent", "status"),
+    [(b"GET / HTTP/1.1\r\nX: " + b"a" * MAX_HEAD_BYTES, 431), (b"\x16\x03", 400)],
+    ids=["endless", "tls"],
+)
+def test_a_broken_head_is_refused_in_the_usual_form(service, sent, status):
+    with connect(service) as connection:
+        connection.sendall(sent)
+        assert refusal(receive(connection), status)

@@ -1,11 +1,10 @@
 """Shared memory and framing."""
 
-import os
-
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from enginesmith.processes import memory_file
 from enginesmith.serving.arena import MIN_SHARED_BYTES, Arena
 from enginesmith.serving.frames import FrameReader, append_frame
 
@@ -13,7 +12,7 @@ SIZE = 2**20
 
 
 def open_arena():
-    with open(os.memfd_create("test"), "w+b") as memory:
+    with open(memory_file("test"), "w+b") as memory:
         memory.truncate(2 * SIZE)
         return Arena(memory.fileno(), SIZE, SIZE)
 

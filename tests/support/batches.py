@@ -27,14 +27,14 @@ def together(service, model, requests):
                     select.select([connection], [], [], 60)
         finally:
             runner.resume()
-        return [_receive(connection) for connection in connections]
+        return [receive(connection) for connection in connections]
 
 
 def connect(service):
     """A connection that an API process has already accepted."""
     connection = socket.create_connection(("127.0.0.1", service.port), timeout=120)
     connection.sendall(b"GET /health/live HTTP/1.1\r\nHost: localhost\r\n\r\n")
-    _receive(connection)
+    receive(connection)
     return connection
 
 
@@ -44,7 +44,7 @@ def _send(connection, request):
     connection.sendall(head + body)
 
 
-def _receive(connection):
+def receive(connection):
     response = HTTPResponse(connection)
     response.begin()
     return httpx.Response(response.status, headers=response.getheaders(), content=response.read())

@@ -1,7 +1,9 @@
-"""Uvicorn's HTTP, with a short cut for large bodies and our form of errors."""
+"""Uvicorn's HTTP, with limits on a request's head, a short cut for bodies, and our errors."""
+
+import asyncio
 
 import orjson
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from enginesmith.errors import ServiceError
 
@@ -9,8 +11,45 @@ from enginesmith.errors import ServiceError
 # If that raises a ServiceError, the error takes its place and the handler is woken.
 BODY_SINK = "enginesmith.body_sink"
 
+MAX_HEAD_BYTES = 64 * 1024
+
 
 class Protocol(HttpToolsProtocol):
+    # Of the request line and headers that are still arriving. None during a body.
+    _head_bytes: int | None = 0
+    _heads = 0
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._close_if_idle()
+
+    def data_received(self, data: bytes) -> None:
+        heads, was_in_head = self._heads, self._head_bytes is not None
+        idle_timer = self.timeout_keep_alive_task
+        if was_in_head:
+            self.timeout_keep_alive_task = None  # It runs on until the head is whole.
+        super().data_received(data)
+        if not was_in_head:
+            return
+        if heads != self._heads:
+            if idle_timer:
+                idle_timer.cancel()
+        elif self._head_bytes is not None:
+            self.timeout_keep_alive_task = idle_timer
+            self._head_bytes += len(data)
+            if self._head_bytes > MAX_HEAD_BYTES:
+                message = f"The URL and headers are over the limit of {MAX_HEAD_BYTES} bytes."
+                self._refuse(431, message, "headers_too_large")
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = None
+        self._heads += 1
+        super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        self._head_bytes = 0
+        super().on_message_complete()
+
     def on_body(self, body: bytes) -> None:
         # Through `receive`, each chunk would be copied twice more, and pause the socket.
         scope: dict[str, object] = self.scope  # type: ignore[assignment]
@@ -25,9 +64,15 @@ class Protocol(HttpToolsProtocol):
             super().on_body(body)
 
     def send_400_response(self, msg: str) -> None:
-        body = orjson.dumps({"error": "The request is not valid HTTP/1.1.", "code": "bad_request"})
-        self.transport.write(
-            b"HTTP/1.1 400 Bad Request\r\ncontent-type: application/json\r\n"
-            b"connection: close\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body)
+        self._refuse(400, "The request is not valid HTTP/1.1.", "bad_request")
+
+    def _close_if_idle(self) -> None:
+        self.timeout_keep_alive_task = self.loop.call_later(
+            self.timeout_keep_alive, self.timeout_keep_alive_handler
         )
+
+    def _refuse(self, status: int, message: str, code: str) -> None:
+        body = orjson.dumps(ServiceError(message, code).body())
+        head = b"content-type: application/json\r\nconnection: close\r\ncontent-length: %d\r\n\r\n"
+        self.transport.write(STATUS_LINE[status] + head % len(body) + body)
         self.transport.close()

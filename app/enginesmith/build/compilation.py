@@ -22,6 +22,8 @@ from enginesmith.doctor.stated_profiles import values_needed
 from enginesmith.findings import Finding
 from enginesmith.profiles import Profile
 
+# A profile may take a copy of the weights, which a large model cannot spare.
+_LARGEST_WITH_ADDED_PROFILE = 2**30
 _SHAPE_INPUT = re.compile(r"missing values for shape input tensor (\S+?)\.?(?:\s|\)|$)")
 
 
@@ -169,6 +171,9 @@ class Compilation:
         build = self._build
         profiles = engine_profiles(build, self._space)
         stated = profiles[: len(build.recipe.profiles)]
+        files = (model, *self._subject.outline.weight_files)
+        if sum(path.stat().st_size for path in files) > _LARGEST_WITH_ADDED_PROFILE:
+            profiles = stated
         build.phase("compile", f"Compiling with {build.compiler.target}")
         failure = self._compile_with(model, profiles)
         # The parser names an operator, and it never sees the profiles.

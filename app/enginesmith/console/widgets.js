@@ -40,7 +40,7 @@ export function failure(error) {
 export function table(columns, rows) {
   return h("div.scroll", h("table",
     h("thead", h("tr", columns.map((column) => h("th", { scope: "col" }, column)))),
-    h("tbody", rows.map((cells) => h("tr", cells.map((cell) => h("td", cell)))))));
+    h("tbody", rows.map((cells) => h("tr", cells.map((cell, place) => h("td", { "data-column": columns[place] }, cell)))))));
 }
 
 /** Pairs of label and value. Those with no value are left out. */

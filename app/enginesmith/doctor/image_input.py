@@ -30,8 +30,8 @@ def pixel_values(values: Array, image: ImageInput) -> Array:
     values = values.astype(np.float32)
     values = values.transpose(TO_NHWC) if image.layout == "nchw" else values
     mean, std = _figures(image)
-    values = (values * std + mean) / image.scale
-    return values[..., ::-1] if image.channels == "bgr" else values
+    pixels: Array = (values * std + mean) / image.scale
+    return pixels[..., ::-1] if image.channels == "bgr" else pixels
 
 
 def to_pixels(values: Array, image: ImageInput) -> Array:

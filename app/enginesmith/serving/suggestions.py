@@ -137,7 +137,8 @@ def _narrow(signature: Signature, kind: Shapes, batch_sizes: Counter[int]) -> Ra
         shortest = ladder.with_length(signature, corners[0], max(below, default=0) + 1)
         corners = (shortest, *corners[1:])
     return {
-        spec.name: Range(*shapes) for spec, *shapes in zip(signature.inputs, *corners, strict=True)
+        spec.name: Range(smallest, usual, largest)
+        for spec, smallest, usual, largest in zip(signature.inputs, *corners, strict=True)
     }
 
 

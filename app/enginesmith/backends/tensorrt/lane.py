@@ -64,7 +64,7 @@ class TensorRTLane(Lane):
     def __init__(self, plan: Plan, room: Room) -> None:
         self._plan = plan
         self._cuda = plan.cuda
-        self._stream = plan.cuda.create_stream()
+        self.stream = plan.cuda.create_stream()
         self.room = room
         self._scratch = DeviceBuffer(plan.cuda)
         self._scratch.reserve(room.scratch)
@@ -76,7 +76,7 @@ class TensorRTLane(Lane):
 
     def warm(self, rung: Rung, inputs: Arrays) -> None:
         self._cuda.bind_thread()
-        context = Context(self._plan, rung.profile, self._stream, not self._cuda.captures_graphs)
+        context = Context(self._plan, rung.profile, self.stream, not self._cuda.captures_graphs)
         if Room.covering([self.room, Room.measure(self._plan, context, rung)]) != self.room:
             raise RunError("the lane has no room for these shapes")
         context.native.set_device_memory(self._scratch.address, self._scratch.size)
@@ -92,19 +92,19 @@ class TensorRTLane(Lane):
         )
         # A plain run comes first: it compiles and sets up, which a capture does not allow.
         self._enqueue(warm, [inputs])
-        self._cuda.wait(self._stream)
+        self._cuda.wait(self.stream)
         warm.graph = self._cuda.capture(
-            self._stream, lambda: bool(context.native.execute_async_v3(self._stream))
+            self.stream, lambda: bool(context.native.execute_async_v3(self.stream))
         )
         self._enqueue(warm, [inputs])
-        self._cuda.wait(self._stream)
+        self._cuda.wait(self.stream)
         self.rungs[rung] = warm
 
     def start(self, rung: Rung, parts: Sequence[Arrays]) -> None:
         self._enqueue(self.rungs[rung], parts)
 
     def done(self) -> bool:
-        return self._cuda.idle(self._stream)
+        return self._cuda.idle(self.stream)
 
     def outputs(self) -> Arrays:
         return {
@@ -119,10 +119,10 @@ class TensorRTLane(Lane):
         if warm.graph is None:
             warm.context.enqueue()
         else:
-            self._cuda.launch(warm.graph, self._stream)
+            self._cuda.launch(warm.graph, self.stream)
         for slot, result in zip(self._outputs, warm.outputs, strict=True):
             if result.nbytes:
-                self._cuda.download(slot.host, slot.device, result.nbytes, self._stream)
+                self._cuda.download(slot.host, slot.device, result.nbytes, self.stream)
         self._results = warm.outputs
 
     def _upload(self, slot: _Slot, staging: Array, arrays: list[Array]) -> None:
@@ -130,7 +130,7 @@ class TensorRTLane(Lane):
         if first.nbytes >= DIRECT_COPY_BYTES and first.dtype == staging.dtype:
             device = slot.device
             for array in arrays:
-                self._cuda.upload(device, array.ctypes.data, array.nbytes, self._stream)
+                self._cuda.upload(device, array.ctypes.data, array.nbytes, self.stream)
                 device += array.nbytes
             return
         if first.ndim == 0:
@@ -139,4 +139,4 @@ class TensorRTLane(Lane):
             staging = staging[: sum(map(len, arrays))]
             np.concatenate(arrays, out=staging, casting="unsafe")
         if staging.nbytes:
-            self._cuda.upload(slot.device, slot.host, staging.nbytes, self._stream)
+            self._cuda.upload(slot.device, slot.host, staging.nbytes, self.stream)

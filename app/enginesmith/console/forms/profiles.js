@@ -8,7 +8,7 @@ import { field, NAME_PATTERN, NAME_RULE, segments } from "./fields.js";
 const CORNERS = ["min", "opt", "max"];
 const MAX_PROFILES = 16;
 const NOTES = {
-  keep: "The new build takes the same shapes as the last one.",
+  keep: "The profiles are stated, or picked by the service, as they were for this build.",
   auto: "The service picks a range that it has tried on the model, and reports it in a finding.",
   fixed: "All sizes of this model are fixed. To batch requests, choose “Free the batch size” below.",
   json: 'For an input whose values set other shapes, give the range of its values and add "values": true.',
@@ -64,13 +64,13 @@ export function profileEditor(inputs, earlier) {
   }
 
   function stated() {
-    const profiles = drafts.map((one) => `  ${JSON.stringify(one.name.value.trim())}: {\n${rangesText(one, dimensions)}\n  }`);
-    return `{\n${profiles.join(",\n")}\n}`;
+    return profilesText(Object.fromEntries(drafts.map((one) => [one.name.value.trim(), rangesOf(one, dimensions)])));
   }
 
   function choose(chosen) {
     if (chosen === "json" && (mode === "ranges" || !json.value)) {
-      json.value = dimensions.length ? stated() : JSON.stringify(earlier ?? {}, null, 1);
+      const isFromRanges = dimensions.length && (mode === "ranges" || !earlier);
+      json.value = isFromRanges ? stated() : profilesText(earlier ?? {});
     }
     mode = chosen;
     draw();
@@ -124,8 +124,8 @@ function usualSpan({ label, places: [{ input, axis }] }) {
   return input.shape.length === 4 && !/seq|len|past/i.test(label) ? [224, 224, 224] : [1, 128, 512];
 }
 
-/** A line for each input that has a free dimension. */
-function rangesText(one, dimensions) {
+/** For each input that has a free dimension. */
+function rangesOf(one, dimensions) {
   const ranges = new Map();
   for (const dimension of dimensions) {
     for (const { input, axis } of dimension.places) {
@@ -133,5 +133,14 @@ function rangesText(one, dimensions) {
       one.boxes(dimension).forEach((box, corner) => (ranges.get(input.name)[CORNERS[corner]][axis] = box.valueAsNumber));
     }
   }
-  return [...ranges].map(([name, range]) => `    ${JSON.stringify(name)}: ${JSON.stringify(range)}`).join(",\n");
+  return Object.fromEntries(ranges);
+}
+
+/** JSON with a line for each input. */
+function profilesText(profiles) {
+  const block = (object, indent, write) => {
+    const lines = Object.entries(object).map(([name, value]) => `${indent}  ${JSON.stringify(name)}: ${write(value)}`);
+    return `{\n${lines.join(",\n")}\n${indent}}`;
+  };
+  return block(profiles, "", (ranges) => block(ranges, "  ", JSON.stringify));
 }

@@ -12,7 +12,11 @@ export function findingList(findings) {
   return h("ul.findings", findings.toSorted((a, b) => rank(a) - rank(b)).map((finding) =>
     h("li",
       h("div.row", badge(finding.severity), finding.repaired && badge("repaired"), h("code.muted", finding.code)),
-      facts([["Cause", finding.message], ["Place", placeOf(finding)], ["Fix", finding.fix]], "explanation"),
+      facts([
+        [finding.severity === "info" && !finding.repaired ? "Note" : "Cause", finding.message],
+        ["Place", placeOf(finding)],
+        ["Fix", finding.fix],
+      ], "explanation"),
       finding.detail && h("details", h("summary", "The runtime's own words"), h("pre", finding.detail)))));
 }
 

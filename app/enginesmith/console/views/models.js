@@ -22,12 +22,13 @@ export function modelsView(signal) {
 function row(model) {
   const newest = model.builds[0];
   const build = servingOf(model) ?? newest;
+  const isNews = !["succeeded", stateOf(model)].includes(newest?.state);
   return [
     link(path`#/models/${model.name}`, h("strong", model.name)),
     badge(stateOf(model)),
     model.live_version ? h("span.row", `v${model.live_version}`, model.pinned && badge("pinned")) : "–",
     build ? format.runtime(build) : "–",
     Object.keys(build?.profiles ?? {}).join(", ") || "–",
-    newest ? h("span.row", format.moment(newest.created_at), newest.state !== "succeeded" && badge(newest.state)) : "–",
+    newest ? h("span.row", format.moment(newest.created_at), isNews && badge(newest.state)) : "–",
   ];
 }

@@ -15,10 +15,16 @@ export function profileTable(profiles) {
   const corner = (sizes, values) =>
     h("code.unbroken", values ? `[${sizes.join(", ")}]` : format.shape(sizes, sizes.map(() => "any")));
   const rows = Object.entries(profiles).flatMap(([name, ranges]) =>
-    Object.entries(ranges).map(([input, { min, opt, max, values }], place) => [
+    alike(ranges).map(([inputs, { min, opt, max, values }], place) => [
       !place && h("strong", name),
-      h("span.row", h("code", input), values && badge("values")),
+      h("p.prose", h("code", inputs.join(", ")), values && [" ", badge("values")]),
       ...[min, opt, max].map((sizes) => corner(sizes, values)),
     ]));
-  return table(["Profile", "Input", "Smallest", "Optimal", "Largest"], rows);
+  return table(["Profile", "Inputs", "Smallest", "Optimal", "Largest"], rows);
+}
+
+/** Each distinct range, after the names of the inputs that have it. */
+function alike(ranges) {
+  const groups = Map.groupBy(Object.keys(ranges), (input) => JSON.stringify(ranges[input]));
+  return [...groups.values()].map((inputs) => [inputs, ranges[inputs[0]]]);
 }

@@ -15,17 +15,18 @@ import { shapesPanel } from "./shapes.js";
 const MOST_BARS = 32;
 
 export function trafficView(signal, name) {
-  let usage, leaving;
+  let leaving;
   return modelPage(signal, name, "/traffic", (model) => {
     const build = servingOf(model);
     leaving?.abort();
     leaving = new AbortController();
     if (!build) return h("div.card", empty("No traffic yet", "Plots appear once a version of this model serves."));
-    return [(usage ??= usagePanel(signal, name)), shapesPanel(AbortSignal.any([signal, leaving.signal]), build)];
+    const ended = AbortSignal.any([signal, leaving.signal]);
+    return usagePanel(ended, name, shapesPanel(ended, build));
   }, (model) => servingOf(model)?.id ?? null);
 }
 
-function usagePanel(signal, name) {
+function usagePanel(signal, name, shapes) {
   let [last, points] = [null, []];
   return live(signal, () => get(path`models/${name}/usage`, signal), (reading) => {
     const now = totals(reading);
@@ -39,7 +40,9 @@ function usagePanel(signal, name) {
         overTime("Throughput", "Requests a second.", points, format.number,
           [["first", "answered", "Answered"], ["refused", "failed", "Failed"]]),
         overTime("Latency", "Mean, inside the service.", points, format.seconds,
-          [["first", "latency", "Total"], ["second", "compute", "Compute"], ["third", "queue", "Queue"]]),
+          [["first", "latency", "Total"], ["second", "compute", "Compute"], ["third", "queue", "Queue"]])),
+      shapes,
+      h("div.pair",
         card("Latency distribution", { note: `Requests that took up to this long. ${sinceStart}` },
           barPlot("Requests by latency", latencyBars(now), "request")),
         card("Batch size", { note: `Engine runs, by their rows. ${sinceStart}` },

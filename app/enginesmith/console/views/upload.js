@@ -15,8 +15,9 @@ import { tensorTable } from "./signature.js";
 export function uploadView(signal, name) {
   const body = h("div.stack");
   const picker = filePicker("Model file", take);
-  const prompt = h("div", h("strong", "Drop an ONNX model here, or choose a file"),
-    h("p.muted", "Add its external weight files, if it has any. Nothing is sent until you start the build."));
+  const prompt = h("div", h("strong", "Drop an ONNX model here"),
+    h("p.muted", "Add its external weight files, if it has any. Nothing is sent until you start the build."),
+    h("span.button", "Choose files"));
   const zone = h("label.drop", picker, prompt);
   let model, form;
 

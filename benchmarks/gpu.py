@@ -1,0 +1,198 @@
+"""The GPU suite: enginesmith and Triton's Python backend, on the very same engines."""
+
+import json
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import load
+from benchmarks.exports import VOCABULARY, exported
+from benchmarks.servers import ROOT, Enginesmith, http_alone, triton
+from benchmarks.wire import Binary, checked_requests
+from tests.support.reference import Reference
+from tests.support.service import eventually, npy
+
+measure = partial(load.measure, processes=4)
+
+FP16_TOLERANCE = 0.02
+SECONDS = 2
+CONNECTIONS = (1, 8, 32, 64, 128, 256)
+TRITON_CONNECTIONS = (1, 16, 64, 256)
+TRITON_INSTANCES = (1, 3, 6)
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+RESNET = {"precision": "fp16", "dims": "batch=1:32:64"}
+ENCODER = {"precision": "fp16", "dims": "batch=1:16:64,length=1:128:256"}
+PAD = "input_ids:0,attention_mask:0"
+
+
+class Workloads:
+    """Requests, and ONNX Runtime's answers to them."""
+
+    def __init__(self):
+        random = np.random.default_rng(0)
+        pixels = [
+            random.integers(0, 64 * (n % 4 + 1), (1, 224, 224, 3), np.uint8) for n in range(8)
+        ]
+        floats = [((image / 255 - MEAN) / STD).transpose(0, 3, 1, 2) for image in pixels]
+        self.pixels = [{"input": image} for image in pixels]
+        self.images = [{"input": np.ascontiguousarray(image, np.float32)} for image in floats]
+        self.texts = [
+            {
+                "input_ids": random.integers(0, VOCABULARY, (1, length)),
+                "attention_mask": np.ones((1, length), np.int64),
+            }
+            for length in range(8, 257)
+        ]
+        resnet, encoder = Reference(exported("resnet50")), Reference(exported("encoder"))
+        self.logits = [resnet(feed)["logits"] for feed in self.images]
+        self.pooled = [encoder(feed)["pooled"] for feed in self.texts]
+
+    def of_images(self, server, model, uint8=False):
+        feeds = self.pixels if uint8 else self.images
+        return checked_requests(server, Binary(model, "logits"), feeds, self.logits, FP16_TOLERANCE)
+
+    def of_texts(self, server, model, lengths=range(8, 257)):
+        feeds, answers = ([items[n - 8] for n in lengths] for items in (self.texts, self.pooled))
+        return checked_requests(server, Binary(model, "pooled"), feeds, answers, FP16_TOLERANCE)
+
+
+def run(report, folder, peers, wanted):
+    with ThreadPoolExecutor() as pool, Enginesmith(folder / "ours") as ours:
+        resnet, encoder = pool.map(exported, ("resnet50", "encoder"))
+        uploads = {
+            "encoder": partial(ours.deploy, encoder, pad=PAD, **ENCODER),
+            "resnet50": partial(ours.deploy, resnet, **RESNET),
+            "uint8": partial(ours.deploy, resnet, image="imagenet", **RESNET),
+            "skewed": partial(
+                ours.deploy, encoder, precision="fp16", dims="batch=1:8:16,length=1:128:256"
+            ),
+        }
+        deploying = {
+            name: pool.submit(uploads[name], name=name) for name in uploads if wanted(name)
+        }
+        work = Workloads()
+        builds = {name: build.result() for name, build in deploying.items()}
+        system = ours.http.get("/system").json()
+        report.add("host", "enginesmith", {key: system[key] for key in ("runtimes", "gpus")})
+        report.add("host", "enginesmith", {"api_processes": len(ours.children("api.process"))})
+
+        parts = {"encoder": _encoder, "resnet50": _resnet50, "uint8": _uint8, "skewed": _skewed}
+        for name, build in builds.items():
+            parts[name](report, ours, work, build)
+        for name, title, requests_for in (
+            ("resnet50", "ResNet-50, fp32 input", work.of_images),
+            ("encoder", "Encoder, lengths 8-256", work.of_texts),
+        ):
+            if name in builds and wanted("triton"):
+                ours.http.post(f"/v2/repository/models/{name}/unload")
+                _triton(report, folder / name, peers, ours, builds[name], title, requests_for)
+
+
+def _sweep(report, title, server, requests):
+    points = [measure(server, requests, count, SECONDS) for count in CONNECTIONS]
+    with http_alone(server.folder / "alone", len(server.children("api.process"))) as alone:
+        for count in (1, 128):
+            report.add(title, "HTTP alone", measure(alone, requests, count, 1))
+    return max(report.add(title, "enginesmith", point).per_second for point in points)
+
+
+def _resnet50(report, ours, work, _build):
+    requests = work.of_images(ours, "resnet50")
+    peak = _sweep(report, "ResNet-50, fp32 input", ours, requests)
+    _from_ready(report, "ResNet-50", ours, "resnet50", requests, peak)
+
+    title, half_load = (
+        "ResNet-50 at half load",
+        partial(measure, ours, requests, 128, rate=peak / 2),
+    )
+    report.add(title, "alone", half_load(SECONDS))
+    build = ours.upload(
+        exported("resnet50"), wait=False, name="other", precision="fp16", dims="batch=1:4:8"
+    )
+    build_id = build.json()["build"]["id"]
+    eventually(lambda: ours.build(build_id)["progress"]["phase"] in ("compile", "verify", "done"))
+    started = ours.build(build_id)["progress"]["phase"]
+    during = half_load(6 * SECONDS, warm_up=0)
+    report.add(
+        title,
+        f"beside a build, from {started} to {ours.build(build_id)['progress']['phase']}",
+        during,
+    )
+    ours.http.delete("/models/other")
+
+
+def _uint8(report, ours, work, build):
+    _sweep(report, "ResNet-50, uint8 input", ours, work.of_images(ours, "uint8", uint8=True))
+    command = [sys.executable, "-m", "benchmarks.bare_engine", ours.data_dir, build["id"]]
+    for line in subprocess.run(
+        command, check=True, stdout=subprocess.PIPE, cwd=ROOT
+    ).stdout.splitlines():
+        report.add("ResNet-50, uint8 input", "bare engine", json.loads(line))
+
+
+def _encoder(report, ours, work, _build):
+    requests = work.of_texts(ours, "encoder")
+    peak = _sweep(report, "Encoder, lengths 8-256", ours, requests)
+    _from_ready(report, "Encoder", ours, "encoder", requests, peak)
+
+
+def _from_ready(report, title, ours, model, requests, peak):
+    """A fresh runner: first half load from its first request on, then every batch size."""
+    ours.http.post(f"/v2/repository/models/{model}/unload").raise_for_status()
+    started = time.monotonic()
+    ours.http.post(f"/v2/repository/models/{model}/load").raise_for_status()
+    title = f"{title}, from the first request"
+    report.add(title, "second load", {"seconds": round(time.monotonic() - started, 1)})
+    report.add(title, "half load", measure(ours, requests, 128, SECONDS, warm_up=0, rate=peak / 2))
+    metadata, slowest = ours.http.get(f"/v2/models/{model}").json(), 0.0
+    for rows in range(1, 65):
+        for length in (8, 32, 50, 100, 256) if model == "encoder" else (None,):
+            inputs = {
+                tensor["name"]: np.ones((rows, length), np.int64)
+                if length
+                else np.ones((rows, 3, 224, 224), np.float32)
+                for tensor in metadata["inputs"]
+            }
+            timing = ours.http.post(
+                "/infer",
+                data={"model": model, "outputs": metadata["outputs"][-1]["name"]},
+                files={name: ("x.npy", npy(array)) for name, array in inputs.items()},
+            ).json()["timing"]
+            slowest = max(slowest, timing["queue_ms"] + timing["compute_ms"])
+    report.add(
+        title, "each batch size and bucket once", {"max_queue_and_compute_ms": round(slowest, 2)}
+    )
+
+
+def _skewed(report, ours, work, _build):
+    """Nine requests in ten have length 32, and none is padded."""
+    for stage in ("before", "after"):
+        requests = work.of_texts(ours, "skewed", [32] * 9 + [128])
+        # Until common shapes have joined the ladder, which tuning should get no credit for.
+        for count in (1, 8, 32):
+            measure(ours, requests, count, 2 * SECONDS if stage == "before" else 0.5)
+        for count in (1, 32):
+            report.add(
+                "Encoder, skewed lengths",
+                f"{stage} tuning",
+                measure(ours, requests, count, SECONDS),
+            )
+        if stage == "before":
+            reply = ours.http.post("/models/skewed/tune?wait=true").raise_for_status().json()
+            report.add("Encoder, skewed lengths", "profiles", reply["build"]["profiles"])
+
+
+def _triton(report, folder, peers, ours, build, title, requests_for):
+    models = {f"m{n}": {"service": ours, "build": build, "instances": n} for n in TRITON_INSTANCES}
+    with triton(Path(peers), folder, models) as peer:
+        for name, model in models.items():
+            requests = requests_for(peer, name)
+            for count in TRITON_CONNECTIONS:
+                report.add(
+                    title, f"Triton x{model['instances']}", measure(peer, requests, count, SECONDS)
+                )

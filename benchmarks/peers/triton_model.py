@@ -1,0 +1,80 @@
+"""A model for Triton's Python backend that runs our engine, on our warm ladder and CUDA graphs,
+copying straight from Triton's own shared memory, pinned."""
+
+import json
+import sys
+from pathlib import Path
+
+import triton_python_backend_utils as triton
+
+
+class Capsule:
+    """Tensors cross by DLPack: this Triton's own numpy bridge reads numpy 2's types wrongly."""
+
+    def __init__(self, request, name):
+        self.capsule = triton.get_input_tensor_by_name(request, name).to_dlpack()
+
+    def __dlpack__(self, **_):
+        return self.capsule
+
+
+class TritonPythonModel:
+    def initialize(self, _arguments):
+        setup = json.loads(Path(__file__).with_name("setup.json").read_text())
+        sys.path[:0] = setup["path"]
+        import msgspec
+        import numpy as np
+
+        from enginesmith.backends import load_engine
+        from enginesmith.backends.interface import BackendConfig
+        from enginesmith.serving import ladder, planner, stacking, warming
+        from enginesmith.signature import Signature
+
+        self.signature = msgspec.convert(setup["signature"], Signature)
+        config = BackendConfig(Path(setup["cache_dir"]), gpu=setup["backend"] == "tensorrt")
+        self.engine = load_engine(setup["backend"], Path(setup["engine"]), self.signature, config)
+        for line in Path("/proc/self/maps").read_text().splitlines():
+            if "triton_python_backend_shm_region" in line:
+                start, end = (int(address, 16) for address in line.split()[0].split("-"))
+                self.engine.share(start, end - start)
+        ladder.LANES = 1  # An instance runs one batch at a time; several instances overlap.
+        warm = warming.WarmLadder(self.engine, self.signature, 2**34)
+        warm.fill()
+        self.lane = warm.lanes[0] if warm.lanes else None
+        self.planner = planner.Planner(self.signature, rounds=bool(self.lane))
+        for rung, seconds in warm.seconds.items():
+            self.planner.record_warm(rung, seconds)
+        self.names = [spec.name for spec in self.signature.inputs]
+        self.as_array = np.from_dlpack
+        self.stack, self.with_rows = stacking.stack, ladder.with_rows
+
+    def execute(self, requests):
+        parts = [
+            {name: self.as_array(Capsule(request, name)) for name in self.names}
+            for request in requests
+        ]
+        counts = [len(part[self.names[0]]) for part in parts]
+        outputs, responses, row = self.run(parts, sum(counts)), [], 0
+        for request, count in zip(requests, counts, strict=True):
+            names = request.requested_output_names()
+            tensors = [
+                triton.Tensor.from_dlpack(name, outputs[name][row : row + count].__dlpack__())
+                for name in names
+            ]
+            responses.append(triton.InferenceResponse(tensors))
+            row += count
+        return responses
+
+    def run(self, parts, rows):
+        shapes = tuple(parts[0][name].shape for name in self.names)
+        if self.lane is None:
+            return self.engine.run(
+                self.stack(self.signature, parts, self.with_rows(shapes, rows)), 0
+            )
+        rung = self.planner.choose(self.planner.key(None, shapes, ()), rows).rung
+        if self.signature.padding:
+            parts = [self.stack(self.signature, parts, self.with_rows(rung.shapes, rows))]
+        self.lane.start(rung, parts)
+        while not self.lane.done():
+            pass
+        return self.lane.outputs()

@@ -1,0 +1,67 @@
+"""Saves a data folder of this release: python -m tests.operations.make_release"""
+
+import socket
+import sqlite3
+import sys
+import tarfile
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+
+from enginesmith import __version__
+from tests.support.models import graph, scale
+from tests.support.operations import NO_GPU, with_weights_at
+from tests.support.service import Service, npz
+
+RELEASES = Path(__file__).with_name("releases")
+KEY = {"Idempotency-Key": "first-upload"}
+
+
+def fill(service):
+    service.deploy(scale(2), name="scale", headers=KEY, dims="N=1:2:4")
+    service.deploy(scale(3), name="scale")
+    service.http.patch("/models/scale", json={"live_version": 1, "keep_loaded": True})
+    service.infer("scale", {"x": [[1, 2, 3, 4]]})
+    weights = ("data", ("w.bin", np.arange(4, dtype=np.float32).tobytes()))
+    sample = ("sample", ("sample.npz", npz(x=np.ones((2, 4), np.float32))))
+    service.deploy(with_weights_at("w.bin"), name="external", files=[weights, sample])
+    service.deploy(scale(2), name="plan", backend="tensorrt")
+    unknown = graph("g (float[1] x) => (float[1] y) { y = Unheard(x) }")
+    assert service.upload(unknown, name="failed").status_code == 422
+    service.deploy(scale(2), name="deleted")
+    service.http.delete("/models/deleted")
+    service.environment["ENGINESMITH_NO_BUILDER"] = "true"
+    service.restart()
+    service.upload(scale(5), name="queued", wait=False)
+
+
+def main():
+    with tempfile.TemporaryDirectory() as folder:
+        with Service(folder, environment=NO_GPU) as service:
+            fill(service)
+        data = service.data_dir
+        with closing(sqlite3.connect(data / "enginesmith.db")) as database:
+            database.execute("UPDATE build_logs SET text = replace(text, ?, '')", [f"{folder}/"])
+            database.commit()
+            database.execute("VACUUM")  # Deleted rows name the worker's host.
+        files = [data / "enginesmith.db", *sorted(data.glob("blobs/*/*"))]
+        private = [folder, sys.prefix, str(RELEASES.parents[2]), socket.gethostname()]
+        for file in files:
+            # A very short host name would be found in any binary file.
+            found = [
+                word for word in private if len(word) > 4 and word.encode() in file.read_bytes()
+            ]
+            assert not found, f"{file.name} holds {found}"
+        RELEASES.mkdir(exist_ok=True)
+        with tarfile.open(RELEASES / f"{__version__}.tar.xz", "w:xz") as archive:
+            for file in files:
+                entry = tarfile.TarInfo(str(file.relative_to(data)))
+                entry.size = file.stat().st_size
+                with file.open("rb") as content:
+                    archive.addfile(entry, content)
+
+
+if __name__ == "__main__":
+    main()
