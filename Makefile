@@ -20,6 +20,7 @@ lint: install-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 benchmark-gpu: NEEDS = torch torchvision transformers
 benchmark-cpu benchmark-gpu: benchmark-%: install-dev .venv-peers/.installed
