@@ -130,7 +130,10 @@ def test_resnet50_in_int8(gpu, tmp_path):
     sample.write_bytes(npz(**images(np.random.default_rng(2), 16)))
     build = curl_upload(gpu, path, "precision=int8", "dims=batch=1:2:4", f"sample=@{sample}")
     graph = onnx.load_from_string(gpu.http.get(f"/builds/{build['id']}/onnx").content).graph
-    assert sum(node.op_type == "QuantizeLinear" for node in graph.node) >= 49
+    # RTX before 1.7 can run only the last layer in int8.
+    is_partial = "int8_partial" in [finding["code"] for finding in build["findings"]]
+    pairs = sum(node.op_type == "QuantizeLinear" for node in graph.node)
+    assert pairs == 2 if is_partial else pairs >= 49
     check_corners(gpu, build, Reference(path), images, INT8)
 
 

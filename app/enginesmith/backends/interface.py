@@ -81,6 +81,7 @@ class Compiler(ABC):
     """Every call starts from a fresh parser and network, and raises CompileError on failure."""
 
     target: Target
+    has_int8_convolutions = True
 
     @abstractmethod
     def parse(self, model: Path) -> ParsedModel: ...
@@ -145,10 +146,7 @@ class Engine(ABC):
         raise NotImplementedError
 
     def share(self, address: int, size: int) -> None:  # noqa: B027
-        """Inputs will often lie in this host memory, until `unshare`."""
-
-    def unshare(self, address: int) -> None:  # noqa: B027
-        pass
+        """Inputs will often lie in this host memory."""
 
     def device_bytes(self) -> int:
         """The GPU memory that this process holds."""

@@ -32,7 +32,8 @@ def lower(build: Build, subject: Subject) -> tuple[Path, list[Finding]]:
         if precision == "int8":
             # fp16 is slow on a CPU.
             half = build.backend == "tensorrt"
-            lowered = to_int8(subject.graph, batches, work_dir, keep, half)
+            convolutions = build.compiler.has_int8_convolutions
+            lowered = to_int8(subject.graph, batches, work_dir, keep, half, convolutions)
         else:
             shapes = proof_shapes(subject.prober, recipe.base, recipe.profiles, recipe.case_cap)
             cases = [subject.prober.inputs(sizes, seed) for seed, sizes in enumerate(shapes)]

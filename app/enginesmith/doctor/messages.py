@@ -7,9 +7,10 @@ _NOISE = re.compile(
     "|".join(
         (
             r"\s*In \S+ at \S+:\d+",
+            r"\[[\w.]{1,80}:\d+: \w+\] ",
             r"\[?[\w./-]{0,200}\.(?:cpp|cc|h)(?:::\w+::\d+\]|:\d+:?)"
             # ONNX Runtime follows a source line with the C++ signature of its function.
-            r"(?: (?:[\w:<>*&,]+ ){0,6}?[\w:<>*&~,]+(?:\(\))?\([^()]*\)(?: const)?"
+            r"(?: (?!CHECK)(?:[\w:<>*&,]+ ){0,6}?[\w:<>*&~,]+(?:\(\))?\([^()]*\)(?: const)?"
             r"(?: \[with [^\]]*\])?)?",
             r"\[ONNXRuntimeError\] : \d+ : \w+ : ",
             r"Load model from the model failed:",

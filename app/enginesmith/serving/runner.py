@@ -28,6 +28,7 @@ class Runner:
         self._task = task
         self._control = socket.socket(fileno=task.control_fd)
         self._process = psutil.Process()
+        self._loaded = False
 
     def run(self) -> None:
         task = self._task
@@ -53,9 +54,15 @@ class Runner:
             return
         engine.save_cache()
         loop = RunnerLoop(task, engine, warm, shared, self._control)
+        self._loaded = True
         gc.freeze()  # Or a full collection would pause a batch for tens of milliseconds.
         loop.run(lambda: self._tell(Alive(self._memory_bytes(engine))))
         engine.save_cache()
+
+    def report_crash(self, error: Exception) -> None:
+        """Once it has served, a crash is mended by a restart, and is no failure to load."""
+        if not self._loaded:
+            self._tell(LoadFailed(f"It cannot be loaded: {error!r:.300}"))
 
     def _verify(self, engine: Engine) -> bool:
         if self._task.reference is None:
@@ -83,14 +90,15 @@ def main() -> None:
     task = begin_child(RunnerTask)
     configure_logging(task.settings, f"runner {task.name}")
     keep_freed_memory()
-    status = 1
+    status, runner = 1, Runner(task)
     try:
-        Runner(task).run()
+        runner.run()
         status = 0
     except DeviceError as error:
         log.error("CUDA failed with %s, which may last until this process ends", error)
-    except Exception:
+    except Exception as error:
         log.exception("The runner failed")
+        runner.report_crash(error)
     # Native objects may crash when the interpreter frees them in its own order.
     os._exit(status)
 

@@ -45,6 +45,15 @@ def test_it_builds_and_stays_close(tmp_path, opset, half):
         assert 0 < np.abs(actual - expected).max() < 0.05 * np.abs(expected).max()
 
 
+def test_a_tensorrt_with_no_int8_convolutions_keeps_them_in_floats_and_says_so(tmp_path):
+    result = quantized(residual(tmp_path), convolutions=False)
+    assert ops(result.model).count("QuantizeLinear") == 4
+    assert "2 of them" in next(f.message for f in result.findings if f.code == "int8_partial")
+    only = write(tmp_path, "(float[n,3,8,8] x) => (float[n,4,8,8] y) { y = Conv(x, w) }", w=(4, 3, 1, 1))
+    with pytest.raises(PrecisionError, match="no int8 convolutions"):
+        quantized(only, convolutions=False)
+
+
 def test_the_shortcut_is_quantized(tmp_path):
     nodes = onnx.load(quantized(residual(tmp_path)).model).graph.node
     makers = {node.output[0]: node.op_type for node in nodes}

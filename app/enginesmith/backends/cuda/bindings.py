@@ -45,9 +45,6 @@ class CudaBindings(Cuda):
     def pin(self, address: int, size: int) -> None:
         _checked(driver.cuMemHostRegister(address, size, 0))
 
-    def unpin(self, address: int) -> None:
-        _checked(driver.cuMemHostUnregister(address))
-
     def create_stream(self) -> int:
         return int(_checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)))
 

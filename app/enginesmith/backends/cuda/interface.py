@@ -32,9 +32,6 @@ class Cuda(ABC):
         """Lock host memory, so that copies from and to it run at full speed and overlap."""
 
     @abstractmethod
-    def unpin(self, address: int) -> None: ...
-
-    @abstractmethod
     def create_stream(self) -> int: ...
 
     @abstractmethod

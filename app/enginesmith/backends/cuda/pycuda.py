@@ -22,7 +22,6 @@ class PyCuda(Cuda):
         self._thread = threading.local()
         # pycuda releases what its objects own when they are collected.
         self._allocations: dict[int, Any] = {}
-        self._pinned: dict[int, Any] = {}
         self._streams: dict[int, Any] = {}
         self.bind_thread()
         # It aborts a process that exits with a context on its stack.
@@ -48,10 +47,10 @@ class PyCuda(Cuda):
         _call(self._allocations.pop(address).free)
 
     def pin(self, address: int, size: int) -> None:
-        self._pinned[address] = _call(driver.register_host_memory, _host_bytes(address, size))
-
-    def unpin(self, address: int) -> None:
-        _call(self._pinned.pop(address).base.unregister)
+        # pycuda's own register_host_memory raises on every array, from 2024.1 on.
+        register = ctypes.CDLL("libcuda.so.1").cuMemHostRegister_v2
+        if status := register(ctypes.c_void_p(address), ctypes.c_size_t(size), 0):
+            raise DeviceError(f"cuMemHostRegister failed with status {status}")
 
     def create_stream(self) -> int:
         non_blocking = 1

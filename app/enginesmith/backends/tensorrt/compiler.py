@@ -23,6 +23,8 @@ from enginesmith.tensors import TensorSpec
 
 
 class TensorRTCompiler(Compiler):
+    has_int8_convolutions = edition.HAS_INT8_CONVOLUTIONS
+
     def __init__(self, config: BackendConfig, reporter: Reporter) -> None:
         self._config = config
         self._reporter = reporter

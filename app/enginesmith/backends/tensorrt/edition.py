@@ -15,8 +15,10 @@ NAME = "tensorrt-rtx" if IS_RTX else "tensorrt"
 VERSION: str = trt.__version__
 # Strong typing is whole from 10.12 on.
 OLDEST_VERSION = (1, 4) if IS_RTX else (10, 12)
-IS_SUPPORTED = tuple(int(part) for part in VERSION.split(".")[:2]) >= OLDEST_VERSION
+_RELEASE = tuple(int(part) for part in VERSION.split(".")[:2])
+IS_SUPPORTED = _RELEASE >= OLDEST_VERSION
 BUILDS_WITHOUT_GPU = IS_RTX
+HAS_INT8_CONVOLUTIONS = not IS_RTX or _RELEASE >= (1, 7)
 
 
 def target(compute_capability: str | None) -> Target:

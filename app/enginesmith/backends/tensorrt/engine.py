@@ -63,9 +63,6 @@ class TensorRTEngine(Engine):
     def share(self, address: int, size: int) -> None:
         self._cuda.pin(address, size)
 
-    def unshare(self, address: int) -> None:
-        self._cuda.unpin(address)
-
     def device_bytes(self) -> int:
         lanes = sum(lane.room.total + len(lane.rungs) * CONTEXT_BYTES for lane in self._lanes)
         return PROCESS_BYTES + self._plan_bytes + self._any_shape.device_bytes() + lanes

@@ -48,7 +48,9 @@ def is_noise(line: str) -> bool:
 
 
 def _lacks_gpu(line: str) -> bool:
-    return "driver version is insufficient" in line or "no CUDA-capable device" in line
+    # RTX 1.4 leaves the reason out.
+    reasons = ("driver version is insufficient", "no CUDA-capable device", "(In catchCudaError")
+    return any(reason in line for reason in reasons)
 
 
 MESSAGES = Messages()

@@ -25,6 +25,8 @@ _RANGE_BATCHES = 4
 _LAYER_ERROR = 0.03
 # In `kept`, it sets the layers that stay out of int8 apart from those that stay out of fp16.
 _SPARED = "not int8: "
+_NO_CONVOLUTIONS = "This TensorRT has no int8 convolutions"
+_UPGRADE = "Install standard TensorRT, or TensorRT-RTX 1.7 or later. Or use precision=fp16."
 
 
 def to_int8(
@@ -33,6 +35,7 @@ def to_int8(
     work_dir: Path,
     keep: Sequence[str] | None = None,
     half: bool = True,
+    convolutions: bool = True,
 ) -> Lowered:
     """`keep` is as for fp16. Without `half` the rest stays in fp32, which suits a CPU."""
     with explained("int8"):
@@ -47,6 +50,10 @@ def to_int8(
         prepare(graph)
         graph = upgraded(graph, (_HALF_OPSET, _PER_CHANNEL_OPSET), batches[0], work_dir)
         layers = _layers(graph)
+        left_out = [] if convolutions else [node for node in layers if node.op_type == "Conv"]
+        layers = [node for node in layers if node not in left_out]
+        if not layers:
+            raise _refusal(f"{_NO_CONVOLUTIONS}, and the model has no other layers.", _UPGRADE)
         read = [required(*edge) for edge in _edges(graph, layers)]
         clips = clip_points(graph, list(dict.fromkeys(read)), batches, work_dir)
         if keep is None:
@@ -62,6 +69,9 @@ def to_int8(
 
         is_half = half and graph.opset_imports[""] >= _HALF_OPSET
         findings = [_summary(len(layers), spared, len(batches), "fp16" if is_half else "fp32")]
+        if left_out:
+            message = f"{_NO_CONVOLUTIONS}, so {len(left_out)} of them are left in floats."
+            findings.append(Finding("warning", "int8_partial", message, _UPGRADE))
         kept = [_SPARED + label(node) for node in spared]
         if is_half:
             more = halve(graph, measure(graph, batches[:_RANGE_BATCHES], work_dir), keep)

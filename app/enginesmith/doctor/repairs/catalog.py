@@ -13,7 +13,7 @@ from enginesmith.doctor.repairs import (
     topk,
 )
 from enginesmith.doctor.repairs.fused import blocked
-from enginesmith.doctor.repairs.quantized import bias, centring, emulation, operators
+from enginesmith.doctor.repairs.quantized import bias, centring, convolutions, emulation, operators
 
 REPAIRS = (
     functions.INLINE,
@@ -28,6 +28,7 @@ REPAIRS = (
     scatter.REPAIR,
     resize.REPAIR,
     constants.REPAIR,
+    convolutions.REPAIR,
     emulation.REPAIR,
     functions.EXPAND,
     loops.REPAIR,

@@ -129,6 +129,8 @@ def _blamed_ops(model: Path, failure: CompileError) -> tuple[str, ...]:
 _LAYERS = {
     "Attention operation": "Attention",
     "ITopKLayer": "TopK",
+    # All that RTX before 1.7 says of an int8 convolution.
+    "CHECK(dtype == myelinTypeFloat": "Conv",
     "IRecurrenceLayer": "Loop",
     "IConditionalOutputLayer": "If",
     "IIfConditionalOutputLayer": "If",

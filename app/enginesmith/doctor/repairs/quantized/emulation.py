@@ -39,6 +39,11 @@ def emulate(model: ir.Model, blamed: Blamed) -> list[Place]:
     tidy(model)
     infer(model)
     doomed = {node for node in nodes_of(model) if node.op_type in centring.PAIR and _is_lost(node)}
+    return emulate_pairs(model, doomed, places)
+
+
+def emulate_pairs(model: ir.Model, doomed: set[ir.Node], places: list[Place]) -> list[Place]:
+    """Adds the QuantizeLinear and DequantizeLinear nodes of `doomed` to `places`."""
 
     def pair(edit: Editor, node: ir.Node) -> Results:
         if node not in doomed:
