@@ -12,6 +12,7 @@ import numpy as np
 
 from benchmarks import load
 from benchmarks.exports import VOCABULARY, exported
+from benchmarks.perf_analyzer import perf_analyzer
 from benchmarks.servers import ROOT, Enginesmith, http_alone, triton
 from benchmarks.wire import Binary, checked_requests
 from tests.support.reference import Reference
@@ -22,8 +23,10 @@ measure = partial(load.measure, processes=4)
 FP16_TOLERANCE = 0.02
 SECONDS = 2
 CONNECTIONS = (1, 8, 32, 64, 128, 256)
-TRITON_CONNECTIONS = (1, 16, 64, 256)
-TRITON_INSTANCES = (1, 3, 6)
+TRITON_CONNECTIONS = (1, 32, 256)
+TRITON_INSTANCES = (1, 2, 3, 4)
+# Requests a second that leave every process asleep between two of them.
+SPARSE = 50
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 RESNET = {"precision": "fp16", "dims": "batch=1:32:64"}
 ENCODER = {"precision": "fp16", "dims": "batch=1:16:64,length=1:128:256"}
@@ -81,7 +84,8 @@ def run(report, folder, peers, wanted):
         report.add("host", "enginesmith", {key: system[key] for key in ("runtimes", "gpus")})
         report.add("host", "enginesmith", {"api_processes": len(ours.children("api.process"))})
 
-        parts = {"encoder": _encoder, "resnet50": _resnet50, "uint8": _uint8, "skewed": _skewed}
+        parts = {"encoder": _encoder, "uint8": _uint8, "skewed": _skewed}
+        parts["resnet50"] = partial(_resnet50, peers=peers)
         for name, build in builds.items():
             parts[name](report, ours, work, build)
         for name, title, requests_for in (
@@ -101,9 +105,18 @@ def _sweep(report, title, server, requests):
     return max(report.add(title, "enginesmith", point).per_second for point in points)
 
 
-def _resnet50(report, ours, work, _build):
+def _second_opinions(report, name, server, model, requests, peers, counts=(1, 64)):
+    """Sparse requests, which gain nothing from polling, and a client that is not ours."""
+    if 1 in counts:
+        report.add("ResNet-50, sparse", name, measure(server, requests, 1, SECONDS, rate=SPARSE))
+    for count in counts:
+        report.add("ResNet-50, perf_analyzer", name, perf_analyzer(peers, server, model, count))
+
+
+def _resnet50(report, ours, work, _build, peers):
     requests = work.of_images(ours, "resnet50")
     peak = _sweep(report, "ResNet-50, fp32 input", ours, requests)
+    _second_opinions(report, "enginesmith", ours, "resnet50", requests, peers)
     _from_ready(report, "ResNet-50", ours, "resnet50", requests, peak)
 
     title, half_load = (
@@ -191,8 +204,9 @@ def _triton(report, folder, peers, ours, build, title, requests_for):
     models = {f"m{n}": {"service": ours, "build": build, "instances": n} for n in TRITON_INSTANCES}
     with triton(Path(peers), folder, models) as peer:
         for name, model in models.items():
-            requests = requests_for(peer, name)
+            requests, label = requests_for(peer, name), f"Triton x{model['instances']}"
             for count in TRITON_CONNECTIONS:
-                report.add(
-                    title, f"Triton x{model['instances']}", measure(peer, requests, count, SECONDS)
-                )
+                report.add(title, label, measure(peer, requests, count, SECONDS))
+            if build["model"] == "resnet50" and model["instances"] in (1, 3):
+                counts = (1,) if model["instances"] == 1 else (64,)
+                _second_opinions(report, label, peer, name, requests, peers, counts)

@@ -4,10 +4,12 @@ import asyncio
 import multiprocessing
 import random
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 
 import httptools
 import numpy as np
+import psutil
 import uvloop
 
 
@@ -89,6 +91,14 @@ def _client(seed, sender, *arguments):
     sender.send(uvloop.run(_drive(*arguments)))
 
 
+def _cpu_seconds(processes):
+    seconds = {}
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):  # A build's children come and go.
+            seconds[process.pid] = sum(process.cpu_times()[:2])
+    return seconds
+
+
 def measure(server, requests, connections, seconds, *, processes=1, warm_up=0.5, rate=None):
     """Closed loop or, with `rate` requests a second, random arrivals at that mean."""
     processes = min(processes, connections)
@@ -100,13 +110,14 @@ def measure(server, requests, connections, seconds, *, processes=1, warm_up=0.5,
         receiver, sender = context.Pipe(duplex=False)
         share = len(range(index, connections, processes))
         arguments = (index, sender, server.port, requests, share, begin, window, interval)
-        clients.append((context.Process(target=_client, args=arguments), receiver))
+        clients.append((context.Process(target=_client, args=arguments, daemon=True), receiver))
         clients[-1][0].start()
         sender.close()
     tree, cpu = server.processes(), []
     for moment in window:
         time.sleep(max(moment - time.monotonic(), 0))
-        cpu.append(sum(sum(process.cpu_times()[:2]) for process in tree))
+        cpu.append(_cpu_seconds(tree))
+    used = sum(seconds - cpu[0][pid] for pid, seconds in cpu[1].items())
     results = [result for _, receiver in clients for result in receiver.recv()]
     for process, _ in clients:
         process.join()
@@ -122,5 +133,5 @@ def measure(server, requests, connections, seconds, *, processes=1, warm_up=0.5,
         p50_ms=p50,
         p99_ms=p99,
         max_ms=slowest,
-        cpu_us=round((cpu[1] - cpu[0]) / in_window * 1e6, 1),
+        cpu_us=round(used / in_window * 1e6, 1),
     )

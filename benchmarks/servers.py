@@ -88,8 +88,10 @@ def triton(site_packages, folder, models, http_threads=8):
     """`models` maps each name to its build, its file, its instance count and our data folder."""
     home = Path(site_packages, "pytriton", "tritonserver")
     stub = f"python_backend_stubs/{sysconfig.get_python_version()}/triton_python_backend_stub"
-    shutil.copy(home / stub, home / "backends" / "python")
-    for program in (*home.glob("bin/*"), home / "backends" / "python" / Path(stub).name):
+    placed = home / "backends" / "python" / Path(stub).name
+    placed.unlink(missing_ok=True)  # A stub of the last server may still be running from it.
+    shutil.copy(home / stub, placed)
+    for program in (*home.glob("bin/*"), placed):
         program.chmod(0o755)
     for name, model in models.items():
         _write_triton_model(folder / "models" / name, **model)

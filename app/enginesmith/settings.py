@@ -72,6 +72,8 @@ class Settings:
     # For the warm shapes of one engine, and never more than half of the budget.
     ladder_memory_mb: Positive = 10240
     shared_memory_mb: Positive = 128
+    # How long a runner and an API process stay awake after a request to a GPU engine.
+    busy_poll_ms: Annotated[float, msgspec.Meta(ge=0, le=1000)] = 2
     load_timeout_seconds: Seconds = 900
     batch_timeout_seconds: Seconds = 120
 

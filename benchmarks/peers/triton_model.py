@@ -54,7 +54,8 @@ class TritonPythonModel:
             for request in requests
         ]
         counts = [len(part[self.names[0]]) for part in parts]
-        outputs, responses, row = self.run(parts, sum(counts)), [], 0
+        wanted = {name for request in requests for name in request.requested_output_names()}
+        outputs, responses, row = self.run(parts, sum(counts), wanted), [], 0
         for request, count in zip(requests, counts, strict=True):
             names = request.requested_output_names()
             tensors = [
@@ -65,7 +66,7 @@ class TritonPythonModel:
             row += count
         return responses
 
-    def run(self, parts, rows):
+    def run(self, parts, rows, wanted):
         shapes = tuple(parts[0][name].shape for name in self.names)
         if self.lane is None:
             return self.engine.run(
@@ -74,7 +75,7 @@ class TritonPythonModel:
         rung = self.planner.choose(self.planner.key(None, shapes, ()), rows).rung
         if self.signature.padding:
             parts = [self.stack(self.signature, parts, self.with_rows(rung.shapes, rows))]
-        self.lane.start(rung, parts)
+        self.lane.start(rung, parts, wanted)
         while not self.lane.done():
             pass
         return self.lane.outputs()

@@ -18,7 +18,8 @@ from tests.support.service import Service, eventually, refusal
 ADMIN, OTHER_ADMIN, INFER, CLOUD = "admin-3f9a1c", "admin-77b2e0", "infer-c41d8e", "cloud-5e60aa"
 SECRETS = (ADMIN, OTHER_ADMIN, INFER, CLOUD)
 
-OPEN = {"/", "/console/_"} | {f"{v2}/health/{k}" for v2 in ("", "/v2") for k in ("live", "ready")}
+STATIC = {"/", "/console/_", "/docs", "/docs/_"}
+OPEN = STATIC | {f"{v2}/health/{k}" for v2 in ("", "/v2") for k in ("live", "ready")}
 INFERENCE = {"/infer", "/v2/models/_/infer", "/v2/models/_/versions/_/infer"}
 FOR_INFER_KEYS = {
     *(("POST", path) for path in (*INFERENCE, "/v2/repository/index")),

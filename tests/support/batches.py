@@ -8,6 +8,9 @@ from http.client import HTTPResponse
 
 import httpx
 import numpy as np
+import psutil
+
+from tests.support.service import eventually
 
 
 def together(service, model, requests):
@@ -17,6 +20,7 @@ def together(service, model, requests):
         connections = [closing.enter_context(connect(service)) for _ in requests]
         runner.suspend()
         try:
+            eventually(lambda: runner.status() == psutil.STATUS_STOPPED)
             for connection, request in zip(connections, requests, strict=True):
                 _send(connection, {"model": model, **request})
             # Each of these passes through every API process, behind what it had been sent.

@@ -1,7 +1,7 @@
 """What every backend offers. Only child processes open one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
@@ -119,8 +119,12 @@ class Lane(ABC):
         """Prepare `rung` by running `inputs`, which have its shapes. RunError if it has no room."""
 
     @abstractmethod
-    def start(self, rung: Rung, parts: Sequence[Arrays]) -> None:
-        """Stack `parts` along axis 0 and run them. Rows of the rung left over hold old data."""
+    def start(
+        self, rung: Rung, parts: Sequence[Arrays], wanted: Container[str] | None = None
+    ) -> None:
+        """Stack `parts` along axis 0 and run them. Rows of the rung left over hold old data.
+
+        With `wanted`, only those outputs leave the device."""
 
     @abstractmethod
     def done(self) -> bool: ...

@@ -2,21 +2,26 @@
 
 import asyncio
 import itertools
+import math
 import socket
 import time
 from collections.abc import Sequence
 
 from enginesmith.errors import DeadlinePassed, InvalidInput, Overloaded, ServiceError, Unavailable
 from enginesmith.serving.arena import Arena
+from enginesmith.serving.busy_poll import BusyPoll
 from enginesmith.serving.frames import Channel
 from enginesmith.serving.runner_messages import Refusal, Reply, Request
 from enginesmith.tensors import Array
 
 
 class RunnerConnection:
-    def __init__(self, arena: Arena, max_queue: int) -> None:
+    def __init__(self, arena: Arena, max_queue: int, busy_poll: BusyPoll | None = None) -> None:
         self._arena = arena
         self._max_queue = max_queue
+        self._busy_poll = busy_poll
+        # What the last request took, if it ran alone. Under load, polling would only waste a core.
+        self._lone_seconds = math.inf
         self._ids = itertools.count()
         # A request keeps its shared memory until the runner answers, even if nobody waits.
         self._pending: dict[int, tuple[asyncio.Future[Reply], asyncio.TimerHandle, object]] = {}
@@ -60,6 +65,8 @@ class RunnerConnection:
         now, future = time.monotonic(), self._loop.create_future()
         request = Request(next(self._ids), shapes, data, outputs, profile, priority, now, deadline)
         self._channel.send(request)
+        if self._busy_poll and not self._pending:
+            self._busy_poll.extend(self._lone_seconds)
         self._pending[request.id] = (
             future,
             self._loop.call_later(deadline - now, _expire, future),
@@ -78,6 +85,7 @@ class RunnerConnection:
                 _fail(future, InvalidInput(message, "inference_failed"))
         elif not future.done():
             future.set_result(answer)
+            self._lone_seconds = answer.compute_seconds if answer.batch_size == 1 else math.inf
         if not self.is_open and not self._pending:
             self._channel.close()
 

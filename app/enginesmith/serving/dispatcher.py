@@ -98,8 +98,9 @@ class Dispatcher:
         rung, parts = batch.choice.rung, [job.inputs for job in batch.jobs]
         if self._signature.padding:
             parts = [stack(self._signature, parts, ladder.with_rows(rung.shapes, batch.rows))]
+        wanted = {name for job in batch.jobs for name in job.request.outputs}
         try:
-            self._free_lanes[-1].start(rung, parts)
+            self._free_lanes[-1].start(rung, parts, wanted)
         except RunError as error:
             self._isolate(batch, str(error))
         else:

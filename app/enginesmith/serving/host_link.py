@@ -10,6 +10,7 @@ from contextlib import suppress
 from enginesmith.errors import Conflict, Unavailable, unknown_model, unknown_version
 from enginesmith.serving.admission import Admission
 from enginesmith.serving.arena import Arena
+from enginesmith.serving.busy_poll import BusyPoll
 from enginesmith.serving.connection import RunnerConnection
 from enginesmith.serving.control_messages import (
     ApiTask,
@@ -61,6 +62,7 @@ class HostLink:
         self._questions = itertools.count()
         self._answers: dict[int, asyncio.Future[Done]] = {}
         self._changed = asyncio.Event()
+        self._busy_poll = BusyPoll(task.settings.busy_poll_ms / 1000)
 
     async def open(self) -> "asyncio.Task[None]":
         """Returns once the first routes are in force, with the task that follows later ones."""
@@ -167,14 +169,16 @@ class HostLink:
         """New runners are connected before any route points at them."""
         merged = {name: routes for name, routes in (self.models | changes).items() if routes}
         ready = {
-            route.address: route.signature
+            route.address: (route.signature, route.backend)
             for routes in merged.values()
             for route in routes.versions.values()
             if route.address and route.signature
         }
-        for address, signature in ready.items():
+        for address, (signature, backend) in ready.items():
             if address not in self.endpoints:
-                connection = RunnerConnection(self.arena, self._task.settings.max_queue)
+                # An engine on the CPU has better use for the core.
+                busy_poll = self._busy_poll if backend == "tensorrt" else None
+                connection = RunnerConnection(self.arena, self._task.settings.max_queue, busy_poll)
                 await connection.open(address)
                 self.endpoints[address] = Endpoint(signature, connection)
         self.models = merged

@@ -119,15 +119,15 @@ class RunnerPool:
 
     def _try_start(self, build: Build, kept: Collection[str]) -> bool:
         size, budgets = self._capacity.expected_bytes(build), self._capacity.budgets_for(build)
-        plan = place(size, budgets, self._residents(kept))
+        plan = place(size, budgets, self._residents(kept, eventually=True))
         if plan is None:
-            if place(size, budgets, self._residents(kept, eventually=True)):
-                return False
             del self._demanded[build.id]
             earlier, reason = self._setbacks.get(build.id, _NONE), self._capacity.why_no_room(build)
             self._setbacks[build.id] = after_no_room(earlier, reason, time.monotonic())
             return True
         device, victims = plan
+        if not all(_has_settled(self._current[victim]) for victim in victims):
+            return False
         # Memory is free only once a runner has exited.
         held = sum(runner.memory_bytes for runner in self._tasks if device_of(runner.gpu) == device)
         if victims or held + size > budgets[device]:
@@ -191,10 +191,13 @@ class RunnerPool:
     def _residents(
         self, kept: Collection[str], eventually: bool = False
     ) -> dict[int, list[Resident]]:
-        residents, now = defaultdict(list), time.time()
+        residents = defaultdict(list)
         for build_id, runner in self._current.items():
-            has_settled = eventually or now - (runner.ready_since or now) > _SETTLING_SECONDS
-            evictable = has_settled and build_id not in kept
+            evictable = (eventually or _has_settled(runner)) and build_id not in kept
             resident = Resident(build_id, runner.memory_bytes, self.last_used(runner), evictable)
             residents[device_of(runner.gpu)].append(resident)
         return residents
+
+
+def _has_settled(runner: RunnerProcess) -> bool:
+    return runner.ready_since is not None and time.time() - runner.ready_since > _SETTLING_SECONDS

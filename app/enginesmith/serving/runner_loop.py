@@ -44,6 +44,7 @@ class RunnerLoop:
     ) -> None:
         self._inputs = [(spec.name, spec.dtype) for spec in task.signature.inputs]
         self._batch_timeout = task.settings.batch_timeout_seconds
+        self._busy_poll = task.settings.busy_poll_ms / 1000 if task.config.gpu else 0.0
         self._shared = shared
         self._control = control
         self._listener = socket.socket(socket.AF_UNIX)
@@ -63,7 +64,7 @@ class RunnerLoop:
 
     def run(self, heartbeat: Callable[[], None]) -> None:
         """Until it is retired and every client has hung up."""
-        next_beat, busy = 0.0, False
+        next_beat, awake_until, busy = 0.0, 0.0, False
         while self._clients or not self._retiring:
             now = time.monotonic()
             on_lane = self._dispatcher.lane_seconds(now)
@@ -71,9 +72,11 @@ class RunnerLoop:
                 next_beat = now + _HEARTBEAT_SECONDS
                 if max(on_lane, self._dispatcher.side_seconds(now)) < self._batch_timeout:
                     heartbeat()
-            timeout = (
-                (_NAP_SECONDS if on_lane > _SPIN_SECONDS else 0) if busy else _HEARTBEAT_SECONDS
-            )
+            if busy:
+                awake_until = now + self._busy_poll
+                timeout = _NAP_SECONDS if on_lane > _SPIN_SECONDS else 0
+            else:
+                timeout = 0 if now < awake_until else _HEARTBEAT_SECONDS
             for descriptor, events in self._poller.poll(timeout):
                 self._handle(descriptor, events)
             busy = self._dispatcher.advance()

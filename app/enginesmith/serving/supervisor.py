@@ -147,9 +147,14 @@ class Supervisor:
         if isinstance(message, Pong):
             self._hub.take_pong(message)
         elif isinstance(message, Demand):
-            self._fleet.demand(message.build)
+            self._begin(self._demand(message.build))
         else:
             self._begin(self._answer(channel, message))
+
+    async def _demand(self, build_id: str) -> None:
+        # It may evict an engine, so learn first which were used a moment ago.
+        await self._hub.synchronize(_TICK_SECONDS)
+        self._fleet.demand(build_id)
 
     async def _answer(self, channel: Channel, question: Question) -> None:
         status = None

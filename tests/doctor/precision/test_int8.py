@@ -49,7 +49,9 @@ def test_a_tensorrt_with_no_int8_convolutions_keeps_them_in_floats_and_says_so(t
     result = quantized(residual(tmp_path), convolutions=False)
     assert ops(result.model).count("QuantizeLinear") == 4
     assert "2 of them" in next(f.message for f in result.findings if f.code == "int8_partial")
-    only = write(tmp_path, "(float[n,3,8,8] x) => (float[n,4,8,8] y) { y = Conv(x, w) }", w=(4, 3, 1, 1))
+    only = write(
+        tmp_path, "(float[n,3,8,8] x) => (float[n,4,8,8] y) { y = Conv(x, w) }", w=(4, 3, 1, 1)
+    )
     with pytest.raises(PrecisionError, match="no int8 convolutions"):
         quantized(only, convolutions=False)
 

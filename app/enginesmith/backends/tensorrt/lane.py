@@ -1,6 +1,6 @@
 """One stream with a warm context and CUDA graph per rung, all on one set of buffers."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -72,7 +72,7 @@ class TensorRTLane(Lane):
         slots = [_Slot(plan, *pair) for pair in zip(bindings, room.tensors, strict=True)]
         self._inputs, self._outputs = slots[: len(plan.inputs)], slots[len(plan.inputs) :]
         self.rungs: dict[Rung, _WarmRung] = {}
-        self._results: list[Array] = []
+        self._results: list[tuple[_Slot, Array]] = []
 
     def warm(self, rung: Rung, inputs: Arrays) -> None:
         self._cuda.bind_thread()
@@ -100,8 +100,10 @@ class TensorRTLane(Lane):
         self._cuda.wait(self.stream)
         self.rungs[rung] = warm
 
-    def start(self, rung: Rung, parts: Sequence[Arrays]) -> None:
-        self._enqueue(self.rungs[rung], parts)
+    def start(
+        self, rung: Rung, parts: Sequence[Arrays], wanted: Container[str] | None = None
+    ) -> None:
+        self._enqueue(self.rungs[rung], parts, wanted)
 
     def done(self) -> bool:
         return self._cuda.idle(self.stream)
@@ -109,10 +111,12 @@ class TensorRTLane(Lane):
     def outputs(self) -> Arrays:
         return {
             slot.binding.spec.name: result.astype(slot.binding.spec.dtype, copy=False)
-            for slot, result in zip(self._outputs, self._results, strict=True)
+            for slot, result in self._results
         }
 
-    def _enqueue(self, warm: _WarmRung, parts: Sequence[Arrays]) -> None:
+    def _enqueue(
+        self, warm: _WarmRung, parts: Sequence[Arrays], wanted: Container[str] | None = None
+    ) -> None:
         for slot, staging in zip(self._inputs, warm.inputs, strict=True):
             name = slot.binding.spec.name
             self._upload(slot, staging, [part[name] for part in parts])
@@ -120,10 +124,14 @@ class TensorRTLane(Lane):
             warm.context.enqueue()
         else:
             self._cuda.launch(warm.graph, self.stream)
-        for slot, result in zip(self._outputs, warm.outputs, strict=True):
+        self._results = [
+            (slot, result)
+            for slot, result in zip(self._outputs, warm.outputs, strict=True)
+            if wanted is None or slot.binding.spec.name in wanted
+        ]
+        for slot, result in self._results:
             if result.nbytes:
                 self._cuda.download(slot.host, slot.device, result.nbytes, self.stream)
-        self._results = warm.outputs
 
     def _upload(self, slot: _Slot, staging: Array, arrays: list[Array]) -> None:
         first = arrays[0]
