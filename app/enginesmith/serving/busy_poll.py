@@ -5,7 +5,7 @@ A core that has gone idle takes as long to wake, and to refill its caches, as su
 
 import asyncio
 import os
-import time
+from time import monotonic
 
 
 class BusyPoll:
@@ -18,14 +18,14 @@ class BusyPoll:
         """Poll from now on, unless what is awaited would outlast the polling."""
         if expected_seconds >= self._seconds:
             return
-        self._until = time.monotonic() + self._seconds
+        self._until = monotonic() + self._seconds
         if not self._polling:
             self._polling = True
             asyncio.get_running_loop().call_soon(self._poll)
 
     def _poll(self) -> None:
         """While a callback is due, the loop looks at its sockets without sleeping."""
-        self._polling = time.monotonic() < self._until
+        self._polling = monotonic() < self._until
         if self._polling:
             os.sched_yield()
             asyncio.get_running_loop().call_soon(self._poll)
