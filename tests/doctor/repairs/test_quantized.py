@@ -1,10 +1,12 @@
 """Graphs as ONNX Runtime's quantizer writes them."""
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 from onnxruntime import quantization
 from onnxruntime.quantization import QuantFormat, QuantType
 
+from enginesmith.doctor.repairs.quantized.convolutions import dequantize
 from tests.doctor.repairs.graphs import (
     LEVELS,
     ops,
@@ -14,6 +16,7 @@ from tests.doctor.repairs.graphs import (
     repaired_by,
     write,
 )
+from tests.support.reference import Reference, relative_error
 
 NET = """(float[n,3,8,8] x) => (float[n,4] y) {
     a = Conv<pads = [1, 1, 1, 1]>(x, w1, b1) b = Relu(a) c = MaxPool<kernel_shape = [2, 2]>(b)
@@ -49,6 +52,17 @@ def test_symmetric_pairs_stay_quantized(net, per_channel):
     assert result.failure is None
     assert [finding.code for finding in result.findings] == ["bias_dequantized"]
     assert ops(result.model).count("QuantizeLinear") == ops(path).count("QuantizeLinear")
+
+
+def test_convolutions_leave_int8_where_tensorrt_has_none(net):
+    path = quantized(net, extra_options=SYMMETRIC | {"QuantizeBias": False})
+    model, rewritten = ir.load(path), path.with_name("rewritten.onnx")
+    assert dequantize(model, {"MatMul"}) == []
+    assert len(dequantize(model, {"Conv"})) == 2
+    ir.save(model, rewritten)
+    assert "QuantizeLinear" not in ops(rewritten)
+    feed = random_inputs(path, 9)
+    assert relative_error(Reference(rewritten)(feed), Reference(path)(feed)) < 0.05
 
 
 def test_uint8_around_128_stays_quantized(tmp_path):
