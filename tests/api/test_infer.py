@@ -3,10 +3,17 @@
 import codecs
 import io
 import json
+import socket
+import threading
+import time
+from http.client import parse_headers
+from itertools import pairwise
 
 import numpy as np
 import pytest
 
+from benchmarks.load import http_request
+from benchmarks.wire import Binary
 from enginesmith.api.http_protocol import MAX_HEAD_BYTES
 from tests.support import models
 from tests.support.batches import connect, receive
@@ -224,3 +231,25 @@ def test_a_broken_head_is_refused_in_the_usual_form(service, sent, status):
     with connect(service) as connection:
         connection.sendall(sent)
         assert refusal(receive(connection), status)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_large_bodies_survive_pipelining_and_any_cutting(service, doubler, seed):
+    random = np.random.default_rng(seed)
+    arrays = [random.random((1, n), np.float32) for n in (3, 4030, 200_000, 1, 90_000)]
+    wire = Binary(doubler, "y")
+    sent = b"".join(http_request(*wire.encode({"x": array})) for array in arrays)
+    cuts = [0, *sorted(random.integers(0, len(sent), 8 * seed)), len(sent)]
+    with socket.create_connection(("127.0.0.1", service.port)) as connection:
+
+        def send():
+            for start, end in pairwise(cuts):
+                connection.sendall(sent[start:end])
+                time.sleep(0.002)
+
+        threading.Thread(target=send).start()
+        replies = connection.makefile("rb")
+        for array in arrays:
+            assert replies.readline().startswith(b"HTTP/1.1 200")
+            body = replies.read(int(parse_headers(replies)["content-length"]))
+            assert body.endswith((2 * array).tobytes())

@@ -8,7 +8,7 @@ import numpy as np
 import orjson
 from starlette.types import Receive, Scope, Send
 
-from enginesmith.api.http_protocol import BODY_SINK
+from enginesmith.api.body_sink import BODY_SINK, BodySink
 from enginesmith.errors import Overloaded, ServiceError, TooLarge
 from enginesmith.tensors import Array
 
@@ -55,20 +55,12 @@ class Exchange:
         """As bytes in an array, which `allocate` provides where the length is known."""
         length = self.declared_length()
         if length is None:
-            grown = bytearray()
-            await self._pump(grown.extend, limit, seconds)
-            return np.frombuffer(grown, np.uint8)
+            return np.frombuffer((await self._pump(None, limit, seconds)).grown, np.uint8)
         if length > limit:
             raise request_too_large(limit)
         self._require_room(length)
         body = allocate(length) if allocate else np.empty(length, np.uint8)
-        view, position = body.data, 0
-
-        def write(chunk: bytes) -> None:
-            nonlocal position
-            view[position : (position := position + len(chunk))] = chunk
-
-        await self._pump(write, limit, seconds)
+        await self._pump(body.data, limit, seconds)
         return body
 
     def hold(self, size: int) -> None:
@@ -99,31 +91,31 @@ class Exchange:
                 "The service holds all the request data that it may. Try again shortly."
             )
 
-    async def _pump(self, write: Callable[[bytes], None], limit: int, seconds: float) -> None:
+    async def _pump(self, room: memoryview | None, limit: int, seconds: float) -> BodySink:
         """Bytes count as they arrive, so a client that only promises them holds nothing."""
         message = await self._receive()
         received, deadline = 0, self.started + seconds
 
-        def take(chunk: bytes) -> None:
+        def admit(size: int) -> None:
             nonlocal received
-            received += len(chunk)
+            received += size
             if received > limit:
                 raise request_too_large(limit)
-            self.hold(len(chunk))
-            write(chunk)
+            self.hold(size)
 
+        sink = BodySink(admit, room)
         try:
             while True:
                 if message["type"] != "http.request":
                     raise ClientGone("The client hung up before its request was complete.")
-                take(message["body"])
+                sink.take(message["body"])
                 if not message.get("more_body"):
-                    return
-                self.scope[BODY_SINK] = take
+                    return sink
+                self.scope[BODY_SINK] = sink
                 async with asyncio.timeout(deadline - time.monotonic()):
                     message = await self._receive()
-                if isinstance(failure := self.scope[BODY_SINK], ServiceError):
-                    raise failure
+                if sink.failure:
+                    raise sink.failure
         except TimeoutError:
             raise BodyTimeout(f"The request's body did not arrive within {seconds:g} s.") from None
         finally:

@@ -5,23 +5,36 @@ import asyncio
 import orjson
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
+from enginesmith.api.body_sink import BODY_SINK, BodySink, DirectReader
 from enginesmith.errors import ServiceError
 
-# A handler may put a function here, in its scope, to take the rest of the body as it arrives.
-# If that raises a ServiceError, the error takes its place and the handler is woken.
-BODY_SINK = "enginesmith.body_sink"
-
 MAX_HEAD_BYTES = 64 * 1024
+
+# All connections share these, as each read is parsed before the next. The first read of a
+# request is short, so that most of a large body waits until its handler has room for it.
+_BUFFER = memoryview(bytearray(256 * 1024))
+_HEAD_BUFFER = _BUFFER[: 16 * 1024]
 
 
 class Protocol(HttpToolsProtocol):
     # Of the request line and headers that are still arriving. None during a body.
     _head_bytes: int | None = 0
     _heads = 0
+    _is_in_place = False
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        transport.set_protocol(DirectReader(self))
         self._close_if_idle()
+
+    def next_buffer(self) -> memoryview:
+        self._is_in_place = False
+        if self._head_bytes is not None:
+            return _HEAD_BUFFER
+        if (sink := self._sink()) and sink.room:
+            self._is_in_place = True
+            return sink.room
+        return _BUFFER
 
     def data_received(self, data: bytes) -> None:
         heads, was_in_head = self._heads, self._head_bytes is not None
@@ -34,6 +47,8 @@ class Protocol(HttpToolsProtocol):
         if heads != self._heads:
             if idle_timer:
                 idle_timer.cancel()
+            if self._head_bytes is None and len(data) == len(_HEAD_BUFFER):
+                self.flow.pause_reading()  # Until the handler asks for the body, or answers.
         elif self._head_bytes is not None:
             self.timeout_keep_alive_task = idle_timer
             self._head_bytes += len(data)
@@ -52,19 +67,21 @@ class Protocol(HttpToolsProtocol):
 
     def on_body(self, body: bytes) -> None:
         # Through `receive`, each chunk would be copied twice more, and pause the socket.
-        scope: dict[str, object] = self.scope  # type: ignore[assignment]
-        sink = scope.get(BODY_SINK)
-        if callable(sink):
+        if sink := self._sink():
             try:
-                sink(body)
+                sink.take(body, self._is_in_place)
             except ServiceError as error:
-                scope[BODY_SINK] = error
-                super().on_body(b"")
+                sink.failure = error
+                super().on_body(b"")  # Wakes the handler.
         else:
             super().on_body(body)
 
     def send_400_response(self, msg: str) -> None:
         self._refuse(400, "The request is not valid HTTP/1.1.", "bad_request")
+
+    def _sink(self) -> BodySink | None:
+        sink = self.scope.get(BODY_SINK)
+        return sink if isinstance(sink, BodySink) and not sink.failure else None
 
     def _close_if_idle(self) -> None:
         self.timeout_keep_alive_task = self.loop.call_later(
