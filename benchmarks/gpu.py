@@ -105,12 +105,10 @@ def _sweep(report, title, server, requests):
     return max(report.add(title, "enginesmith", point).per_second for point in points)
 
 
-def _second_opinions(report, name, server, model, requests, peers, counts=(1, 64)):
+def _second_opinions(report, name, server, model, requests, peers):
     """Sparse requests, which gain nothing from polling, and a client that is not ours."""
-    if 1 in counts:
-        report.add("ResNet-50, sparse", name, measure(server, requests, 1, SECONDS, rate=SPARSE))
-    for count in counts:
-        report.add("ResNet-50, perf_analyzer", name, perf_analyzer(peers, server, model, count))
+    report.add("ResNet-50, sparse", name, measure(server, requests, 1, SECONDS, rate=SPARSE))
+    report.add("ResNet-50, perf_analyzer", name, perf_analyzer(peers, server, model))
 
 
 def _resnet50(report, ours, work, _build, peers):
@@ -207,6 +205,5 @@ def _triton(report, folder, peers, ours, build, title, requests_for):
             requests, label = requests_for(peer, name), f"Triton x{model['instances']}"
             for count in TRITON_CONNECTIONS:
                 report.add(title, label, measure(peer, requests, count, SECONDS))
-            if build["model"] == "resnet50" and model["instances"] in (1, 3):
-                counts = (1,) if model["instances"] == 1 else (64,)
-                _second_opinions(report, label, peer, name, requests, peers, counts)
+            if build["model"] == "resnet50" and model["instances"] == 1:
+                _second_opinions(report, label, peer, name, requests, peers)

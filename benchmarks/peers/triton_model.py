@@ -25,9 +25,9 @@ class TritonPythonModel:
         import msgspec
         import numpy as np
 
-        from enginesmith.backends import load_engine
+        from enginesmith.backends import ladder, load_engine
         from enginesmith.backends.interface import BackendConfig
-        from enginesmith.serving import ladder, planner, stacking, warming
+        from enginesmith.serving import planner, stacking, warming
         from enginesmith.signature import Signature
 
         self.signature = msgspec.convert(setup["signature"], Signature)

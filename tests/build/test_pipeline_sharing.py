@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 from enginesmith.backends.interface import RunError
+from enginesmith.backends.onnxruntime import OrtEngine
 from enginesmith.doctor.reference import Reference
+from enginesmith.doctor.verification import verify_engine
 from enginesmith.signature import Padding
 from tests.build.pipeline_support import (
     BACKENDS,
@@ -12,6 +14,7 @@ from tests.build.pipeline_support import (
     build,
     built,
     finding,
+    needs_rtx,
     normal,
     open_engine,
     save_graph,
@@ -112,6 +115,27 @@ def test_padding_finds_its_axes_and_the_missing_fill(tmp_path, backend, mask_nam
     )
     assert len({spec.dim_names[1] for spec in result.signature.inputs}) == 1
     assert "'mask'" in finding(result, "padding_proved").message
+
+
+@needs_rtx
+@pytest.mark.parametrize("wrong", [None, (1, 16), (4, 32), (8, 64)])
+def test_an_engine_that_is_wrong_only_between_its_corners_fails(tmp_path, wrong):
+    options = {"pad": "ids:0,mask:0", "dims": "n=1:2:8,seq=1:40:100"}
+    result = built(tmp_path, pooled(tmp_path), "tensorrt", **options)
+
+    class Miscompiled(OrtEngine):
+        def lane_bytes(self, rung):
+            return 1
+
+        def run(self, inputs, profile):
+            outputs = super().run(inputs, profile)
+            outputs["each"][-1, -1, -1] += inputs["ids"].shape == wrong
+            return outputs
+
+    engine = Miscompiled(result.onnx, result.signature)
+    verification = verify_engine(engine, result.signature, result.reference)
+    assert verification.passed == (wrong is None)
+    assert wrong is None or f"at the shape {list(wrong)}, output 'each'" in verification.reason
 
 
 def test_a_padded_request_gets_its_own_answer(tmp_path):

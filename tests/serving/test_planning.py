@@ -4,11 +4,11 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from enginesmith.backends import ladder
 from enginesmith.backends.interface import Rung
 from enginesmith.errors import InvalidInput
 from enginesmith.options import parse_options
 from enginesmith.profiles import Profile, Range
-from enginesmith.serving import ladder
 from enginesmith.serving.admission import Admission
 from enginesmith.serving.batching import Batcher, Job
 from enginesmith.serving.planner import Planner

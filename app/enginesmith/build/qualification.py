@@ -5,14 +5,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from enginesmith.backends import load_engine
+import numpy as np
+
+from enginesmith.backends import ladder, load_engine
 from enginesmith.backends.interface import Engine, RunError
 from enginesmith.build.imaging import pixel_inputs, pixel_specs
 from enginesmith.build.sharing import with_sharing
 from enginesmith.build.state import Build, Subject
 from enginesmith.doctor.boundary import output_types
 from enginesmith.doctor.planning import REFERENCE_BYTES
-from enginesmith.doctor.prober import case_bytes
 from enginesmith.doctor.refusal import refusal
 from enginesmith.doctor.space import Sizes, resized
 from enginesmith.doctor.tolerances import engine_tolerance
@@ -47,6 +48,8 @@ def qualify(
         return None
 
     build.signature = signature = with_sharing(build, subject, signature, None)
+    if signature.padding and build.backend == "tensorrt":
+        _add_buckets(build, subject, signature, cases)
     build.reference.close()
     build.reporter.progress("verify", 0.6)
     options, path = build.job.options, build.job.work_dir / "reference.npz"
@@ -109,10 +112,28 @@ def _cases(build: Build, subject: Subject, profiles: list[Profile]) -> list[Case
         with contextlib.suppress(RunError):  # The corners that must run were checked before.
             case = replace(prober.case(sizes, seed), profiles=tuple(numbers))
             covered = {number for one in cases for number in one.profiles}
-            if sum(map(case_bytes, (case, *cases))) <= REFERENCE_BYTES or set(numbers) - covered:
+            if _is_small(case, *cases) or set(numbers) - covered:
                 cases.append(replace(case, inputs=pixel_inputs(build, case.inputs)))
                 build.reporter.log(f"Case {len(cases)}: {space.describe(sizes)}")
     return cases
+
+
+def _add_buckets(build: Build, subject: Subject, signature: Signature, cases: list[Case]) -> None:
+    """A case for each padded length, which verification repeats to every batch size."""
+    space, seen = subject.prober.space, set()
+    for rung in sorted(ladder.wanted_rungs(signature), key=lambda rung: rung.shapes):
+        pairs = zip(signature.inputs, rung.shapes, strict=True)
+        sizes = space.sizes_of({spec.name: np.broadcast_to(0, shape) for spec, shape in pairs})
+        length = ladder.length_of(signature, rung.shapes)
+        if length not in seen and space.cost(sizes) <= build.recipe.case_cap:
+            seen.add(length)
+            with contextlib.suppress(RunError):
+                if _is_small(case := subject.prober.case(sizes), *cases):
+                    cases.append(case)
+
+
+def _is_small(*cases: Case) -> bool:
+    return sum(case.nbytes for case in cases) <= REFERENCE_BYTES
 
 
 def _inputs(build: Build) -> list[TensorSpec]:

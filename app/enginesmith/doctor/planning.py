@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from enginesmith.backends.interface import RunError
 from enginesmith.doctor.default_profile import choose_spans, unchecked_spans
-from enginesmith.doctor.prober import COST_CAP, Prober, case_bytes
+from enginesmith.doctor.prober import COST_CAP, Prober
 from enginesmith.doctor.reference import Exhausted, Rows
 from enginesmith.doctor.space import CORNERS, Sizes, Space, Spans, corners, resized
 from enginesmith.doctor.stated_profiles import Stated
@@ -63,7 +63,7 @@ class Planner:
         self.case_cap = COST_CAP
         if base is not None:
             budget = min(CASE_BYTES, REFERENCE_BYTES // (4 * profile_count))
-            size = max(case_bytes(prober.case(base)), 1)
+            size = max(prober.case(base).nbytes, 1)
             self.case_cap = min(COST_CAP, self._space.cost(base) * budget // size)
 
     def plan(self, name: str, stated: Stated, unbounded: bool, padded: bool) -> PlannedProfile:

@@ -40,7 +40,7 @@ class Prober:
         key = (sizes, seed, self.style, self.rows is None)
         result = self._results.get(key) or self._run(sizes, seed)
         if key not in self._results:
-            size = case_bytes(result) if isinstance(result, Case) else 0
+            size = result.nbytes if isinstance(result, Case) else 0
             if self._kept_bytes + size <= _KEPT_BYTES:
                 self._kept_bytes += size
                 self._results[key] = result
@@ -88,7 +88,3 @@ class Prober:
             return Case(inputs, self.reference.run(self.model, inputs, self.rows))
         except RunError as error:
             return error
-
-
-def case_bytes(case: Case) -> int:
-    return sum(array.nbytes for array in (*case.inputs.values(), *case.outputs.values()))

@@ -3,9 +3,9 @@
 import functools
 from collections.abc import Collection, Sequence
 
+from enginesmith.backends.ladder import batch_span, with_rows
 from enginesmith.errors import InvalidInput
 from enginesmith.profiles import Profile
-from enginesmith.serving.ladder import batch_span, with_rows
 from enginesmith.signature import Signature
 from enginesmith.tensors import FREE, Arrays, Shape, TensorSpec
 

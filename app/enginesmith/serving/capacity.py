@@ -2,11 +2,11 @@
 
 from collections.abc import Collection
 
+from enginesmith.backends import ladder
 from enginesmith.backends.interface import PROCESS_BYTES
 from enginesmith.catalog.records import Build
 from enginesmith.placement import serving_runtimes
 from enginesmith.resources import memory_bytes
-from enginesmith.serving import ladder
 from enginesmith.settings import Settings
 from enginesmith.targets import Gpu, Host
 

@@ -7,8 +7,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
+from enginesmith.backends import ladder
 from enginesmith.backends.interface import Engine, Lane, RunError, Rung
-from enginesmith.serving import ladder
 from enginesmith.serving.batching import Batch, Batcher, Job
 from enginesmith.serving.planner import Planner
 from enginesmith.serving.runner_messages import Refusal, Reply, Request

@@ -5,9 +5,9 @@ import functools
 import math
 from typing import NamedTuple
 
+from enginesmith.backends import ladder
 from enginesmith.backends.interface import Rung
 from enginesmith.profiles import Profile
-from enginesmith.serving import ladder
 from enginesmith.signature import Signature
 from enginesmith.tensors import FREE, Shape
 

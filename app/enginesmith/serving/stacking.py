@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from enginesmith.backends.ladder import length_of
 from enginesmith.serving.batching import Batch
-from enginesmith.serving.ladder import length_of
 from enginesmith.serving.runner_messages import Refusal, Reply
 from enginesmith.signature import Signature
 from enginesmith.tensors import Array, Arrays, Shape

@@ -6,9 +6,9 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
+from enginesmith.backends import ladder
 from enginesmith.options import MAX_PROFILES
 from enginesmith.profiles import Profile, Range
-from enginesmith.serving import ladder
 from enginesmith.signature import Signature
 from enginesmith.tensors import FREE, Shape
 from enginesmith.traffic import Seen

@@ -6,8 +6,8 @@ import time
 
 import numpy as np
 
+from enginesmith.backends import ladder
 from enginesmith.backends.interface import Engine, Lane, RunError, Rung
-from enginesmith.serving import ladder
 from enginesmith.signature import Signature
 from enginesmith.tensors import Arrays
 

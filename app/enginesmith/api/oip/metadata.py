@@ -7,8 +7,8 @@ from pydantic import BaseModel, Field
 
 from enginesmith.api.oip.versions import Version
 from enginesmith.api.services import Provided, Services
+from enginesmith.backends.ladder import batch_span
 from enginesmith.errors import Unavailable
-from enginesmith.serving.ladder import batch_span
 from enginesmith.signature import Signature
 from enginesmith.targets import Backend
 from enginesmith.tensors import TensorSpec
