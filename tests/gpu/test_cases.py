@@ -29,7 +29,8 @@ def test_case(gpu, case):
     build = response.json()["build"]
     needs_newer = case["name"] == "gridsample_5d" and build["runtime"]["version"].startswith("1.4")
     if (case["expect"] == "either" or needs_newer) and build["state"] == "failed":
-        assert "verification" not in " ".join(finding["code"] for finding in build["findings"])
+        codes = {finding["code"] for finding in build["findings"]}
+        assert codes.isdisjoint({"verification_failed", "engine_cannot_run"}), build["error"]
         pytest.skip(f"refused, as this case may be: {build['error'][:100]}")
     assert response.status_code == 201, response.json()["error"]
     assert (build["backend"], build["verification"]["passed"]) == ("tensorrt", True)

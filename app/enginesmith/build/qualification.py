@@ -64,6 +64,12 @@ def qualify(
 
     engine = _load(build, signature)
     build.verification = result = verify_engine(engine, signature, path)
+    if result.passed is False and not result.outputs:
+        raise refusal(
+            "engine_cannot_run",
+            f"The model compiles, but does not run. {result.reason}",
+            "Try another release or edition of TensorRT, or use fallback=true.",
+        )
     if result.passed is False:
         fix = "Try precision=model" if asked else "Upload real inputs as sample"
         raise refusal(

@@ -108,6 +108,13 @@ def test_dynamic_quantization(net, weights, fused):
     assert "quantization_emulated" in repaired_by(path)
 
 
+def test_emulated_integers_stay_in_floats(net):
+    path = net.with_name("dynamic.onnx")
+    quantization.quantize_dynamic(net, path, reduce_range=True)
+    casts = [node for node in ir.load(repair(path).model).graph if node.op_type == "Cast"]
+    assert {node.attributes["to"].value for node in casts} == {ir.DataType.FLOAT}
+
+
 @pytest.mark.parametrize("zero", [np.int8(0), np.uint8(128), np.uint8(7)])
 def test_a_quantized_embedding(tmp_path, zero):
     text = """(int64[n,3] ids) => (float[n,3,2] y) <float s = {0.02}> {

@@ -5,9 +5,9 @@ from collections import defaultdict
 import numpy as np
 
 from enginesmith.backends.cuda.buffers import DeviceBuffer
-from enginesmith.backends.interface import RunError
+from enginesmith.backends.interface import RunError, Rung
 from enginesmith.backends.tensorrt.context import Binding, Context, Plan
-from enginesmith.backends.tensorrt.edition import trt
+from enginesmith.backends.tensorrt.edition import Family, trt
 from enginesmith.tensors import FREE, Array, Arrays, Shape
 
 
@@ -33,7 +33,7 @@ class AnyShape:
         self._plan = plan
         self._cuda = plan.cuda
         self._stream = plan.cuda.create_stream()
-        self._contexts: dict[int, Context] = {}
+        self._contexts: dict[tuple[int, Family], Context] = {}
         self._scratch = DeviceBuffer(plan.cuda)
         self._buffers: dict[str, DeviceBuffer] = defaultdict(lambda: DeviceBuffer(plan.cuda))
         self._sized_later: dict[str, _SizedLater] = {}
@@ -41,16 +41,18 @@ class AnyShape:
     def device_bytes(self) -> int:
         return self._scratch.size + sum(buffer.size for buffer in list(self._buffers.values()))
 
-    def context(self, profile: int) -> Context:
+    def context(self, rung: Rung) -> Context:
         self._cuda.bind_thread()
-        if profile not in self._contexts:
-            self._contexts[profile] = Context(self._plan, profile, self._stream)
-        return self._contexts[profile]
+        key = rung.profile, self._plan.family(rung.shapes)
+        if key not in self._contexts:
+            self._contexts[key] = Context(self._plan, rung, self._stream)
+        return self._contexts[key]
 
     def run(self, inputs: Arrays, profile: int) -> Arrays:
-        context = self.context(profile)
         arrays = [np.asarray(inputs[b.spec.name], b.dtype, order="C") for b in self._plan.inputs]
-        context.set_shapes(tuple(array.shape for array in arrays))
+        shapes = tuple(array.shape for array in arrays)
+        context = self.context(Rung(profile, shapes))
+        context.set_shapes(shapes)
         try:
             for binding, array in zip(self._plan.inputs, arrays, strict=True):
                 context.bind(binding, self._place(binding, array))

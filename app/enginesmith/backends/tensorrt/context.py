@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from enginesmith.backends.cuda.interface import Cuda
-from enginesmith.backends.interface import LoadError, RunError
-from enginesmith.backends.tensorrt.edition import ContextFactory, trt
+from enginesmith.backends.interface import LoadError, RunError, Rung
+from enginesmith.backends.tensorrt.edition import ContextFactory, Family, kernel_family, trt
 from enginesmith.backends.tensorrt.messages import MESSAGES
 from enginesmith.backends.tensorrt.naming import datatype_of, graph_name
 from enginesmith.signature import Signature
@@ -40,16 +40,21 @@ class Plan:
         self.inputs = _bind(engine, signature.inputs, inputs)
         self.outputs = _bind(engine, signature.outputs, outputs)
 
+    def family(self, shapes: tuple[Shape, ...]) -> Family:
+        return kernel_family([binding.spec for binding in self.inputs], shapes)
+
 
 class Context:
-    def __init__(self, plan: Plan, profile: int, stream: int, own_graphs: bool = False) -> None:
+    """For the shapes of the same family as those of `rung`."""
+
+    def __init__(self, plan: Plan, rung: Rung, stream: int, own_graphs: bool = False) -> None:
         self._plan = plan
         self._stream = stream
-        self.native = plan.factory.create(own_graphs)
+        self.native = plan.factory.create(plan.family(rung.shapes), own_graphs)
         if self.native is None:
             raise RunError(f"no execution context: {MESSAGES.take_errors()}")
-        if profile:
-            self._require(self.native.set_optimization_profile_async(profile, stream))
+        if rung.profile:
+            self._require(self.native.set_optimization_profile_async(rung.profile, stream))
 
     def set_shapes(self, shapes: tuple[Shape, ...]) -> None:
         for binding, shape in zip(self._plan.inputs, shapes, strict=True):

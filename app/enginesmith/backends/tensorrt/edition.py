@@ -3,10 +3,14 @@
 import importlib
 import importlib.util
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from enginesmith.targets import Target
+from enginesmith.tensors import FREE, Shape, TensorSpec
+
+Family = tuple[int, ...]
 
 IS_RTX = importlib.util.find_spec("tensorrt") is None
 trt: Any = importlib.import_module("tensorrt_rtx" if IS_RTX else "tensorrt")
@@ -47,30 +51,47 @@ class TimingCache:
             _write(self._path, self._cache.serialize())
 
 
+def kernel_family(specs: Sequence[TensorSpec], shapes: Sequence[Shape]) -> Family:
+    """The free axes that have size 1. Only shapes that agree on them may share RTX's kernels.
+
+    RTX 1.4 reuses what it compiled for a single token at up to 64, where the answers are wrong.
+    """
+    ones = {
+        axis
+        for spec, shape in zip(specs, shapes, strict=True)
+        for axis, (declared, size) in enumerate(zip(spec.shape, shape, strict=False))
+        if declared == FREE and size == 1
+    }
+    return tuple(sorted(ones)) if IS_RTX else ()
+
+
 class ContextFactory:
-    """Makes contexts whose working memory is ours. On RTX they share a cache of kernels."""
+    """Makes contexts whose working memory is ours. On RTX each family has a cache of kernels."""
 
-    def __init__(self, engine: Any, cache_path: Path) -> None:
+    def __init__(self, engine: Any, cache_stem: Path) -> None:
         self._engine = engine
-        self._cache_path = cache_path
-        self._cache: Any = None
-        self._configs: dict[bool, Any] = {}
-        if IS_RTX:
-            self._configs = {graphs: self._runtime_config(graphs) for graphs in (False, True)}
+        self._cache_stem = cache_stem
+        self._caches: dict[Family, Any] = {}
+        self._configs: dict[tuple[Family, bool], Any] = {}
 
-    def create(self, own_graphs: bool = False) -> Any:
+    def create(self, family: Family, own_graphs: bool = False) -> Any:
         """With `own_graphs`, RTX captures CUDA graphs by itself; 10 and 11 cannot."""
-        if IS_RTX:
-            return self._engine.create_execution_context(self._configs[own_graphs])
-        return self._engine.create_execution_context(
-            trt.ExecutionContextAllocationStrategy.USER_MANAGED
-        )
+        if not IS_RTX:
+            return self._engine.create_execution_context(
+                trt.ExecutionContextAllocationStrategy.USER_MANAGED
+            )
+        if (family, own_graphs) not in self._configs:
+            self._configs[family, own_graphs] = self._runtime_config(family, own_graphs)
+        return self._engine.create_execution_context(self._configs[family, own_graphs])
 
     def save_cache(self) -> None:
-        if self._cache is not None:
-            _write(self._cache_path, self._cache.serialize())
+        for family, cache in list(self._caches.items()):
+            _write(self._cache_path(family), cache.serialize())
 
-    def _runtime_config(self, graphs: bool) -> Any:
+    def _cache_path(self, family: Family) -> Path:
+        return Path("-".join(map(str, (self._cache_stem, *family))) + ".cache")
+
+    def _runtime_config(self, family: Family, graphs: bool) -> Any:
         config = self._engine.create_runtime_config()
         config.set_execution_context_allocation_strategy(
             trt.ExecutionContextAllocationStrategy.USER_MANAGED
@@ -81,11 +102,11 @@ class ContextFactory:
         )
         if graphs:
             config.cuda_graph_strategy = trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
-        if self._cache is None:
-            self._cache = config.create_runtime_cache()
-            if stored := _read(self._cache_path):
-                self._cache.deserialize(stored)  # A stale cache is refused, and stays empty.
-        config.set_runtime_cache(self._cache)
+        if family not in self._caches:
+            self._caches[family] = cache = config.create_runtime_cache()
+            if stored := _read(self._cache_path(family)):
+                cache.deserialize(stored)  # A stale cache is refused, and stays empty.
+        config.set_runtime_cache(self._caches[family])
         return config
 
 

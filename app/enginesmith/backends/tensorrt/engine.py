@@ -34,7 +34,7 @@ class TensorRTEngine(Engine):
         engine = self._runtime.deserialize_cuda_engine(data)
         if engine is None:
             raise LoadError(f"TensorRT cannot load the engine: {MESSAGES.take_errors()}")
-        cache_name = f"{hashlib.sha256(data).hexdigest()}-{self._cuda.compute_capability()}.cache"
+        cache_name = f"{hashlib.sha256(data).hexdigest()}-{self._cuda.compute_capability()}"
         factory = ContextFactory(engine, config.cache_dir / "runtime" / cache_name)
         self._plan = Plan(engine, signature, factory, self._cuda)
         self._any_shape = AnyShape(self._plan)
@@ -49,7 +49,7 @@ class TensorRTEngine(Engine):
         bindings = (*self._plan.inputs, *self._plan.outputs)
         if any(binding.on_host or binding.spec.is_shape_tensor for binding in bindings):
             return None
-        context = self._any_shape.context(rung.profile)
+        context = self._any_shape.context(rung)
         self._rooms[rung] = Room.measure(self._plan, context, rung)
         if any(FREE in shape for shape in context.output_shapes()):
             return None

@@ -76,7 +76,7 @@ class TensorRTLane(Lane):
 
     def warm(self, rung: Rung, inputs: Arrays) -> None:
         self._cuda.bind_thread()
-        context = Context(self._plan, rung.profile, self.stream, not self._cuda.captures_graphs)
+        context = Context(self._plan, rung, self.stream, not self._cuda.captures_graphs)
         if Room.covering([self.room, Room.measure(self._plan, context, rung)]) != self.room:
             raise RunError("the lane has no room for these shapes")
         context.native.set_device_memory(self._scratch.address, self._scratch.size)

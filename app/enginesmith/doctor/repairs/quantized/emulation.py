@@ -14,7 +14,7 @@ from enginesmith.doctor.repairs.editing import (
     required,
     type_of,
 )
-from enginesmith.doctor.repairs.element_types import widen
+from enginesmith.doctor.repairs.element_types import IN_RANGE, widen
 from enginesmith.doctor.repairs.evaluation import Evaluation
 from enginesmith.doctor.repairs.inference import infer, tidy
 from enginesmith.doctor.repairs.quantized import centring, integers, operators
@@ -53,10 +53,20 @@ def emulate_pairs(model: ir.Model, doomed: set[ir.Node], places: list[Place]) ->
     for domain in _DOMAINS:
         places += apply_rules(model, dict.fromkeys(centring.PAIR, pair), centring.PAIR, domain)
     if places:
+        _stay_in_floats(model)
         tidy(model)
         infer(model)
         widen(model)
     return places
+
+
+def _stay_in_floats(model: ir.Model) -> None:
+    """TensorRT-RTX 1.4 builds, but cannot run, a MatMul that is fused with a cast to integers."""
+    for node in nodes_of(model):
+        if node.op_type == "Cast" and attribute(node, "to") == Type.FLOAT:
+            source = required(node, 0).producer()
+            if source is not None and IN_RANGE in source.metadata_props:
+                node.replace_input_with(0, required(source, 0))
 
 
 def _is_lost(node: ir.Node) -> bool:

@@ -41,7 +41,11 @@ def centred(edit: Editor, value: ir.Value, zero: ir.Value | None, trailing: int 
 def rounded(edit: Editor, steps: ir.Value, zero: ir.Value | None, dtype: Type) -> ir.Value:
     """A number of steps as the integer that holds it. `zero` is a float."""
     whole = add(edit, _nearest(edit, steps), zero)
-    result = edit.cast(edit.clip(whole, float(dtype.min), float(dtype.max), Type.FLOAT), dtype)
+    return _exactly(edit, edit.clip(whole, float(dtype.min), float(dtype.max), Type.FLOAT), dtype)
+
+
+def _exactly(edit: Editor, whole: ir.Value, dtype: Type) -> ir.Value:
+    result = edit.cast(whole, dtype)
     cast = result.producer()
     assert cast is not None
     cast.metadata_props[IN_RANGE] = "true"
@@ -92,7 +96,7 @@ def _spatial_axes(node: ir.Node, weight: ir.Value) -> int:
 
 
 def _integer(edit: Editor, node: ir.Node) -> Results:
-    return [edit.cast(_product(edit, node, 0, 1, 2, 3), Type.INT32)]
+    return [_exactly(edit, _product(edit, node, 0, 1, 2, 3), Type.INT32)]
 
 
 def _linear(edit: Editor, node: ir.Node) -> Results:
