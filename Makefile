@@ -23,6 +23,7 @@ lint: install-dev
 	$(BIN)/lint-imports
 
 benchmark-gpu: NEEDS = torch torchvision transformers
+benchmark-gpu: .venv-peers/.perf-analyzer
 benchmark-cpu benchmark-gpu: benchmark-%: install-dev .venv-peers/.installed
 	$(BIN)/pip install --quiet --editable '.[benchmarks]' $(NEEDS)
 	$(BIN)/python -m benchmarks $* --peers .venv-peers/lib/python*/site-packages $(ARGS)
@@ -30,6 +31,11 @@ benchmark-cpu benchmark-gpu: benchmark-%: install-dev .venv-peers/.installed
 .venv-peers/.installed: benchmarks/peers/requirements.txt
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/pip install --quiet --requirement $<
+	touch $@
+
+# Its wheel needs a newer C library than Debian 12's.
+.venv-peers/.perf-analyzer: .venv-peers/.installed
+	.venv-peers/bin/pip install --quiet --no-deps perf-analyzer==2.60.0
 	touch $@
 
 # The programs that tests/deploy needs. Without them, those tests skip.

@@ -84,17 +84,28 @@ def run(report, folder, peers, wanted):
         report.add("host", "enginesmith", {key: system[key] for key in ("runtimes", "gpus")})
         report.add("host", "enginesmith", {"api_processes": len(ours.children("api.process"))})
 
-        parts = {"encoder": _encoder, "uint8": _uint8, "skewed": _skewed}
-        parts["resnet50"] = partial(_resnet50, peers=peers)
-        for name, build in builds.items():
-            parts[name](report, ours, work, build)
+        peaks = {}
         for name, title, requests_for in (
             ("resnet50", "ResNet-50, fp32 input", work.of_images),
             ("encoder", "Encoder, lengths 8-256", work.of_texts),
         ):
-            if name in builds and wanted("triton"):
-                ours.http.post(f"/v2/repository/models/{name}/unload")
+            if name not in builds:
+                continue
+            requests = requests_for(ours, name)
+            peaks[name] = requests, _sweep(report, title, ours, requests)
+            if name == "resnet50":
+                _second_opinions(report, "enginesmith", ours, name, requests, peers)
+            ours.http.post(f"/v2/repository/models/{name}/unload").raise_for_status()
+            if wanted("triton"):
                 _triton(report, folder / name, peers, ours, builds[name], title, requests_for)
+        if "uint8" in builds:
+            _uint8(report, ours, work, builds["uint8"])
+        for name, (requests, peak) in peaks.items():
+            _from_ready(report, ours, name, requests, peak)
+        if "resnet50" in peaks:
+            _beside_a_build(report, ours, *peaks["resnet50"])
+        if "skewed" in builds:
+            _skewed(report, ours, work)
 
 
 def _sweep(report, title, server, requests):
@@ -111,16 +122,9 @@ def _second_opinions(report, name, server, model, requests, peers):
     report.add("ResNet-50, perf_analyzer", name, perf_analyzer(peers, server, model))
 
 
-def _resnet50(report, ours, work, _build, peers):
-    requests = work.of_images(ours, "resnet50")
-    peak = _sweep(report, "ResNet-50, fp32 input", ours, requests)
-    _second_opinions(report, "enginesmith", ours, "resnet50", requests, peers)
-    _from_ready(report, "ResNet-50", ours, "resnet50", requests, peak)
-
-    title, half_load = (
-        "ResNet-50 at half load",
-        partial(measure, ours, requests, 128, rate=peak / 2),
-    )
+def _beside_a_build(report, ours, requests, peak):
+    title = "ResNet-50 at half load"
+    half_load = partial(measure, ours, requests, 128, rate=peak / 2)
     report.add(title, "alone", half_load(SECONDS))
     build = ours.upload(
         exported("resnet50"), wait=False, name="other", precision="fp16", dims="batch=1:4:8"
@@ -146,18 +150,11 @@ def _uint8(report, ours, work, build):
         report.add("ResNet-50, uint8 input", "bare engine", json.loads(line))
 
 
-def _encoder(report, ours, work, _build):
-    requests = work.of_texts(ours, "encoder")
-    peak = _sweep(report, "Encoder, lengths 8-256", ours, requests)
-    _from_ready(report, "Encoder", ours, "encoder", requests, peak)
-
-
-def _from_ready(report, title, ours, model, requests, peak):
+def _from_ready(report, ours, model, requests, peak):
     """A fresh runner: first half load from its first request on, then every batch size."""
-    ours.http.post(f"/v2/repository/models/{model}/unload").raise_for_status()
     started = time.monotonic()
     ours.http.post(f"/v2/repository/models/{model}/load").raise_for_status()
-    title = f"{title}, from the first request"
+    title = f"{model}, from the first request"
     report.add(title, "second load", {"seconds": round(time.monotonic() - started, 1)})
     report.add(title, "half load", measure(ours, requests, 128, SECONDS, warm_up=0, rate=peak / 2))
     metadata, slowest = ours.http.get(f"/v2/models/{model}").json(), 0.0
@@ -180,7 +177,7 @@ def _from_ready(report, title, ours, model, requests, peak):
     )
 
 
-def _skewed(report, ours, work, _build):
+def _skewed(report, ours, work):
     """Nine requests in ten have length 32, and none is padded."""
     for stage in ("before", "after"):
         requests = work.of_texts(ours, "skewed", [32] * 9 + [128])

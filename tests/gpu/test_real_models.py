@@ -3,6 +3,7 @@
 import json
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from threading import Event
 
 import numpy as np
@@ -47,6 +48,7 @@ def curl_upload(service, path, *fields):
         "tensorrt",
         True,
     )
+    print(reply["build"]["verification"])
     return reply["build"]
 
 
@@ -70,8 +72,10 @@ def check_under_load(service, build, reference, feeds, tolerance):
             answers = [
                 service.infer_arrays(build["model"], feeds[number], client) for _ in range(5)
             ]
-        errors = [relative_error(outputs, expected[number]) for outputs, _ in answers]
-        return max(errors), max(int(headers["enginesmith-batch-size"]) for _, headers in answers)
+        return [
+            (relative_error(outputs, expected[number]), int(headers["enginesmith-batch-size"]))
+            for outputs, headers in answers
+        ]
 
     runner = service.runner(build["model"])
     with ThreadPoolExecutor(CLIENTS) as pool:
@@ -82,10 +86,10 @@ def check_under_load(service, build, reference, feeds, tolerance):
             Event().wait(2)
         finally:
             runner.resume()
-        errors, batch_sizes = zip(*results, strict=True)
-    print(f"{CLIENTS} clients: relative error {max(errors):.2g}, batches up to {max(batch_sizes)}")
-    assert max(errors) < tolerance
-    assert max(batch_sizes) > max(len(next(iter(feed.values()))) for feed in feeds)
+        worst = {size: round(float(error), 4) for error, size in sorted(chain(*results))}
+    print(f"{CLIENTS} clients, relative errors by batch size: {worst}")
+    assert max(worst.values()) < tolerance
+    assert max(worst) > max(len(next(iter(feed.values()))) for feed in feeds)
 
 
 @both_bindings
