@@ -7,6 +7,7 @@ import httpx
 import numpy as np
 import onnx
 
+from benchmarks import operations
 from benchmarks.load import measure
 from benchmarks.servers import Enginesmith, python_peer, triton
 from benchmarks.wire import Binary, Json, Raw, checked_requests
@@ -34,6 +35,8 @@ def run(report, folder, peers, wanted):
         if wanted(name):
             with Enginesmith(folder / name, environment={"CUDA_VISIBLE_DEVICES": ""}) as ours:
                 part(report, ours, folder / name, Path(peers))
+    if wanted("operations"):
+        operations.run(report, folder)
 
 
 def _trivial_requests(server, work, wire):
