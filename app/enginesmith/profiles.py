@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from enginesmith.tensors import FREE, Shape
 
 DEFAULT_PROFILE = "default"
+# Starts the name of a profile that traffic suggested, and that a build may therefore change.
+SUGGESTED_PREFIX = "tuned-"
 
 
 @dataclass(frozen=True)

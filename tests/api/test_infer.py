@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from benchmarks.load import http_request
-from benchmarks.wire import Binary
+from benchmarks.wire import Binary, Json
 from enginesmith.api.http_protocol import MAX_HEAD_BYTES
 from tests.support import models
 from tests.support.batches import connect, receive
@@ -253,3 +253,29 @@ def test_large_bodies_survive_pipelining_and_any_cutting(service, doubler, seed)
             assert replies.readline().startswith(b"HTTP/1.1 200")
             body = replies.read(int(parse_headers(replies)["content-length"]))
             assert body.endswith((2 * array).tobytes())
+
+
+@pytest.mark.parametrize("connection", ["Upgrade, HTTP2-Settings", "Upgrade, close"])
+@pytest.mark.parametrize("length", [1, 100_000])
+@pytest.mark.parametrize("wire", [Json, Binary])
+def test_an_offer_to_upgrade_is_ignored(service, doubler, wire, length, connection):
+    """`curl --http2` makes one with every request."""
+    wire, offer = wire(doubler, "y"), {"Connection": connection, "Upgrade": "h2c"}
+    for value in (1, 2, 3):
+        path, body, headers = wire.encode({"x": np.full((1, length), value, np.float32)})
+        response = service.http.post(path, content=body, headers=headers | offer)
+        assert set(wire.decode(response.raise_for_status())) == {2 * value}
+    pin = service.http.patch(f"/models/{doubler}", json={"live_version": 9}, headers=offer)
+    assert refusal(pin, 404)
+
+
+@pytest.mark.parametrize(
+    ("request_", "words"),
+    [
+        ({"params": {"top_k": 1}}, "no query parameters"),
+        ({"headers": {"Content-Encoding": "gzip"}}, "no compressed body"),
+        ({"files": {"model": (None, "m"), "x": (None, "x.npy")}}, "-F x=@FILE"),
+    ],
+)
+def test_a_slip_of_the_hand_is_named(service, request_, words):
+    assert words in refusal(service.http.post("/infer", **request_), 422, "invalid_request")

@@ -97,3 +97,23 @@ def test_tuning_adds_profiles_for_common_and_refused_shapes_under_load(service):
     for length, profile in ((7, "tuned-2"), (12, "default"), (100, "tuned-1")):
         assert service.infer(name, {"x": np.ones((1, length))}).json()["profile"] == profile
     assert refusal(service.http.post(f"/models/{name}/tune"), 409, "nothing_to_tune")
+
+
+def test_requests_that_the_model_cannot_take_do_not_block_tuning(service):
+    positions = models.graph("""
+        g (float[N, L] x) => (float[N, L] y)
+        <float[12] table = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11}, int64[1] zero = {0}> {
+            length = Shape<start = 1>(x)
+            first = Slice(table, zero, length)
+            y = Add(x, first)
+        }""")
+    name = service.deploy(positions, dims="N=1:2:4,L=2:4:8")["model"]
+    for _ in range(2):
+        assert refusal(service.infer(name, {"x": np.ones((1, 20))}), 422)
+        build = (
+            service.http.post(f"/models/{name}/tune?wait=true").raise_for_status().json()["build"]
+        )
+        assert [f["code"] for f in build["findings"] if f["severity"] == "warning"] == [
+            "profile_cut"
+        ]
+        assert [ranges["x"]["max"] for ranges in build["profiles"].values()] == [[4, 8], [4, 12]]

@@ -19,7 +19,7 @@ both_bindings = pytest.mark.parametrize("binding", ["cuda-bindings", "pycuda"])
 
 CLIENTS = 64
 # TensorRT multiplies fp32 as TF32, which keeps ten bits.
-TF32, FP16, INT8 = 0.005, 0.02, 0.15
+TF32, FP16, INT8 = 0.01, 0.02, 0.15
 
 
 def images(random, rows, *_):

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from tests.support.batches import connect, receive
 from tests.support.models import scale
 from tests.support.operations import (
     NO_GPU,
@@ -39,6 +40,13 @@ def tight(tmp_path_factory):
         running.deploy(scale(shape=f"N, {WIDTH}"), name="wide", dims="N=1:2:12")
         yield running
         assert "Traceback" not in running.log
+
+
+@pytest.fixture(scope="module")
+def impatient(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("impatient")
+    with Service(folder, "--no-builder", request_timeout_ms=200) as running:
+        yield running
 
 
 def test_a_declared_length_is_refused_at_once(tight):
@@ -118,3 +126,12 @@ def test_overload_gives_429_at_bounded_memory(tight, rows, words):
 def test_a_stated_host_name_is_answered_with_no_key(tight):
     assert tight.http.get("/models", headers={"Host": "a.models.example:443"}).status_code == 200
     refusal(tight.http.get("/models", headers={"Host": "a.example"}), 403, "host_not_allowed")
+
+
+@pytest.mark.parametrize("path", ["/infer", "/v2/models/m/infer", "/models/m/versions/1/builds"])
+@pytest.mark.parametrize("sent", [b"", b"{"])
+def test_a_body_that_never_comes_times_out(impatient, path, sent):
+    with connect(impatient) as connection:
+        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: 100\r\n\r\n"
+        connection.sendall(head.encode() + sent)
+        assert refusal(receive(connection), 408, "request_timeout")

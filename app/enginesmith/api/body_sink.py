@@ -8,6 +8,8 @@ from enginesmith.errors import ServiceError
 
 # A handler may put a BodySink here, in its scope, to take the rest of the body as it arrives.
 BODY_SINK = "enginesmith.body_sink"
+# In the scope of a request whose whole body has been read from the socket.
+BODY_ARRIVED = "enginesmith.body_arrived"
 
 
 class BodySink:

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 import orjson
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
-from enginesmith.api.body_sink import BODY_SINK, BodySink
+from enginesmith.api.body_sink import BODY_ARRIVED, BODY_SINK, BodySink
 from enginesmith.errors import Overloaded, ServiceError, TooLarge
 from enginesmith.tensors import Array
 
@@ -92,9 +92,8 @@ class Exchange:
             )
 
     async def _pump(self, room: memoryview | None, limit: int, seconds: float) -> BodySink:
-        """Bytes count as they arrive, so a client that only promises them holds nothing."""
-        message = await self._receive()
-        received, deadline = 0, self.started + seconds
+        """Bytes count as they arrive, so a client that only promises them uses no budget."""
+        received = 0
 
         def admit(size: int) -> None:
             nonlocal received
@@ -106,20 +105,27 @@ class Exchange:
         sink = BodySink(admit, room)
         try:
             while True:
-                if message["type"] != "http.request":
-                    raise ClientGone("The client hung up before its request was complete.")
-                sink.take(message["body"])
-                if not message.get("more_body"):
-                    return sink
-                self.scope[BODY_SINK] = sink
-                async with asyncio.timeout(deadline - time.monotonic()):
-                    message = await self._receive()
+                message = await self._receive_by(self.started + seconds)
                 if sink.failure:
                     raise sink.failure
+                if message["type"] == "http.request":
+                    sink.take(message["body"])
+                if not message.get("more_body"):
+                    # Room that is left over would still hold an earlier request's data.
+                    if message["type"] != "http.request" or sink.room:
+                        raise ClientGone("The client hung up before its request was complete.")
+                    return sink
+                self.scope[BODY_SINK] = sink
         except TimeoutError:
             raise BodyTimeout(f"The request's body did not arrive within {seconds:g} s.") from None
         finally:
             self.scope.pop(BODY_SINK, None)
+
+    async def _receive_by(self, deadline: float) -> Message:
+        if BODY_ARRIVED in self.scope:  # Most do so with their head, and a timer is costly.
+            return await self._receive()
+        async with asyncio.timeout(deadline - time.monotonic()):
+            return await self._receive()
 
 
 def request_too_large(limit: int) -> TooLarge:

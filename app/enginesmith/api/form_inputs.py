@@ -9,7 +9,7 @@ from enginesmith.errors import InvalidInput, TooLarge
 from enginesmith.serving.admission import check_input_names
 from enginesmith.settings import Settings
 from enginesmith.signature import Signature
-from enginesmith.tensors import Arrays
+from enginesmith.tensors import Array, Arrays, TensorSpec
 
 Files = dict[str, list[bytearray]]
 
@@ -36,7 +36,8 @@ def read_files(
             if len(files[spec.name]) > 1:
                 message = f"Input '{spec.name}' is given twice. Stack the rows in one array."
                 raise InvalidInput(message, "invalid_form")
-            arrays[spec.name] = from_npy(files[spec.name][0], spec)
+            read = _pixels if spec.name in signature.images else from_npy
+            arrays[spec.name] = read(files[spec.name][0], spec)
     if not pictures:
         return arrays
 
@@ -58,6 +59,21 @@ def read_files(
         return arrays
 
     return with_pictures()
+
+
+def _pixels(data: bytearray, spec: TensorSpec) -> Array:
+    """People send what the exported graph took, which the engine now computes by itself."""
+    hint = (
+        f"Input '{spec.name}' takes a picture file, or uint8 pixels as [N, height, width, "
+        f"channels]: {list(spec.shape)}. The engine does the normalisation."
+    )
+    try:
+        array = from_npy(data, spec)
+    except InvalidInput as error:
+        raise InvalidInput(f"{error} {hint}", error.code, input=spec.name) from None
+    if array.ndim == len(spec.shape) and array.shape[-1] != spec.shape[-1]:
+        raise InvalidInput(hint, "shape_outside_profile", input=spec.name)
+    return array
 
 
 def _are_pictures(name: str, parts: list[bytearray], signature: Signature) -> bool:

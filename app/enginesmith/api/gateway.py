@@ -75,7 +75,7 @@ class Gateway:
 
 
 def inference_handler(path: str) -> Handler | None:
-    if path == "/infer":
+    if path in ("/infer", "/infer/"):
         return handle_infer
     return handle_oip_infer if INFER_PATH.fullmatch(path) else None
 

@@ -2,10 +2,11 @@
 
 import asyncio
 
+import httptools
 import orjson
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
-from enginesmith.api.body_sink import BODY_SINK, BodySink, DirectReader
+from enginesmith.api.body_sink import BODY_ARRIVED, BODY_SINK, BodySink, DirectReader
 from enginesmith.errors import ServiceError
 
 MAX_HEAD_BYTES = 64 * 1024
@@ -41,7 +42,8 @@ class Protocol(HttpToolsProtocol):
         idle_timer = self.timeout_keep_alive_task
         if was_in_head:
             self.timeout_keep_alive_task = None  # It runs on until the head is whole.
-        super().data_received(data)
+        self._unset_keepalive_if_required()
+        self._parse(data)
         if not was_in_head:
             return
         if heads != self._heads:
@@ -57,13 +59,17 @@ class Protocol(HttpToolsProtocol):
                 self._refuse(431, message, "headers_too_large")
 
     def on_headers_complete(self) -> None:
+        if self.parser.should_upgrade():
+            return
         self._head_bytes = None
         self._heads += 1
         super().on_headers_complete()
 
     def on_message_complete(self) -> None:
-        self._head_bytes = 0
-        super().on_message_complete()
+        if not self.parser.should_upgrade():
+            self._head_bytes = 0
+            self.scope[BODY_ARRIVED] = True  # type: ignore[literal-required]
+            super().on_message_complete()
 
     def on_body(self, body: bytes) -> None:
         # Through `receive`, each chunk would be copied twice more, and pause the socket.
@@ -78,6 +84,23 @@ class Protocol(HttpToolsProtocol):
 
     def send_400_response(self, msg: str) -> None:
         self._refuse(400, "The request is not valid HTTP/1.1.", "bad_request")
+
+    def _parse(self, data: bytes) -> None:
+        while True:
+            try:
+                return self.parser.feed_data(data)
+            except httptools.HttpParserError:
+                return self.send_400_response("")
+            except httptools.HttpParserUpgrade as upgrade:
+                # The parser skips the body of a request that offers another protocol, as
+                # `curl --http2` does. So it reads that request again, without the offer.
+                method, version = self.parser.get_method(), self.parser.get_http_version()
+                if method == b"CONNECT":
+                    return self.send_400_response("")
+                lines = [b"%b %b HTTP/%b" % (method, self.url, version.encode())]
+                lines += [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
+                data = b"\r\n".join([*lines, b"", data[upgrade.args[0] :]])
+                self.parser = httptools.HttpRequestParser(self)
 
     def _sink(self) -> BodySink | None:
         sink = self.scope.get(BODY_SINK)

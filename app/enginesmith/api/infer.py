@@ -48,6 +48,12 @@ class _File(bytearray):
 
 async def handle_infer(services: Services, exchange: Exchange) -> None:
     settings = services.settings
+    if exchange.scope["query_string"]:
+        message = f"/infer takes no query parameters. Options go in the body: {_JSON_EXAMPLE}"
+        raise InvalidInput(message, "invalid_request")
+    if exchange.headers.get(b"content-encoding", b"identity").lower() != b"identity":
+        message = "/infer takes no compressed body. /v2/models/NAME/infer does."
+        raise InvalidInput(message, "invalid_request")
     body = await exchange.read_body(settings.max_request_bytes, settings.request_timeout_ms / 1000)
     content_type = exchange.headers.get(b"content-type", b"")
     if has_files := is_form(content_type):
@@ -101,6 +107,10 @@ def _read_form(content_type: bytes, body: Array) -> InferRequest:
     form.feed(body.tobytes())
     form.finish()
     options: dict[str, Any] = {name: text for name, text in form.fields.items() if text}
+    if not files and (unknown := sorted(options.keys() - InferRequest.__struct_fields__)):
+        name = unknown[0][:80]
+        message = f"'{name}' is text, but inputs are files. Put @ before a path: -F {name}=@FILE"
+        raise InvalidInput(message, "invalid_request")
     if "outputs" in options:
         options["outputs"] = [name.strip() for name in options["outputs"].split(",")]
     if "score" in options:

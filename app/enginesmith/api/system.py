@@ -52,12 +52,16 @@ class System(BaseModel):
     engines: list[Engine] = Field(description="Those loaded on this host.")
 
 
+@router.head("/health/live", include_in_schema=False)
+@router.head("/v2/health/live", include_in_schema=False)
 @router.get("/health/live")
 @router.get("/v2/health/live", tags=["Open Inference Protocol"])
 async def check_live() -> Live:
     return Live(live=True)
 
 
+@router.head("/health/ready", include_in_schema=False)
+@router.head("/v2/health/ready", include_in_schema=False)
 @router.get("/health/ready")
 @router.get("/v2/health/ready", tags=["Open Inference Protocol"])
 async def check_ready() -> Ready:

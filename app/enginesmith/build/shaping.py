@@ -11,12 +11,12 @@ from enginesmith.doctor.dimension_names import misleading_axes
 from enginesmith.doctor.explanation import explain, locate, node_title
 from enginesmith.doctor.messages import without_noise
 from enginesmith.doctor.outline import edited_copy
-from enginesmith.doctor.planning import BadCorner, Planner
+from enginesmith.doctor.planning import BadCorner, PlannedProfile, Planner
 from enginesmith.doctor.refusal import Refusal
 from enginesmith.doctor.space import Space, Span
 from enginesmith.doctor.stated_profiles import Stated, as_option, read_profiles
 from enginesmith.findings import Finding
-from enginesmith.profiles import Profile
+from enginesmith.profiles import SUGGESTED_PREFIX, Profile
 from enginesmith.tensors import FREE
 
 _MAX_HINTS = 24
@@ -32,18 +32,37 @@ def settle_profiles(build: Build, subject: Subject) -> None:
         planner.plan(name, spans, unbounded, bool(options.pad)) for name, spans in stated.items()
     ]
     errors = []
-    for planned in recipe.profiles:
+    for planned in list(recipe.profiles):
         bad = planner.bad_corner(planned)
         if bad and prober.rows is None and (rows := planner.baked_rows(bad)):
             subject.baked, prober.rows = bad, rows
             bad = planner.bad_corner(planned)
-        if bad:
-            errors.append(corner_error(subject, bad, planner.corrected(planned)))
+        if bad is None:
+            continue
+        near = planner.corrected(planned)
+        error = corner_error(subject, bad, near.profile(prober.space) if near else None)
+        if planned.name.startswith(SUGGESTED_PREFIX) and planned is not recipe.profiles[0]:
+            _cut_back(build, planned, near, error)
+        else:
+            errors.append(error)
     if errors:
         raise Refusal(*errors)
     recipe.style, recipe.rows, recipe.case_cap = prober.style, prober.rows, planner.case_cap
     recipe.misleading_axes = misleading_axes(prober, recipe.base, recipe.profiles)
     forget_misleading_names(build, subject)
+
+
+def _cut_back(
+    build: Build, planned: PlannedProfile, near: PlannedProfile | None, error: Finding
+) -> None:
+    """Requests that the model could never take must not stop it from being tuned."""
+    profiles = build.recipe.profiles
+    is_new = near is not None and not any(near.lies_within(p) for p in profiles if p is not planned)
+    index = profiles.index(planned)
+    profiles[index : index + 1] = [near] if near and is_new else []
+    message = f"{error.message} So it was {'cut back' if is_new else 'left out'}."
+    fix = "Have clients keep to the sizes that the model takes."
+    build.note(replace(error, severity="warning", code="profile_cut", message=message, fix=fix))
 
 
 def forget_misleading_names(build: Build, subject: Subject) -> None:

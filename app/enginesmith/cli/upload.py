@@ -86,6 +86,9 @@ def upload(
         if not any(finding["severity"] == "error" for finding in outcome["findings"]):
             say(reply["error"], "red", err)
         raise typer.Exit(Exit.FAILED)
+    if (entry := server.get(f"/models/{reply['name']}"))["pinned"]:
+        pin = f"It is not live, as version {entry['live_version']} is pinned."
+        say(f"{pin} Undo that with: enginesmith rollback {entry['name']} --latest", "yellow", err)
     return None
 
 

@@ -36,6 +36,10 @@ class PlannedProfile:
         floor = corners(self.spans)[0]
         return list(dict.fromkeys(space.shrink(sizes, floor, cap) for sizes in corners(self.spans)))
 
+    def lies_within(self, other: "PlannedProfile") -> bool:
+        pairs = zip(self.spans, other.spans, strict=True)
+        return all(theirs[0] <= ours[0] and ours[2] <= theirs[2] for ours, theirs in pairs)
+
     def pinned(self, base: Sizes, places: Collection[int]) -> "PlannedProfile":
         """With one size for each of `places` that the service chose."""
         pins = {place: (base[place],) * 3 for place in self.chosen if place in places}
@@ -100,10 +104,10 @@ class Planner:
         rows = Rows(self._base[space.batch[0]], inputs)
         return rows if self._prober.works(resized(bad.sizes, space.batch, rows.size)) else None
 
-    def corrected(self, planned: PlannedProfile) -> Profile | None:
+    def corrected(self, planned: PlannedProfile) -> PlannedProfile | None:
         """A profile near this one whose corners the model runs."""
         spans = next(filter(self._works, self._corrections(planned.spans)), None)
-        return None if spans is None else self._space.profile(planned.name, spans)
+        return None if spans is None else replace(planned, spans=spans, published=spans)
 
     def _has_longest(self, spans: Spans, stated: Stated) -> bool:
         places = [place for place in self._space.of_role("length") if stated[place] is None]

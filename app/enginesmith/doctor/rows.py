@@ -82,7 +82,7 @@ class RowTest:
             (np.arange(batch)[-fewest:], "the size of the batch"),
         ):
             moved = self._run({name: array[order] for name, array in inputs.items()})
-            expected = {name: outputs[name][order] for name in self._rules}
+            expected = {name: array[order] for name, array in outputs.items() if array.ndim}
             if flaw := comparer.first_flaw([(expected, moved)]):
                 return f"a row's answer depends on {change}: {flaw}"
         return None

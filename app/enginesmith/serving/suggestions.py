@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from enginesmith.backends import ladder
 from enginesmith.options import MAX_PROFILES
-from enginesmith.profiles import Profile, Range
+from enginesmith.profiles import SUGGESTED_PREFIX, Profile, Range
 from enginesmith.signature import Signature
 from enginesmith.tensors import FREE, Shape
 from enginesmith.traffic import Seen
@@ -36,7 +36,7 @@ def suggest_profiles(signature: Signature, histogram: Sequence[Seen]) -> list[Pr
     candidates = [*_widened(signature, refused), *_narrowed(signature, usable)]
     known = [profile.inputs for profile in signature.profiles]
     taken = {profile.name for profile in signature.profiles}
-    names = (name for n in itertools.count(1) if (name := f"tuned-{n}") not in taken)
+    names = (name for n in itertools.count(1) if (name := f"{SUGGESTED_PREFIX}{n}") not in taken)
     fresh = [ranges for ranges in candidates if not any(_same_span(ranges, k) for k in known)]
     room = MAX_PROFILES - len(signature.stated_profiles())
     return [Profile(name, ranges) for ranges, name in zip(fresh[:room], names, strict=False)]

@@ -33,9 +33,6 @@ class CudaBindings(Cuda):
     def compute_capability(self) -> str:
         return _compute_capability(self._device)
 
-    def free_bytes(self) -> int:
-        return int(_checked(driver.cuMemGetInfo()))
-
     def allocate(self, size: int) -> int:
         return int(_checked(driver.cuMemAlloc(size)))
 

@@ -18,9 +18,6 @@ class Cuda(ABC):
     def compute_capability(self) -> str: ...
 
     @abstractmethod
-    def free_bytes(self) -> int: ...
-
-    @abstractmethod
     def allocate(self, size: int) -> int:
         """Device memory, aligned to 256 bytes."""
 

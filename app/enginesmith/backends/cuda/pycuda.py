@@ -35,9 +35,6 @@ class PyCuda(Cuda):
     def compute_capability(self) -> str:
         return ".".join(map(str, self._device.compute_capability()))
 
-    def free_bytes(self) -> int:
-        return int(_call(driver.mem_get_info)[0])
-
     def allocate(self, size: int) -> int:
         allocation = _call(driver.mem_alloc, size)
         self._allocations[int(allocation)] = allocation
