@@ -155,7 +155,7 @@ def test_refit_repeats_the_recipe_on_new_weights(tmp_path, options):
     text = DENSE.replace("[n,", "[1,")
     old, new = (save_graph(tmp_path, text, name=f"{n}", w=normal(32, 64, seed=n)) for n in (0, 1))
     first = built(tmp_path, old, refit=True, **options)
-    source, reporter = RefitSource(first.engine, old, first.signature, first.recipe), Recorder()
+    source, reporter = RefitSource(first.engine, first.signature, first.recipe), Recorder()
     second = built(tmp_path, new, source=source, reporter=reporter, refit=True, **options)
     assert "compile" not in reporter.phases
     assert second.signature == first.signature
@@ -175,7 +175,7 @@ def test_refit_tests_the_rows_again(tmp_path):
     }"""
     old, new = (save_graph(tmp_path, text, name=f"{n}", gate=np.float32([n])) for n in (0, 1))
     first = built(tmp_path, old, refit=True)
-    source = RefitSource(first.engine, old, first.signature, first.recipe)
+    source = RefitSource(first.engine, first.signature, first.recipe)
     assert first.signature.batchable
     assert not built(tmp_path, new, source=source, refit=True).signature.batchable
 

@@ -5,6 +5,7 @@ import signal
 import psutil
 import pytest
 
+from tests.build.pipeline_support import needs_rtx
 from tests.support.models import scale
 from tests.support.operations import (
     NO_GPU,
@@ -98,3 +99,12 @@ def test_a_log_is_cut_at_its_limit_and_still_tells_the_end(idle_service):
     assert 0 < len("".join(kept)) <= 100
     assert "cut here" in cut
     assert "Succeeded" in end
+
+
+@needs_rtx
+def test_fallback_covers_a_crash(service):
+    build = service.upload(scale(47), wait=False, backend="tensorrt", fallback=True).json()["build"]
+    eventually(lambda: service.children("child_main"))[0].kill()
+    build = service.finished(build["id"])
+    assert (build["state"], build["backend"]) == ("succeeded", "onnxruntime")
+    assert [finding["code"] for finding in build["findings"][:2]] == ["fallback", "build_crashed"]

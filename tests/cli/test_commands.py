@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 from enginesmith.cli import app
 from enginesmith.cli.flags import BuildFlags
 from enginesmith.options import OPTION_NAMES
+from tests.build.pipeline_support import needs_rtx
 from tests.support import models
 from tests.support.pictures import COLOURS, colour_classifier, plain
 from tests.support.service import Service, unique_name
@@ -168,3 +169,13 @@ def test_trouble_is_one_line(arguments, status, words):
     assert words in line
     assert "secret" not in line
     assert not done.stdout
+
+
+@needs_rtx
+def test_rollback_passes_over_a_version_that_cannot_run(service, run):
+    name = service.deploy(models.scale(2))["model"]
+    service.deploy(models.scale(3), name=name, backend="tensorrt")
+    service.deploy(models.scale(4), name=name)
+    assert run("rollback", name, "--json")["live_version"] == 1
+    assert "version 1 is pinned" in run("upload", saved(models.scale(5)), "--name", name).stderr
+    assert "cannot run" in run("rollback", f"{name}:2").stderr

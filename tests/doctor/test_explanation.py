@@ -62,11 +62,15 @@ def test_onnxruntimes_source_lines_are_dropped():
 
 def test_the_page_of_findings_lists_exactly_the_codes_in_use():
     made = re.compile(
-        r'(?:"(?:error|warning|info)",|refusal\(|Cause\(|_failure\()\s*"(?!warning)(\w+)"'
+        r'(?:"(?:error|warning|info)",|refusal\(|Cause\(|_fail(?:ure)?\()\s*"(?!warning)(\w+)"'
         r'|\bcode(?:: str)? ?= ?"(\w+)"|not_onnx\(.*, "(\w+)"\)'
     )
     package = Path(enginesmith.__file__).parent
-    files = [*package.glob("doctor/**/*.py"), *package.glob("build/*.py")]
+    files = [
+        *package.glob("doctor/**/*.py"),
+        *package.glob("build/*.py"),
+        package / "catalog/queue.py",
+    ]
     codes = {code for path in files for found in made.findall(path.read_text()) for code in found}
     codes |= {repair.code for repair in (*REPAIRS, *ON_REQUEST)}
     page = (Path(__file__).parents[2] / "docs" / "findings.md").read_text()

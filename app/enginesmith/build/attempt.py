@@ -18,6 +18,7 @@ import msgspec
 from enginesmith import __version__
 from enginesmith.backends.interface import BackendConfig
 from enginesmith.build.child import Limits, run_in_child
+from enginesmith.build.fallback import SECOND_TRY, after_fallback, may_fall_back
 from enginesmith.build.job import BuildJob, BuildResult
 from enginesmith.build.lease import Lease
 from enginesmith.build.staging import stage_job
@@ -137,6 +138,14 @@ class Attempt:
 
         job, limits = self._patiently(stage), Limits.of(self._settings)
         result = run_in_child(job, self._lease, limits, self._gpu, self._checkpoint)
+        # The child falls back by itself, unless TensorRT takes it down.
+        if may_fall_back(job) and any(one.code == "build_crashed" for one in result.findings):
+            self._lease.log(SECOND_TRY)
+            options, work_dir = replace(job.options, backend="onnxruntime"), folder / "fallback"
+            work_dir.mkdir()
+            job = replace(job, options=options, work_dir=work_dir)
+            second = run_in_child(job, self._lease, limits, self._gpu, self._checkpoint)
+            result = after_fallback(result, second)
         # Each library fails in its own way on a full disk, and most seem to blame the model.
         if result.error and shutil.disk_usage(folder).free < _FULL_DISK_BYTES:
             raise OSError("its disk is full")

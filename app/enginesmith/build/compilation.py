@@ -13,6 +13,7 @@ from enginesmith.build.state import Build, Subject
 from enginesmith.doctor.comparison import Rule
 from enginesmith.doctor.default_profile import guess
 from enginesmith.doctor.explanation import explain, locate
+from enginesmith.doctor.flattening import require_rows
 from enginesmith.doctor.outline import Outline
 from enginesmith.doctor.planning import PlannedProfile
 from enginesmith.doctor.proof import proof_shapes, prove_equal
@@ -87,8 +88,14 @@ class Compilation:
         if failure is None:
             return
         errors = self._explain(failure)
-        if not self._retreat(errors[0]):
-            raise Refusal(*errors)
+        if self._retreat(errors[0]):
+            return
+        if self._subject.no_reference:
+            # Nothing was repaired, so the first cause may hide the plugin that is missing.
+            named = {error.node for error in errors}
+            more = other_causes(self._build, Outline(self._subject.graph))
+            errors += [error for error in more if error.node not in named]
+        raise Refusal(*errors)
 
     def _repair(self, failure: CompileError | None) -> CompileError | None:
         build, subject = self._build, self._subject
@@ -160,8 +167,11 @@ class Compilation:
         subject = self._subject
         if subject.baked is None:
             return None
+        prober, sizes = subject.prober, subject.baked.sizes
         try:
-            subject.prober.reference.run(model, subject.prober.inputs(subject.baked.sizes, 0))
+            outputs = prober.reference.run(model, prober.inputs(sizes, 0))
+            if sizes[self._space.batch[0]] > 1:
+                require_rows(subject.outline, self._space, outputs)
         except RunError as error:
             node = locate(Problem(str(error)), Outline(model).written_nodes())
             return _BakedBatch([Problem(str(error), *((node.label, node.op) if node else ()))])

@@ -23,6 +23,7 @@ from enginesmith.doctor.space import Space
 from enginesmith.doctor.stand_in import compute_in_float32
 from enginesmith.doctor.stated_profiles import valued_inputs, values_needed
 from enginesmith.doctor.tolerances import graph_precision, output_rules
+from enginesmith.doctor.wiring import wiring_errors
 from enginesmith.findings import Finding
 from enginesmith.tensors import FREE, Arrays, TensorSpec
 
@@ -30,7 +31,7 @@ _IR_TOO_NEW = re.compile(r"max supported IR version: (\d+)")
 
 
 def examine(build: Build, outline: Outline) -> Subject:
-    if errors := boundary_errors(outline):
+    if errors := boundary_errors(outline) + wiring_errors(outline):
         raise Refusal(*errors)
     sample = read_sample(build.job.sample) if build.job.sample else None
     outline = _with_ranks(build, outline, sample)

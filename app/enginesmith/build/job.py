@@ -16,8 +16,6 @@ class RefitSource:
     """The build whose engine gets new weights."""
 
     engine: Path
-    # Its upload, with external weights beside it.
-    model: Path
     signature: Signature
     recipe: dict[str, Any]
 

@@ -12,6 +12,7 @@ from enginesmith.backends.interface import DeviceError, LoadError, Reporter
 from enginesmith.backends.packing import pack
 from enginesmith.build.compilation import Compilation, other_causes
 from enginesmith.build.examination import examine
+from enginesmith.build.fallback import SECOND_TRY, after_fallback, may_fall_back
 from enginesmith.build.imaging import require_picture_sizes
 from enginesmith.build.job import BuildJob, BuildResult
 from enginesmith.build.labelling import match_labels
@@ -39,11 +40,10 @@ def run_build(job: BuildJob, reporter: Reporter) -> BuildResult:
             if job.refit:
                 recipe = msgspec.convert(job.refit.recipe, Recipe)
             result = _build_on(recipe, job, reporter, reference, outline)
-            falls_back = job.options.fallback and recipe.backend == "tensorrt" and not job.refit
-            if result.error and falls_back:
-                reporter.log("TensorRT refuses the model. Building it for ONNX Runtime instead.")
+            if result.error and may_fall_back(job):
+                reporter.log(SECOND_TRY)
                 second = _build_on(Recipe("onnxruntime"), job, reporter, reference, outline)
-                return _after_fallback(result, second)
+                return after_fallback(result, second)
             return result
     except Refusal as refused:
         reporter.log(str(refused))
@@ -121,6 +121,8 @@ def _check(build: Build, outline: Outline) -> Subject:
         match_labels(build, subject)
     except Refusal as refused:
         more = other_causes(build, outline) if build.backend == "tensorrt" else []
+        # A complaint that no rule knows is most likely an echo of the refusal.
+        more = [one for one in more if one.code not in ("build_failed", "invalid_graph")]
         raise Refusal(*refused.findings, *more) from None
     return subject
 
@@ -154,21 +156,3 @@ def _unusable_runtime(backend: Backend, error: Exception) -> Finding:
     if isinstance(error, ImportError):
         fix = "Install it: pip install 'enginesmith[tensorrt]', or 'enginesmith[rtx]' with no GPU."
     return Finding("error", "runtime_failed", f"The {backend} runtime failed: {error}", fix)
-
-
-def _after_fallback(refused: BuildResult, second: BuildResult) -> BuildResult:
-    errors = [finding for finding in refused.findings if finding.severity == "error"]
-    if second.error:
-        findings = list(dict.fromkeys((*refused.findings, *second.findings)))
-        error = refused.error
-        if second.error != refused.error:
-            error = f"{refused.error} The fallback to ONNX Runtime failed too: {second.error}"
-        return replace(refused, error=error, findings=findings)
-    notice = Finding(
-        "warning",
-        "fallback",
-        "TensorRT refused the model, so it was built for ONNX Runtime, and runs on the CPU.",
-        "Mend the causes in the other warnings to get a TensorRT engine.",
-    )
-    causes = [replace(error, severity="warning") for error in errors]
-    return replace(second, findings=[notice, *causes, *second.findings])

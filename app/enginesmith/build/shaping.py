@@ -9,9 +9,11 @@ from enginesmith.doctor.boundary import forget_names
 from enginesmith.doctor.default_profile import find_base
 from enginesmith.doctor.dimension_names import misleading_axes
 from enginesmith.doctor.explanation import explain, locate, node_title
+from enginesmith.doctor.flattening import flattened_batch
 from enginesmith.doctor.messages import without_noise
 from enginesmith.doctor.outline import edited_copy
 from enginesmith.doctor.planning import BadCorner, PlannedProfile, Planner
+from enginesmith.doctor.reference import Rows
 from enginesmith.doctor.refusal import Refusal
 from enginesmith.doctor.space import Space, Span
 from enginesmith.doctor.stated_profiles import Stated, as_option, read_profiles
@@ -38,6 +40,7 @@ def settle_profiles(build: Build, subject: Subject) -> None:
             subject.baked, prober.rows = bad, rows
             bad = planner.bad_corner(planned)
         if bad is None:
+            _notice_flattening(build, subject, planned)
             continue
         near = planner.corrected(planned)
         error = corner_error(subject, bad, near.profile(prober.space) if near else None)
@@ -50,6 +53,13 @@ def settle_profiles(build: Build, subject: Subject) -> None:
     recipe.style, recipe.rows, recipe.case_cap = prober.style, prober.rows, planner.case_cap
     recipe.misleading_axes = misleading_axes(prober, recipe.base, recipe.profiles)
     forget_misleading_names(build, subject)
+
+
+def _notice_flattening(build: Build, subject: Subject, planned: PlannedProfile) -> None:
+    prober, base = subject.prober, build.recipe.base
+    if base is not None and prober.rows is None:
+        subject.baked = flattened_batch(subject.outline, prober, base, planned)
+        prober.rows = Rows(1, prober.space.batched_inputs()) if subject.baked else None
 
 
 def _cut_back(

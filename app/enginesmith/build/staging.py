@@ -26,7 +26,6 @@ def stage_job(
         if origin is None
         else RefitSource(
             _copy(store, origin.artifacts.engine, folder / "origin.engine"),
-            _stage_upload(store, origin.upload, folder / "origin"),
             origin.signature,
             origin.artifacts.recipe,
         ),

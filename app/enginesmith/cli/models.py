@@ -65,7 +65,7 @@ def rollback(
 ) -> None:
     """Pin the version before the live one, or the one named."""
     from enginesmith.cli.server import Server, model_path, split_version
-    from enginesmith.cli.terminal import say, show_json
+    from enginesmith.cli.terminal import err, say, show_json
 
     server, (name, version) = Server(flags), split_version(model)
     if latest and version:
@@ -79,6 +79,9 @@ def rollback(
         say(f"{name} follows its newest version again. Live: {changed['live_version'] or 'none'}.")
     else:
         say(f"{name} is pinned to version {version}. Undo: enginesmith rollback {name} --latest")
+        (serving,) = (one["serving"] for one in changed["versions"] if one["version"] == version)
+        if serving["state"] == "unavailable":
+            say(f"This server cannot run that version. {serving['reason']}", "yellow", err)
 
 
 @command
@@ -110,7 +113,10 @@ def delete(
 def _previous_version(model: Mapping[str, Any]) -> int:
     built = {build["version"] for build in model["builds"] if build["state"] == "succeeded"}
     live = model["live_version"] or max(built, default=0)
+    built -= {
+        one["version"] for one in model["versions"] if one["serving"]["state"] == "unavailable"
+    }
     if earlier := [version for version in built if version < live]:
         return int(max(earlier))
-    message = f"'{model['name']}' has no earlier version with a succeeded build."
+    message = f"'{model['name']}' has no earlier version that this server can run."
     raise Failure(Exit.FAILED, message, "no_earlier_version")

@@ -16,7 +16,7 @@ _DATATYPES = {
     int(onnx.helper.np_dtype_to_tensor_dtype(dtype)): name for dtype, name in DATATYPES.items()
 }
 _ADVICE = {
-    "string": "Tokenize or encode text in the client, and export the model from its numbers on.",
+    "string": "Handle text in the client, and export the model with token ids or class indices.",
     "sequence": "Stack the items into one tensor, or make each its own input or output. "
     "For scikit-learn, convert with options={'zipmap': False}.",
     "map": "Use plain tensors. For scikit-learn, convert with options={'zipmap': False}.",
@@ -67,7 +67,9 @@ def boundary_errors(outline: Outline) -> list[Finding]:
         ends = [name for name in outline.producers if not outline.consumers.get(name)]
         message = f"The graph marks no outputs. Its unused results are: {listed(ends)}."
         name = ends[-1] if ends else "NAME"
-        fix = f"Mark one: model.graph.output.append(onnx.ValueInfoProto(name={name!r}))"
+        kind = onnx.TensorProto.DataType.Name(outline.element_type(name) or onnx.TensorProto.FLOAT)
+        value = f"onnx.helper.make_tensor_value_info({name!r}, onnx.TensorProto.{kind}, None)"
+        fix = f"Mark one: model.graph.output.append({value})"
         errors.append(Finding("error", "no_outputs", message, fix))
     return [error for error in errors if error]
 

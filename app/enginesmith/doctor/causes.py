@@ -52,6 +52,11 @@ SHAPE_CONFLICT = Cause(
     "Narrow the profile to sizes that the model takes, or export it with those axes dynamic "
     "(dynamic_shapes or dynamic_axes in torch.onnx.export).",
 )
+INVALID_GRAPH = Cause(
+    "invalid_graph",
+    "the graph is not valid ONNX",
+    "Export it again. If a tool edited it, run onnx.checker.check_model after each edit.",
+)
 _BY_OPERATOR = dict.fromkeys(
     ("NonZero", "NonMaxSuppression", "Unique", "Compress"), _DATA_DEPENDENT
 )
@@ -86,11 +91,11 @@ _SYMPTOMS = (
         ),
     ),
     Symptom(
-        r"with reduction is not supported",
+        r"with reduction is not supported|Unsupported reduction type",
         Cause(
             "unsupported_attribute",
             "TensorRT's scatter can only overwrite, not accumulate",
-            f"Write the sum as a one-hot matrix product, or with scatter_add. {FALLBACK}",
+            f"Write the sum as a one-hot matrix product: one_hot(index, n).T @ values. {FALLBACK}",
         ),
     ),
     Symptom(
@@ -162,11 +167,7 @@ _SYMPTOMS = (
     Symptom(
         r"not a graph input, initializer, or output|[Cc]ycle|not acyclic|duplicate tensor name"
         r"|Duplicate definition|topologically|was not registered|invalid model",
-        Cause(
-            "invalid_graph",
-            "the graph is not valid ONNX",
-            "Export it again. If a tool edited it, run onnx.checker.check_model after each edit.",
-        ),
+        INVALID_GRAPH,
     ),
 )
 _UNKNOWN_OPERATOR = re.compile(

@@ -101,6 +101,10 @@ class Planner:
         space, inputs = self._space, self._space.batched_inputs()
         if self._base is None or not inputs or len(inputs) != len(space.batch):
             return None
+        if self._prober.works(
+            resized(bad.sizes, space.batch, max(bad.sizes[p] for p in space.batch))
+        ):
+            return None  # The inputs only disagree on it.
         rows = Rows(self._base[space.batch[0]], inputs)
         return rows if self._prober.works(resized(bad.sizes, space.batch, rows.size)) else None
 

@@ -76,13 +76,18 @@ class RowTest:
                 return f"output '{name}' has the shape {shape} for {batch} rows of input"
         if found := self._other_rows(inputs, outputs, sizes, batch):
             return found
-        comparer = Comparer(self._rules, self._tolerance, [outputs])
+        by_row = {name: outputs[name] for name in self._rules}
+        for rule in self._rules.values():
+            scores = outputs.get(rule.scores or "")
+            if scores is not None and len(scores) == batch and rule.axis % scores.ndim:
+                by_row[str(rule.scores)] = scores
+        comparer = Comparer(self._rules, self._tolerance, [by_row])
         for order, change in (
             (np.roll(np.arange(batch), 1), "its place in the batch"),
             (np.arange(batch)[-fewest:], "the size of the batch"),
         ):
             moved = self._run({name: array[order] for name, array in inputs.items()})
-            expected = {name: array[order] for name, array in outputs.items() if array.ndim}
+            expected = {name: array[order] for name, array in by_row.items()}
             if flaw := comparer.first_flaw([(expected, moved)]):
                 return f"a row's answer depends on {change}: {flaw}"
         return None

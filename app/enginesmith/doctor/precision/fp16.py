@@ -72,10 +72,10 @@ def prepare(model: ir.Model) -> None:
 
 
 def halve(
-    model: ir.Model, ranges: Ranges, keep: Sequence[str] | None
+    model: ir.Model, ranges: Ranges, keep: Sequence[str] | None, spared: Sequence[ir.Node] = ()
 ) -> tuple[list[Finding], list[str]]:
     shrink_fills(model, ranges)
-    staying = selection.fp32_by_kind(model)
+    staying = selection.fp32_by_kind(model) | set(spared)
     free = [node for node in model.graph if node not in staying]
     peaks = selection.overflowing(ranges, selection.HEADROOM)
     if keep is None:

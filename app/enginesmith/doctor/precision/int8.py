@@ -74,7 +74,9 @@ def to_int8(
             findings.append(Finding("warning", "int8_partial", message, _UPGRADE))
         kept = [_SPARED + label(node) for node in spared]
         if is_half:
-            more = halve(graph, measure(graph, batches[:_RANGE_BATCHES], work_dir), keep)
+            ranges = measure(graph, batches[:_RANGE_BATCHES], work_dir)
+            # On RTX 1.4, an int8 layer with fp16 scales gave answers that were not finite.
+            more = halve(graph, ranges, keep, () if convolutions else layers)
             findings, kept = findings + more[0], kept + more[1]
         _quantize(graph, layers, edges)
         tidy(graph)

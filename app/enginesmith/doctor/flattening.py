@@ -1,0 +1,49 @@
+"""x.view(1, -1): a baked-in batch size that fails nowhere, and puts all rows into one."""
+
+from onnx import ValueInfoProto
+
+from enginesmith.backends.interface import RunError
+from enginesmith.doctor.outline import Outline, shape_of
+from enginesmith.doctor.planning import BadCorner, PlannedProfile
+from enginesmith.doctor.prober import Prober
+from enginesmith.doctor.space import Sizes, Space, resized
+from enginesmith.tensors import FREE, Arrays, Shape
+
+
+def flattened_batch(
+    outline: Outline, prober: Prober, base: Sizes, planned: PlannedProfile
+) -> BadCorner | None:
+    """Two rows of input give one of output, against what the model itself declares."""
+    space = prober.space
+    inputs = space.batched_inputs()
+    if not inputs or len(inputs) != len(space.batch) or planned.spans[space.batch[0]][2] < 2:
+        return None
+    sizes = resized(base, space.batch, 2)
+    try:
+        one, two = (prober.case(resized(base, space.batch, rows)).outputs for rows in (1, 2))
+    except RunError:
+        return None
+    names = [value.name for value in outline.model.graph.output]
+    try:
+        require_rows(outline, space, two)
+    except RunError as error:
+        if all(one[n].shape[:1] == (1,) and two[n].size == 2 * one[n].size for n in names):
+            return BadCorner(planned, "max", sizes, error)
+    return None
+
+
+def require_rows(outline: Outline, space: Space, outputs: Arrays) -> None:
+    """Raises RunError. `outputs` are for several rows of input."""
+    batch_names = {space.axes[place].name for place in space.batch}
+    for value in outline.model.graph.output:
+        shape = outputs[value.name].shape
+        if shape[:1] == (1,) and _contradicts(value, shape, batch_names):
+            raise RunError(f"output '{value.name}' has all rows in one, as {list(shape)}")
+
+
+def _contradicts(value: ValueInfoProto, shape: Shape, batch_names: set[str | None]) -> bool:
+    declared = shape_of(value.type) or ()
+    if len(declared) != len(shape):
+        return False
+    differs = any(want not in (FREE, have) for want, have in zip(declared, shape, strict=True))
+    return differs or value.type.tensor_type.shape.dim[0].dim_param in batch_names
