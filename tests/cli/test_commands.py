@@ -174,7 +174,7 @@ def test_trouble_is_one_line(arguments, status, words):
 @needs_rtx
 def test_rollback_passes_over_a_version_that_cannot_run(service, run):
     name = service.deploy(models.scale(2))["model"]
-    service.deploy(models.scale(3), name=name, backend="tensorrt")
+    service.deploy(models.scale(31), name=name, backend="tensorrt")
     service.deploy(models.scale(4), name=name)
     assert run("rollback", name, "--json")["live_version"] == 1
     assert "version 1 is pinned" in run("upload", saved(models.scale(5)), "--name", name).stderr

@@ -40,7 +40,7 @@ class Builds:
     def count_by_state(self) -> dict[str, int]:
         with self._database.read() as connection:
             rows = connection.execute(select(builds.c.state, func.count()).group_by(builds.c.state))
-            return dict(rows.tuples().all())
+            return {state: count for state, count in rows.all()}  # noqa: C416
 
     def require_room(self) -> None:
         with self._database.read() as connection:
