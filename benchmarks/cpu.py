@@ -1,6 +1,8 @@
 """The CPU suite: what the server itself costs, against four others, and how that scales."""
 
+import statistics
 import time
+from dataclasses import asdict
 from pathlib import Path
 
 import httpx
@@ -14,7 +16,9 @@ from benchmarks.wire import Binary, Json, Raw, checked_requests
 from tests.support import models
 from tests.support.reference import Reference
 
-SECONDS = 3
+SECONDS = 1
+ROUNDS = 7
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 CONNECTIONS = (1, 8, 32)
 SOAK_MINUTES = 5
 MINILM = "https://huggingface.co/Xenova/all-MiniLM-L6-v2/resolve/main/onnx/model.onnx"
@@ -33,7 +37,7 @@ def run(report, folder, peers, wanted):
     parts = {"peers": _against_peers, "minilm": _minilm, "scaling": _scaling, "soak": _soak}
     for name, part in parts.items():
         if wanted(name):
-            with Enginesmith(folder / name, environment={"CUDA_VISIBLE_DEVICES": ""}) as ours:
+            with Enginesmith(folder / name, environment=NO_GPU) as ours:
                 part(report, ours, folder / name, Path(peers))
     if wanted("operations"):
         operations.run(report, folder)
@@ -45,22 +49,39 @@ def _trivial_requests(server, work, wire):
     return checked_requests(server, wire, feeds, [Reference(model)(x)["y"] for x in feeds], 1e-4)
 
 
+def _in_turns(report, work, contenders, seconds=SECONDS):
+    """Medians of rounds in which all take a turn, since a shared host's speed drifts.
+
+    Each contender is a name, a server, its requests and a number of connections."""
+    rounds = [
+        [asdict(measure(*rest, seconds, warm_up=0.2)) for _, *rest in contenders]
+        for _ in range(ROUNDS)
+    ]
+    for (name, *_), runs in zip(contenders, zip(*rounds, strict=True), strict=True):
+        medians = {key: statistics.median(run[key] for run in runs) for key in runs[0]}
+        report.add(work, name, medians | {"failures": sum(run["failures"] for run in runs)})
+
+
 def _against_peers(report, ours, folder, peers):
     python = peers.parents[2] / "bin" / "python"
     for work, (shape, model) in TRIVIAL.items():
 
-        def sweep(name, server, wire, work=work):
-            requests = _trivial_requests(server, work, wire)
+        def compare(wires, work=work):
+            ready = [(n, s, _trivial_requests(s, work, wire)) for n, (s, wire) in wires.items()]
             for count in CONNECTIONS:
-                report.add(work, name, measure(server, requests, count, SECONDS))
+                _in_turns(report, work, [(*contender, count) for contender in ready])
 
         build = ours.deploy(model, name=work)
-        sweep("enginesmith", ours, Binary(work, "y"))
-        sweep("enginesmith, JSON", ours, Json(work, "y"))
         served = {f"m{n}": {"service": ours, "build": build, "instances": n} for n in (1, 2)}
         with triton(peers, folder / f"triton-{work}", served) as peer:
-            for name in served:
-                sweep(f"Triton x{name[1:]}", peer, Binary(name, "y"))
+            compare(
+                {
+                    "enginesmith": (ours, Binary(work, "y")),
+                    "enginesmith, JSON": (ours, Json(work, "y")),
+                    **{f"Triton x{name[1:]}": (peer, Binary(name, "y")) for name in served},
+                }
+            )
+        # Some of these poll while idle, so each runs alone.
         onnx.save(model, path := folder / f"{work}.onnx")
         for name, wire in {
             "Mosec": Raw("/inference"),
@@ -69,7 +90,7 @@ def _against_peers(report, ours, folder, peers):
         }.items():
             with python_peer(python, folder / name, name.lower(), path, shape) as peer:
                 time.sleep(3)  # Some answer their health check before their workers are up.
-                sweep(name, peer, wire)
+                compare({name: (peer, wire)})
 
 
 def _minilm(report, ours, folder, _peers):
@@ -99,42 +120,34 @@ def _minilm(report, ours, folder, _peers):
             ours, Binary(name, "last_hidden_state"), feeds, answers, 1e-4
         )
     for count in CONNECTIONS:
-        for name in ways:
-            report.add(
-                "MiniLM, lengths 8-256", name, measure(ours, requests[name], count, 3 * SECONDS)
-            )
+        contenders = [(name, ours, requests[name], count) for name in ways]
+        _in_turns(report, "MiniLM, lengths 8-256", contenders, 3 * SECONDS)
 
 
-def _scaling(report, ours, _folder, _peers):
-    def grow(name, to):
-        names = [f"m{n}" for n in range(to)]
-        for new in names[len(requests) :]:
-            ours.deploy(TRIVIAL["tiny"][1], name=new)
-            requests.append(_trivial_requests(ours, "tiny", Binary(new, "y")))
-        point(name)
+def _scaling(report, small, folder, _peers):
+    def stock(service, model_count, build_count):
+        requests = []
+        for name in (f"m{n}" for n in range(model_count)):
+            service.deploy(TRIVIAL["tiny"][1], name=name)
+            requests.append(_trivial_requests(service, "tiny", Binary(name, "y")))
+        for _ in range(build_count - model_count):
+            reply = service.http.post("/models/m1/versions/1/builds").raise_for_status()
+        service.finished(reply.json()["build"]["id"])
+        return requests[0], [request for each in requests for request in each]
 
-    def point(name, count=32):
-        for _ in range(3):
-            report.add("scaling", name, measure(ours, requests[0], count, SECONDS))
-
-    def store_builds(total):
-        while len(builds) < total:
-            builds.append(ours.http.post("/models/m1/versions/1/builds").json()["build"]["id"])
-        ours.finished(builds[-1])
-        time.sleep(3)  # Until the newest has loaded.
-        point(f"20 models, {total} more builds")
-
-    requests, builds = [], []
-    grow("2 models", 2)
-    point("2 models, 320 connections", 320)
-    spread = [request for each in requests for request in each]
-    report.add("scaling", "load spread over 2 models", measure(ours, spread, 32, SECONDS))
-    grow("20 models", 20)
-    spread = [request for each in requests for request in each]
-    for count in (32, 320):
-        report.add("scaling", "load spread over 20 models", measure(ours, spread, count, SECONDS))
-    store_builds(30)
-    store_builds(300)
+    with Enginesmith(folder / "large", environment=NO_GPU) as large:
+        few, over_few = stock(small, 2, 30)
+        many, over_many = stock(large, 20, 300)
+        time.sleep(3)  # Until the newest builds have loaded.
+        contenders = [
+            ("2 models, 30 builds", small, few, 32),
+            ("2 models, 30 builds", small, few, 320),
+            ("20 models, 300 builds", large, many, 32),
+            ("load spread over 2 models", small, over_few, 32),
+            ("load spread over 20 models", large, over_many, 32),
+            ("load spread over 20 models", large, over_many, 320),
+        ]
+        _in_turns(report, "scaling", contenders)
 
 
 def _soak(report, ours, _folder, _peers):
