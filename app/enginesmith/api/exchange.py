@@ -9,6 +9,7 @@ import orjson
 from starlette.types import Message, Receive, Scope, Send
 
 from enginesmith.api.body_sink import BODY_ARRIVED, BODY_SINK, BodySink
+from enginesmith.api.joined_writes import JOINER
 from enginesmith.errors import Overloaded, ServiceError, TooLarge
 from enginesmith.tensors import Array
 
@@ -77,6 +78,7 @@ class Exchange:
         self, status: int, body: bytes, content_type: bytes, headers: Headers = ()
     ) -> None:
         start = [(b"content-type", content_type), (b"content-length", b"%d" % len(body)), *headers]
+        self.scope["state"][JOINER].keeps_next = self.scope["method"] != "HEAD"
         await self._send({"type": "http.response.start", "status": status, "headers": start})
         await self._send({"type": "http.response.body", "body": body})
 

@@ -7,6 +7,7 @@ import orjson
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from enginesmith.api.body_sink import BODY_ARRIVED, BODY_SINK, BodySink, DirectReader
+from enginesmith.api.joined_writes import JOINER, Joiner
 from enginesmith.errors import ServiceError
 
 MAX_HEAD_BYTES = 64 * 1024
@@ -26,6 +27,8 @@ class Protocol(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         transport.set_protocol(DirectReader(self))
+        self.transport = Joiner(transport)  # type: ignore[assignment]
+        self.app_state = {JOINER: self.transport}
         self._close_if_idle()
 
     def next_buffer(self) -> memoryview:

@@ -64,9 +64,12 @@ class RunnerConnection:
         shapes, data = tuple(array.shape for array in inputs), tuple(pair[0] for pair in shared)
         now, future = time.monotonic(), self._loop.create_future()
         request = Request(next(self._ids), shapes, data, outputs, profile, priority, now, deadline)
-        self._channel.send(request)
-        if self._busy_poll and not self._pending:
-            self._busy_poll.extend(self._lone_seconds)
+        if self._pending:  # The runner has work, and need not be woken for each request.
+            self._channel.send_soon(request)
+        else:
+            self._channel.send(request)
+            if self._busy_poll:
+                self._busy_poll.extend(self._lone_seconds)
         self._pending[request.id] = (
             future,
             self._loop.call_later(deadline - now, _expire, future),

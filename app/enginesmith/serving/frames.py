@@ -46,6 +46,7 @@ class Channel(asyncio.Protocol):
         self._reader = FrameReader(kind)
         self._on_message = on_message
         self._transport: asyncio.Transport
+        self._unsent = bytearray()
         self.closed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     async def open(self, connected: socket.socket) -> "Channel":
@@ -53,10 +54,17 @@ class Channel(asyncio.Protocol):
         return self
 
     def send(self, message: object) -> None:
-        if not self._transport.is_closing():
-            self._transport.write(append_frame(bytearray(), message))
+        append_frame(self._unsent, message)
+        self._flush()
+
+    def send_soon(self, message: object) -> None:
+        """In one write with all the others of this turn of the loop."""
+        if not self._unsent:
+            asyncio.get_running_loop().call_soon(self._flush)
+        append_frame(self._unsent, message)
 
     def close(self) -> None:
+        self._flush()
         self._transport.close()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -69,3 +77,8 @@ class Channel(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         if not self.closed.done():
             self.closed.set_result(None)
+
+    def _flush(self) -> None:
+        data, self._unsent = self._unsent, bytearray()
+        if data and not self._transport.is_closing():
+            self._transport.write(data)
