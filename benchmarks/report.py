@@ -47,6 +47,7 @@ def draw(results_path):
             )
         axes.set(title=work, xlabel="requests per second", ylabel="p99 latency, ms", yscale="log")
         axes.set_xlim(left=0)
+        axes.locator_params(axis="x", nbins=5)
         axes.grid(alpha=0.3)
         axes.legend(fontsize=8)
     figure.savefig(results_path.with_suffix(".png"), dpi=90)
