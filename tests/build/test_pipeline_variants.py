@@ -45,7 +45,7 @@ def flattening(folder, declared):
 @pytest.mark.parametrize("declared", ["n, 6", "n, other", "1, 6"])
 def test_a_batch_that_is_flattened_into_one_row_is_repaired(tmp_path, backend, declared):
     result = built(tmp_path, flattening(tmp_path, declared), backend)
-    assert finding(result, "batch_unbaked").repaired
+    assert [one.code for one in result.findings if one.repaired] == ["batch_unbaked"]
     assert result.signature.batchable
     if backend == "onnxruntime":
         y = open_engine(result, tmp_path).run({"x": normal(4, 2, 3)}, 0)["y"]

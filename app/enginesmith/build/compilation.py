@@ -13,7 +13,7 @@ from enginesmith.build.state import Build, Subject
 from enginesmith.doctor.comparison import Rule
 from enginesmith.doctor.default_profile import guess
 from enginesmith.doctor.explanation import explain, locate
-from enginesmith.doctor.flattening import require_rows
+from enginesmith.doctor.flattening import lost_rows
 from enginesmith.doctor.outline import Outline
 from enginesmith.doctor.planning import PlannedProfile
 from enginesmith.doctor.proof import proof_shapes, prove_equal
@@ -170,12 +170,12 @@ class Compilation:
         prober, sizes = subject.prober, subject.baked.sizes
         try:
             outputs = prober.reference.run(model, prober.inputs(sizes, 0))
-            if sizes[self._space.batch[0]] > 1:
-                require_rows(subject.outline, self._space, outputs)
         except RunError as error:
             node = locate(Problem(str(error)), Outline(model).written_nodes())
             return _BakedBatch([Problem(str(error), *((node.label, node.op) if node else ()))])
-        return None
+        # The node that makes such an output is not the one at fault, so none is blamed.
+        flaw = sizes[self._space.batch[0]] > 1 and lost_rows(subject.outline, self._space, outputs)
+        return _BakedBatch([Problem(flaw)]) if flaw else None
 
     def _compile(self, model: Path) -> CompileError | None:
         build = self._build

@@ -24,21 +24,19 @@ def flattened_batch(
     except RunError:
         return None
     names = [value.name for value in outline.model.graph.output]
-    try:
-        require_rows(outline, space, two)
-    except RunError as error:
-        if all(one[n].shape[:1] == (1,) and two[n].size == 2 * one[n].size for n in names):
-            return BadCorner(planned, "max", sizes, error)
-    return None
+    doubles = all(one[n].shape[:1] == (1,) and two[n].size == 2 * one[n].size for n in names)
+    flaw = doubles and lost_rows(outline, space, two)
+    return BadCorner(planned, "max", sizes, RunError(flaw)) if flaw else None
 
 
-def require_rows(outline: Outline, space: Space, outputs: Arrays) -> None:
-    """Raises RunError. `outputs` are for several rows of input."""
+def lost_rows(outline: Outline, space: Space, outputs: Arrays) -> str | None:
+    """`outputs` are for several rows of input."""
     batch_names = {space.axes[place].name for place in space.batch}
     for value in outline.model.graph.output:
         shape = outputs[value.name].shape
         if shape[:1] == (1,) and _contradicts(value, shape, batch_names):
-            raise RunError(f"output '{value.name}' has all rows in one, as {list(shape)}")
+            return f"output '{value.name}' has all rows in one, as {list(shape)}"
+    return None
 
 
 def _contradicts(value: ValueInfoProto, shape: Shape, batch_names: set[str | None]) -> bool:
