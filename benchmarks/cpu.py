@@ -14,11 +14,11 @@ from benchmarks.load import measure
 from benchmarks.servers import Enginesmith, python_peer, triton
 from benchmarks.wire import Binary, Json, Raw, checked_requests
 from tests.support import models
+from tests.support.operations import NO_GPU
 from tests.support.reference import Reference
 
 SECONDS = 1
 ROUNDS = 7
-NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 CONNECTIONS = (1, 8, 32)
 SOAK_MINUTES = 5
 MINILM = "https://huggingface.co/Xenova/all-MiniLM-L6-v2/resolve/main/onnx/model.onnx"

@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 
 from tests.support import models
+from tests.support.operations import ONES, frozen_child
 from tests.support.postgres import Postgres
 from tests.support.service import Service, Worker, eventually, output
 
@@ -60,7 +61,7 @@ def _takeover(report, folder):
     shared = {"data_dir": folder / "data"}
     with Service(folder, "--no-builder", **shared) as service, Worker(folder, **shared) as first:
         build = service.upload(models.scale(), wait=False).json()["build"]["id"]
-        eventually(lambda: first.children("build.child_main"))[0].suspend()
+        frozen_child(first)
         eventually(lambda: service.build(build)["state"] == "running")
         first.stop(signal.SIGKILL)
         with Worker(folder, **shared):
@@ -75,7 +76,7 @@ def _spread(report, folder):
 
         def seconds_until(factor):
             def holds():
-                reply = other.infer("m", {"x": [[1, 1, 1, 1]]})
+                reply = other.infer("m", ONES)
                 return (output(reply)[0, 0] if reply.is_success else None) == factor
 
             return _seconds_until(holds)

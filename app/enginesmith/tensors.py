@@ -53,3 +53,9 @@ class TensorSpec:
 
 def is_float(dtype: np.dtype[Any]) -> bool:
     return dtype.kind == "f" or dtype == DTYPES["BF16"]
+
+
+def fits(shape: Shape, pattern: Shape) -> bool:
+    """`pattern` may have free axes."""
+    sizes = zip(shape, pattern, strict=False)
+    return len(shape) == len(pattern) and all(want in (FREE, have) for have, want in sizes)

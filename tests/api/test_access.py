@@ -11,8 +11,9 @@ from fastapi.routing import iter_route_contexts
 
 from enginesmith.api.app import create_app
 from enginesmith.settings import Settings
+from tests.support.batches import receive
 from tests.support.models import scale
-from tests.support.operations import NO_GPU, ONES, begin_upload, held_build, read_reply
+from tests.support.operations import NO_GPU, ONES, begin_upload, held_build
 from tests.support.service import Service, eventually, refusal
 
 ADMIN, OTHER_ADMIN, INFER, CLOUD = "admin-3f9a1c", "admin-77b2e0", "infer-c41d8e", "cloud-5e60aa"
@@ -114,7 +115,7 @@ def test_an_unknown_path_or_a_key_in_the_url_tells_nothing(guarded):
 def test_an_upload_with_no_key_is_refused_before_its_body(guarded, monkeypatch):
     monkeypatch.setattr(guarded, "key", "wrong")
     with begin_upload(guarded, length=2**32, sent=0) as connection:
-        refusal(read_reply(connection), 401)
+        refusal(receive(connection), 401)
 
 
 def test_processes_that_touch_uploads_are_given_no_secret(guarded):

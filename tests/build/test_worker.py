@@ -5,7 +5,6 @@ import signal
 import psutil
 import pytest
 
-from tests.build.pipeline_support import needs_rtx
 from tests.support.models import scale
 from tests.support.operations import (
     NO_GPU,
@@ -15,6 +14,7 @@ from tests.support.operations import (
     held_build,
     is_gone,
     log_of,
+    require_rtx,
     scratch_folders,
 )
 from tests.support.service import Service, Worker, eventually, refusal
@@ -101,10 +101,10 @@ def test_a_log_is_cut_at_its_limit_and_still_tells_the_end(idle_service):
     assert "Succeeded" in end
 
 
-@needs_rtx
 def test_fallback_covers_a_crash(service):
+    require_rtx()
     build = service.upload(scale(47), wait=False, backend="tensorrt", fallback=True).json()["build"]
-    eventually(lambda: service.children("child_main"))[0].kill()
+    frozen_child(service).kill()
     build = service.finished(build["id"])
     assert (build["state"], build["backend"]) == ("succeeded", "onnxruntime")
     assert [finding["code"] for finding in build["findings"][:2]] == ["fallback", "build_crashed"]

@@ -14,8 +14,8 @@ from typer.testing import CliRunner
 from enginesmith.cli import app
 from enginesmith.cli.flags import BuildFlags
 from enginesmith.options import OPTION_NAMES
-from tests.build.pipeline_support import needs_rtx
 from tests.support import models
+from tests.support.operations import require_rtx
 from tests.support.pictures import COLOURS, colour_classifier, plain
 from tests.support.service import Service, unique_name
 
@@ -171,8 +171,8 @@ def test_trouble_is_one_line(arguments, status, words):
     assert not done.stdout
 
 
-@needs_rtx
 def test_rollback_passes_over_a_version_that_cannot_run(service, run):
+    require_rtx()
     name = service.deploy(models.scale(2))["model"]
     service.deploy(models.scale(31), name=name, backend="tensorrt")
     service.deploy(models.scale(4), name=name)

@@ -6,14 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from tests.support.batches import connect, receive
+from tests.support.batches import receive
 from tests.support.models import scale
 from tests.support.operations import (
     NO_GPU,
     begin_request,
     begin_upload,
     held_build,
-    read_reply,
     scratch_folders,
 )
 from tests.support.service import Service, eventually, npy, refusal
@@ -51,12 +50,12 @@ def impatient(tmp_path_factory):
 
 def test_a_declared_length_is_refused_at_once(tight):
     with begin_upload(tight, length=MIB + 1, sent=0) as connection:
-        assert "ENGINESMITH_MAX_UPLOAD_BYTES" in refusal(read_reply(connection), 413)
+        assert "ENGINESMITH_MAX_UPLOAD_BYTES" in refusal(receive(connection), 413)
     for path in ("/infer", "/v2/models/wide/infer"):
         with begin_request(tight, path, "application/json", 4 * MIB + 1) as connection:
-            assert "ENGINESMITH_MAX_REQUEST_BYTES" in refusal(read_reply(connection), 413)
+            assert "ENGINESMITH_MAX_REQUEST_BYTES" in refusal(receive(connection), 413)
     with begin_request(tight, "/models/wide/versions/1/builds", "text/json", MIB + 1) as connection:
-        assert str(MIB) in refusal(read_reply(connection), 413)
+        assert str(MIB) in refusal(receive(connection), 413)
 
 
 @pytest.mark.parametrize("path", ["/models", "/infer", "/v2/models/wide/infer"])
@@ -91,7 +90,7 @@ def test_a_full_build_queue_refuses_before_the_upload(tight):
         queued = tight.http.post(again).json()["build"]
         refusal(tight.http.post(again), 429, "queue_full")
         with begin_upload(tight, length=MIB, sent=0) as connection:
-            assert read_reply(connection).headers["retry-after"]
+            assert receive(connection).headers["retry-after"]
         tight.http.post(f"/builds/{queued['id']}/cancel")
 
 
@@ -131,7 +130,5 @@ def test_a_stated_host_name_is_answered_with_no_key(tight):
 @pytest.mark.parametrize("path", ["/infer", "/v2/models/m/infer", "/models/m/versions/1/builds"])
 @pytest.mark.parametrize("sent", [b"", b"{"])
 def test_a_body_that_never_comes_times_out(impatient, path, sent):
-    with connect(impatient) as connection:
-        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: 100\r\n\r\n"
-        connection.sendall(head.encode() + sent)
+    with begin_request(impatient, path, "application/json", 100, sent) as connection:
         assert refusal(receive(connection), 408, "request_timeout")

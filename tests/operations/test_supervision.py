@@ -18,6 +18,7 @@ from enginesmith.serving.setbacks import (
     after_failed_load,
 )
 from enginesmith.serving.watchdog import Watchdog
+from tests.support.batches import receive
 from tests.support.models import scale
 from tests.support.operations import (
     NO_GPU,
@@ -26,7 +27,6 @@ from tests.support.operations import (
     factor_of,
     held_build,
     is_gone,
-    read_reply,
     serving,
 )
 from tests.support.service import Service, eventually, output, refusal
@@ -128,7 +128,7 @@ def test_sigterm_answers_what_is_under_way_and_gives_builds_back(tmp_path):
             runner.resume()
             for connection in (queued, arriving):
                 with connection:
-                    assert output(read_reply(connection))[0, 0] == 2
+                    assert output(receive(connection))[0, 0] == 2
             assert service.stop() == 0
             assert b"Checking the model" in following.read()
             assert "Traceback" not in service.log

@@ -6,7 +6,6 @@ import socket
 import threading
 from collections import Counter
 from contextlib import contextmanager, suppress
-from http.client import HTTPResponse
 
 import httpx
 import psutil
@@ -112,12 +111,6 @@ def begin_request(service, path, content_type, length, start=b""):
         + start
     )
     return connection
-
-
-def read_reply(connection):
-    reply = HTTPResponse(connection)
-    reply.begin()
-    return httpx.Response(reply.status, headers=reply.getheaders(), content=reply.read())
 
 
 def begin_upload(service, length=2**24, sent=2**21):

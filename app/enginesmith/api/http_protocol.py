@@ -41,21 +41,17 @@ class Protocol(HttpToolsProtocol):
         return _BUFFER
 
     def data_received(self, data: bytes) -> None:
-        heads, was_in_head = self._heads, self._head_bytes is not None
-        idle_timer = self.timeout_keep_alive_task
-        if was_in_head:
-            self.timeout_keep_alive_task = None  # It runs on until the head is whole.
-        self._unset_keepalive_if_required()
-        self._parse(data)
-        if not was_in_head:
+        if self._head_bytes is None:
+            self._unset_keepalive_if_required()
+            self._parse(data)
             return
+        heads = self._heads
+        self._parse(data)
         if heads != self._heads:
-            if idle_timer:
-                idle_timer.cancel()
+            self._unset_keepalive_if_required()  # The timer runs on until a head is whole.
             if self._head_bytes is None and len(data) == len(_HEAD_BUFFER):
                 self.flow.pause_reading()  # Until the handler asks for the body, or answers.
         elif self._head_bytes is not None:
-            self.timeout_keep_alive_task = idle_timer
             self._head_bytes += len(data)
             if self._head_bytes > MAX_HEAD_BYTES:
                 message = f"The URL and headers are over the limit of {MAX_HEAD_BYTES} bytes."
@@ -85,21 +81,18 @@ class Protocol(HttpToolsProtocol):
         else:
             super().on_body(body)
 
-    def send_400_response(self, msg: str) -> None:
-        self._refuse(400, "The request is not valid HTTP/1.1.", "bad_request")
-
     def _parse(self, data: bytes) -> None:
         while True:
             try:
                 return self.parser.feed_data(data)
             except httptools.HttpParserError:
-                return self.send_400_response("")
+                return self._refuse_as_invalid()
             except httptools.HttpParserUpgrade as upgrade:
                 # The parser skips the body of a request that offers another protocol, as
                 # `curl --http2` does. So it reads that request again, without the offer.
                 method, version = self.parser.get_method(), self.parser.get_http_version()
                 if method == b"CONNECT":
-                    return self.send_400_response("")
+                    return self._refuse_as_invalid()
                 lines = [b"%b %b HTTP/%b" % (method, self.url, version.encode())]
                 lines += [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
                 data = b"\r\n".join([*lines, b"", data[upgrade.args[0] :]])
@@ -113,6 +106,9 @@ class Protocol(HttpToolsProtocol):
         self.timeout_keep_alive_task = self.loop.call_later(
             self.timeout_keep_alive, self.timeout_keep_alive_handler
         )
+
+    def _refuse_as_invalid(self) -> None:
+        self._refuse(400, "The request is not valid HTTP/1.1.", "bad_request")
 
     def _refuse(self, status: int, message: str, code: str) -> None:
         body = orjson.dumps(ServiceError(message, code).body())

@@ -67,10 +67,12 @@ def _cut_back(
 ) -> None:
     """Requests that the model could never take must not stop it from being tuned."""
     profiles = build.recipe.profiles
-    is_new = near is not None and not any(near.lies_within(p) for p in profiles if p is not planned)
-    index = profiles.index(planned)
-    profiles[index : index + 1] = [near] if near and is_new else []
-    message = f"{error.message} So it was {'cut back' if is_new else 'left out'}."
+    if near and not any(near.lies_within(other) for other in profiles if other is not planned):
+        profiles[profiles.index(planned)] = near
+        message = f"{error.message} So it was cut back."
+    else:
+        profiles.remove(planned)
+        message = f"{error.message} So it was left out."
     fix = "Have clients keep to the sizes that the model takes."
     build.note(replace(error, severity="warning", code="profile_cut", message=message, fix=fix))
 

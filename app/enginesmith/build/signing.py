@@ -10,7 +10,7 @@ from enginesmith.doctor.refusal import refusal
 from enginesmith.doctor.verification import Case
 from enginesmith.profiles import Profile
 from enginesmith.signature import Signature
-from enginesmith.tensors import DATATYPES, FREE, Shape, TensorSpec
+from enginesmith.tensors import DATATYPES, FREE, Shape, TensorSpec, fits
 
 
 def plain_signature(
@@ -51,7 +51,7 @@ def _outputs(
             raise refusal("wrong_output", message, "Give it an Identity node of its own.")
         seen = [case.outputs[name].shape for case in cases]
         shape = by_name[name].shape
-        wrong = [one for one in seen if not _fits(one, shape)]
+        wrong = [one for one in seen if not fits(one, shape)]
         if wrong and build.backend == "tensorrt":
             raise refusal(
                 "wrong_output",
@@ -65,11 +65,6 @@ def _outputs(
             datatype = DATATYPES[cases[0].outputs[name].dtype] if cases else by_name[name].datatype
         specs.append(TensorSpec(name, datatype, shape))
     return specs
-
-
-def _fits(shape: Shape, pattern: Shape) -> bool:
-    sizes = zip(shape, pattern, strict=False)
-    return len(shape) == len(pattern) and all(want in (FREE, have) for have, want in sizes)
 
 
 def _widened(seen: Sequence[Shape], claims: Sequence[Shape | None]) -> Shape:

@@ -38,7 +38,7 @@ def upload(
     """Upload a model as a new version, and follow its build."""
     from enginesmith.cli.progress import watch_build
     from enginesmith.cli.report import show_report
-    from enginesmith.cli.server import Server
+    from enginesmith.cli.server import Server, model_path
     from enginesmith.cli.terminal import err, say, show_json
     from enginesmith.labels import read_labels
     from enginesmith.options import parse_options, require_name, require_sample
@@ -86,7 +86,7 @@ def upload(
         if not any(finding["severity"] == "error" for finding in outcome["findings"]):
             say(reply["error"], "red", err)
         raise typer.Exit(Exit.FAILED)
-    if (entry := server.get(f"/models/{reply['name']}"))["pinned"]:
+    if (entry := server.get(model_path(reply["name"])))["pinned"]:
         pin = f"It is not live, as version {entry['live_version']} is pinned."
         say(f"{pin} Undo that with: enginesmith rollback {entry['name']} --latest", "yellow", err)
     return None

@@ -19,11 +19,7 @@ _NAMING = re.compile(r"Name:'([^']+)'|with name '([^']+)'|[Nn]ode \(([^)]+)\)|In
 _OPERATOR = re.compile(
     r"running (\w+) node|:(\w+)\(-?\d+\) is not|for (\w+)(?:\(| with)|Op \((\w+)\)"
 )
-_LAYERS = {
-    "IRecurrenceLayer": ("Loop", "Scan"),
-    "ConditionalOutputLayer": ("If",),
-    "Unsupported reduction type": ("ScatterElements",),
-}
+_LAYERS = {"IRecurrenceLayer": ("Loop", "Scan"), "ConditionalOutputLayer": ("If",)}
 # Words of the runtimes' messages that people also use as names.
 _COMMON_WORDS = {"input", "output", "shape", "reshape", "tensor", "profile", "axis", "a", "node"}
 
@@ -66,7 +62,8 @@ def locate(problem: Problem, nodes: Sequence[Node]) -> Node | None:
     ops |= {op for match in _OPERATOR.findall(text) for op in match if op}
     candidates = [node for node in nodes if node.op in ops]
     if "Unsupported reduction type" in text:
-        candidates = [n for n in candidates if n.attribute("reduction", b"none") != b"none"][:1]
+        scatters = (node for node in nodes if node.op == "ScatterElements")
+        candidates = [n for n in scatters if n.attribute("reduction", b"none") != b"none"][:1]
     named = [by_label[name] for name in names if name in by_label]
     if likely := [node for node in named if node in candidates or not candidates]:
         return likely[0]

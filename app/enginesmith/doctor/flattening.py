@@ -7,7 +7,7 @@ from enginesmith.doctor.outline import Outline, shape_of
 from enginesmith.doctor.planning import BadCorner, PlannedProfile
 from enginesmith.doctor.prober import Prober
 from enginesmith.doctor.space import Sizes, Space, resized
-from enginesmith.tensors import FREE, Arrays, Shape
+from enginesmith.tensors import Arrays, Shape, fits
 
 
 def flattened_batch(
@@ -15,18 +15,19 @@ def flattened_batch(
 ) -> BadCorner | None:
     """Two rows of input give one of output, against what the model itself declares."""
     space = prober.space
-    inputs = space.batched_inputs()
-    if not inputs or len(inputs) != len(space.batch) or planned.spans[space.batch[0]][2] < 2:
+    if not space.has_leading_batch() or planned.spans[space.batch[0]][2] < 2:
         return None
     sizes = resized(base, space.batch, 2)
     try:
-        one, two = (prober.case(resized(base, space.batch, rows)).outputs for rows in (1, 2))
+        two = prober.case(sizes).outputs
+        if (flaw := lost_rows(outline, space, two)) is None:
+            return None
+        one = prober.case(resized(base, space.batch, 1)).outputs
     except RunError:
         return None
     names = [value.name for value in outline.model.graph.output]
     doubles = all(one[n].shape[:1] == (1,) and two[n].size == 2 * one[n].size for n in names)
-    flaw = doubles and lost_rows(outline, space, two)
-    return BadCorner(planned, "max", sizes, RunError(flaw)) if flaw else None
+    return BadCorner(planned, "max", sizes, RunError(flaw)) if doubles else None
 
 
 def lost_rows(outline: Outline, space: Space, outputs: Arrays) -> str | None:
@@ -43,5 +44,4 @@ def _contradicts(value: ValueInfoProto, shape: Shape, batch_names: set[str | Non
     declared = shape_of(value.type) or ()
     if len(declared) != len(shape):
         return False
-    differs = any(want not in (FREE, have) for want, have in zip(declared, shape, strict=True))
-    return differs or value.type.tensor_type.shape.dim[0].dim_param in batch_names
+    return not fits(shape, declared) or value.type.tensor_type.shape.dim[0].dim_param in batch_names

@@ -9,7 +9,7 @@ from enginesmith.doctor.refusal import Refusal, listed
 from enginesmith.doctor.sample_file import SAVE_HINT
 from enginesmith.doctor.space import Sizes, Space
 from enginesmith.findings import Finding
-from enginesmith.tensors import FREE, Array, Arrays, Shape, TensorSpec, is_float
+from enginesmith.tensors import Array, Arrays, Shape, TensorSpec, fits, is_float
 
 # From the most telling to the most likely to be accepted. They differ for inputs whose valid
 # values the graph does not show, such as divisors, lengths and the arguments of logarithms.
@@ -77,8 +77,7 @@ def is_mask(spec: TensorSpec) -> bool:
 
 
 def _flaw(array: Array, spec: TensorSpec) -> str | None:
-    sizes = zip(array.shape[1:], spec.shape[1:], strict=False)
-    if array.ndim != len(spec.shape) or any(want not in (FREE, have) for have, want in sizes):
+    if array.ndim != len(spec.shape) or not fits(array.shape[1:], spec.shape[1:]):
         return f"has the shape {list(array.shape)}, and the model takes {list(spec.shape)}"
     if not array.size:
         # A cache of earlier steps starts with a length of 0.

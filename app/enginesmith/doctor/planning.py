@@ -98,14 +98,14 @@ class Planner:
 
     def baked_rows(self, bad: BadCorner) -> Rows | None:
         """If the corner fails only for its batch size, how to run it a few rows at a time."""
-        space, inputs = self._space, self._space.batched_inputs()
-        if self._base is None or not inputs or len(inputs) != len(space.batch):
+        space = self._space
+        if self._base is None or not space.has_leading_batch():
             return None
         if self._prober.works(
             resized(bad.sizes, space.batch, max(bad.sizes[p] for p in space.batch))
         ):
             return None  # The inputs only disagree on it.
-        rows = Rows(self._base[space.batch[0]], inputs)
+        rows = Rows(self._base[space.batch[0]], space.batched_inputs())
         return rows if self._prober.works(resized(bad.sizes, space.batch, rows.size)) else None
 
     def corrected(self, planned: PlannedProfile) -> PlannedProfile | None:

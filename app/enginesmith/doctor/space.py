@@ -66,6 +66,10 @@ class Space:
         """The inputs whose first axis is a free batch."""
         return [axis.input for axis in self.axes if axis.role == "batch" and axis.index == 0]
 
+    def has_leading_batch(self) -> bool:
+        """There is a free batch, and it is axis 0 of each input that has it."""
+        return bool(self.batch) and all(self.axes[place].index == 0 for place in self.batch)
+
     def extents(self, sizes: Sizes) -> dict[str, Shape]:
         extents = {
             spec.name: [0] * math.prod(spec.shape) if spec.name in self.valued else list(spec.shape)

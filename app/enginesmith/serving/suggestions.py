@@ -10,7 +10,7 @@ from enginesmith.backends import ladder
 from enginesmith.options import MAX_PROFILES
 from enginesmith.profiles import SUGGESTED_PREFIX, Profile, Range
 from enginesmith.signature import Signature
-from enginesmith.tensors import FREE, Shape
+from enginesmith.tensors import FREE, Shape, fits
 from enginesmith.traffic import Seen
 
 # A shape earns a profile of its own with this part of the requests.
@@ -45,15 +45,12 @@ def suggest_profiles(signature: Signature, histogram: Sequence[Seen]) -> list[Pr
 def _shapes_for(signature: Signature, seen: Seen) -> Shapes | None:
     """None if no profile could ever take them, as when they were meant for another version."""
     given = dict(seen.shapes)
-    fits = len(given) == len(signature.inputs) and all(
-        len(shape := given.get(spec.name, (0,))) == len(spec.shape)
-        and all(
-            size > 0 and fixed in (FREE, size)
-            for size, fixed in zip(shape, spec.shape, strict=True)
-        )
-        for spec in signature.inputs
+    shapes = tuple(given.get(spec.name, (0,)) for spec in signature.inputs)
+    is_possible = len(given) == len(shapes) and all(
+        fits(shape, spec.shape) and all(size > 0 for size in shape)
+        for shape, spec in zip(shapes, signature.inputs, strict=True)
     )
-    return tuple(given[spec.name] for spec in signature.inputs) if fits else None
+    return shapes if is_possible else None
 
 
 def _takers(signature: Signature, shapes: Shapes) -> list[Profile]:
