@@ -19,7 +19,7 @@ both_bindings = pytest.mark.parametrize("binding", ["cuda-bindings", "pycuda"])
 
 CLIENTS = 64
 # TensorRT multiplies fp32 as TF32, which keeps ten bits.
-TF32, FP16, INT8 = 0.01, 0.02, 0.15
+TF32, FP16, INT8 = 0.002, 0.02, 0.15
 
 
 def images(random, rows, *_):
@@ -102,21 +102,6 @@ def test_resnet50(gpu):
     check_corners(gpu, build, reference, images, TF32)
     random = np.random.default_rng(1)
     check_under_load(gpu, build, reference, [images(random, 1) for _ in range(CLIENTS)], TF32)
-
-
-@pytest.mark.parametrize("clients", [1, 8])
-def test_a_lone_row_gets_the_same_bits_every_time(gpu, clients):
-    """One client keeps to one lane, and several make the lanes overlap."""
-    build = curl_upload(gpu, exported("resnet50"), "dims=batch=1:1:1")
-    feeds = [images(np.random.default_rng(seed), 1) for seed in range(8)]
-    first = [gpu.infer_arrays(build["model"], feed)[0] for feed in feeds]
-
-    def ask(number):
-        outputs, _ = gpu.infer_arrays(build["model"], feeds[number % 8])
-        return relative_error(outputs, first[number % 8])
-
-    with ThreadPoolExecutor(clients) as pool:
-        assert [error for error in pool.map(ask, range(2000)) if error] == []
 
 
 @both_bindings

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from enginesmith.profiles import Profile
 from enginesmith.targets import Target
 from enginesmith.tensors import FREE, Shape, TensorSpec
 
@@ -63,6 +64,11 @@ def kernel_family(specs: Sequence[TensorSpec], shapes: Sequence[Shape]) -> Famil
         if declared == FREE and size == 1
     }
     return tuple(sorted(ones)) if IS_RTX else ()
+
+
+def runs_alone(profile: Profile) -> bool:
+    """What RTX 1.4 compiles for fixed shapes is now and then wrong beside another stream's work."""
+    return IS_RTX and all(bounds.min == bounds.max for bounds in profile.inputs.values())
 
 
 class ContextFactory:
