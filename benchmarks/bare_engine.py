@@ -28,7 +28,7 @@ if __name__ == "__main__":
     for rung in sorted(warm.seconds, key=lambda rung: rung.shapes[0][0]):
         rows, started = rung.shapes[0][0], time.perf_counter()
         for lane in warm.lanes * RUNS:
-            cuda.launch(lane.rungs[rung].graph, lane.stream)
+            lane.rungs[rung].graph.launch(lane.stream)
         for lane in warm.lanes:
             cuda.wait(lane.stream)
         per_second = rows * RUNS * len(warm.lanes) / (time.perf_counter() - started)

@@ -1,5 +1,6 @@
 """ResNet-50 and a BERT-style encoder on TensorRT, against ONNX Runtime."""
 
+import importlib.util
 import json
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,7 @@ import pytest
 
 from benchmarks.exports import VOCABULARY, exported
 from tests.support.reference import Reference, relative_error
-from tests.support.service import npz, unique_name
+from tests.support.service import Service, npz, unique_name
 
 pytestmark = pytest.mark.gpu
 both_bindings = pytest.mark.parametrize("binding", ["cuda-bindings", "pycuda"])
@@ -102,6 +103,23 @@ def test_resnet50(gpu):
     check_corners(gpu, build, reference, images, TF32)
     random = np.random.default_rng(1)
     check_under_load(gpu, build, reference, [images(random, 1) for _ in range(CLIENTS)], TF32)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"cuda": "pycuda"}, {"ladder_memory_mb": 1}],
+    ids=["on a lane", "pycuda", "off the ladder"],
+)
+def test_resnet50_at_a_fixed_batch(tmp_path, settings):
+    """If its kernels may start early, RTX 1.4 gets most of these answers wrong."""
+    if "cuda" in settings and not importlib.util.find_spec("pycuda"):
+        pytest.skip("pycuda is not installed")
+    path, feed = exported("resnet50"), images(np.random.default_rng(1), 4)
+    with Service(tmp_path, **settings) as service:
+        name = curl_upload(service, path, "dims=batch=4:4:4")["model"]
+        answers = [service.infer_arrays(name, feed)[0] for _ in range(100)]
+    assert len({answer["logits"].tobytes() for answer in answers}) == 1
+    assert relative_error(answers[0], Reference(path)(feed)) < TF32
 
 
 @both_bindings

@@ -149,10 +149,6 @@ class Engine(ABC):
         """A lane with room for each of `rungs`. Their buffers overlap, so the largest counts."""
         raise NotImplementedError
 
-    def runs_alone(self, profile: Profile) -> bool:
-        """Whether its answers are right only while this process has no other work on the GPU."""
-        return False
-
     def share(self, address: int, size: int) -> None:  # noqa: B027
         """Inputs will often lie in this host memory."""
 

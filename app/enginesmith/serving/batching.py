@@ -54,35 +54,25 @@ class Batcher:
         else:
             queue.append(job)
 
-    def take(self, now: float, warm: bool, busy: bool = False) -> Batch | None:
-        """The most urgent batch among those that are, or are not, on the warm ladder.
-
-        `busy` says that another batch is running, so that no exclusive one may start.
-        """
-        while head := self._next_head(warm, busy):
-            queue = self._queues[head.key]
-            batch = self._form(head.key, queue, now, warm, busy)
+    def take(self, now: float, warm: bool) -> Batch | None:
+        """The most urgent batch among those that are, or are not, on the warm ladder."""
+        while True:
+            heads = [
+                queue[0]
+                for key, queue in self._queues.items()
+                if (choice := self._planner.choose(key, queue[0].rows)) and choice.warm == warm
+            ]
+            if not heads:
+                return None
+            key = min(heads, key=Job.urgency).key
+            queue = self._queues[key]
+            batch = self._form(key, queue, now, warm)
             if not queue:
-                del self._queues[head.key]
+                del self._queues[key]
             if batch:
                 return batch
-        return None
 
-    def _next_head(self, warm: bool, busy: bool) -> Job | None:
-        heads = sorted((queue[0] for queue in self._queues.values()), key=Job.urgency)
-        for head in heads:
-            choice = self._planner.choose(head.key, head.rows, busy)
-            if choice and self._planner.is_exclusive(choice.rung):
-                # In its turn it holds back all others, or a busy GPU would never fall idle.
-                if head is heads[0]:
-                    return head if choice.warm == warm and not busy else None
-            elif choice and choice.warm == warm:
-                return head
-        return None
-
-    def _form(
-        self, key: Key, queue: deque[Job], now: float, warm: bool, busy: bool
-    ) -> Batch | None:
+    def _form(self, key: Key, queue: deque[Job], now: float, warm: bool) -> Batch | None:
         if queue[0].request.deadline <= now:
             self._drop(queue.popleft())
             return None
@@ -97,11 +87,7 @@ class Batcher:
                 jobs.append(job)
                 rows += job.rows
         # Profiles may leave gaps, and the ladder may end early. The first job always fits.
-        while (
-            (choice := self._planner.choose(key, rows, busy)) is None
-            or (warm and not choice.warm)
-            or (busy and self._planner.is_exclusive(choice.rung))
-        ):
+        while (choice := self._planner.choose(key, rows)) is None or (warm and not choice.warm):
             queue.appendleft(jobs.pop())
             rows -= queue[0].rows
         return Batch(jobs, choice, rows, now)

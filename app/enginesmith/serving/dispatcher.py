@@ -47,8 +47,7 @@ class Dispatcher:
         self._warm = warm
         self._answer = answer
         self._wake = wake
-        exclusive = {i for i, one in enumerate(signature.profiles) if engine.runs_alone(one)}
-        self._planner = Planner(signature, bool(warm.lanes), exclusive)
+        self._planner = Planner(signature, rounds=bool(warm.lanes))
         for rung, seconds in warm.seconds.items():
             self._planner.record_warm(rung, seconds)
         self._batcher = Batcher(
@@ -91,22 +90,9 @@ class Dispatcher:
             self._conclude(self._running.pop(lane), lane.outputs)
             self._free_lanes.append(lane)
         self._advance_side()
-        while self._free_lanes and (batch := self._take(warm=True)):
+        while self._free_lanes and (batch := self._batcher.take(time.monotonic(), warm=True)):
             self._start(batch)
-        # A request that was dropped just now may have held back one that is off the ladder.
-        return bool(self._running) or (bool(self._batcher) and self._side_since is None)
-
-    def _take(self, warm: bool) -> Batch | None:
-        if not self._batcher or self._is_reserved():
-            return None
-        busy = bool(self._running) or self._side_since is not None
-        return self._batcher.take(time.monotonic(), warm, busy)
-
-    def _is_reserved(self) -> bool:
-        """An exclusive batch is the only one that runs, so the first tells."""
-        on_lane = next(iter(self._running.values()), None)
-        batch = self._side_batch[0] if self._side_batch else on_lane
-        return batch is not None and self._planner.is_exclusive(batch.choice.rung)
+        return bool(self._running)
 
     def _start(self, batch: Batch) -> None:
         rung, parts = batch.choice.rung, [job.inputs for job in batch.jobs]
@@ -137,7 +123,7 @@ class Dispatcher:
         if self._promotion and self._side_warming and self._side_warming.done():
             warming, self._side_warming, self._side_since = self._side_warming, None, None
             self._end_warming(self._promotion, warming)
-        if self._side_since is not None or self._is_reserved():
+        if self._side_since is not None:
             return
         started: Future[Arrays] | Future[float]
         promotion = self._promotion
@@ -145,7 +131,7 @@ class Dispatcher:
             lane = promotion.borrowed = promotion.lanes_left.pop()
             self._free_lanes.remove(lane)
             started = self._side_warming = self._side.submit(self._warm.warm, lane, promotion.rung)
-        elif cold := self._take(warm=False):
+        elif self._batcher and (cold := self._batcher.take(time.monotonic(), warm=False)):
             started = self._side.submit(self._run, cold)
             self._side_batch = (cold, started)
         else:

@@ -3,7 +3,6 @@
 import bisect
 import functools
 import math
-from collections.abc import Container
 from typing import NamedTuple
 
 from enginesmith.backends import ladder
@@ -49,15 +48,11 @@ def looseness(profile: Profile) -> tuple[int, int]:
 
 
 class Planner:
-    """With `rounds`, each new shape costs a compile, so batches are rounded up to few shapes.
+    """With `rounds`, each new shape costs a compile, so batches are rounded up to few shapes."""
 
-    `exclusive` has the indices of the profiles whose runs must not overlap any other.
-    """
-
-    def __init__(self, signature: Signature, rounds: bool, exclusive: Container[int] = ()) -> None:
+    def __init__(self, signature: Signature, rounds: bool) -> None:
         self._signature = signature
         self._rounds = rounds
-        self._exclusive = exclusive
         profiles = signature.profiles
         self._tightest_first = sorted(range(len(profiles)), key=lambda i: looseness(profiles[i]))
         self._edges = ladder.length_buckets(signature) if rounds else ladder.length_edges(signature)
@@ -69,9 +64,6 @@ class Planner:
     def record_warm(self, rung: Rung, seconds: float) -> None:
         self._seconds[rung] = seconds
         self.choose.cache_clear()
-
-    def is_exclusive(self, rung: Rung) -> bool:
-        return rung.profile in self._exclusive
 
     def _key(
         self, profile: str | None, shapes: tuple[Shape, ...], values: tuple[Shape, ...]
@@ -98,8 +90,8 @@ class Planner:
         ]
         return max(highs, default=0)
 
-    def _choose(self, key: Key, rows: int, busy: bool = False) -> Choice | None:
-        """None if no profile takes that many rows. `busy`: another batch is running."""
+    def _choose(self, key: Key, rows: int) -> Choice | None:
+        """None if no profile takes that many rows."""
         shapes = ladder.with_rows(key.shapes, rows) if self._signature.batchable else key.shapes
         rungs = [
             self._rounded(Rung(index, shapes))
@@ -108,8 +100,6 @@ class Planner:
         ]
         if not rungs:
             return None
-        if busy:
-            rungs = [r for r in rungs if r in self._seconds and not self.is_exclusive(r)] or rungs
         seconds = {rung: self._seconds.get(rung, math.inf) for rung in rungs}
         tightest, fastest = rungs[0], min(rungs, key=seconds.__getitem__)
         rung = fastest if seconds[fastest] < CLEARLY_FASTER * seconds[tightest] else tightest

@@ -1,7 +1,6 @@
 """CUDA by NVIDIA's own bindings. The driver API needs no toolkit, and suits any driver."""
 
 import uuid
-from collections.abc import Callable
 from typing import Any
 
 from cuda.bindings import driver
@@ -15,69 +14,52 @@ _RESULT = driver.CUresult
 
 def list_gpus() -> list[Gpu]:
     _initialize()
-    return [_describe(index) for index in range(_checked(driver.cuDeviceGetCount()))]
+    return [_describe(index) for index in range(checked(driver.cuDeviceGetCount()))]
 
 
 class CudaBindings(Cuda):
-    captures_graphs = True
-
     def __init__(self) -> None:
         _initialize()
-        self._device = _checked(driver.cuDeviceGet(0))
-        self._context = _checked(driver.cuDevicePrimaryCtxRetain(self._device))
+        self._device = checked(driver.cuDeviceGet(0))
+        self._context = checked(driver.cuDevicePrimaryCtxRetain(self._device))
         self.bind_thread()
 
     def bind_thread(self) -> None:
-        _checked(driver.cuCtxSetCurrent(self._context))
+        checked(driver.cuCtxSetCurrent(self._context))
 
     def compute_capability(self) -> str:
         return _compute_capability(self._device)
 
     def allocate(self, size: int) -> int:
-        return int(_checked(driver.cuMemAlloc(size)))
+        return int(checked(driver.cuMemAlloc(size)))
 
     def free(self, address: int) -> None:
-        _checked(driver.cuMemFree(address))
+        checked(driver.cuMemFree(address))
 
     def pin(self, address: int, size: int) -> None:
-        _checked(driver.cuMemHostRegister(address, size, 0))
+        checked(driver.cuMemHostRegister(address, size, 0))
 
     def create_stream(self) -> int:
-        return int(_checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)))
+        return int(checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)))
 
     def upload(self, device: int, host: int, size: int, stream: int) -> None:
-        _checked(driver.cuMemcpyHtoDAsync(device, host, size, stream))
+        checked(driver.cuMemcpyHtoDAsync(device, host, size, stream))
 
     def download(self, host: int, device: int, size: int, stream: int) -> None:
-        _checked(driver.cuMemcpyDtoHAsync(host, device, size, stream))
+        checked(driver.cuMemcpyDtoHAsync(host, device, size, stream))
 
     def idle(self, stream: int) -> bool:
         result = driver.cuStreamQuery(stream)
         if result[0] == _RESULT.CUDA_ERROR_NOT_READY:
             return False
-        _checked(result)
+        checked(result)
         return True
 
     def wait(self, stream: int) -> None:
-        _checked(driver.cuStreamSynchronize(stream))
-
-    def capture(self, stream: int, enqueue: Callable[[], bool]) -> int | None:
-        # Relaxed, so that other threads may go on allocating and polling meanwhile.
-        mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        _checked(driver.cuStreamBeginCapture(stream, mode))
-        enqueued = enqueue()
-        status, graph = driver.cuStreamEndCapture(stream)
-        if status != _RESULT.CUDA_SUCCESS:
-            return None
-        executable = int(_checked(driver.cuGraphInstantiate(graph, 0))) if enqueued else None
-        _checked(driver.cuGraphDestroy(graph))
-        return executable
-
-    def launch(self, graph: int, stream: int) -> None:
-        _checked(driver.cuGraphLaunch(graph, stream))
+        checked(driver.cuStreamSynchronize(stream))
 
 
-def _checked(result: tuple[Any, ...]) -> Any:
+def checked(result: tuple[Any, ...]) -> Any:
     status = result[0]
     if not status:
         return result[1] if len(result) > 1 else None
@@ -88,7 +70,7 @@ def _checked(result: tuple[Any, ...]) -> Any:
 
 def _initialize() -> None:
     try:
-        _checked(driver.cuInit(0))
+        checked(driver.cuInit(0))
     except RuntimeError:
         raise DeviceError("no NVIDIA driver is installed (libcuda.so.1 is missing)") from None
 
@@ -99,17 +81,17 @@ def _compute_capability(device: Any) -> str:
         attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
         attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
     )
-    return ".".join(str(_checked(driver.cuDeviceGetAttribute(part, device))) for part in parts)
+    return ".".join(str(checked(driver.cuDeviceGetAttribute(part, device))) for part in parts)
 
 
 def _describe(index: int) -> Gpu:
-    device = _checked(driver.cuDeviceGet(index))
-    name = _checked(driver.cuDeviceGetName(128, device)).split(b"\0")[0].decode()
-    identity = uuid.UUID(bytes=bytes(_checked(driver.cuDeviceGetUuid(device)).bytes))
+    device = checked(driver.cuDeviceGet(index))
+    name = checked(driver.cuDeviceGetName(128, device)).split(b"\0")[0].decode()
+    identity = uuid.UUID(bytes=bytes(checked(driver.cuDeviceGetUuid(device)).bytes))
     return Gpu(
         index=index,
         uuid=f"{'MIG' if ' MIG ' in name else 'GPU'}-{identity}",
         name=name,
         compute_capability=_compute_capability(device),
-        memory_bytes=_checked(driver.cuDeviceTotalMem(device)),
+        memory_bytes=checked(driver.cuDeviceTotalMem(device)),
     )

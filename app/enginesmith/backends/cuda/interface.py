@@ -1,14 +1,10 @@
-"""Memory, streams and graphs are plain integers, as TensorRT takes them."""
+"""Memory and streams are plain integers, as TensorRT takes them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import ClassVar
 
 
 class Cuda(ABC):
     """Every failure is a DeviceError, or a MemoryError when the GPU is full."""
-
-    captures_graphs: ClassVar[bool] = False
 
     @abstractmethod
     def bind_thread(self) -> None:
@@ -42,10 +38,3 @@ class Cuda(ABC):
 
     @abstractmethod
     def wait(self, stream: int) -> None: ...
-
-    def capture(self, stream: int, enqueue: Callable[[], bool]) -> int | None:
-        """A graph of the work that `enqueue` puts on `stream`, or None if that cannot be one."""
-        return None
-
-    def launch(self, graph: int, stream: int) -> None:
-        raise NotImplementedError

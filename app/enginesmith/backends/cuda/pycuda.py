@@ -1,4 +1,4 @@
-"""CUDA by pycuda, which cannot capture graphs."""
+"""CUDA by pycuda."""
 
 import atexit
 import ctypes

@@ -1,18 +1,29 @@
 """An engine's inputs and outputs, and an execution context on one of its profiles."""
 
+import logging
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from enginesmith.backends.cuda.graphs import Graph, capture
 from enginesmith.backends.cuda.interface import Cuda
 from enginesmith.backends.interface import LoadError, RunError, Rung
-from enginesmith.backends.tensorrt.edition import ContextFactory, Family, kernel_family, trt
+from enginesmith.backends.tensorrt.edition import (
+    EARLY_STARTS_ARE_SAFE,
+    ContextFactory,
+    Family,
+    kernel_family,
+    trt,
+)
 from enginesmith.backends.tensorrt.messages import MESSAGES
 from enginesmith.backends.tensorrt.naming import datatype_of, graph_name
 from enginesmith.signature import Signature
 from enginesmith.tensors import DTYPES, Shape, TensorSpec
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -47,16 +58,20 @@ class Plan:
 class Context:
     """For the shapes of the same family as those of `rung`."""
 
-    def __init__(self, plan: Plan, rung: Rung, stream: int, own_graphs: bool = False) -> None:
+    def __init__(self, plan: Plan, rung: Rung, stream: int) -> None:
         self._plan = plan
         self._stream = stream
-        self.native = plan.factory.create(plan.family(rung.shapes), own_graphs)
+        self._shapes: tuple[Shape, ...] = ()
+        self._is_set_up = False
+        self.native = plan.factory.create(plan.family(rung.shapes))
         if self.native is None:
             raise RunError(f"no execution context: {MESSAGES.take_errors()}")
         if rung.profile:
             self._require(self.native.set_optimization_profile_async(rung.profile, stream))
 
     def set_shapes(self, shapes: tuple[Shape, ...]) -> None:
+        self._is_set_up &= shapes == self._shapes
+        self._shapes = shapes
         for binding, shape in zip(self._plan.inputs, shapes, strict=True):
             self._require(self.native.set_input_shape(binding.name, shape))
 
@@ -79,6 +94,17 @@ class Context:
             reason = MESSAGES.take_errors()
             self._plan.cuda.wait(self._stream)  # Tells a dead device from a bad request.
             raise RunError(reason)
+        self._is_set_up = True
+
+    def capture(self) -> Graph | None:
+        """A run as a graph, if it can be one. The inputs must be valid, as they may be run."""
+        if not self._is_set_up:
+            self.enqueue()  # New shapes compile and allocate, which a capture does not allow.
+            self._plan.cuda.wait(self._stream)
+        enqueue = partial(self.native.execute_async_v3, self._stream)
+        if (graph := capture(self._stream, enqueue, EARLY_STARTS_ARE_SAFE)) is None:
+            log.warning("Shapes %s run with no graph: %s", self._shapes, MESSAGES.take_errors())
+        return graph
 
     def _require(self, succeeded: bool) -> None:
         if not succeeded:

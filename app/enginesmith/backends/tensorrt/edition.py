@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from enginesmith.profiles import Profile
 from enginesmith.targets import Target
 from enginesmith.tensors import FREE, Shape, TensorSpec
 
@@ -24,6 +23,8 @@ _RELEASE = tuple(int(part) for part in VERSION.split(".")[:2])
 IS_SUPPORTED = _RELEASE >= OLDEST_VERSION
 BUILDS_WITHOUT_GPU = IS_RTX
 HAS_INT8_CONVOLUTIONS = not IS_RTX or _RELEASE >= (1, 7)
+# RTX lets a kernel start before the one ahead of it ends. On 1.4, answers are then often wrong.
+EARLY_STARTS_ARE_SAFE = not IS_RTX
 
 
 def target(compute_capability: str | None) -> Target:
@@ -66,11 +67,6 @@ def kernel_family(specs: Sequence[TensorSpec], shapes: Sequence[Shape]) -> Famil
     return tuple(sorted(ones)) if IS_RTX else ()
 
 
-def runs_alone(profile: Profile) -> bool:
-    """What RTX 1.4 compiles for fixed shapes is now and then wrong beside another stream's work."""
-    return IS_RTX and all(bounds.min == bounds.max for bounds in profile.inputs.values())
-
-
 class ContextFactory:
     """Makes contexts whose working memory is ours. On RTX each family has a cache of kernels."""
 
@@ -78,17 +74,16 @@ class ContextFactory:
         self._engine = engine
         self._cache_stem = cache_stem
         self._caches: dict[Family, Any] = {}
-        self._configs: dict[tuple[Family, bool], Any] = {}
+        self._configs: dict[Family, Any] = {}
 
-    def create(self, family: Family, own_graphs: bool = False) -> Any:
-        """With `own_graphs`, RTX captures CUDA graphs by itself; 10 and 11 cannot."""
+    def create(self, family: Family) -> Any:
         if not IS_RTX:
             return self._engine.create_execution_context(
                 trt.ExecutionContextAllocationStrategy.USER_MANAGED
             )
-        if (family, own_graphs) not in self._configs:
-            self._configs[family, own_graphs] = self._runtime_config(family, own_graphs)
-        return self._engine.create_execution_context(self._configs[family, own_graphs])
+        if family not in self._configs:
+            self._configs[family] = self._runtime_config(family)
+        return self._engine.create_execution_context(self._configs[family])
 
     def save_cache(self) -> None:
         for family, cache in list(self._caches.items()):
@@ -97,7 +92,7 @@ class ContextFactory:
     def _cache_path(self, family: Family) -> Path:
         return Path("-".join(map(str, (self._cache_stem, *family))) + ".cache")
 
-    def _runtime_config(self, family: Family, graphs: bool) -> Any:
+    def _runtime_config(self, family: Family) -> Any:
         config = self._engine.create_runtime_config()
         config.set_execution_context_allocation_strategy(
             trt.ExecutionContextAllocationStrategy.USER_MANAGED
@@ -106,13 +101,10 @@ class ContextFactory:
         config.dynamic_shapes_kernel_specialization_strategy = (
             trt.DynamicShapesKernelSpecializationStrategy.EAGER
         )
-        if graphs:
-            config.cuda_graph_strategy = trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
-        if family not in self._caches:
-            self._caches[family] = cache = config.create_runtime_cache()
-            if stored := _read(self._cache_path(family)):
-                cache.deserialize(stored)  # A stale cache is refused, and stays empty.
-        config.set_runtime_cache(self._caches[family])
+        self._caches[family] = cache = config.create_runtime_cache()
+        if stored := _read(self._cache_path(family)):
+            cache.deserialize(stored)  # A stale cache is refused, and stays empty.
+        config.set_runtime_cache(cache)
         return config
 
 

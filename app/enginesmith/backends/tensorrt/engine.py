@@ -16,11 +16,10 @@ from enginesmith.backends.interface import (
 )
 from enginesmith.backends.tensorrt.any_shape import AnyShape
 from enginesmith.backends.tensorrt.context import Plan
-from enginesmith.backends.tensorrt.edition import ContextFactory, runs_alone, trt
+from enginesmith.backends.tensorrt.edition import ContextFactory, trt
 from enginesmith.backends.tensorrt.lane import Room, TensorRTLane
 from enginesmith.backends.tensorrt.messages import MESSAGES
 from enginesmith.backends.tensorrt.plugins import load_plugins
-from enginesmith.profiles import Profile
 from enginesmith.signature import Signature
 from enginesmith.tensors import FREE, Arrays
 
@@ -60,9 +59,6 @@ class TensorRTEngine(Engine):
         lane = TensorRTLane(self._plan, Room.covering([self._rooms[rung] for rung in rungs]))
         self._lanes.append(lane)
         return lane
-
-    def runs_alone(self, profile: Profile) -> bool:
-        return runs_alone(profile)
 
     def share(self, address: int, size: int) -> None:
         self._cuda.pin(address, size)

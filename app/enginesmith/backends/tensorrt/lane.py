@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from enginesmith.backends.cuda.buffers import DeviceBuffer, pinned_bytes
+from enginesmith.backends.cuda.graphs import Graph
 from enginesmith.backends.interface import Lane, RunError, Rung
 from enginesmith.backends.tensorrt.context import Binding, Context, Plan
 from enginesmith.tensors import Array, Arrays, Shape
@@ -57,7 +58,7 @@ class _WarmRung:
     context: Context
     inputs: list[Array]
     outputs: list[Array]
-    graph: int | None = None
+    graph: Graph | None = None
 
 
 class TensorRTLane(Lane):
@@ -76,7 +77,7 @@ class TensorRTLane(Lane):
 
     def warm(self, rung: Rung, inputs: Arrays) -> None:
         self._cuda.bind_thread()
-        context = Context(self._plan, rung, self.stream, not self._cuda.captures_graphs)
+        context = Context(self._plan, rung, self.stream)
         if Room.covering([self.room, Room.measure(self._plan, context, rung)]) != self.room:
             raise RunError("the lane has no room for these shapes")
         context.native.set_device_memory(self._scratch.address, self._scratch.size)
@@ -90,12 +91,9 @@ class TensorRTLane(Lane):
                 for s, shape in zip(self._outputs, context.output_shapes(), strict=True)
             ],
         )
-        # A plain run comes first: it compiles and sets up, which a capture does not allow.
         self._enqueue(warm, [inputs])
         self._cuda.wait(self.stream)
-        warm.graph = self._cuda.capture(
-            self.stream, lambda: bool(context.native.execute_async_v3(self.stream))
-        )
+        warm.graph = context.capture()
         self._enqueue(warm, [inputs])
         self._cuda.wait(self.stream)
         self.rungs[rung] = warm
@@ -123,7 +121,7 @@ class TensorRTLane(Lane):
         if warm.graph is None:
             warm.context.enqueue()
         else:
-            self._cuda.launch(warm.graph, self.stream)
+            warm.graph.launch(self.stream)
         self._results = [
             (slot, result)
             for slot, result in zip(self._outputs, warm.outputs, strict=True)

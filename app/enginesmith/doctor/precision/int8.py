@@ -75,7 +75,7 @@ def to_int8(
         kept = [_SPARED + label(node) for node in spared]
         if is_half:
             ranges = measure(graph, batches[:_RANGE_BATCHES], work_dir)
-            # On RTX 1.4, an int8 layer with fp16 scales gave answers that were not finite.
+            # RTX 1.4 casts a layer's integer sums to the type of its scales, and fp16 overflows.
             more = halve(graph, ranges, keep, () if convolutions else layers)
             findings, kept = findings + more[0], kept + more[1]
         _quantize(graph, layers, edges)
