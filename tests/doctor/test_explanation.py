@@ -1,6 +1,7 @@
 import re
 from pathlib import Path
 
+import onnx
 import pytest
 
 import enginesmith
@@ -10,7 +11,7 @@ from enginesmith.doctor.messages import without_noise
 from enginesmith.doctor.outline import Outline
 from enginesmith.doctor.repairs.catalog import ON_REQUEST, REPAIRS
 from enginesmith.targets import Target
-from tests.build.pipeline_support import CASES, normal, save_graph
+from tests.build.pipeline_support import CASES, build, finding, needs_rtx, normal, save_graph
 
 RTX = Target("tensorrt-rtx", "1.7")
 
@@ -43,6 +44,27 @@ def test_out_of_gpu_memory(outline):
     (found,) = explained(outline, "Error Code 1: Cuda Runtime (out of memory)")
     assert found.code == "out_of_memory"
     assert "profile" in found.fix
+
+
+def test_a_release_that_builds_int8_only_on_a_gpu(outline):
+    text = (
+        "IBuilder::buildSerializedNetwork: Error Code 1: Cuda Runtime "
+        "(In generateForCurrent at /_src/runtime/core/cudaDeviceProfile.cpp:187)"
+    )
+    (found,) = explained(outline, text)
+    assert (found.code, "needs a GPU" in found.message) == ("runtime_failed", True)
+
+
+@needs_rtx
+def test_an_output_with_no_type_is_named_and_its_fix_works(tmp_path):
+    path = save_graph(tmp_path, "(float[n, 4] x) => (float[n, 4] y) { y = Relu(x) }")
+    model = onnx.load(path)
+    model.graph.output[0].ClearField("type")
+    onnx.save(model, path)
+    found = finding(build(tmp_path, path, "tensorrt"), "invalid_graph")
+    assert "no type: 'y'" in found.message
+    onnx.save(onnx.shape_inference.infer_shapes(model), path)
+    assert build(tmp_path, path, "tensorrt").error is None
 
 
 def test_an_unnamed_layer_is_traced_to_its_node():

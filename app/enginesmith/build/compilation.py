@@ -64,7 +64,10 @@ class Compilation:
         if failure := self._compile(graph):
             hint = "The model builds at its own precision, with precision=model."
             found = explain(failure, Outline(graph), build.compiler.target)
-            raise Refusal(*(replace(one, fix=hint) for one in found))
+            # Other fixes speak of the user's graph, which is not the one that failed.
+            raise Refusal(
+                *(f if f.code == "runtime_failed" else replace(f, fix=hint) for f in found)
+            )
 
     def prove(self, model: Path, row_by_row: bool) -> str | None:
         build, subject = self._build, self._subject

@@ -57,6 +57,11 @@ INVALID_GRAPH = Cause(
     "the graph is not valid ONNX",
     "Export it again. If a tool edited it, run onnx.checker.check_model after each edit.",
 )
+UNTYPED_OUTPUT = Cause(
+    "invalid_graph",
+    "the graph's output is declared with no type",
+    "Fill it in, and save the result: model = onnx.shape_inference.infer_shapes(model).",
+)
 _BY_OPERATOR = dict.fromkeys(
     ("NonZero", "NonMaxSuppression", "Unique", "Compress"), _DATA_DEPENDENT
 )
@@ -79,6 +84,14 @@ _SYMPTOMS = (
             "unsupported_opset",
             "the model's opset is one that the runtime does not support",
             "Export it again with opset_version=18.",
+        ),
+    ),
+    Symptom(
+        r"Cuda Runtime \(In generateForCurrent",
+        Cause(
+            "runtime_failed",
+            "this release of TensorRT needs a GPU to build this graph",
+            "Build on a host with a GPU, or install TensorRT-RTX 1.7 or later.",
         ),
     ),
     Symptom(r"K exceeds the maximum", TOPK_LIMIT),

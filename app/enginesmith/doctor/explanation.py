@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from enginesmith.backends.interface import CompileError, Problem
-from enginesmith.doctor.causes import FALLBACK, Cause, find_cause, foreseen_cause
+from enginesmith.doctor.causes import FALLBACK, UNTYPED_OUTPUT, Cause, find_cause, foreseen_cause
 from enginesmith.doctor.messages import without_noise
 from enginesmith.doctor.outline import Node, Outline
 from enginesmith.doctor.refusal import listed
@@ -102,6 +102,8 @@ def _finding(text: str, node: Node | None, outline: Outline, runtime: str) -> Fi
         fix = "Write that step another way and export again." if node else "See the build's log."
         fix += f" {FALLBACK}" if runtime == "TensorRT" else ""
         cause = Cause("build_failed", f"{runtime} failed with: {detail.rstrip('.')}", fix)
+    elif "convertDtype(output" in text and (untyped := _untyped_outputs(outline)):
+        cause = replace(UNTYPED_OUTPUT, message=f"{UNTYPED_OUTPUT.message}: {listed(untyped)}")
     elif cause.code == "unsupported_opset":
         cause = replace(cause, message=f"{cause.message} (it is {outline.opset()})")
     elif node is None:
@@ -116,6 +118,15 @@ def _finding(text: str, node: Node | None, outline: Outline, runtime: str) -> Fi
         inputs = "; ".join(outline.describe(name) for name in node.proto.input[:8] if name)
         return replace(finding, message=f"{finding.message} Its inputs are: {inputs or 'none'}.")
     return finding
+
+
+def _untyped_outputs(outline: Outline) -> list[str]:
+    return [
+        output.name
+        for output in outline.model.graph.output
+        if output.type.WhichOneof("value") in (None, "tensor_type")
+        and not output.type.tensor_type.elem_type
+    ]
 
 
 def _merged(findings: Sequence[Finding]) -> list[Finding]:
