@@ -61,6 +61,15 @@ def test_a_shape_that_the_graph_cannot_take_fails_alone(gpu):
     assert output(even).shape == (1, 3, 2)
 
 
+def test_shapes_off_the_ladder_run_as_graphs_while_buffers_grow(tmp_path):
+    with Service(tmp_path, ladder_memory_mb=1) as service:
+        name = service.deploy(models.scale(), dims="N=1:8:4096")["model"]
+        for rows in (1, 1, 4096, 1, 8, 8, 4096):
+            x = np.arange(rows * 4).reshape(rows, 4)
+            assert np.array_equal(output(service.infer(name, {"x": x})), 2 * x)
+    assert "no graph" not in service.log
+
+
 def test_a_bf16_graph_builds_as_it_is(gpu):
     model = models.graph("g (bfloat16[N, 4] x) => (bfloat16[N, 4] y) { y = Add(x, x) }")
     assert output(gpu.infer(gpu.deploy(model)["model"], X)).tolist() == [[2, 4, 6, 8]]

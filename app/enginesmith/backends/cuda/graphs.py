@@ -6,6 +6,7 @@ from typing import Any
 from cuda.bindings import driver
 
 from enginesmith.backends.cuda.bindings import checked
+from enginesmith.backends.interface import DeviceError
 
 # CUDA 13 dropped the suffix from the calls that know the type of an edge.
 _get_edges, _remove_edges, _add_edges = (
@@ -14,9 +15,35 @@ _get_edges, _remove_edges, _add_edges = (
 )
 
 
+class NotCaptured(Exception):
+    """The work cannot be a graph. If the device has failed, a plain run will show it."""
+
+
 class Graph:
-    def __init__(self, definition: Any) -> None:
-        self._executable = checked(driver.cuGraphInstantiate(definition, 0))
+    def __init__(self, stream: int, enqueue: Callable[[], bool], early_starts: bool) -> None:
+        """The work that `enqueue` puts on `stream`. Raises NotCaptured.
+
+        Without `early_starts`, no kernel starts before those that it follows have ended.
+        """
+        # Relaxed, so that other threads may go on allocating and polling meanwhile.
+        mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        checked(driver.cuStreamBeginCapture(stream, mode))
+        try:
+            is_enqueued = enqueue()
+        finally:
+            failure, definition = driver.cuStreamEndCapture(stream)
+        if failure:
+            raise NotCaptured(failure.name)
+        try:
+            if not is_enqueued:
+                raise NotCaptured("the run was refused")
+            if not early_starts:
+                _forbid_early_starts(definition)
+            self._executable = checked(driver.cuGraphInstantiate(definition, 0))
+        except DeviceError as error:
+            raise NotCaptured(str(error)) from None
+        finally:
+            checked(driver.cuGraphDestroy(definition))
 
     def launch(self, stream: int) -> None:
         checked(driver.cuGraphLaunch(self._executable, stream))
@@ -26,32 +53,13 @@ class Graph:
         checked(driver.cuGraphExecDestroy(self._executable))
 
 
-def capture(stream: int, enqueue: Callable[[], bool], early_starts: bool) -> Graph | None:
-    """The work that `enqueue` puts on `stream`, or None if that cannot be a graph.
-
-    Without `early_starts`, no kernel starts before those that it follows have ended.
-    """
-    # Relaxed, so that other threads may go on allocating and polling meanwhile.
-    mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-    checked(driver.cuStreamBeginCapture(stream, mode))
-    enqueued = enqueue()
-    failure, definition = driver.cuStreamEndCapture(stream)
-    if failure:
-        return None
-    is_usable = enqueued and (early_starts or _forbid_early_starts(definition))
-    graph = Graph(definition) if is_usable else None
-    checked(driver.cuGraphDestroy(definition))
-    return graph
-
-
-def _forbid_early_starts(definition: Any) -> bool:
+def _forbid_early_starts(definition: Any) -> None:
     """Makes programmatic edges ordinary ones. CUDA refuses that in a graph that allocates."""
-    if not (count := _get_edges(definition)[-1]):
-        return True
-    failure, sources, targets, kinds, _ = _get_edges(definition, count)
-    return not failure and not any(
-        _remove_edges(definition, [source], [target], [kind], 1)[0]
-        or _add_edges(definition, [source], [target], [driver.CUgraphEdgeData()], 1)[0]
-        for source, target, kind in zip(sources, targets, kinds, strict=True)
-        if kind.type
-    )
+    checked(counted := _get_edges(definition))
+    if not (count := counted[-1]):
+        return
+    checked(edges := _get_edges(definition, count))
+    for source, target, kind in zip(*edges[1:4], strict=True):
+        if kind.type:
+            checked(_remove_edges(definition, [source], [target], [kind], 1))
+            checked(_add_edges(definition, [source], [target], [driver.CUgraphEdgeData()], 1))

@@ -7,7 +7,7 @@ import numpy as np
 from enginesmith.backends.cuda.buffers import DeviceBuffer
 from enginesmith.backends.interface import RunError, Rung
 from enginesmith.backends.tensorrt.context import Binding, Context, Plan
-from enginesmith.backends.tensorrt.edition import EARLY_STARTS_ARE_SAFE, Family, trt
+from enginesmith.backends.tensorrt.edition import Family, trt
 from enginesmith.tensors import FREE, Array, Arrays, Shape
 
 
@@ -37,9 +37,6 @@ class AnyShape:
         self._scratch = DeviceBuffer(plan.cuda)
         self._buffers: dict[str, DeviceBuffer] = defaultdict(lambda: DeviceBuffer(plan.cuda))
         self._sized_later: dict[str, _SizedLater] = {}
-        # Only in a graph can early starts be taken out. A graph would freeze values on the host.
-        on_host = any(binding.on_host for binding in (*plan.inputs, *plan.outputs))
-        self._tries_graphs = not EARLY_STARTS_ARE_SAFE and not on_host
 
     def device_bytes(self) -> int:
         return self._scratch.size + sum(buffer.size for buffer in list(self._buffers.values()))
@@ -58,7 +55,7 @@ class AnyShape:
         context.set_shapes(shapes)
         try:
             for binding, array in zip(self._plan.inputs, arrays, strict=True):
-                context.bind(binding, self._place(binding, array))
+                self._place(context, binding, array)
             known = [
                 self._prepare(context, binding, shape)
                 for binding, shape in zip(self._plan.outputs, context.output_shapes(), strict=True)
@@ -66,30 +63,22 @@ class AnyShape:
             self._scratch.reserve(context.scratch_size())
         except MemoryError as error:
             raise RunError(f"{error} for these shapes") from None
-        context.native.set_device_memory(self._scratch.address, self._scratch.size)
-        self._enqueue(context)
+        context.set_scratch(self._scratch)
+        context.enqueue_in_order()
         self._cuda.wait(self._stream)
         return {
             binding.spec.name: self._fetch(binding, array)
             for binding, array in zip(self._plan.outputs, known, strict=True)
         }
 
-    def _enqueue(self, context: Context) -> None:
-        graph = context.capture() if self._tries_graphs else None
-        if graph is None:
-            self._tries_graphs = False
-            context.enqueue()
-        else:
-            graph.launch(self._stream)
-            graph.destroy()
-
-    def _place(self, binding: Binding, array: Array) -> int:
+    def _place(self, context: Context, binding: Binding, array: Array) -> None:
         if binding.on_host:
-            return array.ctypes.data
+            context.bind_values(binding, array)
+            return
         address = self._buffers[binding.name].reserve(array.nbytes)
         if array.nbytes:
             self._cuda.upload(address, array.ctypes.data, array.nbytes, self._stream)
-        return address
+        context.bind(binding, address)
 
     def _prepare(self, context: Context, binding: Binding, shape: Shape) -> Array | None:
         buffer = self._buffers[binding.name]

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from enginesmith.backends.cuda.graphs import Graph, capture
+from enginesmith.backends.cuda.buffers import DeviceBuffer
+from enginesmith.backends.cuda.graphs import Graph, NotCaptured
 from enginesmith.backends.cuda.interface import Cuda
 from enginesmith.backends.interface import LoadError, RunError, Rung
 from enginesmith.backends.tensorrt.edition import (
@@ -21,7 +22,7 @@ from enginesmith.backends.tensorrt.edition import (
 from enginesmith.backends.tensorrt.messages import MESSAGES
 from enginesmith.backends.tensorrt.naming import datatype_of, graph_name
 from enginesmith.signature import Signature
-from enginesmith.tensors import DTYPES, Shape, TensorSpec
+from enginesmith.tensors import DTYPES, Array, Shape, TensorSpec
 
 log = logging.getLogger(__name__)
 
@@ -61,8 +62,10 @@ class Context:
     def __init__(self, plan: Plan, rung: Rung, stream: int) -> None:
         self._plan = plan
         self._stream = stream
-        self._shapes: tuple[Shape, ...] = ()
+        self._settings: dict[str, object] = {}
+        # Whether it has run since its settings last changed.
         self._is_set_up = False
+        self._is_capturable: bool | None = None
         self.native = plan.factory.create(plan.family(rung.shapes))
         if self.native is None:
             raise RunError(f"no execution context: {MESSAGES.take_errors()}")
@@ -70,13 +73,23 @@ class Context:
             self._require(self.native.set_optimization_profile_async(rung.profile, stream))
 
     def set_shapes(self, shapes: tuple[Shape, ...]) -> None:
-        self._is_set_up &= shapes == self._shapes
-        self._shapes = shapes
+        self._note("shapes", shapes)
         for binding, shape in zip(self._plan.inputs, shapes, strict=True):
             self._require(self.native.set_input_shape(binding.name, shape))
 
     def bind(self, binding: Binding, address: int) -> None:
+        if not binding.on_host:
+            self._note(f"address of {binding.name}", address)
         self._require(self.native.set_tensor_address(binding.name, address))
+
+    def bind_values(self, binding: Binding, array: Array) -> None:
+        """For an input on the host, whose values set shapes."""
+        self._note(f"values of {binding.name}", array.tobytes())
+        self.bind(binding, array.ctypes.data)
+
+    def set_scratch(self, scratch: DeviceBuffer) -> None:
+        self._note("scratch", (scratch.address, scratch.size))
+        self.native.set_device_memory(scratch.address, scratch.size)
 
     def output_shapes(self) -> list[Shape]:
         """An output whose size depends on the data still shows -1."""
@@ -99,12 +112,36 @@ class Context:
     def capture(self) -> Graph | None:
         """A run as a graph, if it can be one. The inputs must be valid, as they may be run."""
         if not self._is_set_up:
-            self.enqueue()  # New shapes compile and allocate, which a capture does not allow.
+            self.enqueue()  # New settings compile and allocate, which a capture does not allow.
             self._plan.cuda.wait(self._stream)
         enqueue = partial(self.native.execute_async_v3, self._stream)
-        if (graph := capture(self._stream, enqueue, EARLY_STARTS_ARE_SAFE)) is None:
-            log.warning("Shapes %s run with no graph: %s", self._shapes, MESSAGES.take_errors())
-        return graph
+        try:
+            return Graph(self._stream, enqueue, EARLY_STARTS_ARE_SAFE)
+        except NotCaptured as error:
+            shapes = self._settings["shapes"]
+            log.warning(
+                "Shapes %s run with no graph (%s): %s", shapes, error, MESSAGES.take_errors()
+            )
+            return None
+
+    def enqueue_in_order(self) -> None:
+        """One run, with no early starts where they are unsafe. Only a graph can be rid of them."""
+        if EARLY_STARTS_ARE_SAFE or self._is_capturable is False:
+            self.enqueue()
+        elif graph := self.capture():
+            self._is_capturable = True
+            try:
+                graph.launch(self._stream)
+            finally:
+                graph.destroy()
+        else:
+            self.enqueue()
+            # If a capture has ever worked, the next run tries again.
+            self._is_capturable = bool(self._is_capturable)
+
+    def _note(self, setting: str, value: object) -> None:
+        self._is_set_up &= self._settings.get(setting) == value
+        self._settings[setting] = value
 
     def _require(self, succeeded: bool) -> None:
         if not succeeded:

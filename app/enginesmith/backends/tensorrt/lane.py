@@ -80,7 +80,7 @@ class TensorRTLane(Lane):
         context = Context(self._plan, rung, self.stream)
         if Room.covering([self.room, Room.measure(self._plan, context, rung)]) != self.room:
             raise RunError("the lane has no room for these shapes")
-        context.native.set_device_memory(self._scratch.address, self._scratch.size)
+        context.set_scratch(self._scratch)
         for slot in (*self._inputs, *self._outputs):
             context.bind(slot.binding, slot.device)
         warm = _WarmRung(
