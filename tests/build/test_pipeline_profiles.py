@@ -190,3 +190,11 @@ def test_an_added_profile_that_does_not_build_is_dropped(tmp_path, monkeypatch):
     monkeypatch.setattr(TensorRTCompiler, "compile", refuse_added)
     (profile,) = built(tmp_path, encoder(tmp_path), "tensorrt").signature.profiles
     assert profile.inputs["ids"].max == (32, 40)
+
+
+@pytest.mark.parametrize("step", ["y = Div(a, b)", "i = Add(a, b) y = Gather(table, i)"])
+def test_a_rare_bad_integer_is_not_blamed_on_a_shape(tmp_path, step):
+    text = f"(int32[n, 2] a, int32[n, 2] b) => (int32[n, 2] y) {{ {step} }}"
+    result = built(tmp_path, save_graph(tmp_path, text, table=np.arange(170, dtype=np.int32)))
+    assert result.signature.batchable
+    assert result.signature.profiles[0].inputs["a"].max == (32, 2)

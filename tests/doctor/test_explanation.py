@@ -67,6 +67,11 @@ def test_an_output_with_no_type_is_named_and_its_fix_works(tmp_path):
     assert build(tmp_path, path, "tensorrt").error is None
 
 
+def test_an_output_declared_with_the_wrong_type(tmp_path):
+    path = save_graph(tmp_path, "(float[n, 4] x) => (int32[n, 4] y) { y = Relu(x) }")
+    assert "another type" in finding(build(tmp_path, path), "invalid_graph").message
+
+
 def test_an_unnamed_layer_is_traced_to_its_node():
     text = "(Unnamed Layer* 9) [Recurrence]: IRecurrenceLayer must have inputs with same shape."
     (found,) = explained(Outline(CASES / "loop_growing_state.onnx"), text)

@@ -16,6 +16,7 @@ _DATATYPES = {
     int(onnx.helper.np_dtype_to_tensor_dtype(dtype)): name for dtype, name in DATATYPES.items()
 }
 _ADVICE = {
+    "undefined": "Set its type.tensor_type.elem_type, for example to onnx.TensorProto.FLOAT.",
     "string": "Handle text in the client, and export the model with token ids or class indices.",
     "sequence": "Stack the items into one tensor, or make each its own input or output. "
     "For scikit-learn, convert with options={'zipmap': False}.",
@@ -99,7 +100,8 @@ def _type_error(outline: Outline, value: ValueInfoProto, side: str) -> Finding |
     if kind == "tensor":
         if value.type.tensor_type.elem_type in _DATATYPES:
             return None
-        kind = type_name(value.type.tensor_type.elem_type)
+        element_type = value.type.tensor_type.elem_type
+        kind = type_name(element_type) if element_type else "undefined"
     producer = outline.producers.get(value.name)
     source = f", made by node '{producer.label}' ({producer.op})," if producer else ""
     return Finding(

@@ -60,7 +60,8 @@ INVALID_GRAPH = Cause(
 UNTYPED_OUTPUT = Cause(
     "invalid_graph",
     "the graph's output is declared with no type",
-    "Fill it in, and save the result: model = onnx.shape_inference.infer_shapes(model).",
+    "Set it, as in model.graph.output[0].type.tensor_type.elem_type = onnx.TensorProto.FLOAT. "
+    "For standard operators, model = onnx.shape_inference.infer_shapes(model) finds it.",
 )
 _BY_OPERATOR = dict.fromkeys(
     ("NonZero", "NonMaxSuppression", "Unique", "Compress"), _DATA_DEPENDENT
@@ -153,6 +154,14 @@ _SYMPTOMS = (
             "TensorRT needs a constant where the model has a value known only at run time",
             "Pass a plain Python number there, and export with do_constant_folding=True. "
             + FALLBACK,
+        ),
+    ),
+    Symptom(
+        r"of output arg .{1,200} does not match expected type",
+        Cause(
+            "invalid_graph",
+            "its result is declared with another type than it has",
+            "Declare the type that the detail expects, or add a Cast after this step.",
         ),
     ),
     Symptom(

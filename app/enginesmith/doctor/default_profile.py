@@ -49,7 +49,7 @@ def find_base(prober: Prober, stated: Iterable[Stated], hints: Sequence[int]) ->
         prober.style = style
         failure = prober.failure(sizes)
         if failure is None:
-            _avoid_nan(prober, sizes)
+            _avoid_bad_values(prober, sizes)
             return sizes
         failures.append(failure)
         crashes = sum(isinstance(one, Exhausted) for one in failures)
@@ -109,8 +109,10 @@ def _trials(
     yield from ((resized(s, space.batch, n), styles[0]) for n in _BAKED_BATCHES[:3] for s in shapes)
 
 
-def _avoid_nan(prober: Prober, sizes: Sizes) -> None:
-    if prober.style == "wide" and prober.sample is None and not prober.is_sound(sizes):
+def _avoid_bad_values(prober: Prober, sizes: Sizes) -> None:
+    if prober.style != "wide" or prober.sample is not None:
+        return
+    if not (prober.is_sound(sizes) and prober.takes_any_integers(sizes)):
         prober.style = "positive"
         if not prober.is_sound(sizes):
             prober.style = "wide"

@@ -106,7 +106,7 @@ def _finding(text: str, node: Node | None, outline: Outline, runtime: str) -> Fi
         cause = replace(UNTYPED_OUTPUT, message=f"{UNTYPED_OUTPUT.message}: {listed(untyped)}")
     elif cause.code == "unsupported_opset":
         cause = replace(cause, message=f"{cause.message} (it is {outline.opset()})")
-    elif node is None:
+    elif node is None and cause.code != "runtime_failed":
         cause = replace(cause, message=f"{cause.message}. {runtime} says: {detail.rstrip('.')}")
     finding = at_node(cause, node, None if detail == "false" else detail)
     if node and cause.code in (

@@ -30,6 +30,20 @@ def generate(space: Space, sizes: Sizes, style: Style, seed: int) -> Arrays:
     }
 
 
+def at_integer_extremes(space: Space, inputs: Arrays) -> list[Arrays]:
+    """`inputs` with integers of unknown meaning all 0, then all at the top of the wide style."""
+    specs = [
+        spec
+        for spec in space.specs
+        if spec.dtype.kind in "iu"
+        and not (spec.bounds or spec.is_shape_tensor or spec.name in space.valued)
+        and not (is_mask(spec) or _is_position(spec))
+    ]
+    zeros = {spec.name: np.zeros_like(inputs[spec.name]) for spec in specs}
+    tops = {spec.name: np.full_like(inputs[spec.name], _wide_range(spec)[1]) for spec in specs}
+    return [inputs | zeros, inputs | tops] if specs else []
+
+
 def cut_from(sample: Arrays, space: Space, sizes: Sizes, seed: int) -> Arrays:
     """The sample, cropped or repeated to `sizes`. Each seed takes the next rows."""
     arrays = {}
@@ -76,6 +90,14 @@ def is_mask(spec: TensorSpec) -> bool:
     return "mask" in spec.name.lower() and len(spec.shape) > 1
 
 
+def _is_position(spec: TensorSpec) -> bool:
+    return "position" in spec.name.lower() and bool(spec.shape)
+
+
+def _wide_range(spec: TensorSpec) -> tuple[int, int]:
+    return _WIDE_INTEGERS.get(spec.datatype, (0, 99))
+
+
 def _flaw(array: Array, spec: TensorSpec) -> str | None:
     if array.ndim != len(spec.shape) or not fits(array.shape[1:], spec.shape[1:]):
         return f"has the shape {list(array.shape)}, and the model takes {list(spec.shape)}"
@@ -111,9 +133,9 @@ def _values(spec: TensorSpec, shape: Shape, style: Style, generator: np.random.G
         return np.zeros(shape)
     if spec.datatype == "BOOL" or style == "binary":
         return generator.integers(0, 1, shape, endpoint=True)
-    if "position" in spec.name.lower() and shape:
+    if _is_position(spec):
         return np.broadcast_to(np.arange(shape[-1]), shape)
-    low, high = _WIDE_INTEGERS.get(spec.datatype, (0, 99)) if style == "wide" else (1, 4)
+    low, high = _wide_range(spec) if style == "wide" else (1, 4)
     return generator.integers(low, high, shape, endpoint=True)
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from enginesmith.backends.interface import RunError
-from enginesmith.doctor.inputs import Style, cut_from, generate
+from enginesmith.doctor.inputs import Style, at_integer_extremes, cut_from, generate
 from enginesmith.doctor.reference import Exhausted, Reference, Rows
 from enginesmith.doctor.space import Sizes, Space
 from enginesmith.doctor.verification import Case
@@ -64,6 +64,15 @@ class Prober:
             is_float(array.dtype) and np.isnan(array).any()
             for array in self.case(sizes).outputs.values()
         )
+
+    def takes_any_integers(self, sizes: Sizes) -> bool:
+        """A rare bad value, such as a divisor of 0, would else be blamed on a larger shape."""
+        try:
+            for inputs in at_integer_extremes(self.space, self.inputs(sizes, 0)):
+                self.reference.run(self.model, inputs, self.rows)
+        except RunError:
+            return False
+        return True
 
     def furthest(self, start: Sizes, target: Sizes) -> Sizes:
         """The sizes nearest to `target` that work, on the way there from `start`, which does."""

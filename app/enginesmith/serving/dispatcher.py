@@ -9,6 +9,7 @@ from functools import partial
 
 from enginesmith.backends import ladder
 from enginesmith.backends.interface import Engine, Lane, RunError, Rung
+from enginesmith.doctor.messages import without_noise
 from enginesmith.serving.batching import Batch, Batcher, Job
 from enginesmith.serving.planner import Planner
 from enginesmith.serving.runner_messages import Refusal, Reply, Request
@@ -174,7 +175,7 @@ class Dispatcher:
     def _isolate(self, batch: Batch, reason: str) -> None:
         """Each request of a failed batch runs again alone, so only the one at fault fails."""
         if len(batch.jobs) == 1:
-            self._answer(batch.jobs[0], Refusal(batch.jobs[0].request.id, reason))
+            self._answer(batch.jobs[0], Refusal(batch.jobs[0].request.id, without_noise(reason)))
             return
         for job in batch.jobs:
             job.alone = True

@@ -106,7 +106,7 @@ def _sensitive(errors: dict[ir.Node, float]) -> list[ir.Node]:
 
 def _summary(count: int, spared: Sequence[ir.Node], batches: int, rest: str) -> Finding:
     message = (
-        f"{count} layers run in int8, calibrated on {batches} batches of the sample. "
+        f"Layers in int8: {count}. Batches of the sample that calibrated them: {batches}. "
         f"The rest runs in {rest}"
     )
     if spared:
