@@ -1,8 +1,8 @@
-import importlib.util
 from contextlib import ExitStack
 
 import pytest
 
+from tests.support.operations import require_binding
 from tests.support.service import Service
 
 
@@ -13,8 +13,7 @@ def gpu_services(tmp_path_factory):
     with ExitStack() as stack:
 
         def service_for(binding):
-            if binding == "pycuda" and not importlib.util.find_spec("pycuda"):
-                pytest.skip("pycuda is not installed")
+            require_binding(binding)
             if binding not in running:
                 folder = tmp_path_factory.mktemp(binding)
                 running[binding] = stack.enter_context(Service(folder, workers=2, cuda=binding))

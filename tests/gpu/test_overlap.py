@@ -21,7 +21,7 @@ from tests.build.pipeline_support import Recorder
 pytestmark = pytest.mark.gpu
 
 SHAPE = (1, 3, 224, 224)
-# If kernels may start early, one answer in 3,000 or more is wrong.
+# If kernels may start early, at least one answer in 3,000 is wrong.
 REQUESTS, PICTURES = 20_000, 8
 
 

@@ -1,6 +1,5 @@
 """ResNet-50 and a BERT-style encoder on TensorRT, against ONNX Runtime."""
 
-import importlib.util
 import json
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +11,7 @@ import onnx
 import pytest
 
 from benchmarks.exports import VOCABULARY, exported
+from tests.support.operations import require_binding
 from tests.support.reference import Reference, relative_error
 from tests.support.service import Service, npz, unique_name
 
@@ -87,7 +87,7 @@ def check_under_load(service, build, reference, feeds, tolerance):
             Event().wait(2)
         finally:
             runner.resume()
-        worst = {size: round(float(error), 4) for error, size in sorted(chain(*results))}
+        worst = {size: float(error) for error, size in sorted(chain(*results))}
     print(f"{CLIENTS} clients, relative errors by batch size: {worst}")
     assert max(worst.values()) < tolerance
     assert max(worst) > max(len(next(iter(feed.values()))) for feed in feeds)
@@ -112,8 +112,7 @@ def test_resnet50(gpu):
 )
 def test_resnet50_at_a_fixed_batch(tmp_path, settings):
     """If its kernels may start early, RTX 1.4 gets most of these answers wrong."""
-    if "cuda" in settings and not importlib.util.find_spec("pycuda"):
-        pytest.skip("pycuda is not installed")
+    require_binding(settings.get("cuda"))
     path, feed = exported("resnet50"), images(np.random.default_rng(1), 4)
     with Service(tmp_path, **settings) as service:
         name = curl_upload(service, path, "dims=batch=4:4:4")["model"]

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 
 import httpx
 import psutil
+import pytest
 
 from tests.support import missing
 from tests.support.models import graph
@@ -17,6 +18,11 @@ from tests.support.service import eventually, output
 # So that these tests give the same results on every machine.
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 ONES = {"x": [[1, 1, 1, 1]]}
+
+
+def require_binding(binding):
+    if binding == "pycuda" and not importlib.util.find_spec("pycuda"):
+        pytest.skip("pycuda is not installed")
 
 
 def require_rtx():

@@ -98,9 +98,9 @@ def forget_names(model: ModelProto, axes: Collection[tuple[str, int]]) -> None:
 def _type_error(outline: Outline, value: ValueInfoProto, side: str) -> Finding | None:
     kind = (value.type.WhichOneof("value") or "tensor").removesuffix("_type")
     if kind == "tensor":
-        if value.type.tensor_type.elem_type in _DATATYPES:
-            return None
         element_type = value.type.tensor_type.elem_type
+        if element_type in _DATATYPES:
+            return None
         kind = type_name(element_type) if element_type else "undefined"
     producer = outline.producers.get(value.name)
     source = f", made by node '{producer.label}' ({producer.op})," if producer else ""
