@@ -13,7 +13,7 @@ from enginesmith.backends.cuda import open_cuda
 from enginesmith.backends.interface import BackendConfig
 from enginesmith.catalog import Catalog
 from enginesmith.serving.warming import WarmLadder
-from enginesmith.settings import load_settings
+from enginesmith.system.settings import load_settings
 
 RUNS = 150
 

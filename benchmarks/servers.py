@@ -116,8 +116,8 @@ def triton(site_packages, folder, models, http_threads=8):
 def _write_triton_model(folder, service, build, instances):
     """The engine that `service` built, with the same warm shapes and compiled kernels."""
     from enginesmith.catalog import Catalog
-    from enginesmith.processes import encode_json
-    from enginesmith.settings import load_settings
+    from enginesmith.system.processes import encode_json
+    from enginesmith.system.settings import load_settings
 
     settings = load_settings({}, data_dir=str(service.data_dir))
     catalog = Catalog(settings)

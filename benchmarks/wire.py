@@ -7,7 +7,7 @@ import httpx
 import numpy as np
 
 from benchmarks.load import http_request
-from enginesmith.tensors import DATATYPES
+from enginesmith.core.tensors import DATATYPES
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 

@@ -7,7 +7,7 @@ from sqlalchemy import Connection, TypeDecorator
 
 from enginesmith.catalog import Catalog
 from enginesmith.catalog.tables import metadata
-from enginesmith.settings import load_settings
+from enginesmith.system.settings import load_settings
 
 
 def render_item(kind: str, item: Any, _context: object) -> str | Literal[False]:

@@ -27,8 +27,8 @@ class TritonPythonModel:
 
         from enginesmith.backends import ladder, load_engine
         from enginesmith.backends.interface import BackendConfig
+        from enginesmith.core.signature import Signature
         from enginesmith.serving import planner, stacking, warming
-        from enginesmith.signature import Signature
 
         self.signature = msgspec.convert(setup["signature"], Signature)
         config = BackendConfig(Path(setup["cache_dir"]), gpu=setup["backend"] == "tensorrt")

@@ -14,8 +14,8 @@ from pathlib import Path
 from enginesmith.backends.interface import BackendConfig
 from enginesmith.build import pipeline
 from enginesmith.build.job import BuildJob
+from enginesmith.core.options.build import parse_options
 from enginesmith.doctor.reference import Reference
-from enginesmith.options import parse_options
 
 FAULTS = ("crashed", "hung", "exception")
 

@@ -10,7 +10,7 @@ import pytest
 from fastapi.routing import iter_route_contexts
 
 from enginesmith.api.app import create_app
-from enginesmith.settings import Settings
+from enginesmith.system.settings import Settings
 from tests.support.batches import receive
 from tests.support.models import scale
 from tests.support.operations import NO_GPU, ONES, begin_upload, held_build

@@ -11,8 +11,8 @@ from hypothesis.extra import numpy as arrays
 from enginesmith.api.json_body import read_json
 from enginesmith.api.tensor_input import from_json, from_npy
 from enginesmith.api.tensor_output import json_values, to_json
-from enginesmith.errors import InvalidInput
-from enginesmith.tensors import DTYPES, TensorSpec
+from enginesmith.core.errors import InvalidInput
+from enginesmith.core.tensors import DTYPES, TensorSpec
 from tests.support.service import npy
 
 specs = st.sampled_from([TensorSpec("x", datatype, ()) for datatype in DTYPES])

@@ -4,8 +4,8 @@ from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from enginesmith.api.metrics import _Snapshot
+from enginesmith.core.targets import Gpu
 from enginesmith.serving.control_messages import HostStatus, LoadedEngine
-from enginesmith.targets import Gpu
 from tests.support import models
 from tests.support.postgres import Postgres
 from tests.support.service import Service, eventually, output, refusal

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from enginesmith.tensors import DATATYPES
+from enginesmith.core.tensors import DATATYPES
 from tests.support import models
 from tests.support.packages import require
 from tests.support.service import eventually, output

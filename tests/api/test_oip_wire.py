@@ -14,9 +14,9 @@ from enginesmith.api.exchange import Exchange, MemoryBudget
 from enginesmith.api.oip.classification import MAX_CLASSES, classify
 from enginesmith.api.oip.compression import choose_coding, read_decompressed
 from enginesmith.api.oip.request import read_raw_input
-from enginesmith.errors import InvalidInput, Overloaded, TooLarge
-from enginesmith.signature import Signature
-from enginesmith.tensors import DTYPES, TensorSpec
+from enginesmith.core.errors import InvalidInput, Overloaded, TooLarge
+from enginesmith.core.signature import Signature
+from enginesmith.core.tensors import DTYPES, TensorSpec
 from tests.support import models
 from tests.support.service import refusal
 

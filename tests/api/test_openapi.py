@@ -15,7 +15,7 @@ from enginesmith.api.gateway import inference_handler
 from enginesmith.api.openapi.document import build_document
 from enginesmith.api.openapi.management import ADDITIONS
 from enginesmith.api.upload_form import UploadForm
-from enginesmith.options import OPTION_NAMES, parse_options
+from enginesmith.core.options.build import OPTION_NAMES, parse_options
 from tests.support import missing
 from tests.support.packages import require
 from tests.support.service import Service, refusal

@@ -12,7 +12,7 @@ from enginesmith.backends import load_engine
 from enginesmith.backends.interface import BackendConfig
 from enginesmith.build.job import BuildJob
 from enginesmith.build.pipeline import run_build
-from enginesmith.options import parse_options
+from enginesmith.core.options.build import parse_options
 
 CASES = Path(__file__).parents[1] / "cases"
 

@@ -12,11 +12,11 @@ import pytest
 from onnx import TensorProto, helper
 
 from enginesmith.build.intake import check_upload
+from enginesmith.core.errors import InvalidInput
 from enginesmith.doctor import sample_file
 from enginesmith.doctor.file_kinds import check_kind
 from enginesmith.doctor.model_file import MAX_NESTING, external_files, read_model
 from enginesmith.doctor.refusal import Refusal
-from enginesmith.errors import InvalidInput
 from tests.build.pipeline_support import CASES, normal, save_graph
 
 GOOD = CASES / "refit_conv_pool.onnx"

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from enginesmith.backends.interface import CompileError, Problem
-from enginesmith.profiles import Range
+from enginesmith.core.profiles import Range
 from tests.build.pipeline_support import (
     BACKENDS,
     CASES,

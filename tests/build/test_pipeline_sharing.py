@@ -5,9 +5,9 @@ import pytest
 
 from enginesmith.backends.interface import RunError
 from enginesmith.backends.onnxruntime import OrtEngine
+from enginesmith.core.signature import Padding
 from enginesmith.doctor.reference import Reference
 from enginesmith.doctor.verification import verify_engine
-from enginesmith.signature import Padding
 from tests.build.pipeline_support import (
     BACKENDS,
     CASES,

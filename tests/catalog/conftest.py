@@ -1,7 +1,7 @@
 import pytest
 
 from enginesmith.catalog import Catalog
-from enginesmith.settings import Settings
+from enginesmith.system.settings import Settings
 
 
 @pytest.fixture

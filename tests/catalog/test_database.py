@@ -10,7 +10,7 @@ from alembic.operations import Operations
 from enginesmith.catalog import Catalog
 from enginesmith.catalog.database import Database, DatabaseAway
 from enginesmith.catalog.queue import Queue
-from enginesmith.settings import Settings, SettingsError
+from enginesmith.system.settings import Settings, SettingsError
 from tests.catalog.stocking import CPU, add_version
 from tests.support.postgres import Postgres
 

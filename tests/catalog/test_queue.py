@@ -9,9 +9,9 @@ from enginesmith.catalog import Catalog
 from enginesmith.catalog.builds import Builds
 from enginesmith.catalog.queue import MAX_LOST_ATTEMPTS, ClaimLost, Queue
 from enginesmith.catalog.records import BuildOrder, Outcome
-from enginesmith.errors import Overloaded
-from enginesmith.options import BuildOptions
-from enginesmith.targets import Target
+from enginesmith.core.errors import Overloaded
+from enginesmith.core.options.build import BuildOptions
+from enginesmith.core.targets import Target
 from tests.catalog.stocking import CPU, ORDER, add_version
 
 AMPERE, HOPPER = Target("tensorrt", "10.12", "8.0"), Target("tensorrt", "10.12", "9.0")

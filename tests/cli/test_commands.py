@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 from enginesmith.cli import app
 from enginesmith.cli.flags import BuildFlags
-from enginesmith.options import OPTION_NAMES
+from enginesmith.core.options.build import OPTION_NAMES
 from tests.support import models
 from tests.support.operations import require_rtx
 from tests.support.pictures import COLOURS, colour_classifier, plain

@@ -7,7 +7,7 @@ import onnx
 import pytest
 from google.protobuf.message import DecodeError
 
-from enginesmith.tensors import DATATYPES
+from enginesmith.core.tensors import DATATYPES
 from tests.console.browsing import as_file
 from tests.support import models
 

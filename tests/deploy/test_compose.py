@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from enginesmith.settings import load_settings
+from enginesmith.system.settings import load_settings
 from tests.support.programs import ROOT, free_ports, program
 
 KEYS = {"ENGINESMITH_ADMIN_KEYS": "one,two", "POSTGRES_PASSWORD": "p@ss/word#"}

@@ -6,7 +6,7 @@ from dataclasses import fields
 
 import pytest
 
-from enginesmith.settings import PREFIX, Settings, load_settings
+from enginesmith.system.settings import PREFIX, Settings, load_settings
 from tests.support.programs import ROOT, free_ports, program, server
 from tests.support.service import eventually
 

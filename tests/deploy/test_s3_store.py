@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from enginesmith.catalog.blob_store import DamagedBlob, StoreAway, measure, open_blob_store
-from enginesmith.settings import Settings, SettingsError
+from enginesmith.system.settings import Settings, SettingsError
 from tests.support.s3 import SECRET, Link, aws_variables
 
 MIB = 2**20

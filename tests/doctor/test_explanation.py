@@ -6,11 +6,11 @@ import pytest
 
 import enginesmith
 from enginesmith.backends.interface import CompileError, Problem
+from enginesmith.core.targets import Target
 from enginesmith.doctor.explanation import explain
 from enginesmith.doctor.messages import without_noise
 from enginesmith.doctor.outline import Outline
 from enginesmith.doctor.repairs.catalog import ON_REQUEST, REPAIRS
-from enginesmith.targets import Target
 from tests.build.pipeline_support import CASES, build, finding, needs_rtx, normal, save_graph
 
 RTX = Target("tensorrt-rtx", "1.7")

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
-from enginesmith.tensors import DTYPES
+from enginesmith.core.tensors import DTYPES
 from tests.support.reference import Reference, relative_error
 
 pytestmark = pytest.mark.gpu

@@ -11,11 +11,11 @@ import pytest
 from benchmarks.exports import exported
 from enginesmith.backends import load_engine, open_compiler
 from enginesmith.backends.interface import BackendConfig
-from enginesmith.profiles import Profile, Range
+from enginesmith.core.profiles import Profile, Range
+from enginesmith.core.signature import Signature
 from enginesmith.serving.dispatcher import Dispatcher
 from enginesmith.serving.runner_messages import Request
 from enginesmith.serving.warming import WarmLadder
-from enginesmith.signature import Signature
 from tests.build.pipeline_support import Recorder
 
 pytestmark = pytest.mark.gpu

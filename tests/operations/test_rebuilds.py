@@ -6,11 +6,11 @@ import pytest
 
 from enginesmith.catalog import Catalog
 from enginesmith.catalog.records import Artifacts, BuildOrder, Outcome
-from enginesmith.options import BuildOptions
+from enginesmith.core.options.build import BuildOptions
+from enginesmith.core.targets import Gpu, Host, Runtime, Target
 from enginesmith.serving.fleet import Fleet
 from enginesmith.serving.runner_process import RunnerSetup
-from enginesmith.settings import Settings
-from enginesmith.targets import Gpu, Host, Runtime, Target
+from enginesmith.system.settings import Settings
 from tests.catalog.stocking import CPU, add_version
 
 OLD = Target("tensorrt", "10.12", "9.0")

@@ -6,18 +6,18 @@ from hypothesis import strategies as st
 
 from enginesmith.backends import ladder
 from enginesmith.backends.interface import Rung
-from enginesmith.errors import InvalidInput
-from enginesmith.options import parse_options
-from enginesmith.profiles import Profile, Range
+from enginesmith.core.errors import InvalidInput
+from enginesmith.core.options.build import parse_options
+from enginesmith.core.profiles import Profile, Range
+from enginesmith.core.signature import Padding, Signature
+from enginesmith.core.tensors import TensorSpec
+from enginesmith.core.traffic import MAX_SHAPES, Seen, merge
 from enginesmith.serving.admission import Admission
 from enginesmith.serving.batching import Batcher, Job
 from enginesmith.serving.planner import Planner
 from enginesmith.serving.runner_messages import Request
 from enginesmith.serving.stacking import split, stack
 from enginesmith.serving.suggestions import suggest_profiles
-from enginesmith.signature import Padding, Signature
-from enginesmith.tensors import TensorSpec
-from enginesmith.traffic import MAX_SHAPES, Seen, merge
 
 PADDING = Padding({"x": -1}, {"x": 1}, {"y": (1,)})
 MIB = 2**20

@@ -4,9 +4,9 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from enginesmith.processes import memory_file
 from enginesmith.serving.arena import MIN_SHARED_BYTES, Arena
 from enginesmith.serving.frames import FrameReader, append_frame
+from enginesmith.system.processes import memory_file
 
 SIZE = 2**20
 

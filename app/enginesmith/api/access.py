@@ -8,8 +8,8 @@ import ipaddress
 import re
 from collections.abc import Iterable, Mapping
 
-from enginesmith.errors import Forbidden, Unauthorized
-from enginesmith.settings import Settings
+from enginesmith.core.errors import Forbidden, Unauthorized
+from enginesmith.system.settings import Settings
 
 # Each is matched against "METHOD path".
 _OPEN = re.compile(r"(GET|HEAD) (/|/console/.*|/docs(/[^/]+)?|(/v2)?/health/(live|ready))")

@@ -16,7 +16,7 @@ from enginesmith.api.gateway import Gateway, inference_handler
 from enginesmith.api.oip import router as oip
 from enginesmith.api.openapi import page
 from enginesmith.api.services import Services
-from enginesmith.errors import InvalidInput, ServiceError
+from enginesmith.core.errors import InvalidInput, ServiceError
 
 _METHODS = ("GET", "HEAD", "POST", "PATCH", "DELETE")
 

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Protocol
 
-from enginesmith.errors import ServiceError
+from enginesmith.core.errors import ServiceError
 
 # A handler may put a BodySink here, in its scope, to take the rest of the body as it arrives.
 BODY_SINK = "enginesmith.body_sink"

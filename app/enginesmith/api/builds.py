@@ -15,8 +15,8 @@ from enginesmith.api.services import Provided, Services
 from enginesmith.catalog.blob_store import checked_path
 from enginesmith.catalog.database import DatabaseAway
 from enginesmith.catalog.records import Artifacts, Blob, Build, BuildState
-from enginesmith.errors import Conflict, NotFound
-from enginesmith.options import NAME
+from enginesmith.core.errors import Conflict, NotFound
+from enginesmith.core.options.build import NAME
 
 router = APIRouter(prefix="/builds", tags=["Builds"])
 

@@ -8,7 +8,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from enginesmith.api.exchange import error_body
-from enginesmith.errors import Forbidden
+from enginesmith.core.errors import Forbidden
 
 
 class Cors(CORSMiddleware):

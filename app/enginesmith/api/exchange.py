@@ -10,8 +10,8 @@ from starlette.types import Message, Receive, Scope, Send
 
 from enginesmith.api.body_sink import BODY_ARRIVED, BODY_SINK, BodySink
 from enginesmith.api.joined_writes import JOINER
-from enginesmith.errors import Overloaded, ServiceError, TooLarge
-from enginesmith.tensors import Array
+from enginesmith.core.errors import Overloaded, ServiceError, TooLarge
+from enginesmith.core.tensors import Array
 
 JSON = b"application/json"
 

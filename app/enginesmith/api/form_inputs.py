@@ -5,11 +5,11 @@ from collections.abc import Awaitable
 from enginesmith.api.exchange import Exchange
 from enginesmith.api.pictures import is_picture, read_pictures
 from enginesmith.api.tensor_input import NPY_MAGIC, from_npy
-from enginesmith.errors import InvalidInput, TooLarge
+from enginesmith.core.errors import InvalidInput, TooLarge
+from enginesmith.core.signature import Signature
+from enginesmith.core.tensors import Array, Arrays, TensorSpec
 from enginesmith.serving.admission import check_input_names
-from enginesmith.settings import Settings
-from enginesmith.signature import Signature
-from enginesmith.tensors import Array, Arrays, TensorSpec
+from enginesmith.system.settings import Settings
 
 Files = dict[str, list[bytearray]]
 

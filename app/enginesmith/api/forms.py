@@ -7,7 +7,7 @@ from typing import Protocol
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
-from enginesmith.errors import InvalidInput, TooLarge
+from enginesmith.core.errors import InvalidInput, TooLarge
 
 MAX_PARTS = 4096
 MAX_FIELD_BYTES = 2**20

@@ -15,8 +15,8 @@ from enginesmith.api.exchange import Exchange, MemoryBudget
 from enginesmith.api.infer import handle_infer
 from enginesmith.api.oip.infer import INFER_PATH, handle_oip_infer
 from enginesmith.api.services import Services
-from enginesmith.errors import ServiceError, Unavailable
-from enginesmith.logs import REQUEST_ID
+from enginesmith.core.errors import ServiceError, Unavailable
+from enginesmith.system.logs import REQUEST_ID
 
 log = logging.getLogger(__name__)
 

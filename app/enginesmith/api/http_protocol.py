@@ -8,7 +8,7 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from enginesmith.api.body_sink import BODY_ARRIVED, BODY_SINK, BodySink, DirectReader
 from enginesmith.api.joined_writes import JOINER, Joiner
-from enginesmith.errors import ServiceError
+from enginesmith.core.errors import ServiceError
 
 MAX_HEAD_BYTES = 64 * 1024
 

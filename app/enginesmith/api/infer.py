@@ -13,11 +13,11 @@ from enginesmith.api.services import Services
 from enginesmith.api.tensor_input import from_json
 from enginesmith.api.tensor_output import json_values, to_json, to_npz
 from enginesmith.api.top_classes import Score, ranked_outputs, top_classes
-from enginesmith.errors import InvalidInput
+from enginesmith.core.errors import InvalidInput
+from enginesmith.core.signature import Signature
+from enginesmith.core.tensors import DATATYPES, Array, Arrays
 from enginesmith.serving.admission import check_input_names
 from enginesmith.serving.inference import Answer, Call, infer
-from enginesmith.signature import Signature
-from enginesmith.tensors import DATATYPES, Array, Arrays
 
 NPZ = b"application/x-npz"
 MAX_TIMEOUT_MS = 3_600_000

@@ -8,9 +8,9 @@ import msgspec
 import numpy as np
 import simdjson
 
-from enginesmith.errors import InvalidInput, TooLarge
-from enginesmith.shape_options import MAX_RANK
-from enginesmith.tensors import Array
+from enginesmith.core.errors import InvalidInput, TooLarge
+from enginesmith.core.options.shapes import MAX_RANK
+from enginesmith.core.tensors import Array
 
 T = TypeVar("T")
 

@@ -22,10 +22,10 @@ from enginesmith import __version__
 from enginesmith.api.services import Provided, Services
 from enginesmith.catalog.database import DatabaseAway
 from enginesmith.catalog.records import BuildState
+from enginesmith.core.targets import Gpu
 from enginesmith.serving.control_messages import HostStatus
 from enginesmith.serving.routes import ModelRoutes
 from enginesmith.serving.usage import BUCKETS, Usage
-from enginesmith.targets import Gpu
 
 router = APIRouter(tags=["System"])
 

@@ -14,7 +14,7 @@ from enginesmith.api.requests import Limit, Wait, read_object, refuse_other_para
 from enginesmith.api.services import Provided, Services
 from enginesmith.catalog import records
 from enginesmith.catalog.models import find_version
-from enginesmith.options import NAME, require_sample, revise_options
+from enginesmith.core.options.build import NAME, require_sample, revise_options
 
 router = APIRouter(prefix="/models", tags=["Models"])
 

@@ -12,8 +12,8 @@ from enginesmith.api import schemas
 from enginesmith.api.services import Services
 from enginesmith.catalog.database import DatabaseAway
 from enginesmith.catalog.records import Build, BuildOrder
-from enginesmith.options import BuildOptions
-from enginesmith.placement import serving_runtimes
+from enginesmith.core.options.build import BuildOptions
+from enginesmith.core.placement import serving_runtimes
 
 log = logging.getLogger(__name__)
 

@@ -13,10 +13,10 @@ from contextlib import suppress
 import numpy as np
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
-from enginesmith.errors import InvalidInput, ServiceError, TooLarge
+from enginesmith.core.errors import InvalidInput, ServiceError, TooLarge
+from enginesmith.core.signature import ImageInput
+from enginesmith.core.tensors import Array
 from enginesmith.serving.connection import deadline_passed
-from enginesmith.signature import ImageInput
-from enginesmith.tensors import Array
 
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF")
 # JPEG's own limit. Resampling a longer line takes far more memory than its pixels do.

@@ -14,10 +14,10 @@ from enginesmith.api.app import create_app
 from enginesmith.api.http_protocol import Protocol
 from enginesmith.api.services import Services
 from enginesmith.catalog import Catalog
-from enginesmith.logs import configure_logging
-from enginesmith.processes import begin_child, keep_freed_memory
 from enginesmith.serving.control_messages import ApiTask
 from enginesmith.serving.host_link import HostLink
+from enginesmith.system.logs import configure_logging
+from enginesmith.system.processes import begin_child, keep_freed_memory
 
 # Longer than a load balancer's usual 60, so that it is never we who close a connection in use.
 _KEEP_ALIVE_SECONDS = 75

@@ -9,7 +9,7 @@ from starlette.requests import ClientDisconnect
 
 from enginesmith.api.exchange import BodyTimeout, ClientGone
 from enginesmith.api.json_body import read_json
-from enginesmith.errors import InvalidInput, TooLarge
+from enginesmith.core.errors import InvalidInput, TooLarge
 
 MAX_JSON_BYTES = 2**20
 

@@ -9,12 +9,12 @@ from pydantic import BaseModel, Field
 from typing_extensions import TypedDict
 
 from enginesmith.catalog import records
-from enginesmith.findings import Finding, Verification
-from enginesmith.profiles import Profile
+from enginesmith.core.findings import Finding, Verification
+from enginesmith.core.profiles import Profile
+from enginesmith.core.signature import ImageInput
+from enginesmith.core.targets import Backend, Target
+from enginesmith.core.tensors import TensorSpec
 from enginesmith.serving.routes import ModelRoutes, ServingState
-from enginesmith.signature import ImageInput
-from enginesmith.targets import Backend, Target
-from enginesmith.tensors import TensorSpec
 
 T = TypeVar("T")
 

@@ -6,9 +6,9 @@ from typing import Annotated
 from fastapi import Depends, Request
 
 from enginesmith.catalog import Catalog
+from enginesmith.core.targets import Host
 from enginesmith.serving.host_link import HostLink
-from enginesmith.settings import Settings
-from enginesmith.targets import Host
+from enginesmith.system.settings import Settings
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from enginesmith import __version__
 from enginesmith.api.services import Provided
 from enginesmith.catalog.database import DatabaseAway
 from enginesmith.catalog.records import Worker
-from enginesmith.targets import Backend, Gpu
+from enginesmith.core.targets import Backend, Gpu
 
 router = APIRouter(tags=["System"])
 

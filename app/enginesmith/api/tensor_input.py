@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from enginesmith.errors import InvalidInput
-from enginesmith.shape_options import MAX_DIMENSION, MAX_RANK
-from enginesmith.tensors import Array, Shape, TensorSpec, is_float
+from enginesmith.core.errors import InvalidInput
+from enginesmith.core.options.shapes import MAX_DIMENSION, MAX_RANK
+from enginesmith.core.tensors import Array, Shape, TensorSpec, is_float
 
 NPY_MAGIC = b"\x93NUMPY"
 NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import orjson
 
-from enginesmith.tensors import DTYPES, Array, Arrays, is_float
+from enginesmith.core.tensors import DTYPES, Array, Arrays, is_float
 
 
 def to_json(document: object) -> bytes:

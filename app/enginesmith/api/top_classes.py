@@ -6,10 +6,10 @@ from typing import Any, Literal
 import numpy as np
 
 from enginesmith.api.tensor_output import json_values
-from enginesmith.errors import InvalidInput
-from enginesmith.labels import class_axis
-from enginesmith.signature import Signature
-from enginesmith.tensors import Array, is_float
+from enginesmith.core.errors import InvalidInput
+from enginesmith.core.labels import class_axis
+from enginesmith.core.signature import Signature
+from enginesmith.core.tensors import Array, is_float
 
 Score = Literal["raw", "softmax"]
 

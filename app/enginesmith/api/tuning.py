@@ -14,10 +14,10 @@ from enginesmith.api.requests import Wait
 from enginesmith.api.services import Provided, Services
 from enginesmith.catalog.models import find_version
 from enginesmith.catalog.records import Build
-from enginesmith.errors import Conflict
-from enginesmith.profiles import Profile
+from enginesmith.core.errors import Conflict
+from enginesmith.core.profiles import Profile
+from enginesmith.core.traffic import Seen
 from enginesmith.serving.suggestions import suggest_profiles
-from enginesmith.traffic import Seen
 
 router = APIRouter(prefix="/models", tags=["Models"])
 

@@ -13,8 +13,8 @@ from fastapi import Request
 from enginesmith.api.forms import FormReader, is_form
 from enginesmith.api.requests import stream_body
 from enginesmith.catalog.records import Blob
-from enginesmith.errors import InvalidInput, TooLarge
-from enginesmith.options import require_name
+from enginesmith.core.errors import InvalidInput, TooLarge
+from enginesmith.core.options.build import require_name
 
 _WRITE_BYTES = 2**20
 _EXAMPLE = "curl -F file=@model.onnx"

@@ -17,10 +17,10 @@ from enginesmith.api.upload_form import UploadForm, model_name, receive_form
 from enginesmith.build.intake import check_upload
 from enginesmith.catalog.models import find_version
 from enginesmith.catalog.records import Build, BuildOrder, RefitOrigin, Upload
-from enginesmith.errors import Conflict, InvalidInput
-from enginesmith.labels import read_labels
-from enginesmith.options import parse_options, require_sample
-from enginesmith.scratch import scratch_folder
+from enginesmith.core.errors import Conflict, InvalidInput
+from enginesmith.core.labels import read_labels
+from enginesmith.core.options.build import parse_options, require_sample
+from enginesmith.system.scratch import scratch_folder
 
 router = APIRouter(tags=["Models"])
 

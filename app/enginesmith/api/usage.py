@@ -6,7 +6,7 @@ from fastapi import APIRouter
 from pydantic import BaseModel, Field
 
 from enginesmith.api.services import Provided
-from enginesmith.errors import unknown_model
+from enginesmith.core.errors import unknown_model
 from enginesmith.serving.usage import BUCKETS, Usage
 
 router = APIRouter(tags=["Models"])

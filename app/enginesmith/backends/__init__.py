@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from enginesmith.backends.interface import BackendConfig, Compiler, Engine, Reporter
-from enginesmith.signature import Signature
-from enginesmith.targets import Backend
+from enginesmith.core.signature import Signature
+from enginesmith.core.targets import Backend
 
 
 def open_compiler(backend: Backend, config: BackendConfig, reporter: Reporter) -> Compiler:

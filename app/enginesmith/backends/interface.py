@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from enginesmith.profiles import Profile
-from enginesmith.settings import CudaBinding, Settings
-from enginesmith.targets import Target
-from enginesmith.tensors import Arrays, Shape, TensorSpec
+from enginesmith.core.profiles import Profile
+from enginesmith.core.targets import Target
+from enginesmith.core.tensors import Arrays, Shape, TensorSpec
+from enginesmith.system.settings import CudaBinding, Settings
 
 # GPU memory that CUDA and TensorRT take for themselves: for a process, and for each warm
 # context. CUDA cannot tell one process's use from another's, so these were measured apart.

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 
 from enginesmith.backends.interface import CONTEXT_BYTES, Rung
-from enginesmith.profiles import Profile
-from enginesmith.signature import Signature
-from enginesmith.tensors import FREE, Shape
+from enginesmith.core.profiles import Profile
+from enginesmith.core.signature import Signature
+from enginesmith.core.tensors import FREE, Shape
 
 LANES = 2
 SHORTEST_BUCKET = 16

@@ -20,10 +20,10 @@ from enginesmith.backends.interface import (
     RunError,
 )
 from enginesmith.backends.packing import MODEL_NAME, pack, unpack
-from enginesmith.profiles import Profile
-from enginesmith.signature import Signature
-from enginesmith.targets import Target
-from enginesmith.tensors import DTYPES, FREE, Array, Arrays, TensorSpec
+from enginesmith.core.profiles import Profile
+from enginesmith.core.signature import Signature
+from enginesmith.core.targets import Target
+from enginesmith.core.tensors import DTYPES, FREE, Array, Arrays, TensorSpec
 
 TARGET = Target("onnxruntime", ort.__version__)
 

@@ -7,9 +7,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from enginesmith.backends.interface import BackendConfig
-from enginesmith.processes import decode_json, describe_exit, environment_without_secrets, spawn
-from enginesmith.settings import Settings
-from enginesmith.targets import Gpu, Host, Runtime
+from enginesmith.core.targets import Gpu, Host, Runtime
+from enginesmith.system.processes import (
+    decode_json,
+    describe_exit,
+    environment_without_secrets,
+    spawn,
+)
+from enginesmith.system.settings import Settings
 
 PROBE_SECONDS = 180
 

@@ -10,10 +10,10 @@ import onnx
 from enginesmith.backends import load_engine, open_compiler
 from enginesmith.backends.interface import BackendConfig, DeviceError
 from enginesmith.backends.probe import ProbeTask
-from enginesmith.processes import begin_child, encode_json
-from enginesmith.profiles import Profile, Range
-from enginesmith.signature import Signature
-from enginesmith.targets import Gpu, Host, Runtime, Target
+from enginesmith.core.profiles import Profile, Range
+from enginesmith.core.signature import Signature
+from enginesmith.core.targets import Gpu, Host, Runtime, Target
+from enginesmith.system.processes import begin_child, encode_json
 
 _TINY_MODEL = """
 <ir_version: 8, opset_import: ["" : 17]>

@@ -27,11 +27,11 @@ from enginesmith.catalog.blob_store import DamagedBlob, StoreAway, checked_path,
 from enginesmith.catalog.database import DatabaseAway
 from enginesmith.catalog.queue import ClaimLost
 from enginesmith.catalog.records import Artifacts, Blob, Build, Outcome, Upload
-from enginesmith.errors import Unavailable
-from enginesmith.findings import Finding
-from enginesmith.placement import BuildSlot
-from enginesmith.scratch import scratch_folder
-from enginesmith.settings import Settings
+from enginesmith.core.errors import Unavailable
+from enginesmith.core.findings import Finding
+from enginesmith.core.placement import BuildSlot
+from enginesmith.system.scratch import scratch_folder
+from enginesmith.system.settings import Settings
 
 log = logging.getLogger(__name__)
 

@@ -15,11 +15,16 @@ import psutil
 
 from enginesmith.backends.interface import Reporter
 from enginesmith.build.job import BuildJob, BuildResult
-from enginesmith.findings import Finding
-from enginesmith.processes import decode_json, describe_exit, environment_without_secrets, spawn
-from enginesmith.resources import memory_bytes
-from enginesmith.settings import Settings
-from enginesmith.targets import Gpu
+from enginesmith.core.findings import Finding
+from enginesmith.core.targets import Gpu
+from enginesmith.system.processes import (
+    decode_json,
+    describe_exit,
+    environment_without_secrets,
+    spawn,
+)
+from enginesmith.system.resources import memory_bytes
+from enginesmith.system.settings import Settings
 
 _TICK_SECONDS = 0.2
 _LAST_LINES = 12

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from enginesmith.build.child import ChildTask, Finished, Progress
-from enginesmith.processes import begin_child, encode_json
+from enginesmith.system.processes import begin_child, encode_json
 
 # Serving comes first when they share cores.
 _NICENESS = 5

@@ -10,6 +10,8 @@ from enginesmith.build.imaging import pixel_graph, pixel_profile
 from enginesmith.build.lowering import lower
 from enginesmith.build.shaping import corner_error, engine_profiles
 from enginesmith.build.state import Build, Subject
+from enginesmith.core.findings import Finding
+from enginesmith.core.profiles import Profile
 from enginesmith.doctor.comparison import Rule
 from enginesmith.doctor.default_profile import guess
 from enginesmith.doctor.explanation import explain, locate
@@ -20,8 +22,6 @@ from enginesmith.doctor.proof import proof_shapes, prove_equal
 from enginesmith.doctor.refusal import Refusal
 from enginesmith.doctor.space import resized
 from enginesmith.doctor.stated_profiles import values_needed
-from enginesmith.findings import Finding
-from enginesmith.profiles import Profile
 
 # A profile may take a copy of the weights, which a large model cannot spare.
 _LARGEST_WITH_ADDED_PROFILE = 2**30

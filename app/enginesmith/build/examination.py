@@ -11,6 +11,8 @@ from onnx import ModelProto, TensorProto
 from enginesmith.backends.interface import CompileError, RunError
 from enginesmith.build.imaging import declare_images, open_prober
 from enginesmith.build.state import Build, Subject
+from enginesmith.core.findings import Finding
+from enginesmith.core.tensors import FREE, Arrays, TensorSpec
 from enginesmith.doctor.boundary import boundary_errors, declare_ranks, declared_inputs, input_specs
 from enginesmith.doctor.comparison import Rule
 from enginesmith.doctor.input_uses import required_rank, required_sizes
@@ -24,8 +26,6 @@ from enginesmith.doctor.stand_in import compute_in_float32
 from enginesmith.doctor.stated_profiles import valued_inputs, values_needed
 from enginesmith.doctor.tolerances import graph_precision, output_rules
 from enginesmith.doctor.wiring import wiring_errors
-from enginesmith.findings import Finding
-from enginesmith.tensors import FREE, Arrays, TensorSpec
 
 _IR_TOO_NEW = re.compile(r"max supported IR version: (\d+)")
 

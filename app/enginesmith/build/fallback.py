@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from enginesmith.build.job import BuildJob, BuildResult
-from enginesmith.findings import Finding
+from enginesmith.core.findings import Finding
 
 SECOND_TRY = "The model did not build for TensorRT. Building it for ONNX Runtime instead."
 

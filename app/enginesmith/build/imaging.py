@@ -9,6 +9,9 @@ import numpy as np
 from onnx import ModelProto
 
 from enginesmith.build.state import Build
+from enginesmith.core.profiles import Profile, Range
+from enginesmith.core.signature import ImageInput
+from enginesmith.core.tensors import FREE, Array, Arrays, TensorSpec
 from enginesmith.doctor.image_input import (
     TO_NCHW,
     TO_NHWC,
@@ -25,9 +28,6 @@ from enginesmith.doctor.outline import Outline, edited_copy
 from enginesmith.doctor.prober import Prober
 from enginesmith.doctor.refusal import refusal
 from enginesmith.doctor.space import Sizes, Space
-from enginesmith.profiles import Profile, Range
-from enginesmith.signature import ImageInput
-from enginesmith.tensors import FREE, Array, Arrays, TensorSpec
 
 # In pixel values. A smooth resize overshoots a little; another normalisation, by far more.
 _OVERSHOOT = 16

@@ -5,11 +5,16 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from enginesmith.core.errors import InvalidInput
+from enginesmith.core.findings import Finding
 from enginesmith.doctor.file_kinds import check_kind
 from enginesmith.doctor.refusal import Refusal, refusal
-from enginesmith.errors import InvalidInput
-from enginesmith.findings import Finding
-from enginesmith.processes import decode_json, describe_exit, environment_without_secrets, spawn
+from enginesmith.system.processes import (
+    decode_json,
+    describe_exit,
+    environment_without_secrets,
+    spawn,
+)
 
 TIMEOUT_SECONDS = 120
 

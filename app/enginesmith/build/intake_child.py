@@ -8,10 +8,10 @@ from typing import Any
 
 from enginesmith.build.intake import Upload, Verdict, unreadable
 from enginesmith.doctor.graph_difference import first_difference
-from enginesmith.doctor.memory_cap import cap_memory
 from enginesmith.doctor.model_file import external_files, match_files, read_model
 from enginesmith.doctor.refusal import Refusal, refusal
-from enginesmith.processes import begin_child, encode_json
+from enginesmith.system.memory_cap import cap_memory
+from enginesmith.system.processes import begin_child, encode_json
 
 _BASE_BYTES = 2**30
 # Integers stored one byte each take eight once parsed.

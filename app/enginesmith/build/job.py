@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from enginesmith.backends.interface import BackendConfig
-from enginesmith.findings import Finding, Verification
-from enginesmith.options import BuildOptions
-from enginesmith.signature import Signature
-from enginesmith.targets import Target
+from enginesmith.core.findings import Finding, Verification
+from enginesmith.core.options.build import BuildOptions
+from enginesmith.core.signature import Signature
+from enginesmith.core.targets import Target
 
 
 @dataclass(frozen=True)

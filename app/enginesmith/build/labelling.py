@@ -1,10 +1,10 @@
 """Finds the outputs that the uploaded labels name."""
 
 from enginesmith.build.state import Build, Subject
+from enginesmith.core.labels import class_axis, read_labels
+from enginesmith.core.tensors import Shape
 from enginesmith.doctor.boundary import output_types
 from enginesmith.doctor.refusal import refusal
-from enginesmith.labels import class_axis, read_labels
-from enginesmith.tensors import Shape
 
 
 def match_labels(build: Build, subject: Subject) -> None:

@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from enginesmith.build.state import Build, Subject
+from enginesmith.core.findings import Finding
+from enginesmith.core.tensors import Arrays
 from enginesmith.doctor.proof import proof_shapes
 from enginesmith.doctor.refusal import Refusal, refusal
 from enginesmith.doctor.space import resized
-from enginesmith.findings import Finding
-from enginesmith.tensors import Arrays
 
 CALIBRATION_ROWS = 512
 _CALIBRATION_BATCH = 8

@@ -20,12 +20,12 @@ from enginesmith.build.qualification import qualify
 from enginesmith.build.refitting import refit
 from enginesmith.build.shaping import note_chosen_sizes, settle_profiles
 from enginesmith.build.state import Build, Recipe, Subject
+from enginesmith.core.findings import Finding
+from enginesmith.core.targets import Backend
 from enginesmith.doctor.file_kinds import check_kind
 from enginesmith.doctor.outline import Outline
 from enginesmith.doctor.reference import Reference
 from enginesmith.doctor.refusal import Refusal, refusal, summarize
-from enginesmith.findings import Finding
-from enginesmith.targets import Backend
 
 
 def run_build(job: BuildJob, reporter: Reporter) -> BuildResult:

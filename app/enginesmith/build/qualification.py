@@ -13,15 +13,15 @@ from enginesmith.build.imaging import pixel_inputs
 from enginesmith.build.sharing import with_sharing
 from enginesmith.build.signing import plain_signature
 from enginesmith.build.state import Build, Subject
+from enginesmith.core.findings import Finding, Verification
+from enginesmith.core.profiles import Profile
+from enginesmith.core.signature import Signature
+from enginesmith.core.tensors import TensorSpec
 from enginesmith.doctor.planning import REFERENCE_BYTES
 from enginesmith.doctor.refusal import refusal
 from enginesmith.doctor.space import Sizes, resized
 from enginesmith.doctor.tolerances import engine_tolerance
 from enginesmith.doctor.verification import Case, verify_engine, write_reference
-from enginesmith.findings import Finding, Verification
-from enginesmith.profiles import Profile
-from enginesmith.signature import Signature
-from enginesmith.tensors import TensorSpec
 
 _FEWEST_CASES = 3
 

@@ -9,9 +9,9 @@ from enginesmith.build.job import RefitSource
 from enginesmith.build.lowering import lower
 from enginesmith.build.shaping import forget_misleading_names
 from enginesmith.build.state import Build, Subject
+from enginesmith.core.findings import Finding
 from enginesmith.doctor.messages import without_noise
 from enginesmith.doctor.refusal import Refusal, refusal
-from enginesmith.findings import Finding
 
 _UPLOAD_ANEW = "Upload it to POST /models, which builds a new engine."
 

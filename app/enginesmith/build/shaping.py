@@ -5,6 +5,9 @@ from dataclasses import replace
 from enginesmith.backends.interface import CompileError, Problem, RunError
 from enginesmith.build.examination import batch_not_freed
 from enginesmith.build.state import Build, Subject
+from enginesmith.core.findings import Finding
+from enginesmith.core.profiles import SUGGESTED_PREFIX, Profile
+from enginesmith.core.tensors import FREE
 from enginesmith.doctor.boundary import forget_names
 from enginesmith.doctor.default_profile import find_base
 from enginesmith.doctor.dimension_names import misleading_axes
@@ -17,9 +20,6 @@ from enginesmith.doctor.reference import Rows
 from enginesmith.doctor.refusal import Refusal
 from enginesmith.doctor.space import Space, Span
 from enginesmith.doctor.stated_profiles import Stated, as_option, read_profiles
-from enginesmith.findings import Finding
-from enginesmith.profiles import SUGGESTED_PREFIX, Profile
-from enginesmith.tensors import FREE
 
 _MAX_HINTS = 24
 

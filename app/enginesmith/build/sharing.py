@@ -5,14 +5,14 @@ from dataclasses import replace
 from enginesmith.backends.interface import Engine
 from enginesmith.build.imaging import pixel_inputs
 from enginesmith.build.state import Build, Subject
+from enginesmith.core.findings import Finding
+from enginesmith.core.signature import Padding, Signature
+from enginesmith.core.tensors import FREE, Arrays, TensorSpec
 from enginesmith.doctor.padding import PaddingTest, length_axes
 from enginesmith.doctor.refusal import listed, refusal
 from enginesmith.doctor.rows import RowTest, Run, layout_obstacle
 from enginesmith.doctor.space import Sizes, Spans, corners, resized
 from enginesmith.doctor.tolerances import TOLERANCES
-from enginesmith.findings import Finding
-from enginesmith.signature import Padding, Signature
-from enginesmith.tensors import FREE, Arrays, TensorSpec
 
 _ROWS = 3
 _SMALL_SIZES = {"length": 24, "spatial": 64}

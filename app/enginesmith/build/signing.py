@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from enginesmith.build.imaging import pixel_specs
 from enginesmith.build.state import Build, Subject
+from enginesmith.core.profiles import Profile
+from enginesmith.core.signature import Signature
+from enginesmith.core.tensors import DATATYPES, FREE, Shape, TensorSpec, fits
 from enginesmith.doctor.boundary import output_types
 from enginesmith.doctor.refusal import refusal
 from enginesmith.doctor.verification import Case
-from enginesmith.profiles import Profile
-from enginesmith.signature import Signature
-from enginesmith.tensors import DATATYPES, FREE, Shape, TensorSpec, fits
 
 
 def plain_signature(

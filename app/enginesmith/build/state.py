@@ -5,6 +5,10 @@ from pathlib import Path
 
 from enginesmith.backends.interface import Compiler, Reporter
 from enginesmith.build.job import BuildJob
+from enginesmith.core.findings import Finding, Verification
+from enginesmith.core.signature import ImageInput, Signature
+from enginesmith.core.targets import Backend
+from enginesmith.core.tensors import TensorSpec
 from enginesmith.doctor.comparison import Rule
 from enginesmith.doctor.inputs import Style
 from enginesmith.doctor.outline import Outline
@@ -13,10 +17,6 @@ from enginesmith.doctor.prober import COST_CAP, Prober
 from enginesmith.doctor.reference import Reference, Rows
 from enginesmith.doctor.space import Sizes
 from enginesmith.doctor.tolerances import TOLERANCES, Precision
-from enginesmith.findings import Finding, Verification
-from enginesmith.signature import ImageInput, Signature
-from enginesmith.targets import Backend
-from enginesmith.tensors import TensorSpec
 
 
 @dataclass

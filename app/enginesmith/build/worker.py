@@ -15,13 +15,13 @@ from enginesmith.build.attempt import Attempt
 from enginesmith.catalog import Catalog
 from enginesmith.catalog.database import DatabaseAway
 from enginesmith.catalog.records import Worker
-from enginesmith.errors import Unavailable
-from enginesmith.logs import configure_logging
-from enginesmith.placement import BuildSlot, build_slots
-from enginesmith.processes import begin_child
-from enginesmith.scratch import sweep_scratch
-from enginesmith.settings import Settings
-from enginesmith.targets import Host
+from enginesmith.core.errors import Unavailable
+from enginesmith.core.placement import BuildSlot, build_slots
+from enginesmith.core.targets import Host
+from enginesmith.system.logs import configure_logging
+from enginesmith.system.processes import begin_child
+from enginesmith.system.scratch import sweep_scratch
+from enginesmith.system.settings import Settings
 
 log = logging.getLogger("enginesmith.build.worker")
 

@@ -7,7 +7,7 @@ from enginesmith.catalog.database import Database
 from enginesmith.catalog.models import Models
 from enginesmith.catalog.queue import Queue
 from enginesmith.catalog.traffic import Traffic
-from enginesmith.settings import Settings
+from enginesmith.system.settings import Settings
 
 
 class Catalog:

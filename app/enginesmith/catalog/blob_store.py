@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Protocol
 
 from enginesmith.catalog.records import Blob
-from enginesmith.errors import Unavailable
-from enginesmith.settings import Settings, SettingsError
+from enginesmith.core.errors import Unavailable
+from enginesmith.system.settings import Settings, SettingsError
 
 
 class DamagedBlob(Unavailable):

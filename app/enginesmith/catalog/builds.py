@@ -10,8 +10,8 @@ from enginesmith.catalog.blobs import record_uses
 from enginesmith.catalog.database import Database
 from enginesmith.catalog.records import Build, BuildOrder
 from enginesmith.catalog.tables import as_record, build_logs, builds, versions
-from enginesmith.errors import Conflict, NotFound, Overloaded, unknown_version
-from enginesmith.findings import Verification
+from enginesmith.core.errors import Conflict, NotFound, Overloaded, unknown_version
+from enginesmith.core.findings import Verification
 
 
 class Builds:

@@ -23,8 +23,8 @@ from sqlalchemy.exc import ArgumentError, DataError, DBAPIError, IntegrityError
 from sqlalchemy.exc import TimeoutError as PoolTimeout
 
 from enginesmith.catalog.tables import revision
-from enginesmith.errors import Unavailable
-from enginesmith.settings import SettingsError
+from enginesmith.core.errors import Unavailable
+from enginesmith.system.settings import SettingsError
 
 if TYPE_CHECKING:
     from alembic.config import Config

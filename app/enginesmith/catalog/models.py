@@ -13,8 +13,8 @@ from enginesmith.catalog.builds import Builds
 from enginesmith.catalog.database import Database
 from enginesmith.catalog.records import Build, BuildOrder, Model, Upload, Version
 from enginesmith.catalog.tables import as_record, builds, models, traffic, versions
-from enginesmith.errors import Conflict, InvalidInput, unknown_model, unknown_version
-from enginesmith.options import NAME
+from enginesmith.core.errors import Conflict, InvalidInput, unknown_model, unknown_version
+from enginesmith.core.options.build import NAME
 
 _HAS_VERSIONS = exists().where(versions.c.model == models.c.name)
 

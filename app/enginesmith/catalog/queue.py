@@ -11,8 +11,8 @@ from enginesmith.catalog.builds import append_log, storable
 from enginesmith.catalog.database import Database, DatabaseAway
 from enginesmith.catalog.records import Build, Outcome, Upload, Worker
 from enginesmith.catalog.tables import as_record, builds, versions, workers
-from enginesmith.findings import Finding
-from enginesmith.targets import Target
+from enginesmith.core.findings import Finding
+from enginesmith.core.targets import Target
 
 MAX_LOST_ATTEMPTS = 3
 

@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal
 
-from enginesmith.findings import Finding, Verification
-from enginesmith.options import BuildOptions
-from enginesmith.signature import Signature
-from enginesmith.targets import Backend, Target
+from enginesmith.core.findings import Finding, Verification
+from enginesmith.core.options.build import BuildOptions
+from enginesmith.core.signature import Signature
+from enginesmith.core.targets import Backend, Target
 
 BuildState = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 ACTIVE_STATES = ("queued", "running")

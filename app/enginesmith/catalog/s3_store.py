@@ -15,8 +15,8 @@ from obstore.exceptions import BaseError, PermissionDeniedError, Unauthenticated
 from enginesmith.catalog.blob_cache import BlobCache
 from enginesmith.catalog.blob_store import DamagedBlob, StoreAway, measure
 from enginesmith.catalog.records import Blob
-from enginesmith.scratch import scratch_folder
-from enginesmith.settings import Settings, SettingsError
+from enginesmith.system.scratch import scratch_folder
+from enginesmith.system.settings import Settings, SettingsError
 
 log = logging.getLogger(__name__)
 

@@ -26,11 +26,11 @@ from sqlalchemy import (
 )
 
 from enginesmith.catalog.records import Artifacts, RefitOrigin, Upload
-from enginesmith.findings import Finding, Verification
-from enginesmith.options import BuildOptions
-from enginesmith.signature import Signature
-from enginesmith.targets import Target
-from enginesmith.traffic import Seen
+from enginesmith.core.findings import Finding, Verification
+from enginesmith.core.options.build import BuildOptions
+from enginesmith.core.signature import Signature
+from enginesmith.core.targets import Target
+from enginesmith.core.traffic import Seen
 
 T = TypeVar("T")
 

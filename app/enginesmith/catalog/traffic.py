@@ -6,7 +6,7 @@ from sqlalchemy import Connection, select
 
 from enginesmith.catalog.database import Database
 from enginesmith.catalog.tables import models, traffic, versions
-from enginesmith.traffic import Seen, merge
+from enginesmith.core.traffic import Seen, merge
 
 
 class Traffic:

@@ -34,7 +34,7 @@ def check(
     """Say whether a model builds, what was repaired, and how to fix the rest."""
     from enginesmith.cli.report import show_report
     from enginesmith.cli.terminal import say, show_json
-    from enginesmith.settings import SettingsError
+    from enginesmith.system.settings import SettingsError
 
     if output and output.exists() and output.samefile(model):
         raise mistake("--output would overwrite the model. Name another file.")
@@ -80,9 +80,9 @@ def _build(model: Path, flags: BuildFlags, folder: Path, log: bool) -> BuildResu
     from enginesmith.backends.probe import probe_host
     from enginesmith.build.child import Limits, run_in_child
     from enginesmith.build.job import BuildJob
-    from enginesmith.labels import read_labels
-    from enginesmith.options import parse_options
-    from enginesmith.settings import load_settings
+    from enginesmith.core.labels import read_labels
+    from enginesmith.core.options.build import parse_options
+    from enginesmith.system.settings import load_settings
 
     options = parse_options(flags.form_fields())
     sample, labels = (path and path.absolute() for path in (flags.sample, flags.labels))

@@ -11,7 +11,7 @@ from typing import Annotated, Any, get_type_hints
 import typer
 
 from enginesmith.cli.exits import Exit, Failure, mistake
-from enginesmith.errors import ServiceError
+from enginesmith.core.errors import ServiceError
 
 _BUILD, _SERVER = "Build options", "Server"
 

@@ -138,7 +138,7 @@ def _show(reply: Mapping[str, Any], files: list[str]) -> None:
 
     from enginesmith.cli.report import describe_tensor
     from enginesmith.cli.terminal import err, say, show_table
-    from enginesmith.tensors import DTYPES
+    from enginesmith.core.tensors import DTYPES
 
     for name, tensor in reply["outputs"].items():
         say(describe_tensor({"name": name, **tensor}), "bold")

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from enginesmith.cli.terminal import STYLES, out, say, text
-from enginesmith.targets import Target
+from enginesmith.core.targets import Target
 
 _WIDTH = 100
 

@@ -9,12 +9,12 @@ from typing import Annotated
 
 import typer
 
-from enginesmith.errors import Unavailable
-from enginesmith.logs import configure_logging
-from enginesmith.processes import spawn
-from enginesmith.scratch import scratch_folder
-from enginesmith.settings import Settings, SettingsError, load_settings, misspelled_variables
-from enginesmith.targets import Host
+from enginesmith.core.errors import Unavailable
+from enginesmith.core.targets import Host
+from enginesmith.system.logs import configure_logging
+from enginesmith.system.processes import spawn
+from enginesmith.system.scratch import scratch_folder
+from enginesmith.system.settings import Settings, SettingsError, load_settings, misspelled_variables
 
 log = logging.getLogger(__name__)
 

@@ -40,8 +40,8 @@ def upload(
     from enginesmith.cli.report import show_report
     from enginesmith.cli.server import Server, model_path
     from enginesmith.cli.terminal import err, say, show_json
-    from enginesmith.labels import read_labels
-    from enginesmith.options import parse_options, require_name, require_sample
+    from enginesmith.core.labels import read_labels
+    from enginesmith.core.options.build import parse_options, require_name, require_sample
 
     # The server would say all this too, but only after gigabytes had gone to it.
     fields = build.form_fields()

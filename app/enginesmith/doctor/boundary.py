@@ -6,11 +6,11 @@ from collections.abc import Collection, Mapping
 import onnx
 from onnx import ModelProto, ValueInfoProto
 
+from enginesmith.core.findings import Finding
+from enginesmith.core.tensors import DATATYPES, TensorSpec
 from enginesmith.doctor.input_uses import index_bounds, sets_shapes
 from enginesmith.doctor.outline import Outline, shape_of, type_name
 from enginesmith.doctor.refusal import listed
-from enginesmith.findings import Finding
-from enginesmith.tensors import DATATYPES, TensorSpec
 
 _DATATYPES = {
     int(onnx.helper.np_dtype_to_tensor_dtype(dtype)): name for dtype, name in DATATYPES.items()

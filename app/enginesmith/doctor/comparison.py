@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from enginesmith.tensors import Array, Arrays, is_float
+from enginesmith.core.tensors import Array, Arrays, is_float
 
 # Outputs smaller than this are rounding noise, and are measured against it.
 _SMALLEST_SCALE = 1e-4

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from enginesmith.backends.interface import CompileError, Problem
+from enginesmith.core.findings import Finding
+from enginesmith.core.targets import Target
 from enginesmith.doctor.causes import FALLBACK, UNTYPED_OUTPUT, Cause, find_cause, foreseen_cause
 from enginesmith.doctor.messages import without_noise
 from enginesmith.doctor.outline import Node, Outline
 from enginesmith.doctor.refusal import listed
-from enginesmith.findings import Finding
-from enginesmith.targets import Target
 
 MAX_FINDINGS = 50
 

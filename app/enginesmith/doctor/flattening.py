@@ -3,11 +3,11 @@
 from onnx import ValueInfoProto
 
 from enginesmith.backends.interface import RunError
+from enginesmith.core.tensors import Arrays, Shape, fits
 from enginesmith.doctor.outline import Outline, shape_of
 from enginesmith.doctor.planning import BadCorner, PlannedProfile
 from enginesmith.doctor.prober import Prober
 from enginesmith.doctor.space import Sizes, Space, resized
-from enginesmith.tensors import Arrays, Shape, fits
 
 
 def flattened_batch(

@@ -7,9 +7,9 @@ from typing import TypeVar
 import numpy as np
 from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
-from enginesmith.profiles import Range
-from enginesmith.signature import ImageInput
-from enginesmith.tensors import FREE, Array, Shape, TensorSpec
+from enginesmith.core.profiles import Range
+from enginesmith.core.signature import ImageInput
+from enginesmith.core.tensors import FREE, Array, Shape, TensorSpec
 
 T = TypeVar("T")
 

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 
+from enginesmith.core.findings import Finding
+from enginesmith.core.options.images import ONLY_IMAGE, PRESETS, ImageOptions
+from enginesmith.core.signature import ImageInput, Layout
+from enginesmith.core.tensors import FREE, TensorSpec, is_float
 from enginesmith.doctor.refusal import Refusal, listed, refusal
-from enginesmith.findings import Finding
-from enginesmith.image_options import ONLY_IMAGE, PRESETS, ImageOptions
-from enginesmith.signature import ImageInput, Layout
-from enginesmith.tensors import FREE, TensorSpec, is_float
 
 # Of the height, the width and the channels.
 AXES: dict[Layout, tuple[int, int, int]] = {"nchw": (2, 3, 1), "nhwc": (1, 2, 3)}

@@ -5,11 +5,11 @@ from typing import Literal, get_args
 
 import numpy as np
 
+from enginesmith.core.findings import Finding
+from enginesmith.core.tensors import Array, Arrays, Shape, TensorSpec, fits, is_float
 from enginesmith.doctor.refusal import Refusal, listed
 from enginesmith.doctor.sample_file import SAVE_HINT
 from enginesmith.doctor.space import Sizes, Space
-from enginesmith.findings import Finding
-from enginesmith.tensors import Array, Arrays, Shape, TensorSpec, fits, is_float
 
 # From the most telling to the most likely to be accepted. They differ for inputs whose valid
 # values the graph does not show, such as divisors, lengths and the arguments of logarithms.

@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any
 
 from google.protobuf.message import DecodeError
 
+from enginesmith.core.findings import Finding
 from enginesmith.doctor.file_kinds import is_lfs_pointer, not_onnx
 from enginesmith.doctor.refusal import Refusal, listed, refusal
-from enginesmith.findings import Finding
 
 if TYPE_CHECKING:
     from onnx import ModelProto, TensorProto

@@ -15,8 +15,8 @@ import onnx
 import onnx.inliner
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto
 
+from enginesmith.core.tensors import FREE, Shape
 from enginesmith.doctor.model_file import check_files, external_files, read_model, tensors_of
-from enginesmith.tensors import FREE, Shape
 
 _KEPT_ELEMENTS = 1024
 _DATA_FIELDS = ("raw_data", "float_data", "double_data", "int32_data", "int64_data", "uint64_data")

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from enginesmith.backends.interface import RunError
+from enginesmith.core.signature import Padding
+from enginesmith.core.tensors import Arrays, TensorSpec, is_float
 from enginesmith.doctor.comparison import Comparer, Rule
 from enginesmith.doctor.inputs import is_mask
 from enginesmith.doctor.messages import without_noise
@@ -12,8 +14,6 @@ from enginesmith.doctor.prober import Prober
 from enginesmith.doctor.refusal import Refusal, listed, refusal
 from enginesmith.doctor.rows import Run
 from enginesmith.doctor.space import Sizes, Space, Spans, resized
-from enginesmith.signature import Padding
-from enginesmith.tensors import Arrays, TensorSpec, is_float
 
 _LONGEST_TRIED = 256
 

@@ -4,13 +4,13 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
 from enginesmith.backends.interface import RunError
+from enginesmith.core.profiles import Profile
+from enginesmith.core.tensors import FREE
 from enginesmith.doctor.default_profile import choose_spans, unchecked_spans
 from enginesmith.doctor.prober import COST_CAP, Prober
 from enginesmith.doctor.reference import Exhausted, Rows
 from enginesmith.doctor.space import CORNERS, Sizes, Space, Spans, corners, resized
 from enginesmith.doctor.stated_profiles import Stated
-from enginesmith.profiles import Profile
-from enginesmith.tensors import FREE
 
 # What the cases of all profiles may take together, and what one may.
 REFERENCE_BYTES = 2**28

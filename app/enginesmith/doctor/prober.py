@@ -5,11 +5,11 @@ from pathlib import Path
 import numpy as np
 
 from enginesmith.backends.interface import RunError
+from enginesmith.core.tensors import Arrays, is_float
 from enginesmith.doctor.inputs import Style, at_integer_extremes, cut_from, generate
 from enginesmith.doctor.reference import Exhausted, Reference, Rows
 from enginesmith.doctor.space import Sizes, Space
 from enginesmith.doctor.verification import Case
-from enginesmith.tensors import Arrays, is_float
 
 # In the units of `Space.cost`. A batch of 32 pictures of 224 x 224 fits, as do 4,096 tokens.
 COST_CAP = 2**23

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from enginesmith.backends.interface import LoadError, RunError
-from enginesmith.processes import describe_exit, environment_without_secrets, spawn
-from enginesmith.tensors import Arrays
+from enginesmith.core.tensors import Arrays
+from enginesmith.system.processes import describe_exit, environment_without_secrets, spawn
 
 RUN_SECONDS = 180.0
 # On top of what the weights take.

@@ -10,10 +10,10 @@ from typing import Any
 import onnxruntime as ort
 
 from enginesmith.backends.onnxruntime import open_session, run_session, session_options
-from enginesmith.doctor.memory_cap import cap_memory
+from enginesmith.core.tensors import DTYPES
 from enginesmith.doctor.reference import Reply, Request
-from enginesmith.processes import begin_child
-from enginesmith.tensors import DTYPES
+from enginesmith.system.memory_cap import cap_memory
+from enginesmith.system.processes import begin_child
 
 # Each thread's stack counts against the cap on memory.
 _MAX_THREADS = 16

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from enginesmith.findings import Finding
+from enginesmith.core.findings import Finding
 
 _LISTED = 8
 _SUMMARIZED = 5

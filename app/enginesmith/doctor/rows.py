@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import numpy as np
 
 from enginesmith.backends.interface import RunError
+from enginesmith.core.tensors import FREE, Array, Arrays, TensorSpec, is_float
 from enginesmith.doctor.comparison import Comparer, Rule
 from enginesmith.doctor.messages import without_noise
 from enginesmith.doctor.prober import Prober
 from enginesmith.doctor.space import Sizes, Space, resized
-from enginesmith.tensors import FREE, Array, Arrays, TensorSpec, is_float
 
 Run = Callable[[Arrays], Arrays]
 

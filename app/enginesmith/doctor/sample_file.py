@@ -8,8 +8,8 @@ from tokenize import TokenError
 
 import numpy as np
 
+from enginesmith.core.tensors import Arrays
 from enginesmith.doctor.refusal import Refusal, refusal
-from enginesmith.tensors import Arrays
 
 MAX_SAMPLE_BYTES = 2 * 2**30
 MAX_SAMPLE_ARRAYS = 1024

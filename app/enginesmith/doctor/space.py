@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from enginesmith.profiles import Profile, Range
-from enginesmith.tensors import FREE, Arrays, Shape, TensorSpec
+from enginesmith.core.profiles import Profile, Range
+from enginesmith.core.tensors import FREE, Arrays, Shape, TensorSpec
 
 Role = Literal["batch", "length", "spatial", "channel", "past", "required", "value"]
 # One number, or one min, opt and max, for each axis of a Space.

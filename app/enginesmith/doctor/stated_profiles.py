@@ -5,13 +5,13 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from enginesmith.core.findings import Finding
+from enginesmith.core.options.build import BuildOptions
+from enginesmith.core.profiles import DEFAULT_PROFILE, Profile, Range
+from enginesmith.core.targets import Backend
+from enginesmith.core.tensors import FREE, Shape, TensorSpec
 from enginesmith.doctor.refusal import Refusal, listed
 from enginesmith.doctor.space import CORNERS, Space, Span
-from enginesmith.findings import Finding
-from enginesmith.options import BuildOptions
-from enginesmith.profiles import DEFAULT_PROFILE, Profile, Range
-from enginesmith.targets import Backend
-from enginesmith.tensors import FREE, Shape, TensorSpec
 
 # For each axis of a Space, its range if the user gave one.
 Stated = tuple[Span | None, ...]

@@ -5,11 +5,11 @@ from typing import Literal
 
 from onnx import TensorProto
 
+from enginesmith.core.targets import Backend
+from enginesmith.core.tensors import DTYPES, is_float
 from enginesmith.doctor.boundary import output_types
 from enginesmith.doctor.comparison import Rule
 from enginesmith.doctor.outline import Node, Outline
-from enginesmith.targets import Backend
-from enginesmith.tensors import DTYPES, is_float
 
 Precision = Literal["fp32", "fp16", "bf16", "int8"]
 

@@ -9,10 +9,10 @@ import numpy as np
 
 from enginesmith.backends import ladder
 from enginesmith.backends.interface import Engine, RunError, Rung
+from enginesmith.core.findings import OutputError, Verification
+from enginesmith.core.signature import Signature
+from enginesmith.core.tensors import DTYPES, Array, Arrays
 from enginesmith.doctor.comparison import Comparer, Difference, Rule
-from enginesmith.findings import OutputError, Verification
-from enginesmith.signature import Signature
-from enginesmith.tensors import DTYPES, Array, Arrays
 
 _INDEX = "index"
 _REPEATED_BYTES = 2**28

@@ -3,11 +3,11 @@
 import graphlib
 from dataclasses import replace
 
+from enginesmith.core.findings import Finding
 from enginesmith.doctor.causes import INVALID_GRAPH
 from enginesmith.doctor.explanation import at_node
 from enginesmith.doctor.outline import Node, Outline
 from enginesmith.doctor.refusal import listed
-from enginesmith.findings import Finding
 
 _MAX_ERRORS = 8
 

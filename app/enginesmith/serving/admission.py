@@ -4,10 +4,10 @@ import functools
 from collections.abc import Collection, Sequence
 
 from enginesmith.backends.ladder import batch_span, with_rows
-from enginesmith.errors import InvalidInput
-from enginesmith.profiles import Profile
-from enginesmith.signature import Signature
-from enginesmith.tensors import FREE, Arrays, Shape, TensorSpec
+from enginesmith.core.errors import InvalidInput
+from enginesmith.core.profiles import Profile
+from enginesmith.core.signature import Signature
+from enginesmith.core.tensors import FREE, Arrays, Shape, TensorSpec
 
 # Each piece is a message and a queued job, so one request may not become a flood of them.
 MAX_PIECES = 1024

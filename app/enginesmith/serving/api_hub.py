@@ -5,11 +5,11 @@ import itertools
 from collections import Counter, defaultdict
 
 from enginesmith.catalog.records import Build
+from enginesmith.core.traffic import Seen, merge
 from enginesmith.serving.control_messages import Ping, Pong, RouteChanges
 from enginesmith.serving.frames import Channel
 from enginesmith.serving.routes import ModelRoutes
 from enginesmith.serving.usage import Usage
-from enginesmith.traffic import Seen, merge
 
 _PONG_SECONDS = 2.0
 

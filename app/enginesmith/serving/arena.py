@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from enginesmith.tensors import Array
+from enginesmith.core.tensors import Array
 
 # Smaller tensors travel more cheaply inside their message.
 MIN_SHARED_BYTES = 32 * 1024

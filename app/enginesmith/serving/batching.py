@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from enginesmith.core.tensors import Arrays
 from enginesmith.serving.planner import Choice, Key, Planner
 from enginesmith.serving.runner_messages import Request
-from enginesmith.tensors import Arrays
 
 
 @dataclass(slots=True, eq=False)

@@ -5,10 +5,10 @@ from collections.abc import Collection
 from enginesmith.backends import ladder
 from enginesmith.backends.interface import PROCESS_BYTES
 from enginesmith.catalog.records import Build
-from enginesmith.placement import serving_runtimes
-from enginesmith.resources import memory_bytes
-from enginesmith.settings import Settings
-from enginesmith.targets import Gpu, Host
+from enginesmith.core.placement import serving_runtimes
+from enginesmith.core.targets import Gpu, Host
+from enginesmith.system.resources import memory_bytes
+from enginesmith.system.settings import Settings
 
 _CPU = -1
 _CPU_PROCESS_BYTES = 64 * 2**20

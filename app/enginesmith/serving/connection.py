@@ -7,12 +7,18 @@ import socket
 import time
 from collections.abc import Sequence
 
-from enginesmith.errors import DeadlinePassed, InvalidInput, Overloaded, ServiceError, Unavailable
+from enginesmith.core.errors import (
+    DeadlinePassed,
+    InvalidInput,
+    Overloaded,
+    ServiceError,
+    Unavailable,
+)
+from enginesmith.core.tensors import Array
 from enginesmith.serving.arena import Arena
 from enginesmith.serving.busy_poll import BusyPoll
 from enginesmith.serving.frames import Channel
 from enginesmith.serving.runner_messages import Refusal, Reply, Request
-from enginesmith.tensors import Array
 
 
 class RunnerConnection:

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
+from enginesmith.core.targets import Host
+from enginesmith.core.traffic import Seen
 from enginesmith.serving.routes import ModelRoutes
 from enginesmith.serving.usage import Usage
-from enginesmith.settings import Settings
-from enginesmith.targets import Host
-from enginesmith.traffic import Seen
+from enginesmith.system.settings import Settings
 
 
 @dataclass(frozen=True)

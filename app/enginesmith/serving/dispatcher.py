@@ -9,14 +9,14 @@ from functools import partial
 
 from enginesmith.backends import ladder
 from enginesmith.backends.interface import Engine, Lane, RunError, Rung
+from enginesmith.core.signature import Signature
+from enginesmith.core.tensors import Arrays
 from enginesmith.doctor.messages import without_noise
 from enginesmith.serving.batching import Batch, Batcher, Job
 from enginesmith.serving.planner import Planner
 from enginesmith.serving.runner_messages import Refusal, Reply, Request
 from enginesmith.serving.stacking import split, stack
 from enginesmith.serving.warming import WarmLadder
-from enginesmith.signature import Signature
-from enginesmith.tensors import Arrays
 
 # A shape off the ladder joins it after this many runs, while there is room.
 RUNS_BEFORE_WARMING = 3

@@ -7,14 +7,14 @@ from collections.abc import Callable
 from enginesmith.catalog import Catalog
 from enginesmith.catalog.inventory import Inventory, ModelStock
 from enginesmith.catalog.records import Build
-from enginesmith.placement import serving_runtimes
+from enginesmith.core.placement import serving_runtimes
+from enginesmith.core.targets import Host
 from enginesmith.serving.control_messages import LoadedEngine
 from enginesmith.serving.outbox import Outbox
 from enginesmith.serving.pool import RunnerPool
 from enginesmith.serving.rebuilds import foreign_engines
 from enginesmith.serving.routes import ModelRoutes, route_model
 from enginesmith.serving.runner_process import RunnerSetup
-from enginesmith.targets import Host
 
 # After a start, this many of the most recently built live versions load unasked.
 PRELOADED = 8

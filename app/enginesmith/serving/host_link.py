@@ -7,7 +7,9 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 
-from enginesmith.errors import Conflict, Unavailable, unknown_model, unknown_version
+from enginesmith.core.errors import Conflict, Unavailable, unknown_model, unknown_version
+from enginesmith.core.signature import Signature
+from enginesmith.core.traffic import MAX_SHAPES, Seen, Shapes
 from enginesmith.serving.admission import Admission
 from enginesmith.serving.arena import Arena
 from enginesmith.serving.busy_poll import BusyPoll
@@ -29,8 +31,6 @@ from enginesmith.serving.control_messages import (
 from enginesmith.serving.frames import Channel
 from enginesmith.serving.routes import ModelRoutes, Route
 from enginesmith.serving.usage import Usage
-from enginesmith.signature import Signature
-from enginesmith.traffic import MAX_SHAPES, Seen, Shapes
 
 _ANSWER_SECONDS = 30.0
 

@@ -4,8 +4,8 @@ import time
 from contextlib import suppress
 
 from enginesmith.catalog import Catalog
-from enginesmith.scratch import sweep_scratch
-from enginesmith.settings import Settings
+from enginesmith.system.scratch import sweep_scratch
+from enginesmith.system.settings import Settings
 
 
 def tidy(settings: Settings, catalog: Catalog) -> None:

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from enginesmith.errors import InvalidInput, ServiceError
+from enginesmith.core.errors import InvalidInput, ServiceError
+from enginesmith.core.signature import Signature
+from enginesmith.core.tensors import Array, Arrays
 from enginesmith.serving.admission import Pieces
 from enginesmith.serving.connection import deadline_passed
 from enginesmith.serving.host_link import Endpoint, HostLink
 from enginesmith.serving.routes import Route
 from enginesmith.serving.runner_messages import DEFAULT_PRIORITY, Reply
-from enginesmith.signature import Signature
-from enginesmith.tensors import Array, Arrays
 
 
 @dataclass(slots=True)

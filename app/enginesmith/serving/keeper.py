@@ -7,8 +7,8 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from enginesmith.processes import describe_exit
 from enginesmith.serving.watchdog import Watchdog
+from enginesmith.system.processes import describe_exit
 
 log = logging.getLogger(__name__)
 

@@ -4,9 +4,9 @@ import ipaddress
 import os
 import socket
 
-from enginesmith.resources import core_count
-from enginesmith.settings import Settings, SettingsError
-from enginesmith.targets import Host
+from enginesmith.core.targets import Host
+from enginesmith.system.resources import core_count
+from enginesmith.system.settings import Settings, SettingsError
 
 _BACKLOG = 4096
 _MAX_DEFAULT_WORKERS = 8

@@ -10,9 +10,9 @@ import msgspec
 
 from enginesmith.catalog.builds import Builds
 from enginesmith.catalog.records import Build, BuildOrder
-from enginesmith.errors import NotFound, ServiceError
-from enginesmith.findings import Verification
-from enginesmith.targets import Target
+from enginesmith.core.errors import NotFound, ServiceError
+from enginesmith.core.findings import Verification
+from enginesmith.core.targets import Target
 
 
 class Outbox:

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from enginesmith.backends import ladder
 from enginesmith.backends.interface import Rung
-from enginesmith.profiles import Profile
-from enginesmith.signature import Signature
-from enginesmith.tensors import FREE, Shape
+from enginesmith.core.profiles import Profile
+from enginesmith.core.signature import Signature
+from enginesmith.core.tensors import FREE, Shape
 
 # Another profile wins over the tightest only if it takes less than this part of its time.
 CLEARLY_FASTER = 0.85

@@ -8,13 +8,13 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from enginesmith.catalog.records import Build
-from enginesmith.placement import Resident, excess, place
+from enginesmith.core.placement import Resident, excess, place
+from enginesmith.core.targets import Host
 from enginesmith.serving.capacity import Capacity, device_of
 from enginesmith.serving.outbox import Outbox
 from enginesmith.serving.routes import EngineState
 from enginesmith.serving.runner_process import RunnerProcess, RunnerSetup
 from enginesmith.serving.setbacks import Setback, after_crash, after_failed_load, after_no_room
-from enginesmith.targets import Host
 
 log = logging.getLogger(__name__)
 

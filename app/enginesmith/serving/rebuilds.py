@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from enginesmith.catalog.inventory import ModelStock, VersionStock
 from enginesmith.catalog.records import Build
-from enginesmith.targets import Target
+from enginesmith.core.targets import Target
 
 
 def foreign_engines(stock: Mapping[str, ModelStock], gpu_targets: Sequence[Target]) -> list[Build]:

@@ -6,8 +6,8 @@ from typing import Literal
 
 from enginesmith.catalog.inventory import ModelStock, VersionStock
 from enginesmith.catalog.records import ACTIVE_STATES, Build
-from enginesmith.signature import Signature
-from enginesmith.targets import Backend
+from enginesmith.core.signature import Signature
+from enginesmith.core.targets import Backend
 
 ServingState = Literal["loading", "ready", "unloaded", "unavailable"]
 

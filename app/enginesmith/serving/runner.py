@@ -13,12 +13,12 @@ import psutil
 
 from enginesmith.backends import load_engine
 from enginesmith.backends.interface import DeviceError, Engine, LoadError, RunError
-from enginesmith.logs import configure_logging
-from enginesmith.processes import begin_child, keep_freed_memory
 from enginesmith.serving.frames import append_frame
 from enginesmith.serving.runner_loop import RunnerLoop
 from enginesmith.serving.runner_messages import Alive, LoadFailed, RunnerTask, Verified
 from enginesmith.serving.warming import WarmLadder
+from enginesmith.system.logs import configure_logging
+from enginesmith.system.processes import begin_child, keep_freed_memory
 
 log = logging.getLogger("enginesmith.serving.runner")
 

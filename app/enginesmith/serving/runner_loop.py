@@ -10,12 +10,12 @@ from collections.abc import Callable
 import numpy as np
 
 from enginesmith.backends.interface import Engine
+from enginesmith.core.tensors import Array
 from enginesmith.serving.batching import Job
 from enginesmith.serving.dispatcher import Dispatcher
 from enginesmith.serving.frames import FrameReader, append_frame
 from enginesmith.serving.runner_messages import Refusal, Reply, Request, RunnerTask
 from enginesmith.serving.warming import WarmLadder
-from enginesmith.tensors import Array
 
 _HEARTBEAT_SECONDS = 1.0
 # The loop spins while the GPU works, as CUDA's own waits do, and naps once a batch runs long.

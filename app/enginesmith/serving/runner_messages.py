@@ -6,11 +6,11 @@ from pathlib import Path
 from msgspec import Struct
 
 from enginesmith.backends.interface import BackendConfig
-from enginesmith.findings import Verification
-from enginesmith.settings import Settings
-from enginesmith.signature import Signature
-from enginesmith.targets import Backend
-from enginesmith.tensors import Shape
+from enginesmith.core.findings import Verification
+from enginesmith.core.signature import Signature
+from enginesmith.core.targets import Backend
+from enginesmith.core.tensors import Shape
+from enginesmith.system.settings import Settings
 
 DEFAULT_PRIORITY = 10
 

@@ -16,14 +16,14 @@ from enginesmith.backends.interface import BackendConfig
 from enginesmith.catalog.blob_store import BlobStore, DamagedBlob, checked_path
 from enginesmith.catalog.inventory import awaits_verification
 from enginesmith.catalog.records import Build
-from enginesmith.errors import Unavailable
-from enginesmith.findings import Verification
-from enginesmith.processes import describe_exit, environment_without_secrets, spawn
+from enginesmith.core.errors import Unavailable
+from enginesmith.core.findings import Verification
+from enginesmith.core.targets import Gpu
 from enginesmith.serving.frames import Channel
 from enginesmith.serving.runner_messages import Alive, LoadFailed, Retire, RunnerTask, Verified
 from enginesmith.serving.watchdog import Watchdog
-from enginesmith.settings import Settings
-from enginesmith.targets import Gpu
+from enginesmith.system.processes import describe_exit, environment_without_secrets, spawn
+from enginesmith.system.settings import Settings
 
 log = logging.getLogger(__name__)
 

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from enginesmith.backends.ladder import length_of
+from enginesmith.core.signature import Signature
+from enginesmith.core.tensors import Array, Arrays, Shape
 from enginesmith.serving.batching import Batch
 from enginesmith.serving.runner_messages import Refusal, Reply
-from enginesmith.signature import Signature
-from enginesmith.tensors import Array, Arrays, Shape
 
 MAX_REPLY_BYTES = 2**31
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from enginesmith.catalog import Catalog
 from enginesmith.catalog.database import DatabaseAway
-from enginesmith.processes import memory_file, spawn
+from enginesmith.core.targets import Host
 from enginesmith.serving.api_hub import ApiHub
 from enginesmith.serving.control_messages import (
     ApiTask,
@@ -33,8 +33,8 @@ from enginesmith.serving.housekeeping import tidy
 from enginesmith.serving.keeper import Child, keep_running
 from enginesmith.serving.runner_process import RunnerSetup
 from enginesmith.serving.watchdog import Watchdog
-from enginesmith.settings import Settings
-from enginesmith.targets import Host
+from enginesmith.system.processes import memory_file, spawn
+from enginesmith.system.settings import Settings
 
 log = logging.getLogger(__name__)
 

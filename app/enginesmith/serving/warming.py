@@ -8,8 +8,8 @@ import numpy as np
 
 from enginesmith.backends import ladder
 from enginesmith.backends.interface import Engine, Lane, RunError, Rung
-from enginesmith.signature import Signature
-from enginesmith.tensors import Arrays
+from enginesmith.core.signature import Signature
+from enginesmith.core.tensors import Arrays
 
 log = logging.getLogger(__name__)
 

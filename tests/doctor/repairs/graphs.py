@@ -7,8 +7,8 @@ import onnxruntime as ort
 import pytest
 
 from enginesmith.backends.interface import BackendConfig, CompileError, Problem
+from enginesmith.core.profiles import Profile, Range
 from enginesmith.doctor.repairs import repair_model
-from enginesmith.profiles import Profile, Range
 
 LEVELS = ort.GraphOptimizationLevel
 FREE_SIZES = {"n": (1, 2, 4), "batch": (1, 2, 4), "s": (4, 6, 8)}

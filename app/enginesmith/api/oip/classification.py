@@ -4,9 +4,9 @@ import struct
 
 import numpy as np
 
-from enginesmith.errors import InvalidInput
-from enginesmith.signature import Signature
-from enginesmith.tensors import Array, Shape, is_float
+from enginesmith.core.errors import InvalidInput
+from enginesmith.core.signature import Signature
+from enginesmith.core.tensors import Array, Shape, is_float
 
 MAX_CLASSES = 2**18
 

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from enginesmith.api.exchange import Exchange, request_too_large
-from enginesmith.errors import InvalidInput, ServiceError
-from enginesmith.tensors import Array
+from enginesmith.core.errors import InvalidInput, ServiceError
+from enginesmith.core.tensors import Array
 
 # A smaller reply fits in a packet anyway.
 MIN_COMPRESSED_BYTES = 1024

@@ -24,8 +24,8 @@ from enginesmith.api.oip.request import (
 from enginesmith.api.oip.versions import parse_version
 from enginesmith.api.services import Services
 from enginesmith.api.tensor_output import json_values, to_json
+from enginesmith.core.tensors import DATATYPES, Array
 from enginesmith.serving.inference import Answer, Call, infer
-from enginesmith.tensors import DATATYPES, Array
 
 INFER_PATH = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/infer")
 JSON_LENGTH = b"inference-header-content-length"

@@ -8,10 +8,10 @@ from pydantic import BaseModel, Field
 from enginesmith.api.oip.versions import Version
 from enginesmith.api.services import Provided, Services
 from enginesmith.backends.ladder import batch_span
-from enginesmith.errors import Unavailable
-from enginesmith.signature import Signature
-from enginesmith.targets import Backend
-from enginesmith.tensors import TensorSpec
+from enginesmith.core.errors import Unavailable
+from enginesmith.core.signature import Signature
+from enginesmith.core.targets import Backend
+from enginesmith.core.tensors import TensorSpec
 
 model_router = APIRouter()
 

@@ -12,7 +12,7 @@ from enginesmith.api.json_body import read_as
 from enginesmith.api.requests import read_object
 from enginesmith.api.services import Provided
 from enginesmith.catalog.database import DatabaseAway
-from enginesmith.errors import Conflict, DeadlinePassed, InvalidInput, unknown_model
+from enginesmith.core.errors import Conflict, DeadlinePassed, InvalidInput, unknown_model
 from enginesmith.serving.routes import ServingState
 
 router = APIRouter(prefix="/repository")

@@ -8,10 +8,10 @@ from msgspec import Meta, Struct
 
 from enginesmith.api.infer import MAX_TIMEOUT_MS
 from enginesmith.api.tensor_input import from_values, read_shape, reshape
-from enginesmith.errors import InvalidInput
+from enginesmith.core.errors import InvalidInput
+from enginesmith.core.signature import Signature
+from enginesmith.core.tensors import FREE, Array, Arrays, Shape, TensorSpec
 from enginesmith.serving.admission import check_input_names
-from enginesmith.signature import Signature
-from enginesmith.tensors import FREE, Array, Arrays, Shape, TensorSpec
 
 
 class TensorParameters(Struct):

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from enginesmith import __version__
 from enginesmith.api.oip import metadata, repository, statistics
 from enginesmith.api.oip.versions import with_and_without_version
-from enginesmith.errors import NotFound
+from enginesmith.core.errors import NotFound
 
 TAG = "Open Inference Protocol"
 

@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 
 from enginesmith.api.oip.versions import Version
 from enginesmith.api.services import Provided
-from enginesmith.errors import unknown_model
+from enginesmith.core.errors import unknown_model
 from enginesmith.serving.control_messages import HostStatus
 from enginesmith.serving.routes import ModelRoutes
 from enginesmith.serving.usage import Usage

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Depends, Path, Request
 
-from enginesmith.errors import unknown_version
+from enginesmith.core.errors import unknown_version
 
 
 def parse_version(model: str, text: str | None) -> int | None:

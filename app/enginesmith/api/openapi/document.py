@@ -13,7 +13,7 @@ from enginesmith.api.oip.request import OipRequest
 from enginesmith.api.oip.router import TAG
 from enginesmith.api.openapi import errors, examples, inference, management
 from enginesmith.api.openapi.parts import JSON, REFERENCE, TEXT, Json, media, parameter
-from enginesmith.image_options import ImageOptions
+from enginesmith.core.options.images import ImageOptions
 
 _DESCRIPTION = """\
 Upload an ONNX model, get a fast, verified TensorRT endpoint.

@@ -9,7 +9,7 @@ from enginesmith.api.oip.infer import BINARY
 from enginesmith.api.oip.router import TAG
 from enginesmith.api.openapi.parts import FILE, JSON, TEXT, Json, header, media, parameter, ref
 from enginesmith.api.top_classes import Score
-from enginesmith.targets import Backend
+from enginesmith.core.targets import Backend
 
 _NON_FINITE = 'NaN and infinities are the strings "NaN", "Infinity" and "-Infinity".'
 

@@ -2,7 +2,7 @@
 
 from enginesmith.api.openapi.examples import FINISHED
 from enginesmith.api.openapi.parts import FILE, JSON, TEXT, Json, header, media, ref
-from enginesmith.options import MAX_WORKSPACE_MB, NAME
+from enginesmith.core.options.build import MAX_WORKSPACE_MB, NAME
 
 _FORM = "multipart/form-data"
 _SWITCH: Json = {"type": "boolean"}

@@ -9,7 +9,7 @@ from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.responses import FileResponse
 
 from enginesmith.api.openapi.document import build_document
-from enginesmith.errors import NotFound
+from enginesmith.core.errors import NotFound
 
 router = APIRouter(include_in_schema=False)
 

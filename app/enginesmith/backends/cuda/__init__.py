@@ -2,7 +2,7 @@
 
 from enginesmith.backends.cuda.interface import Cuda
 from enginesmith.backends.interface import DeviceError
-from enginesmith.settings import CudaBinding
+from enginesmith.system.settings import CudaBinding
 
 
 def open_cuda(binding: CudaBinding) -> Cuda:

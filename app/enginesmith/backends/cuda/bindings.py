@@ -7,7 +7,7 @@ from cuda.bindings import driver
 
 from enginesmith.backends.cuda.interface import Cuda
 from enginesmith.backends.interface import DeviceError
-from enginesmith.targets import Gpu
+from enginesmith.core.targets import Gpu
 
 _RESULT = driver.CUresult
 

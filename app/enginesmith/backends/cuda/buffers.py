@@ -5,7 +5,7 @@ import mmap
 import numpy as np
 
 from enginesmith.backends.cuda.interface import Cuda
-from enginesmith.tensors import Array
+from enginesmith.core.tensors import Array
 
 ALIGNMENT = 256
 

@@ -11,7 +11,7 @@ from pycuda import driver
 
 from enginesmith.backends.cuda.interface import Cuda
 from enginesmith.backends.interface import DeviceError
-from enginesmith.tensors import Array
+from enginesmith.core.tensors import Array
 
 
 class PyCuda(Cuda):

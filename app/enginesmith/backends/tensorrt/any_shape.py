@@ -8,7 +8,7 @@ from enginesmith.backends.cuda.buffers import DeviceBuffer
 from enginesmith.backends.interface import RunError, Rung
 from enginesmith.backends.tensorrt.context import Binding, Context, Plan
 from enginesmith.backends.tensorrt.edition import Family, trt
-from enginesmith.tensors import FREE, Array, Arrays, Shape
+from enginesmith.core.tensors import FREE, Array, Arrays, Shape
 
 
 class _SizedLater(trt.IOutputAllocator):  # type: ignore[misc]

@@ -18,8 +18,8 @@ from enginesmith.backends.tensorrt.edition import trt
 from enginesmith.backends.tensorrt.messages import MESSAGES, is_noise
 from enginesmith.backends.tensorrt.naming import datatype_of, graph_name
 from enginesmith.backends.tensorrt.plugins import load_plugins
-from enginesmith.profiles import Profile
-from enginesmith.tensors import TensorSpec
+from enginesmith.core.profiles import Profile
+from enginesmith.core.tensors import TensorSpec
 
 
 class TensorRTCompiler(Compiler):

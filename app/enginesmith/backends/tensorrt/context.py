@@ -21,8 +21,8 @@ from enginesmith.backends.tensorrt.edition import (
 )
 from enginesmith.backends.tensorrt.messages import MESSAGES
 from enginesmith.backends.tensorrt.naming import datatype_of, graph_name
-from enginesmith.signature import Signature
-from enginesmith.tensors import DTYPES, Array, Shape, TensorSpec
+from enginesmith.core.signature import Signature
+from enginesmith.core.tensors import DTYPES, Array, Shape, TensorSpec
 
 log = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from enginesmith.targets import Target
-from enginesmith.tensors import FREE, Shape, TensorSpec
+from enginesmith.core.targets import Target
+from enginesmith.core.tensors import FREE, Shape, TensorSpec
 
 Family = tuple[int, ...]
 

@@ -20,8 +20,8 @@ from enginesmith.backends.tensorrt.edition import ContextFactory, trt
 from enginesmith.backends.tensorrt.lane import Room, TensorRTLane
 from enginesmith.backends.tensorrt.messages import MESSAGES
 from enginesmith.backends.tensorrt.plugins import load_plugins
-from enginesmith.signature import Signature
-from enginesmith.tensors import FREE, Arrays
+from enginesmith.core.signature import Signature
+from enginesmith.core.tensors import FREE, Arrays
 
 
 class TensorRTEngine(Engine):

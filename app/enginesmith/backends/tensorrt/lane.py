@@ -9,7 +9,7 @@ from enginesmith.backends.cuda.buffers import DeviceBuffer, pinned_bytes
 from enginesmith.backends.cuda.graphs import Graph
 from enginesmith.backends.interface import Lane, RunError, Rung
 from enginesmith.backends.tensorrt.context import Binding, Context, Plan
-from enginesmith.tensors import Array, Arrays, Shape
+from enginesmith.core.tensors import Array, Arrays, Shape
 
 # Below this, gathering parts on the host and copying once beats a copy for each.
 DIRECT_COPY_BYTES = 32 * 1024

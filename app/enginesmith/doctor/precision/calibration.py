@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from enginesmith.core.tensors import Array, Arrays
 from enginesmith.doctor.precision.probing import probe
 from enginesmith.doctor.repairs.editing import Editor, Type
-from enginesmith.tensors import Array, Arrays
 
 STEPS = 127
 _DRAWN = 2**17

@@ -7,6 +7,8 @@ from pathlib import Path
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
+from enginesmith.core.findings import Finding, Severity
+from enginesmith.core.tensors import Arrays
 from enginesmith.doctor import graph_files
 from enginesmith.doctor.precision import casting, selection
 from enginesmith.doctor.precision.masks import shrink_fills
@@ -16,8 +18,6 @@ from enginesmith.doctor.repairs.editing import label, subgraphs
 from enginesmith.doctor.repairs.inference import infer, tidy
 from enginesmith.doctor.repairs.repair import Place
 from enginesmith.doctor.repairs.steps import fresh_path, name_places
-from enginesmith.findings import Finding, Severity
-from enginesmith.tensors import Arrays
 
 
 def to_fp16(

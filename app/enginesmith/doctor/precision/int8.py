@@ -5,6 +5,8 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from enginesmith.core.findings import Finding
+from enginesmith.core.tensors import Arrays
 from enginesmith.doctor import graph_files
 from enginesmith.doctor.precision.calibration import clip_points
 from enginesmith.doctor.precision.fp16 import explained, halve, prepare
@@ -16,8 +18,6 @@ from enginesmith.doctor.repairs.editing import Editor, label, required
 from enginesmith.doctor.repairs.inference import tidy
 from enginesmith.doctor.repairs.repair import Place
 from enginesmith.doctor.repairs.steps import fresh_path, name_places
-from enginesmith.findings import Finding
-from enginesmith.tensors import Arrays
 
 # Q/DQ takes a scale per channel from opset 13 on, and fp16 from 19 on.
 _PER_CHANNEL_OPSET, _HALF_OPSET = 13, 19

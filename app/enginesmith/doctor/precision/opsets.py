@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from enginesmith.core.tensors import Arrays
 from enginesmith.doctor.precision.fp16 import prepare
 from enginesmith.doctor.precision.probing import run
-from enginesmith.tensors import Arrays
 
 
 def upgraded(model: ir.Model, opsets: Sequence[int], case: Arrays, work_dir: Path) -> ir.Model:

@@ -8,11 +8,11 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from enginesmith.backends.onnxruntime import open_session, session_options
+from enginesmith.core.tensors import Array, Arrays
 from enginesmith.doctor import graph_files
 from enginesmith.doctor.repairs.editing import Editor, Type, type_of
 from enginesmith.doctor.repairs.inference import tidy
 from enginesmith.doctor.repairs.steps import fresh_path
-from enginesmith.tensors import Array, Arrays
 
 
 def probe(

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from enginesmith.core.tensors import Array, Arrays
 from enginesmith.doctor.precision.probing import probe
 from enginesmith.doctor.repairs.editing import Editor, Type, constant
-from enginesmith.tensors import Array, Arrays
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from enginesmith.core.findings import Finding
 from enginesmith.doctor.repairs.editing import Type, nodes_of
-from enginesmith.findings import Finding
 
 _QUANTIZED_OPS = ("quantize", "qlinear", "integer", "nbits", "qgemm")
 _HALVES = {Type.FLOAT16: "fp16", Type.BFLOAT16: "bf16"}

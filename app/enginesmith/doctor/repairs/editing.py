@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from enginesmith.tensors import Array
+from enginesmith.core.tensors import Array
 
 Type = ir.DataType
 END = 2**63 - 1

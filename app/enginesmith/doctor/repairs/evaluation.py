@@ -8,8 +8,8 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from enginesmith.backends.onnxruntime import session_options
+from enginesmith.core.tensors import Shape
 from enginesmith.doctor.repairs.editing import Unsupported, constant, label, subgraphs
-from enginesmith.tensors import Shape
 
 # An array, or a list of arrays for a sequence.
 Data = Any

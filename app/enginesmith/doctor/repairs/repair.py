@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from enginesmith.core.findings import Severity
 from enginesmith.doctor.repairs.editing import Editor, Unsupported, label, nodes_of
-from enginesmith.findings import Severity
 
 # The operators that the runtime complained of. Empty if it named none.
 Blamed = Collection[str]

@@ -3,6 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
+from enginesmith.core.tensors import Array
 from enginesmith.doctor.repairs.editing import (
     Editor,
     Type,
@@ -17,7 +18,6 @@ from enginesmith.doctor.repairs.editing import (
 )
 from enginesmith.doctor.repairs.evaluation import run_node
 from enginesmith.doctor.repairs.repair import Blamed, Place, Repair, Results, apply_rules
-from enginesmith.tensors import Array
 
 _LONGEST = 8192
 

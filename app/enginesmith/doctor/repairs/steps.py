@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from enginesmith.core.findings import Finding
 from enginesmith.doctor import graph_files
 from enginesmith.doctor.repairs import functions
 from enginesmith.doctor.repairs.catalog import ON_REQUEST, REPAIRS
 from enginesmith.doctor.repairs.inference import infer, tidy
 from enginesmith.doctor.repairs.repair import Place, Repair
-from enginesmith.findings import Finding
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from enginesmith.core.tensors import Shape
 from enginesmith.doctor.repairs.editing import Editor, Unsupported, constant
 from enginesmith.doctor.repairs.evaluation import Evaluation
-from enginesmith.tensors import Shape
 
 
 @dataclass(frozen=True)

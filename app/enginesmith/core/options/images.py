@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from enginesmith.errors import InvalidInput
-from enginesmith.shape_options import invalid_option
-from enginesmith.signature import Channels, Fit, Layout, Resample
+from enginesmith.core.errors import InvalidInput
+from enginesmith.core.options.shapes import invalid_option
+from enginesmith.core.signature import Channels, Fit, Layout, Resample
 
 # Stands for the name of the model's one image-like input.
 ONLY_IMAGE = "*"

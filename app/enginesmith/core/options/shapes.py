@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable
 from typing import TypeVar
 
-from enginesmith.errors import InvalidInput
-from enginesmith.profiles import Range
-from enginesmith.tensors import Shape
+from enginesmith.core.errors import InvalidInput
+from enginesmith.core.profiles import Range
+from enginesmith.core.tensors import Shape
 
 T = TypeVar("T")
 

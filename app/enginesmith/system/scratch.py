@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from enginesmith.settings import Settings
+from enginesmith.system.settings import Settings
 
 
 @contextmanager

@@ -6,9 +6,9 @@ import psutil
 from hypothesis import given
 from hypothesis import strategies as st
 
-from enginesmith import resources
-from enginesmith.placement import Resident, build_slots, excess, place, serving_runtimes
-from enginesmith.targets import Gpu, Host, Runtime, Target
+from enginesmith.core.placement import Resident, build_slots, excess, place, serving_runtimes
+from enginesmith.core.targets import Gpu, Host, Runtime, Target
+from enginesmith.system import resources
 
 CPU = Runtime(Target("onnxruntime", "1.30"), can_build=True, can_run=True)
 

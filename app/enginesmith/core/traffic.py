@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from enginesmith.tensors import Shape
+from enginesmith.core.tensors import Shape
 
 MAX_SHAPES = 512
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from enginesmith.profiles import Profile
-from enginesmith.tensors import TensorSpec
+from enginesmith.core.profiles import Profile
+from enginesmith.core.tensors import TensorSpec
 
 Fit = Literal["resize", "crop"]
 Resample = Literal["nearest", "bilinear", "bicubic", "lanczos"]

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from enginesmith.errors import InvalidInput, TooLarge
-from enginesmith.tensors import Shape
+from enginesmith.core.errors import InvalidInput, TooLarge
+from enginesmith.core.tensors import Shape
 
 MAX_LABEL_BYTES = 4 * 2**20
 

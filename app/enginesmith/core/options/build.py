@@ -10,10 +10,9 @@ from typing import Any, Literal
 
 import msgspec
 
-from enginesmith.errors import InvalidInput
-from enginesmith.image_options import ImageOptions, parse_image
-from enginesmith.profiles import DEFAULT_PROFILE, Range
-from enginesmith.shape_options import (
+from enginesmith.core.errors import InvalidInput
+from enginesmith.core.options.images import ImageOptions, parse_image
+from enginesmith.core.options.shapes import (
     MAX_DIMENSION,
     MAX_RANK,
     invalid_option,
@@ -23,7 +22,8 @@ from enginesmith.shape_options import (
     parse_shapes,
     parse_span,
 )
-from enginesmith.tensors import FREE
+from enginesmith.core.profiles import DEFAULT_PROFILE, Range
+from enginesmith.core.tensors import FREE
 
 MAX_PROFILES = 16
 MAX_WORKSPACE_MB = 2**20

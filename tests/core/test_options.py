@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from enginesmith.errors import InvalidInput
-from enginesmith.image_options import ImageOptions
-from enginesmith.options import OPTION_NAMES, BuildOptions, parse_options, revise_options
-from enginesmith.shape_options import parse_dims, parse_shapes
+from enginesmith.core.errors import InvalidInput
+from enginesmith.core.options.build import OPTION_NAMES, BuildOptions, parse_options, revise_options
+from enginesmith.core.options.images import ImageOptions
+from enginesmith.core.options.shapes import parse_dims, parse_shapes
 
 PIECES = [*",:=x'\" \n\t{}[]-.*\\\0\ufeff\ud800\u00d7\u0663", "1", "0", "8", "9" * 12, "9" * 5000]
 PIECES += ["a", "nan", "inf", "1e999", "true", "null", "scalar", "imagenet", '"\\u0000"']

@@ -11,7 +11,7 @@ from typing import IO, Any, TypeVar
 
 import msgspec
 
-from enginesmith.targets import Gpu
+from enginesmith.core.targets import Gpu
 
 T = TypeVar("T")
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from enginesmith.targets import Gpu, Host, Runtime, Target
+from enginesmith.core.targets import Gpu, Host, Runtime, Target
 
 
 @dataclass(frozen=True)

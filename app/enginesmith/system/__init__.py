@@ -1,0 +1,1 @@
+"""The host: settings, logs, child processes, limits and temporary folders."""
