@@ -12,7 +12,7 @@ from enginesmith.backends import load_engine
 from enginesmith.backends.cuda import open_cuda
 from enginesmith.backends.interface import BackendConfig
 from enginesmith.catalog import Catalog
-from enginesmith.serving.warming import WarmLadder
+from enginesmith.runner.warmup import WarmLadder
 from enginesmith.system.settings import load_settings
 
 RUNS = 150

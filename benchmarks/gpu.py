@@ -82,7 +82,7 @@ def run(report, folder, peers, wanted):
         builds = {name: build.result() for name, build in deploying.items()}
         system = ours.http.get("/system").json()
         report.add("host", "enginesmith", {key: system[key] for key in ("runtimes", "gpus")})
-        report.add("host", "enginesmith", {"api_processes": len(ours.children("api.process"))})
+        report.add("host", "enginesmith", {"api_processes": len(ours.children("api.main"))})
 
         peaks = {}
         for name, title, requests_for in (
@@ -110,7 +110,7 @@ def run(report, folder, peers, wanted):
 
 def _sweep(report, title, server, requests):
     points = [measure(server, requests, count, SECONDS) for count in CONNECTIONS]
-    with http_alone(server.folder / "alone", len(server.children("api.process"))) as alone:
+    with http_alone(server.folder / "alone", len(server.children("api.main"))) as alone:
         for count in (1, 128):
             report.add(title, "HTTP alone", measure(alone, requests, count, 1))
     return max(report.add(title, "enginesmith", point).per_second for point in points)

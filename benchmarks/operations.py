@@ -44,7 +44,7 @@ def _large_upload(report, folder):
                 weights.write(np.ones(2**22, np.float32))
 
         service.http.get("/models").raise_for_status()
-        (api,) = service.children("api.process")
+        (api,) = service.children("api.main")
         before = peak = api.memory_info().rss
         command = ["curl", "-sS", "-Ffile=@model.onnx", "-Fdata=@weights.bin"]
         with subprocess.Popen(

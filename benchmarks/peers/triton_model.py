@@ -28,7 +28,9 @@ class TritonPythonModel:
         from enginesmith.backends import ladder, load_engine
         from enginesmith.backends.interface import BackendConfig
         from enginesmith.core.signature import Signature
-        from enginesmith.serving import planner, stacking, warming
+        from enginesmith.runner import shape_selection as planner
+        from enginesmith.runner import stacking
+        from enginesmith.runner import warmup as warming
 
         self.signature = msgspec.convert(setup["signature"], Signature)
         config = BackendConfig(Path(setup["cache_dir"]), gpu=setup["backend"] == "tensorrt")

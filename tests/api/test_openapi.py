@@ -11,10 +11,10 @@ import pytest
 from fastapi import routing
 
 from enginesmith.api.app import create_framework
-from enginesmith.api.gateway import inference_handler
+from enginesmith.api.codecs.upload_form import UploadForm
+from enginesmith.api.http.middleware import inference_handler
 from enginesmith.api.openapi.document import build_document
 from enginesmith.api.openapi.management import ADDITIONS
-from enginesmith.api.upload_form import UploadForm
 from enginesmith.core.options.build import OPTION_NAMES, parse_options
 from tests.support import missing
 from tests.support.packages import require

@@ -13,9 +13,9 @@ from enginesmith.backends import load_engine, open_compiler
 from enginesmith.backends.interface import BackendConfig
 from enginesmith.core.profiles import Profile, Range
 from enginesmith.core.signature import Signature
-from enginesmith.serving.dispatcher import Dispatcher
-from enginesmith.serving.runner_messages import Request
-from enginesmith.serving.warming import WarmLadder
+from enginesmith.ipc.runner_messages import Request
+from enginesmith.runner.scheduler import Dispatcher
+from enginesmith.runner.warmup import WarmLadder
 from tests.build.pipeline_support import Recorder
 
 pytestmark = pytest.mark.gpu

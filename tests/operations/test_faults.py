@@ -77,7 +77,7 @@ class Faults:
         self.upload(factor=2)
         with begin_upload(self.service):
             eventually(lambda: list(self.service.data_dir.glob("tmp/upload-*/*")))
-            kill(self.service.children("api.process"))
+            kill(self.service.children("api.main"))
 
     def kill_a_runner(self, load):
         kill([self.service.runner("loaded")])
@@ -219,7 +219,7 @@ def test_no_fault_loses_an_upload_strands_a_build_or_gives_a_wrong_answer(tmp_pa
 
         for name in faults.acknowledged:
             service.http.delete(f"/models/{name}")
-        eventually(lambda: not service.children("serving.runner"))
+        eventually(lambda: not service.children("runner.main"))
         assert stored_blobs(service) == set()
         seen.update(service.children())
         assert service.stop() == 0

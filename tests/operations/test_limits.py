@@ -98,7 +98,7 @@ def test_a_full_build_queue_refuses_before_the_upload(tight):
     ("rows", "words"), [(1, "requests already wait"), (12, "request data")], ids=["count", "bytes"]
 )
 def test_overload_gives_429_at_bounded_memory(tight, rows, words):
-    (api,), runner = tight.children("api.process"), tight.runner("wide")
+    (api,), runner = tight.children("api.main"), tight.runner("wide")
     files = {"x": ("x.npy", npy(np.ones((rows, WIDTH), np.float32)))}
     request = {
         "data": {"model": "wide"},

@@ -25,7 +25,7 @@ def audit(event, arguments):
         note(event, arguments)
 
 sys.addaudithook(audit)
-if sys.orig_argv[-1] == "enginesmith.api.process":
+if sys.orig_argv[-1] == "enginesmith.api.main":
     from opentelemetry import trace
 
     class Provider(trace.TracerProvider):

@@ -75,7 +75,7 @@ class Process:
         return self.log_path.read_text()
 
     def children(self, module=""):
-        """Living descendants that run a module ending in `module`, such as "serving.runner"."""
+        """Living descendants that run a module ending in `module`, such as "runner.main"."""
         found = []
         for child in psutil.Process(self.process.pid).children(recursive=True):
             with suppress(psutil.Error):

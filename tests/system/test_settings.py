@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from enginesmith.serving.listeners import open_listeners, resolve_address
+from enginesmith.supervisor.listeners import open_listeners, resolve_address
 from enginesmith.system.settings import Settings, SettingsError, load_settings, misspelled_variables
 
 PAGE = Path(__file__).parents[2] / "docs" / "operations.md"

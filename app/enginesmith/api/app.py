@@ -9,12 +9,12 @@ from starlette.routing import Match
 from starlette.types import ASGIApp
 
 from enginesmith import __version__
-from enginesmith.api import builds, console, metrics, models, system, tuning, uploads, usage
 from enginesmith.api.cors import Cors
-from enginesmith.api.exchange import error_body, error_headers
-from enginesmith.api.gateway import Gateway, inference_handler
+from enginesmith.api.http.middleware import Gateway, inference_handler
+from enginesmith.api.http.request import error_body, error_headers
 from enginesmith.api.oip import router as oip
 from enginesmith.api.openapi import page
+from enginesmith.api.routes import builds, console, metrics, models, system, tuning, uploads, usage
 from enginesmith.api.services import Services
 from enginesmith.core.errors import InvalidInput, ServiceError
 

@@ -7,7 +7,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
-from enginesmith.api.exchange import error_body
+from enginesmith.api.http.request import error_body
 from enginesmith.core.errors import Forbidden
 
 

@@ -5,9 +5,9 @@ from typing import Annotated
 
 from fastapi import Depends, Request
 
+from enginesmith.api.inference.supervisor_client import HostLink
 from enginesmith.catalog import Catalog
 from enginesmith.core.targets import Host
-from enginesmith.serving.host_link import HostLink
 from enginesmith.system.settings import Settings
 
 

@@ -44,8 +44,12 @@ def serve(
     """Migrate the database, then serve and build. Each flag has an ENGINESMITH_* variable."""
     from enginesmith.build.worker import WorkerTask
     from enginesmith.catalog import Catalog
-    from enginesmith.serving.listeners import count_api_processes, open_listeners, resolve_address
-    from enginesmith.serving.supervisor import Supervisor
+    from enginesmith.supervisor.listeners import (
+        count_api_processes,
+        open_listeners,
+        resolve_address,
+    )
+    from enginesmith.supervisor.main import Supervisor
 
     with _explaining_failure():
         settings = load_settings(
@@ -68,7 +72,7 @@ def serve(
             supervisor = Supervisor(settings, machine, catalog, listeners, scratch)
             asyncio.run(
                 supervisor.run(
-                    "enginesmith.api.process", None if settings.no_builder else start_worker
+                    "enginesmith.api.main", None if settings.no_builder else start_worker
                 )
             )
 

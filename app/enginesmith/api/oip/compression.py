@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from enginesmith.api.exchange import Exchange, request_too_large
+from enginesmith.api.http.request import Exchange, request_too_large
 from enginesmith.core.errors import InvalidInput, ServiceError
 from enginesmith.core.tensors import Array
 

@@ -4,8 +4,10 @@ import asyncio
 import re
 from functools import partial
 
-from enginesmith.api.exchange import JSON, Exchange
-from enginesmith.api.json_body import read_as, read_json
+from enginesmith.api.codecs.json_body import read_as, read_json
+from enginesmith.api.codecs.tensor_output import json_values, to_json
+from enginesmith.api.http.request import JSON, Exchange
+from enginesmith.api.inference.call import Answer, Call, infer
 from enginesmith.api.oip.classification import classify, pack_strings
 from enginesmith.api.oip.compression import (
     MIN_COMPRESSED_BYTES,
@@ -23,9 +25,7 @@ from enginesmith.api.oip.request import (
 )
 from enginesmith.api.oip.versions import parse_version
 from enginesmith.api.services import Services
-from enginesmith.api.tensor_output import json_values, to_json
 from enginesmith.core.tensors import DATATYPES, Array
-from enginesmith.serving.inference import Answer, Call, infer
 
 INFER_PATH = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/infer")
 JSON_LENGTH = b"inference-header-content-length"

@@ -8,12 +8,12 @@ from fastapi import APIRouter, Request
 from msgspec import Struct
 from pydantic import BaseModel
 
-from enginesmith.api.json_body import read_as
-from enginesmith.api.requests import read_object
+from enginesmith.api.codecs.json_body import read_as
+from enginesmith.api.routes.parameters import read_object
 from enginesmith.api.services import Provided
 from enginesmith.catalog.database import DatabaseAway
 from enginesmith.core.errors import Conflict, DeadlinePassed, InvalidInput, unknown_model
-from enginesmith.serving.routes import ServingState
+from enginesmith.ipc.routes import ServingState
 
 router = APIRouter(prefix="/repository")
 

@@ -6,12 +6,12 @@ from typing import Annotated, Any, NoReturn
 import numpy as np
 from msgspec import Meta, Struct
 
-from enginesmith.api.infer import MAX_TIMEOUT_MS
-from enginesmith.api.tensor_input import from_values, read_shape, reshape
+from enginesmith.api.codecs.tensor_input import from_values, read_shape, reshape
+from enginesmith.api.inference.validation import check_input_names
+from enginesmith.api.routes.infer import MAX_TIMEOUT_MS
 from enginesmith.core.errors import InvalidInput
 from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import FREE, Array, Arrays, Shape, TensorSpec
-from enginesmith.serving.admission import check_input_names
 
 
 class TensorParameters(Struct):

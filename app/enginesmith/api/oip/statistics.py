@@ -8,9 +8,9 @@ from pydantic import BaseModel, Field
 from enginesmith.api.oip.versions import Version
 from enginesmith.api.services import Provided
 from enginesmith.core.errors import unknown_model
-from enginesmith.serving.control_messages import HostStatus
-from enginesmith.serving.routes import ModelRoutes
-from enginesmith.serving.usage import Usage
+from enginesmith.ipc.control_messages import HostStatus
+from enginesmith.ipc.routes import ModelRoutes
+from enginesmith.ipc.usage import Usage
 
 router = APIRouter()
 model_router = APIRouter()

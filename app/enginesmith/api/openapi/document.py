@@ -6,13 +6,13 @@ import msgspec
 from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 
-from enginesmith.api.infer import InferRequest
-from enginesmith.api.models import ModelChanges, VersionChanges
 from enginesmith.api.oip.repository import ControlRequest, IndexRequest
 from enginesmith.api.oip.request import OipRequest
 from enginesmith.api.oip.router import TAG
 from enginesmith.api.openapi import errors, examples, inference, management
 from enginesmith.api.openapi.parts import JSON, REFERENCE, TEXT, Json, media, parameter
+from enginesmith.api.routes.infer import InferRequest
+from enginesmith.api.routes.models import ModelChanges, VersionChanges
 from enginesmith.core.options.images import ImageOptions
 
 _DESCRIPTION = """\

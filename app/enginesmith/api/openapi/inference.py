@@ -4,11 +4,11 @@ from typing import Annotated, Any, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from enginesmith.api.infer import NPZ
+from enginesmith.api.codecs.top_k import Score
 from enginesmith.api.oip.infer import BINARY
 from enginesmith.api.oip.router import TAG
 from enginesmith.api.openapi.parts import FILE, JSON, TEXT, Json, header, media, parameter, ref
-from enginesmith.api.top_classes import Score
+from enginesmith.api.routes.infer import NPZ
 from enginesmith.core.targets import Backend
 
 _NON_FINITE = 'NaN and infinities are the strings "NaN", "Infinity" and "-Infinity".'

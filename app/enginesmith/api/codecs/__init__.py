@@ -1,0 +1,1 @@
+"""Bodies to arrays and back: JSON, forms, .npy files and pictures."""

@@ -1,0 +1,104 @@
+"""Streams an upload's form to disk."""
+
+import asyncio
+import hashlib
+import re
+import unicodedata
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path, PureWindowsPath
+
+from fastapi import Request
+
+from enginesmith.api.codecs.forms import FormReader, is_form
+from enginesmith.api.routes.parameters import stream_body
+from enginesmith.catalog.records import Blob
+from enginesmith.core.errors import InvalidInput, TooLarge
+from enginesmith.core.options.build import require_name
+
+_WRITE_BYTES = 2**20
+_EXAMPLE = "curl -F file=@model.onnx"
+
+
+class ReceivedFile:
+    def __init__(self, name: str, path: Path) -> None:
+        # Either kind of slash, as some clients send a whole path.
+        self.name = PureWindowsPath(name).name
+        self.path = path
+        self._file = path.open("wb")
+        self._digest = hashlib.sha256()
+        self._size = 0
+
+    @property
+    def blob(self) -> Blob:
+        return Blob(self._digest.hexdigest(), self._size)
+
+    def write(self, data: memoryview) -> None:
+        self._size += self._file.write(data)
+        self._digest.update(data)
+
+    def close(self) -> None:
+        self._file.close()
+
+
+@dataclass
+class UploadForm:
+    model: ReceivedFile
+    data: dict[str, ReceivedFile]
+    sample: ReceivedFile | None
+    labels: ReceivedFile | None
+    fields: dict[str, str] = field(default_factory=dict)
+
+
+async def receive_form(request: Request, folder: Path, limit: int) -> UploadForm:
+    content_type = request.headers.get("content-type", "").encode("latin-1")
+    if not is_form(content_type):
+        raise InvalidInput(f"Send the model as a multipart form: {_EXAMPLE}", "invalid_form")
+    received: dict[tuple[str, str], ReceivedFile] = {}
+
+    def too_large() -> TooLarge:
+        return TooLarge(
+            f"The upload is over the limit of {limit} bytes (ENGINESMITH_MAX_UPLOAD_BYTES)."
+        )
+
+    def open_file(name: str, file_name: str | None) -> ReceivedFile | None:
+        name = name.lower()
+        # A browser sends a file field that was left empty with an empty file name.
+        if name not in ("file", "data", "sample", "labels") or file_name == "":
+            return None
+        if file_name is None:
+            message = f"The field '{name}' must be a file. With curl, put @ before its path."
+            raise InvalidInput(message, "invalid_form")
+        file = ReceivedFile(file_name, folder / str(len(received)))
+        closing.callback(file.close)
+        if received.setdefault((name, file.name if name == "data" else ""), file) is not file:
+            message = (
+                f"The form has '{name}' twice. Weight files go in 'data', each under its own name."
+            )
+            raise InvalidInput(message, "invalid_form")
+        return file
+
+    with ExitStack() as closing:
+        form, gathered = FormReader(content_type, open_file), bytearray()
+        async for chunk in stream_body(request, limit, too_large):
+            gathered += chunk
+            if len(gathered) >= _WRITE_BYTES:
+                await asyncio.to_thread(form.feed, bytes(gathered))
+                gathered.clear()
+        await asyncio.to_thread(form.feed, bytes(gathered))
+        form.finish()
+    if ("file", "") not in received:
+        raise InvalidInput(f"The form has no 'file'. Send the model as: {_EXAMPLE}", "missing_file")
+    data = {file.name: file for (name, _), file in received.items() if name == "data"}
+    fields = {name: text for name, text in form.fields.items() if text}
+    sample, labels = received.get(("sample", "")), received.get(("labels", ""))
+    return UploadForm(received["file", ""], data, sample, labels, fields)
+
+
+def model_name(given: str | None, file_name: str) -> str:
+    if given is None:
+        stem = (
+            unicodedata.normalize("NFKD", Path(file_name).stem).encode("ascii", "ignore").decode()
+        )
+        return re.sub(r"[^\w.-]+", "-", stem).strip("._-")[:64] or "model"
+    return require_name(given)

@@ -1,0 +1,91 @@
+"""The outermost ASGI app: request ids, access, errors, and inference without the framework."""
+
+import errno
+import itertools
+import logging
+import re
+import secrets
+import time
+from collections.abc import Awaitable, Callable
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from enginesmith.api.access import Access
+from enginesmith.api.http.request import Exchange, MemoryBudget
+from enginesmith.api.oip.infer import INFER_PATH, handle_oip_infer
+from enginesmith.api.routes.infer import handle_infer
+from enginesmith.api.services import Services
+from enginesmith.core.errors import ServiceError, Unavailable
+from enginesmith.system.logs import REQUEST_ID
+
+log = logging.getLogger(__name__)
+
+_CLIENT_ID = re.compile(rb"[\w.:-]{1,64}")
+
+Handler = Callable[[Services, Exchange], Awaitable[None]]
+
+
+class Gateway:
+    def __init__(self, services: Services, framework: ASGIApp) -> None:
+        self._services = services
+        self._framework = framework
+        self._access = Access(services.settings)
+        self._budget = MemoryBudget(services.settings.max_queue_bytes)
+        self._id_prefix = secrets.token_hex(4).encode()
+        self._requests = itertools.count(1)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        status = 0
+
+        async def send_with_id(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                message["headers"] = [*message.get("headers", ()), (b"x-request-id", request_id)]
+            await send(message)
+
+        exchange = Exchange(scope, receive, send_with_id, self._budget)
+        request_id = exchange.headers.get(b"x-request-id", b"")
+        if not _CLIENT_ID.fullmatch(request_id):
+            request_id = b"%b-%x" % (self._id_prefix, next(self._requests))
+        REQUEST_ID.set(request_id.decode())
+        method, path, code = scope["method"], scope["path"], None
+        handler = inference_handler(path) if method == "POST" else None
+        try:
+            self._access.check(method, path, exchange.headers)
+            if handler:
+                await handler(self._services, exchange)
+            else:
+                await self._framework(scope, receive, send_with_id)
+        except Exception as error:
+            refusal = _as_refusal(error, request_id.decode())
+            code = refusal.code
+            if not status:
+                await exchange.refuse(refusal)
+        finally:
+            exchange.release()
+        self._services.link.replies[status] += 1
+        # Reads and inferences are too many to log, unless they fail on our side.
+        is_routine = (handler or method in ("GET", "HEAD")) and status < 500
+        level = logging.DEBUG if is_routine else logging.INFO
+        if log.isEnabledFor(level):
+            milliseconds = round((time.monotonic() - exchange.started) * 1000, 2)
+            fields = {"method": method, "path": path[:200], "status": status, "ms": milliseconds}
+            log.log(level, "request", extra={"fields": fields | ({"code": code} if code else {})})
+
+
+def inference_handler(path: str) -> Handler | None:
+    if path in ("/infer", "/infer/"):
+        return handle_infer
+    return handle_oip_infer if INFER_PATH.fullmatch(path) else None
+
+
+def _as_refusal(error: Exception, request_id: str) -> ServiceError:
+    if isinstance(error, ServiceError):
+        return error
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return Unavailable(
+            "The service's disk is full. Delete old models, or add space.", "disk_full"
+        )
+    log.error("A request failed", exc_info=error)
+    return ServiceError(f"The service failed. Its log tells why, under request id {request_id}.")

@@ -1,0 +1,188 @@
+"""An API process's view of its host: the routes, the runners behind them, and the supervisor."""
+
+import asyncio
+import itertools
+import socket
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+
+from enginesmith.api.inference.busy_poll import BusyPoll
+from enginesmith.api.inference.runner_client import RunnerConnection
+from enginesmith.api.inference.validation import Admission
+from enginesmith.core.errors import Conflict, Unavailable, unknown_model, unknown_version
+from enginesmith.core.signature import Signature
+from enginesmith.core.traffic import MAX_SHAPES, Seen, Shapes
+from enginesmith.ipc.channel import Channel
+from enginesmith.ipc.control_messages import (
+    ApiTask,
+    Demand,
+    Done,
+    HostStatus,
+    Inspect,
+    Ping,
+    Pong,
+    Question,
+    Refresh,
+    RouteChanges,
+    ToApi,
+    Unload,
+)
+from enginesmith.ipc.routes import ModelRoutes, Route
+from enginesmith.ipc.shared_memory import Arena
+from enginesmith.ipc.usage import Usage
+
+_ANSWER_SECONDS = 30.0
+
+
+class Endpoint:
+    """A build that is ready."""
+
+    def __init__(self, signature: Signature, connection: RunnerConnection) -> None:
+        self.signature = signature
+        self.connection = connection
+        self.admission = Admission(signature)
+        self.output_dtypes = {spec.name: spec.dtype for spec in signature.outputs}
+
+
+class HostLink:
+    def __init__(self, task: ApiTask) -> None:
+        self._task = task
+        size = task.settings.shared_memory_mb * 2**20
+        self.arena = Arena(task.shared_memory_fd, task.index * size, size)
+        self.models: dict[str, ModelRoutes] = {}
+        self.endpoints: dict[str, Endpoint] = {}
+        self.usage: dict[str, dict[int, Usage]] = defaultdict(lambda: defaultdict(Usage))
+        self.replies: Counter[int] = Counter()
+        # After SIGTERM. A request that could wait for long should then answer with what it has.
+        self.draining = False
+        self._traffic: dict[str, dict[Shapes, Seen]] = defaultdict(dict)
+        self._inbox: asyncio.Queue[ToApi] = asyncio.Queue()
+        self._channel = Channel(ToApi, self._inbox.put_nowait)
+        self._questions = itertools.count()
+        self._answers: dict[int, asyncio.Future[Done]] = {}
+        self._changed = asyncio.Event()
+        self._busy_poll = BusyPoll(task.settings.busy_poll_ms / 1000)
+
+    async def open(self) -> "asyncio.Task[None]":
+        """Returns once the first routes are in force, with the task that follows later ones."""
+        await self._channel.open(socket.socket(fileno=self._task.control_fd))
+        await self._handle(await self._inbox.get())
+        return asyncio.create_task(self._follow())
+
+    def route(self, model: str, version: int | None) -> tuple[int, Route]:
+        """The version that answers, if it has a build. That build may be unavailable."""
+        routes = self.models.get(model)
+        if routes is None:
+            raise unknown_model(model)
+        if version is None:
+            built = (number for number, route in routes.versions.items() if route.build)
+            version = routes.live_version or max(built, default=0) or max(routes.versions)
+        route = routes.versions.get(version)
+        if route is None:
+            raise unknown_version(model, version)
+        if route.build is None:
+            raise Conflict(
+                f"Version {version} of '{model}' has no engine. {route.reason}", route.code
+            )
+        return version, route
+
+    async def wait_until_ready(
+        self, model: str, version: int | None
+    ) -> tuple[int, Route, Endpoint]:
+        """Loads the engine if need be. The caller sets the deadline."""
+        while True:
+            number, route = self.route(model, version)
+            endpoint = self.endpoints.get(route.address or "")
+            if endpoint and endpoint.connection.is_open:
+                return number, route, endpoint
+            if route.state == "unavailable":
+                message = f"Version {number} of '{model}' cannot be served. {route.reason}"
+                raise Unavailable(message, "cannot_run_here")
+            if route.state == "unloaded" and route.build:
+                self._channel.send(Demand(route.build))
+            await self._changed.wait()
+
+    async def settle(self, model: str, build: str | None = None) -> None:
+        """After a change to the catalog: wait until it holds in every API process, and until
+        that build, or every one of the model, has finished loading."""
+        await self.refresh()
+
+        def is_loading() -> bool:
+            loading = self.models[model].loading if model in self.models else []
+            return build in loading if build else bool(loading)
+
+        if is_loading():
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self._task.settings.load_timeout_seconds):
+                    while is_loading():
+                        await self._changed.wait()
+            await self.refresh()
+
+    async def refresh(self, save_traffic: bool = False) -> None:
+        await self._ask(lambda number: Refresh(number, save_traffic))
+
+    async def unload(self, model: str, version: int | None) -> None:
+        await self._ask(lambda number: Unload(number, model, version))
+
+    async def status(self) -> HostStatus:
+        """Counts are current, and cover every API process."""
+        status = (await self._ask(Inspect)).status
+        assert status is not None
+        return status
+
+    def seen(self, model: str, shapes: Shapes) -> Seen:
+        histogram = self._traffic[model]
+        if (seen := histogram.get(shapes)) is None:
+            seen = Seen(shapes)
+            if len(histogram) < MAX_SHAPES:
+                histogram[shapes] = seen
+        return seen
+
+    async def _ask(self, question: Callable[[int], Question]) -> Done:
+        number = next(self._questions)
+        self._answers[number] = asyncio.get_running_loop().create_future()
+        self._channel.send(question(number))
+        try:
+            return await asyncio.wait_for(self._answers[number], _ANSWER_SECONDS)
+        except TimeoutError:
+            raise Unavailable("The service's supervisor does not answer. Try again.") from None
+        finally:
+            del self._answers[number]
+
+    async def _follow(self) -> None:
+        while True:
+            await self._handle(await self._inbox.get())
+
+    async def _handle(self, message: ToApi) -> None:
+        if isinstance(message, RouteChanges):
+            await self._apply(message.models)
+        elif isinstance(message, Ping):
+            traffic = {model: list(seen.values()) for model, seen in self._traffic.items()}
+            self._channel.send(Pong(message.id, self.usage, traffic, dict(self.replies)))
+            for counts in (self.usage, self._traffic, self.replies):
+                counts.clear()
+        elif (answer := self._answers.get(message.id)) and not answer.done():
+            answer.set_result(message)
+
+    async def _apply(self, changes: dict[str, ModelRoutes | None]) -> None:
+        """New runners are connected before any route points at them."""
+        merged = {name: routes for name, routes in (self.models | changes).items() if routes}
+        ready = {
+            route.address: (route.signature, route.backend)
+            for routes in merged.values()
+            for route in routes.versions.values()
+            if route.address and route.signature
+        }
+        for address, (signature, backend) in ready.items():
+            if address not in self.endpoints:
+                # An engine on the CPU has better use for the core.
+                busy_poll = self._busy_poll if backend == "tensorrt" else None
+                connection = RunnerConnection(self.arena, self._task.settings.max_queue, busy_poll)
+                await connection.open(address)
+                self.endpoints[address] = Endpoint(signature, connection)
+        self.models = merged
+        for address in self.endpoints.keys() - ready.keys():
+            self.endpoints.pop(address).connection.close_when_answered()
+        self._changed.set()
+        self._changed = asyncio.Event()

@@ -1,0 +1,157 @@
+"""POST /infer: JSON or a form of .npy files and pictures in, JSON or .npz out."""
+
+from collections.abc import Awaitable
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from enginesmith.api.codecs.form_inputs import Files, read_files
+from enginesmith.api.codecs.forms import FormReader, is_form
+from enginesmith.api.codecs.json_body import read_as, read_json
+from enginesmith.api.codecs.tensor_input import from_json
+from enginesmith.api.codecs.tensor_output import json_values, to_json, to_npz
+from enginesmith.api.codecs.top_k import Score, ranked_outputs, top_classes
+from enginesmith.api.http.request import JSON, Exchange
+from enginesmith.api.inference.call import Answer, Call, infer
+from enginesmith.api.inference.validation import check_input_names
+from enginesmith.api.services import Services
+from enginesmith.core.errors import InvalidInput
+from enginesmith.core.signature import Signature
+from enginesmith.core.tensors import DATATYPES, Array, Arrays
+
+NPZ = b"application/x-npz"
+MAX_TIMEOUT_MS = 3_600_000
+
+_JSON_EXAMPLE = '{"model": "NAME", "inputs": {"x": [[1, 2]]}}'
+_FORM_EXAMPLE = "-F model=NAME -F x=@x.npy"
+
+
+class InferRequest(Struct, forbid_unknown_fields=True):
+    model: str
+    inputs: dict[str, Any]
+    version: Annotated[int, Meta(ge=1)] | None = None
+    profile: str | None = None
+    outputs: list[str] | None = None
+    timeout_ms: Annotated[float, Meta(gt=0, le=MAX_TIMEOUT_MS)] | None = None
+    priority: Annotated[int, Meta(ge=0, le=2**31 - 1)] | None = None
+    top_k: Annotated[int, Meta(ge=1, le=2**31 - 1)] | None = None
+    score: Score | None = None
+
+
+class _File(bytearray):
+    def write(self, data: memoryview) -> None:
+        self.extend(data)
+
+    def close(self) -> None:
+        pass
+
+
+async def handle_infer(services: Services, exchange: Exchange) -> None:
+    settings = services.settings
+    if exchange.scope["query_string"]:
+        message = f"/infer takes no query parameters. Options go in the body: {_JSON_EXAMPLE}"
+        raise InvalidInput(message, "invalid_request")
+    if exchange.headers.get(b"content-encoding", b"identity").lower() != b"identity":
+        message = "/infer takes no compressed body. /v2/models/NAME/infer does."
+        raise InvalidInput(message, "invalid_request")
+    body = await exchange.read_body(settings.max_request_bytes, settings.request_timeout_ms / 1000)
+    content_type = exchange.headers.get(b"content-type", b"")
+    if has_files := is_form(content_type):
+        request = _read_form(content_type, body)
+    else:
+        request = read_as(read_json(body), InferRequest, _JSON_EXAMPLE)
+    del body
+    as_npz = NPZ in exchange.headers.get(b"accept", b"").lower()
+    if request.top_k and as_npz:
+        message = "top_k answers in JSON. Drop it, or the header that asks for .npz."
+        raise InvalidInput(message, "invalid_request")
+    if request.score and not request.top_k:
+        raise InvalidInput("score only serves top_k. Add that, or drop it.", "invalid_request")
+
+    def read_inputs(signature: Signature) -> Arrays | Awaitable[Arrays]:
+        if has_files:
+            return read_files(request.inputs, settings, exchange, deadline, signature)
+        check_input_names(signature, request.inputs)
+        return {spec.name: from_json(request.inputs[spec.name], spec) for spec in signature.inputs}
+
+    deadline = exchange.started + (request.timeout_ms or settings.request_timeout_ms) / 1000
+    call = Call(
+        request.model.strip(),
+        read_inputs,
+        exchange.started,
+        deadline,
+        request.version,
+        (request.profile or "").strip() or None,
+        request.outputs,
+        request.priority or 0,
+    )
+    answer = await infer(services.link, call)
+    if as_npz:
+        await exchange.reply(
+            200, to_npz(answer.outputs), NPZ, _describing_headers(call.model, answer)
+        )
+    else:
+        await exchange.reply(200, to_json(_document(call.model, request, answer)), JSON)
+
+
+def _read_form(content_type: bytes, body: Array) -> InferRequest:
+    files: Files = {}
+
+    def open_file(name: str, file_name: str | None) -> _File | None:
+        if file_name is None:
+            return None
+        files.setdefault(name, []).append(file := _File())
+        return file
+
+    form = FormReader(content_type, open_file)
+    form.feed(body.tobytes())
+    form.finish()
+    options: dict[str, Any] = {name: text for name, text in form.fields.items() if text}
+    if not files and (unknown := sorted(options.keys() - InferRequest.__struct_fields__)):
+        name = unknown[0][:80]
+        message = f"'{name}' is text, but inputs are files. Put @ before a path: -F {name}=@FILE"
+        raise InvalidInput(message, "invalid_request")
+    if "outputs" in options:
+        options["outputs"] = [name.strip() for name in options["outputs"].split(",")]
+    if "score" in options:
+        options["score"] = options["score"].lower()
+    return read_as(options | {"inputs": files}, InferRequest, _FORM_EXAMPLE)
+
+
+def _document(model: str, request: InferRequest, answer: Answer) -> dict[str, object]:
+    run, count, score = answer.run, request.top_k, request.score or "raw"
+    ranked = ranked_outputs(answer.signature, list(answer.outputs)) if count else ()
+    outputs = {}
+    for name, array in answer.outputs.items():
+        output = outputs[name] = {"datatype": DATATYPES[array.dtype], "shape": array.shape}
+        if count and name in ranked:
+            labels = answer.signature.labels.get(name, [])
+            output |= {"score": score, "classes": top_classes(array, count, score, labels)}
+        else:
+            output["data"] = json_values(array)
+    return {
+        **_description(model, answer),
+        "outputs": outputs,
+        "timing": {
+            "queue_ms": round(run.queue_seconds * 1000, 3),
+            "compute_ms": round(run.compute_seconds * 1000, 3),
+        },
+    }
+
+
+def _description(model: str, answer: Answer) -> dict[str, object]:
+    return {
+        "model": model,
+        "version": answer.version,
+        "build": answer.route.build,
+        "backend": answer.route.backend,
+        "profile": answer.run.profile,
+        "batch_size": answer.run.batch_size,
+    }
+
+
+def _describing_headers(model: str, answer: Answer) -> list[tuple[bytes, bytes]]:
+    return [
+        (f"enginesmith-{name.replace('_', '-')}".encode(), str(value).encode())
+        for name, value in _description(model, answer).items()
+    ]

@@ -1,0 +1,118 @@
+"""Routes for models and their versions."""
+
+import asyncio
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request
+from fastapi.responses import JSONResponse
+from msgspec import UNSET, Struct, UnsetType
+
+from enginesmith.api.codecs.json_body import read_as
+from enginesmith.api.routes import schemas
+from enginesmith.api.routes.parameters import Limit, Wait, read_object, refuse_other_parameters
+from enginesmith.api.routes.queueing import order_for, reply_for
+from enginesmith.api.services import Provided, Services
+from enginesmith.catalog import records
+from enginesmith.catalog.models import find_version
+from enginesmith.core.options.build import NAME, require_sample, revise_options
+
+router = APIRouter(prefix="/models", tags=["Models"])
+
+Cursor = Annotated[str | None, Query(pattern=f"^{NAME.pattern}$")]
+
+
+class ModelChanges(Struct, forbid_unknown_fields=True):
+    live_version: int | UnsetType | None = UNSET
+    keep_loaded: bool | UnsetType = UNSET
+
+
+class VersionChanges(Struct, forbid_unknown_fields=True):
+    active_build: str | None
+
+
+@router.get("")
+def list_models(
+    services: Provided, limit: Limit = 100, cursor: Cursor = None
+) -> schemas.Page[schemas.Model]:
+    found, workers = (
+        services.catalog.models.page(limit + 1, cursor or ""),
+        services.catalog.queue.workers(),
+    )
+    items = [
+        schemas.Model.of(model, services.link.models.get(model.name), workers)
+        for model in found[:limit]
+    ]
+    return schemas.Page(items=items, next=items[-1].name if len(found) > limit else None)
+
+
+@router.get("/{name}")
+def get_model(services: Provided, name: str) -> schemas.Model:
+    return _describe(services, services.catalog.models.get(name))
+
+
+@router.patch("/{name}")
+async def change_model(services: Provided, request: Request, name: str) -> schemas.Model:
+    """Pin or roll back the live version, or keep it loaded. Answers once that holds."""
+    given = read_as(await read_object(request), ModelChanges, '{"live_version": 2}')
+    changes = {"pinned_version": given.live_version, "keep_loaded": given.keep_loaded}
+    stated = {column: value for column, value in changes.items() if value is not UNSET}
+    await asyncio.to_thread(services.catalog.models.update, name, stated)
+    await services.link.settle(name)
+    return await asyncio.to_thread(get_model, services, name)
+
+
+@router.delete("/{name}", status_code=204)
+async def delete_model(services: Provided, name: str) -> None:
+    await _delete(services, name, None)
+
+
+@router.get("/{name}/versions/{version}")
+def get_version(services: Provided, name: str, version: int) -> schemas.Version:
+    model = services.catalog.models.get(name)
+    return _describe(services, model).versions[model.versions.index(find_version(model, version))]
+
+
+@router.patch("/{name}/versions/{version}")
+async def change_version(
+    services: Provided, request: Request, name: str, version: int
+) -> schemas.Version:
+    """Pin the build that serves this version; null follows the newest again."""
+    given = read_as(await read_object(request), VersionChanges, '{"active_build": "ID"}')
+    await asyncio.to_thread(services.catalog.models.pin_build, name, version, given.active_build)
+    await services.link.settle(name)
+    return await asyncio.to_thread(get_version, services, name, version)
+
+
+@router.delete("/{name}/versions/{version}", status_code=204)
+async def delete_version(services: Provided, name: str, version: int) -> None:
+    await _delete(services, name, version)
+
+
+@router.post("/{name}/versions/{version}/builds", status_code=202, response_model=schemas.Accepted)
+async def build_again(
+    services: Provided, request: Request, name: str, version: int, wait: Wait = False
+) -> JSONResponse:
+    """Queue a build with the options of the version's newest one, changed as the body says."""
+    refuse_other_parameters(request, ["wait"])
+    given = await read_object(request)
+    model = await asyncio.to_thread(services.catalog.models.get, name)
+    upload = find_version(model, version).upload
+    newest = next(build for build in model.builds if build.version == version)
+    options = revise_options(newest.options, given, services.settings.default_backend)
+    require_sample(options, upload.sample is not None)
+    build = await asyncio.to_thread(
+        services.catalog.builds.add, name, version, order_for(services, options)
+    )
+    return await reply_for(services, request, build, wait)
+
+
+def _describe(services: Services, model: records.Model) -> schemas.Model:
+    return schemas.Model.of(
+        model, services.link.models.get(model.name), services.catalog.queue.workers()
+    )
+
+
+async def _delete(services: Services, name: str, version: int | None) -> None:
+    await asyncio.to_thread(services.catalog.models.delete, name, version)
+    await services.link.refresh()
+    await asyncio.to_thread(services.catalog.blobs.free_unused)

@@ -1,0 +1,86 @@
+"""From options to a queued build, and from that to the reply."""
+
+import asyncio
+import logging
+import time
+from dataclasses import replace
+
+from fastapi import Request
+from fastapi.responses import JSONResponse
+
+from enginesmith.api.routes import schemas
+from enginesmith.api.services import Services
+from enginesmith.catalog.database import DatabaseAway
+from enginesmith.catalog.records import Build, BuildOrder
+from enginesmith.core.options.build import BuildOptions
+from enginesmith.core.placement import serving_runtimes
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.1
+# A wait ends early if for this long no worker could take the build, or the database was away.
+_PATIENCE_SECONDS = 30.0
+
+
+def order_for(services: Services, options: BuildOptions) -> BuildOrder:
+    """A host with a GPU asks for an engine that it can run itself."""
+    runtimes = serving_runtimes(services.host, services.settings.build_gpus)
+    own = next((runtime.target for runtime in runtimes if runtime.gpu), None)
+    if options.backend == "auto":
+        options = replace(options, backend="tensorrt" if own else "onnxruntime")
+    return BuildOrder(options, own if options.backend == "tensorrt" else None)
+
+
+async def reply_for(services: Services, request: Request, build: Build, wait: bool) -> JSONResponse:
+    fields = {"build": build.id, "model": build.model, "version": build.version}
+    log.info("Accepted a build", extra={"fields": fields})
+    shown = await asyncio.to_thread(describe, services, build)
+    await services.link.refresh()
+    status, problem = 202, {}
+    if wait:
+        shown = await _wait_for_end(services, request, shown)
+    if wait and shown.state == "succeeded":
+        await services.link.settle(build.model, build.id)
+        shown = await asyncio.to_thread(read_build, services, build.id)
+        routes, status = services.link.models.get(build.model), 201
+        if routes and build.id in routes.failures:
+            error = f"The engine was built, but does not serve. {routes.failures[build.id]}"
+            status, problem = 422, {"error": error, "code": "load_failed"}
+    elif wait and shown.state in ("failed", "cancelled"):
+        await services.link.refresh()
+        status = 422
+        problem = {
+            "error": shown.error or "The build was cancelled.",
+            "code": f"build_{shown.state}",
+        }
+    body = schemas.Accepted(name=build.model, version=build.version, build=shown)
+    return JSONResponse(
+        problem | body.model_dump(mode="json"), status, {"Location": f"/builds/{build.id}"}
+    )
+
+
+def describe(services: Services, build: Build) -> schemas.Build:
+    return schemas.Build.of(
+        build, services.catalog.queue.workers() if build.state == "queued" else ()
+    )
+
+
+def read_build(services: Services, build_id: str) -> schemas.Build:
+    return describe(services, services.catalog.builds.get(build_id))
+
+
+async def _wait_for_end(
+    services: Services, request: Request, build: schemas.Build
+) -> schemas.Build:
+    hopeful = time.monotonic()
+    while build.finished_at is None and time.monotonic() < hopeful + _PATIENCE_SECONDS:
+        if services.link.draining or await request.is_disconnected():
+            break
+        await asyncio.sleep(_POLL_SECONDS)
+        try:
+            build = await asyncio.to_thread(read_build, services, build.id)
+        except DatabaseAway:
+            continue
+        if not build.waiting_for:
+            hopeful = time.monotonic()
+    return build

@@ -1,0 +1,189 @@
+"""The bodies of the management routes' replies."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any, Generic, NotRequired, TypeVar
+
+import msgspec
+from pydantic import BaseModel, Field
+from typing_extensions import TypedDict
+
+from enginesmith.catalog import records
+from enginesmith.core.findings import Finding, Verification
+from enginesmith.core.profiles import Profile
+from enginesmith.core.signature import ImageInput
+from enginesmith.core.targets import Backend, Target
+from enginesmith.core.tensors import TensorSpec
+from enginesmith.ipc.routes import ModelRoutes, ServingState
+
+T = TypeVar("T")
+
+
+class Page(BaseModel, Generic[T]):
+    items: list[T]
+    next: str | None = Field(description="Pass it as `cursor` for the next page.")
+
+
+class Tensor(BaseModel):
+    name: str
+    datatype: str
+    shape: list[int] = Field(description="-1 is a free dimension.")
+    dim_names: list[str | None]
+
+    @classmethod
+    def of(cls, spec: TensorSpec) -> "Tensor":
+        names = list(spec.dim_names) or [None for _ in spec.shape]
+        return cls(name=spec.name, datatype=spec.datatype, shape=list(spec.shape), dim_names=names)
+
+
+class Range(TypedDict):
+    min: list[int]
+    opt: list[int]
+    max: list[int]
+    values: NotRequired[bool]
+
+
+Profiles = dict[str, dict[str, Range]]
+
+
+def describe_profiles(profiles: Sequence[Profile]) -> Profiles:
+    described: Profiles = {}
+    for profile in profiles:
+        ranges = described[profile.name] = {}
+        for name, bounds in profile.inputs.items():
+            ranges[name] = Range(min=list(bounds.min), opt=list(bounds.opt), max=list(bounds.max))
+            if bounds.values:
+                ranges[name]["values"] = True
+    return described
+
+
+class Progress(BaseModel):
+    phase: str
+    fraction: float
+
+
+class Build(BaseModel):
+    id: str
+    model: str
+    version: int
+    state: records.BuildState
+    waiting_for: str | None = Field(description="Set while no worker can take a queued build.")
+    backend: Backend
+    runtime: Target | None
+    options: dict[str, Any]
+    progress: Progress
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    images: dict[str, ImageInput] = Field(description="The inputs that take pictures.")
+    labels: dict[str, int] = Field(description="The outputs that have labels, and how many.")
+    profiles: Profiles
+    batching: bool = Field(description="Whether requests may share a run.")
+    findings: list[Finding]
+    verification: Verification | None
+    engine: records.Blob | None
+    error: str | None
+    created_at: datetime
+    started_at: datetime | None
+    finished_at: datetime | None
+
+    @classmethod
+    def of(cls, build: records.Build, workers: Sequence[records.Worker]) -> "Build":
+        signature = build.signature
+        labels = signature.labels if signature else {}
+        return cls(
+            id=build.id,
+            model=build.model,
+            version=build.version,
+            state=build.state,
+            waiting_for=waiting_for(build, workers),
+            backend=build.backend,
+            runtime=build.target,
+            options=msgspec.to_builtins(build.options),
+            progress=Progress(phase=build.phase, fraction=build.fraction),
+            inputs=[Tensor.of(spec) for spec in signature.inputs] if signature else [],
+            outputs=[Tensor.of(spec) for spec in signature.outputs] if signature else [],
+            images=signature.images if signature else {},
+            labels={name: len(names) for name, names in labels.items()},
+            profiles=describe_profiles(signature.stated_profiles()) if signature else {},
+            batching=bool(signature and signature.batchable),
+            findings=build.findings,
+            verification=build.verification,
+            engine=build.artifacts.engine if build.artifacts else None,
+            error=build.error,
+            created_at=build.created_at,
+            started_at=build.started_at,
+            finished_at=build.finished_at,
+        )
+
+
+def waiting_for(build: records.Build, workers: Sequence[records.Worker]) -> str | None:
+    if build.state != "queued" or any(
+        target.backend == build.backend and build.wanted in (None, str(target))
+        for worker in workers
+        for target in worker.targets
+    ):
+        return None
+    needed = build.wanted or build.backend
+    return f"a worker with {needed}. Run 'enginesmith worker' on a host that has it."
+
+
+class Accepted(BaseModel):
+    name: str
+    version: int
+    build: Build
+
+
+class Serving(BaseModel):
+    state: ServingState
+    build: str | None
+    reason: str | None
+
+
+class Version(BaseModel):
+    name: str
+    version: int
+    file: records.Blob
+    created_at: datetime
+    active_build: str | None = Field(description="The pinned build; null follows the newest.")
+    serving: Serving = Field(description="On the host that answered.")
+    builds: list[Build] = Field(description="Newest first.")
+
+    @classmethod
+    def of(
+        cls, version: records.Version, builds: Sequence[Build], routes: ModelRoutes | None
+    ) -> "Version":
+        serving = Serving(state="unavailable", build=None, reason="It is not built yet.")
+        if routes and (route := routes.versions.get(version.version)):
+            serving = Serving(state=route.state, build=route.build, reason=route.reason)
+        return cls(
+            name=version.model,
+            version=version.version,
+            file=version.upload.model,
+            created_at=version.created_at,
+            active_build=version.active_build,
+            serving=serving,
+            builds=[build for build in builds if build.version == version.version],
+        )
+
+
+class Model(BaseModel):
+    name: str
+    live_version: int | None = Field(description="What a request with no version gets.")
+    pinned: bool = Field(description="Whether live_version was set by hand.")
+    keep_loaded: bool = Field(description="Whether the live version is exempt from eviction.")
+    versions: list[Version] = Field(description="Oldest first.")
+    builds: list[Build] = Field(description="Of all versions, newest first.")
+
+    @classmethod
+    def of(
+        cls, model: records.Model, routes: ModelRoutes | None, workers: Sequence[records.Worker]
+    ) -> "Model":
+        builds = [Build.of(build, workers) for build in model.builds]
+        return cls(
+            name=model.name,
+            live_version=model.pinned_version or (routes.live_version if routes else None),
+            pinned=model.pinned_version is not None,
+            keep_loaded=model.keep_loaded,
+            versions=[Version.of(version, builds, routes) for version in model.versions],
+            builds=builds,
+        )

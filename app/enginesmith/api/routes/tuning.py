@@ -1,0 +1,107 @@
+"""Routes that turn a model's traffic into profiles."""
+
+import asyncio
+from collections import Counter
+from dataclasses import replace
+
+from fastapi import APIRouter, Request
+from fastapi.responses import JSONResponse
+from pydantic import BaseModel, Field
+
+from enginesmith.api.routes import schemas
+from enginesmith.api.routes.parameters import Wait
+from enginesmith.api.routes.queueing import order_for, reply_for
+from enginesmith.api.routes.suggestions import suggest_profiles
+from enginesmith.api.services import Provided, Services
+from enginesmith.catalog.models import find_version
+from enginesmith.catalog.records import Build
+from enginesmith.core.errors import Conflict
+from enginesmith.core.profiles import Profile
+from enginesmith.core.traffic import Seen
+
+router = APIRouter(prefix="/models", tags=["Models"])
+
+
+class SeenShapes(BaseModel):
+    inputs: dict[str, list[int]]
+    requests: int
+    refused: int = Field(description="Of those, how many no profile took.")
+
+
+class Traffic(BaseModel):
+    model: str
+    version: int = Field(description="The live one, which the suggestions are for.")
+    requests: int
+    refused: int
+    shapes: list[SeenShapes] = Field(description="Commonest first; of all versions and hosts.")
+    batch_sizes: dict[str, int] = Field(description="Requests, by the rows of the run they shared.")
+    profiles: schemas.Profiles
+    suggested_profiles: schemas.Profiles = Field(description="Those that tuning would add.")
+
+
+@router.get("/{name}/traffic")
+async def get_traffic(services: Provided, name: str) -> Traffic:
+    """The shapes and batch sizes seen, refusals included, and the profiles that they suggest."""
+    build, histogram, current, suggested = await _survey(services, name)
+    sizes = sum((Counter(seen.batch_sizes) for seen in histogram), Counter[int]())
+    return Traffic(
+        model=name,
+        version=build.version,
+        requests=sum(seen.requests for seen in histogram),
+        refused=sum(seen.refused for seen in histogram),
+        shapes=[
+            SeenShapes(
+                inputs={tensor: list(shape) for tensor, shape in seen.shapes},
+                requests=seen.requests,
+                refused=seen.refused,
+            )
+            for seen in histogram
+        ],
+        batch_sizes={str(size): sizes[size] for size in sorted(sizes)},
+        profiles=schemas.describe_profiles(current),
+        suggested_profiles=schemas.describe_profiles(suggested),
+    )
+
+
+@router.post("/{name}/tune", status_code=202, response_model=schemas.Accepted)
+async def tune_model(
+    services: Provided, request: Request, name: str, wait: Wait = False
+) -> JSONResponse:
+    """Build the live version again, with the suggested profiles beside those that it has."""
+    build, _, current, suggested = await _survey(services, name)
+    if not suggested:
+        message = (
+            f"The traffic of '{name}' suggests no new profile. Tune after it has had real requests."
+        )
+        raise Conflict(message, "nothing_to_tune")
+    model = await asyncio.to_thread(services.catalog.models.get, name)
+    if find_version(model, build.version).active_build:
+        raise Conflict(
+            f"Version {build.version} is pinned to one build, so a tuned one would not serve. "
+            "Set its active_build to null first.",
+            "build_pinned",
+        )
+    profiles = {profile.name: profile.inputs for profile in (*current, *suggested)}
+    order = order_for(
+        services, replace(build.options, backend=build.backend, profiles=profiles, dims={})
+    )
+    queued = await asyncio.to_thread(services.catalog.builds.add, name, build.version, order)
+    return await reply_for(services, request, queued, wait)
+
+
+async def _survey(
+    services: Services, name: str
+) -> tuple[Build, list[Seen], list[Profile], list[Profile]]:
+    """The live build, the traffic, that build's profiles and the suggested ones."""
+    await services.link.refresh(save_traffic=True)
+    _, route = services.link.route(name, None)
+    assert route.build is not None
+    assert route.signature is not None
+    build = await asyncio.to_thread(services.catalog.builds.get, route.build)
+    histogram = await asyncio.to_thread(services.catalog.traffic.read, name)
+    return (
+        build,
+        histogram,
+        route.signature.stated_profiles(),
+        suggest_profiles(route.signature, histogram),
+    )

@@ -1,0 +1,144 @@
+"""Routes that make a version: upload and refit."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Annotated
+
+from fastapi import APIRouter, Header, Request
+from fastapi.responses import JSONResponse
+
+from enginesmith.api.codecs.upload_form import UploadForm, model_name, receive_form
+from enginesmith.api.routes import schemas
+from enginesmith.api.routes.parameters import Wait, refuse_other_parameters
+from enginesmith.api.routes.queueing import order_for, reply_for
+from enginesmith.api.services import Provided, Services
+from enginesmith.build.intake import check_upload
+from enginesmith.catalog.models import find_version
+from enginesmith.catalog.records import Build, BuildOrder, RefitOrigin, Upload
+from enginesmith.core.errors import Conflict, InvalidInput
+from enginesmith.core.labels import read_labels
+from enginesmith.core.options.build import parse_options, require_sample
+from enginesmith.system.scratch import scratch_folder
+
+router = APIRouter(tags=["Models"])
+
+IdempotencyKey = Annotated[
+    str | None, Header(description="A repeated key returns the first upload's version and build.")
+]
+
+# Each check may hold a whole model in its child process.
+_CHECKS = asyncio.Semaphore(2)
+
+
+@router.post("/models", status_code=202, response_model=schemas.Accepted)
+async def upload_model(
+    services: Provided, request: Request, wait: Wait = False, idempotency_key: IdempotencyKey = None
+) -> JSONResponse:
+    """Store an ONNX model as a new version, and queue its build."""
+    build = await _accept(services, request, idempotency_key, partial(_add_upload, services))
+    return await reply_for(services, request, build, wait)
+
+
+@router.post("/models/{name}/refit", status_code=202, response_model=schemas.Accepted)
+async def refit_model(
+    services: Provided,
+    request: Request,
+    name: str,
+    wait: Wait = False,
+    idempotency_key: IdempotencyKey = None,
+) -> JSONResponse:
+    """Make a new version from the live one's engine and new weights, with no compile."""
+    order = await asyncio.to_thread(_refit_order, services, name)
+    build = await _accept(
+        services, request, idempotency_key, partial(_add_refit, services, name, order)
+    )
+    return await reply_for(services, request, build, wait)
+
+
+async def _accept(
+    services: Services,
+    request: Request,
+    key: str | None,
+    add: Callable[[UploadForm, str | None], Build],
+) -> Build:
+    refuse_other_parameters(request, ["wait"])
+    if key and (earlier := await asyncio.to_thread(services.catalog.models.first_build, key)):
+        return earlier
+    await asyncio.to_thread(services.catalog.builds.require_room)
+    with scratch_folder(services.settings, "upload") as folder:
+        form = await receive_form(request, folder, services.settings.max_upload_bytes)
+        async with _CHECKS:
+            return await asyncio.to_thread(add, form, key)
+
+
+def _add_upload(services: Services, form: UploadForm, key: str | None) -> Build:
+    name = model_name(form.fields.pop("name", None), form.model.name)
+    options = parse_options(form.fields, services.settings.default_backend)
+    require_sample(options, form.sample is not None)
+    return _store(services, name, form, order_for(services, options), key)
+
+
+def _add_refit(
+    services: Services, name: str, order: BuildOrder, form: UploadForm, key: str | None
+) -> Build:
+    if form.fields:
+        option = next(iter(form.fields))[:80]
+        message = f"A refit keeps the options of its build, so it takes no '{option}'."
+        raise InvalidInput(message, "invalid_option")
+    return _store(services, name, form, order, key)
+
+
+def _store(
+    services: Services, name: str, form: UploadForm, order: BuildOrder, key: str | None
+) -> Build:
+    blobs, origin = services.catalog.blobs, order.refit and order.refit.upload
+    if form.labels:
+        read_labels(form.labels.path)
+    locations = check_upload(
+        form.model.path,
+        {file_name: file.path for file_name, file in form.data.items()},
+        form.sample.path if form.sample else None,
+        blobs.store.local_path(origin.model) if origin else None,
+    )
+    data = {location: form.data[file_name] for location, file_name in locations.items()}
+    sample = form.sample.blob if form.sample else origin.sample if origin else None
+    labels = form.labels.blob if form.labels else origin.labels if origin else None
+    weights = {location: file.blob for location, file in data.items()}
+    upload = Upload(form.model.blob, weights, sample, labels)
+    received = (form.model, form.sample, form.labels, *data.values())
+    with blobs.storing({file.blob: file.path for file in received if file}):
+        return services.catalog.models.add_version(name, upload, order, key)
+
+
+def _refit_order(services: Services, name: str) -> BuildOrder:
+    """From the build that serves here or, on a host that runs none, the newest."""
+    model, routes = services.catalog.models.get(name), services.link.models.get(name)
+    live = routes.versions[routes.live_version].build if routes and routes.live_version else None
+    engines = [build for build in model.builds if build.artifacts and live in (None, build.id)]
+    if not engines:
+        raise Conflict(
+            f"'{name}' has no succeeded build to refit. Upload it with refit=true.", "not_built"
+        )
+    build = engines[0]
+    assert build.artifacts is not None
+    assert build.signature is not None
+    has_gpu = build.target is not None and build.target.device is not None
+    if build.backend == "tensorrt" and not has_gpu:
+        raise Conflict(
+            f"Version {build.version} of '{name}' was built with no GPU, and TensorRT needs one to "
+            "refit. Build it with refit=true on a GPU host, or upload the weights as a version.",
+            "not_refittable",
+        )
+    if not build.options.refit:
+        raise Conflict(
+            f"Version {build.version} of '{name}' was not built with refit=true. Build it again "
+            "with that option, or upload the new weights as a version.",
+            "not_refittable",
+        )
+    upload = find_version(model, build.version).upload
+    origin = RefitOrigin(build.id, upload, build.artifacts, build.signature)
+    return BuildOrder(
+        replace(build.options, backend=build.backend), build.target if has_gpu else None, origin
+    )

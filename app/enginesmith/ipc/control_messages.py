@@ -1,0 +1,92 @@
+"""What the supervisor and its API processes tell each other."""
+
+from dataclasses import dataclass
+
+from msgspec import Struct
+
+from enginesmith.core.targets import Host
+from enginesmith.core.traffic import Seen
+from enginesmith.ipc.routes import ModelRoutes
+from enginesmith.ipc.usage import Usage
+from enginesmith.system.settings import Settings
+
+
+@dataclass(frozen=True)
+class ApiTask:
+    settings: Settings
+    host: Host
+    index: int
+    listener_fd: int
+    control_fd: int
+    shared_memory_fd: int
+
+
+class LoadedEngine(Struct):
+    model: str
+    version: int
+    build: str
+    state: str
+    # The GPU's index, or None on the CPU.
+    gpu: int | None
+    memory_bytes: int
+    pid: int | None
+
+
+class HostStatus(Struct):
+    engines: list[LoadedEngine]
+    usage: dict[str, dict[int, Usage]]
+    # HTTP replies of every kind, by status.
+    replies: dict[int, int]
+    runner_restarts: int
+
+
+class RouteChanges(Struct, tag=True):
+    """None for a model that is gone."""
+
+    models: dict[str, ModelRoutes | None]
+
+
+class Ping(Struct, tag=True):
+    id: int
+
+
+class Pong(Struct, tag=True):
+    """Says that all earlier changes are in force, and hands over what was counted since."""
+
+    id: int
+    usage: dict[str, dict[int, Usage]]
+    traffic: dict[str, list[Seen]]
+    replies: dict[int, int]
+
+
+class Demand(Struct, tag=True):
+    """A request waits for this build."""
+
+    build: str
+
+
+class Refresh(Struct, tag=True):
+    """Read the catalog now. Done comes when every API process has the result."""
+
+    id: int
+    save_traffic: bool = False
+
+
+class Unload(Struct, tag=True):
+    id: int
+    model: str
+    version: int | None
+
+
+class Inspect(Struct, tag=True):
+    id: int
+
+
+class Done(Struct, tag=True):
+    id: int
+    status: HostStatus | None = None
+
+
+Question = Refresh | Unload | Inspect
+ToSupervisor = Pong | Demand | Question
+ToApi = RouteChanges | Ping | Done

@@ -1,0 +1,81 @@
+"""Counts and timings of requests. API processes gather them, and the supervisor adds them up."""
+
+import bisect
+import time
+
+from msgspec import Struct, field
+
+from enginesmith.ipc.runner_messages import Reply
+
+# Upper bounds, in seconds. A histogram has one more bucket, for all that is slower.
+BUCKETS = tuple(base * 10.0**power for power in range(-4, 2) for base in (1, 2.5, 5))
+
+
+class Histogram(Struct):
+    counts: list[int] = field(default_factory=lambda: [0] * (len(BUCKETS) + 1))
+    seconds: float = 0.0
+
+    def observe(self, seconds: float) -> None:
+        self.counts[bisect.bisect_left(BUCKETS, seconds)] += 1
+        self.seconds += seconds
+
+    def add(self, other: "Histogram") -> None:
+        self.counts = [
+            ours + theirs for ours, theirs in zip(self.counts, other.counts, strict=True)
+        ]
+        self.seconds += other.seconds
+
+
+class Tally(Struct):
+    count: int = 0
+    seconds: float = 0.0
+
+
+class Usage(Struct):
+    """Of one version, since the service started. The histograms count answered requests."""
+
+    latency: Histogram = field(default_factory=Histogram)
+    queue: Histogram = field(default_factory=Histogram)
+    compute: Histogram = field(default_factory=Histogram)
+    rows: int = 0
+    profiles: dict[str, int] = field(default_factory=dict)
+    # Engine runs, by batch size.
+    runs: dict[int, Tally] = field(default_factory=dict)
+    # By error code.
+    failures: dict[str, Tally] = field(default_factory=dict)
+    # Seconds since the epoch.
+    last_request: float = 0.0
+
+    def record_answer(self, replies: list[Reply], rows: int, seconds: float) -> None:
+        """A request that was split has several replies."""
+        last = replies[-1]
+        self.latency.observe(seconds)
+        self.queue.observe(last.queue_seconds)
+        self.compute.observe(last.compute_seconds)
+        self.rows += rows
+        self.profiles[last.profile] = self.profiles.get(last.profile, 0) + 1
+        self.last_request = time.time()
+        for reply in replies:
+            if reply.leads:
+                _count(self.runs.setdefault(reply.batch_size, Tally()), 1, reply.compute_seconds)
+
+    def record_failure(self, code: str, seconds: float) -> None:
+        _count(self.failures.setdefault(code, Tally()), 1, seconds)
+
+    def add(self, other: "Usage") -> None:
+        self.latency.add(other.latency)
+        self.queue.add(other.queue)
+        self.compute.add(other.compute)
+        self.rows += other.rows
+        self.last_request = max(self.last_request, other.last_request)
+        for profile, count in other.profiles.items():
+            self.profiles[profile] = self.profiles.get(profile, 0) + count
+        for size, tally in other.runs.items():
+            _count(self.runs.setdefault(size, Tally()), tally.count, tally.seconds)
+        for code, tally in other.failures.items():
+            _count(self.failures.setdefault(code, Tally()), tally.count, tally.seconds)
+
+
+def _count(tally: Tally, count: int, seconds: float) -> None:
+    tally.count += count
+    tally.seconds += seconds

@@ -1,0 +1,1 @@
+"""The runner process: it holds one engine, and batches the requests for it."""

@@ -1,0 +1,93 @@
+"""Queues by shape, and the batches formed from them. Nothing here waits for more to come."""
+
+import bisect
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from enginesmith.core.tensors import Arrays
+from enginesmith.ipc.runner_messages import Request
+from enginesmith.runner.shape_selection import Choice, Key, Planner
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    request: Request
+    inputs: Arrays
+    key: Key
+    rows: int
+    # Where the answer goes.
+    client: Any
+    # It was in a batch that failed, and must now show whether it was at fault.
+    alone: bool = False
+
+    def urgency(self) -> tuple[int, float]:
+        return self.request.priority, self.request.sent
+
+
+@dataclass(slots=True)
+class Batch:
+    jobs: list[Job]
+    choice: Choice
+    rows: int
+    started: float
+
+
+class Batcher:
+    def __init__(self, planner: Planner, batchable: bool, drop: Callable[[Job], None]) -> None:
+        """`drop` receives the jobs whose deadlines pass in the queue."""
+        self._planner = planner
+        self._batchable = batchable
+        self._drop = drop
+        self._queues: dict[Key, deque[Job]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._queues)
+
+    def add(self, job: Job) -> None:
+        queue = self._queues.get(job.key)
+        if queue is None:
+            self._queues[job.key] = deque([job])
+        elif job.alone or job.request.priority < queue[-1].request.priority:
+            bisect.insort(queue, job, key=Job.urgency)
+        else:
+            queue.append(job)
+
+    def take(self, now: float, warm: bool) -> Batch | None:
+        """The most urgent batch among those that are, or are not, on the warm ladder."""
+        while True:
+            heads = [
+                queue[0]
+                for key, queue in self._queues.items()
+                if (choice := self._planner.choose(key, queue[0].rows)) and choice.warm == warm
+            ]
+            if not heads:
+                return None
+            key = min(heads, key=Job.urgency).key
+            queue = self._queues[key]
+            batch = self._form(key, queue, now, warm)
+            if not queue:
+                del self._queues[key]
+            if batch:
+                return batch
+
+    def _form(self, key: Key, queue: deque[Job], now: float, warm: bool) -> Batch | None:
+        if queue[0].request.deadline <= now:
+            self._drop(queue.popleft())
+            return None
+        jobs = [queue.popleft()]
+        rows = jobs[0].rows
+        limit = self._planner.row_limit(key) if self._batchable and not jobs[0].alone else 0
+        while queue and rows + queue[0].rows <= limit and not queue[0].alone:
+            job = queue.popleft()
+            if job.request.deadline <= now:
+                self._drop(job)
+            else:
+                jobs.append(job)
+                rows += job.rows
+        # Profiles may leave gaps, and the ladder may end early. The first job always fits.
+        while (choice := self._planner.choose(key, rows)) is None or (warm and not choice.warm):
+            queue.appendleft(jobs.pop())
+            rows -= queue[0].rows
+        return Batch(jobs, choice, rows, now)

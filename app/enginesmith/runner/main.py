@@ -1,0 +1,107 @@
+"""The process that holds one engine: it loads, verifies and warms it, then serves."""
+
+import gc
+import hashlib
+import logging
+import mmap
+import os
+import socket
+from contextlib import suppress
+
+import numpy as np
+import psutil
+
+from enginesmith.backends import load_engine
+from enginesmith.backends.interface import DeviceError, Engine, LoadError, RunError
+from enginesmith.ipc.channel import append_frame
+from enginesmith.ipc.runner_messages import Alive, LoadFailed, RunnerTask, Verified
+from enginesmith.runner.loop import RunnerLoop
+from enginesmith.runner.warmup import WarmLadder
+from enginesmith.system.logs import configure_logging
+from enginesmith.system.processes import begin_child, keep_freed_memory
+
+log = logging.getLogger("enginesmith.runner.main")
+
+
+class Runner:
+    def __init__(self, task: RunnerTask) -> None:
+        self._task = task
+        self._control = socket.socket(fileno=task.control_fd)
+        self._process = psutil.Process()
+        self._loaded = False
+
+    def run(self) -> None:
+        task = self._task
+        with task.engine.open("rb") as file:
+            if hashlib.file_digest(file, "sha256").hexdigest() != task.engine_sha256:
+                self._tell(
+                    LoadFailed("Its stored engine is corrupt: the SHA-256 has changed.", True)
+                )
+                return
+        shared = np.frombuffer(mmap.mmap(task.shared_memory_fd, 0), np.uint8)
+        try:
+            engine = load_engine(task.backend, task.engine, task.signature, task.config)
+            if not self._verify(engine):
+                return
+            try:
+                engine.share(shared.ctypes.data, shared.size)
+            except (DeviceError, MemoryError) as error:
+                log.warning("Shared memory cannot be pinned, so copies will be slower: %s", error)
+            warm = WarmLadder(engine, task.signature, task.ladder_bytes)
+            warm.fill()
+        except (LoadError, RunError, DeviceError, MemoryError) as error:
+            self._tell(LoadFailed(f"It cannot be loaded: {error}"))
+            return
+        engine.save_cache()
+        loop = RunnerLoop(task, engine, warm, shared, self._control)
+        self._loaded = True
+        gc.freeze()  # Or a full collection would pause a batch for tens of milliseconds.
+        loop.run(lambda: self._tell(Alive(self._memory_bytes(engine))))
+        engine.save_cache()
+
+    def report_crash(self, error: Exception) -> None:
+        """Once it has served, a crash is mended by a restart, and is no failure to load."""
+        if not self._loaded:
+            self._tell(LoadFailed(f"It cannot be loaded: {error!r:.300}"))
+
+    def _verify(self, engine: Engine) -> bool:
+        if self._task.reference is None:
+            return True
+        from enginesmith.doctor.verification import verify_engine
+
+        verification = verify_engine(engine, self._task.signature, self._task.reference)
+        self._tell(Verified(verification))
+        if verification.passed is False:
+            self._tell(LoadFailed(f"It failed verification: {verification.reason}"))
+        return verification.passed is not False
+
+    def _memory_bytes(self, engine: Engine) -> int:
+        if self._task.config.gpu:
+            return engine.device_bytes()
+        memory = self._process.memory_info()
+        return int(memory.rss - memory.shared)
+
+    def _tell(self, message: Alive | Verified | LoadFailed) -> None:
+        with suppress(ConnectionError):
+            self._control.sendall(append_frame(bytearray(), message))
+
+
+def main() -> None:
+    task = begin_child(RunnerTask)
+    configure_logging(task.settings, f"runner {task.name}")
+    keep_freed_memory()
+    status, runner = 1, Runner(task)
+    try:
+        runner.run()
+        status = 0
+    except DeviceError as error:
+        log.error("CUDA failed with %s, which may last until this process ends", error)
+    except Exception as error:
+        log.exception("The runner failed")
+        runner.report_crash(error)
+    # Native objects may crash when the interpreter frees them in its own order.
+    os._exit(status)
+
+
+if __name__ == "__main__":
+    main()

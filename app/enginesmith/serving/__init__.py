@@ -1,1 +1,0 @@
-"""Runners, transport, batching and loading."""

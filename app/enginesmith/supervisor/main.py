@@ -1,0 +1,217 @@
+"""The one process behind `serve`. It owns the API processes, the worker and the runners."""
+
+import asyncio
+import logging
+import math
+import os
+import signal
+import socket
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from enginesmith.catalog import Catalog
+from enginesmith.catalog.database import DatabaseAway
+from enginesmith.core.targets import Host
+from enginesmith.ipc.channel import Channel
+from enginesmith.ipc.control_messages import (
+    ApiTask,
+    Demand,
+    Done,
+    HostStatus,
+    Inspect,
+    Pong,
+    Question,
+    Refresh,
+    ToSupervisor,
+)
+from enginesmith.supervisor.api_processes import ApiHub
+from enginesmith.supervisor.children import Child, keep_running
+from enginesmith.supervisor.housekeeping import tidy
+from enginesmith.supervisor.reconciler import Fleet
+from enginesmith.supervisor.runner_process import RunnerSetup
+from enginesmith.supervisor.watchdog import Watchdog
+from enginesmith.system.processes import memory_file, spawn
+from enginesmith.system.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_TICK_SECONDS = 0.4
+_RECOVERY_SECONDS = 2.0
+_TRAFFIC_SECONDS = 10.0
+_TIDY_SECONDS = 60.0
+_START_SECONDS = 120.0
+_STARTS_BEFORE_SERVING = 3
+_EXIT_SECONDS = 5.0
+# An API process that computes may be silent for this many times `stall_seconds`.
+_BUSY_STALLS = 10
+
+
+class Supervisor:
+    def __init__(
+        self,
+        settings: Settings,
+        host: Host,
+        catalog: Catalog,
+        listeners: list[socket.socket],
+        scratch: Path,
+    ) -> None:
+        self._settings = settings
+        self._host = host
+        self._catalog = catalog
+        self._listeners = listeners
+        # Unnamed, so nothing is left in /dev/shm, and its size limit does not apply.
+        self._shared_memory = memory_file("enginesmith-tensors")
+        os.ftruncate(self._shared_memory, len(listeners) * settings.shared_memory_mb * 2**20)
+        self._hub = ApiHub()
+        setup = RunnerSetup(settings, catalog.blobs.store, scratch, self._shared_memory)
+        self._fleet = Fleet(setup, host, catalog, self._hub.last_request, self._hub.publish)
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._stopping = asyncio.Event()
+        self._database_away = False
+        self._starts_left: float = _STARTS_BEFORE_SERVING * len(listeners)
+
+    async def run(self, api_module: str, start_worker: Callable[[], Child] | None) -> None:
+        """Until SIGTERM or SIGINT, after which requests under way are answered."""
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, self._stopping.set)
+        await self._fleet.refresh()
+        starts = {
+            f"API process {index}": partial(self._start_api, api_module, index)
+            for index in range(len(self._listeners))
+        }
+        if start_worker:
+            starts["The build worker"] = partial(self._start_worker, start_worker)
+        keepers = [
+            self._begin(keep_running(name, start, self._stopping)) for name, start in starts.items()
+        ]
+        self._begin(self._announce())
+        self._begin(self._every(_TICK_SECONDS, self._refresh))
+        self._begin(self._every(_TICK_SECONDS, self._tick))
+        self._begin(self._every(_RECOVERY_SECONDS, self._recover_builds))
+        self._begin(self._every(_TRAFFIC_SECONDS, self._save_traffic))
+        self._begin(self._every(_TIDY_SECONDS, self._tidy))
+        await self._stopping.wait()
+
+        log.info("Stopping: answering the requests under way")
+        for listener in self._listeners:
+            listener.close()
+        await self._hub.synchronize()
+        await asyncio.wait(keepers, timeout=self._settings.drain_seconds + _EXIT_SECONDS)
+        for task in self._tasks:
+            task.cancel()
+        await self._fleet.close(_EXIT_SECONDS)
+        await self._save_traffic()
+        if self._starts_left < 0:
+            raise OSError("The API processes fail as they start. The log above tells why.")
+
+    async def _start_api(self, module: str, index: int) -> tuple[Child, Watchdog]:
+        def hear(message: ToSupervisor) -> None:
+            watchdog.feed()
+            self._hear(channel, message)
+
+        self._starts_left -= 1
+        if self._starts_left < 0:
+            self._stopping.set()
+        ours, theirs = socket.socketpair()
+        with theirs:
+            channel = await Channel(ToSupervisor, hear).open(ours)
+            if self._stopping.is_set():
+                raise OSError("its listener is closed")
+            descriptors = (self._listeners[index].fileno(), theirs.fileno(), self._shared_memory)
+            task = ApiTask(self._settings, self._host, index, *descriptors)
+            child = spawn(module, task, pass_fds=descriptors)
+        stall_seconds = self._settings.stall_seconds
+        watchdog = Watchdog(child.pid, stall_seconds, _BUSY_STALLS * stall_seconds)
+        self._hub.add(channel, self._fleet.routes)
+        return child, watchdog
+
+    async def _start_worker(self, start: Callable[[], Child]) -> tuple[Child, Watchdog]:
+        """It sends no heartbeat, but never goes a whole lease without using a CPU."""
+        child, settings = start(), self._settings
+        return child, Watchdog(child.pid, max(settings.stall_seconds, settings.build_lease_seconds))
+
+    async def _announce(self) -> None:
+        address, port = self._listeners[0].getsockname()[:2]
+        while not (
+            len(self._hub.channels) == len(self._listeners)
+            and await self._hub.synchronize(_START_SECONDS)
+        ):
+            await asyncio.sleep(0.05)
+        self._starts_left = math.inf
+        log.info("Serving on http://%s:%d", f"[{address}]" if ":" in address else address, port)
+
+    def _hear(self, channel: Channel, message: ToSupervisor) -> None:
+        if isinstance(message, Pong):
+            self._hub.take_pong(message)
+        elif isinstance(message, Demand):
+            self._begin(self._demand(message.build))
+        else:
+            self._begin(self._answer(channel, message))
+
+    async def _demand(self, build_id: str) -> None:
+        # It may evict an engine, so learn first which were used a moment ago.
+        await self._hub.synchronize(_TICK_SECONDS)
+        self._fleet.demand(build_id)
+
+    async def _answer(self, channel: Channel, question: Question) -> None:
+        status = None
+        if isinstance(question, Refresh):
+            await self._refresh()
+        elif not isinstance(question, Inspect):
+            self._fleet.unload(question.model, question.version)
+        await self._hub.synchronize()
+        if isinstance(question, Inspect):
+            engines, restarts = self._fleet.loaded_engines(), self._fleet.pool.restarts
+            status = HostStatus(engines, self._hub.usage, dict(self._hub.replies), restarts)
+        elif isinstance(question, Refresh) and question.save_traffic:
+            await self._save_traffic()
+        channel.send(Done(question.id, status))
+
+    async def _refresh(self) -> None:
+        try:
+            await self._fleet.refresh()
+        except DatabaseAway as error:
+            if not self._database_away:
+                log.warning("%s Models that are known go on serving.", error)
+            self._database_away = True
+        else:
+            if self._database_away:
+                log.info("The database is back")
+            self._database_away = False
+
+    async def _tick(self) -> None:
+        self._fleet.tick()
+        await self._hub.synchronize(_TICK_SECONDS)
+
+    async def _recover_builds(self) -> None:
+        """Workers do this too, but the one that was lost may have been the last."""
+        with suppress(DatabaseAway):
+            await asyncio.to_thread(self._catalog.queue.recover_lost)
+
+    async def _save_traffic(self) -> None:
+        if traffic := self._hub.take_traffic():
+            try:
+                await asyncio.to_thread(self._catalog.traffic.add, traffic)
+            except DatabaseAway:
+                self._hub.return_traffic(traffic)
+
+    async def _tidy(self) -> None:
+        with suppress(DatabaseAway):
+            await asyncio.to_thread(tidy, self._settings, self._catalog)
+
+    async def _every(self, seconds: float, step: Callable[[], Awaitable[None]]) -> None:
+        while True:
+            try:
+                await step()
+            except Exception:
+                log.exception("A periodic step failed")
+            await asyncio.sleep(seconds)
+
+    def _begin(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task

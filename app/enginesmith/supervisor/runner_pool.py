@@ -1,0 +1,203 @@
+"""This host's runners: started on demand, evicted under a budget, replaced when they end."""
+
+import asyncio
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from dataclasses import replace
+
+from enginesmith.catalog.records import Build
+from enginesmith.core.placement import Resident, excess, place
+from enginesmith.core.targets import Host
+from enginesmith.supervisor.backoff import Setback, after_crash, after_failed_load, after_no_room
+from enginesmith.supervisor.capacity import Capacity, device_of
+from enginesmith.supervisor.catalog_writes import Outbox
+from enginesmith.supervisor.routing import EngineState
+from enginesmith.supervisor.runner_process import RunnerProcess, RunnerSetup
+
+log = logging.getLogger(__name__)
+
+_LOADS_AT_ONCE = 2
+# A new runner cannot be evicted until those who waited for it have had time to use it.
+_SETTLING_SECONDS = 1.0
+_NONE = Setback()
+
+
+class RunnerPool:
+    def __init__(
+        self,
+        setup: RunnerSetup,
+        host: Host,
+        outbox: Outbox,
+        last_request: Callable[[Build], float],
+        on_change: Callable[[], None],
+    ) -> None:
+        self._setup = setup
+        self._capacity = Capacity(setup.settings, host)
+        self._outbox = outbox
+        self._last_request = last_request
+        self._on_change = on_change
+        self._tasks: dict[RunnerProcess, asyncio.Task[None]] = {}
+        self._current: dict[str, RunnerProcess] = {}
+        self._demanded: dict[str, Build] = {}
+        self._setbacks: dict[str, Setback] = {}
+        self.restarts = 0
+
+    @property
+    def runners(self) -> list[RunnerProcess]:
+        """Retiring ones included."""
+        return list(self._tasks)
+
+    @property
+    def is_loading(self) -> bool:
+        return bool(self._demanded) or any(runner.state == "loading" for runner in self._tasks)
+
+    def state_of(self, build: Build) -> EngineState:
+        if not self._capacity.budgets_for(build):
+            return EngineState("unavailable", self._capacity.why_not_here(build))
+        if build.verification and build.verification.passed is False:
+            reason = f"Its engine failed verification: {build.verification.reason}"
+            return EngineState("unavailable", reason, failed=True)
+        runner, setback = self._current.get(build.id), self._setbacks.get(build.id, _NONE)
+        if runner and runner.state == "ready":
+            return EngineState("ready", address=runner.address)
+        if runner or build.id in self._demanded:
+            return EngineState("loading", setback.reason, failed=setback.unloadable)
+        if setback.unloadable:
+            is_due = time.monotonic() >= setback.retry_at
+            return EngineState("unloaded" if is_due else "unavailable", setback.reason, failed=True)
+        return EngineState("unloaded")
+
+    def last_used(self, runner: RunnerProcess) -> float:
+        return max(runner.ready_since or time.time(), self._last_request(runner.build))
+
+    def demand(self, build: Build) -> bool:
+        """False if that changes nothing."""
+        if is_new := self.state_of(build).state == "unloaded":
+            self._demanded[build.id] = build
+        return is_new
+
+    def retire(self, build_id: str) -> None:
+        self._demanded.pop(build_id, None)
+        if runner := self._current.pop(build_id, None):
+            runner.retire()
+
+    def keep_only(self, build_ids: Collection[str]) -> None:
+        for build_id in [*self._current, *self._demanded]:
+            if build_id not in build_ids:
+                self.retire(build_id)
+
+    def forget_all_but(self, build_ids: Collection[str]) -> None:
+        self._setbacks = {b: setback for b, setback in self._setbacks.items() if b in build_ids}
+        self._capacity.forget_all_but(build_ids)
+
+    def advance(self, kept: Collection[str]) -> bool:
+        """Start what is demanded, evicting all but `kept` for it. True if any state changed."""
+        changed = False
+        for build in list(self._demanded.values()):
+            loading = sum(runner.state == "loading" for runner in self._tasks)
+            is_due = time.monotonic() >= self._setbacks.get(build.id, _NONE).retry_at
+            if is_due and loading < _LOADS_AT_ONCE:
+                changed |= self._try_start(build, kept)
+        # An engine may turn out larger than expected, or grow.
+        for device, residents in self._residents(kept).items():
+            changed |= self._evict(excess(self._capacity.budgets[device], residents))
+        return changed
+
+    def has_room_for(self, build: Build) -> bool:
+        size, budgets = self._capacity.expected_bytes(build), self._capacity.budgets_for(build)
+        return place(size, budgets, self._residents(kept=self._current)) is not None
+
+    async def close(self, seconds: float) -> None:
+        self.keep_only(())
+        if tasks := list(self._tasks.values()):
+            await asyncio.wait(tasks, timeout=seconds)
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+
+    def _try_start(self, build: Build, kept: Collection[str]) -> bool:
+        size, budgets = self._capacity.expected_bytes(build), self._capacity.budgets_for(build)
+        plan = place(size, budgets, self._residents(kept, eventually=True))
+        if plan is None:
+            del self._demanded[build.id]
+            earlier, reason = self._setbacks.get(build.id, _NONE), self._capacity.why_no_room(build)
+            self._setbacks[build.id] = after_no_room(earlier, reason, time.monotonic())
+            return True
+        device, victims = plan
+        if not all(_has_settled(self._current[victim]) for victim in victims):
+            return False
+        # Memory is free only once a runner has exited.
+        held = sum(runner.memory_bytes for runner in self._tasks if device_of(runner.gpu) == device)
+        if victims or held + size > budgets[device]:
+            return self._evict(victims)
+        del self._demanded[build.id]
+        runner = RunnerProcess(self._setup, build, self._capacity.gpus[device], size, self._ready)
+        self._current[build.id] = runner
+        ladder_cap = self._capacity.ladder_cap(budgets[device])
+        self._tasks[runner] = asyncio.create_task(self._attend(runner, ladder_cap))
+        return True
+
+    def _evict(self, victims: list[str]) -> bool:
+        for build_id in victims:
+            build = self._current[build_id].build
+            log.info("Evicting %s version %d to make room", build.model, build.version)
+            self.retire(build_id)
+        return bool(victims)
+
+    def _ready(self, runner: RunnerProcess) -> None:
+        build = runner.build
+        log.info("Loaded %s version %d", build.model, build.version)
+        self._capacity.record_loaded(build, runner.memory_bytes)
+        if setback := self._setbacks.get(build.id):
+            self._setbacks[build.id] = replace(setback, reason=None, unloadable=False)
+        if runner.verification:
+            self._outbox.add_verification(build, runner.verification)
+        self._on_change()
+
+    async def _attend(self, runner: RunnerProcess, ladder_cap: int) -> None:
+        try:
+            ending = await runner.live(ladder_cap)
+        finally:
+            del self._tasks[runner]
+        if runner.state != "retiring":
+            del self._current[runner.build.id]
+            self._note_setback(runner, ending)
+        self._on_change()
+
+    def _note_setback(self, runner: RunnerProcess, ending: str) -> None:
+        build, now, failure = runner.build, time.monotonic(), runner.failure
+        earlier = self._setbacks.get(build.id, _NONE)
+        if failure:
+            setback = after_failed_load(earlier, failure.reason, now)
+        else:
+            served_for = time.time() - runner.ready_since if runner.ready_since else None
+            setback = after_crash(earlier, f"Its runner {ending}.", now, served_for)
+        self._setbacks[build.id] = setback
+        log.warning("%s version %d is not serving. %s", build.model, build.version, setback.reason)
+        if not setback.unloadable:
+            self._demanded[build.id] = build
+            self.restarts += 1
+        if failure and failure.damaged:
+            self._outbox.add_repair(build)
+        elif setback.unloadable and runner.gpu and build.target and not build.target.device:
+            # It was built with no GPU. One that is built on this GPU may do better.
+            target = replace(build.target, device=runner.gpu.compute_capability)
+            self._outbox.add_rebuild(build, target)
+        if runner.verification and not runner.ready_since:
+            self._outbox.add_verification(build, runner.verification)
+
+    def _residents(
+        self, kept: Collection[str], eventually: bool = False
+    ) -> dict[int, list[Resident]]:
+        residents = defaultdict(list)
+        for build_id, runner in self._current.items():
+            evictable = (eventually or _has_settled(runner)) and build_id not in kept
+            resident = Resident(build_id, runner.memory_bytes, self.last_used(runner), evictable)
+            residents[device_of(runner.gpu)].append(resident)
+        return residents
+
+
+def _has_settled(runner: RunnerProcess) -> bool:
+    return runner.ready_since is not None and time.time() - runner.ready_since > _SETTLING_SECONDS

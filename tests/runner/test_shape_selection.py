@@ -1,0 +1,149 @@
+"""Properties of profile choice, batch forming, the ladder and suggestions."""
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from enginesmith.api.inference.validation import Admission
+from enginesmith.api.routes.suggestions import suggest_profiles
+from enginesmith.backends import ladder
+from enginesmith.backends.interface import Rung
+from enginesmith.core.errors import InvalidInput
+from enginesmith.core.options.build import parse_options
+from enginesmith.core.profiles import Profile, Range
+from enginesmith.core.signature import Padding, Signature
+from enginesmith.core.tensors import TensorSpec
+from enginesmith.core.traffic import MAX_SHAPES, Seen, merge
+from enginesmith.ipc.runner_messages import Request
+from enginesmith.runner.batching import Batcher, Job
+from enginesmith.runner.shape_selection import Planner
+from enginesmith.runner.stacking import split, stack
+
+PADDING = Padding({"x": -1}, {"x": 1}, {"y": (1,)})
+MIB = 2**20
+
+
+def signature_of(profiles, padding=None, batchable=True):
+    inputs, outputs = ([TensorSpec(name, "FP32", (-1, -1))] for name in "xy")
+    return Signature(inputs, outputs, profiles, batchable, padding)
+
+
+def profile(name, rows, lengths, added=False):
+    return Profile(name, {"x": Range(*zip(rows, lengths, strict=True))}, added)
+
+
+def spans(limit):
+    return st.lists(st.integers(1, limit), min_size=3, max_size=3).map(sorted)
+
+
+@st.composite
+def signatures(draw):
+    profiles = [
+        profile(f"p{n}", draw(spans(12)), draw(spans(40))) for n in range(draw(st.integers(1, 3)))
+    ]
+    batchable = draw(st.booleans())
+    return signature_of(profiles, PADDING if batchable and draw(st.booleans()) else None, batchable)
+
+
+requests = st.tuples(
+    st.integers(1, 14), st.integers(1, 40), st.sampled_from([None, "p0"]), st.integers(1, 2)
+)
+
+
+@given(signatures(), st.lists(requests, max_size=40), st.booleans(), st.integers(0, 60))
+def test_every_admitted_request_gets_its_own_answer_from_a_profile_that_holds_it(
+    signature, asked, on_gpu, warm_rungs
+):
+    planner = Planner(signature, rounds=on_gpu)
+    for rung in ladder.wanted_rungs(signature)[: warm_rungs if on_gpu else 0]:
+        planner.record_warm(rung, 1.0 / (1 + rung.profile))
+    batcher, waiting = Batcher(planner, signature.batchable, None), {}
+    for number, (rows, length, name, priority) in enumerate(asked):
+        x = np.arange(rows * length, dtype=np.float32).reshape(rows, length) + 1000 * number
+        try:
+            pieces = Admission(signature).check({"x": x}, (x.shape,), name) or [(0, rows)]
+        except InvalidInput:
+            assert not any(
+                p.holds({"x": x.shape}) for p in signature.profiles if name in (None, p.name)
+            )
+            continue
+        assert {row for start, end in pieces for row in range(start, end)} == set(range(rows))
+        for part in (x[start:end] for start, end in pieces):
+            request = Request(len(waiting), (part.shape,), (), ("y",), name, priority, number, 1e9)
+            batcher.add(
+                Job(request, {"x": part}, planner.key(name, request.shapes, ()), len(part), None)
+            )
+            waiting[request.id] = part
+
+    while batch := batcher.take(0, warm=True) or batcher.take(0, warm=False):
+        rung = batch.choice.rung
+        used = signature.profiles[rung.profile]
+        assert used.holds({"x": rung.shapes[0]})
+        assert all(job.request.profile in (None, used.name) for job in batch.jobs)
+        assert signature.batchable or [job.request.shapes for job in batch.jobs] == [rung.shapes]
+        stacked = stack(signature, [job.inputs for job in batch.jobs], rung.shapes)["x"]
+        for reply in split(signature, batch, {"y": stacked}):
+            answer = np.ndarray(reply.shapes[0], np.float32, reply.data[0])
+            assert np.array_equal(answer, waiting.pop(reply.id))
+    assert not waiting
+
+
+def test_the_tightest_profile_wins_unless_another_is_clearly_faster():
+    signature = signature_of(
+        [profile("wide", (1, 8, 32), (4, 4, 4)), profile("small", (1, 4, 4), (4, 4, 4))]
+    )
+    planner = Planner(signature, rounds=True)
+    key, wide, small = planner.key(None, ((3, 4),), ()), Rung(0, ((4, 4),)), Rung(1, ((4, 4),))
+    planner.record_warm(small, 1.0)
+    planner.record_warm(wide, 0.9)
+    assert planner.choose(key, 3) == (small, True)
+    planner.record_warm(wide, 0.5)
+    assert planner.choose(key, 3) == (wide, True)
+
+
+def test_the_ladder_has_a_rung_for_every_batch_and_leaves_single_rows_to_their_own_profile():
+    wide, single = profile("d", (1, 8, 32), (4, 4, 4)), profile("d", (1, 1, 1), (4, 4, 4), True)
+    rungs = ladder.wanted_rungs(signature_of([wide, single]))
+    assert sorted((rung.shapes[0][0], rung.profile) for rung in rungs) == [
+        (1, 1),
+        *((size, 0) for size in (2, 4, 8, 12, 16, 24, 32)),
+    ]
+
+
+@given(signatures(), st.integers(0, 8000))
+def test_the_ladder_stays_under_its_cap(signature, cap_mb):
+    def lane_bytes(rung):
+        return MIB * rung.shapes[0][0] * rung.shapes[0][1]
+
+    chosen = ladder.fit_ladder(ladder.wanted_rungs(signature), lane_bytes, cap_mb * MIB)
+    assert ladder.ladder_bytes(max(map(lane_bytes, chosen), default=0), len(chosen)) <= cap_mb * MIB
+    assert all(signature.profiles[rung.profile].holds({"x": rung.shapes[0]}) for rung in chosen)
+
+
+@given(
+    signatures(), st.lists(st.tuples(st.integers(1, 14), st.integers(1, 60), st.integers(1, 50)))
+)
+def test_suggestions_are_valid_new_profiles(signature, counts):
+    histogram = []
+    for rows, length, count in counts:
+        taken = any(p.holds({"x": (rows, length)}) for p in signature.profiles)
+        histogram.append(
+            Seen(
+                (("x", (rows, length)),),
+                count,
+                0 if taken else count,
+                {rows: count} if taken else {},
+            )
+        )
+    suggested = {p.name: p.inputs for p in suggest_profiles(signature, merge(histogram))}
+    assert parse_options({"profiles": suggested}).profiles == suggested
+    assert not suggested.keys() & {p.name for p in signature.profiles}
+    assert not any(p.inputs in suggested.values() for p in signature.profiles)
+
+
+def test_the_histogram_keeps_the_commonest_shapes():
+    merged = merge(
+        [Seen((("x", (n,)),), n) for n in range(2 * MAX_SHAPES)], [Seen((("x", (0,)),), 10**6)]
+    )
+    assert len(merged) == MAX_SHAPES
+    assert [seen.shapes[0][1] for seen in merged[:2]] == [(0,), (2 * MAX_SHAPES - 1,)]

@@ -1,0 +1,68 @@
+"""What serves, for any mix of engines' states."""
+
+from types import SimpleNamespace
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from enginesmith.catalog.inventory import ModelStock, VersionStock
+from enginesmith.supervisor.routing import EngineState, route_model
+
+READY, UNLOADED = EngineState("ready", address="runner"), EngineState("unloaded")
+SOUND = [READY, UNLOADED, EngineState("loading")]
+RETRIED = [EngineState(state, "It failed.", failed=True) for state in ("unloaded", "loading")]
+UNAVAILABLE = [EngineState("unavailable", "No."), EngineState("unavailable", "No.", failed=True)]
+
+VERSIONS = st.lists(
+    st.lists(st.sampled_from(SOUND + RETRIED + UNAVAILABLE), max_size=3), min_size=1, max_size=4
+)
+
+
+def route(versions, previous=None, pinned=None, active_build=None):
+    """`versions` holds the states of each one's engines, newest first."""
+    stock = {}
+    for number, states in enumerate(versions, 1):
+        engines = [
+            SimpleNamespace(id=f"{number}.{age}", backend="tensorrt", signature=None, state=state)
+            for age, state in enumerate(states)
+        ]
+        stock[number] = VersionStock(active_build, engines, "newest", "failed")
+    routes, successors = route_model(ModelStock(pinned, False, stock), lambda b: b.state, previous)
+    return routes, [build.id for build in successors]
+
+
+@given(VERSIONS, st.integers(0, 4))
+def test_what_is_ready_is_displaced_only_by_what_is_ready(versions, previous):
+    routes, _ = route(versions, previous)
+    for number, states in enumerate(versions, 1):
+        if READY in states:
+            assert routes.versions[number].build == f"{number}.{states.index(READY)}"
+            if number == previous:
+                assert routes.versions[routes.live_version].state == "ready"
+
+
+@given(VERSIONS, st.integers(0, 4))
+def test_an_engine_that_failed_to_load_never_goes_live_before_a_sound_one(versions, previous):
+    routes, _ = route(versions, previous)
+    everything = {state for states in versions for state in states}
+    if everything <= set(UNAVAILABLE):
+        assert routes.live_version is None
+    elif everything & set(SOUND):
+        assert routes.live_build not in routes.failures
+        assert routes.versions[routes.live_version].state != "unavailable"
+
+
+@given(VERSIONS, st.integers(0, 4))
+def test_a_pin_holds_whatever_the_states(versions, previous):
+    assert route(versions, previous, pinned=1)[0].live_version == 1
+
+
+def test_the_newest_loads_behind_what_serves_and_at_once_if_nothing_does():
+    routes, successors = route([[READY], [UNLOADED]], previous=1)
+    assert (routes.live_version, successors) == (1, ["2.0"])
+    routes, successors = route([[UNLOADED], [UNLOADED]], previous=1)
+    assert (routes.live_version, successors) == (2, [])
+    routes, successors = route([[RETRIED[0], READY]])
+    assert (routes.live_build, successors) == ("1.1", ["1.0"])
+    routes, successors = route([[READY, UNLOADED]], active_build="1.1")
+    assert (routes.live_build, successors) == ("1.1", [])
