@@ -12,10 +12,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from enginesmith.backends.interface import BackendConfig
-from enginesmith.build import pipeline
-from enginesmith.build.job import BuildJob
+from enginesmith.builder.job import BuildJob
+from enginesmith.builder.pipeline import steps
 from enginesmith.core.options.build import parse_options
-from enginesmith.doctor.reference import Reference
+from enginesmith.doctor.proofs.reference import Reference
 
 FAULTS = ("crashed", "hung", "exception")
 
@@ -109,7 +109,7 @@ def _build_all(trials, writer, folder):
 def _build(trial, work_dir, config):
     started, log = time.monotonic(), Log()
     job = BuildJob(trial.model, parse_options(trial.options), work_dir, config, trial.sample)
-    result = pipeline.run_build(job, log)
+    result = steps.run_build(job, log)
     codes = [finding.code for finding in result.findings]
     outcome = "repaired" if any(finding.repaired for finding in result.findings) else "built"
     if result.error:

@@ -16,7 +16,7 @@ from enginesmith.core.signature import Signature
 from enginesmith.ipc.runner_messages import Request
 from enginesmith.runner.scheduler import Dispatcher
 from enginesmith.runner.warmup import WarmLadder
-from tests.build.pipeline_support import Recorder
+from tests.support.pipeline import Recorder
 
 pytestmark = pytest.mark.gpu
 

@@ -85,7 +85,7 @@ class Faults:
     def kill_the_worker(self, load):
         build = self.upload()
         child = frozen_child(self.service)
-        kill(self.service.children("build.worker"))
+        kill(self.service.children("worker.main"))
         eventually(lambda: is_gone(child))
         assert self.service.finished(build)["state"] == "succeeded"
 

@@ -59,7 +59,7 @@ def test_a_hung_runner_api_process_and_worker_are_replaced(watched):
     refusal(watched.infer(name, ONES), 503, "runner_lost")
     assert factor_of(watched, name) == 2
 
-    hung = [*watched.children("api.main"), *watched.children("build.worker")]
+    hung = [*watched.children("api.main"), *watched.children("worker.main")]
     for process in hung:
         process.suspend()
     with watched.client() as client:  # Its connection waits for the next process.

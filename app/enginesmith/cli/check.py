@@ -13,7 +13,7 @@ from enginesmith.cli.exits import Exit, mistake
 from enginesmith.cli.flags import AsJson, BuildFlags, command
 
 if TYPE_CHECKING:
-    from enginesmith.build.job import BuildResult
+    from enginesmith.builder.job import BuildResult
 
 
 @command
@@ -78,8 +78,8 @@ def _build(model: Path, flags: BuildFlags, folder: Path, log: bool) -> BuildResu
 
     from enginesmith.backends.interface import BackendConfig
     from enginesmith.backends.probe import probe_host
-    from enginesmith.build.child import Limits, run_in_child
-    from enginesmith.build.job import BuildJob
+    from enginesmith.builder.job import BuildJob
+    from enginesmith.builder.worker.build_process import Limits, run_in_child
     from enginesmith.core.labels import read_labels
     from enginesmith.core.options.build import parse_options
     from enginesmith.system.settings import load_settings

@@ -42,7 +42,7 @@ def serve(
     ] = False,
 ) -> None:
     """Migrate the database, then serve and build. Each flag has an ENGINESMITH_* variable."""
-    from enginesmith.build.worker import WorkerTask
+    from enginesmith.builder.worker.main import WorkerTask
     from enginesmith.catalog import Catalog
     from enginesmith.supervisor.listeners import (
         count_api_processes,
@@ -67,7 +67,9 @@ def serve(
         catalog.database.migrate()
         machine = _probe(settings)
         listeners = open_listeners(settings, count_api_processes(settings, machine))
-        start_worker = partial(spawn, "enginesmith.build.worker", WorkerTask(settings, machine))
+        start_worker = partial(
+            spawn, "enginesmith.builder.worker.main", WorkerTask(settings, machine)
+        )
         with scratch_folder(settings, "serve") as scratch:
             supervisor = Supervisor(settings, machine, catalog, listeners, scratch)
             asyncio.run(
@@ -79,7 +81,7 @@ def serve(
 
 def worker(data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
     """Only build: take queued builds for this host's runtimes and GPUs."""
-    from enginesmith.build.worker import BuildWorker
+    from enginesmith.builder.worker.main import BuildWorker
     from enginesmith.catalog import Catalog
 
     with _explaining_failure():

@@ -115,7 +115,7 @@ def _weights_beside(model: Path) -> list[Path]:
             return []
     from onnx import ModelProto
 
-    from enginesmith.doctor.model_file import external_files, read_model
+    from enginesmith.doctor.graph.model_file import external_files, read_model
     from enginesmith.doctor.refusal import Refusal
 
     try:

@@ -67,7 +67,7 @@ class Runner:
     def _verify(self, engine: Engine) -> bool:
         if self._task.reference is None:
             return True
-        from enginesmith.doctor.verification import verify_engine
+        from enginesmith.verification.engine import verify_engine
 
         verification = verify_engine(engine, self._task.signature, self._task.reference)
         self._tell(Verified(verification))

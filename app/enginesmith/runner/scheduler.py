@@ -9,9 +9,9 @@ from functools import partial
 
 from enginesmith.backends import ladder
 from enginesmith.backends.interface import Engine, Lane, RunError, Rung
+from enginesmith.backends.messages import without_noise
 from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import Arrays
-from enginesmith.doctor.messages import without_noise
 from enginesmith.ipc.runner_messages import Refusal, Reply, Request
 from enginesmith.runner.batching import Batch, Batcher, Job
 from enginesmith.runner.shape_selection import Planner

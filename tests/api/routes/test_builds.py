@@ -34,7 +34,7 @@ def read_until(lines, words):
 def test_builds_are_listed_newest_first_and_can_be_cancelled(each_service):
     http = each_service.http
     with held_build(each_service) as running:
-        name, child = running["model"], each_service.children("child_main")[0]
+        name, child = running["model"], each_service.children("pipeline.main")[0]
         again = f"/models/{name}/versions/1/builds"
         second, third = (http.post(again).json()["build"] for _ in range(2))
 
@@ -59,7 +59,7 @@ def test_builds_are_listed_newest_first_and_can_be_cancelled(each_service):
 
 def test_deleting_a_model_ends_its_running_build(each_service):
     with held_build(each_service) as build:
-        child = each_service.children("child_main")[0]
+        child = each_service.children("pipeline.main")[0]
         each_service.http.delete(f"/models/{build['model']}")
         eventually(lambda: is_gone(child) and not scratch_folders(each_service))
 

@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 from enginesmith.backends.interface import CompileError, Problem
-from enginesmith.doctor import graph_files
+from enginesmith.doctor.graph import graph_files
 from enginesmith.doctor.repairs import catalog, free_batch, repair_model, replay, search
 from enginesmith.doctor.repairs.repair import Place
 from tests.doctor.repairs import graphs

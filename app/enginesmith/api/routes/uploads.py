@@ -14,7 +14,7 @@ from enginesmith.api.routes import schemas
 from enginesmith.api.routes.parameters import Wait, refuse_other_parameters
 from enginesmith.api.routes.queueing import order_for, reply_for
 from enginesmith.api.services import Provided, Services
-from enginesmith.build.intake import check_upload
+from enginesmith.builder.intake.check import check_upload
 from enginesmith.catalog.models import find_version
 from enginesmith.catalog.records import Build, BuildOrder, RefitOrigin, Upload
 from enginesmith.core.errors import Conflict, InvalidInput

@@ -5,10 +5,10 @@ from collections.abc import Collection
 import numpy as np
 import onnx_ir as ir
 
+from enginesmith.doctor.graph.editing import Editor, Type, subgraphs
+from enginesmith.doctor.graph.evaluation import sources
 from enginesmith.doctor.precision.ranges import is_fp32
 from enginesmith.doctor.precision.selection import INDIFFERENT, takes_half
-from enginesmith.doctor.repairs.editing import Editor, Type, subgraphs
-from enginesmith.doctor.repairs.evaluation import sources
 
 _TINIEST = np.finfo(np.float16).smallest_subnormal
 

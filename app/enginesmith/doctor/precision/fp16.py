@@ -9,13 +9,13 @@ from onnx_ir.passes.common import InlinePass
 
 from enginesmith.core.findings import Finding, Severity
 from enginesmith.core.tensors import Arrays
-from enginesmith.doctor import graph_files
+from enginesmith.doctor.graph import graph_files
+from enginesmith.doctor.graph.editing import label, subgraphs
+from enginesmith.doctor.graph.shape_inference import infer, tidy
 from enginesmith.doctor.precision import casting, selection
 from enginesmith.doctor.precision.masks import shrink_fills
 from enginesmith.doctor.precision.ranges import Ranges, measure
 from enginesmith.doctor.precision.result import Lowered, PrecisionError, already_low
-from enginesmith.doctor.repairs.editing import label, subgraphs
-from enginesmith.doctor.repairs.inference import infer, tidy
 from enginesmith.doctor.repairs.repair import Place
 from enginesmith.doctor.repairs.steps import fresh_path, name_places
 

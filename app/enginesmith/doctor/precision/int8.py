@@ -7,15 +7,15 @@ import onnx_ir as ir
 
 from enginesmith.core.findings import Finding
 from enginesmith.core.tensors import Arrays
-from enginesmith.doctor import graph_files
+from enginesmith.doctor.graph import graph_files
+from enginesmith.doctor.graph.editing import Editor, label, required
+from enginesmith.doctor.graph.shape_inference import tidy
 from enginesmith.doctor.precision.calibration import clip_points
 from enginesmith.doctor.precision.fp16 import explained, halve, prepare
 from enginesmith.doctor.precision.opsets import upgraded
 from enginesmith.doctor.precision.pairs import layer_errors, pair, weight_pair
 from enginesmith.doctor.precision.ranges import is_fp32, measure
 from enginesmith.doctor.precision.result import Lowered, PrecisionError, already_low
-from enginesmith.doctor.repairs.editing import Editor, label, required
-from enginesmith.doctor.repairs.inference import tidy
 from enginesmith.doctor.repairs.repair import Place
 from enginesmith.doctor.repairs.steps import fresh_path, name_places
 

@@ -3,8 +3,8 @@
 import numpy as np
 import onnx_ir as ir
 
+from enginesmith.doctor.graph.editing import Editor, attribute, constant
 from enginesmith.doctor.precision.ranges import Ranges, Span, is_fp32
-from enginesmith.doctor.repairs.editing import Editor, attribute, constant
 
 # fp16 has room to add any score to it, and swallows ordinary scores as fp32's lowest value does.
 FILL = -49152.0

@@ -7,10 +7,10 @@ import numpy as np
 import onnx_ir as ir
 
 from enginesmith.core.tensors import Array, Arrays
+from enginesmith.doctor.graph.editing import Editor, Type, attribute, required, type_of
+from enginesmith.doctor.graph.evaluation import Evaluation
 from enginesmith.doctor.precision.calibration import STEPS
 from enginesmith.doctor.precision.probing import probe
-from enginesmith.doctor.repairs.editing import Editor, Type, attribute, required, type_of
-from enginesmith.doctor.repairs.evaluation import Evaluation
 
 # Scales must be above zero, in fp16 too.
 _SMALLEST_SCALE = 2.0**-23

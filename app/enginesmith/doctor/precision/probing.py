@@ -9,9 +9,9 @@ import onnxruntime as ort
 
 from enginesmith.backends.onnxruntime import open_session, session_options
 from enginesmith.core.tensors import Array, Arrays
-from enginesmith.doctor import graph_files
-from enginesmith.doctor.repairs.editing import Editor, Type, type_of
-from enginesmith.doctor.repairs.inference import tidy
+from enginesmith.doctor.graph import graph_files
+from enginesmith.doctor.graph.editing import Editor, Type, type_of
+from enginesmith.doctor.graph.shape_inference import tidy
 from enginesmith.doctor.repairs.steps import fresh_path
 
 

@@ -9,8 +9,8 @@ import numpy as np
 import onnx_ir as ir
 
 from enginesmith.core.tensors import Array, Arrays
+from enginesmith.doctor.graph.editing import Editor, Type, constant
 from enginesmith.doctor.precision.probing import probe
-from enginesmith.doctor.repairs.editing import Editor, Type, constant
 
 
 @dataclass(frozen=True)

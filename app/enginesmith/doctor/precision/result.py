@@ -6,7 +6,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from enginesmith.core.findings import Finding
-from enginesmith.doctor.repairs.editing import Type, nodes_of
+from enginesmith.doctor.graph.editing import Type, nodes_of
 
 _QUANTIZED_OPS = ("quantize", "qlinear", "integer", "nbits", "qgemm")
 _HALVES = {Type.FLOAT16: "fp16", Type.BFLOAT16: "bf16"}

@@ -2,9 +2,9 @@
 
 import onnx_ir as ir
 
+from enginesmith.doctor.graph.editing import Type, attribute, subgraphs
+from enginesmith.doctor.graph.shape_inference import schema_of
 from enginesmith.doctor.precision.ranges import Ranges, Span, is_fp32
-from enginesmith.doctor.repairs.editing import Type, attribute, subgraphs
-from enginesmith.doctor.repairs.inference import schema_of
 
 FP16_MAX = 65504.0
 # Real inputs go further than the few that were tried.

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from enginesmith.doctor.repairs.editing import (
+from enginesmith.doctor.graph.editing import (
     Editor,
     Unsupported,
     attribute,
@@ -12,8 +12,8 @@ from enginesmith.doctor.repairs.editing import (
     nodes_of,
     subgraphs,
 )
-from enginesmith.doctor.repairs.evaluation import Evaluation, sources
-from enginesmith.doctor.repairs.inference import infer, tidy
+from enginesmith.doctor.graph.evaluation import Evaluation, sources
+from enginesmith.doctor.graph.shape_inference import infer, tidy
 from enginesmith.doctor.repairs.repair import Blamed, Place, Repair
 
 _ROUNDS = 8

@@ -5,7 +5,7 @@ from collections.abc import Collection
 import numpy as np
 import onnx_ir as ir
 
-from enginesmith.doctor.repairs.editing import Editor, Type, attribute, nodes_of, values_of
+from enginesmith.doctor.graph.editing import Editor, Type, attribute, nodes_of, values_of
 from enginesmith.doctor.repairs.repair import Blamed, Place, Repair
 
 # Marks a Cast whose input is known to fit, in its node's metadata.

@@ -4,8 +4,8 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
-from enginesmith.doctor.repairs.editing import Editor, Unsupported, nodes_of
-from enginesmith.doctor.repairs.inference import schema_of
+from enginesmith.doctor.graph.editing import Editor, Unsupported, nodes_of
+from enginesmith.doctor.graph.shape_inference import schema_of
 from enginesmith.doctor.repairs.repair import Blamed, Place, Repair, Results, apply_rules
 
 

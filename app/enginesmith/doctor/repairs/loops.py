@@ -5,8 +5,7 @@ from contextlib import suppress
 
 import onnx_ir as ir
 
-from enginesmith.doctor.repairs.constants import fold
-from enginesmith.doctor.repairs.editing import (
+from enginesmith.doctor.graph.editing import (
     Editor,
     Type,
     Unsupported,
@@ -15,7 +14,8 @@ from enginesmith.doctor.repairs.editing import (
     optional,
     required_constant,
 )
-from enginesmith.doctor.repairs.inference import infer, tidy
+from enginesmith.doctor.graph.shape_inference import infer, tidy
+from enginesmith.doctor.repairs.constants import fold
 from enginesmith.doctor.repairs.repair import Blamed, Place, Repair
 
 MOST_STEPS = 64

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from enginesmith.core.findings import Severity
-from enginesmith.doctor.repairs.editing import Editor, Unsupported, label, nodes_of
+from enginesmith.doctor.graph.editing import Editor, Unsupported, label, nodes_of
 
 # The operators that the runtime complained of. Empty if it named none.
 Blamed = Collection[str]

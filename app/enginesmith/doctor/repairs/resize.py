@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from enginesmith.core.tensors import Array
-from enginesmith.doctor.repairs.editing import (
+from enginesmith.doctor.graph.editing import (
     Editor,
     Type,
     Unsupported,
@@ -16,7 +16,7 @@ from enginesmith.doctor.repairs.editing import (
     size_of,
     type_of,
 )
-from enginesmith.doctor.repairs.evaluation import run_node
+from enginesmith.doctor.graph.evaluation import run_node
 from enginesmith.doctor.repairs.repair import Blamed, Place, Repair, Results, apply_rules
 
 _LONGEST = 8192

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 import numpy as np
 import onnx_ir as ir
 
-from enginesmith.doctor.repairs.editing import (
+from enginesmith.doctor.graph.editing import (
     Editor,
     Type,
     Unsupported,

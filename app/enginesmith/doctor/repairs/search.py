@@ -9,10 +9,10 @@ from pathlib import Path
 
 from enginesmith.backends.interface import CompileError, Problem
 from enginesmith.core.findings import Finding
-from enginesmith.doctor import graph_files
+from enginesmith.doctor.graph import graph_files
+from enginesmith.doctor.graph.editing import label, nodes_of
 from enginesmith.doctor.repairs import batch, functions
 from enginesmith.doctor.repairs.catalog import REPAIRS
-from enginesmith.doctor.repairs.editing import label, nodes_of
 from enginesmith.doctor.repairs.repair import Place, Repair
 from enginesmith.doctor.repairs.steps import Step, describe, fresh_path, rewrite_file
 

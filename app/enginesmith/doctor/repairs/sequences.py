@@ -5,8 +5,7 @@ from contextlib import suppress
 import numpy as np
 import onnx_ir as ir
 
-from enginesmith.doctor.repairs.constants import fold
-from enginesmith.doctor.repairs.editing import (
+from enginesmith.doctor.graph.editing import (
     Editor,
     Type,
     Unsupported,
@@ -19,7 +18,8 @@ from enginesmith.doctor.repairs.editing import (
     required_constant,
     size_of,
 )
-from enginesmith.doctor.repairs.inference import infer, tidy
+from enginesmith.doctor.graph.shape_inference import infer, tidy
+from enginesmith.doctor.repairs.constants import fold
 from enginesmith.doctor.repairs.loops import unroll
 from enginesmith.doctor.repairs.repair import Blamed, Place, Repair
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from enginesmith.core.findings import Finding
-from enginesmith.doctor import graph_files
+from enginesmith.doctor.graph import graph_files
+from enginesmith.doctor.graph.shape_inference import infer, tidy
 from enginesmith.doctor.repairs import functions
 from enginesmith.doctor.repairs.catalog import ON_REQUEST, REPAIRS
-from enginesmith.doctor.repairs.inference import infer, tidy
 from enginesmith.doctor.repairs.repair import Place, Repair
 
 

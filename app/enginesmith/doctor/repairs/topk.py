@@ -3,8 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from enginesmith.doctor.repairs.constants import fold
-from enginesmith.doctor.repairs.editing import (
+from enginesmith.doctor.graph.editing import (
     Editor,
     Unsupported,
     attribute,
@@ -13,6 +12,7 @@ from enginesmith.doctor.repairs.editing import (
     required_constant,
     type_of,
 )
+from enginesmith.doctor.repairs.constants import fold
 from enginesmith.doctor.repairs.repair import Blamed, Place, Repair, Results, apply_rules
 
 LIMIT = 3840

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from enginesmith.doctor.graph.editing import Unsupported, constant, nodes_of, type_of
+from enginesmith.doctor.graph.evaluation import Evaluation
 from enginesmith.doctor.repairs.batch.rows import Layout, Rows
 from enginesmith.doctor.repairs.batch.walk import mend_graph
-from enginesmith.doctor.repairs.editing import Unsupported, constant, nodes_of, type_of
-from enginesmith.doctor.repairs.evaluation import Evaluation
 from enginesmith.doctor.repairs.repair import Blamed, Place, Repair
 
 BATCH = "batch"

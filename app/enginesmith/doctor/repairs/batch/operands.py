@@ -3,8 +3,8 @@
 import numpy as np
 import onnx_ir as ir
 
+from enginesmith.doctor.graph.editing import Type, attribute, optional, required
 from enginesmith.doctor.repairs.batch.rows import Layout, Rows
-from enginesmith.doctor.repairs.editing import Type, attribute, optional, required
 
 _BROADCASTING = {
     *("Add", "Sub", "Mul", "Div", "Pow", "Mod", "Min", "Max", "Sum", "Mean", "PRelu", "Where"),

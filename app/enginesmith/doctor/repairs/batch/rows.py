@@ -7,8 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from enginesmith.core.tensors import Shape
-from enginesmith.doctor.repairs.editing import Editor, Unsupported, constant
-from enginesmith.doctor.repairs.evaluation import Evaluation
+from enginesmith.doctor.graph.editing import Editor, Unsupported, constant
+from enginesmith.doctor.graph.evaluation import Evaluation
 
 
 @dataclass(frozen=True)

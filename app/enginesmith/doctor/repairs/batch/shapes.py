@@ -6,8 +6,7 @@ from contextlib import suppress
 
 import onnx_ir as ir
 
-from enginesmith.doctor.repairs.batch.rows import Rows
-from enginesmith.doctor.repairs.editing import (
+from enginesmith.doctor.graph.editing import (
     END,
     Unsupported,
     attribute,
@@ -16,6 +15,7 @@ from enginesmith.doctor.repairs.editing import (
     optional,
     required,
 )
+from enginesmith.doctor.repairs.batch.rows import Rows
 
 
 def _reshape(rows: Rows, node: ir.Node) -> None:

@@ -3,10 +3,10 @@
 import numpy as np
 import onnx_ir as ir
 
+from enginesmith.doctor.graph.editing import Unsupported, attribute, label, optional
+from enginesmith.doctor.graph.evaluation import sources
 from enginesmith.doctor.repairs.batch import operands, shapes
 from enginesmith.doctor.repairs.batch.rows import Layout, Rows
-from enginesmith.doctor.repairs.editing import Unsupported, attribute, label, optional
-from enginesmith.doctor.repairs.evaluation import sources
 from enginesmith.doctor.repairs.repair import Place
 
 

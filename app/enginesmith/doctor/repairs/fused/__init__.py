@@ -2,8 +2,8 @@
 
 import onnx_ir as ir
 
+from enginesmith.doctor.graph.shape_inference import infer, tidy
 from enginesmith.doctor.repairs.fused import attention, layers, normalization
-from enginesmith.doctor.repairs.inference import infer, tidy
 from enginesmith.doctor.repairs.repair import Blamed, Place, Repair, apply_rules
 
 _RULES = layers.RULES | normalization.RULES | attention.RULES

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from enginesmith.doctor.repairs.editing import (
+from enginesmith.doctor.graph.editing import (
     Editor,
     Type,
     Unsupported,
@@ -12,7 +12,7 @@ from enginesmith.doctor.repairs.editing import (
     required,
     required_constant,
 )
-from enginesmith.doctor.repairs.evaluation import run_node
+from enginesmith.doctor.graph.evaluation import run_node
 from enginesmith.doctor.repairs.fused.layers import convolve
 from enginesmith.doctor.repairs.repair import Blamed, Place, Repair
 

@@ -4,7 +4,7 @@ import math
 
 import onnx_ir as ir
 
-from enginesmith.doctor.repairs.editing import (
+from enginesmith.doctor.graph.editing import (
     Editor,
     Type,
     Unsupported,

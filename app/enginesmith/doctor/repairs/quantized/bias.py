@@ -2,8 +2,8 @@
 
 import onnx_ir as ir
 
-from enginesmith.doctor.repairs.editing import Editor, Type, Unsupported, constant, required
-from enginesmith.doctor.repairs.evaluation import Evaluation
+from enginesmith.doctor.graph.editing import Editor, Type, Unsupported, constant, required
+from enginesmith.doctor.graph.evaluation import Evaluation
 from enginesmith.doctor.repairs.repair import Blamed, Place, Repair, Results, apply_rules
 
 

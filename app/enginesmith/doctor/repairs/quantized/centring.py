@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from enginesmith.doctor.repairs.editing import Editor, Type, constant, nodes_of, optional
+from enginesmith.doctor.graph.editing import Editor, Type, constant, nodes_of, optional
 from enginesmith.doctor.repairs.repair import Blamed, Place, Repair
 
 PAIR = ("QuantizeLinear", "DequantizeLinear")

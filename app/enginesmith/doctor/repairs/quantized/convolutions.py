@@ -2,9 +2,9 @@
 
 import onnx_ir as ir
 
-from enginesmith.doctor.repairs.editing import Editor, Unsupported, nodes_of, required
-from enginesmith.doctor.repairs.evaluation import Evaluation
-from enginesmith.doctor.repairs.inference import infer, tidy
+from enginesmith.doctor.graph.editing import Editor, Unsupported, nodes_of, required
+from enginesmith.doctor.graph.evaluation import Evaluation
+from enginesmith.doctor.graph.shape_inference import infer, tidy
 from enginesmith.doctor.repairs.quantized.centring import PAIR
 from enginesmith.doctor.repairs.quantized.emulation import emulate_pairs
 from enginesmith.doctor.repairs.repair import Blamed, Place, Repair

@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from enginesmith.doctor.repairs.editing import (
+from enginesmith.doctor.graph.editing import (
     Editor,
     Type,
     Unsupported,
@@ -14,9 +14,9 @@ from enginesmith.doctor.repairs.editing import (
     required,
     type_of,
 )
+from enginesmith.doctor.graph.evaluation import Evaluation
+from enginesmith.doctor.graph.shape_inference import infer, tidy
 from enginesmith.doctor.repairs.element_types import IN_RANGE, widen
-from enginesmith.doctor.repairs.evaluation import Evaluation
-from enginesmith.doctor.repairs.inference import infer, tidy
 from enginesmith.doctor.repairs.quantized import centring, integers, operators
 from enginesmith.doctor.repairs.quantized.integers import as_float, centred, rounded
 from enginesmith.doctor.repairs.repair import Blamed, Place, Repair, Results, apply_rules

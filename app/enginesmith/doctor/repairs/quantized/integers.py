@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from enginesmith.doctor.repairs.editing import (
+from enginesmith.doctor.graph.editing import (
     Editor,
     Type,
     attribute,

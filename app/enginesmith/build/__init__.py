@@ -1,1 +1,0 @@
-"""The build worker, and the steps of one build."""

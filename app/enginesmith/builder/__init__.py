@@ -1,0 +1,1 @@
+"""From an upload to an engine. Each folder is a process of its own."""

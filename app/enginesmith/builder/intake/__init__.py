@@ -1,0 +1,1 @@
+"""The check of an upload, in a child of the API process."""

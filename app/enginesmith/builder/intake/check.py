@@ -1,0 +1,75 @@
+"""The checks that an upload passes before anything is stored."""
+
+import subprocess
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from enginesmith.core.errors import InvalidInput
+from enginesmith.core.findings import Finding
+from enginesmith.doctor.graph.file_kinds import check_kind
+from enginesmith.doctor.refusal import Refusal, refusal
+from enginesmith.system.processes import (
+    decode_json,
+    describe_exit,
+    environment_without_secrets,
+    spawn,
+)
+
+TIMEOUT_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class Upload:
+    model: Path
+    data: dict[str, Path]
+    sample: Path | None
+    same_graph_as: Path | None
+
+
+@dataclass(frozen=True)
+class Verdict:
+    locations: dict[str, str] = field(default_factory=dict)
+    errors: list[Finding] = field(default_factory=list)
+
+
+def check_upload(
+    model: Path,
+    data: Mapping[str, Path],
+    sample: Path | None = None,
+    same_graph_as: Path | None = None,
+) -> dict[str, str]:
+    """Maps each external-data location of the graph to its key in `data`. Blocks.
+
+    With `same_graph_as`, the model may differ from that one only in its weights' values.
+    """
+    try:
+        check_kind(model)
+        return _parse_in_child(Upload(model, dict(data), sample, same_graph_as))
+    except Refusal as refused:
+        findings = [asdict(finding) for finding in refused.findings]
+        raise InvalidInput(str(refused), refused.findings[0].code, findings=findings) from None
+
+
+def _parse_in_child(upload: Upload) -> dict[str, str]:
+    environment = environment_without_secrets() | {"OPENBLAS_NUM_THREADS": "1"}
+    module = "enginesmith.builder.intake.child"
+    with spawn(module, upload, environment=environment, stdout=subprocess.PIPE) as child:
+        try:
+            reply, _ = child.communicate(timeout=TIMEOUT_SECONDS)
+        except subprocess.TimeoutExpired:
+            child.kill()
+            raise unreadable(f"took more than {TIMEOUT_SECONDS} seconds") from None
+    if child.returncode:
+        raise unreadable(describe_exit(child.returncode))
+    verdict: Verdict = decode_json(reply, Verdict)
+    if verdict.errors:
+        raise Refusal(*verdict.errors)
+    return verdict.locations
+
+
+def unreadable(outcome: str) -> Refusal:
+    message = f"The upload could not be read as ONNX: its check {outcome}."
+    return refusal(
+        "unreadable_model", message, "Check that onnx.load opens it, or export it again."
+    )

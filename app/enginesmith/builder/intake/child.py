@@ -1,0 +1,61 @@
+"""Parses one upload, under a cap on memory, and prints the verdict."""
+
+import importlib.util
+import runpy
+import sys
+from pathlib import Path
+from typing import Any
+
+from enginesmith.builder.intake.check import Upload, Verdict, unreadable
+from enginesmith.doctor.graph.graph_difference import first_difference
+from enginesmith.doctor.graph.model_file import external_files, match_files, read_model
+from enginesmith.doctor.refusal import Refusal, refusal
+from enginesmith.system.memory_cap import cap_memory
+from enginesmith.system.processes import begin_child, encode_json
+
+_BASE_BYTES = 2**30
+# Integers stored one byte each take eight once parsed.
+_BYTES_PER_FILE_BYTE = 10
+
+
+def examine(upload: Upload) -> dict[str, str]:
+    model_type = _model_type()
+    model = read_model(upload.model, model_type)
+    locations = match_files(external_files(model), upload.data)
+    if upload.same_graph_as and (
+        difference := first_difference(read_model(upload.same_graph_as, model_type), model)
+    ):
+        raise refusal(
+            "graph_differs",
+            f"A refit may change only the values of weights, but {difference}.",
+            "Export it exactly as before, or upload it to POST /models as a new version.",
+        )
+    if upload.sample:
+        from enginesmith.doctor.graph.sample_file import check_sample
+
+        check_sample(upload.sample)
+    return locations
+
+
+def _model_type() -> Any:
+    """ONNX's message class alone loads several times faster than its package."""
+    package = importlib.util.find_spec("onnx")
+    assert package is not None
+    return runpy.run_path(str(Path(str(package.origin)).with_name("onnx_ml_pb2.py")))["ModelProto"]
+
+
+def main() -> None:
+    upload = begin_child(Upload)
+    size = sum(path.stat().st_size for path in (upload.model, upload.same_graph_as) if path)
+    cap_memory(_BASE_BYTES + _BYTES_PER_FILE_BYTE * size)
+    try:
+        verdict = Verdict(examine(upload))
+    except Refusal as refused:
+        verdict = Verdict(errors=refused.findings)
+    except MemoryError:
+        verdict = Verdict(errors=unreadable("ran out of memory").findings)
+    sys.stdout.buffer.write(encode_json(verdict))
+
+
+if __name__ == "__main__":
+    main()

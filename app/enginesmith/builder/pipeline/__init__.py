@@ -1,0 +1,1 @@
+"""The steps of one build, in the worker's child."""

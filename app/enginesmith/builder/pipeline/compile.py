@@ -1,0 +1,244 @@
+"""The middle of a build: compile the model as it is, and repair it only if that fails."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from enginesmith.backends.interface import CompileError, ParsedModel, Problem, RunError
+from enginesmith.builder.pipeline.images import pixel_graph, pixel_profile
+from enginesmith.builder.pipeline.inspect import batch_not_freed
+from enginesmith.builder.pipeline.precision import lower
+from enginesmith.builder.pipeline.profiles import corner_error, engine_profiles
+from enginesmith.builder.pipeline.state import Build, Subject
+from enginesmith.core.findings import Finding
+from enginesmith.core.profiles import Profile
+from enginesmith.doctor.diagnosis.explanation import explain, locate
+from enginesmith.doctor.graph.outline import Outline
+from enginesmith.doctor.profiles.default_profile import guess
+from enginesmith.doctor.profiles.flattening import lost_rows
+from enginesmith.doctor.profiles.planning import PlannedProfile
+from enginesmith.doctor.profiles.space import resized
+from enginesmith.doctor.profiles.stated_profiles import values_needed
+from enginesmith.doctor.proofs.equality import proof_shapes, prove_equal
+from enginesmith.doctor.refusal import Refusal
+from enginesmith.verification.comparison import Rule
+
+# A profile may take a copy of the weights, which a large model cannot spare.
+_LARGEST_WITH_ADDED_PROFILE = 2**30
+_SHAPE_INPUT = re.compile(r"missing values for shape input tensor (\S+?)\.?(?:\s|\)|$)")
+
+
+class _BakedBatch(CompileError):
+    """The graph would compile, and then be wrong or fail at all but one batch size."""
+
+
+class Compilation:
+    """Leaves the engine at `build.engine`, and the repaired graph in `subject.graph`."""
+
+    parsed: ParsedModel
+    profiles: list[Profile]
+    # The graph as it was compiled.
+    compiled: Path
+
+    def __init__(self, build: Build, subject: Subject) -> None:
+        self._build = build
+        self._subject = subject
+        self._space = subject.prober.space
+
+    def run(self) -> None:
+        build, subject = self._build, self._subject
+        if build.recipe.repairs and (reason := self.prove(subject.graph, True)):
+            raise batch_not_freed(f"run as one batch, {reason} Its rows may depend on each other.")
+        if build.job.options.precision == "model":
+            self._make_buildable()
+            return
+        # Most graphs need no repair, and so compile only once, at the lower precision.
+        if _parse(build, subject.graph) is None and self._baked(subject.graph) is None:
+            graph, findings = lower(build, subject)
+            if self._compile(graph) is None:
+                build.note(*findings)
+                return
+        self._make_buildable()
+        graph, findings = lower(build, subject)
+        build.note(*findings)
+        if failure := self._compile(graph):
+            hint = "The model builds at its own precision, with precision=model."
+            found = explain(failure, Outline(graph), build.compiler.target)
+            # Other fixes speak of the user's graph, which is not the one that failed.
+            raise Refusal(
+                *(f if f.code == "runtime_failed" else replace(f, fix=hint) for f in found)
+            )
+
+    def prove(self, model: Path, row_by_row: bool) -> str | None:
+        build, subject = self._build, self._subject
+        base, rows = build.recipe.base, subject.prober.rows
+        if base is None:
+            return f"ONNX Runtime cannot run the original: {subject.no_reference}"
+        shapes = proof_shapes(subject.prober, base, build.recipe.profiles, build.recipe.case_cap)
+        if rows and subject.baked and not row_by_row:
+            shapes = list(dict.fromkeys(resized(s, self._space.batch, rows.size) for s in shapes))
+        build.reporter.log(
+            f"Comparing the rewritten graph with the original at {len(shapes)} shapes"
+        )
+        rules = subject.rules
+        if subject.precision == "int8":
+            # A tie that rounds the other way moves a few values by a whole step.
+            rules = {n: Rule("jumpy") if r.kind == "close" else r for n, r in rules.items()}
+        return prove_equal(subject.prober, model, shapes, rules, subject.proof_tolerance)
+
+    def _make_buildable(self) -> None:
+        failure = self._repair(self._attempt(self._subject.graph))
+        if failure is None:
+            return
+        errors = self._explain(failure)
+        if self._retreat(errors[0]):
+            return
+        if self._subject.no_reference:
+            # Nothing was repaired, so the first cause may hide the plugin that is missing.
+            named = {error.node for error in errors}
+            more = other_causes(self._build, Outline(self._subject.graph))
+            errors += [error for error in more if error.node not in named]
+        raise Refusal(*errors)
+
+    def _repair(self, failure: CompileError | None) -> CompileError | None:
+        build, subject = self._build, self._subject
+        if failure is None or subject.no_reference:
+            return failure
+        from enginesmith.doctor.repairs import repair_model
+
+        build.phase("repair", "The model does not build as it is. Looking for a repair.")
+        work_dir = build.job.work_dir
+        repaired = repair_model(subject.graph, failure, self._attempt, self.prove, work_dir)
+        build.note(*repaired.findings)
+        build.recipe.repairs += repaired.steps
+        subject.graph = repaired.model
+        return repaired.failure
+
+    def _retreat(self, error: Finding) -> bool:
+        """A range that the service chose must not be the reason why a model is refused."""
+        build, subject, recipe = self._build, self._subject, self._build.recipe
+        pinned = self._pinned()
+        freed = subject.prober.rows and not subject.baked
+        if pinned == recipe.profiles or freed or _parse(build, subject.graph):
+            return False
+        build.reporter.log("Trying one fixed size in place of each range that the service chose")
+        wide, recipe.profiles = recipe.profiles, pinned
+        if subject.baked and set(self._space.batch) <= set(subject.baked.profile.chosen):
+            subject.baked = subject.prober.rows = recipe.rows = None
+        if self._attempt(subject.graph):
+            recipe.profiles = wide
+            return False
+        message = f"The model builds only at fixed sizes. With the usual ranges: {error.message}"
+        build.note(replace(error, severity="warning", code="profile_pinned", message=message))
+        return True
+
+    def _pinned(self) -> list[PlannedProfile]:
+        recipe, space = self._build.recipe, self._space
+        base = recipe.base or guess(space, (None,) * len(space.axes))
+        places = space.batch if self._subject.baked else range(len(base))
+        return [planned.pinned(base, places) for planned in recipe.profiles]
+
+    def _explain(self, failure: CompileError) -> list[Finding]:
+        subject = self._subject
+        if not (isinstance(failure, _BakedBatch) and subject.baked and subject.prober.rows):
+            # Such an input may show only once a repair has let the graph parse.
+            lacking = _SHAPE_INPUT.search(str(failure))
+            specs = [spec for spec in self._space.specs if lacking and spec.name == lacking[1]]
+            found = [values_needed(spec) for spec in specs]
+            return found or explain(failure, Outline(subject.graph), self._build.compiler.target)
+        size, planned = subject.prober.rows.size, subject.baked.profile
+        spans = tuple(
+            (size,) * 3 if place in self._space.batch else span
+            for place, span in enumerate(planned.published)
+        )
+        error = corner_error(subject, subject.baked, self._space.profile(planned.name, spans))
+        return [
+            replace(
+                error,
+                code="batch_baked_in",
+                message=f"A batch size of {size} is baked into the graph. {error.message}",
+                fix=f"Write x.shape[0] where the code has {size}, and export again. {error.fix}",
+            )
+        ]
+
+    def _attempt(self, model: Path) -> CompileError | None:
+        if baked := self._baked(model):
+            return _parse(self._build, model) or baked
+        return self._compile(model)
+
+    def _baked(self, model: Path) -> CompileError | None:
+        subject = self._subject
+        if subject.baked is None:
+            return None
+        prober, sizes = subject.prober, subject.baked.sizes
+        try:
+            outputs = prober.reference.run(model, prober.inputs(sizes, 0))
+        except RunError as error:
+            node = locate(Problem(str(error)), Outline(model).written_nodes())
+            return _BakedBatch([Problem(str(error), *((node.label, node.op) if node else ()))])
+        # The node that makes such an output is not the one at fault, so none is blamed.
+        flaw = sizes[self._space.batch[0]] > 1 and lost_rows(subject.outline, self._space, outputs)
+        return _BakedBatch([Problem(flaw)]) if flaw else None
+
+    def _compile(self, model: Path) -> CompileError | None:
+        build = self._build
+        profiles = engine_profiles(build, self._space)
+        stated = profiles[: len(build.recipe.profiles)]
+        files = (model, *self._subject.outline.weight_files)
+        if sum(path.stat().st_size for path in files) > _LARGEST_WITH_ADDED_PROFILE:
+            profiles = stated
+        build.phase("compile", f"Compiling with {build.compiler.target}")
+        failure = self._compile_with(model, profiles)
+        # The parser names an operator, and it never sees the profiles.
+        if failure and stated != profiles and not any(one.op for one in failure.problems):
+            build.reporter.log("Compiling again without the added profile for batch 1")
+            return self._compile_with(model, stated)
+        return failure
+
+    def _compile_with(self, model: Path, profiles: list[Profile]) -> CompileError | None:
+        build, options = self._build, self._build.job.options
+        model, profiles = pixel_graph(build, model), [pixel_profile(build, p) for p in profiles]
+        try:
+            parsed = build.compiler.compile(
+                model,
+                profiles,
+                build.engine,
+                workspace_mb=options.workspace_mb,
+                refittable=options.refit,
+            )
+        except CompileError as error:
+            return error
+        # Such an engine builds, and then fails or is wrong at a corner of its profile.
+        if warnings := [text for text in parsed.warnings if "not self-consistent" in text]:
+            return CompileError([Problem(text) for text in warnings])
+        self.parsed, self.profiles, self.compiled = parsed, profiles, model
+        return None
+
+
+def other_causes(build: Build, outline: Outline) -> list[Finding]:
+    """For a model refused early: the nodes that would fail next, and that no repair mends."""
+    failure = _parse(build, outline.path)
+    if failure is None:
+        return []
+    from enginesmith.doctor.repairs import repair_model
+
+    # Nothing is built from these rewrites, so they need no proof.
+    repaired = repair_model(
+        outline.path,
+        failure,
+        lambda model: _parse(build, model),
+        lambda *_: None,
+        build.job.work_dir,
+    )
+    if repaired.failure is None:
+        return []
+    found = explain(repaired.failure, Outline(repaired.model), build.compiler.target)
+    return [finding for finding in found if finding.node]
+
+
+def _parse(build: Build, model: Path) -> CompileError | None:
+    try:
+        build.compiler.parse(model)
+    except CompileError as error:
+        return error
+    return None

@@ -1,0 +1,68 @@
+"""The precision step of a build: which inputs the conversion gets to see."""
+
+from pathlib import Path
+
+from enginesmith.builder.pipeline.state import Build, Subject
+from enginesmith.core.findings import Finding
+from enginesmith.core.tensors import Arrays
+from enginesmith.doctor.profiles.space import resized
+from enginesmith.doctor.proofs.equality import proof_shapes
+from enginesmith.doctor.refusal import Refusal, refusal
+
+CALIBRATION_ROWS = 512
+_CALIBRATION_BATCH = 8
+_RANGE_BATCHES = 4
+
+
+def lower(build: Build, subject: Subject) -> tuple[Path, list[Finding]]:
+    from enginesmith.doctor.precision import PrecisionError, to_fp16, to_int8
+
+    precision, recipe, work_dir = build.job.options.precision, build.recipe, build.job.work_dir
+    build.phase("precision", f"Converting the graph to {precision}")
+    if recipe.base is None:
+        raise refusal(
+            "precision_needs_reference",
+            f"Converting to {precision} needs the ranges of the model's values, and ONNX Runtime "
+            f"cannot run it: {subject.no_reference}",
+            f"Export the model in {precision} yourself, and upload it with precision=model.",
+        )
+    batches = _sample_batches(build, subject)
+    keep = recipe.kept_in_fp32 if build.job.refit else None
+    try:
+        if precision == "int8":
+            # fp16 is slow on a CPU.
+            half = build.backend == "tensorrt"
+            convolutions = build.compiler.has_int8_convolutions
+            lowered = to_int8(subject.graph, batches, work_dir, keep, half, convolutions)
+        else:
+            shapes = proof_shapes(subject.prober, recipe.base, recipe.profiles, recipe.case_cap)
+            cases = [subject.prober.inputs(sizes, seed) for seed, sizes in enumerate(shapes)]
+            cases += batches[:_RANGE_BATCHES]
+            lowered = to_fp16(subject.graph, cases, work_dir, keep)
+    except PrecisionError as error:
+        raise Refusal(error.finding) from None
+    recipe.kept_in_fp32 = lowered.kept
+    return lowered.model, lowered.findings
+
+
+def _sample_batches(build: Build, subject: Subject) -> list[Arrays]:
+    """The sample's rows, in batches that the graph takes."""
+    prober, space, base = subject.prober, subject.prober.space, build.recipe.base
+    if prober.sample is None or base is None:
+        return []
+    sizes = space.sizes_of(prober.sample)
+    if space.batch:
+        rows = min(
+            sizes[space.batch[0]],
+            _CALIBRATION_BATCH,
+            build.recipe.profiles[0].spans[space.batch[0]][2],
+        )
+        options = (resized(sizes, space.batch, n) for n in (rows, base[space.batch[0]]))
+        sizes = next(filter(prober.works, options), base)
+    elif not prober.works(sizes):
+        sizes = base
+    name, extent = max(space.extents(sizes).items(), key=lambda item: len(item[1]))
+    if not extent or name in space.valued:
+        return [prober.inputs(sizes, 0)]
+    count = min(len(prober.sample[name]), CALIBRATION_ROWS)
+    return [prober.inputs(sizes, seed) for seed in range(-(-count // extent[0]))]

@@ -1,0 +1,77 @@
+"""The names, types and shapes that an engine shows to its clients."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from enginesmith.builder.pipeline.images import pixel_specs
+from enginesmith.builder.pipeline.state import Build, Subject
+from enginesmith.core.profiles import Profile
+from enginesmith.core.signature import Signature
+from enginesmith.core.tensors import DATATYPES, FREE, Shape, TensorSpec, fits
+from enginesmith.doctor.diagnosis.boundary import output_types
+from enginesmith.doctor.refusal import refusal
+from enginesmith.verification.engine import Case
+
+
+def plain_signature(
+    build: Build,
+    subject: Subject,
+    profiles: list[Profile],
+    outputs: Sequence[TensorSpec],
+    cases: Sequence[Case],
+) -> Signature:
+    """Without batching or padding, which have yet to be earned."""
+    specs = pixel_specs(build, _inputs(build)), _outputs(build, subject, outputs, cases)
+    return Signature(*specs, profiles, images=build.recipe.images, labels=build.labels)
+
+
+def _inputs(build: Build) -> list[TensorSpec]:
+    misleading = build.recipe.misleading_axes
+    return [
+        replace(
+            spec,
+            dim_names=tuple(
+                None if (spec.name, index) in misleading else name
+                for index, name in enumerate(spec.dim_names)
+            ),
+        )
+        for spec in build.recipe.inputs
+    ]
+
+
+def _outputs(
+    build: Build, subject: Subject, reported: Sequence[TensorSpec], cases: Sequence[Case]
+) -> list[TensorSpec]:
+    """The runtime's shapes, where the runs bear them out. Declared ones are often wrong."""
+    by_name = {spec.name: spec for spec in reported}
+    specs = []
+    for name, datatype in output_types(subject.outline).items():
+        if name not in by_name:
+            message = f"The runtime dropped or renamed output '{name}'."
+            raise refusal("wrong_output", message, "Give it an Identity node of its own.")
+        seen = [case.outputs[name].shape for case in cases]
+        shape = by_name[name].shape
+        wrong = [one for one in seen if not fits(one, shape)]
+        if wrong and build.backend == "tensorrt":
+            raise refusal(
+                "wrong_output",
+                f"TensorRT gives output '{name}' the shape {list(shape)}, but the model "
+                f"returns {list(wrong[0])}.",
+                "Export it with that axis dynamic. Or use fallback=true.",
+            )
+        if wrong:
+            shape = _widened(seen, (shape, subject.outline.shape(name)))
+        if datatype is None:
+            datatype = DATATYPES[cases[0].outputs[name].dtype] if cases else by_name[name].datatype
+        specs.append(TensorSpec(name, datatype, shape))
+    return specs
+
+
+def _widened(seen: Sequence[Shape], claims: Sequence[Shape | None]) -> Shape:
+    """The first claim of the right rank, free wherever a run contradicts it."""
+    rank = max(map(len, seen))
+    claim = next((one for one in claims if one and len(one) == rank), (FREE,) * rank)
+    return tuple(
+        size if all(len(one) == rank and one[axis] == size for one in seen) else FREE
+        for axis, size in enumerate(claim)
+    )

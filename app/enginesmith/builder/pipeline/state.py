@@ -1,0 +1,98 @@
+"""What the steps of one build share."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from enginesmith.backends.interface import Compiler, Reporter
+from enginesmith.builder.job import BuildJob
+from enginesmith.core.findings import Finding, Verification
+from enginesmith.core.signature import ImageInput, Signature
+from enginesmith.core.targets import Backend
+from enginesmith.core.tensors import TensorSpec
+from enginesmith.doctor.graph.outline import Outline
+from enginesmith.doctor.profiles.inputs import Style
+from enginesmith.doctor.profiles.planning import BadCorner, PlannedProfile
+from enginesmith.doctor.profiles.prober import COST_CAP, Prober
+from enginesmith.doctor.profiles.space import Sizes
+from enginesmith.doctor.proofs.reference import Reference, Rows
+from enginesmith.doctor.proofs.tolerances import TOLERANCES, Precision
+from enginesmith.verification.comparison import Rule
+
+
+@dataclass
+class Recipe:
+    """Everything that a build decided, so that a refit can repeat it on other weights."""
+
+    backend: Backend
+    # For inputs that declare none.
+    ranks: dict[str, int] = field(default_factory=dict)
+    inputs: list[TensorSpec] = field(default_factory=list)
+    valued: list[str] = field(default_factory=list)
+    misleading_axes: list[tuple[str, int]] = field(default_factory=list)
+    profiles: list[PlannedProfile] = field(default_factory=list)
+    # Sizes that the original runs. None if ONNX Runtime cannot run it.
+    base: Sizes | None = None
+    style: Style = "wide"
+    rows: Rows | None = None
+    # The largest case to compare, in the units of `Space.cost`.
+    case_cap: int = COST_CAP
+    repairs: list[str] = field(default_factory=list)
+    kept_in_fp32: list[str] | None = None
+    images: dict[str, ImageInput] = field(default_factory=dict)
+
+
+@dataclass
+class Build:
+    """One try at a job, on one backend."""
+
+    job: BuildJob
+    reporter: Reporter
+    reference: Reference
+    compiler: Compiler
+    recipe: Recipe
+    findings: list[Finding] = field(default_factory=list)
+    signature: Signature | None = None
+    verification: Verification | None = None
+    labels: dict[str, list[str]] = field(default_factory=dict)
+
+    @property
+    def backend(self) -> Backend:
+        return self.recipe.backend
+
+    @property
+    def engine(self) -> Path:
+        return self.job.work_dir / "engine"
+
+    @property
+    def can_run(self) -> bool:
+        return self.backend == "onnxruntime" or self.job.config.gpu
+
+    def phase(self, name: str, line: str) -> None:
+        self.reporter.progress(name, 0.0)
+        self.reporter.log(line)
+
+    def note(self, *findings: Finding) -> None:
+        for finding in findings:
+            if finding not in self.findings:
+                self.findings.append(finding)
+                self.reporter.log(f"{finding.severity} [{finding.code}] {finding.message}")
+
+
+@dataclass
+class Subject:
+    """The model under examination."""
+
+    outline: Outline
+    # What will be compiled, before any change of precision. It starts as the upload.
+    graph: Path
+    prober: Prober
+    rules: dict[str, Rule]
+    precision: Precision
+    # Why ONNX Runtime cannot run the original, if it cannot.
+    no_reference: str | None = None
+    # A corner that the original cannot run because a batch size is baked into it.
+    baked: BadCorner | None = None
+
+    @property
+    def proof_tolerance(self) -> float:
+        return TOLERANCES[self.precision].proof

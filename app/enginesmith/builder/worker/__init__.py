@@ -1,0 +1,1 @@
+"""The build worker: it claims builds, and runs each in a child."""

@@ -1,0 +1,202 @@
+"""One attempt at a claimed build: reuse an equal one, or stage, run and store."""
+
+import hashlib
+import logging
+import shutil
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from enginesmith import __version__
+from enginesmith.backends.interface import BackendConfig
+from enginesmith.builder.fallback import SECOND_TRY, after_fallback, may_fall_back
+from enginesmith.builder.job import BuildJob, BuildResult
+from enginesmith.builder.worker.build_process import Limits, run_in_child
+from enginesmith.builder.worker.lease import Lease
+from enginesmith.builder.worker.staging import stage_job
+from enginesmith.catalog import Catalog
+from enginesmith.catalog.blob_store import DamagedBlob, StoreAway, checked_path, measure
+from enginesmith.catalog.database import DatabaseAway
+from enginesmith.catalog.queue import ClaimLost
+from enginesmith.catalog.records import Artifacts, Blob, Build, Outcome, Upload
+from enginesmith.core.errors import Unavailable
+from enginesmith.core.findings import Finding
+from enginesmith.core.placement import BuildSlot
+from enginesmith.system.scratch import scratch_folder
+from enginesmith.system.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 1.0
+_OUTAGE_SECONDS = 300.0
+_FULL_DISK_BYTES = 2**20
+
+T = TypeVar("T")
+
+
+class _Stopping(Exception):
+    pass
+
+
+class Attempt:
+    def __init__(
+        self,
+        settings: Settings,
+        catalog: Catalog,
+        slot: BuildSlot,
+        build: Build,
+        stopping: threading.Event,
+    ) -> None:
+        self._settings = settings
+        self._catalog = catalog
+        self._gpu = slot.gpu
+        self._target = next(target for target in slot.targets if target.backend == build.backend)
+        self._build = build
+        self._stopping = stopping
+        self._lease = Lease(catalog.queue, build, settings.max_log_bytes)
+
+    def run(self) -> None:
+        with self._lease:
+            try:
+                self._run_or_fail()
+            except _Stopping:
+                line = "The worker is stopping. The build is queued again."
+                self._catalog.queue.release(self._build, self._lease.closing_log(line))
+            except ClaimLost:
+                log.info("Build %s was cancelled, deleted or taken over", self._build.id)
+
+    def _run_or_fail(self) -> None:
+        build = self._build
+        on_gpu = f" ({self._gpu.name})" if self._gpu else ""
+        self._lease.log(
+            f"Building {build.model} version {build.version} for {self._target}{on_gpu}."
+        )
+        try:
+            upload = self._patiently(lambda: self._catalog.queue.upload_of(build))
+            key = self._reuse_key(upload)
+            if not self._patiently(lambda: self._reuse(key)):
+                with scratch_folder(self._settings, "build") as folder:
+                    self._store(self._compile(upload, folder), key)
+        except (DatabaseAway, ClaimLost, _Stopping):
+            raise
+        except DamagedBlob as error:
+            self._fail("upload_damaged", error.message, "Upload the model again.")
+        except (OSError, Unavailable) as error:
+            message = f"The worker cannot read or write its files: {str(error).rstrip('.')}."
+            self._fail("storage_failed", message, "Free or repair its storage, then build again.")
+        except Exception as error:
+            log.exception("Build %s met a fault in the worker", build.id)
+            message = f"The worker met something unexpected: {error!r:.300}."
+            self._fail("internal_error", message, "The worker's own log tells more.")
+
+    def _reuse_key(self, upload: Upload) -> str:
+        gpu = self._gpu and self._gpu.name
+        identity = (__version__, upload, self._build.options, self._target, gpu)
+        return hashlib.sha256(msgspec.json.encode(identity, order="sorted")).hexdigest()
+
+    def _reuse(self, key: str) -> bool:
+        equal = self._catalog.queue.find_equal(key)
+        if (
+            not equal
+            or not equal.artifacts
+            or (equal.verification and equal.verification.passed is False)
+        ):
+            return False
+        blobs = equal.artifacts.blobs()
+        with self._catalog.blobs.holding(blobs):
+            try:
+                for blob in blobs:
+                    checked_path(self._catalog.blobs.store, blob)
+            except DamagedBlob:
+                return False
+            self._lease.log(f"Reusing the engine of build {equal.id}, which is equal to this one.")
+            outcome = Outcome(
+                None,
+                equal.findings,
+                equal.target,
+                equal.signature,
+                equal.verification,
+                equal.artifacts,
+            )
+            self._finish(outcome, key)
+        return True
+
+    def _compile(self, upload: Upload, folder: Path) -> BuildResult:
+        config = BackendConfig.of(self._settings, gpu=self._gpu is not None)
+
+        def stage() -> BuildJob:
+            fresh = Path(tempfile.mkdtemp(dir=folder))
+            return stage_job(self._catalog.blobs.store, self._build, upload, fresh, config)
+
+        job, limits = self._patiently(stage), Limits.of(self._settings)
+        result = run_in_child(job, self._lease, limits, self._gpu, self._checkpoint)
+        # The child falls back by itself, unless TensorRT takes it down.
+        if may_fall_back(job) and any(one.code == "build_crashed" for one in result.findings):
+            self._lease.log(SECOND_TRY)
+            options, work_dir = replace(job.options, backend="onnxruntime"), folder / "fallback"
+            work_dir.mkdir()
+            job = replace(job, options=options, work_dir=work_dir)
+            second = run_in_child(job, self._lease, limits, self._gpu, self._checkpoint)
+            result = after_fallback(result, second)
+        # Each library fails in its own way on a full disk, and most seem to blame the model.
+        if result.error and shutil.disk_usage(folder).free < _FULL_DISK_BYTES:
+            raise OSError("its disk is full")
+        return result
+
+    def _checkpoint(self) -> None:
+        self._lease.require_held()
+        if self._stopping.is_set():
+            raise _Stopping
+
+    def _store(self, result: BuildResult, key: str) -> None:
+        target = result.target or self._target
+        outcome = Outcome(
+            result.error, result.findings, target, result.signature, result.verification
+        )
+        if result.error or result.engine is None or result.onnx is None:
+            self._finish(outcome, None)
+            return
+        self._lease.progress("store", 0.0)
+        paths = (result.engine, result.onnx, result.reference)
+        blobs: dict[Path, Blob] = {path: measure(path) for path in paths if path}
+        reference = blobs[result.reference] if result.reference else None
+        artifacts = Artifacts(blobs[result.engine], blobs[result.onnx], reference, result.recipe)
+        # What TensorRT refused may build once a plugin is installed or memory is free.
+        reusable = target.backend == self._target.backend
+        with ExitStack() as stack:
+            self._patiently(
+                lambda: stack.enter_context(self._catalog.blobs.holding(blobs.values()))
+            )
+            for path, blob in blobs.items():
+                self._patiently(partial(self._catalog.blobs.store.put, blob, path))
+            self._finish(replace(outcome, artifacts=artifacts), key if reusable else None)
+
+    def _fail(self, code: str, message: str, fix: str) -> None:
+        finding = Finding("error", code, message, fix)
+        self._finish(Outcome(f"{message} {fix}", [finding], self._target), None)
+
+    def _finish(self, outcome: Outcome, key: str | None) -> None:
+        line = f"Failed: {outcome.error}" if outcome.error else "Succeeded."
+        finish = partial(self._catalog.queue.finish, self._build, outcome, key)
+        self._patiently(lambda: finish(self._lease.closing_log(line)))
+        log.info("Build %s %s", self._build.id, "failed" if outcome.error else "succeeded")
+
+    def _patiently(self, step: Callable[[], T]) -> T:
+        """An engine may have taken an hour, so it waits for a database or store that is away."""
+        deadline = time.monotonic() + _OUTAGE_SECONDS
+        while True:
+            try:
+                return step()
+            except (DatabaseAway, StoreAway):
+                if time.monotonic() > deadline:
+                    raise
+            self._stopping.wait(_RETRY_SECONDS)
+            self._checkpoint()

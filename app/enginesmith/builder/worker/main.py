@@ -1,0 +1,119 @@
+"""The build worker: announces its targets, and runs one build at a time in each slot."""
+
+import fcntl
+import logging
+import signal
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+from enginesmith.builder.worker.attempt import Attempt
+from enginesmith.catalog import Catalog
+from enginesmith.catalog.database import DatabaseAway
+from enginesmith.catalog.records import Worker
+from enginesmith.core.errors import Unavailable
+from enginesmith.core.placement import BuildSlot, build_slots
+from enginesmith.core.targets import Host
+from enginesmith.system.logs import configure_logging
+from enginesmith.system.processes import begin_child
+from enginesmith.system.scratch import sweep_scratch
+from enginesmith.system.settings import Settings
+
+log = logging.getLogger("enginesmith.builder.worker.main")
+
+_POLL_SECONDS = 0.2
+_PAUSE_SECONDS = 1.0
+_WARNING_SECONDS = 60.0
+
+
+@dataclass(frozen=True)
+class WorkerTask:
+    settings: Settings
+    host: Host
+
+
+class BuildWorker:
+    def __init__(self, settings: Settings, host: Host) -> None:
+        self._settings = settings
+        self._catalog = Catalog(settings)
+        self._slots = build_slots(host, settings.build_gpus)
+        targets = dict.fromkeys(target for slot in self._slots for target in slot.targets)
+        self._identity = Worker(uuid.uuid4().hex, socket.gethostname(), list(targets))
+        self._stopping = threading.Event()
+        self._next_warning = 0.0
+
+    def run(self) -> None:
+        """Until SIGTERM or SIGINT, which gives running builds back to the queue."""
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: self._stopping.set())
+        log.info("Building for %s", ", ".join(map(str, self._identity.targets)))
+        # This thread only waits: a handler that interrupts a use of the event would deadlock.
+        threads = [threading.Thread(target=self._fill, args=[slot]) for slot in self._slots]
+        threads.append(threading.Thread(target=self._attend))
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            while thread.is_alive():
+                thread.join(_PAUSE_SECONDS)
+        with suppress(DatabaseAway):
+            self._catalog.queue.withdraw(self._identity)
+
+    def _attend(self) -> None:
+        while not self._stopping.is_set():
+            with self._surviving("The worker cannot announce itself"):
+                self._catalog.queue.recover_lost()
+                self._catalog.queue.announce(self._identity)
+            with self._surviving("The worker cannot tidy its files"):
+                sweep_scratch(self._settings)
+                self._catalog.blobs.store.tidy(self._catalog.blobs.known)
+            self._stopping.wait(self._settings.build_lease_seconds / 4)
+
+    def _fill(self, slot: BuildSlot) -> None:
+        while not self._stopping.is_set():
+            build = None
+            with self._surviving("The worker cannot build"), self._turn(slot) as ours:
+                if ours and (build := self._catalog.queue.claim(slot.targets)):
+                    Attempt(self._settings, self._catalog, slot, build, self._stopping).run()
+            if build is None:
+                self._stopping.wait(_POLL_SECONDS)
+
+    @contextmanager
+    def _turn(self, slot: BuildSlot) -> Iterator[bool]:
+        """Workers that share a host and data folder take turns on each GPU."""
+        if slot.gpu is None:
+            yield True
+            return
+        with (self._settings.data_path / f"{slot.gpu.uuid}.lock").open("w") as file:
+            locked = False
+            with suppress(BlockingIOError):
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                locked = True
+            yield locked
+
+    @contextmanager
+    def _surviving(self, event: str) -> Iterator[None]:
+        """An interrupted build's lease runs out, and it is queued again."""
+        try:
+            yield
+        except (Unavailable, OSError) as error:
+            if time.monotonic() >= self._next_warning:
+                self._next_warning = time.monotonic() + _WARNING_SECONDS
+                log.warning("%s: %s", event, error)
+            self._stopping.wait(_PAUSE_SECONDS)
+        except Exception:
+            log.exception(event)
+            self._stopping.wait(_PAUSE_SECONDS)
+
+
+def main() -> None:
+    task = begin_child(WorkerTask)
+    configure_logging(task.settings, "worker")
+    BuildWorker(task.settings, task.host).run()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,51 @@
+"""Lays out a build's files from the blob store."""
+
+import shutil
+from pathlib import Path
+
+from enginesmith.backends.interface import BackendConfig
+from enginesmith.builder.job import BuildJob, RefitSource
+from enginesmith.catalog.blob_store import BlobStore, checked_path
+from enginesmith.catalog.records import Blob, Build, Upload
+
+
+def stage_job(
+    store: BlobStore, build: Build, upload: Upload, folder: Path, config: BackendConfig
+) -> BuildJob:
+    work_dir = folder / "work"
+    work_dir.mkdir()
+    origin = build.refit
+    return BuildJob(
+        model=_stage_upload(store, upload, folder / "upload"),
+        options=build.options,
+        work_dir=work_dir,
+        config=config,
+        sample=_copy(store, upload.sample, folder / "sample.npz") if upload.sample else None,
+        labels=_copy(store, upload.labels, folder / "labels.txt") if upload.labels else None,
+        refit=None
+        if origin is None
+        else RefitSource(
+            _copy(store, origin.artifacts.engine, folder / "origin.engine"),
+            origin.signature,
+            origin.artifacts.recipe,
+        ),
+    )
+
+
+def _stage_upload(store: BlobStore, upload: Upload, folder: Path) -> Path:
+    # Copies, as ONNX and ONNX Runtime refuse external weights behind links.
+    folder.mkdir()
+    for location, blob in upload.data.items():
+        path = (folder / location).resolve()
+        path.relative_to(folder.resolve())  # Checked at upload; raises if that ever failed.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _copy(store, blob, path)
+    model = folder / "model.onnx"
+    while model.exists():
+        model = model.with_name(f"_{model.name}")
+    return _copy(store, upload.model, model)
+
+
+def _copy(store: BlobStore, blob: Blob, destination: Path) -> Path:
+    """A build may outlast this host's cached copy of a blob."""
+    return shutil.copyfile(checked_path(store, blob), destination)

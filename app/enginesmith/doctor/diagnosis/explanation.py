@@ -1,0 +1,149 @@
+"""Turns a runtime's failure into findings: the node, the cause in plain words, and the fix."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from enginesmith.backends.interface import CompileError, Problem
+from enginesmith.backends.messages import without_noise
+from enginesmith.core.findings import Finding
+from enginesmith.core.targets import Target
+from enginesmith.doctor.diagnosis.causes import (
+    FALLBACK,
+    UNTYPED_OUTPUT,
+    Cause,
+    find_cause,
+    foreseen_cause,
+)
+from enginesmith.doctor.graph.outline import Node, Outline
+from enginesmith.doctor.refusal import listed
+
+MAX_FINDINGS = 50
+
+# Where the runtimes put a node's name. Any other name in the text is only a second choice.
+_NAMING = re.compile(r"Name:'([^']+)'|with name '([^']+)'|[Nn]ode \(([^)]+)\)|Invalid Node - (\S+)")
+_OPERATOR = re.compile(
+    r"running (\w+) node|:(\w+)\(-?\d+\) is not|for (\w+)(?:\(| with)|Op \((\w+)\)"
+)
+_LAYERS = {"IRecurrenceLayer": ("Loop", "Scan"), "ConditionalOutputLayer": ("If",)}
+# Words of the runtimes' messages that people also use as names.
+_COMMON_WORDS = {"input", "output", "shape", "reshape", "tensor", "profile", "axis", "a", "node"}
+
+
+def explain(failure: CompileError, outline: Outline, target: Target) -> list[Finding]:
+    runtime = "TensorRT" if target.backend == "tensorrt" else "ONNX Runtime"
+    nodes = outline.written_nodes()
+    located = [(problem, locate(problem, nodes)) for problem in failure.problems]
+    findings = [_finding(problem.text, node, outline, runtime) for problem, node in located]
+    # A vague line that follows a precise one is its consequence.
+    findings = [f for f in findings if f.node or f.code != "build_failed"] or findings
+    if target.backend == "tensorrt":
+        blamed = {finding.node for finding in findings}
+        for node in nodes:
+            top_k = max(outline.integers(node.input(1)) or [0]) if node.op == "TopK" else None
+            cause = foreseen_cause(node, top_k, target.name == "tensorrt-rtx")
+            if cause and node.label not in blamed:
+                findings.append(replace(at_node(cause, node, None), severity="warning"))
+    return _merged(findings)[:MAX_FINDINGS]
+
+
+def locate(problem: Problem, nodes: Sequence[Node]) -> Node | None:
+    by_label = {node.label: node for node in nodes}
+    if problem.node in by_label:
+        return by_label[problem.node]
+    text = without_noise(problem.text)
+    if problem.op:
+        same = [node for node in nodes if node.op == problem.op]
+        if found := [node for node in same if node.index == problem.node_index] or same:
+            return found[0]
+    for name in (name for match in _NAMING.findall(text) for name in match):
+        if name in by_label:
+            return by_label[name]
+    words = [word.strip(":.") for word in re.split(r"""[\s,()\[\]{}'"]+|\.\.\.""", text)]
+    words += [word.strip("[]") for word in re.findall(r"""[^\s,()'"]+""", text)]
+    words = [word for word in words if word not in _COMMON_WORDS]
+    # TensorRT numbers the layers that it makes from one node.
+    names = [*words, *(re.sub(r"_\d+$", "", word) for word in words)]
+    ops = {op for layer, kinds in _LAYERS.items() if layer in text for op in kinds}
+    ops |= {op for match in _OPERATOR.findall(text) for op in match if op}
+    candidates = [node for node in nodes if node.op in ops]
+    if "Unsupported reduction type" in text:
+        scatters = (node for node in nodes if node.op == "ScatterElements")
+        candidates = [n for n in scatters if n.attribute("reduction", b"none") != b"none"][:1]
+    named = [by_label[name] for name in names if name in by_label]
+    if likely := [node for node in named if node in candidates or not candidates]:
+        return likely[0]
+    if len(candidates) == 1 or (candidates and "registered" in text):
+        return candidates[0]
+    tensors = set(words)
+    touching = [node for node in candidates if tensors & {*node.proto.input, *node.proto.output}]
+    touching += [node for node in nodes if tensors & set(node.proto.output) - {""}]
+    return next(iter(touching or (nodes if len(nodes) == 1 else ())), None)
+
+
+def at_node(cause: Cause, node: Node | None, detail: str | None) -> Finding:
+    if node is None:
+        message = f"{cause.message[0].upper()}{cause.message[1:]}."
+        return Finding("error", cause.code, message, cause.fix, detail=detail)
+    return Finding(
+        "error",
+        cause.code,
+        f"Node {node_title(node)}: {cause.message}.",
+        cause.fix,
+        node=node.label,
+        op=node.op,
+        scope=node.scope,
+        detail=detail,
+    )
+
+
+def node_title(node: Node) -> str:
+    return f"'{node.label}' ({node.op}{f', in {node.scope}' if node.scope else ''})"
+
+
+def _finding(text: str, node: Node | None, outline: Outline, runtime: str) -> Finding:
+    detail = without_noise(text)
+    cause = find_cause(text, node, runtime)
+    if cause is None:
+        fix = "Write that step another way and export again." if node else "See the build's log."
+        fix += f" {FALLBACK}" if runtime == "TensorRT" else ""
+        cause = Cause("build_failed", f"{runtime} failed with: {detail.rstrip('.')}", fix)
+    elif "convertDtype(output" in text and (untyped := _untyped_outputs(outline)):
+        cause = replace(UNTYPED_OUTPUT, message=f"{UNTYPED_OUTPUT.message}: {listed(untyped)}")
+    elif cause.code == "unsupported_opset":
+        cause = replace(cause, message=f"{cause.message} (it is {outline.opset()})")
+    elif node is None and cause.code != "runtime_failed":
+        cause = replace(cause, message=f"{cause.message}. {runtime} says: {detail.rstrip('.')}")
+    finding = at_node(cause, node, None if detail == "false" else detail)
+    if node and cause.code in (
+        "build_failed",
+        "unsupported_type",
+        "shape_conflict",
+        "needs_constant",
+    ):
+        inputs = "; ".join(outline.describe(name) for name in node.proto.input[:8] if name)
+        return replace(finding, message=f"{finding.message} Its inputs are: {inputs or 'none'}.")
+    return finding
+
+
+def _untyped_outputs(outline: Outline) -> list[str]:
+    return [
+        output.name
+        for output in outline.model.graph.output
+        if output.type.WhichOneof("value") in (None, "tensor_type")
+        and not output.type.tensor_type.elem_type
+    ]
+
+
+def _merged(findings: Sequence[Finding]) -> list[Finding]:
+    """One finding for all the nodes of one operator that fail alike."""
+    groups: dict[object, list[Finding]] = {}
+    for finding in findings:
+        key = (finding.severity, finding.code, finding.op, finding.fix)
+        groups.setdefault(key if finding.node else finding, []).append(finding)
+    merged = []
+    for first, *rest in groups.values():
+        others = dict.fromkeys(one.node for one in rest if one.node and one.node != first.node)
+        also = f" The same goes for {listed(others)}." if others else ""
+        merged.append(replace(first, message=first.message + also))
+    return merged

@@ -1,0 +1,139 @@
+"""What the graph does with an input, and so what the input may hold."""
+
+from collections.abc import Collection, Iterator
+
+from onnx import TensorProto
+
+from enginesmith.doctor.graph.outline import Node, Outline
+
+_REARRANGING = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"}
+_REARRANGING |= {"Expand", "Tile", "Concat", "Cast"}
+_ARITHMETIC = {"Add", "Sub", "Mul", "Div"}
+_SHAPE_ARITHMETIC = _REARRANGING | _ARITHMETIC | {"Gather", "Slice", "Split", "Where"}
+_SHAPE_ARITHMETIC |= {"Min", "Max", "Mod", "Neg", "Abs", "Floor", "Ceil", "Clip", "ReduceProd"}
+_KEEPING_AXES = _ARITHMETIC | {"Identity", "Cast", "Relu", "Clip", "Sigmoid", "Tanh", "Dropout"}
+_KEEPING_AXES |= {"QuantizeLinear", "DequantizeLinear"}
+# The inputs of each operator whose values set the shape of its result.
+_SHAPE_SLOTS = {
+    "AffineGrid": (1,),
+    "CenterCropPad": (1,),
+    "Col2Im": (1, 2),
+    "ConstantOfShape": (0,),
+    "Expand": (1,),
+    "OneHot": (1,),
+    "Pad": (1,),
+    "Range": (0, 1, 2),
+    "Reshape": (1,),
+    "Resize": (3,),
+    "Slice": (1, 2, 4),
+    "Split": (1,),
+    "Tile": (1,),
+    "TopK": (1,),
+}
+_CONVOLUTIONS = ("Conv", "FusedConv", "ConvInteger")
+
+
+def index_bounds(outline: Outline, name: str) -> tuple[int, int] | None:
+    """The valid values of an input whose every element picks a row of a table."""
+    lows, highs = [], []
+    for node, value in _uses(outline, name, _REARRANGING):
+        if node.op in ("Gather", "GatherElements") and node.input(1) == value:
+            if rows := _size(outline, node.input(0), node.integer("axis", 0)):
+                lows.append(-rows)  # ONNX counts these from the end.
+                highs.append(rows - 1)
+        elif node.op == "EmbedLayerNormalization":
+            for ids, table in ((0, 2), (1, 4), (8, 3)):
+                if node.input(ids) == value and (rows := _size(outline, node.input(table), 0)):
+                    lows.append(0)
+                    highs.append(rows - 1)
+    return (max(lows), min(highs)) if highs else None
+
+
+def sets_shapes(outline: Outline, name: str) -> bool:
+    return any(
+        node.input(slot) == value
+        for node, value in _uses(outline, name, _SHAPE_ARITHMETIC)
+        for slot in _SHAPE_SLOTS.get(node.op, ())
+    )
+
+
+def required_sizes(outline: Outline, name: str, rank: int) -> dict[int, int]:
+    """The axes of an input whose size a weight dictates, such as a convolution's channels."""
+    sizes = {}
+    pending, seen = [(name, list(range(rank)))], {name}
+    while pending:
+        value, axes = pending.pop()
+        for node in outline.consumers.get(value, ()):
+            if node.parent or node.input(0) != value or not node.proto.output:
+                continue
+            axis, size = _dictated(outline, node)
+            if size and -rank <= axis < rank:
+                sizes[axes[axis]] = size
+            order = node.attribute("perm", list(range(rank))[::-1])
+            if node.proto.output[0] in seen:
+                continue
+            seen.add(node.proto.output[0])
+            if node.op in _KEEPING_AXES:
+                pending.append((node.proto.output[0], axes))
+            elif (
+                node.op == "Transpose" and isinstance(order, list) and sorted(order) == sorted(axes)
+            ):
+                pending.append((node.proto.output[0], [axes[index] for index in order]))
+    return sizes
+
+
+def required_rank(outline: Outline, name: str) -> int | None:
+    for node, value in _uses(outline, name, _KEEPING_AXES):
+        if node.input(0) != value:
+            continue
+        if node.op in (*_CONVOLUTIONS, "ConvTranspose") and (shape := outline.shape(node.input(1))):
+            return len(shape)
+        if node.op == "Transpose" and isinstance(order := node.attribute("perm"), list):
+            return len(order)
+        if rank := {"Gemm": 2, "LSTM": 3, "GRU": 3, "RNN": 3}.get(node.op):
+            return rank
+    return None
+
+
+def _uses(outline: Outline, name: str, through: Collection[str]) -> Iterator[tuple[Node, str]]:
+    """Each node of the main graph that reads `name`, directly or by way of `through`."""
+    pending, seen = [name], {name}
+    while pending:
+        value = pending.pop()
+        for node in outline.consumers.get(value, ()):
+            if node.parent:
+                continue
+            yield node, value
+            if node.op in through and _carries(node, value):
+                pending += set(node.proto.output) - seen
+                seen |= set(node.proto.output)
+
+
+def _carries(node: Node, value: str) -> bool:
+    if node.op == "Cast":
+        return node.integer("to", 0) != TensorProto.BOOL
+    if node.op in _REARRANGING | {"Gather", "Slice", "Split"} and node.op != "Concat":
+        return node.input(0) == value
+    return True
+
+
+def _dictated(outline: Outline, node: Node) -> tuple[int, int | None]:
+    """An axis of the node's first input, and the size that its weights ask of it."""
+    weights = node.input(1)
+    match node.op:
+        case op if op in _CONVOLUTIONS:
+            return 1, (_size(outline, weights, 1) or 0) * node.integer("group", 1)
+        case "ConvTranspose" | "BatchNormalization" | "InstanceNormalization":
+            return 1, _size(outline, weights, 0)
+        case "MatMul":
+            return -1, _size(outline, weights, -2)
+        case "Gemm":
+            return 1 - node.integer("transA", 0), _size(outline, weights, node.integer("transB", 0))
+        case "LayerNormalization" | "LSTM" | "GRU" | "RNN":
+            return -1, _size(outline, weights, -1)
+    return 0, None
+
+
+def _size(outline: Outline, name: str, axis: int) -> int | None:
+    shape = outline.shape(name) or ()
+    return shape[axis] if -len(shape) <= axis < len(shape) and shape[axis] > 0 else None

@@ -1,0 +1,1 @@
+"""Which shapes a model takes, and inputs of those shapes."""

@@ -1,0 +1,147 @@
+"""Inputs that are valid for a model: cut from the sample, or generated."""
+
+from collections.abc import Sequence
+from typing import Literal, get_args
+
+import numpy as np
+
+from enginesmith.core.findings import Finding
+from enginesmith.core.tensors import Array, Arrays, Shape, TensorSpec, fits, is_float
+from enginesmith.doctor.graph.sample_file import SAVE_HINT
+from enginesmith.doctor.profiles.space import Sizes, Space
+from enginesmith.doctor.refusal import Refusal, listed
+
+# From the most telling to the most likely to be accepted. They differ for inputs whose valid
+# values the graph does not show, such as divisors, lengths and the arguments of logarithms.
+Style = Literal["wide", "positive", "binary", "ones", "flat"]
+STYLES: tuple[Style, ...] = get_args(Style)
+
+_WIDE_INTEGERS = {"UINT8": (0, 255), "INT8": (-128, 127), "INT16": (-20_000, 20_000)}
+
+
+def generate(space: Space, sizes: Sizes, style: Style, seed: int) -> Arrays:
+    generator = np.random.default_rng(seed)
+    extents = space.extents(sizes)
+    return {
+        spec.name: np.array(extents[spec.name], spec.dtype).reshape(spec.shape)
+        if spec.name in space.valued
+        else np.asarray(_values(spec, extents[spec.name], style, generator)).astype(spec.dtype)
+        for spec in space.specs
+    }
+
+
+def at_integer_extremes(space: Space, inputs: Arrays) -> list[Arrays]:
+    """`inputs` with integers of unknown meaning all 0, then all at the top of the wide style."""
+    specs = [
+        spec
+        for spec in space.specs
+        if spec.dtype.kind in "iu"
+        and not (spec.bounds or spec.is_shape_tensor or spec.name in space.valued)
+        and not (is_mask(spec) or _is_position(spec))
+    ]
+    zeros = {spec.name: np.zeros_like(inputs[spec.name]) for spec in specs}
+    tops = {spec.name: np.full_like(inputs[spec.name], _wide_range(spec)[1]) for spec in specs}
+    return [inputs | zeros, inputs | tops] if specs else []
+
+
+def cut_from(sample: Arrays, space: Space, sizes: Sizes, seed: int) -> Arrays:
+    """The sample, cropped or repeated to `sizes`. Each seed takes the next rows."""
+    arrays = {}
+    for spec, extent in zip(space.specs, space.extents(sizes).values(), strict=True):
+        array = sample[spec.name]
+        if spec.name in space.valued:
+            array = np.array(extent, spec.dtype).reshape(spec.shape)
+        elif not array.size:
+            array = np.zeros(extent, spec.dtype)
+        else:
+            for axis, size in enumerate(extent):
+                start = seed * size if axis == 0 else 0
+                array = array.take(range(start, start + size), axis, mode="wrap")
+        arrays[spec.name] = array
+    return arrays
+
+
+def fit_sample(sample: Arrays, specs: Sequence[TensorSpec]) -> Arrays:
+    """The sample under the inputs' names and types. It may have any number of rows."""
+    names = [spec.name for spec in specs]
+    if len(specs) == 1 and list(sample) == ["arr_0"]:
+        sample = {names[0]: sample["arr_0"]}
+    if missing := [name for name in names if name not in sample]:
+        message = f"The sample lacks {listed(missing)}. It has {listed(sample)}."
+        raise Refusal(Finding("error", "sample_mismatch", message, SAVE_HINT, input=missing[0]))
+    errors = [
+        Finding(
+            "error",
+            "sample_mismatch",
+            f"The sample's '{spec.name}' {flaw}.",
+            f"Save it as {spec.dtype} with the shape {list(spec.shape)}, where -1 is any size "
+            "and the first axis may hold any number of rows.",
+            input=spec.name,
+        )
+        for spec in specs
+        if (flaw := _flaw(sample[spec.name], spec))
+    ]
+    if errors:
+        raise Refusal(*errors)
+    return {spec.name: sample[spec.name].astype(spec.dtype, copy=False) for spec in specs}
+
+
+def is_mask(spec: TensorSpec) -> bool:
+    return "mask" in spec.name.lower() and len(spec.shape) > 1
+
+
+def _is_position(spec: TensorSpec) -> bool:
+    return "position" in spec.name.lower() and bool(spec.shape)
+
+
+def _wide_range(spec: TensorSpec) -> tuple[int, int]:
+    return _WIDE_INTEGERS.get(spec.datatype, (0, 99))
+
+
+def _flaw(array: Array, spec: TensorSpec) -> str | None:
+    if array.ndim != len(spec.shape) or not fits(array.shape[1:], spec.shape[1:]):
+        return f"has the shape {list(array.shape)}, and the model takes {list(spec.shape)}"
+    if not array.size:
+        # A cache of earlier steps starts with a length of 0.
+        return None if len(array) or spec.shape[0] == 0 else "has no rows"
+    with np.errstate(invalid="ignore", over="ignore"):
+        converted = array.astype(spec.dtype, copy=False)
+    if is_float(spec.dtype):
+        return "holds NaN" if np.isnan(converted).any() else None
+    if (converted != array).any():
+        return f"holds {array.dtype} values that are not {spec.dtype} values"
+    if spec.bounds and (array.min() < spec.bounds[0] or array.max() > spec.bounds[1]):
+        rows = spec.bounds[1] + 1
+        return f"runs from {array.min()} to {array.max()}, but indexes a table of {rows} rows"
+    return None
+
+
+def _values(spec: TensorSpec, shape: Shape, style: Style, generator: np.random.Generator) -> Array:
+    if spec.bounds:
+        return generator.integers(0, spec.bounds[1], shape, endpoint=True)
+    if style == "ones":
+        return np.ones(shape)
+    if is_mask(spec) and (not is_float(spec.dtype) or len(shape) == 2):
+        return _mask(shape, generator)
+    if is_float(spec.dtype):
+        return generator.normal(size=shape) if style == "wide" else generator.uniform(0.1, 1, shape)
+    if spec.is_shape_tensor:
+        if style == "flat":
+            return np.where(np.arange(np.prod(shape)) == 0, -1, 1).reshape(shape)
+        return np.full(shape, {"wide": 8, "positive": 2, "binary": 0}[style])
+    if style == "flat":
+        return np.zeros(shape)
+    if spec.datatype == "BOOL" or style == "binary":
+        return generator.integers(0, 1, shape, endpoint=True)
+    if _is_position(spec):
+        return np.broadcast_to(np.arange(shape[-1]), shape)
+    low, high = _wide_range(spec) if style == "wide" else (1, 4)
+    return generator.integers(low, high, shape, endpoint=True)
+
+
+def _mask(shape: Shape, generator: np.random.Generator) -> Array:
+    """Each row attends to a prefix of at least half its length, and the first to all of it."""
+    length = shape[-1]
+    kept = generator.integers((length + 1) // 2, length, shape[0], endpoint=True)
+    kept[:1] = length
+    return np.broadcast_to(np.arange(length) < kept.reshape(-1, *[1] * (len(shape) - 1)), shape)

@@ -1,0 +1,99 @@
+"""Finds out what shapes a model accepts, by running the original."""
+
+from pathlib import Path
+
+import numpy as np
+
+from enginesmith.backends.interface import RunError
+from enginesmith.core.tensors import Arrays, is_float
+from enginesmith.doctor.profiles.inputs import Style, at_integer_extremes, cut_from, generate
+from enginesmith.doctor.profiles.space import Sizes, Space
+from enginesmith.doctor.proofs.reference import Exhausted, Reference, Rows
+from enginesmith.verification.engine import Case
+
+# In the units of `Space.cost`. A batch of 32 pictures of 224 x 224 fits, as do 4,096 tokens.
+COST_CAP = 2**23
+# For shapes that cannot shrink.
+HARD_COST_CAP = 2**28
+_KEPT_BYTES = 2**29
+
+
+class Prober:
+    def __init__(self, reference: Reference, model: Path, space: Space, sample: Arrays | None):
+        self.reference = reference
+        self.model = model
+        self.space = space
+        self.sample = sample
+        self.style: Style = "wide"
+        # Set when the original runs at one batch size only.
+        self.rows: Rows | None = None
+        self._results: dict[tuple[Sizes, int, Style, bool], Case | RunError] = {}
+        self._kept_bytes = 0
+
+    def inputs(self, sizes: Sizes, seed: int, generated: bool = False) -> Arrays:
+        if self.sample is None or generated:
+            return generate(self.space, sizes, self.style, seed)
+        return cut_from(self.sample, self.space, sizes, seed)
+
+    def case(self, sizes: Sizes, seed: int = 0) -> Case:
+        """Raises RunError."""
+        key = (sizes, seed, self.style, self.rows is None)
+        result = self._results.get(key) or self._run(sizes, seed)
+        if key not in self._results:
+            size = result.nbytes if isinstance(result, Case) else 0
+            if self._kept_bytes + size <= _KEPT_BYTES:
+                self._kept_bytes += size
+                self._results[key] = result
+        if isinstance(result, RunError):
+            raise result
+        return result
+
+    def failure(self, sizes: Sizes) -> RunError | None:
+        try:
+            self.case(sizes)
+        except RunError as error:
+            return error
+        return None
+
+    def works(self, sizes: Sizes) -> bool:
+        return self.space.cost(sizes) <= HARD_COST_CAP and self.failure(sizes) is None
+
+    def is_sound(self, sizes: Sizes) -> bool:
+        """It runs, and gives numbers that are worth comparing."""
+        return self.works(sizes) and not any(
+            is_float(array.dtype) and np.isnan(array).any()
+            for array in self.case(sizes).outputs.values()
+        )
+
+    def takes_any_integers(self, sizes: Sizes) -> bool:
+        """A rare bad value, such as a divisor of 0, would else be blamed on a larger shape."""
+        try:
+            for inputs in at_integer_extremes(self.space, self.inputs(sizes, 0)):
+                self.reference.run(self.model, inputs, self.rows)
+        except RunError:
+            return False
+        return True
+
+    def furthest(self, start: Sizes, target: Sizes) -> Sizes:
+        """The sizes nearest to `target` that work, on the way there from `start`, which does."""
+        steps = max((abs(b - a) for a, b in zip(start, target, strict=True)), default=0)
+
+        def at(step: int) -> Sizes:
+            return tuple(a + (b - a) * step // steps for a, b in zip(start, target, strict=True))
+
+        if not steps or self.works(target):
+            return target
+        good, bad = 0, steps
+        while bad - good > 1:
+            middle = (good + bad) // 2
+            good, bad = (middle, bad) if self.works(at(middle)) else (good, middle)
+        return at(good)
+
+    def _run(self, sizes: Sizes, seed: int) -> Case | RunError:
+        if self.space.cost(sizes) > HARD_COST_CAP:
+            return Exhausted(f"{self.space.describe(sizes)} is too large to run on a CPU")
+        inputs = self.inputs(sizes, seed)
+        try:
+            return Case(inputs, self.reference.run(self.model, inputs, self.rows))
+        except RunError as error:
+            return error

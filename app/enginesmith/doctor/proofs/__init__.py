@@ -1,0 +1,1 @@
+"""Runs of the upload on ONNX Runtime that show a rewrite, batching or padding harmless."""

@@ -1,0 +1,68 @@
+"""Shows that a rewritten graph gives the original's answers."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from enginesmith.backends.interface import RunError
+from enginesmith.backends.messages import without_noise
+from enginesmith.doctor.profiles.planning import PlannedProfile
+from enginesmith.doctor.profiles.prober import Prober
+from enginesmith.doctor.profiles.space import Sizes, resized
+from enginesmith.verification.comparison import Comparer, Rule
+from enginesmith.verification.engine import Case
+
+_SEEDS = (1, 2)
+_MAX_SHAPES = 6
+# A proof may be asked for many times, so its shapes are smaller than those of verification.
+_COST_CAP = 2**20
+
+
+def proof_shapes(
+    prober: Prober, base: Sizes, profiles: Sequence[PlannedProfile], cap: int
+) -> list[Sizes]:
+    """`base`, an odd batch where a profile has one, and the profiles' corners."""
+    space, shapes = prober.space, [base]
+    for planned in profiles:
+        if space.batch:
+            low, _, high = planned.spans[space.batch[0]]
+            shapes.append(resized(base, space.batch, min(max(low, 3), high)))
+        shapes += planned.cases(space, min(cap, _COST_CAP))
+    return list(itertools.islice(filter(prober.works, dict.fromkeys(shapes)), _MAX_SHAPES))
+
+
+def prove_equal(
+    prober: Prober,
+    model: Path,
+    shapes: Sequence[Sizes],
+    rules: Mapping[str, Rule],
+    tolerance: float,
+) -> str | None:
+    """None if `model` matches at each of `shapes`, and on more seeds at the first. Else why not."""
+    if any(rule.kind == "random" for rule in rules.values()):
+        return "the model draws random numbers, so two runs cannot be compared."
+    try:
+        cases = list(_cases(prober, shapes))
+    except RunError as error:
+        return f"the original cannot be run: {without_noise(str(error))}"
+    pairs = []
+    for case in cases:
+        try:
+            outputs = prober.reference.run(model, case.inputs)
+        except RunError as error:
+            return f"the rewritten graph cannot be run: {without_noise(str(error))}"
+        # Clients get the original's types, whatever the rewrite has at its edges.
+        cast = {n: a.astype(case.outputs[n].dtype) for n, a in outputs.items() if n in rules}
+        pairs.append((case.outputs, cast))
+    flaw = Comparer(rules, tolerance, [case.outputs for case in cases]).first_flaw(pairs)
+    return flaw and f"{flaw}."
+
+
+def _cases(prober: Prober, shapes: Sequence[Sizes]) -> Iterator[Case]:
+    yield from (prober.case(sizes) for sizes in shapes)
+    for seed in _SEEDS:
+        # A sample of one row would give the same case for every seed.
+        inputs = prober.inputs(shapes[0], seed, generated=seed == _SEEDS[-1])
+        with contextlib.suppress(RunError):  # The model may not take these values.
+            yield Case(inputs, prober.reference.run(prober.model, inputs, prober.rows))

@@ -1,0 +1,124 @@
+"""ONNX Runtime in a process of its own, so that a crash, a hang or a huge shape costs one run."""
+
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import numpy as np
+
+from enginesmith.backends.interface import LoadError, RunError
+from enginesmith.core.tensors import Arrays
+from enginesmith.system.processes import describe_exit, environment_without_secrets, spawn
+
+RUN_SECONDS = 180.0
+# On top of what the weights take.
+RUN_BYTES = 6 * 2**30
+_COPIES_OF_WEIGHTS = 6
+# A newer opset mostly adds types, and a reference is better than none.
+_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "ALLOW_RELEASED_ONNX_OPSET_ONLY": "0"}
+
+
+class Exhausted(RunError):
+    """The run crashed, or passed its limit of time or memory. Its inputs may have been valid."""
+
+
+class TimedOut(Exhausted):
+    pass
+
+
+@dataclass(frozen=True)
+class Request:
+    model: Path
+    memory_bytes: int
+    # None only loads the model.
+    inputs: Arrays | None
+
+
+@dataclass(frozen=True)
+class Reply:
+    outputs: Arrays = field(default_factory=dict)
+    error: str | None = None
+    out_of_memory: bool = False
+
+
+@dataclass(frozen=True)
+class Rows:
+    """For a model that runs at one batch size only: that size, and the inputs that have it."""
+
+    size: int
+    inputs: Sequence[str]
+
+
+class Reference:
+    def __init__(self) -> None:
+        self.model_bytes = 0
+        self._child: tuple[subprocess.Popen[bytes], Connection] | None = None
+        self._connect()  # It imports ONNX Runtime while this process reads the model.
+
+    def load(self, model: Path) -> None:
+        self._ask(model, None)
+
+    def run(self, model: Path, inputs: Arrays, rows: Rows | None = None) -> Arrays:
+        """With `rows`, runs that many at a time and joins the results."""
+        if rows is None or (count := len(inputs[rows.inputs[0]])) in (0, rows.size):
+            return self._ask(model, inputs)
+        parts = []
+        for start in range(0, count, rows.size):
+            picked = range(start, start + rows.size)
+            part = {name: inputs[name].take(picked, 0, mode="wrap") for name in rows.inputs}
+            parts.append(self._ask(model, inputs | part))
+        return {name: _join(name, parts, rows.size, count) for name in parts[0]}
+
+    def close(self) -> None:
+        """Frees its memory. A later run starts it again."""
+        if self._child:
+            process, connection = self._child
+            self._child = None
+            process.kill()
+            process.wait()
+            connection.close()
+
+    def _connect(self) -> tuple["subprocess.Popen[bytes]", Connection]:
+        if self._child is None:
+            ours, theirs = Pipe()
+            with theirs:
+                process = spawn(
+                    "enginesmith.doctor.proofs.reference_child",
+                    theirs.fileno(),
+                    environment=environment_without_secrets() | _ENVIRONMENT,
+                    pass_fds=[theirs.fileno()],
+                    stdout=subprocess.DEVNULL,
+                )
+            self._child = process, ours
+        return self._child
+
+    def _ask(self, model: Path, inputs: Arrays | None) -> Arrays:
+        process, connection = self._connect()
+        memory = RUN_BYTES + _COPIES_OF_WEIGHTS * self.model_bytes
+        try:
+            connection.send(Request(model, memory, inputs))
+            if not connection.poll(RUN_SECONDS):
+                self.close()
+                raise TimedOut(f"ONNX Runtime was stopped after {RUN_SECONDS:g} seconds")
+            reply: Reply = connection.recv()
+        except (EOFError, OSError):
+            self.close()
+            if inputs is None and process.returncode > 0:
+                # No model makes it exit like this, so builds must not go on unverified.
+                raise LoadError("ONNX Runtime does not start; see the build's log.") from None
+            raise Exhausted(f"ONNX Runtime {describe_exit(process.returncode)}") from None
+        if reply.out_of_memory:
+            raise Exhausted(f"ONNX Runtime needed more than {memory // 2**20} MiB of memory")
+        if reply.error is not None:
+            raise RunError(reply.error)
+        return reply.outputs
+
+
+def _join(name: str, parts: list[Arrays], size: int, count: int) -> np.typing.NDArray[np.generic]:
+    first = parts[0][name]
+    if any(part[name].shape != first.shape for part in parts) or first.shape[:1] != (size,):
+        raise RunError(f"output '{name}' has the shape {list(first.shape)}, not a row per input")
+    return np.concatenate([part[name] for part in parts])[:count]

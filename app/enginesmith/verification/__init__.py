@@ -1,0 +1,1 @@
+"""An engine's answers against the reference's. Builds and runners both use it."""

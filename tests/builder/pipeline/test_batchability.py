@@ -1,0 +1,161 @@
+"""Batching and padding are allowed only where they leave every answer unchanged."""
+
+import numpy as np
+import pytest
+
+from enginesmith.backends.interface import RunError
+from enginesmith.backends.onnxruntime import OrtEngine
+from enginesmith.core.signature import Padding
+from enginesmith.doctor.proofs.reference import Reference
+from enginesmith.verification.engine import verify_engine
+from tests.support.pipeline import (
+    BACKENDS,
+    CASES,
+    build,
+    built,
+    finding,
+    needs_rtx,
+    normal,
+    open_engine,
+    save_graph,
+)
+
+CONSTANTS = """<float tiny = {1e-6}, float tinier = {1e-20}, float ten = {10}, float zero = {0},
+    int64[1] rows = {0}, int64 first = {0}>"""
+DEPENDENT = {
+    "slight mean": "m = ReduceMean(x, rows) s = Mul(m, tiny) y = Add(x, s)",
+    "mean below rounding": "m = ReduceMean(x, rows) s = Mul(m, tinier) y = Add(x, s)",
+    "max past a threshold": "m = ReduceMax(x, rows) s = Max(m, ten) y = Div(x, s)",
+    "min past a threshold": "m = ReduceMin(x, rows) t = Neg(ten) s = Min(m, t) y = Div(x, s)",
+    "only through NaN": "m = ReduceSum(x, rows) s = Mul(m, zero) y = Add(x, s)",
+    "earlier rows": "y = CumSum(x, first)",
+    "softmax over rows": "y = Softmax<axis = 0>(x)",
+    "dynamic quantization": "q, s, z = DynamicQuantizeLinear(x) y = DequantizeLinear(q, s, z)",
+    "batch size": "s = Shape<end = 1>(x) f = Cast<to = 1>(s) y = Div(x, f)",
+    "position": "e = EyeLike(x) y = Add(x, e)",
+    "no row per input": "y = Transpose(x)",
+    "random": "r = RandomNormalLike(x) y = Add(x, r)",
+}
+
+
+def rowwise(folder, body):
+    return save_graph(folder, f"(float[n, 4] x) => (float[a, b] y) {CONSTANTS} {{ {body} }}")
+
+
+@pytest.mark.parametrize("kind", DEPENDENT)
+def test_dependent_rows_are_not_batched(tmp_path, kind):
+    result = built(tmp_path, rowwise(tmp_path, DEPENDENT[kind]))
+    assert not result.signature.batchable
+    assert finding(result, "not_batchable").severity == "info"
+
+
+def test_independent_rows_are_batched_unless_that_is_off(tmp_path):
+    model = rowwise(tmp_path, "s = Softmax(x) y = Log(s)")
+    assert built(tmp_path, model).signature.batchable
+    assert not built(tmp_path, model, batching="off").signature.batchable
+
+
+@pytest.mark.parametrize(
+    ("body", "batchable"), [("y = Relu(x)", True), (DEPENDENT["slight mean"], False)]
+)
+def test_with_no_reference_the_engine_itself_is_tested(tmp_path, monkeypatch, body, batchable):
+    def refuse(self, model):
+        raise RunError("acme:Swirl is not a registered function/op")
+
+    monkeypatch.setattr(Reference, "load", refuse)
+    result = built(tmp_path, rowwise(tmp_path, body))
+    assert result.signature.batchable == batchable
+    assert (result.verification.passed, result.reference) == (None, None)
+    assert "Swirl" in finding(result, "unverified").message
+
+
+def test_inputs_share_one_batch_name_only_if_they_share_a_batch(tmp_path):
+    text = "(float[a, 4] x, float[b, 4] z) => (float[a, 4] y, float[b, 4] w) { y = Relu(x) w = %s }"
+    tied = built(tmp_path, save_graph(tmp_path, text % "Add(x, z)")).signature
+    assert tied.batchable
+    assert {spec.dim_names[0] for spec in tied.inputs} == {"batch"}
+    assert not built(tmp_path, save_graph(tmp_path, text % "Relu(z)")).signature.batchable
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_dynamic_batch_frees_a_fixed_export(tmp_path, backend):
+    result = built(tmp_path, CASES / "refit_conv_pool.onnx", backend, dynamic_batch=True)
+    assert result.signature.inputs[0].shape == (-1, 3, 16, 16)
+    assert result.signature.outputs[0].shape == (-1, 8, 1, 1)
+    assert result.signature.batchable
+    assert finding(result, "batch_freed").repaired
+
+
+def test_dynamic_batch_is_refused_where_rows_would_mix(tmp_path):
+    text = "(float[1, 4] x) => (float[1, 4] y) { m = ReduceMax(x) y = Div(x, m) }"
+    result = build(tmp_path, save_graph(tmp_path, text), dynamic_batch=True)
+    assert finding(result, "batch_not_freed").severity == "error"
+    assert not any(one.repaired for one in result.findings)
+
+
+def pooled(folder, mask_name="seq", pooling="ReduceSum"):
+    text = f"""(int64[n, seq] ids, int64[n, {mask_name}] mask)
+        => (float[n, seq, 4] each, float[n, 4] all)
+        <int64[1] last = {{2}}, int64[1] along = {{1}}> {{
+        each = Gather(table, ids)
+        f = Cast<to = 1>(mask)
+        weights = Unsqueeze(f, last)
+        kept = Mul(each, weights)
+        all = {pooling}<keepdims = 0>(kept, along)
+    }}"""
+    return save_graph(folder, text, table=normal(50, 4))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("mask_name", ["seq", "unk__2"])
+def test_padding_finds_its_axes_and_the_missing_fill(tmp_path, backend, mask_name):
+    result = built(tmp_path, pooled(tmp_path, mask_name), backend, pad="ids:7")
+    assert result.signature.padding == Padding(
+        {"ids": 7, "mask": 0}, {"ids": 1, "mask": 1}, {"each": (1,), "all": ()}
+    )
+    assert len({spec.dim_names[1] for spec in result.signature.inputs}) == 1
+    assert "'mask'" in finding(result, "padding_proved").message
+
+
+@needs_rtx
+@pytest.mark.parametrize("wrong", [None, (1, 16), (4, 32), (8, 64)])
+def test_an_engine_that_is_wrong_only_between_its_corners_fails(tmp_path, wrong):
+    options = {"pad": "ids:0,mask:0", "dims": "n=1:2:8,seq=1:40:100"}
+    result = built(tmp_path, pooled(tmp_path), "tensorrt", **options)
+
+    class Miscompiled(OrtEngine):
+        def lane_bytes(self, rung):
+            return 1
+
+        def run(self, inputs, profile):
+            outputs = super().run(inputs, profile)
+            outputs["each"][-1, -1, -1] += inputs["ids"].shape == wrong
+            return outputs
+
+    engine = Miscompiled(result.onnx, result.signature)
+    verification = verify_engine(engine, result.signature, result.reference)
+    assert verification.passed == (wrong is None)
+    assert wrong is None or f"at the shape {list(wrong)}, output 'each'" in verification.reason
+
+
+def test_a_padded_request_gets_its_own_answer(tmp_path):
+    engine = open_engine(built(tmp_path, pooled(tmp_path), pad="ids:0,mask:0"), tmp_path)
+    plain = engine.run({"ids": np.array([[3, 4]]), "mask": np.array([[1, 1]])}, 0)
+    padded = engine.run({"ids": np.array([[3, 4, 0]]), "mask": np.array([[1, 1, 0]])}, 0)
+    np.testing.assert_array_equal(plain["all"], padded["all"])
+
+
+@pytest.mark.parametrize(
+    ("pooling", "pad", "code"),
+    [
+        ("ReduceSum", "ids:0,mask:1", "padding_changes_answers"),
+        ("ReduceMean", "ids:0,mask:0", "padding_changes_answers"),
+        ("ReduceSum", "ids:50,mask:0", "padding_impossible"),
+        ("ReduceSum", "ids:0.5,mask:0", "padding_impossible"),
+        ("ReduceSum", "tokens:0", "unknown_input"),
+    ],
+)
+def test_unsafe_padding_fails_the_build(tmp_path, pooling, pad, code):
+    result = build(tmp_path, pooled(tmp_path, pooling=pooling), pad=pad)
+    assert result.error
+    assert finding(result, code).fix

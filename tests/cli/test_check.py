@@ -1,0 +1,55 @@
+import json
+
+import onnx
+import typer
+from typer.testing import CliRunner
+
+from enginesmith.cli.check import check
+from tests.support.pipeline import CASES, needs_rtx
+
+
+def run(*arguments):
+    app = typer.Typer()
+    app.command()(check)
+    return CliRunner().invoke(app, [str(argument) for argument in arguments])
+
+
+@needs_rtx
+def test_a_repaired_graph_is_written(tmp_path):
+    done = run(CASES / "ort_fused_conv.onnx", "--output", tmp_path / "out.onnx")
+    assert done.exit_code == 0
+    assert "after repairs" in done.stdout
+    assert [node.op_type for node in onnx.load(tmp_path / "out.onnx").graph.node] == [
+        "Conv",
+        "Relu",
+    ]
+
+
+@needs_rtx
+def test_a_refusal_is_reported_as_json_with_a_failing_exit(tmp_path):
+    done = run(CASES / "custom_op.onnx", "--json", "--output", tmp_path / "out.onnx")
+    report = json.loads(done.stdout)
+    assert (done.exit_code, report["state"]) == (1, "failed")
+    assert report["findings"][0]["node"] == "dcn1"
+    assert not (tmp_path / "out.onnx").exists()
+
+
+def test_trtexec_flags():
+    shapes = [f"--{name}Shapes=x:{n}x3x16x16" for name, n in (("min", 1), ("opt", 2), ("max", 4))]
+    model = CASES / "dynamic_channels.onnx"
+    report = json.loads(run(model, "--backend=onnxruntime", "--fp16", "--json", *shapes).stdout)
+    assert report["profiles"]["default"]["x"]["max"] == [4, 3, 16, 16]
+    assert report["verification"]["passed"]
+
+
+def test_a_build_that_is_killed_still_gives_a_report(monkeypatch):
+    monkeypatch.setenv("ENGINESMITH_BUILD_MEMORY_MB", "1")
+    done = run(CASES / "refit_conv_pool.onnx", "--backend=onnxruntime")
+    assert done.exit_code == 1
+    assert "build_memory_limit" in done.stdout
+
+
+def test_mistakes_in_the_options_exit_with_2():
+    model = CASES / "refit_conv_pool.onnx"
+    for options in (["--dims=batch"], ["--fp16", "--int8"], ["--output", model]):
+        assert run(model, *options).exit_code == 2

@@ -1,0 +1,105 @@
+import re
+from pathlib import Path
+
+import onnx
+import pytest
+
+import enginesmith
+from enginesmith.backends.interface import CompileError, Problem
+from enginesmith.backends.messages import without_noise
+from enginesmith.core.targets import Target
+from enginesmith.doctor.diagnosis.explanation import explain
+from enginesmith.doctor.graph.outline import Outline
+from enginesmith.doctor.repairs.catalog import ON_REQUEST, REPAIRS
+from tests.support.pipeline import CASES, build, finding, needs_rtx, normal, save_graph
+
+RTX = Target("tensorrt-rtx", "1.7")
+
+
+def explained(outline, text):
+    return explain(CompileError([Problem(text)]), outline, RTX)
+
+
+@pytest.fixture
+def outline(tmp_path):
+    text = """(float[n, 4] x) => (float[n, 2] y) {
+        [input] a = Relu(x)
+        ["/encoder/layer.0/MatMul"] y = MatMul(a, w)
+    }"""
+    return Outline(save_graph(tmp_path, text, w=normal(4, 2)))
+
+
+def test_an_unknown_error_gets_its_node_with_types_and_shapes(outline):
+    text = (
+        "[x.cpp::f::48] Error Code 2: Internal Error (odd input at /encoder/layer.0/MatMul_3 "
+        "In f at /_src/optimizer/x.cpp:48)"
+    )
+    (found,) = explained(outline, text)
+    assert (found.code, found.op, found.scope) == ("build_failed", "MatMul", "encoder.layer.0")
+    assert "'a' float32 [?, 4]; 'w' float32 [4, 2] (constant)" in found.message
+    assert found.detail == "Internal Error (odd input at /encoder/layer.0/MatMul_3)"
+
+
+def test_out_of_gpu_memory(outline):
+    (found,) = explained(outline, "Error Code 1: Cuda Runtime (out of memory)")
+    assert found.code == "out_of_memory"
+    assert "profile" in found.fix
+
+
+def test_a_release_that_builds_int8_only_on_a_gpu(outline):
+    text = (
+        "IBuilder::buildSerializedNetwork: Error Code 1: Cuda Runtime "
+        "(In generateForCurrent at /_src/runtime/core/cudaDeviceProfile.cpp:187)"
+    )
+    (found,) = explained(outline, text)
+    assert (found.code, "needs a GPU" in found.message) == ("runtime_failed", True)
+
+
+@needs_rtx
+def test_an_output_with_no_type_is_named_and_its_fix_works(tmp_path):
+    path = save_graph(tmp_path, "(float[n, 4] x) => (float[n, 4] y) { y = Relu(x) }")
+    model = onnx.load(path)
+    model.graph.output[0].ClearField("type")
+    onnx.save(model, path)
+    found = finding(build(tmp_path, path, "tensorrt"), "invalid_graph")
+    assert "no type: 'y'" in found.message
+    onnx.save(onnx.shape_inference.infer_shapes(model), path)
+    assert build(tmp_path, path, "tensorrt").error is None
+
+
+def test_an_output_declared_with_the_wrong_type(tmp_path):
+    path = save_graph(tmp_path, "(float[n, 4] x) => (int32[n, 4] y) { y = Relu(x) }")
+    assert "another type" in finding(build(tmp_path, path), "invalid_graph").message
+
+
+def test_an_unnamed_layer_is_traced_to_its_node():
+    text = "(Unnamed Layer* 9) [Recurrence]: IRecurrenceLayer must have inputs with same shape."
+    (found,) = explained(Outline(CASES / "loop_growing_state.onnx"), text)
+    assert (found.code, found.node) == ("loop_changes_shape", "decode_loop")
+
+
+def test_onnxruntimes_source_lines_are_dropped():
+    text = (
+        "[ONNXRuntimeError] : 1 : FAIL : /onnxruntime_src/core/reshape_helper.h:47 "
+        "onnxruntime::ReshapeHelper::ReshapeHelper(const onnxruntime::TensorShape&, bool) "
+        "size == 4 was false."
+    )
+    assert without_noise(text) == "size == 4 was false."
+
+
+def test_the_page_of_findings_lists_exactly_the_codes_in_use():
+    made = re.compile(
+        r'(?:"(?:error|warning|info)",|refusal\(|Cause\(|_fail(?:ure)?\()\s*"(?!warning)(\w+)"'
+        r'|\bcode(?:: str)? ?= ?"(\w+)"|not_onnx\(.*, "(\w+)"\)'
+    )
+    package = Path(enginesmith.__file__).parent
+    files = [
+        *package.glob("doctor/**/*.py"),
+        *package.glob("builder/**/*.py"),
+        package / "catalog/queue.py",
+    ]
+    codes = {code for path in files for found in made.findall(path.read_text()) for code in found}
+    codes |= {repair.code for repair in (*REPAIRS, *ON_REQUEST)}
+    page = (Path(__file__).parents[3] / "docs" / "findings.md").read_text()
+    page = page[page.index("\n## ") :]
+    assert set(re.findall(r"^\| `([a-z0-9_]+)` \|", page, re.MULTILINE)) == codes - {""}
