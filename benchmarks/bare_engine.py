@@ -25,10 +25,10 @@ if __name__ == "__main__":
     engine = load_engine("tensorrt", plan, build.signature, BackendConfig.of(settings, gpu=True))
     warm = WarmLadder(engine, build.signature, 2**34)
     warm.fill()
-    for rung in sorted(warm.seconds, key=lambda rung: rung.shapes[0][0]):
-        rows, started = rung.shapes[0][0], time.perf_counter()
+    for run_shape in sorted(warm.seconds, key=lambda run_shape: run_shape.shapes[0][0]):
+        rows, started = run_shape.shapes[0][0], time.perf_counter()
         for lane in warm.lanes * RUNS:
-            lane.rungs[rung].graph.launch(lane.stream)
+            lane.run_shapes[run_shape].graph.launch(lane.stream)
         for lane in warm.lanes:
             cuda.wait(lane.stream)
         per_second = rows * RUNS * len(warm.lanes) / (time.perf_counter() - started)

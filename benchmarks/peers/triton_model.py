@@ -44,8 +44,8 @@ class TritonPythonModel:
         warm.fill()
         self.lane = warm.lanes[0] if warm.lanes else None
         self.planner = planner.Planner(self.signature, rounds=bool(self.lane))
-        for rung, seconds in warm.seconds.items():
-            self.planner.record_warm(rung, seconds)
+        for run_shape, seconds in warm.seconds.items():
+            self.planner.record_warm(run_shape, seconds)
         self.names = [spec.name for spec in self.signature.inputs]
         self.as_array = np.from_dlpack
         self.stack, self.with_rows = stacking.stack, ladder.with_rows
@@ -74,10 +74,10 @@ class TritonPythonModel:
             return self.engine.run(
                 self.stack(self.signature, parts, self.with_rows(shapes, rows)), 0
             )
-        rung = self.planner.choose(self.planner.key(None, shapes, ()), rows).rung
+        run_shape = self.planner.choose(self.planner.key(None, shapes, ()), rows).run_shape
         if self.signature.padding:
-            parts = [self.stack(self.signature, parts, self.with_rows(rung.shapes, rows))]
-        self.lane.start(rung, parts, wanted)
+            parts = [self.stack(self.signature, parts, self.with_rows(run_shape.shapes, rows))]
+        self.lane.start(run_shape, parts, wanted)
         while not self.lane.done():
             pass
         return self.lane.outputs()

@@ -100,7 +100,7 @@ def _until_a_crash(trials, timeout_s):
 def _build_all(trials, writer, folder):
     os.setpgrp()
     if all(trial.model.stat().st_size < 2**24 for trial in trials):
-        pipeline.Reference = functools.cache(LastingReference)
+        steps.Reference = functools.cache(LastingReference)
     for trial in trials:
         with tempfile.TemporaryDirectory(dir=folder) as work_dir:
             writer.send(_build(trial, Path(work_dir), BackendConfig(folder)))

@@ -1,4 +1,4 @@
-"""A runner's dispatcher on a real engine, as Python's HTTP clients cannot keep both lanes full."""
+"""A runner's scheduler on a real engine, as Python's HTTP clients cannot keep both lanes full."""
 
 import math
 import multiprocessing
@@ -14,7 +14,7 @@ from enginesmith.backends.interface import BackendConfig
 from enginesmith.core.profiles import Profile, Range
 from enginesmith.core.signature import Signature
 from enginesmith.ipc.runner_messages import Request
-from enginesmith.runner.scheduler import Dispatcher
+from enginesmith.runner.scheduler import Scheduler
 from enginesmith.runner.warmup import WarmLadder
 from tests.support.pipeline import Recorder
 
@@ -39,13 +39,13 @@ def count_answers(folder):
     assert len(warm.lanes) == 2
 
     answers = Counter()
-    dispatcher = Dispatcher(
+    scheduler = Scheduler(
         engine, signature, warm, lambda _, reply: answers.update(reply.data), lambda: None
     )
     for number in range(REQUESTS):
         request = Request(number, (SHAPE,), (), ("logits",), None, 1, number, math.inf)
-        dispatcher.add(request, {"input": pictures[number % PICTURES]}, None)
-    while dispatcher.advance():
+        scheduler.add(request, {"input": pictures[number % PICTURES]}, None)
+    while scheduler.advance():
         pass
     return list(answers.values())
 

@@ -4,10 +4,10 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from enginesmith.api.inference.validation import Admission
+from enginesmith.api.inference.validation import Validator
 from enginesmith.api.routes.suggestions import suggest_profiles
 from enginesmith.backends import ladder
-from enginesmith.backends.interface import Rung
+from enginesmith.backends.interface import RunShape
 from enginesmith.core.errors import InvalidInput
 from enginesmith.core.options.build import parse_options
 from enginesmith.core.profiles import Profile, Range
@@ -16,7 +16,7 @@ from enginesmith.core.tensors import TensorSpec
 from enginesmith.core.traffic import MAX_SHAPES, Seen, merge
 from enginesmith.ipc.runner_messages import Request
 from enginesmith.runner.batching import Batcher, Job
-from enginesmith.runner.shape_selection import Planner
+from enginesmith.runner.shape_selection import ShapeSelector
 from enginesmith.runner.stacking import split, stack
 
 PADDING = Padding({"x": -1}, {"x": 1}, {"y": (1,)})
@@ -52,16 +52,16 @@ requests = st.tuples(
 
 @given(signatures(), st.lists(requests, max_size=40), st.booleans(), st.integers(0, 60))
 def test_every_admitted_request_gets_its_own_answer_from_a_profile_that_holds_it(
-    signature, asked, on_gpu, warm_rungs
+    signature, asked, on_gpu, warm_count
 ):
-    planner = Planner(signature, rounds=on_gpu)
-    for rung in ladder.wanted_rungs(signature)[: warm_rungs if on_gpu else 0]:
-        planner.record_warm(rung, 1.0 / (1 + rung.profile))
-    batcher, waiting = Batcher(planner, signature.batchable, None), {}
+    selector = ShapeSelector(signature, rounds=on_gpu)
+    for run_shape in ladder.wanted_shapes(signature)[: warm_count if on_gpu else 0]:
+        selector.record_warm(run_shape, 1.0 / (1 + run_shape.profile))
+    batcher, waiting = Batcher(selector, signature.batchable, None), {}
     for number, (rows, length, name, priority) in enumerate(asked):
         x = np.arange(rows * length, dtype=np.float32).reshape(rows, length) + 1000 * number
         try:
-            pieces = Admission(signature).check({"x": x}, (x.shape,), name) or [(0, rows)]
+            pieces = Validator(signature).check({"x": x}, (x.shape,), name) or [(0, rows)]
         except InvalidInput:
             assert not any(
                 p.holds({"x": x.shape}) for p in signature.profiles if name in (None, p.name)
@@ -71,17 +71,19 @@ def test_every_admitted_request_gets_its_own_answer_from_a_profile_that_holds_it
         for part in (x[start:end] for start, end in pieces):
             request = Request(len(waiting), (part.shape,), (), ("y",), name, priority, number, 1e9)
             batcher.add(
-                Job(request, {"x": part}, planner.key(name, request.shapes, ()), len(part), None)
+                Job(request, {"x": part}, selector.key(name, request.shapes, ()), len(part), None)
             )
             waiting[request.id] = part
 
     while batch := batcher.take(0, warm=True) or batcher.take(0, warm=False):
-        rung = batch.choice.rung
-        used = signature.profiles[rung.profile]
-        assert used.holds({"x": rung.shapes[0]})
+        run_shape = batch.choice.run_shape
+        used = signature.profiles[run_shape.profile]
+        assert used.holds({"x": run_shape.shapes[0]})
         assert all(job.request.profile in (None, used.name) for job in batch.jobs)
-        assert signature.batchable or [job.request.shapes for job in batch.jobs] == [rung.shapes]
-        stacked = stack(signature, [job.inputs for job in batch.jobs], rung.shapes)["x"]
+        assert signature.batchable or [job.request.shapes for job in batch.jobs] == [
+            run_shape.shapes
+        ]
+        stacked = stack(signature, [job.inputs for job in batch.jobs], run_shape.shapes)["x"]
         for reply in split(signature, batch, {"y": stacked}):
             answer = np.ndarray(reply.shapes[0], np.float32, reply.data[0])
             assert np.array_equal(answer, waiting.pop(reply.id))
@@ -92,19 +94,23 @@ def test_the_tightest_profile_wins_unless_another_is_clearly_faster():
     signature = signature_of(
         [profile("wide", (1, 8, 32), (4, 4, 4)), profile("small", (1, 4, 4), (4, 4, 4))]
     )
-    planner = Planner(signature, rounds=True)
-    key, wide, small = planner.key(None, ((3, 4),), ()), Rung(0, ((4, 4),)), Rung(1, ((4, 4),))
-    planner.record_warm(small, 1.0)
-    planner.record_warm(wide, 0.9)
-    assert planner.choose(key, 3) == (small, True)
-    planner.record_warm(wide, 0.5)
-    assert planner.choose(key, 3) == (wide, True)
+    selector = ShapeSelector(signature, rounds=True)
+    key, wide, small = (
+        selector.key(None, ((3, 4),), ()),
+        RunShape(0, ((4, 4),)),
+        RunShape(1, ((4, 4),)),
+    )
+    selector.record_warm(small, 1.0)
+    selector.record_warm(wide, 0.9)
+    assert selector.choose(key, 3) == (small, True)
+    selector.record_warm(wide, 0.5)
+    assert selector.choose(key, 3) == (wide, True)
 
 
 def test_the_ladder_has_a_rung_for_every_batch_and_leaves_single_rows_to_their_own_profile():
     wide, single = profile("d", (1, 8, 32), (4, 4, 4)), profile("d", (1, 1, 1), (4, 4, 4), True)
-    rungs = ladder.wanted_rungs(signature_of([wide, single]))
-    assert sorted((rung.shapes[0][0], rung.profile) for rung in rungs) == [
+    run_shapes = ladder.wanted_shapes(signature_of([wide, single]))
+    assert sorted((run_shape.shapes[0][0], run_shape.profile) for run_shape in run_shapes) == [
         (1, 1),
         *((size, 0) for size in (2, 4, 8, 12, 16, 24, 32)),
     ]
@@ -112,12 +118,15 @@ def test_the_ladder_has_a_rung_for_every_batch_and_leaves_single_rows_to_their_o
 
 @given(signatures(), st.integers(0, 8000))
 def test_the_ladder_stays_under_its_cap(signature, cap_mb):
-    def lane_bytes(rung):
-        return MIB * rung.shapes[0][0] * rung.shapes[0][1]
+    def lane_bytes(run_shape):
+        return MIB * run_shape.shapes[0][0] * run_shape.shapes[0][1]
 
-    chosen = ladder.fit_ladder(ladder.wanted_rungs(signature), lane_bytes, cap_mb * MIB)
+    chosen = ladder.fit_ladder(ladder.wanted_shapes(signature), lane_bytes, cap_mb * MIB)
     assert ladder.ladder_bytes(max(map(lane_bytes, chosen), default=0), len(chosen)) <= cap_mb * MIB
-    assert all(signature.profiles[rung.profile].holds({"x": rung.shapes[0]}) for rung in chosen)
+    assert all(
+        signature.profiles[run_shape.profile].holds({"x": run_shape.shapes[0]})
+        for run_shape in chosen
+    )
 
 
 @given(

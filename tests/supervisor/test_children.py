@@ -13,7 +13,7 @@ import pytest
 from enginesmith.supervisor.backoff import (
     CRASHES_WHILE_LOADING,
     STABLE_SECONDS,
-    Setback,
+    Backoff,
     after_crash,
     after_failed_load,
 )
@@ -84,7 +84,7 @@ def test_silence_has_one_limit_for_an_idle_process_and_one_for_a_busy(
 
 
 def test_back_off_grows_to_a_cap_and_is_forgiven():
-    crash, load, restarts, reloads = Setback(), Setback(), [], []
+    crash, load, restarts, reloads = Backoff(), Backoff(), [], []
     for _ in range(10):
         crash, load = after_crash(crash, "", 0, served_for=1), after_failed_load(load, "", 0)
         restarts.append(crash.retry_at)
@@ -94,11 +94,11 @@ def test_back_off_grows_to_a_cap_and_is_forgiven():
     assert (crash.unloadable, load.unloadable) == (False, True)
     assert after_crash(crash, "", 0, STABLE_SECONDS + 1).retry_at == 0
 
-    setback = Setback()
+    backoff = Backoff()
     for _ in range(CRASHES_WHILE_LOADING):
-        assert not setback.unloadable
-        setback = after_crash(setback, "", 0, served_for=None)
-    assert setback.unloadable
+        assert not backoff.unloadable
+        backoff = after_crash(backoff, "", 0, served_for=None)
+    assert backoff.unloadable
 
 
 def refuses_connections(service):

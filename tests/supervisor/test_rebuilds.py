@@ -8,7 +8,7 @@ from enginesmith.catalog import Catalog
 from enginesmith.catalog.records import Artifacts, BuildOrder, Outcome
 from enginesmith.core.options.build import BuildOptions
 from enginesmith.core.targets import Gpu, Host, Runtime, Target
-from enginesmith.supervisor.reconciler import Fleet
+from enginesmith.supervisor.reconciler import Reconciler
 from enginesmith.supervisor.runner_process import RunnerSetup
 from enginesmith.system.settings import Settings
 from tests.catalog.stocking import CPU, add_version
@@ -41,7 +41,7 @@ class Site:
         setup = RunnerSetup(self.settings, self.catalog.blobs.store, self.folder, -1)
 
         async def start():
-            fleet = Fleet(setup, host, self.catalog, lambda _: 0.0, lambda _: None)
+            fleet = Reconciler(setup, host, self.catalog, lambda _: 0.0, lambda _: None)
             for _ in range(3):
                 await fleet.refresh()
             return fleet.routes

@@ -10,7 +10,7 @@ from starlette.types import ASGIApp
 
 from enginesmith import __version__
 from enginesmith.api.cors import Cors
-from enginesmith.api.http.middleware import Gateway, inference_handler
+from enginesmith.api.http.middleware import Middleware, inference_handler
 from enginesmith.api.http.request import error_body, error_headers
 from enginesmith.api.oip import router as oip
 from enginesmith.api.openapi import page
@@ -24,8 +24,8 @@ _METHODS = ("GET", "HEAD", "POST", "PATCH", "DELETE")
 def create_app(services: Services) -> ASGIApp:
     framework = create_framework()
     framework.state.services = services
-    gateway, origins = Gateway(services, framework), services.settings.cors_origins
-    return Cors(gateway, origins) if origins else gateway
+    middleware, origins = Middleware(services, framework), services.settings.cors_origins
+    return Cors(middleware, origins) if origins else middleware
 
 
 def create_framework() -> FastAPI:
@@ -54,7 +54,7 @@ async def _render_error(request: Request, error: Exception) -> Response:
     if isinstance(error, ServiceError):
         return Response(error_body(error), error.status, error_headers(error), "application/json")
     if not isinstance(error, HTTPException):
-        raise error  # The gateway answers it.
+        raise error  # The middleware answers it.
     status, headers = HTTPStatus(error.status_code), error.headers
     advice = "/docs lists the routes."
     if status == HTTPStatus.METHOD_NOT_ALLOWED or inference_handler(path):

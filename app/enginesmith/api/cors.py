@@ -12,7 +12,7 @@ from enginesmith.core.errors import Forbidden
 
 
 class Cors(CORSMiddleware):
-    """Goes outside the gateway: a preflight carries no key, and a page must read errors too."""
+    """The outermost layer: a preflight carries no key, and a page must read errors too."""
 
     def __init__(self, app: ASGIApp, origins: Sequence[str]) -> None:
         # Keys travel in a header, never in cookies, so credentials stay off and "*" holds.

@@ -12,7 +12,7 @@ import uvloop
 
 from enginesmith.api.app import create_app
 from enginesmith.api.http.protocol import Protocol
-from enginesmith.api.inference.supervisor_client import HostLink
+from enginesmith.api.inference.supervisor_client import SupervisorClient
 from enginesmith.api.services import Services
 from enginesmith.catalog import Catalog
 from enginesmith.ipc.control_messages import ApiTask
@@ -26,7 +26,7 @@ _THREADS = 64
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, link: HostLink) -> None:
+    def __init__(self, config: uvicorn.Config, link: SupervisorClient) -> None:
         super().__init__(config)
         self._link = link
 
@@ -37,7 +37,7 @@ class _Server(uvicorn.Server):
 
 async def serve(task: ApiTask) -> None:
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
-    link = HostLink(task)
+    link = SupervisorClient(task)
     app = create_app(Services(task.settings, task.host, Catalog(task.settings), link))
     config = uvicorn.Config(
         app,

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from fastapi import Depends, Request
 
-from enginesmith.api.inference.supervisor_client import HostLink
+from enginesmith.api.inference.supervisor_client import SupervisorClient
 from enginesmith.catalog import Catalog
 from enginesmith.core.targets import Host
 from enginesmith.system.settings import Settings
@@ -16,7 +16,7 @@ class Services:
     settings: Settings
     host: Host
     catalog: Catalog
-    link: HostLink
+    link: SupervisorClient
 
 
 async def _services_of(request: Request) -> Services:

@@ -104,7 +104,7 @@ class Compiler(ABC):
 
 
 @dataclass(frozen=True)
-class Rung:
+class RunShape:
     """One exact set of input shapes, in the signature's order, on one profile."""
 
     profile: int
@@ -115,14 +115,14 @@ class Lane(ABC):
     """Runs warm shapes, one batch at a time, without blocking. Lanes overlap on the device."""
 
     @abstractmethod
-    def warm(self, rung: Rung, inputs: Arrays) -> None:
-        """Prepare `rung` by running `inputs`, which have its shapes. RunError if it has no room."""
+    def warm(self, run_shape: RunShape, inputs: Arrays) -> None:
+        """Prepare `run_shape` by running `inputs` at it. RunError if it has no room."""
 
     @abstractmethod
     def start(
-        self, rung: Rung, parts: Sequence[Arrays], wanted: Container[str] | None = None
+        self, run_shape: RunShape, parts: Sequence[Arrays], wanted: Container[str] | None = None
     ) -> None:
-        """Stack `parts` along axis 0 and run them. Rows of the rung left over hold old data.
+        """Stack `parts` along axis 0 and run them. Rows left over hold old data.
 
         With `wanted`, only those outputs leave the device."""
 
@@ -141,12 +141,12 @@ class Engine(ABC):
     def run(self, inputs: Arrays, profile: int) -> Arrays:
         """Run any shapes within the profile of that index, and wait. One thread at a time."""
 
-    def lane_bytes(self, rung: Rung) -> int | None:
-        """The GPU memory that a lane needs for `rung`, or None if it cannot run on one."""
+    def lane_bytes(self, run_shape: RunShape) -> int | None:
+        """The GPU memory that a lane needs for `run_shape`, or None if it cannot run on one."""
         return None
 
-    def open_lane(self, rungs: Sequence[Rung]) -> Lane:
-        """A lane with room for each of `rungs`. Their buffers overlap, so the largest counts."""
+    def open_lane(self, run_shapes: Sequence[RunShape]) -> Lane:
+        """A lane with room for each of `run_shapes`. They share buffers, so the largest counts."""
         raise NotImplementedError
 
     def share(self, address: int, size: int) -> None:  # noqa: B027

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from enginesmith.backends.interface import CONTEXT_BYTES, Rung
+from enginesmith.backends.interface import CONTEXT_BYTES, RunShape
 from enginesmith.core.profiles import Profile
 from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import FREE, Shape
@@ -28,7 +28,7 @@ def batch_span(profile: Profile) -> tuple[int, int] | None:
 def batch_sizes(signature: Signature, profile: Profile) -> list[int]:
     if (span := batch_span(profile)) is None:
         return []
-    # With padding, every batch size costs a rung for each length.
+    # With padding, every batch size costs a warm shape for each length.
     steps = _POWERS if signature.padding else _FINE_STEPS
     return sorted({span[1], *(size for size in steps if span[0] <= size <= span[1])} - {0})
 
@@ -65,17 +65,17 @@ def with_rows(shapes: Sequence[Shape], rows: int) -> tuple[Shape, ...]:
     return tuple((rows, *shape[1:]) for shape in shapes)
 
 
-def corner(signature: Signature, index: int, which: str) -> Rung:
+def corner(signature: Signature, index: int, which: str) -> RunShape:
     """The `min`, `opt` or `max` shapes of a profile."""
     ranges = signature.profiles[index].inputs
     shapes = (
         spec.shape if ranges[spec.name].values else getattr(ranges[spec.name], which)
         for spec in signature.inputs
     )
-    return Rung(index, tuple(shapes))
+    return RunShape(index, tuple(shapes))
 
 
-def wanted_rungs(signature: Signature) -> list[Rung]:
+def wanted_shapes(signature: Signature) -> list[RunShape]:
     """Most useful first: the largest batches, which any request can round up to, then single
     rows, then ever finer steps between."""
     ranked = []
@@ -85,32 +85,34 @@ def wanted_rungs(signature: Signature) -> list[Rung]:
         if signature.padding:
             rows = [with_length(signature, best, length) for length in length_buckets(signature)]
         else:
-            ranked.append((1, Rung(index, best)))
+            ranked.append((1, RunShape(index, best)))
         sizes = batch_sizes(signature, profile)
         for size, rank in _ranks(sizes).items():
-            ranked += [(rank, Rung(index, with_rows(shapes, size))) for shapes in rows]
-    rungs = dict.fromkeys(rung for _, rung in sorted(ranked, key=lambda pair: pair[0]))
-    return [rung for rung in rungs if _is_needed(signature, rung)]
+            ranked += [(rank, RunShape(index, with_rows(shapes, size))) for shapes in rows]
+    run_shapes = dict.fromkeys(
+        run_shape for _, run_shape in sorted(ranked, key=lambda pair: pair[0])
+    )
+    return [run_shape for run_shape in run_shapes if _is_needed(signature, run_shape)]
 
 
 def fit_ladder(
-    rungs: Sequence[Rung], lane_bytes: Callable[[Rung], int | None], cap: int
-) -> list[Rung]:
-    """Those of `rungs`, in order, that fit under `cap` together. Buffers may take half of it."""
-    chosen: list[Rung] = []
+    run_shapes: Sequence[RunShape], lane_bytes: Callable[[RunShape], int | None], cap: int
+) -> list[RunShape]:
+    """Those that fit under `cap` together, in order. Buffers may take half of it."""
+    chosen: list[RunShape] = []
     room = 0
-    for rung in rungs:
-        size = lane_bytes(rung)
+    for run_shape in run_shapes:
+        size = lane_bytes(run_shape)
         if size is None or LANES * size > cap // 2:
             continue
         if ladder_bytes(max(room, size), len(chosen) + 1) <= cap:
             room = max(room, size)
-            chosen.append(rung)
+            chosen.append(run_shape)
     return chosen
 
 
-def ladder_bytes(room: int, rungs: int) -> int:
-    return LANES * (room + rungs * CONTEXT_BYTES)
+def ladder_bytes(room: int, run_shapes: int) -> int:
+    return LANES * (room + run_shapes * CONTEXT_BYTES)
 
 
 def _ranks(sizes: list[int]) -> dict[int, int]:
@@ -127,12 +129,14 @@ def _ranks(sizes: list[int]) -> dict[int, int]:
     return ranks
 
 
-def _is_needed(signature: Signature, rung: Rung) -> bool:
+def _is_needed(signature: Signature, run_shape: RunShape) -> bool:
     """It lies in its profile, and no profile added for exactly such shapes has it too."""
-    profile = signature.profiles[rung.profile]
+    profile = signature.profiles[run_shape.profile]
     if any(bounds.values for bounds in profile.inputs.values()):
         return False
-    extents = {spec.name: shape for spec, shape in zip(signature.inputs, rung.shapes, strict=True)}
+    extents = {
+        spec.name: shape for spec, shape in zip(signature.inputs, run_shape.shapes, strict=True)
+    }
     has_own = any(
         p.added and p.name == profile.name and p.holds(extents) for p in signature.profiles
     )

@@ -8,7 +8,7 @@ from sqlalchemy import Connection, func, insert, select, update
 
 from enginesmith.catalog.blobs import record_uses
 from enginesmith.catalog.database import Database
-from enginesmith.catalog.records import Build, BuildOrder
+from enginesmith.catalog.records import BuildOrder, BuildRecord
 from enginesmith.catalog.tables import as_record, build_logs, builds, versions
 from enginesmith.core.errors import Conflict, NotFound, Overloaded, unknown_version
 from enginesmith.core.findings import Verification
@@ -19,13 +19,13 @@ class Builds:
         self._database = database
         self._max_queued = max_queued
 
-    def get(self, build_id: str) -> Build:
+    def get(self, build_id: str) -> BuildRecord:
         with self._database.read() as connection:
             return fetch_build(connection, build_id)
 
     def page(
         self, limit: int, before: int | None, model: str | None, states: Collection[str]
-    ) -> list[Build]:
+    ) -> list[BuildRecord]:
         """Newest first."""
         query = select(builds).order_by(builds.c.number.desc()).limit(limit)
         if before is not None:
@@ -35,7 +35,7 @@ class Builds:
         if states:
             query = query.where(builds.c.state.in_(states))
         with self._database.read() as connection:
-            return [as_record(Build, row) for row in connection.execute(query)]
+            return [as_record(BuildRecord, row) for row in connection.execute(query)]
 
     def count_by_state(self) -> dict[str, int]:
         with self._database.read() as connection:
@@ -46,11 +46,13 @@ class Builds:
         with self._database.read() as connection:
             self._require_room(connection)
 
-    def add(self, model: str, version: int, order: BuildOrder) -> Build:
+    def add(self, model: str, version: int, order: BuildOrder) -> BuildRecord:
         with self._database.change() as connection:
             return self.add_within(connection, model, version, order)
 
-    def add_once(self, model: str, version: int, order: BuildOrder, cause: str) -> Build | None:
+    def add_once(
+        self, model: str, version: int, order: BuildOrder, cause: str
+    ) -> BuildRecord | None:
         """None if some host has already queued this version for this target and cause."""
         key = f"{model}/{version}/{order.wanted}/{cause}"
         known = select(builds.c.id).where(builds.c.rebuild_key == key)
@@ -66,7 +68,7 @@ class Builds:
         version: int,
         order: BuildOrder,
         rebuild_key: str | None = None,
-    ) -> Build:
+    ) -> BuildRecord:
         self._require_room(connection)
         present = select(versions.c.version).filter_by(model=model, version=version)
         if connection.scalar(present) is None:
@@ -86,9 +88,9 @@ class Builds:
             rebuild_key=rebuild_key,
             created_at=datetime.now(UTC),
         )
-        return as_record(Build, connection.execute(build.returning(builds)).one())
+        return as_record(BuildRecord, connection.execute(build.returning(builds)).one())
 
-    def cancel(self, build_id: str) -> Build:
+    def cancel(self, build_id: str) -> BuildRecord:
         """Its worker finds out at its next write, and kills the child."""
         with self._database.change() as connection:
             build = fetch_build(connection, build_id)
@@ -111,7 +113,7 @@ class Builds:
                 update(builds).filter_by(id=build_id).values(verification=verification)
             )
 
-    def read_log(self, build_id: str, after: int = 0) -> tuple[Build, list[tuple[int, str]]]:
+    def read_log(self, build_id: str, after: int = 0) -> tuple[BuildRecord, list[tuple[int, str]]]:
         """The build, and the numbered pieces of its log, at one moment."""
         pieces = (
             select(build_logs.c.number, build_logs.c.text)
@@ -130,13 +132,13 @@ class Builds:
             )
 
 
-def fetch_build(connection: Connection, build_id: str) -> Build:
+def fetch_build(connection: Connection, build_id: str) -> BuildRecord:
     query = select(builds).filter_by(id=build_id)
     row = connection.execute(query).first() if build_id.isalnum() else None
     if row is None:
         message = f"There is no build '{build_id[:64]}'. GET /builds lists them."
         raise NotFound(message, "unknown_build")
-    return as_record(Build, row)
+    return as_record(BuildRecord, row)
 
 
 def append_log(connection: Connection, build_id: str, text: str) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from sqlalchemy import select
 
 from enginesmith.catalog.database import Database
-from enginesmith.catalog.records import Build, BuildState
+from enginesmith.catalog.records import BuildRecord, BuildState
 from enginesmith.catalog.tables import as_record, builds, models, revision, versions
 
 _FETCHED_AT_ONCE = 500
@@ -16,12 +16,12 @@ _FETCHED_AT_ONCE = 500
 class VersionStock:
     active_build: str | None
     # Succeeded builds, newest first.
-    engines: list[Build]
+    engines: list[BuildRecord]
     newest_build: str
     newest_state: BuildState
 
     @property
-    def candidates(self) -> list[Build]:
+    def candidates(self) -> list[BuildRecord]:
         """The engines that may serve."""
         return [build for build in self.engines if self.active_build in (None, build.id)]
 
@@ -39,7 +39,7 @@ class Inventory:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._revision = -1
-        self._engines: dict[str, Build] = {}
+        self._engines: dict[str, BuildRecord] = {}
 
     def read_if_changed(self) -> dict[str, ModelStock] | None:
         columns = builds.c["id", "model", "version", "state"]
@@ -59,7 +59,7 @@ class Inventory:
                     builds.c.id.in_(unread[start : start + _FETCHED_AT_ONCE])
                 )
                 self._engines |= {
-                    row.id: as_record(Build, row) for row in connection.execute(query)
+                    row.id: as_record(BuildRecord, row) for row in connection.execute(query)
                 }
         self._engines = {build_id: self._engines[build_id] for build_id in succeeded}
         self._revision = current
@@ -80,6 +80,6 @@ class Inventory:
         return build is not None and not awaits_verification(build)
 
 
-def awaits_verification(build: Build) -> bool:
+def awaits_verification(build: BuildRecord) -> bool:
     has_reference = build.artifacts is not None and build.artifacts.reference is not None
     return has_reference and (build.verification is None or build.verification.passed is None)

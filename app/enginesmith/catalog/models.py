@@ -11,7 +11,7 @@ from sqlalchemy import Connection, delete, exists, insert, select, update
 from enginesmith.catalog.blobs import record_uses
 from enginesmith.catalog.builds import Builds
 from enginesmith.catalog.database import Database
-from enginesmith.catalog.records import Build, BuildOrder, Model, Upload, Version
+from enginesmith.catalog.records import BuildOrder, BuildRecord, Model, Upload, Version
 from enginesmith.catalog.tables import as_record, builds, models, traffic, versions
 from enginesmith.core.errors import Conflict, InvalidInput, unknown_model, unknown_version
 from enginesmith.core.options.build import NAME
@@ -35,13 +35,13 @@ class Models:
             found = connection.scalars(names.order_by(models.c.name).limit(limit)).all()
             return _fetch_models(connection, found)
 
-    def first_build(self, idempotency_key: str) -> Build | None:
+    def first_build(self, idempotency_key: str) -> BuildRecord | None:
         with self._database.read() as connection:
             return _first_build(connection, idempotency_key)
 
     def add_version(
         self, name: str, upload: Upload, order: BuildOrder, idempotency_key: str | None = None
-    ) -> Build:
+    ) -> BuildRecord:
         """Call while the upload's blobs are held."""
         count_up = (
             self._database.upsert(models)
@@ -135,7 +135,7 @@ def _fetch_models(connection: Connection, names: Sequence[str]) -> list[Model]:
     for row in connection.execute(
         select(builds).where(builds.c.model.in_(names)).order_by(builds.c.number.desc())
     ):
-        builds_of[row.model].append(as_record(Build, row))
+        builds_of[row.model].append(as_record(BuildRecord, row))
     rows = connection.execute(
         select(models).where(models.c.name.in_(names)).order_by(models.c.name)
     )
@@ -152,7 +152,7 @@ def _fetch_models(connection: Connection, names: Sequence[str]) -> list[Model]:
     ]
 
 
-def _first_build(connection: Connection, idempotency_key: str) -> Build | None:
+def _first_build(connection: Connection, idempotency_key: str) -> BuildRecord | None:
     query = (
         select(builds)
         .join(versions)
@@ -160,7 +160,7 @@ def _first_build(connection: Connection, idempotency_key: str) -> Build | None:
         .order_by(builds.c.number)
     )
     row = connection.execute(query).first()
-    return as_record(Build, row) if row else None
+    return as_record(BuildRecord, row) if row else None
 
 
 def _digest(key: str) -> str:

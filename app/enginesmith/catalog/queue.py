@@ -9,7 +9,7 @@ from sqlalchemy import Connection, Update, delete, or_, select, update
 from enginesmith.catalog.blobs import record_uses
 from enginesmith.catalog.builds import append_log, storable
 from enginesmith.catalog.database import Database, DatabaseAway
-from enginesmith.catalog.records import Build, Outcome, Upload, Worker
+from enginesmith.catalog.records import BuildRecord, Outcome, Upload, Worker
 from enginesmith.catalog.tables import as_record, builds, versions, workers
 from enginesmith.core.findings import Finding
 from enginesmith.core.targets import Target
@@ -54,7 +54,7 @@ class Queue:
         with self._database.read() as connection:
             return [as_record(Worker, row) for row in connection.execute(alive.order_by("id"))]
 
-    def claim(self, targets: Sequence[Target]) -> Build | None:
+    def claim(self, targets: Sequence[Target]) -> BuildRecord | None:
         oldest = (
             select(builds.c.number)
             .where(
@@ -82,9 +82,9 @@ class Queue:
         )
         with self._database.write() as connection:
             row = connection.execute(claim.returning(builds)).first()
-        return as_record(Build, row) if row else None
+        return as_record(BuildRecord, row) if row else None
 
-    def upload_of(self, build: Build) -> Upload:
+    def upload_of(self, build: BuildRecord) -> Upload:
         query = select(versions.c.upload).filter_by(model=build.model, version=build.version)
         with self._database.read() as connection:
             upload: Upload | None = connection.scalar(query)
@@ -92,20 +92,20 @@ class Queue:
             raise ClaimLost
         return upload
 
-    def find_equal(self, reuse_key: str) -> Build | None:
+    def find_equal(self, reuse_key: str) -> BuildRecord | None:
         query = select(builds).filter_by(reuse_key=reuse_key, state="succeeded")
         with self._database.read() as connection:
             row = connection.execute(query.order_by(builds.c.number.desc())).first()
-        return as_record(Build, row) if row else None
+        return as_record(BuildRecord, row) if row else None
 
-    def report(self, build: Build, phase: str, fraction: float, log: str) -> None:
+    def report(self, build: BuildRecord, phase: str, fraction: float, log: str) -> None:
         """Also renews the lease."""
         lease_until = self._database.now() + self._lease_seconds
         change = _own(build).values(phase=phase, fraction=fraction, lease_until=lease_until)
         with self._database.write() as connection:
             _apply(connection, build, change, log)
 
-    def finish(self, build: Build, outcome: Outcome, reuse_key: str | None, log: str) -> None:
+    def finish(self, build: BuildRecord, outcome: Outcome, reuse_key: str | None, log: str) -> None:
         """Call while the outcome's blobs are held."""
         change = _own(build).values(
             state="succeeded" if outcome.artifacts else "failed",
@@ -125,7 +125,7 @@ class Queue:
             if outcome.artifacts:
                 record_uses(connection, build.model, build.version, outcome.artifacts.blobs())
 
-    def release(self, build: Build, log: str) -> None:
+    def release(self, build: BuildRecord, log: str) -> None:
         """Give a build back through no fault of its own."""
         with self._database.write() as connection:
             _apply(connection, build, _own(build).values(state="queued", phase="queued"), log)
@@ -148,7 +148,7 @@ class Queue:
                 return
         with self._database.change() as connection:
             for row in connection.execute(lost.with_for_update()).all():
-                build = as_record(Build, row)
+                build = as_record(BuildRecord, row)
                 change = _own(build).values(lost_attempts=row.lost_attempts + 1)
                 if row.lost_attempts + 1 < MAX_LOST_ATTEMPTS:
                     change = change.values(state="queued", phase="queued", fraction=0.0)
@@ -164,11 +164,11 @@ class Queue:
                 _apply(connection, build, change, log)
 
 
-def _own(build: Build) -> Update:
+def _own(build: BuildRecord) -> Update:
     return update(builds).filter_by(id=build.id, attempt=build.attempt, state="running")
 
 
-def _apply(connection: Connection, build: Build, change: Update, log: str) -> None:
+def _apply(connection: Connection, build: BuildRecord, change: Update, log: str) -> None:
     if not connection.execute(change).rowcount:
         raise ClaimLost
     if log:

@@ -76,7 +76,7 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Build:
+class BuildRecord:
     number: int
     id: str
     model: str
@@ -120,7 +120,7 @@ class Model:
     keep_loaded: bool
     versions: list[Version]
     # Newest first.
-    builds: list[Build]
+    builds: list[BuildRecord]
 
 
 @dataclass(frozen=True)

@@ -59,7 +59,7 @@ class Reply(Struct, array_like=True, gc=False, tag=0):
     leads: bool
 
 
-class Refusal(Struct, array_like=True, gc=False, tag=1):
+class Failure(Struct, array_like=True, gc=False, tag=1):
     id: int
     # None if its deadline passed in the queue.
     reason: str | None

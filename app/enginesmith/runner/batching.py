@@ -8,7 +8,7 @@ from typing import Any
 
 from enginesmith.core.tensors import Arrays
 from enginesmith.ipc.runner_messages import Request
-from enginesmith.runner.shape_selection import Choice, Key, Planner
+from enginesmith.runner.shape_selection import Choice, Key, ShapeSelector
 
 
 @dataclass(slots=True, eq=False)
@@ -35,9 +35,11 @@ class Batch:
 
 
 class Batcher:
-    def __init__(self, planner: Planner, batchable: bool, drop: Callable[[Job], None]) -> None:
+    def __init__(
+        self, selector: ShapeSelector, batchable: bool, drop: Callable[[Job], None]
+    ) -> None:
         """`drop` receives the jobs whose deadlines pass in the queue."""
-        self._planner = planner
+        self._selector = selector
         self._batchable = batchable
         self._drop = drop
         self._queues: dict[Key, deque[Job]] = {}
@@ -60,7 +62,7 @@ class Batcher:
             heads = [
                 queue[0]
                 for key, queue in self._queues.items()
-                if (choice := self._planner.choose(key, queue[0].rows)) and choice.warm == warm
+                if (choice := self._selector.choose(key, queue[0].rows)) and choice.warm == warm
             ]
             if not heads:
                 return None
@@ -78,7 +80,7 @@ class Batcher:
             return None
         jobs = [queue.popleft()]
         rows = jobs[0].rows
-        limit = self._planner.row_limit(key) if self._batchable and not jobs[0].alone else 0
+        limit = self._selector.row_limit(key) if self._batchable and not jobs[0].alone else 0
         while queue and rows + queue[0].rows <= limit and not queue[0].alone:
             job = queue.popleft()
             if job.request.deadline <= now:
@@ -87,7 +89,7 @@ class Batcher:
                 jobs.append(job)
                 rows += job.rows
         # Profiles may leave gaps, and the ladder may end early. The first job always fits.
-        while (choice := self._planner.choose(key, rows)) is None or (warm and not choice.warm):
+        while (choice := self._selector.choose(key, rows)) is None or (warm and not choice.warm):
             queue.appendleft(jobs.pop())
             rows -= queue[0].rows
         return Batch(jobs, choice, rows, now)

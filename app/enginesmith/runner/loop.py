@@ -12,9 +12,9 @@ import numpy as np
 from enginesmith.backends.interface import Engine
 from enginesmith.core.tensors import Array
 from enginesmith.ipc.channel import FrameReader, append_frame
-from enginesmith.ipc.runner_messages import Refusal, Reply, Request, RunnerTask
+from enginesmith.ipc.runner_messages import Failure, Reply, Request, RunnerTask
 from enginesmith.runner.batching import Job
-from enginesmith.runner.scheduler import Dispatcher
+from enginesmith.runner.scheduler import Scheduler
 from enginesmith.runner.warmup import WarmLadder
 
 _HEARTBEAT_SECONDS = 1.0
@@ -58,7 +58,7 @@ class RunnerLoop:
         self._answered: set[_Client] = set()
         self._received = memoryview(bytearray(2**20))
         self._retiring = False
-        self._dispatcher = Dispatcher(
+        self._scheduler = Scheduler(
             engine, task.signature, warm, self._answer, lambda: os.eventfd_write(self._wake_up, 1)
         )
 
@@ -67,10 +67,10 @@ class RunnerLoop:
         next_beat, awake_until, busy = 0.0, 0.0, False
         while self._clients or not self._retiring:
             now = time.monotonic()
-            on_lane = self._dispatcher.lane_seconds(now)
+            on_lane = self._scheduler.lane_seconds(now)
             if now >= next_beat:
                 next_beat = now + _HEARTBEAT_SECONDS
-                if max(on_lane, self._dispatcher.side_seconds(now)) < self._batch_timeout:
+                if max(on_lane, self._scheduler.side_seconds(now)) < self._batch_timeout:
                     heartbeat()
             if busy:
                 awake_until = now + self._busy_poll
@@ -79,7 +79,7 @@ class RunnerLoop:
                 timeout = 0 if now < awake_until else _HEARTBEAT_SECONDS
             for descriptor, events in self._poller.poll(timeout):
                 self._handle(descriptor, events)
-            busy = self._dispatcher.advance()
+            busy = self._scheduler.advance()
             while self._answered:
                 self._flush(self._answered.pop())
 
@@ -139,9 +139,9 @@ class RunnerLoop:
                 self._inputs, request.shapes, request.data, strict=True
             )
         }
-        self._dispatcher.add(request, inputs, client)
+        self._scheduler.add(request, inputs, client)
 
-    def _answer(self, job: Job, answer: Reply | Refusal) -> None:
+    def _answer(self, job: Job, answer: Reply | Failure) -> None:
         append_frame(job.client.unsent, answer)
         self._answered.add(job.client)
 

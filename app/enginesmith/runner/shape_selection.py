@@ -6,7 +6,7 @@ import math
 from typing import NamedTuple
 
 from enginesmith.backends import ladder
-from enginesmith.backends.interface import Rung
+from enginesmith.backends.interface import RunShape
 from enginesmith.core.profiles import Profile
 from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import FREE, Shape
@@ -31,7 +31,7 @@ class Key(NamedTuple):
 
 
 class Choice(NamedTuple):
-    rung: Rung
+    run_shape: RunShape
     warm: bool
 
 
@@ -47,7 +47,7 @@ def looseness(profile: Profile) -> tuple[int, int]:
     return count, volume
 
 
-class Planner:
+class ShapeSelector:
     """With `rounds`, each new shape costs a compile, so batches are rounded up to few shapes."""
 
     def __init__(self, signature: Signature, rounds: bool) -> None:
@@ -56,13 +56,13 @@ class Planner:
         profiles = signature.profiles
         self._tightest_first = sorted(range(len(profiles)), key=lambda i: looseness(profiles[i]))
         self._edges = ladder.length_buckets(signature) if rounds else ladder.length_edges(signature)
-        self._seconds: dict[Rung, float] = {}
+        self._seconds: dict[RunShape, float] = {}
         self.key = functools.lru_cache(_CACHED)(self._key)
         self.choose = functools.lru_cache(_CACHED)(self._choose)
         self.row_limit = functools.lru_cache(_CACHED)(self._row_limit)
 
-    def record_warm(self, rung: Rung, seconds: float) -> None:
-        self._seconds[rung] = seconds
+    def record_warm(self, run_shape: RunShape, seconds: float) -> None:
+        self._seconds[run_shape] = seconds
         self.choose.cache_clear()
 
     def _key(
@@ -93,29 +93,30 @@ class Planner:
     def _choose(self, key: Key, rows: int) -> Choice | None:
         """None if no profile takes that many rows."""
         shapes = ladder.with_rows(key.shapes, rows) if self._signature.batchable else key.shapes
-        rungs = [
-            self._rounded(Rung(index, shapes))
+        run_shapes = [
+            self._rounded(RunShape(index, shapes))
             for index in self._tightest_first
             if self._allows(index, key, shapes)
         ]
-        if not rungs:
+        if not run_shapes:
             return None
-        seconds = {rung: self._seconds.get(rung, math.inf) for rung in rungs}
-        tightest, fastest = rungs[0], min(rungs, key=seconds.__getitem__)
-        rung = fastest if seconds[fastest] < CLEARLY_FASTER * seconds[tightest] else tightest
-        return Choice(rung, rung in self._seconds)
+        seconds = {run_shape: self._seconds.get(run_shape, math.inf) for run_shape in run_shapes}
+        tightest, fastest = run_shapes[0], min(run_shapes, key=seconds.__getitem__)
+        run_shape = fastest if seconds[fastest] < CLEARLY_FASTER * seconds[tightest] else tightest
+        return Choice(run_shape, run_shape in self._seconds)
 
-    def _rounded(self, exact: Rung) -> Rung:
+    def _rounded(self, exact: RunShape) -> RunShape:
         if not (self._rounds and self._signature.batchable) or exact in self._seconds:
             return exact
         rows, profile = exact.shapes[0][0], self._signature.profiles[exact.profile]
         larger = [
-            Rung(exact.profile, ladder.with_rows(exact.shapes, size))
+            RunShape(exact.profile, ladder.with_rows(exact.shapes, size))
             for size in ladder.batch_sizes(self._signature, profile)
             if size >= rows
         ]
         return next(
-            (rung for rung in larger if rung in self._seconds), larger[0] if larger else exact
+            (run_shape for run_shape in larger if run_shape in self._seconds),
+            larger[0] if larger else exact,
         )
 
     def _allows(self, index: int, key: Key, shapes: tuple[Shape, ...]) -> bool:

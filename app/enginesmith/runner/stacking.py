@@ -8,7 +8,7 @@ import numpy as np
 from enginesmith.backends.ladder import length_of
 from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import Array, Arrays, Shape
-from enginesmith.ipc.runner_messages import Refusal, Reply
+from enginesmith.ipc.runner_messages import Failure, Reply
 from enginesmith.runner.batching import Batch
 
 MAX_REPLY_BYTES = 2**31
@@ -40,13 +40,13 @@ def stack(signature: Signature, parts: Sequence[Arrays], shapes: Sequence[Shape]
     return stacked
 
 
-def split(signature: Signature, batch: Batch, outputs: Arrays) -> list[Reply | Refusal]:
+def split(signature: Signature, batch: Batch, outputs: Arrays) -> list[Reply | Failure]:
     """An answer for each job of `batch`, which has just ended."""
     compute_seconds = time.monotonic() - batch.started
-    profile = signature.profiles[batch.choice.rung.profile].name
+    profile = signature.profiles[batch.choice.run_shape.profile].name
     padded = signature.padding.output_axes if signature.padding else {}
     is_padded = any(padded.values())
-    answers: list[Reply | Refusal] = []
+    answers: list[Reply | Failure] = []
     row = 0
     for job in batch.jobs:
         request = job.request
@@ -60,7 +60,7 @@ def split(signature: Signature, batch: Batch, outputs: Arrays) -> list[Reply | R
             pairs = zip(request.outputs, arrays, strict=True)
             arrays = [_cut(array, padded.get(name, ()), length) for name, array in pairs]
         if sum(array.nbytes for array in arrays) >= MAX_REPLY_BYTES:
-            answers.append(Refusal(request.id, "its outputs would pass the limit of 2 GiB"))
+            answers.append(Failure(request.id, "its outputs would pass the limit of 2 GiB"))
             continue
         answers.append(
             Reply(

@@ -7,7 +7,7 @@ import time
 import numpy as np
 
 from enginesmith.backends import ladder
-from enginesmith.backends.interface import Engine, Lane, RunError, Rung
+from enginesmith.backends.interface import Engine, Lane, RunError, RunShape
 from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import Arrays
 
@@ -25,60 +25,63 @@ class WarmLadder:
         self._cap = cap
         self._room = 0
         self.lanes: list[Lane] = []
-        self.seconds: dict[Rung, float] = {}
+        self.seconds: dict[RunShape, float] = {}
 
     def fill(self) -> None:
-        rungs = ladder.fit_ladder(ladder.wanted_rungs(self._signature), self._lane_bytes, self._cap)
-        if not rungs:
+        run_shapes = ladder.fit_ladder(
+            ladder.wanted_shapes(self._signature), self._lane_bytes, self._cap
+        )
+        if not run_shapes:
             return
         # Leave room for each profile's largest shapes, so that any shape can join later.
         corners = [
             ladder.corner(self._signature, i, "max") for i in range(len(self._signature.profiles))
         ]
-        sizes = {rung: self._lane_bytes(rung) for rung in (*rungs, *corners)}
+        sizes = {run_shape: self._lane_bytes(run_shape) for run_shape in (*run_shapes, *corners)}
         covered = {
-            rung: size
-            for rung, size in sizes.items()
+            run_shape: size
+            for run_shape, size in sizes.items()
             if size is not None
-            if rung in rungs or ladder.ladder_bytes(size, len(rungs)) <= self._cap // 2
+            if run_shape in run_shapes
+            or ladder.ladder_bytes(size, len(run_shapes)) <= self._cap // 2
         }
         self._room = max(covered.values())
         self.lanes = [self._engine.open_lane(list(covered)) for _ in range(ladder.LANES)]
-        for rung in rungs:
+        for run_shape in run_shapes:
             try:
                 for lane in self.lanes:
-                    seconds = self.warm(lane, rung)
-                self.seconds[rung] = seconds
+                    seconds = self.warm(lane, run_shape)
+                self.seconds[run_shape] = seconds
             except RunError as error:
                 # A model may take only some of its profile's shapes, such as even ones.
-                log.warning("Shapes %s stay off the ladder: %s", rung.shapes, error)
+                log.warning("Shapes %s stay off the ladder: %s", run_shape.shapes, error)
 
     def has_room_for_more(self) -> bool:
         return ladder.ladder_bytes(self._room, len(self.seconds) + 1) <= self._cap
 
-    def warm(self, lane: Lane, rung: Rung) -> float:
+    def warm(self, lane: Lane, run_shape: RunShape) -> float:
         """The seconds that a run takes, copies included."""
-        inputs = plain_inputs(self._signature, rung)
-        lane.warm(rung, inputs)
+        inputs = plain_inputs(self._signature, run_shape)
+        lane.warm(run_shape, inputs)
         timings = []
         for _ in range(_TIMED_RUNS):
-            lane.start(rung, [inputs])
+            lane.start(run_shape, [inputs])
             started = time.perf_counter()
             while not lane.done():
                 pass
             timings.append(time.perf_counter() - started)
         return statistics.median(timings)
 
-    def _lane_bytes(self, rung: Rung) -> int | None:
+    def _lane_bytes(self, run_shape: RunShape) -> int | None:
         try:
-            return self._engine.lane_bytes(rung)
+            return self._engine.lane_bytes(run_shape)
         except RunError:
             return None
 
 
-def plain_inputs(signature: Signature, rung: Rung) -> Arrays:
+def plain_inputs(signature: Signature, run_shape: RunShape) -> Arrays:
     """Ones: valid as a mask, as an index, and as a divisor."""
     return {
         spec.name: np.full(shape, np.clip(1, *spec.bounds) if spec.bounds else 1, spec.dtype)
-        for spec, shape in zip(signature.inputs, rung.shapes, strict=True)
+        for spec, shape in zip(signature.inputs, run_shape.shapes, strict=True)
     }

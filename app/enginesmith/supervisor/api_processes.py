@@ -4,7 +4,7 @@ import asyncio
 import itertools
 from collections import Counter, defaultdict
 
-from enginesmith.catalog.records import Build
+from enginesmith.catalog.records import BuildRecord
 from enginesmith.core.traffic import Seen, merge
 from enginesmith.ipc.channel import Channel
 from enginesmith.ipc.control_messages import Ping, Pong, RouteChanges
@@ -14,7 +14,7 @@ from enginesmith.ipc.usage import Usage
 _PONG_SECONDS = 2.0
 
 
-class ApiHub:
+class ApiProcesses:
     def __init__(self) -> None:
         self._pings = itertools.count()
         self._awaited: dict[int, tuple[Channel, asyncio.Future[bool]]] = {}
@@ -69,7 +69,7 @@ class ApiHub:
         for name, histogram in traffic.items():
             self._traffic[name] = merge(self._traffic.get(name, ()), histogram)
 
-    def last_request(self, build: Build) -> float:
+    def last_request(self, build: BuildRecord) -> float:
         usage = self.usage.get(build.model, {}).get(build.version)
         return usage.last_request if usage else 0.0
 

@@ -13,7 +13,7 @@ _ROOM_SECONDS = 5
 
 
 @dataclass(frozen=True)
-class Setback:
+class Backoff:
     count: int = 0
     # On the monotonic clock.
     retry_at: float = 0.0
@@ -22,18 +22,18 @@ class Setback:
     unloadable: bool = False
 
 
-def after_crash(earlier: Setback, reason: str, now: float, served_for: float | None) -> Setback:
+def after_crash(earlier: Backoff, reason: str, now: float, served_for: float | None) -> Backoff:
     """`served_for` is None if it crashed while loading."""
     count = 1 if served_for and served_for > STABLE_SECONDS else earlier.count + 1
     if served_for is None and count >= CRASHES_WHILE_LOADING:
         return after_failed_load(earlier, reason, now)
-    return Setback(count, now + min(2 ** (count - 1) - 1, _MAX_RESTART_SECONDS), reason)
+    return Backoff(count, now + min(2 ** (count - 1) - 1, _MAX_RESTART_SECONDS), reason)
 
 
-def after_failed_load(earlier: Setback, reason: str, now: float) -> Setback:
+def after_failed_load(earlier: Backoff, reason: str, now: float) -> Backoff:
     delay = min(_FIRST_RELOAD_SECONDS * 2**earlier.count, _MAX_RELOAD_SECONDS)
-    return Setback(earlier.count + 1, now + delay, reason, unloadable=True)
+    return Backoff(earlier.count + 1, now + delay, reason, unloadable=True)
 
 
-def after_no_room(earlier: Setback, reason: str, now: float) -> Setback:
-    return Setback(earlier.count, now + _ROOM_SECONDS, reason, unloadable=True)
+def after_no_room(earlier: Backoff, reason: str, now: float) -> Backoff:
+    return Backoff(earlier.count, now + _ROOM_SECONDS, reason, unloadable=True)

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from enginesmith.backends import ladder
 from enginesmith.backends.interface import PROCESS_BYTES
-from enginesmith.catalog.records import Build
+from enginesmith.catalog.records import BuildRecord
 from enginesmith.core.placement import serving_runtimes
 from enginesmith.core.targets import Gpu, Host
 from enginesmith.system.resources import memory_bytes
@@ -31,7 +31,7 @@ class Capacity:
             for device, gpu in self.gpus.items()
         }
 
-    def budgets_for(self, build: Build) -> dict[int, int]:
+    def budgets_for(self, build: BuildRecord) -> dict[int, int]:
         """Of the devices that can run it."""
         return {
             device_of(runtime.gpu): self.budgets[device_of(runtime.gpu)]
@@ -42,7 +42,7 @@ class Capacity:
     def ladder_cap(self, budget: int) -> int:
         return min(self._ladder_bytes, budget // 2)
 
-    def expected_bytes(self, build: Build) -> int:
+    def expected_bytes(self, build: BuildRecord) -> int:
         assert build.artifacts is not None
         assert build.signature is not None
         budget = max(self.budgets_for(build).values())
@@ -51,16 +51,16 @@ class Capacity:
             return min(self._measured_bytes[build.id], budget)
         if build.backend == "onnxruntime":
             return _CPU_PROCESS_BYTES + build.artifacts.engine.bytes
-        warm = ladder.ladder_bytes(0, len(ladder.wanted_rungs(build.signature)))
+        warm = ladder.ladder_bytes(0, len(ladder.wanted_shapes(build.signature)))
         return PROCESS_BYTES + build.artifacts.engine.bytes + min(warm, self.ladder_cap(budget))
 
-    def record_loaded(self, build: Build, size: int) -> None:
+    def record_loaded(self, build: BuildRecord, size: int) -> None:
         self._measured_bytes[build.id] = size
 
     def forget_all_but(self, build_ids: Collection[str]) -> None:
         self._measured_bytes = {b: n for b, n in self._measured_bytes.items() if b in build_ids}
 
-    def why_not_here(self, build: Build) -> str:
+    def why_not_here(self, build: BuildRecord) -> str:
         own = [r for r in self._host.runtimes if r.target.backend == build.backend]
         if not own:
             cause = "TensorRT is not installed on this host."
@@ -73,7 +73,7 @@ class Capacity:
             f"host, fetch it from /builds/{build.id}/engine, or build it with backend=onnxruntime."
         )
 
-    def why_no_room(self, build: Build) -> str:
+    def why_no_room(self, build: BuildRecord) -> str:
         size, budget = self.expected_bytes(build), max(self.budgets_for(build).values())
         advice = "" if size > budget else ", or turn keep_loaded off for a model"
         return (

@@ -27,10 +27,10 @@ from enginesmith.ipc.control_messages import (
     Refresh,
     ToSupervisor,
 )
-from enginesmith.supervisor.api_processes import ApiHub
+from enginesmith.supervisor.api_processes import ApiProcesses
 from enginesmith.supervisor.children import Child, keep_running
 from enginesmith.supervisor.housekeeping import tidy
-from enginesmith.supervisor.reconciler import Fleet
+from enginesmith.supervisor.reconciler import Reconciler
 from enginesmith.supervisor.runner_process import RunnerSetup
 from enginesmith.supervisor.watchdog import Watchdog
 from enginesmith.system.processes import memory_file, spawn
@@ -65,9 +65,11 @@ class Supervisor:
         # Unnamed, so nothing is left in /dev/shm, and its size limit does not apply.
         self._shared_memory = memory_file("enginesmith-tensors")
         os.ftruncate(self._shared_memory, len(listeners) * settings.shared_memory_mb * 2**20)
-        self._hub = ApiHub()
+        self._apis = ApiProcesses()
         setup = RunnerSetup(settings, catalog.blobs.store, scratch, self._shared_memory)
-        self._fleet = Fleet(setup, host, catalog, self._hub.last_request, self._hub.publish)
+        self._reconciler = Reconciler(
+            setup, host, catalog, self._apis.last_request, self._apis.publish
+        )
         self._tasks: set[asyncio.Task[None]] = set()
         self._stopping = asyncio.Event()
         self._database_away = False
@@ -77,14 +79,14 @@ class Supervisor:
         """Until SIGTERM or SIGINT, after which requests under way are answered."""
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._stopping.set)
-        await self._fleet.refresh()
+        await self._reconciler.refresh()
         starts = {
             f"API process {index}": partial(self._start_api, api_module, index)
             for index in range(len(self._listeners))
         }
         if start_worker:
             starts["The build worker"] = partial(self._start_worker, start_worker)
-        keepers = [
+        children = [
             self._begin(keep_running(name, start, self._stopping)) for name, start in starts.items()
         ]
         self._begin(self._announce())
@@ -98,11 +100,11 @@ class Supervisor:
         log.info("Stopping: answering the requests under way")
         for listener in self._listeners:
             listener.close()
-        await self._hub.synchronize()
-        await asyncio.wait(keepers, timeout=self._settings.drain_seconds + _EXIT_SECONDS)
+        await self._apis.synchronize()
+        await asyncio.wait(children, timeout=self._settings.drain_seconds + _EXIT_SECONDS)
         for task in self._tasks:
             task.cancel()
-        await self._fleet.close(_EXIT_SECONDS)
+        await self._reconciler.close(_EXIT_SECONDS)
         await self._save_traffic()
         if self._starts_left < 0:
             raise OSError("The API processes fail as they start. The log above tells why.")
@@ -125,7 +127,7 @@ class Supervisor:
             child = spawn(module, task, pass_fds=descriptors)
         stall_seconds = self._settings.stall_seconds
         watchdog = Watchdog(child.pid, stall_seconds, _BUSY_STALLS * stall_seconds)
-        self._hub.add(channel, self._fleet.routes)
+        self._apis.add(channel, self._reconciler.routes)
         return child, watchdog
 
     async def _start_worker(self, start: Callable[[], Child]) -> tuple[Child, Watchdog]:
@@ -136,8 +138,8 @@ class Supervisor:
     async def _announce(self) -> None:
         address, port = self._listeners[0].getsockname()[:2]
         while not (
-            len(self._hub.channels) == len(self._listeners)
-            and await self._hub.synchronize(_START_SECONDS)
+            len(self._apis.channels) == len(self._listeners)
+            and await self._apis.synchronize(_START_SECONDS)
         ):
             await asyncio.sleep(0.05)
         self._starts_left = math.inf
@@ -145,7 +147,7 @@ class Supervisor:
 
     def _hear(self, channel: Channel, message: ToSupervisor) -> None:
         if isinstance(message, Pong):
-            self._hub.take_pong(message)
+            self._apis.take_pong(message)
         elif isinstance(message, Demand):
             self._begin(self._demand(message.build))
         else:
@@ -153,26 +155,26 @@ class Supervisor:
 
     async def _demand(self, build_id: str) -> None:
         # It may evict an engine, so learn first which were used a moment ago.
-        await self._hub.synchronize(_TICK_SECONDS)
-        self._fleet.demand(build_id)
+        await self._apis.synchronize(_TICK_SECONDS)
+        self._reconciler.demand(build_id)
 
     async def _answer(self, channel: Channel, question: Question) -> None:
         status = None
         if isinstance(question, Refresh):
             await self._refresh()
         elif not isinstance(question, Inspect):
-            self._fleet.unload(question.model, question.version)
-        await self._hub.synchronize()
+            self._reconciler.unload(question.model, question.version)
+        await self._apis.synchronize()
         if isinstance(question, Inspect):
-            engines, restarts = self._fleet.loaded_engines(), self._fleet.pool.restarts
-            status = HostStatus(engines, self._hub.usage, dict(self._hub.replies), restarts)
+            engines, restarts = self._reconciler.loaded_engines(), self._reconciler.pool.restarts
+            status = HostStatus(engines, self._apis.usage, dict(self._apis.replies), restarts)
         elif isinstance(question, Refresh) and question.save_traffic:
             await self._save_traffic()
         channel.send(Done(question.id, status))
 
     async def _refresh(self) -> None:
         try:
-            await self._fleet.refresh()
+            await self._reconciler.refresh()
         except DatabaseAway as error:
             if not self._database_away:
                 log.warning("%s Models that are known go on serving.", error)
@@ -183,8 +185,8 @@ class Supervisor:
             self._database_away = False
 
     async def _tick(self) -> None:
-        self._fleet.tick()
-        await self._hub.synchronize(_TICK_SECONDS)
+        self._reconciler.tick()
+        await self._apis.synchronize(_TICK_SECONDS)
 
     async def _recover_builds(self) -> None:
         """Workers do this too, but the one that was lost may have been the last."""
@@ -192,11 +194,11 @@ class Supervisor:
             await asyncio.to_thread(self._catalog.queue.recover_lost)
 
     async def _save_traffic(self) -> None:
-        if traffic := self._hub.take_traffic():
+        if traffic := self._apis.take_traffic():
             try:
                 await asyncio.to_thread(self._catalog.traffic.add, traffic)
             except DatabaseAway:
-                self._hub.return_traffic(traffic)
+                self._apis.return_traffic(traffic)
 
     async def _tidy(self) -> None:
         with suppress(DatabaseAway):

@@ -3,11 +3,13 @@
 from collections.abc import Mapping, Sequence
 
 from enginesmith.catalog.inventory import ModelStock, VersionStock
-from enginesmith.catalog.records import Build
+from enginesmith.catalog.records import BuildRecord
 from enginesmith.core.targets import Target
 
 
-def foreign_engines(stock: Mapping[str, ModelStock], gpu_targets: Sequence[Target]) -> list[Build]:
+def foreign_engines(
+    stock: Mapping[str, ModelStock], gpu_targets: Sequence[Target]
+) -> list[BuildRecord]:
     """Each is the one that its version should serve. Those of live versions come first."""
     ranked = []
     for model in stock.values() if gpu_targets else ():
@@ -19,14 +21,14 @@ def foreign_engines(stock: Mapping[str, ModelStock], gpu_targets: Sequence[Targe
     return [build for *_, build in sorted(ranked, key=lambda entry: entry[:2])]
 
 
-def _lacking(version: VersionStock, gpu_targets: Sequence[Target]) -> Build | None:
+def _lacking(version: VersionStock, gpu_targets: Sequence[Target]) -> BuildRecord | None:
     wanted = version.candidates[0]
     # An older engine with other options, such as one for the CPU, is no substitute.
     alike = [build for build in version.engines if build.options == wanted.options]
     return None if any(_suits(b, target) for b in alike for target in gpu_targets) else wanted
 
 
-def _suits(build: Build, target: Target) -> bool:
+def _suits(build: BuildRecord, target: Target) -> bool:
     assert build.target is not None
     # One that was built with no GPU is verified only where it first loads.
     was_wrong = build.verification is not None and build.verification.passed is False

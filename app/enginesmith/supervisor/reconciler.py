@@ -6,12 +6,12 @@ from collections.abc import Callable
 
 from enginesmith.catalog import Catalog
 from enginesmith.catalog.inventory import Inventory, ModelStock
-from enginesmith.catalog.records import Build
+from enginesmith.catalog.records import BuildRecord
 from enginesmith.core.placement import serving_runtimes
 from enginesmith.core.targets import Host
 from enginesmith.ipc.control_messages import LoadedEngine
 from enginesmith.ipc.routes import ModelRoutes
-from enginesmith.supervisor.catalog_writes import Outbox
+from enginesmith.supervisor.catalog_writes import CatalogWrites
 from enginesmith.supervisor.rebuilds import foreign_engines
 from enginesmith.supervisor.routing import route_model
 from enginesmith.supervisor.runner_pool import RunnerPool
@@ -23,32 +23,32 @@ PRELOADED = 8
 LINGER_SECONDS = 60.0
 
 
-class Fleet:
+class Reconciler:
     def __init__(
         self,
         setup: RunnerSetup,
         host: Host,
         catalog: Catalog,
-        last_request: Callable[[Build], float],
+        last_request: Callable[[BuildRecord], float],
         publish: Callable[[dict[str, ModelRoutes | None]], None],
     ) -> None:
         self._inventory = Inventory(catalog.database)
-        self._outbox = Outbox(catalog.builds)
+        self._writes = CatalogWrites(catalog.builds)
         self._publish = publish
         runtimes = serving_runtimes(host, setup.settings.build_gpus)
         self._gpu_targets = [runtime.target for runtime in runtimes if runtime.gpu]
         self._stock: dict[str, ModelStock] | None = None
-        self._engines: dict[str, Build] = {}
-        self._preload: list[Build] = []
+        self._engines: dict[str, BuildRecord] = {}
+        self._preload: list[BuildRecord] = []
         self._reading = asyncio.Lock()
         self._closed = False
-        self.pool = RunnerPool(setup, host, self._outbox, last_request, self._reconcile)
+        self.pool = RunnerPool(setup, host, self._writes, last_request, self._reconcile)
         self.routes: dict[str, ModelRoutes] = {}
 
     async def refresh(self) -> None:
         """Raises DatabaseAway, and then goes on serving what it knew."""
         async with self._reading:
-            await self._outbox.send()
+            await self._writes.send()
             stock = await asyncio.to_thread(self._inventory.read_if_changed)
             if stock is not None:
                 self._take_stock(stock)
@@ -144,7 +144,7 @@ class Fleet:
             for name, number, _ in self._pins() - pins:
                 self.demand(self.routes[name].versions[number].build or "")
         for build in foreign_engines(stock, self._gpu_targets):
-            self._outbox.add_rebuild(build, self._gpu_targets[0])
+            self._writes.add_rebuild(build, self._gpu_targets[0])
 
     def _pins(self) -> set[tuple[str, int, str | None]]:
         """Of versions and of builds. What is newly pinned is loaded at once."""

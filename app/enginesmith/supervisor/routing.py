@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from enginesmith.catalog.inventory import ModelStock, VersionStock
-from enginesmith.catalog.records import ACTIVE_STATES, Build
+from enginesmith.catalog.records import ACTIVE_STATES, BuildRecord
 from enginesmith.ipc.routes import ModelRoutes, Route, ServingState
 
 
@@ -19,8 +19,8 @@ class EngineState:
 
 
 def route_model(
-    model: ModelStock, state_of: Callable[[Build], EngineState], previous_live: int | None
-) -> tuple[ModelRoutes, list[Build]]:
+    model: ModelStock, state_of: Callable[[BuildRecord], EngineState], previous_live: int | None
+) -> tuple[ModelRoutes, list[BuildRecord]]:
     """The routes, and the builds that should be loaded to replace ones that still serve.
 
     A build whose last load failed is tried again behind the others, and displaces none of them.
@@ -60,7 +60,7 @@ def _route_version(version: VersionStock, states: Mapping[str, EngineState]) -> 
         reason = f"Its newest build {news}. GET /builds/{version.newest_build} tells more."
         return Route("unavailable", reason, code=code)
 
-    def drawbacks(build: Build) -> tuple[bool, ...]:
+    def drawbacks(build: BuildRecord) -> tuple[bool, ...]:
         state = states[build.id]
         is_foreign = state.state == "unavailable" and not state.failed
         return state.state != "ready", is_foreign, state.state == "unavailable", state.failed

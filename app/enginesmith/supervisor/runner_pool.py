@@ -7,12 +7,12 @@ from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
-from enginesmith.catalog.records import Build
+from enginesmith.catalog.records import BuildRecord
 from enginesmith.core.placement import Resident, excess, place
 from enginesmith.core.targets import Host
-from enginesmith.supervisor.backoff import Setback, after_crash, after_failed_load, after_no_room
+from enginesmith.supervisor.backoff import Backoff, after_crash, after_failed_load, after_no_room
 from enginesmith.supervisor.capacity import Capacity, device_of
-from enginesmith.supervisor.catalog_writes import Outbox
+from enginesmith.supervisor.catalog_writes import CatalogWrites
 from enginesmith.supervisor.routing import EngineState
 from enginesmith.supervisor.runner_process import RunnerProcess, RunnerSetup
 
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 _LOADS_AT_ONCE = 2
 # A new runner cannot be evicted until those who waited for it have had time to use it.
 _SETTLING_SECONDS = 1.0
-_NONE = Setback()
+_NONE = Backoff()
 
 
 class RunnerPool:
@@ -29,19 +29,19 @@ class RunnerPool:
         self,
         setup: RunnerSetup,
         host: Host,
-        outbox: Outbox,
-        last_request: Callable[[Build], float],
+        writes: CatalogWrites,
+        last_request: Callable[[BuildRecord], float],
         on_change: Callable[[], None],
     ) -> None:
         self._setup = setup
         self._capacity = Capacity(setup.settings, host)
-        self._outbox = outbox
+        self._writes = writes
         self._last_request = last_request
         self._on_change = on_change
         self._tasks: dict[RunnerProcess, asyncio.Task[None]] = {}
         self._current: dict[str, RunnerProcess] = {}
-        self._demanded: dict[str, Build] = {}
-        self._setbacks: dict[str, Setback] = {}
+        self._demanded: dict[str, BuildRecord] = {}
+        self._backoffs: dict[str, Backoff] = {}
         self.restarts = 0
 
     @property
@@ -53,26 +53,26 @@ class RunnerPool:
     def is_loading(self) -> bool:
         return bool(self._demanded) or any(runner.state == "loading" for runner in self._tasks)
 
-    def state_of(self, build: Build) -> EngineState:
+    def state_of(self, build: BuildRecord) -> EngineState:
         if not self._capacity.budgets_for(build):
             return EngineState("unavailable", self._capacity.why_not_here(build))
         if build.verification and build.verification.passed is False:
             reason = f"Its engine failed verification: {build.verification.reason}"
             return EngineState("unavailable", reason, failed=True)
-        runner, setback = self._current.get(build.id), self._setbacks.get(build.id, _NONE)
+        runner, backoff = self._current.get(build.id), self._backoffs.get(build.id, _NONE)
         if runner and runner.state == "ready":
             return EngineState("ready", address=runner.address)
         if runner or build.id in self._demanded:
-            return EngineState("loading", setback.reason, failed=setback.unloadable)
-        if setback.unloadable:
-            is_due = time.monotonic() >= setback.retry_at
-            return EngineState("unloaded" if is_due else "unavailable", setback.reason, failed=True)
+            return EngineState("loading", backoff.reason, failed=backoff.unloadable)
+        if backoff.unloadable:
+            is_due = time.monotonic() >= backoff.retry_at
+            return EngineState("unloaded" if is_due else "unavailable", backoff.reason, failed=True)
         return EngineState("unloaded")
 
     def last_used(self, runner: RunnerProcess) -> float:
         return max(runner.ready_since or time.time(), self._last_request(runner.build))
 
-    def demand(self, build: Build) -> bool:
+    def demand(self, build: BuildRecord) -> bool:
         """False if that changes nothing."""
         if is_new := self.state_of(build).state == "unloaded":
             self._demanded[build.id] = build
@@ -89,7 +89,7 @@ class RunnerPool:
                 self.retire(build_id)
 
     def forget_all_but(self, build_ids: Collection[str]) -> None:
-        self._setbacks = {b: setback for b, setback in self._setbacks.items() if b in build_ids}
+        self._backoffs = {b: backoff for b, backoff in self._backoffs.items() if b in build_ids}
         self._capacity.forget_all_but(build_ids)
 
     def advance(self, kept: Collection[str]) -> bool:
@@ -97,7 +97,7 @@ class RunnerPool:
         changed = False
         for build in list(self._demanded.values()):
             loading = sum(runner.state == "loading" for runner in self._tasks)
-            is_due = time.monotonic() >= self._setbacks.get(build.id, _NONE).retry_at
+            is_due = time.monotonic() >= self._backoffs.get(build.id, _NONE).retry_at
             if is_due and loading < _LOADS_AT_ONCE:
                 changed |= self._try_start(build, kept)
         # An engine may turn out larger than expected, or grow.
@@ -105,7 +105,7 @@ class RunnerPool:
             changed |= self._evict(excess(self._capacity.budgets[device], residents))
         return changed
 
-    def has_room_for(self, build: Build) -> bool:
+    def has_room_for(self, build: BuildRecord) -> bool:
         size, budgets = self._capacity.expected_bytes(build), self._capacity.budgets_for(build)
         return place(size, budgets, self._residents(kept=self._current)) is not None
 
@@ -117,13 +117,13 @@ class RunnerPool:
                 task.cancel()
             await asyncio.wait(tasks)
 
-    def _try_start(self, build: Build, kept: Collection[str]) -> bool:
+    def _try_start(self, build: BuildRecord, kept: Collection[str]) -> bool:
         size, budgets = self._capacity.expected_bytes(build), self._capacity.budgets_for(build)
         plan = place(size, budgets, self._residents(kept, eventually=True))
         if plan is None:
             del self._demanded[build.id]
-            earlier, reason = self._setbacks.get(build.id, _NONE), self._capacity.why_no_room(build)
-            self._setbacks[build.id] = after_no_room(earlier, reason, time.monotonic())
+            earlier, reason = self._backoffs.get(build.id, _NONE), self._capacity.why_no_room(build)
+            self._backoffs[build.id] = after_no_room(earlier, reason, time.monotonic())
             return True
         device, victims = plan
         if not all(_has_settled(self._current[victim]) for victim in victims):
@@ -150,10 +150,10 @@ class RunnerPool:
         build = runner.build
         log.info("Loaded %s version %d", build.model, build.version)
         self._capacity.record_loaded(build, runner.memory_bytes)
-        if setback := self._setbacks.get(build.id):
-            self._setbacks[build.id] = replace(setback, reason=None, unloadable=False)
+        if backoff := self._backoffs.get(build.id):
+            self._backoffs[build.id] = replace(backoff, reason=None, unloadable=False)
         if runner.verification:
-            self._outbox.add_verification(build, runner.verification)
+            self._writes.add_verification(build, runner.verification)
         self._on_change()
 
     async def _attend(self, runner: RunnerProcess, ladder_cap: int) -> None:
@@ -163,30 +163,30 @@ class RunnerPool:
             del self._tasks[runner]
         if runner.state != "retiring":
             del self._current[runner.build.id]
-            self._note_setback(runner, ending)
+            self._back_off(runner, ending)
         self._on_change()
 
-    def _note_setback(self, runner: RunnerProcess, ending: str) -> None:
+    def _back_off(self, runner: RunnerProcess, ending: str) -> None:
         build, now, failure = runner.build, time.monotonic(), runner.failure
-        earlier = self._setbacks.get(build.id, _NONE)
+        earlier = self._backoffs.get(build.id, _NONE)
         if failure:
-            setback = after_failed_load(earlier, failure.reason, now)
+            backoff = after_failed_load(earlier, failure.reason, now)
         else:
             served_for = time.time() - runner.ready_since if runner.ready_since else None
-            setback = after_crash(earlier, f"Its runner {ending}.", now, served_for)
-        self._setbacks[build.id] = setback
-        log.warning("%s version %d is not serving. %s", build.model, build.version, setback.reason)
-        if not setback.unloadable:
+            backoff = after_crash(earlier, f"Its runner {ending}.", now, served_for)
+        self._backoffs[build.id] = backoff
+        log.warning("%s version %d is not serving. %s", build.model, build.version, backoff.reason)
+        if not backoff.unloadable:
             self._demanded[build.id] = build
             self.restarts += 1
         if failure and failure.damaged:
-            self._outbox.add_repair(build)
-        elif setback.unloadable and runner.gpu and build.target and not build.target.device:
+            self._writes.add_repair(build)
+        elif backoff.unloadable and runner.gpu and build.target and not build.target.device:
             # It was built with no GPU. One that is built on this GPU may do better.
             target = replace(build.target, device=runner.gpu.compute_capability)
-            self._outbox.add_rebuild(build, target)
+            self._writes.add_rebuild(build, target)
         if runner.verification and not runner.ready_since:
-            self._outbox.add_verification(build, runner.verification)
+            self._writes.add_verification(build, runner.verification)
 
     def _residents(
         self, kept: Collection[str], eventually: bool = False

@@ -15,7 +15,7 @@ from typing import Literal
 from enginesmith.backends.interface import BackendConfig
 from enginesmith.catalog.blob_store import BlobStore, DamagedBlob, checked_path
 from enginesmith.catalog.inventory import awaits_verification
-from enginesmith.catalog.records import Build
+from enginesmith.catalog.records import BuildRecord
 from enginesmith.core.errors import Unavailable
 from enginesmith.core.findings import Verification
 from enginesmith.core.targets import Gpu
@@ -46,7 +46,7 @@ class RunnerProcess:
     def __init__(
         self,
         setup: RunnerSetup,
-        build: Build,
+        build: BuildRecord,
         gpu: Gpu | None,
         expected_bytes: int,
         on_ready: Callable[["RunnerProcess"], None],

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from enginesmith.backends import ladder
-from enginesmith.backends.interface import Engine, RunError, Rung
+from enginesmith.backends.interface import Engine, RunError, RunShape
 from enginesmith.core.findings import OutputError, Verification
 from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import DTYPES, Array, Arrays
@@ -122,27 +122,27 @@ def _on_the_ladder(
     # One near tie, repeated in every row, would look like many wrong values.
     names = [name for name, rule in comparer.rules.items() if rule.kind == "close"]
     verified = {signature.profiles[number].name for case in cases for number in case.profiles}
-    for rung in ladder.wanted_rungs(signature) if signature.batchable else ():
-        profile = signature.profiles[rung.profile].name
+    for run_shape in ladder.wanted_shapes(signature) if signature.batchable else ():
+        profile = signature.profiles[run_shape.profile].name
         try:
-            if profile not in verified or engine.lane_bytes(rung) is None:
+            if profile not in verified or engine.lane_bytes(run_shape) is None:
                 continue
-            if (case := _repeated(signature, cases, rung)) is None:
+            if (case := _repeated(signature, cases, run_shape)) is None:
                 continue
-            outputs = engine.run(case.inputs, rung.profile)
+            outputs = engine.run(case.inputs, run_shape.profile)
         except RunError:
             continue  # It will stay off the ladder.
         for name in names:
             found = comparer.compare(name, [(case.outputs, outputs)])
-            flaw = found.flaw and f"at the shape {list(rung.shapes[0])}, {found.flaw}"
+            flaw = found.flaw and f"at the shape {list(run_shape.shapes[0])}, {found.flaw}"
             yield (profile, name), replace(found, flaw=flaw)
 
 
-def _repeated(signature: Signature, cases: Sequence[Case], rung: Rung) -> Case | None:
-    rows = rung.shapes[0][0]
+def _repeated(signature: Signature, cases: Sequence[Case], run_shape: RunShape) -> Case | None:
+    rows = run_shape.shapes[0][0]
     for case in cases:
         shapes = [case.inputs[spec.name].shape for spec in signature.inputs]
-        if shapes[0][0] and ladder.with_rows(shapes, rows) == rung.shapes:
+        if shapes[0][0] and ladder.with_rows(shapes, rows) == run_shape.shapes:
             if case.nbytes // shapes[0][0] * rows > _REPEATED_BYTES:
                 return None
             inputs, outputs = (

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from enginesmith.api.http.request import Exchange, MemoryBudget
+from enginesmith.api.http.request import HttpRequest, MemoryBudget
 from enginesmith.api.oip.classification import MAX_CLASSES, classify
 from enginesmith.api.oip.compression import choose_coding, read_decompressed
 from enginesmith.api.oip.request import read_raw_input
@@ -127,7 +127,7 @@ def decompressed(sent, limit, budget):
     async def receive():
         return {"type": "http.request", "body": sent}
 
-    exchange = Exchange({"headers": []}, receive, None, budget)
+    exchange = HttpRequest({"headers": []}, receive, None, budget)
     return asyncio.run(read_decompressed(exchange, b"deflate", limit, 60)).tobytes()
 
 

@@ -124,7 +124,7 @@ def test_an_engine_that_is_wrong_only_between_its_corners_fails(tmp_path, wrong)
     result = built(tmp_path, pooled(tmp_path), "tensorrt", **options)
 
     class Miscompiled(OrtEngine):
-        def lane_bytes(self, rung):
+        def lane_bytes(self, run_shape):
             return 1
 
         def run(self, inputs, profile):

@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 from enginesmith.doctor.proofs import reference
-from enginesmith.doctor.proofs.reference import Exhausted, Reference, Rows, TimedOut
+from enginesmith.doctor.proofs.reference import Exhausted, FixedBatch, Reference, TimedOut
 from tests.support.pipeline import save_graph
 
 FILL = "(int64[1] size) => (float[1] y) { big = ConstantOfShape(size) y = ReduceSum(big) }"
@@ -55,4 +55,4 @@ def test_a_crash_costs_one_run(tmp_path):
 def test_a_fixed_batch_runs_a_few_rows_at_a_time(tmp_path, runner):
     model = save_graph(tmp_path, "(float[2] x) => (float[2] y) { y = Neg(x) }")
     x = np.arange(5, dtype=np.float32)
-    np.testing.assert_array_equal(runner.run(model, {"x": x}, Rows(2, ["x"]))["y"], -x)
+    np.testing.assert_array_equal(runner.run(model, {"x": x}, FixedBatch(2, ["x"]))["y"], -x)

@@ -4,7 +4,7 @@ from collections.abc import Awaitable
 
 from enginesmith.api.codecs.pictures import is_picture, read_pictures
 from enginesmith.api.codecs.tensor_input import NPY_MAGIC, from_npy
-from enginesmith.api.http.request import Exchange
+from enginesmith.api.http.request import HttpRequest
 from enginesmith.api.inference.validation import check_input_names
 from enginesmith.core.errors import InvalidInput, TooLarge
 from enginesmith.core.signature import Signature
@@ -15,7 +15,7 @@ Files = dict[str, list[bytearray]]
 
 
 def read_files(
-    files: Files, settings: Settings, exchange: Exchange, deadline: float, signature: Signature
+    files: Files, settings: Settings, http: HttpRequest, deadline: float, signature: Signature
 ) -> Arrays | Awaitable[Arrays]:
     pictures = {
         name: parts for name, parts in files.items() if _are_pictures(name, parts, signature)
@@ -50,7 +50,7 @@ def read_files(
             f"These pictures decode to {size} bytes, over the limit of "
             f"{settings.max_request_bytes} (ENGINESMITH_MAX_REQUEST_BYTES). Send fewer at a time."
         )
-    exchange.hold(size)
+    http.hold(size)
 
     async def with_pictures() -> Arrays:
         for name, parts in pictures.items():

@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from enginesmith.api.access import Access
-from enginesmith.api.http.request import Exchange, MemoryBudget
+from enginesmith.api.http.request import HttpRequest, MemoryBudget
 from enginesmith.api.oip.infer import INFER_PATH, handle_oip_infer
 from enginesmith.api.routes.infer import handle_infer
 from enginesmith.api.services import Services
@@ -22,10 +22,10 @@ log = logging.getLogger(__name__)
 
 _CLIENT_ID = re.compile(rb"[\w.:-]{1,64}")
 
-Handler = Callable[[Services, Exchange], Awaitable[None]]
+Handler = Callable[[Services, HttpRequest], Awaitable[None]]
 
 
-class Gateway:
+class Middleware:
     def __init__(self, services: Services, framework: ASGIApp) -> None:
         self._services = services
         self._framework = framework
@@ -44,32 +44,32 @@ class Gateway:
                 message["headers"] = [*message.get("headers", ()), (b"x-request-id", request_id)]
             await send(message)
 
-        exchange = Exchange(scope, receive, send_with_id, self._budget)
-        request_id = exchange.headers.get(b"x-request-id", b"")
+        http = HttpRequest(scope, receive, send_with_id, self._budget)
+        request_id = http.headers.get(b"x-request-id", b"")
         if not _CLIENT_ID.fullmatch(request_id):
             request_id = b"%b-%x" % (self._id_prefix, next(self._requests))
         REQUEST_ID.set(request_id.decode())
         method, path, code = scope["method"], scope["path"], None
         handler = inference_handler(path) if method == "POST" else None
         try:
-            self._access.check(method, path, exchange.headers)
+            self._access.check(method, path, http.headers)
             if handler:
-                await handler(self._services, exchange)
+                await handler(self._services, http)
             else:
                 await self._framework(scope, receive, send_with_id)
         except Exception as error:
             refusal = _as_refusal(error, request_id.decode())
             code = refusal.code
             if not status:
-                await exchange.refuse(refusal)
+                await http.refuse(refusal)
         finally:
-            exchange.release()
+            http.release()
         self._services.link.replies[status] += 1
         # Reads and inferences are too many to log, unless they fail on our side.
         is_routine = (handler or method in ("GET", "HEAD")) and status < 500
         level = logging.DEBUG if is_routine else logging.INFO
         if log.isEnabledFor(level):
-            milliseconds = round((time.monotonic() - exchange.started) * 1000, 2)
+            milliseconds = round((time.monotonic() - http.started) * 1000, 2)
             fields = {"method": method, "path": path[:200], "status": status, "ms": milliseconds}
             log.log(level, "request", extra={"fields": fields | ({"code": code} if code else {})})
 

@@ -36,7 +36,7 @@ class MemoryBudget:
         self.used = 0
 
 
-class Exchange:
+class HttpRequest:
     def __init__(self, scope: Scope, receive: Receive, send: Send, budget: MemoryBudget) -> None:
         self.scope = scope
         self.headers: dict[bytes, bytes] = dict(scope["headers"])

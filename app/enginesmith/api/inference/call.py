@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from enginesmith.api.inference.runner_client import deadline_passed
-from enginesmith.api.inference.supervisor_client import Endpoint, HostLink
+from enginesmith.api.inference.supervisor_client import Endpoint, SupervisorClient
 from enginesmith.api.inference.validation import Pieces
 from enginesmith.core.errors import InvalidInput, ServiceError
 from enginesmith.core.signature import Signature
@@ -42,7 +42,7 @@ class Answer:
     run: Reply
 
 
-async def infer(link: HostLink, call: Call) -> Answer:
+async def infer(link: SupervisorClient, call: Call) -> Answer:
     version, route = link.route(call.model, call.version)
     try:
         while True:
@@ -61,7 +61,7 @@ async def infer(link: HostLink, call: Call) -> Answer:
         raise
 
 
-async def _wait_for_engine(link: HostLink, call: Call) -> tuple[int, Route, Endpoint]:
+async def _wait_for_engine(link: SupervisorClient, call: Call) -> tuple[int, Route, Endpoint]:
     try:
         async with asyncio.timeout(call.deadline - time.monotonic()):
             return await link.wait_until_ready(call.model, call.version)
@@ -70,14 +70,14 @@ async def _wait_for_engine(link: HostLink, call: Call) -> tuple[int, Route, Endp
 
 
 async def _run(
-    link: HostLink, call: Call, version: int, endpoint: Endpoint, inputs: Arrays
+    link: SupervisorClient, call: Call, version: int, endpoint: Endpoint, inputs: Arrays
 ) -> tuple[Arrays, Reply]:
     signature, submit = endpoint.signature, endpoint.connection.submit
     arrays = [inputs[spec.name] for spec in signature.inputs]
     named_shapes = tuple([(spec.name, inputs[spec.name].shape) for spec in signature.inputs])
-    names = endpoint.admission.outputs(call.outputs)
+    names = endpoint.validator.outputs(call.outputs)
     try:
-        pieces = endpoint.admission.check(inputs, tuple([a.shape for a in arrays]), call.profile)
+        pieces = endpoint.validator.check(inputs, tuple([a.shape for a in arrays]), call.profile)
     except InvalidInput as error:
         if error.code == "shape_outside_profile":
             seen = link.seen(call.model, named_shapes)

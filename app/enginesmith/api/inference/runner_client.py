@@ -17,11 +17,11 @@ from enginesmith.core.errors import (
 )
 from enginesmith.core.tensors import Array
 from enginesmith.ipc.channel import Channel
-from enginesmith.ipc.runner_messages import Refusal, Reply, Request
+from enginesmith.ipc.runner_messages import Failure, Reply, Request
 from enginesmith.ipc.shared_memory import Arena
 
 
-class RunnerConnection:
+class RunnerClient:
     def __init__(self, arena: Arena, max_queue: int, busy_poll: BusyPoll | None = None) -> None:
         self._arena = arena
         self._max_queue = max_queue
@@ -31,7 +31,7 @@ class RunnerConnection:
         self._ids = itertools.count()
         # A request keeps its shared memory until the runner answers, even if nobody waits.
         self._pending: dict[int, tuple[asyncio.Future[Reply], asyncio.TimerHandle, object]] = {}
-        self._channel = Channel(Reply | Refusal, self._hear)
+        self._channel = Channel(Reply | Failure, self._hear)
         self._channel.closed.add_done_callback(self._lost)
         self._loop = asyncio.get_running_loop()
         self.is_open = False
@@ -83,10 +83,10 @@ class RunnerConnection:
         )
         return future
 
-    def _hear(self, answer: Reply | Refusal) -> None:
+    def _hear(self, answer: Reply | Failure) -> None:
         future, timer, _ = self._pending.pop(answer.id)
         timer.cancel()
-        if isinstance(answer, Refusal):
+        if isinstance(answer, Failure):
             if answer.reason is None:
                 _expire(future)
             else:

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from enginesmith.api.inference.busy_poll import BusyPoll
-from enginesmith.api.inference.runner_client import RunnerConnection
-from enginesmith.api.inference.validation import Admission
+from enginesmith.api.inference.runner_client import RunnerClient
+from enginesmith.api.inference.validation import Validator
 from enginesmith.core.errors import Conflict, Unavailable, unknown_model, unknown_version
 from enginesmith.core.signature import Signature
 from enginesmith.core.traffic import MAX_SHAPES, Seen, Shapes
@@ -38,14 +38,14 @@ _ANSWER_SECONDS = 30.0
 class Endpoint:
     """A build that is ready."""
 
-    def __init__(self, signature: Signature, connection: RunnerConnection) -> None:
+    def __init__(self, signature: Signature, connection: RunnerClient) -> None:
         self.signature = signature
         self.connection = connection
-        self.admission = Admission(signature)
+        self.validator = Validator(signature)
         self.output_dtypes = {spec.name: spec.dtype for spec in signature.outputs}
 
 
-class HostLink:
+class SupervisorClient:
     def __init__(self, task: ApiTask) -> None:
         self._task = task
         size = task.settings.shared_memory_mb * 2**20
@@ -178,7 +178,7 @@ class HostLink:
             if address not in self.endpoints:
                 # An engine on the CPU has better use for the core.
                 busy_poll = self._busy_poll if backend == "tensorrt" else None
-                connection = RunnerConnection(self.arena, self._task.settings.max_queue, busy_poll)
+                connection = RunnerClient(self.arena, self._task.settings.max_queue, busy_poll)
                 await connection.open(address)
                 self.endpoints[address] = Endpoint(signature, connection)
         self.models = merged

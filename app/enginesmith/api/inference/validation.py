@@ -18,7 +18,7 @@ _CACHED = 1024
 Pieces = tuple[tuple[int, int], ...]
 
 
-class Admission:
+class Validator:
     def __init__(self, signature: Signature) -> None:
         self._signature = signature
         self._profiles = signature.stated_profiles()

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from enginesmith.api.http.request import Exchange, request_too_large
+from enginesmith.api.http.request import HttpRequest, request_too_large
 from enginesmith.core.errors import InvalidInput, ServiceError
 from enginesmith.core.tensors import Array
 
@@ -27,12 +27,12 @@ class UnsupportedEncoding(ServiceError):
     default_code = "unsupported_encoding"
 
 
-async def read_decompressed(exchange: Exchange, header: bytes, limit: int, seconds: float) -> Array:
+async def read_decompressed(http: HttpRequest, header: bytes, limit: int, seconds: float) -> Array:
     coding = header.strip().lower()
     if coding not in (*_WINDOW_BITS, b"identity", b""):
         shown = coding[:40].decode("latin-1")
         raise UnsupportedEncoding(f"Content-Encoding '{shown}' is not gzip or deflate.")
-    sent = await exchange.read_body(limit, seconds)
+    sent = await http.read_body(limit, seconds)
     if coding not in _WINDOW_BITS:
         return sent
     body, pieces = bytearray(), _decompress(sent.data, coding)
@@ -44,7 +44,7 @@ async def read_decompressed(exchange: Exchange, header: bytes, limit: int, secon
             return np.frombuffer(body, np.uint8)
         if len(body) + len(piece) > limit:
             raise request_too_large(limit)
-        exchange.hold(len(piece))
+        http.hold(len(piece))
         body += piece
 
 

@@ -6,7 +6,7 @@ from functools import partial
 
 from enginesmith.api.codecs.json_body import read_as, read_json
 from enginesmith.api.codecs.tensor_output import json_values, to_json
-from enginesmith.api.http.request import JSON, Exchange
+from enginesmith.api.http.request import JSON, HttpRequest
 from enginesmith.api.inference.call import Answer, Call, infer
 from enginesmith.api.oip.classification import classify, pack_strings
 from enginesmith.api.oip.compression import (
@@ -38,10 +38,10 @@ _NO_WISHES = OutputParameters()
 _RAW_REQUEST = OipRequest([], parameters=RequestParameters(binary_data_output=True))
 
 
-async def handle_oip_infer(services: Services, exchange: Exchange) -> None:
-    settings, path = services.settings, INFER_PATH.fullmatch(exchange.scope["path"])
+async def handle_oip_infer(services: Services, http: HttpRequest) -> None:
+    settings, path = services.settings, INFER_PATH.fullmatch(http.scope["path"])
     assert path is not None
-    json_length = _json_length(exchange)
+    json_length = _json_length(http)
 
     def allocate(size: int) -> Array:
         """In shared memory, so that binary tensors are aligned and never copied again."""
@@ -49,10 +49,10 @@ async def handle_oip_infer(services: Services, exchange: Exchange) -> None:
         return services.link.arena.allocate(lead + size)[lead:]
 
     limit, seconds = settings.max_request_bytes, settings.request_timeout_ms / 1000
-    if encoding := exchange.headers.get(b"content-encoding"):
-        body = await read_decompressed(exchange, encoding, limit, seconds)
+    if encoding := http.headers.get(b"content-encoding"):
+        body = await read_decompressed(http, encoding, limit, seconds)
     else:
-        body = await exchange.read_body(limit, seconds, None if json_length is None else allocate)
+        body = await http.read_body(limit, seconds, None if json_length is None else allocate)
     if json_length == 0:
         request, reader = _RAW_REQUEST, partial(read_raw_input, body)
     elif json_length is not None and json_length > len(body):
@@ -66,8 +66,8 @@ async def handle_oip_infer(services: Services, exchange: Exchange) -> None:
     call = Call(
         path[1],
         reader,
-        exchange.started,
-        exchange.started + (parameters.timeout / 1e6 or seconds),
+        http.started,
+        http.started + (parameters.timeout / 1e6 or seconds),
         parse_version(path[1], path[2]),
         parameters.profile,
         list(wishes),
@@ -99,15 +99,15 @@ async def handle_oip_infer(services: Services, exchange: Exchange) -> None:
     if tensors:
         headers.append((JSON_LENGTH, b"%d" % len(reply)))
         reply, content_type = b"".join([reply, *tensors]), BINARY
-    accepted = exchange.headers.get(b"accept-encoding")
+    accepted = http.headers.get(b"accept-encoding")
     if accepted and len(reply) >= MIN_COMPRESSED_BYTES and (coding := choose_coding(accepted)):
         headers.append((b"content-encoding", coding))
         reply = await compress(reply, coding)
-    await exchange.reply(200, reply, content_type, headers)
+    await http.reply(200, reply, content_type, headers)
 
 
-def _json_length(exchange: Exchange) -> int | None:
-    text = exchange.headers.get(JSON_LENGTH)
+def _json_length(http: HttpRequest) -> int | None:
+    text = http.headers.get(JSON_LENGTH)
     if text is not None and not (text.isdigit() and len(text) < 19):
         raise malformed("Inference-Header-Content-Length is not a number of bytes")
     return None if text is None else int(text)

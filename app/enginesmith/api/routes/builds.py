@@ -14,7 +14,7 @@ from enginesmith.api.routes.queueing import describe, read_build
 from enginesmith.api.services import Provided, Services
 from enginesmith.catalog.blob_store import checked_path
 from enginesmith.catalog.database import DatabaseAway
-from enginesmith.catalog.records import Artifacts, Blob, Build, BuildState
+from enginesmith.catalog.records import Artifacts, Blob, BuildRecord, BuildState
 from enginesmith.core.errors import Conflict, NotFound
 from enginesmith.core.options.build import NAME
 
@@ -123,7 +123,7 @@ async def _events(services: Services, build_id: str, after: int) -> AsyncIterato
             yield "".join(f"data: {line}\n\n" for line in lines) + f"id: {number}\ndata: {last}\n\n"
 
 
-def _succeeded(services: Services, build_id: str) -> tuple[Build, Artifacts]:
+def _succeeded(services: Services, build_id: str) -> tuple[BuildRecord, Artifacts]:
     build = services.catalog.builds.get(build_id)
     if build.artifacts is None:
         message = f"Build {build_id} has no engine: its state is '{build.state}'."
@@ -131,7 +131,7 @@ def _succeeded(services: Services, build_id: str) -> tuple[Build, Artifacts]:
     return build, build.artifacts
 
 
-def _download(services: Services, build: Build, blob: Blob, suffix: str) -> FileResponse:
+def _download(services: Services, build: BuildRecord, blob: Blob, suffix: str) -> FileResponse:
     path = checked_path(services.catalog.blobs.store, blob)
     with path.open("rb") as file:
         is_zip = file.read(4) == b"PK\x03\x04"

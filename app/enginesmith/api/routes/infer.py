@@ -11,7 +11,7 @@ from enginesmith.api.codecs.json_body import read_as, read_json
 from enginesmith.api.codecs.tensor_input import from_json
 from enginesmith.api.codecs.tensor_output import json_values, to_json, to_npz
 from enginesmith.api.codecs.top_k import Score, ranked_outputs, top_classes
-from enginesmith.api.http.request import JSON, Exchange
+from enginesmith.api.http.request import JSON, HttpRequest
 from enginesmith.api.inference.call import Answer, Call, infer
 from enginesmith.api.inference.validation import check_input_names
 from enginesmith.api.services import Services
@@ -46,22 +46,22 @@ class _File(bytearray):
         pass
 
 
-async def handle_infer(services: Services, exchange: Exchange) -> None:
+async def handle_infer(services: Services, http: HttpRequest) -> None:
     settings = services.settings
-    if exchange.scope["query_string"]:
+    if http.scope["query_string"]:
         message = f"/infer takes no query parameters. Options go in the body: {_JSON_EXAMPLE}"
         raise InvalidInput(message, "invalid_request")
-    if exchange.headers.get(b"content-encoding", b"identity").lower() != b"identity":
+    if http.headers.get(b"content-encoding", b"identity").lower() != b"identity":
         message = "/infer takes no compressed body. /v2/models/NAME/infer does."
         raise InvalidInput(message, "invalid_request")
-    body = await exchange.read_body(settings.max_request_bytes, settings.request_timeout_ms / 1000)
-    content_type = exchange.headers.get(b"content-type", b"")
+    body = await http.read_body(settings.max_request_bytes, settings.request_timeout_ms / 1000)
+    content_type = http.headers.get(b"content-type", b"")
     if has_files := is_form(content_type):
         request = _read_form(content_type, body)
     else:
         request = read_as(read_json(body), InferRequest, _JSON_EXAMPLE)
     del body
-    as_npz = NPZ in exchange.headers.get(b"accept", b"").lower()
+    as_npz = NPZ in http.headers.get(b"accept", b"").lower()
     if request.top_k and as_npz:
         message = "top_k answers in JSON. Drop it, or the header that asks for .npz."
         raise InvalidInput(message, "invalid_request")
@@ -70,15 +70,15 @@ async def handle_infer(services: Services, exchange: Exchange) -> None:
 
     def read_inputs(signature: Signature) -> Arrays | Awaitable[Arrays]:
         if has_files:
-            return read_files(request.inputs, settings, exchange, deadline, signature)
+            return read_files(request.inputs, settings, http, deadline, signature)
         check_input_names(signature, request.inputs)
         return {spec.name: from_json(request.inputs[spec.name], spec) for spec in signature.inputs}
 
-    deadline = exchange.started + (request.timeout_ms or settings.request_timeout_ms) / 1000
+    deadline = http.started + (request.timeout_ms or settings.request_timeout_ms) / 1000
     call = Call(
         request.model.strip(),
         read_inputs,
-        exchange.started,
+        http.started,
         deadline,
         request.version,
         (request.profile or "").strip() or None,
@@ -87,11 +87,9 @@ async def handle_infer(services: Services, exchange: Exchange) -> None:
     )
     answer = await infer(services.link, call)
     if as_npz:
-        await exchange.reply(
-            200, to_npz(answer.outputs), NPZ, _describing_headers(call.model, answer)
-        )
+        await http.reply(200, to_npz(answer.outputs), NPZ, _describing_headers(call.model, answer))
     else:
-        await exchange.reply(200, to_json(_document(call.model, request, answer)), JSON)
+        await http.reply(200, to_json(_document(call.model, request, answer)), JSON)
 
 
 def _read_form(content_type: bytes, body: Array) -> InferRequest:

@@ -11,7 +11,7 @@ from fastapi.responses import JSONResponse
 from enginesmith.api.routes import schemas
 from enginesmith.api.services import Services
 from enginesmith.catalog.database import DatabaseAway
-from enginesmith.catalog.records import Build, BuildOrder
+from enginesmith.catalog.records import BuildOrder, BuildRecord
 from enginesmith.core.options.build import BuildOptions
 from enginesmith.core.placement import serving_runtimes
 
@@ -31,7 +31,9 @@ def order_for(services: Services, options: BuildOptions) -> BuildOrder:
     return BuildOrder(options, own if options.backend == "tensorrt" else None)
 
 
-async def reply_for(services: Services, request: Request, build: Build, wait: bool) -> JSONResponse:
+async def reply_for(
+    services: Services, request: Request, build: BuildRecord, wait: bool
+) -> JSONResponse:
     fields = {"build": build.id, "model": build.model, "version": build.version}
     log.info("Accepted a build", extra={"fields": fields})
     shown = await asyncio.to_thread(describe, services, build)
@@ -59,7 +61,7 @@ async def reply_for(services: Services, request: Request, build: Build, wait: bo
     )
 
 
-def describe(services: Services, build: Build) -> schemas.Build:
+def describe(services: Services, build: BuildRecord) -> schemas.Build:
     return schemas.Build.of(
         build, services.catalog.queue.workers() if build.state == "queued" else ()
     )

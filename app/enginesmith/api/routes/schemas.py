@@ -87,7 +87,7 @@ class Build(BaseModel):
     finished_at: datetime | None
 
     @classmethod
-    def of(cls, build: records.Build, workers: Sequence[records.Worker]) -> "Build":
+    def of(cls, build: records.BuildRecord, workers: Sequence[records.Worker]) -> "Build":
         signature = build.signature
         labels = signature.labels if signature else {}
         return cls(
@@ -116,7 +116,7 @@ class Build(BaseModel):
         )
 
 
-def waiting_for(build: records.Build, workers: Sequence[records.Worker]) -> str | None:
+def waiting_for(build: records.BuildRecord, workers: Sequence[records.Worker]) -> str | None:
     if build.state != "queued" or any(
         target.backend == build.backend and build.wanted in (None, str(target))
         for worker in workers

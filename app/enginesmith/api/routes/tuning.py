@@ -14,7 +14,7 @@ from enginesmith.api.routes.queueing import order_for, reply_for
 from enginesmith.api.routes.suggestions import suggest_profiles
 from enginesmith.api.services import Provided, Services
 from enginesmith.catalog.models import find_version
-from enginesmith.catalog.records import Build
+from enginesmith.catalog.records import BuildRecord
 from enginesmith.core.errors import Conflict
 from enginesmith.core.profiles import Profile
 from enginesmith.core.traffic import Seen
@@ -91,7 +91,7 @@ async def tune_model(
 
 async def _survey(
     services: Services, name: str
-) -> tuple[Build, list[Seen], list[Profile], list[Profile]]:
+) -> tuple[BuildRecord, list[Seen], list[Profile], list[Profile]]:
     """The live build, the traffic, that build's profiles and the suggested ones."""
     await services.link.refresh(save_traffic=True)
     _, route = services.link.route(name, None)

@@ -16,7 +16,7 @@ from enginesmith.api.routes.queueing import order_for, reply_for
 from enginesmith.api.services import Provided, Services
 from enginesmith.builder.intake.check import check_upload
 from enginesmith.catalog.models import find_version
-from enginesmith.catalog.records import Build, BuildOrder, RefitOrigin, Upload
+from enginesmith.catalog.records import BuildOrder, BuildRecord, RefitOrigin, Upload
 from enginesmith.core.errors import Conflict, InvalidInput
 from enginesmith.core.labels import read_labels
 from enginesmith.core.options.build import parse_options, require_sample
@@ -61,8 +61,8 @@ async def _accept(
     services: Services,
     request: Request,
     key: str | None,
-    add: Callable[[UploadForm, str | None], Build],
-) -> Build:
+    add: Callable[[UploadForm, str | None], BuildRecord],
+) -> BuildRecord:
     refuse_other_parameters(request, ["wait"])
     if key and (earlier := await asyncio.to_thread(services.catalog.models.first_build, key)):
         return earlier
@@ -73,7 +73,7 @@ async def _accept(
             return await asyncio.to_thread(add, form, key)
 
 
-def _add_upload(services: Services, form: UploadForm, key: str | None) -> Build:
+def _add_upload(services: Services, form: UploadForm, key: str | None) -> BuildRecord:
     name = model_name(form.fields.pop("name", None), form.model.name)
     options = parse_options(form.fields, services.settings.default_backend)
     require_sample(options, form.sample is not None)
@@ -82,7 +82,7 @@ def _add_upload(services: Services, form: UploadForm, key: str | None) -> Build:
 
 def _add_refit(
     services: Services, name: str, order: BuildOrder, form: UploadForm, key: str | None
-) -> Build:
+) -> BuildRecord:
     if form.fields:
         option = next(iter(form.fields))[:80]
         message = f"A refit keeps the options of its build, so it takes no '{option}'."
@@ -92,7 +92,7 @@ def _add_refit(
 
 def _store(
     services: Services, name: str, form: UploadForm, order: BuildOrder, key: str | None
-) -> Build:
+) -> BuildRecord:
     blobs, origin = services.catalog.blobs, order.refit and order.refit.upload
     if form.labels:
         read_labels(form.labels.path)

@@ -20,10 +20,10 @@ class NotCaptured(Exception):
 
 
 class Graph:
-    def __init__(self, stream: int, enqueue: Callable[[], bool], early_starts: bool) -> None:
+    def __init__(self, stream: int, enqueue: Callable[[], bool], dependent_launch: bool) -> None:
         """The work that `enqueue` puts on `stream`. Raises NotCaptured.
 
-        Without `early_starts`, no kernel starts before those that it follows have ended.
+        Without `dependent_launch`, no kernel starts before those that it follows have ended.
         """
         # Relaxed, so that other threads may go on allocating and polling meanwhile.
         mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
@@ -37,8 +37,8 @@ class Graph:
         try:
             if not is_enqueued:
                 raise NotCaptured("the run was refused")
-            if not early_starts:
-                _forbid_early_starts(definition)
+            if not dependent_launch:
+                _forbid_dependent_launch(definition)
             self._executable = checked(driver.cuGraphInstantiate(definition, 0))
         except DeviceError as error:
             raise NotCaptured(str(error)) from None
@@ -53,7 +53,7 @@ class Graph:
         checked(driver.cuGraphExecDestroy(self._executable))
 
 
-def _forbid_early_starts(definition: Any) -> None:
+def _forbid_dependent_launch(definition: Any) -> None:
     """Makes programmatic edges ordinary ones. CUDA refuses that in a graph that allocates."""
     checked(counted := _get_edges(definition))
     if not (count := counted[-1]):

@@ -5,7 +5,7 @@ from collections import defaultdict
 import numpy as np
 
 from enginesmith.backends.cuda.buffers import DeviceBuffer
-from enginesmith.backends.interface import RunError, Rung
+from enginesmith.backends.interface import RunError, RunShape
 from enginesmith.backends.tensorrt.context import Binding, Context, Plan
 from enginesmith.backends.tensorrt.edition import Family, trt
 from enginesmith.core.tensors import FREE, Array, Arrays, Shape
@@ -41,17 +41,17 @@ class AnyShape:
     def device_bytes(self) -> int:
         return self._scratch.size + sum(buffer.size for buffer in list(self._buffers.values()))
 
-    def context(self, rung: Rung) -> Context:
+    def context(self, run_shape: RunShape) -> Context:
         self._cuda.bind_thread()
-        key = rung.profile, self._plan.family(rung.shapes)
+        key = run_shape.profile, self._plan.family(run_shape.shapes)
         if key not in self._contexts:
-            self._contexts[key] = Context(self._plan, rung, self._stream)
+            self._contexts[key] = Context(self._plan, run_shape, self._stream)
         return self._contexts[key]
 
     def run(self, inputs: Arrays, profile: int) -> Arrays:
         arrays = [np.asarray(inputs[b.spec.name], b.dtype, order="C") for b in self._plan.inputs]
         shapes = tuple(array.shape for array in arrays)
-        context = self.context(Rung(profile, shapes))
+        context = self.context(RunShape(profile, shapes))
         context.set_shapes(shapes)
         try:
             for binding, array in zip(self._plan.inputs, arrays, strict=True):

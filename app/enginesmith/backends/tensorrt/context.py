@@ -11,9 +11,9 @@ import numpy as np
 from enginesmith.backends.cuda.buffers import DeviceBuffer
 from enginesmith.backends.cuda.graphs import Graph, NotCaptured
 from enginesmith.backends.cuda.interface import Cuda
-from enginesmith.backends.interface import LoadError, RunError, Rung
+from enginesmith.backends.interface import LoadError, RunError, RunShape
 from enginesmith.backends.tensorrt.edition import (
-    EARLY_STARTS_ARE_SAFE,
+    DEPENDENT_LAUNCH_IS_SAFE,
     ContextFactory,
     Family,
     kernel_family,
@@ -57,20 +57,20 @@ class Plan:
 
 
 class Context:
-    """For the shapes of the same family as those of `rung`."""
+    """For the shapes of the same family as `run_shape`."""
 
-    def __init__(self, plan: Plan, rung: Rung, stream: int) -> None:
+    def __init__(self, plan: Plan, run_shape: RunShape, stream: int) -> None:
         self._plan = plan
         self._stream = stream
         self._settings: dict[str, object] = {}
         # Whether it has run since its settings last changed.
         self._is_set_up = False
         self._is_capturable: bool | None = None
-        self.native = plan.factory.create(plan.family(rung.shapes))
+        self.native = plan.factory.create(plan.family(run_shape.shapes))
         if self.native is None:
             raise RunError(f"no execution context: {MESSAGES.take_errors()}")
-        if rung.profile:
-            self._require(self.native.set_optimization_profile_async(rung.profile, stream))
+        if run_shape.profile:
+            self._require(self.native.set_optimization_profile_async(run_shape.profile, stream))
 
     def set_shapes(self, shapes: tuple[Shape, ...]) -> None:
         self._note("shapes", shapes)
@@ -116,7 +116,7 @@ class Context:
             self._plan.cuda.wait(self._stream)
         enqueue = partial(self.native.execute_async_v3, self._stream)
         try:
-            return Graph(self._stream, enqueue, EARLY_STARTS_ARE_SAFE)
+            return Graph(self._stream, enqueue, DEPENDENT_LAUNCH_IS_SAFE)
         except NotCaptured as error:
             shapes = self._settings["shapes"]
             log.warning(
@@ -125,8 +125,8 @@ class Context:
             return None
 
     def enqueue_in_order(self) -> None:
-        """One run, with no early starts where they are unsafe. Only a graph can be rid of them."""
-        if EARLY_STARTS_ARE_SAFE or self._is_capturable is False:
+        """One run. Where dependent launch is unsafe, only a graph can be rid of it."""
+        if DEPENDENT_LAUNCH_IS_SAFE or self._is_capturable is False:
             self.enqueue()
         elif graph := self.capture():
             self._is_capturable = True

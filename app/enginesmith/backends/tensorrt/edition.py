@@ -24,7 +24,7 @@ IS_SUPPORTED = _RELEASE >= OLDEST_VERSION
 BUILDS_WITHOUT_GPU = IS_RTX
 HAS_INT8_CONVOLUTIONS = not IS_RTX or _RELEASE >= (1, 7)
 # RTX lets a kernel start before the one ahead of it ends. On 1.4, answers are then often wrong.
-EARLY_STARTS_ARE_SAFE = not IS_RTX
+DEPENDENT_LAUNCH_IS_SAFE = not IS_RTX
 
 
 def target(compute_capability: str | None) -> Target:

@@ -12,7 +12,7 @@ from enginesmith.backends.interface import (
     Engine,
     Lane,
     LoadError,
-    Rung,
+    RunShape,
 )
 from enginesmith.backends.tensorrt.any_shape import AnyShape
 from enginesmith.backends.tensorrt.context import Plan
@@ -38,25 +38,27 @@ class TensorRTEngine(Engine):
         factory = ContextFactory(engine, config.cache_dir / "runtime" / cache_name)
         self._plan = Plan(engine, signature, factory, self._cuda)
         self._any_shape = AnyShape(self._plan)
-        self._rooms: dict[Rung, Room] = {}
+        self._rooms: dict[RunShape, Room] = {}
         self._lanes: list[TensorRTLane] = []
 
     def run(self, inputs: Arrays, profile: int) -> Arrays:
         return self._any_shape.run(inputs, profile)
 
-    def lane_bytes(self, rung: Rung) -> int | None:
+    def lane_bytes(self, run_shape: RunShape) -> int | None:
         # With shape tensors or data-dependent outputs, input shapes do not settle the work.
         bindings = (*self._plan.inputs, *self._plan.outputs)
         if any(binding.on_host or binding.spec.is_shape_tensor for binding in bindings):
             return None
-        context = self._any_shape.context(rung)
-        self._rooms[rung] = Room.measure(self._plan, context, rung)
+        context = self._any_shape.context(run_shape)
+        self._rooms[run_shape] = Room.measure(self._plan, context, run_shape)
         if any(FREE in shape for shape in context.output_shapes()):
             return None
-        return self._rooms[rung].total
+        return self._rooms[run_shape].total
 
-    def open_lane(self, rungs: Sequence[Rung]) -> Lane:
-        lane = TensorRTLane(self._plan, Room.covering([self._rooms[rung] for rung in rungs]))
+    def open_lane(self, run_shapes: Sequence[RunShape]) -> Lane:
+        lane = TensorRTLane(
+            self._plan, Room.covering([self._rooms[run_shape] for run_shape in run_shapes])
+        )
         self._lanes.append(lane)
         return lane
 
@@ -64,7 +66,7 @@ class TensorRTEngine(Engine):
         self._cuda.pin(address, size)
 
     def device_bytes(self) -> int:
-        lanes = sum(lane.room.total + len(lane.rungs) * CONTEXT_BYTES for lane in self._lanes)
+        lanes = sum(lane.room.total + len(lane.run_shapes) * CONTEXT_BYTES for lane in self._lanes)
         return PROCESS_BYTES + self._plan_bytes + self._any_shape.device_bytes() + lanes
 
     def save_cache(self) -> None:

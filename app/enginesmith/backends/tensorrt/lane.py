@@ -1,4 +1,4 @@
-"""One stream with a warm context and CUDA graph per rung, all on one set of buffers."""
+"""One stream with a warm context and CUDA graph per shape, all on one set of buffers."""
 
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ import numpy as np
 
 from enginesmith.backends.cuda.buffers import DeviceBuffer, pinned_bytes
 from enginesmith.backends.cuda.graphs import Graph
-from enginesmith.backends.interface import Lane, RunError, Rung
+from enginesmith.backends.interface import Lane, RunError, RunShape
 from enginesmith.backends.tensorrt.context import Binding, Context, Plan
 from enginesmith.core.tensors import Array, Arrays, Shape
 
@@ -17,15 +17,15 @@ DIRECT_COPY_BYTES = 32 * 1024
 
 @dataclass(frozen=True)
 class Room:
-    """The bytes that a rung needs: working memory, then each input and output."""
+    """The bytes that a shape needs: working memory, then each input and output."""
 
     scratch: int
     tensors: tuple[int, ...]
 
     @classmethod
-    def measure(cls, plan: Plan, context: Context, rung: Rung) -> "Room":
-        context.set_shapes(rung.shapes)
-        shapes = (*rung.shapes, *context.output_shapes())
+    def measure(cls, plan: Plan, context: Context, run_shape: RunShape) -> "Room":
+        context.set_shapes(run_shape.shapes)
+        shapes = (*run_shape.shapes, *context.output_shapes())
         bindings = (*plan.inputs, *plan.outputs)
         sizes = tuple(binding.size(shape) for binding, shape in zip(bindings, shapes, strict=True))
         return cls(context.scratch_size(), sizes)
@@ -54,7 +54,7 @@ class _Slot:
 
 
 @dataclass
-class _WarmRung:
+class _WarmShape:
     context: Context
     inputs: list[Array]
     outputs: list[Array]
@@ -72,20 +72,20 @@ class TensorRTLane(Lane):
         bindings = (*plan.inputs, *plan.outputs)
         slots = [_Slot(plan, *pair) for pair in zip(bindings, room.tensors, strict=True)]
         self._inputs, self._outputs = slots[: len(plan.inputs)], slots[len(plan.inputs) :]
-        self.rungs: dict[Rung, _WarmRung] = {}
+        self.run_shapes: dict[RunShape, _WarmShape] = {}
         self._results: list[tuple[_Slot, Array]] = []
 
-    def warm(self, rung: Rung, inputs: Arrays) -> None:
+    def warm(self, run_shape: RunShape, inputs: Arrays) -> None:
         self._cuda.bind_thread()
-        context = Context(self._plan, rung, self.stream)
-        if Room.covering([self.room, Room.measure(self._plan, context, rung)]) != self.room:
+        context = Context(self._plan, run_shape, self.stream)
+        if Room.covering([self.room, Room.measure(self._plan, context, run_shape)]) != self.room:
             raise RunError("the lane has no room for these shapes")
         context.set_scratch(self._scratch)
         for slot in (*self._inputs, *self._outputs):
             context.bind(slot.binding, slot.device)
-        warm = _WarmRung(
+        warm = _WarmShape(
             context,
-            [slot.view(shape) for slot, shape in zip(self._inputs, rung.shapes, strict=True)],
+            [slot.view(shape) for slot, shape in zip(self._inputs, run_shape.shapes, strict=True)],
             [
                 s.view(shape)
                 for s, shape in zip(self._outputs, context.output_shapes(), strict=True)
@@ -96,12 +96,12 @@ class TensorRTLane(Lane):
         warm.graph = context.capture()
         self._enqueue(warm, [inputs])
         self._cuda.wait(self.stream)
-        self.rungs[rung] = warm
+        self.run_shapes[run_shape] = warm
 
     def start(
-        self, rung: Rung, parts: Sequence[Arrays], wanted: Container[str] | None = None
+        self, run_shape: RunShape, parts: Sequence[Arrays], wanted: Container[str] | None = None
     ) -> None:
-        self._enqueue(self.rungs[rung], parts, wanted)
+        self._enqueue(self.run_shapes[run_shape], parts, wanted)
 
     def done(self) -> bool:
         return self._cuda.idle(self.stream)
@@ -113,7 +113,7 @@ class TensorRTLane(Lane):
         }
 
     def _enqueue(
-        self, warm: _WarmRung, parts: Sequence[Arrays], wanted: Container[str] | None = None
+        self, warm: _WarmShape, parts: Sequence[Arrays], wanted: Container[str] | None = None
     ) -> None:
         for slot, staging in zip(self._inputs, warm.inputs, strict=True):
             name = slot.binding.spec.name

@@ -20,7 +20,7 @@ TIMEOUT_SECONDS = 120
 
 
 @dataclass(frozen=True)
-class Upload:
+class UploadedFiles:
     model: Path
     data: dict[str, Path]
     sample: Path | None
@@ -45,13 +45,13 @@ def check_upload(
     """
     try:
         check_kind(model)
-        return _parse_in_child(Upload(model, dict(data), sample, same_graph_as))
+        return _parse_in_child(UploadedFiles(model, dict(data), sample, same_graph_as))
     except Refusal as refused:
         findings = [asdict(finding) for finding in refused.findings]
         raise InvalidInput(str(refused), refused.findings[0].code, findings=findings) from None
 
 
-def _parse_in_child(upload: Upload) -> dict[str, str]:
+def _parse_in_child(upload: UploadedFiles) -> dict[str, str]:
     environment = environment_without_secrets() | {"OPENBLAS_NUM_THREADS": "1"}
     module = "enginesmith.builder.intake.child"
     with spawn(module, upload, environment=environment, stdout=subprocess.PIPE) as child:

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from enginesmith.builder.intake.check import Upload, Verdict, unreadable
+from enginesmith.builder.intake.check import UploadedFiles, Verdict, unreadable
 from enginesmith.doctor.graph.graph_difference import first_difference
 from enginesmith.doctor.graph.model_file import external_files, match_files, read_model
 from enginesmith.doctor.refusal import Refusal, refusal
@@ -18,7 +18,7 @@ _BASE_BYTES = 2**30
 _BYTES_PER_FILE_BYTE = 10
 
 
-def examine(upload: Upload) -> dict[str, str]:
+def examine(upload: UploadedFiles) -> dict[str, str]:
     model_type = _model_type()
     model = read_model(upload.model, model_type)
     locations = match_files(external_files(model), upload.data)
@@ -45,7 +45,7 @@ def _model_type() -> Any:
 
 
 def main() -> None:
-    upload = begin_child(Upload)
+    upload = begin_child(UploadedFiles)
     size = sum(path.stat().st_size for path in (upload.model, upload.same_graph_as) if path)
     cap_memory(_BASE_BYTES + _BYTES_PER_FILE_BYTE * size)
     try:

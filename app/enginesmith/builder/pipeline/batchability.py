@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from enginesmith.backends.interface import Engine
 from enginesmith.builder.pipeline.images import pixel_inputs
-from enginesmith.builder.pipeline.state import Build, Subject
+from enginesmith.builder.pipeline.state import BuildContext, Subject
 from enginesmith.core.findings import Finding
 from enginesmith.core.signature import Padding, Signature
 from enginesmith.core.tensors import FREE, Arrays, TensorSpec
@@ -20,8 +20,8 @@ _SMALL_SIZES = {"length": 24, "spatial": 64}
 _CHEAP = 2**19
 
 
-def with_sharing(
-    build: Build, subject: Subject, signature: Signature, engine: Engine | None
+def with_batching(
+    build: BuildContext, subject: Subject, signature: Signature, engine: Engine | None
 ) -> Signature:
     """Tests the graph on ONNX Runtime or, with no reference, `engine` itself."""
     options, space = build.job.options, subject.prober.space
@@ -52,7 +52,7 @@ def with_sharing(
 
 
 class _Tests:
-    def __init__(self, build: Build, subject: Subject, engine: Engine | None) -> None:
+    def __init__(self, build: BuildContext, subject: Subject, engine: Engine | None) -> None:
         self._build, self._subject, self._engine = build, subject, engine
         self._space = subject.prober.space
         profiles, batch = build.recipe.profiles, self._space.batch[0]

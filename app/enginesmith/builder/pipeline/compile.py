@@ -9,7 +9,7 @@ from enginesmith.builder.pipeline.images import pixel_graph, pixel_profile
 from enginesmith.builder.pipeline.inspect import batch_not_freed
 from enginesmith.builder.pipeline.precision import lower
 from enginesmith.builder.pipeline.profiles import corner_error, engine_profiles
-from enginesmith.builder.pipeline.state import Build, Subject
+from enginesmith.builder.pipeline.state import BuildContext, Subject
 from enginesmith.core.findings import Finding
 from enginesmith.core.profiles import Profile
 from enginesmith.doctor.diagnosis.explanation import explain, locate
@@ -40,7 +40,7 @@ class Compilation:
     # The graph as it was compiled.
     compiled: Path
 
-    def __init__(self, build: Build, subject: Subject) -> None:
+    def __init__(self, build: BuildContext, subject: Subject) -> None:
         self._build = build
         self._subject = subject
         self._space = subject.prober.space
@@ -215,7 +215,7 @@ class Compilation:
         return None
 
 
-def other_causes(build: Build, outline: Outline) -> list[Finding]:
+def other_causes(build: BuildContext, outline: Outline) -> list[Finding]:
     """For a model refused early: the nodes that would fail next, and that no repair mends."""
     failure = _parse(build, outline.path)
     if failure is None:
@@ -236,7 +236,7 @@ def other_causes(build: Build, outline: Outline) -> list[Finding]:
     return [finding for finding in found if finding.node]
 
 
-def _parse(build: Build, model: Path) -> CompileError | None:
+def _parse(build: BuildContext, model: Path) -> CompileError | None:
     try:
         build.compiler.parse(model)
     except CompileError as error:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from onnx import ModelProto
 
-from enginesmith.builder.pipeline.state import Build
+from enginesmith.builder.pipeline.state import BuildContext
 from enginesmith.core.profiles import Profile, Range
 from enginesmith.core.signature import ImageInput
 from enginesmith.core.tensors import FREE, Array, Arrays, TensorSpec
@@ -54,7 +54,7 @@ class PictureProber(Prober):
         return arrays
 
 
-def declare_images(build: Build, outline: Outline) -> None:
+def declare_images(build: BuildContext, outline: Outline) -> None:
     """Fixes the sizes that nothing states a range for, and reads NHWC profiles."""
     recipe, options = build.recipe, build.job.options
     if not build.job.refit:
@@ -73,7 +73,7 @@ def declare_images(build: Build, outline: Outline) -> None:
     build.note(*(image_finding(name, image) for name, image in recipe.images.items()))
 
 
-def open_prober(build: Build, model: Path, space: Space, sample: Arrays | None) -> Prober:
+def open_prober(build: BuildContext, model: Path, space: Space, sample: Arrays | None) -> Prober:
     """An image input's sample may hold pixels, or what the upload takes."""
     images = build.recipe.images
     if sample and images:
@@ -90,7 +90,7 @@ def open_prober(build: Build, model: Path, space: Space, sample: Arrays | None) 
     return prober
 
 
-def require_picture_sizes(build: Build, space: Space) -> None:
+def require_picture_sizes(build: BuildContext, space: Space) -> None:
     for name, image in build.recipe.images.items():
         ranges = [
             pixel_profile(build, p.profile(space)).inputs[name] for p in build.recipe.profiles
@@ -100,7 +100,7 @@ def require_picture_sizes(build: Build, space: Space) -> None:
             raise image_mismatch(name, problem, "Widen a profile, or state another size in image.")
 
 
-def pixel_graph(build: Build, graph: Path) -> Path:
+def pixel_graph(build: BuildContext, graph: Path) -> Path:
     images = build.recipe.images
 
     def edit(model: ModelProto) -> None:
@@ -111,12 +111,12 @@ def pixel_graph(build: Build, graph: Path) -> Path:
     return edited_copy(graph, build.job.work_dir, edit) if images else graph
 
 
-def pixel_specs(build: Build, specs: list[TensorSpec]) -> list[TensorSpec]:
+def pixel_specs(build: BuildContext, specs: list[TensorSpec]) -> list[TensorSpec]:
     images = build.recipe.images
     return [pixel_spec(spec, images[spec.name]) if spec.name in images else spec for spec in specs]
 
 
-def pixel_profile(build: Build, profile: Profile) -> Profile:
+def pixel_profile(build: BuildContext, profile: Profile) -> Profile:
     turned = {
         name: permuted_range(profile.inputs[name], TO_NHWC)
         for name, image in build.recipe.images.items()
@@ -125,7 +125,7 @@ def pixel_profile(build: Build, profile: Profile) -> Profile:
     return replace(profile, inputs=profile.inputs | turned)
 
 
-def pixel_inputs(build: Build, arrays: Arrays) -> Arrays:
+def pixel_inputs(build: BuildContext, arrays: Arrays) -> Arrays:
     images = build.recipe.images
     return arrays | {name: to_pixels(arrays[name], image) for name, image in images.items()}
 
@@ -138,7 +138,7 @@ def _as_uploaded(bounds: Range, image: ImageInput | None) -> Range:
     return permuted_range(bounds, TO_NCHW) if is_nhwc else bounds
 
 
-def _with_size(build: Build, spec: TensorSpec) -> TensorSpec:
+def _with_size(build: BuildContext, spec: TensorSpec) -> TensorSpec:
     options, image = build.job.options, build.recipe.images.get(spec.name)
     if image is None:
         return spec

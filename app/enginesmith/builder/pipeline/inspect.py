@@ -11,7 +11,7 @@ from onnx import ModelProto, TensorProto
 from enginesmith.backends.interface import CompileError, RunError
 from enginesmith.backends.messages import without_noise
 from enginesmith.builder.pipeline.images import declare_images, open_prober
-from enginesmith.builder.pipeline.state import Build, Subject
+from enginesmith.builder.pipeline.state import BuildContext, Subject
 from enginesmith.core.findings import Finding
 from enginesmith.core.tensors import FREE, Arrays, TensorSpec
 from enginesmith.doctor.diagnosis.boundary import (
@@ -26,7 +26,7 @@ from enginesmith.doctor.graph.outline import Outline, edited_copy, shape_of, typ
 from enginesmith.doctor.graph.sample_file import read_sample
 from enginesmith.doctor.profiles.space import Space
 from enginesmith.doctor.profiles.stated_profiles import valued_inputs, values_needed
-from enginesmith.doctor.proofs.reference import Rows
+from enginesmith.doctor.proofs.reference import FixedBatch
 from enginesmith.doctor.proofs.stand_in import compute_in_float32
 from enginesmith.doctor.proofs.tolerances import graph_precision, output_rules
 from enginesmith.doctor.refusal import Refusal, refusal
@@ -35,7 +35,7 @@ from enginesmith.verification.comparison import Rule
 _IR_TOO_NEW = re.compile(r"max supported IR version: (\d+)")
 
 
-def examine(build: Build, outline: Outline) -> Subject:
+def examine(build: BuildContext, outline: Outline) -> Subject:
     if errors := boundary_errors(outline) + wiring_errors(outline):
         raise Refusal(*errors)
     sample = read_sample(build.job.sample) if build.job.sample else None
@@ -65,7 +65,7 @@ def examine(build: Build, outline: Outline) -> Subject:
     return Subject(outline, graph, prober, rules, graph_precision(outline), no_reference)
 
 
-def _with_ranks(build: Build, outline: Outline, sample: Arrays | None) -> Outline:
+def _with_ranks(build: BuildContext, outline: Outline, sample: Arrays | None) -> Outline:
     ranks = build.recipe.ranks
     for name in (v.name for v in declared_inputs(outline.model) if shape_of(v.type) is None):
         known = [ranks.get(name)]
@@ -84,7 +84,7 @@ def _with_ranks(build: Build, outline: Outline, sample: Arrays | None) -> Outlin
     return Outline(edited_copy(outline.path, build.job.work_dir, lambda m: declare_ranks(m, ranks)))
 
 
-def _loadable(build: Build, outline: Outline) -> tuple[Path, str | None]:
+def _loadable(build: BuildContext, outline: Outline) -> tuple[Path, str | None]:
     """The graph, at an IR version that ONNX Runtime reads, and why it fails to load if it does."""
     build.reference.model_bytes = outline.bytes
     graph = outline.path
@@ -106,7 +106,7 @@ def _loadable(build: Build, outline: Outline) -> tuple[Path, str | None]:
         build.note(Finding("info", "ir_version_lowered", message))
 
 
-def _stand_in(build: Build, graph: Path, outline: Outline) -> Path | None:
+def _stand_in(build: BuildContext, graph: Path, outline: Outline) -> Path | None:
     types = {TensorProto.BFLOAT16} | (
         {TensorProto.DOUBLE} if build.backend == "tensorrt" else set()
     )
@@ -124,7 +124,7 @@ def _stand_in(build: Build, graph: Path, outline: Outline) -> Path | None:
     return copy
 
 
-def _with_scores(build: Build, graph: Path, rules: dict[str, Rule]) -> Path:
+def _with_scores(build: BuildContext, graph: Path, rules: dict[str, Rule]) -> Path:
     """Indices are judged by the scores that they pick, so the reference returns those too."""
     scores = {rule.scores for rule in rules.values() if rule.scores} - set(rules)
 
@@ -135,7 +135,7 @@ def _with_scores(build: Build, graph: Path, rules: dict[str, Rule]) -> Path:
     return edited_copy(graph, build.job.work_dir, expose) if scores else graph
 
 
-def _free_batch(build: Build, graph: Path) -> Path:
+def _free_batch(build: BuildContext, graph: Path) -> Path:
     from enginesmith.doctor.repairs import free_batch
 
     recipe = build.recipe
@@ -151,7 +151,7 @@ def _free_batch(build: Build, graph: Path) -> Path:
         raise batch_not_freed("its inputs share no first axis that could be a batch.")
     build.note(*freed.findings)
     recipe.repairs += freed.steps
-    recipe.rows = Rows(changed[0].shape[0], [spec.name for spec in changed])
+    recipe.rows = FixedBatch(changed[0].shape[0], [spec.name for spec in changed])
     recipe.inputs = [
         replace(spec, shape=specs[spec.name].shape, dim_names=specs[spec.name].dim_names)
         for spec in recipe.inputs
@@ -168,7 +168,9 @@ def batch_not_freed(reason: str) -> Refusal:
     )
 
 
-def _mark_shape_tensors(build: Build, graph: Path, specs: list[TensorSpec]) -> list[TensorSpec]:
+def _mark_shape_tensors(
+    build: BuildContext, graph: Path, specs: list[TensorSpec]
+) -> list[TensorSpec]:
     """TensorRT's word counts, if it can parse the graph yet."""
     if build.backend == "tensorrt" and any(len(spec.shape) <= 1 for spec in specs):
         with contextlib.suppress(CompileError):
@@ -177,7 +179,7 @@ def _mark_shape_tensors(build: Build, graph: Path, specs: list[TensorSpec]) -> l
     return specs
 
 
-def _valued(build: Build, specs: Sequence[TensorSpec], has_sample: bool) -> set[str]:
+def _valued(build: BuildContext, specs: Sequence[TensorSpec], has_sample: bool) -> set[str]:
     valued = valued_inputs(build.job.options, specs)
     lacking = [spec for spec in specs if spec.is_shape_tensor and spec.name not in valued]
     if build.backend != "tensorrt" or not lacking:
@@ -191,7 +193,7 @@ def _is_unrangeable(spec: TensorSpec) -> bool:
     return FREE in spec.shape or spec.dtype.kind not in "iu"
 
 
-def _note_float64(build: Build, outline: Outline) -> None:
+def _note_float64(build: BuildContext, outline: Outline) -> None:
     if build.backend == "tensorrt" and TensorProto.DOUBLE in outline.element_types():
         message = (
             "The model uses float64, which TensorRT computes as float32. Requests and replies "

@@ -1,13 +1,13 @@
 """Finds the outputs that the uploaded labels name."""
 
-from enginesmith.builder.pipeline.state import Build, Subject
+from enginesmith.builder.pipeline.state import BuildContext, Subject
 from enginesmith.core.labels import class_axis, read_labels
 from enginesmith.core.tensors import Shape
 from enginesmith.doctor.diagnosis.boundary import output_types
 from enginesmith.doctor.refusal import refusal
 
 
-def match_labels(build: Build, subject: Subject) -> None:
+def match_labels(build: BuildContext, subject: Subject) -> None:
     """Runs before anything compiles, so that a wrong file costs seconds."""
     if build.job.labels is None:
         return
@@ -33,7 +33,7 @@ def match_labels(build: Build, subject: Subject) -> None:
     build.reporter.log(f"The {len(labels)} labels name the classes of {list(build.labels)}")
 
 
-def _output_shapes(build: Build, subject: Subject) -> dict[str, Shape]:
+def _output_shapes(build: BuildContext, subject: Subject) -> dict[str, Shape]:
     names, base = output_types(subject.outline), build.recipe.base
     if base is None or not subject.prober.works(base):
         return {name: subject.outline.shape(name) or () for name in names}

@@ -7,7 +7,7 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from enginesmith.builder.worker.build_process import ChildTask, Finished, Progress
+from enginesmith.builder.worker.build_process import ChildTask, Finished, PhaseProgress
 from enginesmith.system.processes import begin_child, encode_json
 
 # Serving comes first when they share cores.
@@ -25,9 +25,9 @@ class _PipeReporter:
             sys.stdout.buffer.flush()
 
     def progress(self, phase: str, fraction: float) -> None:
-        self.send(Progress(phase, fraction))
+        self.send(PhaseProgress(phase, fraction))
 
-    def send(self, event: Progress | Finished) -> None:
+    def send(self, event: PhaseProgress | Finished) -> None:
         with self._lock:
             self._events.write(encode_json(event) + b"\n")
             self._events.flush()

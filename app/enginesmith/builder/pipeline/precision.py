@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from enginesmith.builder.pipeline.state import Build, Subject
+from enginesmith.builder.pipeline.state import BuildContext, Subject
 from enginesmith.core.findings import Finding
 from enginesmith.core.tensors import Arrays
 from enginesmith.doctor.profiles.space import resized
@@ -14,7 +14,7 @@ _CALIBRATION_BATCH = 8
 _RANGE_BATCHES = 4
 
 
-def lower(build: Build, subject: Subject) -> tuple[Path, list[Finding]]:
+def lower(build: BuildContext, subject: Subject) -> tuple[Path, list[Finding]]:
     from enginesmith.doctor.precision import PrecisionError, to_fp16, to_int8
 
     precision, recipe, work_dir = build.job.options.precision, build.recipe, build.job.work_dir
@@ -45,7 +45,7 @@ def lower(build: Build, subject: Subject) -> tuple[Path, list[Finding]]:
     return lowered.model, lowered.findings
 
 
-def _sample_batches(build: Build, subject: Subject) -> list[Arrays]:
+def _sample_batches(build: BuildContext, subject: Subject) -> list[Arrays]:
     """The sample's rows, in batches that the graph takes."""
     prober, space, base = subject.prober, subject.prober.space, build.recipe.base
     if prober.sample is None or base is None:

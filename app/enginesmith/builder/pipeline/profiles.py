@@ -5,7 +5,7 @@ from dataclasses import replace
 from enginesmith.backends.interface import CompileError, Problem, RunError
 from enginesmith.backends.messages import without_noise
 from enginesmith.builder.pipeline.inspect import batch_not_freed
-from enginesmith.builder.pipeline.state import Build, Subject
+from enginesmith.builder.pipeline.state import BuildContext, Subject
 from enginesmith.core.findings import Finding
 from enginesmith.core.profiles import SUGGESTED_PREFIX, Profile
 from enginesmith.core.tensors import FREE
@@ -15,20 +15,20 @@ from enginesmith.doctor.graph.outline import edited_copy
 from enginesmith.doctor.profiles.default_profile import find_base
 from enginesmith.doctor.profiles.dimension_names import misleading_axes
 from enginesmith.doctor.profiles.flattening import flattened_batch
-from enginesmith.doctor.profiles.planning import BadCorner, PlannedProfile, Planner
+from enginesmith.doctor.profiles.planning import BadCorner, PlannedProfile, ProfilePlanner
 from enginesmith.doctor.profiles.space import Space, Span
 from enginesmith.doctor.profiles.stated_profiles import Stated, as_option, read_profiles
-from enginesmith.doctor.proofs.reference import Rows
+from enginesmith.doctor.proofs.reference import FixedBatch
 from enginesmith.doctor.refusal import Refusal
 
 _MAX_HINTS = 24
 
 
-def settle_profiles(build: Build, subject: Subject) -> None:
+def settle_profiles(build: BuildContext, subject: Subject) -> None:
     recipe, prober, options = build.recipe, subject.prober, build.job.options
     stated = read_profiles(options, prober.space, build.backend)
     _find_base(build, subject, list(stated.values()))
-    planner = Planner(prober, recipe.base, len(stated))
+    planner = ProfilePlanner(prober, recipe.base, len(stated))
     unbounded = build.backend == "onnxruntime"
     recipe.profiles = [
         planner.plan(name, spans, unbounded, bool(options.pad)) for name, spans in stated.items()
@@ -55,15 +55,15 @@ def settle_profiles(build: Build, subject: Subject) -> None:
     forget_misleading_names(build, subject)
 
 
-def _notice_flattening(build: Build, subject: Subject, planned: PlannedProfile) -> None:
+def _notice_flattening(build: BuildContext, subject: Subject, planned: PlannedProfile) -> None:
     prober, base = subject.prober, build.recipe.base
     if base is not None and prober.rows is None:
         subject.baked = flattened_batch(subject.outline, prober, base, planned)
-        prober.rows = Rows(1, prober.space.batched_inputs()) if subject.baked else None
+        prober.rows = FixedBatch(1, prober.space.batched_inputs()) if subject.baked else None
 
 
 def _cut_back(
-    build: Build, planned: PlannedProfile, near: PlannedProfile | None, error: Finding
+    build: BuildContext, planned: PlannedProfile, near: PlannedProfile | None, error: Finding
 ) -> None:
     """Requests that the model could never take must not stop it from being tuned."""
     profiles = build.recipe.profiles
@@ -77,7 +77,7 @@ def _cut_back(
     build.note(replace(error, severity="warning", code="profile_cut", message=message, fix=fix))
 
 
-def forget_misleading_names(build: Build, subject: Subject) -> None:
+def forget_misleading_names(build: BuildContext, subject: Subject) -> None:
     if axes := build.recipe.misleading_axes:
         build.reporter.log(f"These axes share a name with others, but not their size: {axes}")
         work_dir = build.job.work_dir
@@ -109,7 +109,7 @@ def corner_error(subject: Subject, bad: BadCorner, corrected: Profile | None) ->
     )
 
 
-def engine_profiles(build: Build, space: Space) -> list[Profile]:
+def engine_profiles(build: BuildContext, space: Space) -> list[Profile]:
     """The stated profiles, then TensorRT's for lone requests, which run up to twice as fast."""
     profiles = [planned.profile(space) for planned in build.recipe.profiles]
     if build.backend != "tensorrt" or not space.batch or space.valued:
@@ -122,7 +122,7 @@ def engine_profiles(build: Build, space: Space) -> list[Profile]:
     return profiles
 
 
-def note_chosen_sizes(build: Build, subject: Subject) -> None:
+def note_chosen_sizes(build: BuildContext, subject: Subject) -> None:
     options, space = build.job.options, subject.prober.space
     for planned in build.recipe.profiles:
         chosen = {str(space.axes[p]): _spell(planned.published[p]) for p in planned.chosen}
@@ -145,7 +145,7 @@ def _spell(span: Span) -> str:
     return ":".join("unbounded" if size == FREE else str(size) for size in span)
 
 
-def _find_base(build: Build, subject: Subject, stated: list[Stated]) -> None:
+def _find_base(build: BuildContext, subject: Subject, stated: list[Stated]) -> None:
     if subject.no_reference is None:
         # A size that must match a weight is one of the weights' own.
         sizes = (size for tensor in subject.outline.constants.values() for size in tensor.dims)
@@ -160,7 +160,7 @@ def _find_base(build: Build, subject: Subject, stated: list[Stated]) -> None:
         raise batch_not_freed(f"the original cannot be run row by row: {subject.no_reference}.")
 
 
-def _never_runs(build: Build, subject: Subject, error: RunError) -> Refusal:
+def _never_runs(build: BuildContext, subject: Subject, error: RunError) -> Refusal:
     found = explain(CompileError([Problem(str(error))]), subject.outline, build.compiler.target)[0]
     tried = "the sample" if subject.prober.sample else "any generated input"
     fix = "Check that the sample runs in ONNX Runtime."

@@ -9,14 +9,14 @@ from enginesmith.builder.pipeline.compile import Compilation
 from enginesmith.builder.pipeline.images import pixel_graph
 from enginesmith.builder.pipeline.precision import lower
 from enginesmith.builder.pipeline.profiles import forget_misleading_names
-from enginesmith.builder.pipeline.state import Build, Subject
+from enginesmith.builder.pipeline.state import BuildContext, Subject
 from enginesmith.core.findings import Finding
 from enginesmith.doctor.refusal import Refusal, refusal
 
 _UPLOAD_ANEW = "Upload it to POST /models, which builds a new engine."
 
 
-def refit(build: Build, subject: Subject, source: RefitSource) -> Path:
+def refit(build: BuildContext, subject: Subject, source: RefitSource) -> Path:
     """Returns the graph whose weights the engine now has."""
     recipe = build.recipe
     if recipe.base is not None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from enginesmith.builder.pipeline.images import pixel_specs
-from enginesmith.builder.pipeline.state import Build, Subject
+from enginesmith.builder.pipeline.state import BuildContext, Subject
 from enginesmith.core.profiles import Profile
 from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import DATATYPES, FREE, Shape, TensorSpec, fits
@@ -14,7 +14,7 @@ from enginesmith.verification.engine import Case
 
 
 def plain_signature(
-    build: Build,
+    build: BuildContext,
     subject: Subject,
     profiles: list[Profile],
     outputs: Sequence[TensorSpec],
@@ -25,7 +25,7 @@ def plain_signature(
     return Signature(*specs, profiles, images=build.recipe.images, labels=build.labels)
 
 
-def _inputs(build: Build) -> list[TensorSpec]:
+def _inputs(build: BuildContext) -> list[TensorSpec]:
     misleading = build.recipe.misleading_axes
     return [
         replace(
@@ -40,7 +40,7 @@ def _inputs(build: Build) -> list[TensorSpec]:
 
 
 def _outputs(
-    build: Build, subject: Subject, reported: Sequence[TensorSpec], cases: Sequence[Case]
+    build: BuildContext, subject: Subject, reported: Sequence[TensorSpec], cases: Sequence[Case]
 ) -> list[TensorSpec]:
     """The runtime's shapes, where the runs bear them out. Declared ones are often wrong."""
     by_name = {spec.name: spec for spec in reported}

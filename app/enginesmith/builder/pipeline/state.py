@@ -14,7 +14,7 @@ from enginesmith.doctor.profiles.inputs import Style
 from enginesmith.doctor.profiles.planning import BadCorner, PlannedProfile
 from enginesmith.doctor.profiles.prober import COST_CAP, Prober
 from enginesmith.doctor.profiles.space import Sizes
-from enginesmith.doctor.proofs.reference import Reference, Rows
+from enginesmith.doctor.proofs.reference import FixedBatch, Reference
 from enginesmith.doctor.proofs.tolerances import TOLERANCES, Precision
 from enginesmith.verification.comparison import Rule
 
@@ -33,7 +33,7 @@ class Recipe:
     # Sizes that the original runs. None if ONNX Runtime cannot run it.
     base: Sizes | None = None
     style: Style = "wide"
-    rows: Rows | None = None
+    rows: FixedBatch | None = None
     # The largest case to compare, in the units of `Space.cost`.
     case_cap: int = COST_CAP
     repairs: list[str] = field(default_factory=list)
@@ -42,7 +42,7 @@ class Recipe:
 
 
 @dataclass
-class Build:
+class BuildContext:
     """One try at a job, on one backend."""
 
     job: BuildJob

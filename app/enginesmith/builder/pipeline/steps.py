@@ -18,8 +18,8 @@ from enginesmith.builder.pipeline.inspect import examine
 from enginesmith.builder.pipeline.labels import match_labels
 from enginesmith.builder.pipeline.profiles import note_chosen_sizes, settle_profiles
 from enginesmith.builder.pipeline.refit import refit
-from enginesmith.builder.pipeline.state import Build, Recipe, Subject
-from enginesmith.builder.pipeline.verify import qualify
+from enginesmith.builder.pipeline.state import BuildContext, Recipe, Subject
+from enginesmith.builder.pipeline.verify import verify
 from enginesmith.core.findings import Finding
 from enginesmith.core.targets import Backend
 from enginesmith.doctor.graph.file_kinds import check_kind
@@ -58,7 +58,7 @@ def _build_on(
     except (ImportError, LoadError, DeviceError) as error:
         findings = [_unusable_runtime(recipe.backend, error)]
         return BuildResult(summarize(findings), findings)
-    build = Build(job, reporter, reference, compiler, recipe)
+    build = BuildContext(job, reporter, reference, compiler, recipe)
     try:
         return _run_steps(build, outline)
     except Refusal as refused:
@@ -81,7 +81,7 @@ def _build_on(
     return BuildResult(summary, findings, compiler.target, build.signature, build.verification)
 
 
-def _run_steps(build: Build, outline: Outline) -> BuildResult:
+def _run_steps(build: BuildContext, outline: Outline) -> BuildResult:
     _check_options(build)
     if source := build.job.refit:
         subject = examine(build, outline)
@@ -95,7 +95,7 @@ def _run_steps(build: Build, outline: Outline) -> BuildResult:
         note_chosen_sizes(build, subject)
         graph, profiles = compilation.compiled, compilation.profiles
         outputs = compilation.parsed.outputs
-    reference = qualify(build, subject, profiles, outputs)
+    reference = verify(build, subject, profiles, outputs)
     packed = _pack(outline if graph == outline.path else Outline(graph), build.job.work_dir)
     build.reporter.progress("verify", 1.0)
     build.reporter.log(f"Built an engine of {build.engine.stat().st_size} bytes")
@@ -111,7 +111,7 @@ def _run_steps(build: Build, outline: Outline) -> BuildResult:
     )
 
 
-def _check(build: Build, outline: Outline) -> Subject:
+def _check(build: BuildContext, outline: Outline) -> Subject:
     try:
         subject = examine(build, outline)
         build.reporter.progress("check", 0.4)
@@ -127,7 +127,7 @@ def _check(build: Build, outline: Outline) -> Subject:
     return subject
 
 
-def _check_options(build: Build) -> None:
+def _check_options(build: BuildContext) -> None:
     job = build.job
     if job.options.precision == "int8" and job.sample is None:
         raise refusal(

@@ -9,10 +9,10 @@ import numpy as np
 
 from enginesmith.backends import ladder, load_engine
 from enginesmith.backends.interface import Engine, RunError
-from enginesmith.builder.pipeline.batchability import with_sharing
+from enginesmith.builder.pipeline.batchability import with_batching
 from enginesmith.builder.pipeline.images import pixel_inputs
 from enginesmith.builder.pipeline.signature import plain_signature
-from enginesmith.builder.pipeline.state import Build, Subject
+from enginesmith.builder.pipeline.state import BuildContext, Subject
 from enginesmith.core.findings import Finding, Verification
 from enginesmith.core.profiles import Profile
 from enginesmith.core.signature import Signature
@@ -26,8 +26,8 @@ from enginesmith.verification.engine import Case, verify_engine, write_reference
 _FEWEST_CASES = 3
 
 
-def qualify(
-    build: Build, subject: Subject, profiles: list[Profile], outputs: Sequence[TensorSpec]
+def verify(
+    build: BuildContext, subject: Subject, profiles: list[Profile], outputs: Sequence[TensorSpec]
 ) -> Path | None:
     """Sets the signature and verification. Returns the cases that are left for the first load."""
     build.phase("verify", "Running the original on ONNX Runtime")
@@ -37,7 +37,7 @@ def qualify(
     if not cases:
         reason = subject.no_reference or "every shape of its profiles is too large for a CPU"
         engine = _load(build, signature) if build.can_run else None
-        build.signature = with_sharing(build, subject, signature, engine)
+        build.signature = with_batching(build, subject, signature, engine)
         message = f"The engine is unverified, as ONNX Runtime cannot run the original: {reason}"
         build.verification = Verification(None, reason=message)
         build.note(Finding("warning", "unverified", message, "Check its answers yourself."))
@@ -45,7 +45,7 @@ def qualify(
             engine.save_cache()
         return None
 
-    build.signature = signature = with_sharing(build, subject, signature, None)
+    build.signature = signature = with_batching(build, subject, signature, None)
     if signature.padding and build.backend == "tensorrt":
         _add_buckets(build, subject, signature, cases)
     build.reference.close()
@@ -83,12 +83,12 @@ def qualify(
     return None
 
 
-def _load(build: Build, signature: Signature) -> Engine:
+def _load(build: BuildContext, signature: Signature) -> Engine:
     build.reporter.log("Loading the engine")
     return load_engine(build.backend, build.engine, signature, build.job.config)
 
 
-def _cases(build: Build, subject: Subject, profiles: list[Profile]) -> list[Case]:
+def _cases(build: BuildContext, subject: Subject, profiles: list[Profile]) -> list[Case]:
     """Each shape is run once, on every profile that has it as a corner."""
     recipe, prober, space = build.recipe, subject.prober, subject.prober.space
     if recipe.base is None or subject.no_reference:
@@ -122,13 +122,17 @@ def _cases(build: Build, subject: Subject, profiles: list[Profile]) -> list[Case
     return cases
 
 
-def _add_buckets(build: Build, subject: Subject, signature: Signature, cases: list[Case]) -> None:
+def _add_buckets(
+    build: BuildContext, subject: Subject, signature: Signature, cases: list[Case]
+) -> None:
     """A case for each padded length, which verification repeats to every batch size."""
     space, seen = subject.prober.space, set()
-    for rung in sorted(ladder.wanted_rungs(signature), key=lambda rung: rung.shapes):
-        pairs = zip(signature.inputs, rung.shapes, strict=True)
+    for run_shape in sorted(
+        ladder.wanted_shapes(signature), key=lambda run_shape: run_shape.shapes
+    ):
+        pairs = zip(signature.inputs, run_shape.shapes, strict=True)
         sizes = space.sizes_of({spec.name: np.broadcast_to(0, shape) for spec, shape in pairs})
-        length = ladder.length_of(signature, rung.shapes)
+        length = ladder.length_of(signature, run_shape.shapes)
         if length not in seen and space.cost(sizes) <= build.recipe.case_cap:
             seen.add(length)
             with contextlib.suppress(RunError):

@@ -26,7 +26,7 @@ from enginesmith.catalog import Catalog
 from enginesmith.catalog.blob_store import DamagedBlob, StoreAway, checked_path, measure
 from enginesmith.catalog.database import DatabaseAway
 from enginesmith.catalog.queue import ClaimLost
-from enginesmith.catalog.records import Artifacts, Blob, Build, Outcome, Upload
+from enginesmith.catalog.records import Artifacts, Blob, BuildRecord, Outcome, Upload
 from enginesmith.core.errors import Unavailable
 from enginesmith.core.findings import Finding
 from enginesmith.core.placement import BuildSlot
@@ -52,7 +52,7 @@ class Attempt:
         settings: Settings,
         catalog: Catalog,
         slot: BuildSlot,
-        build: Build,
+        build: BuildRecord,
         stopping: threading.Event,
     ) -> None:
         self._settings = settings

@@ -31,7 +31,7 @@ _LAST_LINES = 12
 _MAX_LINE_BYTES = 8192
 
 
-class Progress(msgspec.Struct, tag=True):
+class PhaseProgress(msgspec.Struct, tag=True):
     phase: str
     fraction: float
 
@@ -134,13 +134,13 @@ class _Watch:
         self._unfinished[descriptor] = rest
         for line in lines:
             if descriptor == self._events:
-                self._take_event(decode_json(line, Progress | Finished))
+                self._take_event(decode_json(line, PhaseProgress | Finished))
             elif text := line[:_MAX_LINE_BYTES].decode(errors="replace").rstrip():
                 self._last_lines.append(text)
                 self._reporter.log(text)
         return bool(data)
 
-    def _take_event(self, event: Progress | Finished) -> None:
+    def _take_event(self, event: PhaseProgress | Finished) -> None:
         if isinstance(event, Finished):
             self._result = event.result
         else:

@@ -7,7 +7,7 @@ from types import TracebackType
 
 from enginesmith.catalog.database import DatabaseAway
 from enginesmith.catalog.queue import ClaimLost, Queue
-from enginesmith.catalog.records import Build
+from enginesmith.catalog.records import BuildRecord
 
 _FLUSH_SECONDS = 0.25
 # Also how soon a cancellation is noticed.
@@ -17,7 +17,7 @@ _RENEW_SECONDS = 1.0
 class Lease:
     """A Reporter. Its thread goes on while the worker copies files or the database is away."""
 
-    def __init__(self, queue: Queue, build: Build, max_log_bytes: int) -> None:
+    def __init__(self, queue: Queue, build: BuildRecord, max_log_bytes: int) -> None:
         self._queue = queue
         self._build = build
         self._max_log_bytes = max_log_bytes

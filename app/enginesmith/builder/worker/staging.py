@@ -6,11 +6,11 @@ from pathlib import Path
 from enginesmith.backends.interface import BackendConfig
 from enginesmith.builder.job import BuildJob, RefitSource
 from enginesmith.catalog.blob_store import BlobStore, checked_path
-from enginesmith.catalog.records import Blob, Build, Upload
+from enginesmith.catalog.records import Blob, BuildRecord, Upload
 
 
 def stage_job(
-    store: BlobStore, build: Build, upload: Upload, folder: Path, config: BackendConfig
+    store: BlobStore, build: BuildRecord, upload: Upload, folder: Path, config: BackendConfig
 ) -> BuildJob:
     work_dir = folder / "work"
     work_dir.mkdir()

@@ -10,7 +10,7 @@ from enginesmith.doctor.profiles.default_profile import choose_spans, unchecked_
 from enginesmith.doctor.profiles.prober import COST_CAP, Prober
 from enginesmith.doctor.profiles.space import CORNERS, Sizes, Space, Spans, corners, resized
 from enginesmith.doctor.profiles.stated_profiles import Stated
-from enginesmith.doctor.proofs.reference import Exhausted, Rows
+from enginesmith.doctor.proofs.reference import Exhausted, FixedBatch
 
 # What the cases of all profiles may take together, and what one may.
 REFERENCE_BYTES = 2**28
@@ -58,7 +58,7 @@ class BadCorner:
     error: RunError
 
 
-class Planner:
+class ProfilePlanner:
     def __init__(self, prober: Prober, base: Sizes | None, profile_count: int) -> None:
         """`base` are sizes that the original runs, if any are known."""
         self._prober = prober
@@ -96,7 +96,7 @@ class Planner:
         failures = (BadCorner(planned, *found) for found in self._failures(planned.spans))
         return next(failures, None)
 
-    def baked_rows(self, bad: BadCorner) -> Rows | None:
+    def baked_rows(self, bad: BadCorner) -> FixedBatch | None:
         """If the corner fails only for its batch size, how to run it a few rows at a time."""
         space = self._space
         if self._base is None or not space.has_leading_batch():
@@ -105,7 +105,7 @@ class Planner:
             resized(bad.sizes, space.batch, max(bad.sizes[p] for p in space.batch))
         ):
             return None  # The inputs only disagree on it.
-        rows = Rows(self._base[space.batch[0]], space.batched_inputs())
+        rows = FixedBatch(self._base[space.batch[0]], space.batched_inputs())
         return rows if self._prober.works(resized(bad.sizes, space.batch, rows.size)) else None
 
     def corrected(self, planned: PlannedProfile) -> PlannedProfile | None:

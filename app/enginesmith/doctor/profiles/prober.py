@@ -8,7 +8,7 @@ from enginesmith.backends.interface import RunError
 from enginesmith.core.tensors import Arrays, is_float
 from enginesmith.doctor.profiles.inputs import Style, at_integer_extremes, cut_from, generate
 from enginesmith.doctor.profiles.space import Sizes, Space
-from enginesmith.doctor.proofs.reference import Exhausted, Reference, Rows
+from enginesmith.doctor.proofs.reference import Exhausted, FixedBatch, Reference
 from enginesmith.verification.engine import Case
 
 # In the units of `Space.cost`. A batch of 32 pictures of 224 x 224 fits, as do 4,096 tokens.
@@ -26,7 +26,7 @@ class Prober:
         self.sample = sample
         self.style: Style = "wide"
         # Set when the original runs at one batch size only.
-        self.rows: Rows | None = None
+        self.rows: FixedBatch | None = None
         self._results: dict[tuple[Sizes, int, Style, bool], Case | RunError] = {}
         self._kept_bytes = 0
 

@@ -30,7 +30,7 @@ class TimedOut(Exhausted):
 
 
 @dataclass(frozen=True)
-class Request:
+class ReferenceRun:
     model: Path
     memory_bytes: int
     # None only loads the model.
@@ -38,14 +38,14 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Reply:
+class ReferenceResult:
     outputs: Arrays = field(default_factory=dict)
     error: str | None = None
     out_of_memory: bool = False
 
 
 @dataclass(frozen=True)
-class Rows:
+class FixedBatch:
     """For a model that runs at one batch size only: that size, and the inputs that have it."""
 
     size: int
@@ -61,7 +61,7 @@ class Reference:
     def load(self, model: Path) -> None:
         self._ask(model, None)
 
-    def run(self, model: Path, inputs: Arrays, rows: Rows | None = None) -> Arrays:
+    def run(self, model: Path, inputs: Arrays, rows: FixedBatch | None = None) -> Arrays:
         """With `rows`, runs that many at a time and joins the results."""
         if rows is None or (count := len(inputs[rows.inputs[0]])) in (0, rows.size):
             return self._ask(model, inputs)
@@ -99,11 +99,11 @@ class Reference:
         process, connection = self._connect()
         memory = RUN_BYTES + _COPIES_OF_WEIGHTS * self.model_bytes
         try:
-            connection.send(Request(model, memory, inputs))
+            connection.send(ReferenceRun(model, memory, inputs))
             if not connection.poll(RUN_SECONDS):
                 self.close()
                 raise TimedOut(f"ONNX Runtime was stopped after {RUN_SECONDS:g} seconds")
-            reply: Reply = connection.recv()
+            reply: ReferenceResult = connection.recv()
         except (EOFError, OSError):
             self.close()
             if inputs is None and process.returncode > 0:

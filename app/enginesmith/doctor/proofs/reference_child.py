@@ -11,7 +11,7 @@ import onnxruntime as ort
 
 from enginesmith.backends.onnxruntime import open_session, run_session, session_options
 from enginesmith.core.tensors import DTYPES
-from enginesmith.doctor.proofs.reference import Reply, Request
+from enginesmith.doctor.proofs.reference import ReferenceResult, ReferenceRun
 from enginesmith.system.memory_cap import cap_memory
 from enginesmith.system.processes import begin_child
 
@@ -31,12 +31,12 @@ def _session(model: Path, modified: int) -> Any:
     return open_session(model, options)
 
 
-def answer(request: Request) -> Reply:
+def answer(request: ReferenceRun) -> ReferenceResult:
     cap_memory(request.memory_bytes)
     try:
         session = _session(request.model, request.model.stat().st_mtime_ns)
         if request.inputs is None:
-            return Reply()
+            return ReferenceResult()
         # A repair may have widened the types at the graph's edges.
         feeds = {
             tensor.name: request.inputs[tensor.name].astype(_dtype(tensor), copy=False)
@@ -45,11 +45,13 @@ def answer(request: Request) -> Reply:
         outputs = session.get_outputs()
         names = [tensor.name for tensor in outputs]
         bf16 = any(_dtype(tensor) == DTYPES["BF16"] for tensor in (*session.get_inputs(), *outputs))
-        return Reply(dict(zip(names, run_session(session, names, feeds, bf16), strict=True)))
+        return ReferenceResult(
+            dict(zip(names, run_session(session, names, feeds, bf16), strict=True))
+        )
     except Exception as error:  # Its exceptions share no other base.
         text = str(error).replace(str(request.model), "the model")
         short = isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(text))
-        return Reply(error=text, out_of_memory=short)
+        return ReferenceResult(error=text, out_of_memory=short)
 
 
 def _dtype(tensor: Any) -> str:
