@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from enginesmith.backends.interface import BackendConfig
 from enginesmith.core.findings import Finding, Verification
 from enginesmith.core.options.build import BuildOptions
@@ -50,3 +52,19 @@ class BuildResult:
     reference: Path | None = None
     # The rewrites that were made, so that a refit can repeat them.
     recipe: dict[str, Any] = field(default_factory=dict)
+
+
+class PhaseProgress(msgspec.Struct, tag=True):
+    phase: str
+    fraction: float
+
+
+class Finished(msgspec.Struct, tag=True):
+    result: BuildResult
+
+
+@dataclass(frozen=True)
+class ChildTask:
+    job: BuildJob
+    # For PhaseProgress and Finished, as lines of JSON. The log is whatever the child prints.
+    events_fd: int

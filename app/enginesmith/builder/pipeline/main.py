@@ -7,7 +7,7 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from enginesmith.builder.worker.build_process import ChildTask, Finished, PhaseProgress
+from enginesmith.builder.job import ChildTask, Finished, PhaseProgress
 from enginesmith.system.processes import begin_child, encode_json
 
 # Serving comes first when they share cores.

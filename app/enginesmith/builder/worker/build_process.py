@@ -10,11 +10,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-import msgspec
 import psutil
 
 from enginesmith.backends.interface import Reporter
-from enginesmith.builder.job import BuildJob, BuildResult
+from enginesmith.builder.job import BuildJob, BuildResult, ChildTask, Finished, PhaseProgress
 from enginesmith.core.findings import Finding
 from enginesmith.core.targets import Gpu
 from enginesmith.system.processes import (
@@ -29,22 +28,6 @@ from enginesmith.system.settings import Settings
 _TICK_SECONDS = 0.2
 _LAST_LINES = 12
 _MAX_LINE_BYTES = 8192
-
-
-class PhaseProgress(msgspec.Struct, tag=True):
-    phase: str
-    fraction: float
-
-
-class Finished(msgspec.Struct, tag=True):
-    result: BuildResult
-
-
-@dataclass(frozen=True)
-class ChildTask:
-    job: BuildJob
-    # For Progress and Finished, as lines of JSON. The log is whatever the child prints.
-    events_fd: int
 
 
 @dataclass(frozen=True)
