@@ -10,7 +10,6 @@ from enginesmith.backends.messages import without_noise
 from enginesmith.core.targets import Target
 from enginesmith.doctor.diagnosis.explanation import explain
 from enginesmith.doctor.graph.outline import Outline
-from enginesmith.doctor.repairs.catalog import ON_REQUEST, REPAIRS
 from tests.support.pipeline import CASES, build, finding, needs_rtx, normal, save_graph
 
 RTX = Target("tensorrt-rtx", "1.7")
@@ -99,7 +98,6 @@ def test_the_page_of_findings_lists_exactly_the_codes_in_use():
         package / "catalog/queue.py",
     ]
     codes = {code for path in files for found in made.findall(path.read_text()) for code in found}
-    codes |= {repair.code for repair in (*REPAIRS, *ON_REQUEST)}
     page = (Path(__file__).parents[3] / "docs" / "findings.md").read_text()
     page = page[page.index("\n## ") :]
     assert set(re.findall(r"^\| `([a-z0-9_]+)` \|", page, re.MULTILINE)) == codes - {""}
