@@ -1,51 +1,48 @@
-"""Each troublesome model that builds gives ONNX Runtime's answers on the GPU."""
+"""Each troublesome model ends as it must on the GPU, and gives ONNX Runtime's answers there."""
 
 import json
-from pathlib import Path
 
-import numpy as np
 import onnx
 import pytest
 
 from enginesmith.core.tensors import DTYPES
+from tests.support import cases
 from tests.support.reference import Reference, relative_error
 
 pytestmark = pytest.mark.gpu
 
-FOLDER = Path(__file__).parents[1] / "cases"
-# ONNX Runtime cannot load the first three, and the last has a profile too large to run.
-UNJUDGED = ("old_opset6", "no_outputs", "duplicate_input", "profile_volume_too_big")
-CASES = [
-    case
-    for case in json.loads((FOLDER / "cases.json").read_text())
-    if case["expect"] != "refused" and case["name"] not in UNJUDGED
-]
+# Its profile is too large to run.
+NAMES = [name for name in cases.ALL if name != "profile_volume_too_big"]
+# Standard TensorRT may build these.
+ONLY_RTX_REFUSES = {"nonzero", "nms", "efficient_nms_plugin"}
+# TensorRT multiplies fp32 matrices in TF32, which keeps 10 bits.
+TF32_TOLERANCE = 0.005
+QUANTIZED_TOLERANCE = 0.03
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
-def test_case(gpu, case):
-    path = FOLDER / f"{case['name']}.onnx"
-    response = gpu.upload(path, profiles=case.get("profile") and json.dumps({"p": case["profile"]}))
+@pytest.mark.parametrize("name", NAMES)
+def test_case(gpu, name):
+    case = cases.ALL[name]
+    profiles = case.get("profile") and json.dumps({"p": case["profile"]})
+    options = case.get("options", {})
+    response = gpu.upload(cases.path_of(case), profiles=profiles, **options)
+    if cases.is_refused(case):
+        if name in ONLY_RTX_REFUSES and response.status_code == 201:
+            assert not response.json()["build"]["runtime"]["version"].startswith("1.")
+            return
+        assert response.is_client_error
+        assert cases.unmentioned(case, response.text) == []
+        return
     build = response.json()["build"]
-    needs_newer = case["name"] == "gridsample_5d" and build["runtime"]["version"].startswith("1.4")
-    if (case["expect"] == "either" or needs_newer) and build["state"] == "failed":
-        codes = {finding["code"] for finding in build["findings"]}
-        assert codes.isdisjoint({"verification_failed", "engine_cannot_run"}), build["error"]
-        pytest.skip(f"refused, as this case may be: {build['error'][:100]}")
+    if name == "gridsample_5d" and build["runtime"]["version"].startswith("1.4."):
+        pytest.skip("TensorRT-RTX 1.4 cannot parse it")
     assert response.status_code == 201, response.json()["error"]
     assert (build["backend"], build["verification"]["passed"]) == ("tensorrt", True)
 
-    random = np.random.default_rng(0)
-    feed = {
-        tensor["name"]: (
-            random.permutation(np.prod(shape := case["shapes"][tensor["name"]])).reshape(shape)
-            / (np.prod(shape) if tensor["datatype"].startswith("FP") else 1)
-        ).astype(DTYPES[tensor["datatype"]])
-        for tensor in build["inputs"]
-    }
-    original = onnx.load(path)
+    feed = cases.inputs_of(case, {one["name"]: DTYPES[one["datatype"]] for one in build["inputs"]})
+    original = onnx.load(cases.path_of(case))
     original.ir_version = min(original.ir_version, 10)
     outputs, _ = gpu.infer_arrays(build["model"], feed)
     is_quantized = any("Quantize" in node.op_type for node in original.graph.node)
-    tolerance = 0.03 if is_quantized else 0.005
-    assert relative_error(outputs, Reference(original)(feed)) < tolerance
+    least = QUANTIZED_TOLERANCE if is_quantized else TF32_TOLERANCE
+    assert relative_error(outputs, Reference(original)(feed)) < max(cases.tolerance_of(case), least)

@@ -1,0 +1,67 @@
+"""The troublesome models of tests/cases, and how each must end on TensorRT-RTX 1.7.
+
+In cases.json, `expect` is builds, repaired, refused or either, and `mentions` are words that a
+refusal must hold (`a|b` is one of the two). `profile` and `options` go with the upload. `shapes`
+and `values` make an input that works, and `tolerance` is the error allowed if not 0.001.
+"""
+
+import json
+
+import numpy as np
+
+from tests.support.pipeline import CASES
+
+ALL = {case["name"]: case for case in json.loads((CASES / "cases.json").read_text())}
+
+# cases.json allows `either` for some of these. The docs promise the repair.
+REPAIRS = {
+    "dynamic_quantized": ["quantization_emulated"],
+    "int16_input": ["types_widened"],
+    "loop_growing_state": ["loop_unrolled"],
+    "ort_fused_conv": ["fused_ops_split"],
+    "qdq_int32_bias": ["bias_dequantized"],
+    "qlinear_conv": ["quantized_ops_split"],
+    "reduce_computed_axes": ["constants_folded"],
+    "reshape_fixed_batch": ["batch_unbaked"],
+    "resize_antialias": ["resize_as_matmul"],
+    "scatternd_add": ["scatter_split"],
+    "sequence_split": ["sequences_removed"],
+    "topk_over_3840": ["topk_split"],
+    "uint8_transpose_input": ["types_widened"],
+}
+# The `either` cases that are refused, and as what. All others build.
+REFUSALS = {
+    "duplicate_input": "duplicate_input",
+    "dynamic_channels": "profile_unrunnable",
+    "no_outputs": "no_outputs",
+    "old_opset6": "unsupported_opset",
+    "shape_tensor_input": "shape_tensor_needs_values",
+    "squeeze_no_axes": "ambiguous_squeeze",
+}
+
+
+def is_refused(case):
+    return case["expect"] == "refused" or case["name"] in REFUSALS
+
+
+def path_of(case):
+    return CASES / f"{case['name']}.onnx"
+
+
+def tolerance_of(case):
+    return case.get("tolerance", 0.001)
+
+
+def unmentioned(case, text):
+    choices = [words.lower().split("|") for words in case["mentions"]]
+    return [words for words in choices if not any(word in text.lower() for word in words)]
+
+
+def inputs_of(case, dtypes):
+    """The case's `values`. Other inputs get distinct numbers, so that no choice is a tie."""
+    random, inputs = np.random.default_rng(0), {}
+    for name, shape in case["shapes"].items():
+        count = int(np.prod(shape))
+        data = random.permutation(count) / (count if np.dtype(dtypes[name]).kind == "f" else 1)
+        inputs[name] = np.array(case.get("values", {}).get(name, data), dtypes[name]).reshape(shape)
+    return inputs
