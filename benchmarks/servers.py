@@ -115,8 +115,9 @@ def triton(site_packages, folder, models, http_threads=8):
 
 def _write_triton_model(folder, service, build, instances):
     """The engine that `service` built, with the same warm shapes and compiled kernels."""
+    import msgspec
+
     from enginesmith.catalog import Catalog
-    from enginesmith.system.processes import encode_json
     from enginesmith.system.settings import load_settings
 
     settings = load_settings({}, data_dir=str(service.data_dir))
@@ -131,7 +132,7 @@ def _write_triton_model(folder, service, build, instances):
         "signature": stored.signature,
         "cache_dir": settings.cache_path,
     }
-    (folder / "1" / "setup.json").write_bytes(encode_json(setup))
+    (folder / "1" / "setup.json").write_bytes(msgspec.json.encode(setup, enc_hook=str))
 
     def tensors(specs):
         return ", ".join(

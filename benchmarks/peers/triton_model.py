@@ -28,9 +28,7 @@ class TritonPythonModel:
         from enginesmith.backends import ladder, load_engine
         from enginesmith.backends.interface import BackendConfig
         from enginesmith.core.signature import Signature
-        from enginesmith.runner import shape_selection as planner
-        from enginesmith.runner import stacking
-        from enginesmith.runner import warmup as warming
+        from enginesmith.runner import shape_selection, stacking, warmup
 
         self.signature = msgspec.convert(setup["signature"], Signature)
         config = BackendConfig(Path(setup["cache_dir"]), gpu=setup["backend"] == "tensorrt")
@@ -40,12 +38,12 @@ class TritonPythonModel:
                 start, end = (int(address, 16) for address in line.split()[0].split("-"))
                 self.engine.share(start, end - start)
         ladder.LANES = 1  # An instance runs one batch at a time; several instances overlap.
-        warm = warming.WarmLadder(self.engine, self.signature, 2**34)
+        warm = warmup.WarmLadder(self.engine, self.signature, 2**34)
         warm.fill()
         self.lane = warm.lanes[0] if warm.lanes else None
-        self.planner = planner.Planner(self.signature, rounds=bool(self.lane))
+        self.selector = shape_selection.ShapeSelector(self.signature, rounds=bool(self.lane))
         for run_shape, seconds in warm.seconds.items():
-            self.planner.record_warm(run_shape, seconds)
+            self.selector.record_warm(run_shape, seconds)
         self.names = [spec.name for spec in self.signature.inputs]
         self.as_array = np.from_dlpack
         self.stack, self.with_rows = stacking.stack, ladder.with_rows
@@ -74,7 +72,7 @@ class TritonPythonModel:
             return self.engine.run(
                 self.stack(self.signature, parts, self.with_rows(shapes, rows)), 0
             )
-        run_shape = self.planner.choose(self.planner.key(None, shapes, ()), rows).run_shape
+        run_shape = self.selector.choose(self.selector.key(None, shapes, ()), rows).run_shape
         if self.signature.padding:
             parts = [self.stack(self.signature, parts, self.with_rows(run_shape.shapes, rows))]
         self.lane.start(run_shape, parts, wanted)

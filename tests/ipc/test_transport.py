@@ -4,8 +4,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from enginesmith.ipc.channel import FrameReader, append_frame
 from enginesmith.ipc.shared_memory import MIN_SHARED_BYTES, Arena
+from enginesmith.system.frames import FrameReader, append_frame
 from enginesmith.system.processes import memory_file
 
 SIZE = 2**20

@@ -1,5 +1,6 @@
 """What every backend offers. Only child processes open one."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
@@ -15,6 +16,10 @@ from enginesmith.system.settings import CudaBinding, Settings
 # context. CUDA cannot tell one process's use from another's, so these were measured apart.
 PROCESS_BYTES = 600 * 2**20
 CONTEXT_BYTES = 72 * 2**20
+
+_OUT_OF_MEMORY = re.compile(
+    "bad_alloc|Failed to allocate|Could not allocate|out of memory|OutOfMemory|ALLOC_FAILED"
+)
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,17 @@ class LoadError(Exception):
 
 class RunError(Exception):
     """The engine refused these inputs, and can go on with others."""
+
+
+class OutOfMemory(RunError):
+    """The same inputs may run when more memory is free."""
+
+
+def run_error(cause: BaseException | str) -> RunError:
+    """The runtimes tell a lack of memory from a bad input only in words."""
+    if isinstance(cause, MemoryError) or _OUT_OF_MEMORY.search(str(cause)):
+        return OutOfMemory(str(cause) or "there is not enough memory")
+    return RunError(str(cause))
 
 
 class DeviceError(Exception):

@@ -17,7 +17,7 @@ from enginesmith.backends.interface import (
     LoadError,
     ParsedModel,
     Problem,
-    RunError,
+    run_error,
 )
 from enginesmith.backends.packing import MODEL_NAME, pack, unpack
 from enginesmith.core.profiles import Profile
@@ -34,38 +34,58 @@ _ORT_NAMES = {"FP16": "float16", "BF16": "bfloat16", "FP32": "float", "FP64": "d
 _DATATYPE_OF = {f"tensor({_ORT_NAMES.get(name, name.lower())})": name for name in DTYPES}
 
 
-def session_options() -> Any:
+def session_options(as_written: bool = False) -> Any:
+    """With `as_written`, no node is optimized away, and no memory is kept between runs."""
     options = ort.SessionOptions()
     # Every error also comes as an exception.
     options.log_severity_level = _FATAL_ONLY
     # Spinning threads would take the cores that the API processes need.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if as_written:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.enable_cpu_mem_arena = False
     return options
 
 
-def open_session(model: Path, options: Any) -> Any:
+def open_session(model: Path | bytes, options: Any) -> Any:
     # Stored files have no suffix to tell the format by.
     options.add_session_config_entry("session.load_model_format", "ONNX")
     return ort.InferenceSession(
-        str(model), options, providers=["CPUExecutionProvider"], enable_fallback=False
+        model, options, providers=["CPUExecutionProvider"], enable_fallback=False
     )
 
 
-def run_session(session: Any, names: list[str], inputs: Arrays, bf16: bool = False) -> list[Array]:
-    """With `bf16`, tensors go by a slower way that can carry that type, which numpy lacks."""
-    if not bf16:
-        return list(session.run(names, inputs))
-    values = {name: _to_ort_value(array) for name, array in inputs.items()}
-    return [_from_ort_value(value) for value in session.run_with_ort_values(names, values)]
+class Session:
+    """Runs a graph on arrays by name, which it casts to the graph's own types."""
+
+    def __init__(self, model: Path, options: Any) -> None:
+        self._native = open_session(model, options)
+        inputs, outputs = self._native.get_inputs(), self._native.get_outputs()
+        self._input_dtypes = {tensor.name: _spec(tensor).dtype for tensor in inputs}
+        self._output_names = [tensor.name for tensor in outputs]
+        # numpy lacks that type, so its tensors go by a slower way.
+        self._has_bf16 = any(tensor.type == "tensor(bfloat16)" for tensor in (*inputs, *outputs))
+
+    def run(self, inputs: Arrays, run_options: Any = None) -> Arrays:
+        names, dtypes = self._output_names, self._input_dtypes.items()
+        try:
+            feeds = {name: inputs[name].astype(dtype, copy=False) for name, dtype in dtypes}
+            if self._has_bf16:
+                values = {name: _to_ort_value(array) for name, array in feeds.items()}
+                returned = self._native.run_with_ort_values(names, values, run_options)
+                results = [_from_ort_value(value) for value in returned]
+            else:
+                results = self._native.run(names, feeds, run_options)
+        except Exception as error:  # Its exceptions share no other base.
+            raise run_error(error) from None
+        return dict(zip(names, results, strict=True))
 
 
 class OrtCompiler(Compiler):
     target = TARGET
 
     def parse(self, model: Path) -> ParsedModel:
-        options = session_options()
-        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        return _describe(model, options)
+        return _describe(model, session_options(as_written=True))
 
     def compile(
         self,
@@ -97,29 +117,14 @@ class OrtEngine(Engine):
     def __init__(self, path: Path, signature: Signature) -> None:
         try:
             with tempfile.TemporaryDirectory() as folder:
-                self._session = open_session(unpack(path, Path(folder)), session_options())
+                self._session = Session(unpack(path, Path(folder)), session_options())
         except Exception as error:  # Its exceptions share no other base.
             raise LoadError(f"ONNX Runtime cannot load the engine: {error}") from None
-        inputs = [_spec(tensor) for tensor in self._session.get_inputs()]
-        outputs = [_spec(tensor) for tensor in self._session.get_outputs()]
-        self._input_dtypes = {spec.name: spec.dtype for spec in inputs}
-        self._output_dtypes = {spec.name: spec.dtype for spec in signature.outputs}
-        self._output_names = list(self._output_dtypes)
-        self._bf16 = any(spec.datatype == "BF16" for spec in (*inputs, *outputs))
+        self._output_dtypes = [(spec.name, spec.dtype) for spec in signature.outputs]
 
     def run(self, inputs: Arrays, profile: int) -> Arrays:
-        feeds = {
-            name: inputs[name].astype(dtype, copy=False)
-            for name, dtype in self._input_dtypes.items()
-        }
-        try:
-            results = run_session(self._session, self._output_names, feeds, self._bf16)
-        except Exception as error:
-            raise RunError(str(error)) from None
-        return {
-            name: result.astype(dtype, copy=False)
-            for (name, dtype), result in zip(self._output_dtypes.items(), results, strict=True)
-        }
+        outputs = self._session.run(inputs)
+        return {name: outputs[name].astype(kind, copy=False) for name, kind in self._output_dtypes}
 
 
 def _describe(model: Path, options: Any) -> ParsedModel:

@@ -8,12 +8,8 @@ from pathlib import Path
 
 from enginesmith.backends.interface import BackendConfig
 from enginesmith.core.targets import Gpu, Host, Runtime
-from enginesmith.system.processes import (
-    decode_json,
-    describe_exit,
-    environment_without_secrets,
-    spawn,
-)
+from enginesmith.system.frames import read_frame
+from enginesmith.system.processes import describe_exit, environment_without_secrets, spawn
 from enginesmith.system.settings import Settings
 
 PROBE_SECONDS = 180
@@ -33,7 +29,7 @@ def probe_host(settings: Settings) -> Host:
     report, failure = _run_child(None, environment)
     if failure:
         raise RuntimeError(f"The installed runtimes cannot be listed: {failure}")
-    host: Host = decode_json(report, Host)
+    host: Host = read_frame(report, Host)
     runtimes = []
     for runtime in host.runtimes:
         # The child lists a TensorRT that is worth a trial as able to run.

@@ -13,7 +13,8 @@ from enginesmith.backends.probe import ProbeTask
 from enginesmith.core.profiles import Profile, Range
 from enginesmith.core.signature import Signature
 from enginesmith.core.targets import Gpu, Host, Runtime, Target
-from enginesmith.system.processes import begin_child, encode_json
+from enginesmith.system.frames import frame
+from enginesmith.system.processes import begin_child
 
 _TINY_MODEL = """
 <ir_version: 8, opset_import: ["" : 17]>
@@ -82,7 +83,7 @@ def run_tiny_engine(config: BackendConfig, folder: Path) -> None:
 def main() -> None:
     task = begin_child(ProbeTask)
     if task.trial is None:
-        task.report.write_bytes(encode_json(list_host()))
+        task.report.write_bytes(frame(list_host()))
         return
     try:
         run_tiny_engine(task.trial, task.report.parent)

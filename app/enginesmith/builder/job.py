@@ -66,5 +66,5 @@ class Finished(msgspec.Struct, tag=True):
 @dataclass(frozen=True)
 class ChildTask:
     job: BuildJob
-    # For PhaseProgress and Finished, as lines of JSON. The log is whatever the child prints.
+    # For PhaseProgress and Finished. The log is whatever the child prints.
     events_fd: int

@@ -1,42 +1,11 @@
-"""Typed messages on a socket: a length, then MessagePack."""
+"""Typed messages on a socket, for a process that has an event loop."""
 
 import asyncio
 import socket
-import struct
 from collections.abc import Callable
 from typing import Any, cast
 
-import msgspec
-
-_LENGTH = struct.Struct("<Q")
-_ENCODER = msgspec.msgpack.Encoder()
-
-
-def append_frame(buffer: bytearray, message: object) -> bytearray:
-    start = len(buffer)
-    _ENCODER.encode_into(message, buffer, start + _LENGTH.size)
-    _LENGTH.pack_into(buffer, start, len(buffer) - start - _LENGTH.size)
-    return buffer
-
-
-class FrameReader:
-    def __init__(self, kind: Any) -> None:
-        self._decode = msgspec.msgpack.Decoder(kind).decode
-        self._unread = bytearray()
-
-    def feed(self, data: bytes | memoryview) -> list[Any]:
-        """The messages that `data` completes."""
-        self._unread += data
-        messages, start, available = [], 0, len(self._unread)
-        with memoryview(self._unread) as view:
-            while (body := start + _LENGTH.size) <= available:
-                end = body + _LENGTH.unpack_from(view, start)[0]
-                if end > available:
-                    break
-                messages.append(self._decode(view[body:end]))
-                start = end
-        del self._unread[:start]
-        return messages
+from enginesmith.system.frames import FrameReader, append_frame
 
 
 class Channel(asyncio.Protocol):

@@ -11,11 +11,11 @@ import numpy as np
 
 from enginesmith.backends.interface import Engine
 from enginesmith.core.tensors import Array
-from enginesmith.ipc.channel import FrameReader, append_frame
 from enginesmith.ipc.runner_messages import Failure, Reply, Request, RunnerTask
 from enginesmith.runner.batching import Job
 from enginesmith.runner.scheduler import Scheduler
 from enginesmith.runner.warmup import WarmLadder
+from enginesmith.system.frames import FrameReader, append_frame
 
 _HEARTBEAT_SECONDS = 1.0
 # The loop spins while the GPU works, as CUDA's own waits do, and naps once a batch runs long.

@@ -13,10 +13,10 @@ import psutil
 
 from enginesmith.backends import load_engine
 from enginesmith.backends.interface import DeviceError, Engine, LoadError, RunError
-from enginesmith.ipc.channel import append_frame
 from enginesmith.ipc.runner_messages import Alive, LoadFailed, RunnerTask, Verified
 from enginesmith.runner.loop import RunnerLoop
 from enginesmith.runner.warmup import WarmLadder
+from enginesmith.system.frames import frame
 from enginesmith.system.logs import configure_logging
 from enginesmith.system.processes import begin_child, keep_freed_memory
 
@@ -83,7 +83,7 @@ class Runner:
 
     def _tell(self, message: Alive | Verified | LoadFailed) -> None:
         with suppress(ConnectionError):
-            self._control.sendall(append_frame(bytearray(), message))
+            self._control.sendall(frame(message))
 
 
 def main() -> None:

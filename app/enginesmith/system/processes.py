@@ -6,12 +6,10 @@ import signal
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import IO, Any, TypeVar
-
-import msgspec
+from typing import IO, TypeVar
 
 from enginesmith.core.targets import Gpu
+from enginesmith.system.frames import frame, read_frame
 
 T = TypeVar("T")
 
@@ -50,7 +48,7 @@ def spawn(
     """
     # An unnamed file, as a pipe would block on a large task and arguments show up in `ps`.
     with open(memory_file("task"), "w+b") as stdin:
-        stdin.write(encode_json(task))
+        stdin.write(frame(task))
         stdin.seek(0)
         return subprocess.Popen(
             [sys.executable, "-P", "-m", module],
@@ -76,7 +74,7 @@ def begin_child(task_type: type[T]) -> T:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != int(os.environ[_PARENT]):
         sys.exit(1)
-    task: T = decode_json(sys.stdin.buffer.read(), task_type)
+    task: T = read_frame(sys.stdin.buffer.read(), task_type)
     return task
 
 
@@ -88,19 +86,5 @@ def keep_freed_memory() -> None:
     libc.mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
 
 
-def encode_json(message: object) -> bytes:
-    return msgspec.json.encode(message, enc_hook=_encode_path)
-
-
-def decode_json(data: bytes, kind: Any) -> Any:
-    return msgspec.json.decode(data, type=kind, dec_hook=lambda path_type, text: path_type(text))
-
-
 def describe_exit(code: int) -> str:
     return f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-
-
-def _encode_path(value: object) -> str:
-    if isinstance(value, Path):
-        return str(value)
-    raise NotImplementedError(type(value))

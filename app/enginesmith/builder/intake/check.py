@@ -9,12 +9,8 @@ from enginesmith.core.errors import InvalidInput
 from enginesmith.core.findings import Finding
 from enginesmith.doctor.graph.file_kinds import check_kind
 from enginesmith.doctor.refusal import Refusal, refusal
-from enginesmith.system.processes import (
-    decode_json,
-    describe_exit,
-    environment_without_secrets,
-    spawn,
-)
+from enginesmith.system.frames import read_frame
+from enginesmith.system.processes import describe_exit, environment_without_secrets, spawn
 
 TIMEOUT_SECONDS = 120
 
@@ -62,7 +58,7 @@ def _parse_in_child(upload: UploadedFiles) -> dict[str, str]:
             raise unreadable(f"took more than {TIMEOUT_SECONDS} seconds") from None
     if child.returncode:
         raise unreadable(describe_exit(child.returncode))
-    verdict: Verdict = decode_json(reply, Verdict)
+    verdict: Verdict = read_frame(reply, Verdict)
     if verdict.errors:
         raise Refusal(*verdict.errors)
     return verdict.locations

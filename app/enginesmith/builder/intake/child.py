@@ -10,8 +10,9 @@ from enginesmith.builder.intake.check import UploadedFiles, Verdict, unreadable
 from enginesmith.doctor.graph.graph_difference import first_difference
 from enginesmith.doctor.graph.model_file import external_files, match_files, read_model
 from enginesmith.doctor.refusal import Refusal, refusal
+from enginesmith.system.frames import frame
 from enginesmith.system.memory_cap import cap_memory
-from enginesmith.system.processes import begin_child, encode_json
+from enginesmith.system.processes import begin_child
 
 _BASE_BYTES = 2**30
 # Integers stored one byte each take eight once parsed.
@@ -54,7 +55,7 @@ def main() -> None:
         verdict = Verdict(errors=refused.findings)
     except MemoryError:
         verdict = Verdict(errors=unreadable("ran out of memory").findings)
-    sys.stdout.buffer.write(encode_json(verdict))
+    sys.stdout.buffer.write(frame(verdict))
 
 
 if __name__ == "__main__":

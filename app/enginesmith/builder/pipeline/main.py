@@ -8,7 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from enginesmith.builder.job import ChildTask, Finished, PhaseProgress
-from enginesmith.system.processes import begin_child, encode_json
+from enginesmith.system.frames import frame
+from enginesmith.system.processes import begin_child
 
 # Serving comes first when they share cores.
 _NICENESS = 5
@@ -29,7 +30,7 @@ class _PipeReporter:
 
     def send(self, event: PhaseProgress | Finished) -> None:
         with self._lock:
-            self._events.write(encode_json(event) + b"\n")
+            self._events.write(frame(event))
             self._events.flush()
 
 

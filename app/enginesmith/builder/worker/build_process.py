@@ -16,12 +16,8 @@ from enginesmith.backends.interface import Reporter
 from enginesmith.builder.job import BuildJob, BuildResult, ChildTask, Finished, PhaseProgress
 from enginesmith.core.findings import Finding
 from enginesmith.core.targets import Gpu
-from enginesmith.system.processes import (
-    decode_json,
-    describe_exit,
-    environment_without_secrets,
-    spawn,
-)
+from enginesmith.system.frames import FrameReader
+from enginesmith.system.processes import describe_exit, environment_without_secrets, spawn
 from enginesmith.system.resources import memory_bytes
 from enginesmith.system.settings import Settings
 
@@ -78,7 +74,9 @@ class _Watch:
         self._events = events
         self._reporter = reporter
         self._limits = limits
-        self._unfinished = {child.stdout.fileno(): b"", events: b""}
+        self._event_reader = FrameReader(PhaseProgress | Finished)
+        self._output = child.stdout.fileno()
+        self._unfinished_line = b""
         self._last_lines: deque[str] = deque(maxlen=_LAST_LINES)
         self._phase = "start"
         self._result: BuildResult | None = None
@@ -86,7 +84,7 @@ class _Watch:
     def until_end(self, checkpoint: Callable[[], None]) -> BuildResult:
         started = checked = time.monotonic()
         with selectors.DefaultSelector() as selector:
-            for descriptor in self._unfinished:
+            for descriptor in (self._output, self._events):
                 selector.register(descriptor, selectors.EVENT_READ)
             while selector.get_map() or not self._has_exited():
                 for key, _ in selector.select(_TICK_SECONDS) if selector.get_map() else ():
@@ -111,14 +109,16 @@ class _Watch:
 
     def _read(self, descriptor: int) -> bool:
         data = os.read(descriptor, 2**16)
-        *lines, rest = (self._unfinished[descriptor] + data).split(b"\n")
-        if descriptor != self._events and rest and (not data or len(rest) > _MAX_LINE_BYTES):
+        if descriptor == self._events:
+            for event in self._event_reader.feed(data):
+                self._take_event(event)
+            return bool(data)
+        *lines, rest = (self._unfinished_line + data).split(b"\n")
+        if rest and (not data or len(rest) > _MAX_LINE_BYTES):
             lines, rest = [*lines, rest], b""
-        self._unfinished[descriptor] = rest
+        self._unfinished_line = rest
         for line in lines:
-            if descriptor == self._events:
-                self._take_event(decode_json(line, PhaseProgress | Finished))
-            elif text := line[:_MAX_LINE_BYTES].decode(errors="replace").rstrip():
+            if text := line[:_MAX_LINE_BYTES].decode(errors="replace").rstrip():
                 self._last_lines.append(text)
                 self._reporter.log(text)
         return bool(data)

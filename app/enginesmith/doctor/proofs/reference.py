@@ -1,19 +1,21 @@
 """ONNX Runtime in a process of its own, so that a crash, a hang or a huge shape costs one run."""
 
+import socket
 import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from multiprocessing import Pipe
-from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
 from enginesmith.backends.interface import LoadError, RunError
-from enginesmith.core.tensors import Arrays
+from enginesmith.core.tensors import DATATYPES, DTYPES, Arrays, Shape
+from enginesmith.system.frames import frame, receive
 from enginesmith.system.processes import describe_exit, environment_without_secrets, spawn
 
 RUN_SECONDS = 180.0
+_GRACE_SECONDS = 20.0
 # On top of what the weights take.
 RUN_BYTES = 6 * 2**30
 _COPIES_OF_WEIGHTS = 6
@@ -29,19 +31,32 @@ class TimedOut(Exhausted):
     pass
 
 
+# By name: each array's type, shape and bytes.
+Packed = dict[str, tuple[str, Shape, bytearray]]
+
+
+def pack(arrays: Arrays) -> Packed:
+    return {n: (DATATYPES[a.dtype], a.shape, bytearray(a.tobytes())) for n, a in arrays.items()}
+
+
+def unpack(packed: Packed) -> Arrays:
+    return {n: np.ndarray(shape, DTYPES[kind], data) for n, (kind, shape, data) in packed.items()}
+
+
 @dataclass(frozen=True)
 class ReferenceRun:
     model: Path
     memory_bytes: int
+    seconds: float
     # None only loads the model.
-    inputs: Arrays | None
+    inputs: Packed | None
 
 
 @dataclass(frozen=True)
 class ReferenceResult:
-    outputs: Arrays = field(default_factory=dict)
+    outputs: Packed = field(default_factory=dict)
     error: str | None = None
-    out_of_memory: bool = False
+    passed_limit: Literal["memory", "time"] | None = None
 
 
 @dataclass(frozen=True)
@@ -55,21 +70,27 @@ class FixedBatch:
 class Reference:
     def __init__(self) -> None:
         self.model_bytes = 0
-        self._child: tuple[subprocess.Popen[bytes], Connection] | None = None
+        self._child: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         self._connect()  # It imports ONNX Runtime while this process reads the model.
 
     def load(self, model: Path) -> None:
         self._ask(model, None)
 
-    def run(self, model: Path, inputs: Arrays, rows: FixedBatch | None = None) -> Arrays:
+    def run(
+        self,
+        model: Path,
+        inputs: Arrays,
+        rows: FixedBatch | None = None,
+        seconds: float | None = None,
+    ) -> Arrays:
         """With `rows`, runs that many at a time and joins the results."""
         if rows is None or (count := len(inputs[rows.inputs[0]])) in (0, rows.size):
-            return self._ask(model, inputs)
+            return self._ask(model, inputs, seconds)
         parts = []
         for start in range(0, count, rows.size):
             picked = range(start, start + rows.size)
             part = {name: inputs[name].take(picked, 0, mode="wrap") for name in rows.inputs}
-            parts.append(self._ask(model, inputs | part))
+            parts.append(self._ask(model, inputs | part, seconds))
         return {name: _join(name, parts, rows.size, count) for name in parts[0]}
 
     def close(self) -> None:
@@ -81,9 +102,9 @@ class Reference:
             process.wait()
             connection.close()
 
-    def _connect(self) -> tuple["subprocess.Popen[bytes]", Connection]:
+    def _connect(self) -> tuple["subprocess.Popen[bytes]", socket.socket]:
         if self._child is None:
-            ours, theirs = Pipe()
+            ours, theirs = socket.socketpair()
             with theirs:
                 process = spawn(
                     "enginesmith.doctor.proofs.reference_child",
@@ -95,26 +116,33 @@ class Reference:
             self._child = process, ours
         return self._child
 
-    def _ask(self, model: Path, inputs: Arrays | None) -> Arrays:
+    def _ask(self, model: Path, inputs: Arrays | None, seconds: float | None = None) -> Arrays:
         process, connection = self._connect()
         memory = RUN_BYTES + _COPIES_OF_WEIGHTS * self.model_bytes
+        seconds = min(seconds or RUN_SECONDS, RUN_SECONDS)
+        timed_out = TimedOut(f"ONNX Runtime was stopped after {seconds:g} seconds")
+        # The child stops itself between two nodes, so this limit is for one that never ends.
+        connection.settimeout(min(seconds + _GRACE_SECONDS, RUN_SECONDS))
         try:
-            connection.send(ReferenceRun(model, memory, inputs))
-            if not connection.poll(RUN_SECONDS):
-                self.close()
-                raise TimedOut(f"ONNX Runtime was stopped after {RUN_SECONDS:g} seconds")
-            reply: ReferenceResult = connection.recv()
+            run = ReferenceRun(model, memory, seconds, None if inputs is None else pack(inputs))
+            connection.sendall(frame(run))
+            result: ReferenceResult = receive(connection, ReferenceResult)
+        except TimeoutError:
+            self.close()
+            raise timed_out from None
         except (EOFError, OSError):
             self.close()
             if inputs is None and process.returncode > 0:
                 # No model makes it exit like this, so builds must not go on unverified.
                 raise LoadError("ONNX Runtime does not start; see the build's log.") from None
             raise Exhausted(f"ONNX Runtime {describe_exit(process.returncode)}") from None
-        if reply.out_of_memory:
+        if result.passed_limit == "time":
+            raise timed_out
+        if result.passed_limit == "memory":
             raise Exhausted(f"ONNX Runtime needed more than {memory // 2**20} MiB of memory")
-        if reply.error is not None:
-            raise RunError(reply.error)
-        return reply.outputs
+        if result.error is not None:
+            raise RunError(result.error)
+        return unpack(result.outputs)
 
 
 def _join(name: str, parts: list[Arrays], size: int, count: int) -> np.typing.NDArray[np.generic]:

@@ -1,0 +1,68 @@
+"""How our processes send each other typed messages: a length, then MessagePack."""
+
+import socket
+import struct
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+
+def _encode_path(value: object) -> str:
+    if isinstance(value, Path):
+        return str(value)
+    raise NotImplementedError(type(value))
+
+
+def _decode_path(path_type: type[Path], text: str) -> Path:
+    return path_type(text)
+
+
+_LENGTH = struct.Struct("<Q")
+_ENCODER = msgspec.msgpack.Encoder(enc_hook=_encode_path)
+
+
+def append_frame(buffer: bytearray, message: object) -> bytearray:
+    start = len(buffer)
+    _ENCODER.encode_into(message, buffer, start + _LENGTH.size)
+    _LENGTH.pack_into(buffer, start, len(buffer) - start - _LENGTH.size)
+    return buffer
+
+
+def frame(message: object) -> bytearray:
+    return append_frame(bytearray(), message)
+
+
+def read_frame(data: bytes, kind: Any) -> Any:
+    """The one message that `data` holds."""
+    (message,) = FrameReader(kind).feed(data)
+    return message
+
+
+def receive(connection: socket.socket, kind: Any) -> Any:
+    """The next message, where the two ends take turns. EOFError if the other has hung up."""
+    reader = FrameReader(kind)
+    while data := connection.recv(2**20):
+        for message in reader.feed(data):
+            return message
+    raise EOFError
+
+
+class FrameReader:
+    def __init__(self, kind: Any) -> None:
+        self._decode = msgspec.msgpack.Decoder(kind, dec_hook=_decode_path).decode
+        self._unread = bytearray()
+
+    def feed(self, data: bytes | memoryview) -> list[Any]:
+        """The messages that `data` completes."""
+        self._unread += data
+        messages, start, available = [], 0, len(self._unread)
+        with memoryview(self._unread) as view:
+            while (body := start + _LENGTH.size) <= available:
+                end = body + _LENGTH.unpack_from(view, start)[0]
+                if end > available:
+                    break
+                messages.append(self._decode(view[body:end]))
+                start = end
+        del self._unread[:start]
+        return messages
