@@ -8,7 +8,7 @@ EDITION ?= $(if $(GPUS),$(if $(findstring RTX,$(GPUS)),rtx,tensorrt),rtx)
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed-$(EDITION)
 
-.PHONY: run test lint install install-dev tools lock benchmark-cpu benchmark-gpu
+.PHONY: run test lint install install-dev tools lock benchmark-cpu benchmark-gpu sweep-models
 
 run: install
 	$(BIN)/enginesmith serve $(ARGS)
@@ -36,6 +36,19 @@ benchmark-cpu benchmark-gpu: benchmark-%: install-dev .venv-peers/.installed
 # Its wheel needs a newer C library than Debian 12's.
 .venv-peers/.perf-analyzer: .venv-peers/.installed
 	.venv-peers/bin/pip install --quiet --no-deps perf-analyzer==2.60.0
+	touch $@
+
+# Published models, with no options. Preparing them takes the network, PyTorch and 1 GB.
+MODELS ?= .models
+RESULTS ?= benchmarks/results/published.jsonl
+sweep-models: install-dev .venv-models/.installed
+	.venv-models/bin/python -m benchmarks.sweeps.published.prepare $(MODELS)
+	$(BIN)/python -m benchmarks.sweeps.published $(MODELS) --out $(RESULTS) $(ARGS); status=$$?; \
+		$(BIN)/python -m benchmarks.sweeps.published.table $(RESULTS) && exit $$status
+
+.venv-models/.installed: benchmarks/sweeps/published/prepare/requirements.txt
+	$(PYTHON) -m venv .venv-models
+	.venv-models/bin/pip install --quiet --requirement $<
 	touch $@
 
 # The programs that tests/deploy needs. Without them, those tests skip.

@@ -1,0 +1,1 @@
+"""Published models, uploaded with no options and judged on real requests."""
