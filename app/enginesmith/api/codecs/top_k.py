@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from enginesmith.api.codecs.ranking import best_indices
 from enginesmith.api.codecs.tensor_output import json_values
 from enginesmith.core.errors import InvalidInput
 from enginesmith.core.labels import class_axis
@@ -29,13 +30,13 @@ def ranked_outputs(signature: Signature, names: list[str]) -> list[str]:
 
 
 def top_classes(array: Array, count: int, score: Score, labels: list[str]) -> Any:
-    """Nested like the axes before the classes. Ties keep their order, and NaN comes last."""
+    """Nested like the axes before the classes."""
     scores: Array = array.reshape(array.shape[: (class_axis(array.shape) or 0) + 1])
     if math.prod(scores.shape[:-1]) * min(count, scores.shape[-1]) > MAX_CLASSES:
         message = f"A reply may list {MAX_CLASSES} classes. Lower top_k, or send fewer rows."
         raise InvalidInput(message, "too_many_classes")
     scores = scores.astype(np.float32 if scores.itemsize <= 4 else np.float64)
-    indices = np.argsort(-scores, kind="stable")[..., :count]
+    indices = best_indices(scores, count)
     if score == "softmax" and scores.size:
         with np.errstate(invalid="ignore"):
             scores = np.exp(scores - scores.max(-1, keepdims=True))

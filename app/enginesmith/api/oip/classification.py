@@ -4,6 +4,7 @@ import struct
 
 import numpy as np
 
+from enginesmith.api.codecs.ranking import best_indices
 from enginesmith.core.errors import InvalidInput
 from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import Array, Shape, is_float
@@ -20,13 +21,10 @@ def classify(array: Array, name: str, signature: Signature, count: int) -> tuple
     if rows * count > MAX_CLASSES:
         message = f"Classification gives at most {MAX_CLASSES} results. Ask for fewer classes."
         raise InvalidInput(message, "too_many_classes")
-    # Largest first, equals by index, and NaN last. `~` reverses integers with no overflow.
     if is_float(scores.dtype):
         scores = scores.astype(np.promote_types(scores.dtype, np.float32))
-        keys, form = -scores, "f"
-    else:
-        keys, form = ~scores, "d"
-    indices = np.argsort(keys, axis=1, kind="stable")[:, :count]
+    form = "f" if is_float(scores.dtype) else "d"
+    indices = best_indices(scores, count)
     values = np.take_along_axis(scores, indices, axis=1)
     labels = signature.labels.get(name, [])
     if len(labels) != scores.shape[1]:  # They name one axis, and these indices run over several.
