@@ -3,6 +3,7 @@
 from enginesmith.catalog.blob_store import open_blob_store
 from enginesmith.catalog.blobs import Blobs
 from enginesmith.catalog.builds import Builds
+from enginesmith.catalog.data_folder import database_file
 from enginesmith.catalog.database import Database
 from enginesmith.catalog.models import Models
 from enginesmith.catalog.queue import Queue
@@ -13,7 +14,7 @@ from enginesmith.system.settings import Settings
 class Catalog:
     def __init__(self, settings: Settings) -> None:
         settings.data_path.mkdir(parents=True, exist_ok=True)
-        self.database = Database(settings.database)
+        self.database = Database(settings.database_url or database_file(settings.data_path))
         self.blobs = Blobs(self.database, open_blob_store(settings))
         self.builds = Builds(self.database, settings.max_queued_builds)
         self.models = Models(self.database, self.builds)

@@ -3,6 +3,7 @@
 import errno
 import hashlib
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Callable
@@ -89,7 +90,7 @@ def open_blob_store(settings: Settings) -> BlobStore:
         except ModuleNotFoundError:
             raise SettingsError("S3 needs enginesmith's 's3' extra.") from None
         return S3Store(url, settings)
-    if "://" in url:
+    if re.match(r"[\w+.-]+://", url):
         raise SettingsError("ENGINESMITH_BLOB_URL must be a folder's path or s3://bucket/prefix.")
     return FolderStore(Path(url or settings.data_path / "blobs").expanduser().absolute())
 

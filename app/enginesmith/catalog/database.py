@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import (
+    URL,
     ColumnElement,
     Connection,
     Double,
@@ -50,9 +51,11 @@ class DatabaseAway(Unavailable):
 
 
 class Database:
-    def __init__(self, url: str) -> None:
+    def __init__(self, place: str | Path) -> None:
+        """`place` is a URL, or an SQLite file."""
         try:
-            address = make_url(url)
+            is_file = isinstance(place, Path)
+            address = URL.create("sqlite", database=str(place)) if is_file else make_url(str(place))
         except (ArgumentError, ValueError):
             raise SettingsError("The database URL cannot be read.") from None
         self.is_postgres = address.get_backend_name() in ("postgres", "postgresql")

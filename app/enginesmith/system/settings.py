@@ -88,10 +88,6 @@ class Settings:
     def cache_path(self) -> Path:
         return self.data_path / "cache"
 
-    @property
-    def database(self) -> str:
-        return self.database_url or f"sqlite:///{self.data_path / 'enginesmith.db'}"
-
 
 def load_settings(environ: Mapping[str, str] = os.environ, **flags: object) -> Settings:
     """Flags that are not None win over variables."""
