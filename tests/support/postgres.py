@@ -1,4 +1,4 @@
-"""A Postgres server of the tests' own."""
+"""A Postgres server of the tests' own, and a PgBouncer in front of it."""
 
 import os
 import shutil
@@ -6,9 +6,11 @@ import socket
 import subprocess
 import tempfile
 import uuid
+from contextlib import contextmanager
 from pathlib import Path
 
 from tests.support import missing
+from tests.support.service import eventually
 
 
 def free_port():
@@ -43,6 +45,29 @@ class Postgres:
         name = f"d{uuid.uuid4().hex}"
         self._run("createdb", "-h", "127.0.0.1", "-p", str(self.port), "-U", "test", name)
         return f"postgresql://test@127.0.0.1:{self.port}/{name}"
+
+    @contextmanager
+    def behind_pgbouncer(self):
+        """The URL of a new database, in transaction mode, with two connections for all clients."""
+        program = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
+        if not program:
+            missing("PgBouncer is not installed")
+        port, name = free_port(), self.new_database().rpartition("/")[2]
+        (config := self._folder / f"{name}.ini").write_text(
+            f"[databases]\n{name} = host=127.0.0.1 port={self.port} user=test\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
+            "auth_type = any\npool_mode = transaction\ndefault_pool_size = 2\n"
+        )
+        log = config.with_suffix(".log")
+        with log.open("wb") as output:
+            process = subprocess.Popen([program, config], user=self._user, stderr=output)
+        try:
+            eventually(lambda: "process up" in log.read_text() or process.poll() is not None)
+            assert process.poll() is None, log.read_text()
+            yield f"postgresql://test@127.0.0.1:{port}/{name}"
+        finally:
+            process.kill()
+            process.wait()
 
     def __enter__(self):
         return self

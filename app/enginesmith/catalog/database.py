@@ -64,7 +64,8 @@ class Database:
                 self._engine = create_engine(
                     address.set(drivername="postgresql+psycopg"),
                     pool_pre_ping=True,
-                    connect_args=_POSTGRES_TIMEOUTS,
+                    # A prepared statement belongs to a session, which a pooler hands to others.
+                    connect_args=_POSTGRES_TIMEOUTS | {"prepare_threshold": None},
                 )
             except ImportError:
                 raise SettingsError("Postgres needs enginesmith's 'postgres' extra.") from None
