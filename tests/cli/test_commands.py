@@ -179,3 +179,16 @@ def test_rollback_passes_over_a_version_that_cannot_run(service, run):
     assert run("rollback", name, "--json")["live_version"] == 1
     assert "version 1 is pinned" in run("upload", saved(models.scale(5)), "--name", name).stderr
     assert "cannot run" in run("rollback", f"{name}:2").stderr
+
+
+def test_delete_first_says_which_version_will_answer(service, run):
+    name = unique_name()
+    for _ in range(5):
+        service.deploy(models.scale(), name=name)
+    run("rollback", f"{name}:2")
+    assert "The pin moves to version 1" in run("delete", f"{name}:2", status=2).stderr
+    run("delete", f"{name}:2", "--yes")
+    assert "the newer version 5 will answer" in run("delete", f"{name}:1", "--yes").stderr
+    assert run("delete", f"{name}:3", "--yes").stderr == ""
+    assert "Version 4 will answer" in run("delete", f"{name}:5", "--yes").stderr
+    assert "No other version" in run("delete", f"{name}:4", "--yes").stderr

@@ -57,6 +57,24 @@ def test_roll_back_rebuild_and_delete(console, service):
     expect(console.page.get_by_role("alert")).to_contain_text(f"There is no model '{name}'")
 
 
+def test_deleting_the_live_version_first_says_which_will_answer(console, service):
+    name = service.deploy(models.scale())["model"]
+    for _ in range(2):
+        service.deploy(models.scale(), name=name)
+    console.visit(f"models/{name}")
+
+    def asks(version, words):
+        console.button(f"Delete version {version}").click()
+        expect(console.page.get_by_role("dialog")).to_contain_text(words)
+        console.confirm("Keep it")
+
+    asks(3, "Version 2 will answer.")
+    for version, words in ((2, "The pin moves to version 1"), (1, "newer version 3 will answer")):
+        console.button(f"Roll back: version {version}").click()
+        expect(console.card("Versions")).to_contain_text(f"Pinned to version {version}")
+        asks(version, words)
+
+
 def test_the_example_and_its_curl_line_are_answered(console, lookup, tmp_path):
     console.visit(f"models/{lookup}/try")
     console.button("Send").click()

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
@@ -12,6 +12,7 @@ from enginesmith.catalog.blobs import record_uses
 from enginesmith.catalog.builds import Builds
 from enginesmith.catalog.database import Database
 from enginesmith.catalog.records import BuildOrder, BuildRecord, Model, Upload, Version
+from enginesmith.catalog.succession import next_pin
 from enginesmith.catalog.tables import as_record, builds, models, traffic, versions
 from enginesmith.core.errors import Conflict, InvalidInput, unknown_model, unknown_version
 from enginesmith.core.options.build import NAME
@@ -95,8 +96,13 @@ class Models:
             pin = update(versions).filter_by(model=name, version=version)
             connection.execute(pin.values(active_build=build_id))
 
-    def delete(self, name: str, version: int | None = None) -> None:
-        """Builds and logs go with their version. A running build stops at its next write."""
+    def delete(
+        self, name: str, version: int | None = None, unloadable: Collection[int] = ()
+    ) -> None:
+        """Builds and logs go with their version. A running build stops at its next write.
+
+        A pin on it moves to an older version, passing over those that are `unloadable`.
+        """
         with self._database.change() as connection:
             model = _fetch_model(connection, name)
             doomed = delete(versions).filter_by(model=name)
@@ -109,7 +115,7 @@ class Models:
                 connection.execute(row.values(pinned_version=None, keep_loaded=False))
                 connection.execute(delete(traffic).filter_by(model=name))
             elif version == model.pinned_version:
-                connection.execute(row.values(pinned_version=None))
+                connection.execute(row.values(pinned_version=next_pin(model, unloadable)))
 
 
 def find_version(model: Model, number: int) -> Version:

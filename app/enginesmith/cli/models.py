@@ -94,10 +94,12 @@ def delete(
 ) -> None:
     """Delete a model, or one version, with its builds."""
     from enginesmith.cli.server import Server, model_path, split_version
-    from enginesmith.cli.terminal import say, show_json
+    from enginesmith.cli.terminal import err, say, show_json
 
     server, (name, version) = Server(flags), split_version(model)
     what = f"version {version} of {name}" if version else f"{name} and all its versions"
+    if version and (consequence := _after_deleting(server.get(model_path(name)), version)):
+        say(consequence, "yellow", err)
     if not yes:
         server.get(model_path(name, version))
         if not sys.stdin.isatty():
@@ -108,6 +110,22 @@ def delete(
         show_json({"name": name, "version": version, "deleted": True})
     else:
         say(f"Deleted {what}.")
+
+
+def _after_deleting(model: Mapping[str, Any], version: int) -> str | None:
+    # An older server does not tell.
+    if version != model["live_version"] or "live_if_deleted" not in model:
+        return None
+    successor = model["live_if_deleted"]
+    if successor is None:
+        outcome = "No other version can answer here."
+    elif not model["pinned"]:
+        outcome = f"Version {successor} will answer."
+    elif successor < version:
+        outcome = f"The pin moves to version {successor}, which will answer."
+    else:
+        outcome = f"No older one can take its pin, so the newer version {successor} will answer."
+    return f"Version {version} is live. {outcome}"
 
 
 def _previous_version(model: Mapping[str, Any]) -> int:

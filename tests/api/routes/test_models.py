@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.models import scale
+from tests.support.models import graph, scale
 from tests.support.operations import (
     ONES,
     Load,
@@ -10,6 +10,7 @@ from tests.support.operations import (
     factor_of,
     held_build,
     log_of,
+    require_rtx,
     serving,
 )
 from tests.support.service import refusal, unique_name
@@ -69,14 +70,25 @@ def test_versions_go_live_and_roll_back_under_load_with_no_failed_request(each_s
     assert (load.failures, load.wrong) == ({}, [])
 
 
-def test_a_pin_holds_against_new_versions_and_goes_with_its_own(service):
-    name = service.deploy(scale(2))["model"]
-    service.http.patch(f"/models/{name}", json={"live_version": 1})
-    service.deploy(scale(3), name=name)
-    assert factor_of(service, name) == 2
-    service.http.delete(f"/models/{name}/versions/1")
-    assert factor_of(service, name) == 3
-    assert service.http.get(f"/models/{name}").json()["pinned"] is False
+def test_deleting_the_pinned_version_pins_the_nearest_older_one_that_serves(each_service):
+    require_rtx()
+    name, http = each_service.deploy(scale(2))["model"], each_service.http
+    each_service.deploy(scale(3), name=name)
+    unknown = graph("g (float[1] x) => (float[1] y) { y = Unheard(x) }")
+    refusal(each_service.upload(unknown, name=name), 422, "build_failed")
+    each_service.deploy(scale(31), name=name, backend="tensorrt")  # It cannot run here.
+    each_service.deploy(scale(2), name=name)
+    http.patch(f"/models/{name}", json={"live_version": 5})
+    each_service.deploy(scale(3), name=name)
+
+    for live, successor, pinned in ((5, 2, True), (2, 1, True), (1, 6, False)):
+        assert each_service.infer(name, ONES).json()["version"] == live
+        assert http.get(f"/models/{name}").json()["live_if_deleted"] == successor
+        assert http.delete(f"/models/{name}/versions/{live}").status_code == 204
+        model = http.get(f"/models/{name}").json()
+        assert (model["live_version"], model["pinned"]) == (successor, pinned)
+    assert each_service.infer(name, ONES).json()["version"] == 6
+    assert model["live_if_deleted"] is None
 
 
 def test_the_newest_build_serves_unless_one_is_pinned(each_service):

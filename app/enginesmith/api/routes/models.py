@@ -85,6 +85,7 @@ async def change_version(
 
 @router.delete("/{name}/versions/{version}", status_code=204)
 async def delete_version(services: Provided, name: str, version: int) -> None:
+    """If it is pinned, the pin moves to the nearest older version that can serve."""
     await _delete(services, name, version)
 
 
@@ -113,6 +114,7 @@ def _describe(services: Services, model: records.Model) -> schemas.Model:
 
 
 async def _delete(services: Services, name: str, version: int | None) -> None:
-    await asyncio.to_thread(services.catalog.models.delete, name, version)
+    unloadable = schemas.unloadable_versions(services.link.models.get(name))
+    await asyncio.to_thread(services.catalog.models.delete, name, version, unloadable)
     await services.link.refresh()
     await asyncio.to_thread(services.catalog.blobs.free_unused)

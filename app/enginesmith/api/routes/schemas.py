@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 from typing_extensions import TypedDict
 
 from enginesmith.catalog import records
+from enginesmith.catalog.succession import successor
 from enginesmith.core.findings import Finding, Verification
 from enginesmith.core.profiles import Profile
 from enginesmith.core.signature import ImageInput
@@ -170,6 +171,7 @@ class Model(BaseModel):
     name: str
     live_version: int | None = Field(description="What a request with no version gets.")
     pinned: bool = Field(description="Whether live_version was set by hand.")
+    live_if_deleted: int | None = Field(description="What goes live if live_version is deleted.")
     keep_loaded: bool = Field(description="Whether the live version is exempt from eviction.")
     versions: list[Version] = Field(description="Oldest first.")
     builds: list[Build] = Field(description="Of all versions, newest first.")
@@ -179,11 +181,24 @@ class Model(BaseModel):
         cls, model: records.Model, routes: ModelRoutes | None, workers: Sequence[records.Worker]
     ) -> "Model":
         builds = [Build.of(build, workers) for build in model.builds]
+        live = model.pinned_version or (routes.live_version if routes else None)
         return cls(
             name=model.name,
-            live_version=model.pinned_version or (routes.live_version if routes else None),
+            live_version=live,
             pinned=model.pinned_version is not None,
+            live_if_deleted=successor(model, live, unloadable_versions(routes)) if live else None,
             keep_loaded=model.keep_loaded,
             versions=[Version.of(version, builds, routes) for version in model.versions],
             builds=builds,
         )
+
+
+def unloadable_versions(routes: ModelRoutes | None) -> set[int]:
+    """Those that this host cannot run, or whose last load failed."""
+    if routes is None:
+        return set()
+    return {
+        number
+        for number, route in routes.versions.items()
+        if route.state == "unavailable" or route.build in routes.failures
+    }

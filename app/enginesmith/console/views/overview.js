@@ -48,6 +48,13 @@ function versions(model) {
   }, model.versions.toReversed().map((version) => versionBlock(model, version)));
 }
 
+function afterDeleting({ live_version: live, live_if_deleted: successor, pinned }) {
+  if (successor === null) return "No other version can answer here.";
+  if (!pinned) return `Version ${successor} will answer.`;
+  if (successor < live) return `The pin moves to version ${successor}, which will answer.`;
+  return `No older one can take its pin, so the newer version ${successor} will answer.`;
+}
+
 function versionBlock(model, { version, serving, file, builds, active_build: pinnedBuild }) {
   const url = path`models/${model.name}/versions/${version}`;
   const isLive = version === model.live_version;
@@ -55,7 +62,7 @@ function versionBlock(model, { version, serving, file, builds, active_build: pin
   const goLive = change(path`models/${model.name}`, { live_version: version }, `Version ${version} is live.`);
   const ask = [
     `Delete version ${version}?`,
-    `${isLive ? "It is the live version. " : ""}Its upload and engines are removed. This cannot be undone.`,
+    `${isLive ? `It is the live version. ${afterDeleting(model)} ` : ""}Its upload and engines are removed. This cannot be undone.`,
   ];
   async function remove() {
     await call("DELETE", url);

@@ -1,0 +1,41 @@
+"""Where a pin goes in the cases that need a GPU, or several hosts, to arise."""
+
+import pytest
+
+from enginesmith.catalog.records import Artifacts, Outcome
+from enginesmith.core.findings import Verification
+from tests.catalog.stocking import CPU, ORDER, add_version
+
+
+def finish(catalog, blob, passed=True):
+    build = catalog.queue.claim([CPU])
+    outcome = Outcome(verification=Verification(passed), artifacts=Artifacts(blob, blob))
+    catalog.queue.finish(build, outcome, None, "")
+    return build
+
+
+@pytest.fixture
+def blob(catalog, tmp_path):
+    """Of a model with versions 1 to 4, which is pinned to 3."""
+    for _ in range(4):
+        _, blob = add_version(catalog, tmp_path)
+        finish(catalog, blob)
+    catalog.models.update("m", {"pinned_version": 3})
+    return blob
+
+
+@pytest.mark.parametrize(
+    ("unloadable", "pin"), [((), 2), ((2,), 1), ((1, 2), None), ((2, 3), 1), ((1, 2, 3), 2)]
+)
+def test_what_this_host_cannot_load(catalog, blob, unloadable, pin):
+    catalog.models.delete("m", 3, unloadable)
+    assert catalog.models.get("m").pinned_version == pin
+
+
+@pytest.mark.parametrize(("is_active", "pin"), [(False, 2), (True, 1)])
+def test_a_build_that_failed_verification_at_its_first_load(catalog, blob, is_active, pin):
+    catalog.builds.add("m", 2, ORDER)
+    wrong = finish(catalog, blob, passed=False)
+    catalog.models.pin_build("m", 2, wrong.id if is_active else None)
+    catalog.models.delete("m", 3)
+    assert catalog.models.get("m").pinned_version == pin
