@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from enginesmith.catalog import blobs
-from enginesmith.catalog.blob_store import DamagedBlob, checked_path, measure
+from enginesmith.catalog.blob_store import DamagedBlob, StoreAway, checked_path, measure
 from tests.catalog.stocking import add_version
 
 
@@ -46,3 +46,27 @@ def test_a_killed_writer_s_hold_runs_out(catalog, tmp_path, monkeypatch):
         catalog.blobs.free_unused()
         with pytest.raises(DamagedBlob, match="missing"):
             checked_path(catalog.blobs.store, blob)
+
+
+def test_a_delete_that_failed_keeps_the_same_bytes_out_until_it_can_no_longer_arrive(
+    catalog, tmp_path, monkeypatch
+):
+    def time_out(_sha256):
+        raise StoreAway("No answer.")
+
+    add_version(catalog, tmp_path)
+    catalog.models.delete("m")
+    with monkeypatch.context() as patch:
+        patch.setattr(catalog.blobs.store, "delete", time_out)
+        catalog.blobs.free_unused()
+    catalog.blobs.free_unused()  # That a later delete succeeds says nothing of the first.
+    assert catalog.blobs.known() == set()
+    monkeypatch.setattr(blobs, "WAIT_SECONDS", 0)
+    with pytest.raises(StoreAway, match="still be deleting"):
+        add_version(catalog, tmp_path)
+
+    with catalog.database.write() as connection:
+        connection.exec_driver_sql("UPDATE blob_deletions SET until = until - 120")
+    _, blob = add_version(catalog, tmp_path)
+    catalog.blobs.free_unused()
+    assert checked_path(catalog.blobs.store, blob).read_bytes() == b"model"

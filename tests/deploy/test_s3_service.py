@@ -1,10 +1,11 @@
 """What clients see while S3 is away, and afterwards."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 from tests.support import models
 from tests.support.s3 import SECRET, Link, aws_variables
-from tests.support.service import Service, eventually, output, refusal
+from tests.support.service import PATIENCE, Service, eventually, output, refusal
 
 X = {"x": [[1, 1, 1, 1]]}
 
@@ -46,3 +47,31 @@ def test_an_outage_is_a_503_while_builds_wait_and_loaded_models_go_on(s3, tmp_pa
         assert output(reply).tolist() == [[2] * 4]
         assert reply.json()["build"] == build["id"]
         eventually(lambda: s3.keys(url) == kept)
+
+
+def test_a_hung_delete_stops_no_other_write_and_loses_no_upload(s3, tmp_path, database_url):
+    url = s3.new_url()
+    settings = {"blob_url": url, "database_url": database_url, "blob_timeout_seconds": PATIENCE}
+    with (
+        ThreadPoolExecutor() as pool,
+        Link(s3.port) as link,
+        Service(tmp_path, "--no-builder", environment=aws_variables(link.port), **settings) as api,
+    ):
+
+        def upload(factor, name):
+            return api.upload(models.scale(factor), name=name, wait=False)
+
+        upload(2, "doomed")
+        (doomed,) = s3.keys(url)
+        link.deletes_pass.clear()
+        deleting = pool.submit(api.http.delete, "/models/doomed")
+        assert link.delete_waits.wait(PATIENCE)
+
+        assert upload(3, "other").status_code == 202
+        assert "still be deleting" in refusal(upload(2, "again"), 503, "blob_store_unavailable")
+        assert not deleting.done()
+
+        again = pool.submit(upload, 2, "again")
+        link.deletes_pass.set()
+        assert (deleting.result().status_code, again.result().status_code) == (204, 202)
+        assert doomed in s3.keys(url)

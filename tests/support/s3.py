@@ -1,6 +1,7 @@
 """An S3 server of the tests' own, on loopback, with dummy keys."""
 
 import json
+import re
 import select
 import socket
 import socketserver
@@ -15,6 +16,7 @@ from tests.support.programs import free_ports, server
 from tests.support.service import eventually
 
 BUCKET, KEY, SECRET = "blobs", "dummy-key", "dummy-secret"
+_DELETE = re.compile(rb"DELETE |POST \S*\?delete")
 
 
 def aws_variables(port):
@@ -89,7 +91,10 @@ def seaweedfs(folder):
 
 
 class Link(socketserver.ThreadingTCPServer):
-    """A way to `port` that can fail: `state` is "up", "down" (it hangs up) or "silent"."""
+    """A way to `port` that can fail: `state` is "up", "down" (it hangs up) or "silent".
+
+    While `deletes_pass` is clear, a delete waits here, and sets `delete_waits`.
+    """
 
     daemon_threads = True
 
@@ -97,6 +102,8 @@ class Link(socketserver.ThreadingTCPServer):
         super().__init__(("127.0.0.1", 0), None)
         self.port = self.server_address[1]
         self.state = "up"
+        self.deletes_pass, self.delete_waits = threading.Event(), threading.Event()
+        self.deletes_pass.set()
         self._target = port
         threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
 
@@ -106,6 +113,9 @@ class Link(socketserver.ThreadingTCPServer):
                 source = select.select([client, target], [], [])[0][0]
                 if not (data := source.recv(2**16)) or self.state == "down":
                     return
+                if _DELETE.match(data) and not self.deletes_pass.is_set():
+                    self.delete_waits.set()
+                    self.deletes_pass.wait()
                 if self.state == "up":
                     (target if source is client else client).sendall(data)
 

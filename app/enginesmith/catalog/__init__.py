@@ -15,7 +15,7 @@ class Catalog:
     def __init__(self, settings: Settings) -> None:
         settings.data_path.mkdir(parents=True, exist_ok=True)
         self.database = Database(settings.database_url or database_file(settings.data_path))
-        self.blobs = Blobs(self.database, open_blob_store(settings))
+        self.blobs = Blobs(self.database, open_blob_store(settings), settings.blob_timeout_seconds)
         self.builds = Builds(self.database, settings.max_queued_builds)
         self.models = Models(self.database, self.builds)
         self.queue = Queue(self.database, settings.build_lease_seconds)

@@ -1,24 +1,31 @@
 """Who uses each blob, so that unused ones can be freed while others are being stored."""
 
+import time
+import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from sqlalchemy import Connection, delete, exists, insert, select
-from sqlalchemy.exc import IntegrityError
 
 from enginesmith.catalog.blob_store import BlobStore, StoreAway
 from enginesmith.catalog.database import Database, DatabaseAway
 from enginesmith.catalog.records import Blob
-from enginesmith.catalog.tables import blob_uses, blobs
+from enginesmith.catalog.tables import blob_deletions, blob_uses, blobs
 
 # Only a writer that was killed leaves its hold to run out.
 HOLD_SECONDS = 6 * 3600
+# How long a writer waits for a deletion of the same bytes to end.
+WAIT_SECONDS = 5.0
+_POLL_SECONDS = 0.05
+_UNUSED = ~exists().where(blob_uses.c.sha256 == blobs.c.sha256)
 
 
 class Blobs:
-    def __init__(self, database: Database, store: BlobStore) -> None:
+    def __init__(self, database: Database, store: BlobStore, timeout_seconds: float) -> None:
         self._database = database
+        # A call to the store takes up to two timeouts with its retries. The rest is a margin.
+        self._deletion_seconds = 4 * timeout_seconds
         self.store = store
 
     @contextmanager
@@ -32,10 +39,10 @@ class Blobs:
     @contextmanager
     def holding(self, held: Iterable[Blob]) -> Iterator[None]:
         """Those of `held` that are in the store stay there through the block."""
-        holds = []
+        holds, digests = [], sorted(blob.sha256 for blob in held)
         with self._database.write() as connection:
-            for sha256 in sorted(blob.sha256 for blob in held):
-                # The update waits for a deletion in progress, which must end before we write.
+            for sha256 in digests:
+                # The update locks the row, so a deletion either sees our hold or has left its mark.
                 row = self._database.upsert(blobs).values(sha256=sha256)
                 connection.execute(
                     row.on_conflict_do_update(index_elements=["sha256"], set_={"sha256": sha256})
@@ -45,30 +52,62 @@ class Blobs:
                 )
                 holds.append(connection.execute(hold.returning(blob_uses.c.number)).scalar_one())
         try:
+            self._wait_for_deletions(digests)
             yield
         finally:
             with suppress(DatabaseAway), self._database.write() as connection:
                 connection.execute(delete(blob_uses).where(blob_uses.c.number.in_(holds)))
 
     def free_unused(self) -> None:
-        unused = ~exists().where(blob_uses.c.sha256 == blobs.c.sha256)
+        now = self._database.now()
         with self._database.write() as connection:
-            connection.execute(
-                delete(blob_uses).where(blob_uses.c.held_until < self._database.now())
-            )
-            candidates = connection.scalars(select(blobs.c.sha256).where(unused)).all()
+            connection.execute(delete(blob_uses).where(blob_uses.c.held_until < now))
+            connection.execute(delete(blob_deletions).where(blob_deletions.c.until < now))
+            candidates = connection.scalars(select(blobs.c.sha256).where(_UNUSED)).all()
         with suppress(StoreAway):  # Their rows stay, so a later call frees them.
             for sha256 in candidates:
-                # The file goes while its row is locked. A use that came meanwhile fails the delete.
-                with suppress(IntegrityError), self._database.write() as connection:
-                    if connection.execute(
-                        delete(blobs).where(blobs.c.sha256 == sha256, unused)
-                    ).rowcount:
-                        self.store.delete(sha256)
+                self._free(sha256)
 
     def known(self) -> set[str]:
         with self._database.read() as connection:
             return set(connection.scalars(select(blobs.c.sha256)))
+
+    def _free(self, sha256: str) -> None:
+        """The store is called between transactions, as it may hang and SQLite has one lock."""
+        mark, until = uuid.uuid4().hex, self._database.now() + self._deletion_seconds
+        with self._database.write() as connection:
+            if not _lock_if_unused(connection, sha256):
+                return
+            connection.execute(insert(blob_deletions).values(id=mark, sha256=sha256, until=until))
+        # If this fails the mark stays, as a request that timed out may still arrive.
+        self.store.delete(sha256)
+        with self._database.write() as connection:
+            if _lock_if_unused(connection, sha256):
+                connection.execute(delete(blobs).filter_by(sha256=sha256))
+            connection.execute(delete(blob_deletions).filter_by(id=mark))
+
+    def _wait_for_deletions(self, digests: list[str]) -> None:
+        under_way = select(blob_deletions.c.sha256).where(
+            blob_deletions.c.sha256.in_(digests), blob_deletions.c.until >= self._database.now()
+        )
+        deadline = time.monotonic() + WAIT_SECONDS
+        while True:
+            with self._database.read() as connection:
+                if (sha256 := connection.scalar(under_way)) is None:
+                    return
+            if time.monotonic() > deadline:
+                raise StoreAway(
+                    f"The blob store may still be deleting an earlier copy of file {sha256[:12]}. "
+                    f"Try again in {self._deletion_seconds:g} s."
+                )
+            time.sleep(_POLL_SECONDS)
+
+
+def _lock_if_unused(connection: Connection, sha256: str) -> bool:
+    row = select(blobs.c.sha256).filter_by(sha256=sha256)
+    # Two statements, so that the second sees a hold that the first waited for.
+    locked = connection.scalar(row.with_for_update())
+    return bool(locked and connection.scalar(row.where(_UNUSED)))
 
 
 def record_uses(connection: Connection, model: str, version: int, used: Iterable[Blob]) -> None:

@@ -182,6 +182,15 @@ blob_uses = Table(
     sqlite_autoincrement=True,
 )
 
+# A delete that the store may yet carry out. Its blob is not stored again before `until`.
+blob_deletions = Table(
+    "blob_deletions",
+    metadata,
+    Column("id", String(32), primary_key=True),
+    Column("sha256", String(64), nullable=False),
+    Column("until", Double, nullable=False),
+)
+
 traffic = Table(
     "traffic",
     metadata,
