@@ -38,7 +38,9 @@ def test_a_data_folder_opens_and_serves(tmp_path, release):
         refusal(service.infer("plan", ONES), 503, "cannot_run_here")
 
         assert service.finished(newest["queued"]["id"])["state"] == "succeeded"
-        assert service.deploy(scale(), name="scale", headers=KEY)["version"] == 1
+        first = {"name": "scale", "headers": KEY, "dims": "N=1:2:4"}
+        assert service.deploy(scale(2), **first)["version"] == 1
+        refusal(service.upload(scale(3), **first), 422, "idempotency_key_reused")
         assert service.upload(scale(), name="deleted", wait=False).json()["version"] == 2
         again = service.http.post(
             "/models/external/versions/1/builds?wait=true", json={"batching": "off"}

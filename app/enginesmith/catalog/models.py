@@ -1,6 +1,5 @@
 """Models and their versions."""
 
-import hashlib
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from datetime import UTC, datetime
@@ -11,6 +10,7 @@ from sqlalchemy import Connection, delete, exists, insert, select, update
 from enginesmith.catalog.blobs import record_uses
 from enginesmith.catalog.builds import Builds
 from enginesmith.catalog.database import Database
+from enginesmith.catalog.idempotency import FirstUpload, UploadKey, find_first
 from enginesmith.catalog.records import BuildOrder, BuildRecord, Model, Upload, Version
 from enginesmith.catalog.succession import next_pin
 from enginesmith.catalog.tables import as_record, builds, models, traffic, versions
@@ -36,12 +36,12 @@ class Models:
             found = connection.scalars(names.order_by(models.c.name).limit(limit)).all()
             return _fetch_models(connection, found)
 
-    def first_build(self, idempotency_key: str) -> BuildRecord | None:
+    def first_upload(self, key: UploadKey) -> FirstUpload | None:
         with self._database.read() as connection:
-            return _first_build(connection, idempotency_key)
+            return find_first(connection, key)
 
     def add_version(
-        self, name: str, upload: Upload, order: BuildOrder, idempotency_key: str | None = None
+        self, name: str, upload: Upload, order: BuildOrder, key: UploadKey | None = None
     ) -> BuildRecord:
         """Call while the upload's blobs are held."""
         count_up = (
@@ -53,15 +53,17 @@ class Models:
             .returning(models.c.last_version)
         )
         with self._database.change() as connection:
-            if idempotency_key and (earlier := _first_build(connection, idempotency_key)):
-                return earlier
+            if key and (first := find_first(connection, key)):
+                first.require_same(name, upload, order, key)
+                return first.build
             version = connection.execute(count_up).scalar_one()
             connection.execute(
                 insert(versions).values(
                     model=name,
                     version=version,
                     upload=upload,
-                    idempotency_key=_digest(idempotency_key) if idempotency_key else None,
+                    idempotency_key=key and key.digest,
+                    stated_backend=key and key.stated_backend,
                     created_at=datetime.now(UTC),
                 )
             )
@@ -156,18 +158,3 @@ def _fetch_models(connection: Connection, names: Sequence[str]) -> list[Model]:
         for row in rows
         if row.name in versions_of
     ]
-
-
-def _first_build(connection: Connection, idempotency_key: str) -> BuildRecord | None:
-    query = (
-        select(builds)
-        .join(versions)
-        .where(versions.c.idempotency_key == _digest(idempotency_key))
-        .order_by(builds.c.number)
-    )
-    row = connection.execute(query).first()
-    return as_record(BuildRecord, row) if row else None
-
-
-def _digest(key: str) -> str:
-    return hashlib.sha256(key.encode()).hexdigest()

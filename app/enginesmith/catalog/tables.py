@@ -109,6 +109,7 @@ versions = Table(
     Column("upload", Typed(Upload), nullable=False),
     Column("active_build", String(32)),
     Column("idempotency_key", String(64), unique=True),
+    Column("stated_backend", String(16)),
     Column("created_at", Time, nullable=False),
 )
 

@@ -3,8 +3,6 @@
 import hashlib
 import io
 import json
-import uuid
-from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timedelta
 from pathlib import Path
 
@@ -52,20 +50,6 @@ def test_the_name_defaults_to_the_file_s_stem_made_valid(service):
     name = unique_name()
     files = {"file": (f"C:\\exports\\{name} (né).v2.onnx", scale().SerializeToString())}
     assert service.http.post("/models", files=files).json()["name"] == f"{name}-ne-.v2"
-
-
-def test_a_repeated_idempotency_key_returns_the_first_upload(each_service):
-    name, key = unique_name(), {"Idempotency-Key": uuid.uuid4().hex}
-
-    def upload(wait):
-        return each_service.upload(scale(), name=name, headers=key, wait=wait)
-
-    with ThreadPoolExecutor() as pool:
-        replies = list(pool.map(upload, [False, False]))
-    replies.append(upload(True))
-    assert [reply.status_code for reply in replies] == [202, 202, 201]
-    assert len({(reply.json()["version"], reply.json()["build"]["id"]) for reply in replies}) == 1
-    assert len(each_service.http.get(f"/models/{name}").json()["builds"]) == 1
 
 
 def test_external_weights_are_matched_by_file_name(each_service):

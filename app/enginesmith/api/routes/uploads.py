@@ -15,6 +15,7 @@ from enginesmith.api.routes.parameters import Wait, refuse_other_parameters
 from enginesmith.api.routes.queueing import order_for, reply_for
 from enginesmith.api.services import Provided, Services
 from enginesmith.builder.intake.check import check_upload
+from enginesmith.catalog.idempotency import FirstUpload, UploadKey
 from enginesmith.catalog.models import find_version
 from enginesmith.catalog.records import BuildOrder, BuildRecord, RefitOrigin, Upload
 from enginesmith.core.errors import Conflict, InvalidInput
@@ -25,7 +26,11 @@ from enginesmith.system.scratch import scratch_folder
 router = APIRouter(tags=["Models"])
 
 IdempotencyKey = Annotated[
-    str | None, Header(description="A repeated key returns the first upload's version and build.")
+    str | None,
+    Header(
+        description="A repeat returns the first upload's version and build. The same key with "
+        "other files, another name or other options gets 422."
+    ),
 ]
 
 # Each check may hold a whole model in its child process.
@@ -37,7 +42,8 @@ async def upload_model(
     services: Provided, request: Request, wait: Wait = False, idempotency_key: IdempotencyKey = None
 ) -> JSONResponse:
     """Store an ONNX model as a new version, and queue its build."""
-    build = await _accept(services, request, idempotency_key, partial(_add_upload, services))
+    first = await _first_upload(services, idempotency_key, refit_of=None)
+    build = await _accept(services, request, first, partial(_add_upload, services, idempotency_key))
     return await reply_for(services, request, build, wait)
 
 
@@ -50,48 +56,68 @@ async def refit_model(
     idempotency_key: IdempotencyKey = None,
 ) -> JSONResponse:
     """Make a new version from the live one's engine and new weights, with no compile."""
-    order = await asyncio.to_thread(_refit_order, services, name)
-    build = await _accept(
-        services, request, idempotency_key, partial(_add_refit, services, name, order)
-    )
+    if first := await _first_upload(services, idempotency_key, refit_of=name):
+        # The live version may have changed since, and with it the sample and labels to keep.
+        order = BuildOrder(first.build.options, refit=first.build.refit)
+    else:
+        order = await asyncio.to_thread(_refit_order, services, name)
+    add = partial(_add_refit, services, name, order, idempotency_key)
+    build = await _accept(services, request, first, add)
     return await reply_for(services, request, build, wait)
+
+
+async def _first_upload(
+    services: Services, key: str | None, refit_of: str | None
+) -> FirstUpload | None:
+    if not key:
+        return None
+    if first := await asyncio.to_thread(services.catalog.models.first_upload, UploadKey(key)):
+        first.require_route(refit_of)
+    return first
 
 
 async def _accept(
     services: Services,
     request: Request,
-    key: str | None,
-    add: Callable[[UploadForm, str | None], BuildRecord],
+    first: FirstUpload | None,
+    add: Callable[[UploadForm], BuildRecord],
 ) -> BuildRecord:
     refuse_other_parameters(request, ["wait"])
-    if key and (earlier := await asyncio.to_thread(services.catalog.models.first_build, key)):
-        return earlier
-    await asyncio.to_thread(services.catalog.builds.require_room)
+    if not first:
+        await asyncio.to_thread(services.catalog.builds.require_room)
+    elif not _has_body(request):  # The command line waits for its upload in this way.
+        return first.build
     with scratch_folder(services.settings, "upload") as folder:
         form = await receive_form(request, folder, services.settings.max_upload_bytes)
         async with _CHECKS:
-            return await asyncio.to_thread(add, form, key)
+            return await asyncio.to_thread(add, form)
 
 
-def _add_upload(services: Services, form: UploadForm, key: str | None) -> BuildRecord:
+def _has_body(request: Request) -> bool:
+    headers = request.headers
+    return int(headers.get("content-length") or 0) > 0 or "transfer-encoding" in headers
+
+
+def _add_upload(services: Services, key: str | None, form: UploadForm) -> BuildRecord:
     name = model_name(form.fields.pop("name", None), form.model.name)
     options = parse_options(form.fields, services.settings.default_backend)
     require_sample(options, form.sample is not None)
-    return _store(services, name, form, order_for(services, options), key)
+    stated = UploadKey(key, parse_options(form.fields).backend) if key else None
+    return _store(services, name, form, order_for(services, options), stated)
 
 
 def _add_refit(
-    services: Services, name: str, order: BuildOrder, form: UploadForm, key: str | None
+    services: Services, name: str, order: BuildOrder, key: str | None, form: UploadForm
 ) -> BuildRecord:
     if form.fields:
         option = next(iter(form.fields))[:80]
         message = f"A refit keeps the options of its build, so it takes no '{option}'."
         raise InvalidInput(message, "invalid_option")
-    return _store(services, name, form, order, key)
+    return _store(services, name, form, order, UploadKey(key) if key else None)
 
 
 def _store(
-    services: Services, name: str, form: UploadForm, order: BuildOrder, key: str | None
+    services: Services, name: str, form: UploadForm, order: BuildOrder, key: UploadKey | None
 ) -> BuildRecord:
     blobs, origin = services.catalog.blobs, order.refit and order.refit.upload
     if form.labels:
@@ -107,6 +133,9 @@ def _store(
     labels = form.labels.blob if form.labels else origin.labels if origin else None
     weights = {location: file.blob for location, file in data.items()}
     upload = Upload(form.model.blob, weights, sample, labels)
+    if key and (first := services.catalog.models.first_upload(key)):  # Before anything is stored.
+        first.require_same(name, upload, order, key)
+        return first.build
     received = (form.model, form.sample, form.labels, *data.values())
     with blobs.storing({file.blob: file.path for file in received if file}):
         return services.catalog.models.add_version(name, upload, order, key)

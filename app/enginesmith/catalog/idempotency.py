@@ -1,0 +1,72 @@
+"""Tells a repeated upload from another one under the same Idempotency-Key."""
+
+import hashlib
+from dataclasses import dataclass, fields
+
+from sqlalchemy import Connection, select
+
+from enginesmith.catalog.records import BuildOrder, BuildRecord, Upload
+from enginesmith.catalog.tables import as_record, builds, versions
+from enginesmith.core.errors import InvalidInput
+from enginesmith.core.options.build import BuildOptions
+
+
+@dataclass(frozen=True)
+class UploadKey:
+    text: str
+    # As the form had it. Hosts settle "auto" in different ways, and a repeat may reach any.
+    stated_backend: str = "auto"
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self.text.encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class FirstUpload:
+    build: BuildRecord
+    upload: Upload
+    # None if the release that took the upload did not record it.
+    stated_backend: str | None
+
+    def require_route(self, refit_of: str | None) -> None:
+        if refit_of != (self.build.model if self.build.refit else None):
+            raise self._reused("route")
+
+    def require_same(self, name: str, upload: Upload, order: BuildOrder, key: UploadKey) -> None:
+        self.require_route(name if order.refit else None)
+        first = self.upload
+        differs = {
+            "name": name != self.build.model,
+            "file": upload.model != first.model,
+            "data": upload.data != first.data,
+            "sample": upload.sample != first.sample,
+            "labels": upload.labels != first.labels,
+        }
+        if not order.refit:  # A refit states no options.
+            for option in (field.name for field in fields(BuildOptions)):
+                ours, theirs = getattr(order.options, option), getattr(self.build.options, option)
+                differs[option] = ours != theirs
+            backends = (self.stated_backend or "auto", self.build.options.backend)
+            differs["backend"] = key.stated_backend not in backends
+        if any(differs.values()):
+            raise self._reused(" and ".join(f"'{part}'" for part in differs if differs[part]))
+
+    def _reused(self, difference: str) -> InvalidInput:
+        return InvalidInput(
+            f"This Idempotency-Key made version {self.build.version} of '{self.build.model}', and "
+            f"this request differs in its {difference}. Nothing was stored. Use a new key.",
+            "idempotency_key_reused",
+        )
+
+
+def find_first(connection: Connection, key: UploadKey) -> FirstUpload | None:
+    query = (
+        select(builds, versions.c.upload, versions.c.stated_backend)
+        .join_from(builds, versions)
+        .where(versions.c.idempotency_key == key.digest)
+        .order_by(builds.c.number)
+    )
+    if row := connection.execute(query).first():
+        return FirstUpload(as_record(BuildRecord, row), row.upload, row.stated_backend)
+    return None
