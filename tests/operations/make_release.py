@@ -1,5 +1,9 @@
-"""Saves a data folder of this release: python -m tests.operations.make_release"""
+"""Saves a release's data folder and what it offers: python -m tests.operations.make_release
 
+It keeps the files that exist. For an earlier release, put that checkout's app/ on PYTHONPATH.
+"""
+
+import json
 import socket
 import sqlite3
 import sys
@@ -11,6 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from enginesmith import __version__
+from tests.operations.offer import read_offer
 from tests.support.models import graph, scale
 from tests.support.operations import NO_GPU, with_weights_at
 from tests.support.service import Service, npz
@@ -37,7 +42,20 @@ def fill(service):
     service.upload(scale(5), name="queued", wait=False)
 
 
-def main():
+def save_offer(path):
+    with tempfile.TemporaryDirectory() as folder, Service(folder, environment=NO_GPU) as service:
+        offer = read_offer(service)
+    sections = []
+    for name, section in offer.items():  # One line for each command, metric, route or body.
+        if isinstance(section, dict):
+            lines = (f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in section.items())
+            sections.append(f'"{name}": {{\n' + ",\n".join(lines) + "\n}")
+        else:
+            sections.append(f'"{name}": {json.dumps(section)}')
+    path.write_text("{\n" + ",\n".join(sections) + "\n}\n")
+
+
+def save_data(path):
     with tempfile.TemporaryDirectory() as folder:
         with Service(folder, environment=NO_GPU) as service:
             fill(service)
@@ -54,13 +72,18 @@ def main():
                 word for word in private if len(word) > 4 and word.encode() in file.read_bytes()
             ]
             assert not found, f"{file.name} holds {found}"
-        RELEASES.mkdir(exist_ok=True)
-        with tarfile.open(RELEASES / f"{__version__}.tar.xz", "w:xz") as archive:
+        with tarfile.open(path, "w:xz") as archive:
             for file in files:
                 entry = tarfile.TarInfo(str(file.relative_to(data)))
                 entry.size = file.stat().st_size
                 with file.open("rb") as content:
                     archive.addfile(entry, content)
+
+
+def main():
+    for suffix, save in (("tar.xz", save_data), ("json", save_offer)):
+        if not (path := RELEASES / f"{__version__}.{suffix}").exists():
+            save(path)
 
 
 if __name__ == "__main__":

@@ -1,19 +1,50 @@
-"""Every release's data folder still opens. make_release.py says what is in them."""
+"""Every release's data still opens, and its offer still stands. make_release.py saves both."""
 
 import hashlib
+import json
 import tarfile
 
 import pytest
 
 from enginesmith import __version__
 from tests.operations.make_release import KEY, RELEASES
+from tests.operations.offer import promises, read_offer
 from tests.support.models import scale
 from tests.support.operations import NO_GPU, ONES, factor_of, log_of
 from tests.support.service import Service, output, refusal
 
 
-def test_this_release_has_left_one():
-    assert (RELEASES / f"{__version__}.tar.xz").is_file()
+@pytest.fixture(scope="module")
+def offer(shared_service):
+    return read_offer(shared_service)
+
+
+@pytest.mark.parametrize("suffix", ["tar.xz", "json"])
+def test_this_release_has_left_its_files(suffix):
+    assert (RELEASES / f"{__version__}.{suffix}").is_file()
+
+
+@pytest.mark.parametrize("release", sorted(RELEASES.glob("*.json")), ids=lambda path: path.name)
+def test_all_that_a_release_offered_is_still_offered(offer, release):
+    assert sorted(promises(json.loads(release.read_text())) - promises(offer)) == []
+
+
+@pytest.mark.parametrize(
+    ("removed", "broken"),
+    [
+        ('"POST /models/{name}/tune"', "POST /models/{name}/tune"),
+        ('".waiting_for"', "GET /builds reply 200 application/json.items[].waiting_for: string"),
+        ('".timeout_ms"', "POST /infer request application/json.timeout_ms: optional"),
+        ("--minShapes", "enginesmith upload: --minShapes"),
+        ("ENGINESMITH_MAX_QUEUE_BYTES", "settings: ENGINESMITH_MAX_QUEUE_BYTES"),
+        ("runner_lost", "error codes: runner_lost"),
+        ("git_lfs_pointer", "finding codes: git_lfs_pointer"),
+        ("enginesmith_rows_total", "enginesmith_rows_total: counter"),
+    ],
+)
+def test_a_removal_is_noticed(offer, removed, broken):
+    poorer = json.loads(json.dumps(offer).replace(removed, '"x"' if '"' in removed else "x"))
+    assert broken in promises(offer) - promises(poorer)
 
 
 @pytest.mark.parametrize("release", sorted(RELEASES.glob("*.tar.xz")), ids=lambda path: path.name)

@@ -37,8 +37,10 @@ def test_a_key_with_another_upload_is_refused_and_stores_nothing(each_service):
     first = {"model": model, "name": name, "files": [weights], "headers": key, "dims": "N=1:2:4"}
     build, before = each_service.deploy(**first), stored_blobs(each_service)
     sample = ("sample", ("s.npz", npz(x=np.ones((1, 4), np.float32))))
+    other = with_weights_at("parts/w.bin")
+    other.graph.node[0].op_type = "Mul"
     changes = {
-        "file": {"model": with_weights_at("w.bin")},
+        "file": {"model": other},
         "name": {"name": f"{name}x"},
         "data": {"files": [("data", ("w.bin", b"another 16 bytes"))]},
         "sample": {"files": [weights, sample]},
