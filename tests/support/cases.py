@@ -18,6 +18,7 @@ REPAIRS = {
     "dynamic_quantized": ["quantization_emulated"],
     "int16_input": ["types_widened"],
     "loop_growing_state": ["loop_unrolled"],
+    "lstm_last_state": ["recurrence_widened"],
     "ort_fused_conv": ["fused_ops_split"],
     "qdq_int32_bias": ["bias_dequantized"],
     "qlinear_conv": ["quantized_ops_split"],

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from enginesmith.doctor.repairs.catalog import ON_REQUEST, REPAIRS
+from enginesmith.doctor.repairs.catalog import BY_CODE
 from tests.doctor.repairs.graphs import LEVELS, ops, optimized, write
 from tests.support import cases
 from tests.support.pipeline import built, needs_rtx
@@ -33,7 +33,7 @@ def repairs_of(path, **options):
 def test_the_docs_the_catalog_and_the_tests_list_the_same_repairs():
     page = (Path(__file__).parents[3] / "docs" / "repairs.md").read_text()
     documented = set(re.findall(r"^\| `(\w+)` \|", page, re.MULTILINE))
-    assert documented == {repair.code for repair in (*REPAIRS, *ON_REQUEST)}
+    assert documented == set(BY_CODE)
     assert documented == OWN_TESTS.union(EXAMPLES, *cases.REPAIRS.values())
     assert set(cases.REPAIRS) <= set(cases.ALL)
 

@@ -1,5 +1,4 @@
 import dataclasses
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -115,9 +114,3 @@ def test_a_saved_graph_needs_nothing_of_the_upload(tmp_path, inline_limit):
     assert len(list(saved.parent.iterdir())) == (1 if inline_limit else 2)
     assert difference(run(saved, inputs), expected) is None
     assert build(saved) is None
-
-
-def test_every_repair_is_documented():
-    page = (Path(__file__).parents[3] / "docs/repairs.md").read_text()
-    codes = [one.code for one in (*catalog.REPAIRS, *catalog.ON_REQUEST)]
-    assert [code for code in codes if f"`{code}`" not in page] == []

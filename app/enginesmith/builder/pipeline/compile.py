@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from enginesmith.backends.interface import CompileError, ParsedModel, Problem, RunError
 from enginesmith.builder.pipeline.images import pixel_graph, pixel_profile
@@ -13,6 +14,7 @@ from enginesmith.builder.pipeline.state import BuildContext, Subject
 from enginesmith.core.findings import Finding
 from enginesmith.core.profiles import Profile
 from enginesmith.doctor.diagnosis.explanation import explain, locate
+from enginesmith.doctor.diagnosis.hangs import preventive_steps
 from enginesmith.doctor.graph.outline import Outline
 from enginesmith.doctor.profiles.default_profile import guess
 from enginesmith.doctor.profiles.flattening import lost_rows
@@ -22,6 +24,9 @@ from enginesmith.doctor.profiles.stated_profiles import values_needed
 from enginesmith.doctor.proofs.equality import proof_shapes, prove_equal
 from enginesmith.doctor.refusal import Refusal
 from enginesmith.verification.comparison import Rule
+
+if TYPE_CHECKING:
+    from enginesmith.doctor.repairs import Repaired
 
 # A profile may take a copy of the weights, which a large model cannot spare.
 _LARGEST_WITH_ADDED_PROFILE = 2**30
@@ -49,6 +54,10 @@ class Compilation:
         build, subject = self._build, self._subject
         if build.recipe.repairs and (reason := self.prove(subject.graph, True)):
             raise batch_not_freed(f"run as one batch, {reason} Its rows may depend on each other.")
+        if build.backend == "tensorrt" and (steps := preventive_steps(subject.outline)):
+            from enginesmith.doctor.repairs import prevent_hangs
+
+            self._adopt(prevent_hangs(subject.graph, steps, self.prove, build.job.work_dir))
         if build.job.options.precision == "model":
             self._make_buildable()
             return
@@ -86,6 +95,11 @@ class Compilation:
             rules = {n: Rule("jumpy") if r.kind == "close" else r for n, r in rules.items()}
         return prove_equal(subject.prober, model, shapes, rules, subject.proof_tolerance)
 
+    def _adopt(self, repaired: "Repaired") -> None:
+        self._build.note(*repaired.findings)
+        self._build.recipe.repairs += repaired.steps
+        self._subject.graph = repaired.model
+
     def _make_buildable(self) -> None:
         failure = self._repair(self._attempt(self._subject.graph))
         if failure is None:
@@ -109,9 +123,7 @@ class Compilation:
         build.phase("repair", "The model does not build as it is. Looking for a repair.")
         work_dir = build.job.work_dir
         repaired = repair_model(subject.graph, failure, self._attempt, self.prove, work_dir)
-        build.note(*repaired.findings)
-        build.recipe.repairs += repaired.steps
-        subject.graph = repaired.model
+        self._adopt(repaired)
         return repaired.failure
 
     def _retreat(self, error: Finding) -> bool:

@@ -7,6 +7,7 @@ from enginesmith.doctor.repairs import (
     functions,
     fused,
     loops,
+    recurrent,
     resize,
     scatter,
     sequences,
@@ -36,3 +37,6 @@ REPAIRS = (
 )
 # These run only when an option asks for them.
 ON_REQUEST = (batch.FREE,)
+# These run before the first compile, where `diagnosis.hangs` asks for them.
+PREVENTIVE = (recurrent.REPAIR,)
+BY_CODE = {repair.code: repair for repair in (*REPAIRS, *ON_REQUEST, *PREVENTIVE)}

@@ -3,7 +3,7 @@
 import itertools
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -84,6 +84,24 @@ def repair_model(
     if stages:
         model, failure = stages[-1].model, stages[-1].failure
     return Repaired(model, findings, [str(stage.step) for stage in stages], failure)
+
+
+def prevent_hangs(model: Path, steps: Sequence[str], prove: Prove, work_dir: Path) -> Repaired:
+    """Before the first compile: each step is kept if it is proved, as no failure can guide it."""
+    findings, kept = [], []
+    for step in map(Step.parse, steps):
+        path = fresh_path(work_dir, step.repair.code)
+        if not (places := _rewrite(model, step, path)):
+            continue
+        finding = describe(step.repair, places)
+        if reason := prove(path, False):
+            findings.append(_unproven(finding, reason))
+            graph_files.remove(path)
+        else:
+            findings.append(finding)
+            kept.append(str(step))
+            model = path
+    return Repaired(model, findings, kept)
 
 
 def _rewrite(source: Path, step: Step, target: Path) -> list[Place]:

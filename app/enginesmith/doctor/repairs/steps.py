@@ -9,7 +9,7 @@ from enginesmith.core.findings import Finding
 from enginesmith.doctor.graph import graph_files
 from enginesmith.doctor.graph.shape_inference import infer, tidy
 from enginesmith.doctor.repairs import functions
-from enginesmith.doctor.repairs.catalog import ON_REQUEST, REPAIRS
+from enginesmith.doctor.repairs.catalog import BY_CODE
 from enginesmith.doctor.repairs.repair import Place, Repair
 
 
@@ -24,7 +24,7 @@ class Step:
     @classmethod
     def parse(cls, text: str) -> "Step":
         code, *blamed = text.split(" ")
-        return cls({repair.code: repair for repair in (*REPAIRS, *ON_REQUEST)}[code], tuple(blamed))
+        return cls(BY_CODE[code], tuple(blamed))
 
 
 def rewrite_file(source: Path, step: Step, target: Path) -> list[Place]:
