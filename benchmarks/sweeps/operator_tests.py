@@ -1,8 +1,9 @@
 """Builds ONNX's own operator tests on both backends, with each test's inputs as the sample.
 
-python -m benchmarks.sweeps.operator_tests FOLDER RESULTS.jsonl [PATTERN]
+python -m benchmarks.sweeps.operator_tests FOLDER RESULTS.jsonl [PATTERN] [--backend NAME]
 """
 
+import argparse
 import fnmatch
 import sys
 import warnings
@@ -13,6 +14,8 @@ import onnx
 from onnx.backend.test.case.node import collect_testcases
 
 from benchmarks.sweeps.sweep import Trial, sweep
+
+BACKENDS = ("tensorrt", "onnxruntime")
 
 
 def write_cases(folder):
@@ -39,16 +42,21 @@ def fits_npz(data):
 
 
 def main():
-    folder, results, pattern = Path(sys.argv[1]), Path(sys.argv[2]), [*sys.argv[3:], "*"][0]
-    if not folder.exists():
-        write_cases(folder)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("results", type=Path)
+    parser.add_argument("pattern", nargs="?", default="*")
+    parser.add_argument("--backend", choices=BACKENDS)
+    arguments = parser.parse_args()
+    if not arguments.folder.exists():
+        write_cases(arguments.folder)
     trials = []
-    for path in sorted(folder.glob("*.onnx")):
+    for path in sorted(arguments.folder.glob("*.onnx")):
         sample = path.with_suffix(".npz") if path.with_suffix(".npz").exists() else None
-        if fnmatch.fnmatch(path.stem, pattern):
-            for backend in ("tensorrt", "onnxruntime"):
+        if fnmatch.fnmatch(path.stem, arguments.pattern):
+            for backend in [arguments.backend] if arguments.backend else BACKENDS:
                 trials.append(Trial(path.stem, backend, path, {"backend": backend}, sample))
-    sys.exit(not sweep(trials, results, timeout_s=180))
+    sys.exit(not sweep(trials, arguments.results, timeout_s=180))
 
 
 if __name__ == "__main__":

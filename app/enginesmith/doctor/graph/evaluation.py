@@ -7,7 +7,7 @@ import onnx
 import onnx_ir as ir
 import onnxruntime as ort
 
-from enginesmith.backends.onnxruntime import session_options
+from enginesmith.backends.onnxruntime import open_session, session_options
 from enginesmith.core.tensors import Shape
 from enginesmith.doctor.graph.editing import Unsupported, constant, label, subgraphs
 
@@ -81,9 +81,7 @@ def run_node(model: ir.Model, node: ir.Node, data: Sequence[Data]) -> dict[ir.Va
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.enable_cpu_mem_arena = False
     try:
-        session = ort.InferenceSession(
-            proto.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=False
-        )
+        session = open_session(proto.SerializeToString(), options)
         return dict(zip(outputs, session.run(None, feeds), strict=True))
     except Exception as error:  # Its exceptions share no other base.
         raise Unsupported(f"ONNX Runtime cannot run '{label(node)}': {error}") from None
