@@ -9,13 +9,14 @@ from enginesmith.doctor.precision import PrecisionError, to_fp16
 from tests.doctor.repairs import graphs
 from tests.doctor.repairs.graphs import build, difference, random_inputs, run, write
 
-NORM = """(float[n,16] x) => (float[n,16] y) <float two = {2}, int64[1] last = {1}> {
-    [project] p = MatMul(x, w) [square] s = Pow(p, two) [mean] m = ReduceMean(s, last)
-    [root] r = Sqrt(m) d = Div(p, r) [output] y = MatMul(d, v) }"""
+CHAIN = """(float[n,16] x) => (float[n,16] y) {
+    [project] p = MatMul(x, w) [grow] s = Mul(p, gain) [shrink] d = Div(s, gain)
+    r = Relu(d) [output] y = MatMul(r, v) }"""
 
 
-def norm(folder, gain, name="model.onnx"):
-    return write(folder, NORM, name=name, w=np.eye(16, dtype=np.float32) * gain, v=(16, 16))
+def chain(folder, gain, name="model.onnx"):
+    weights = {"w": np.eye(16, dtype=np.float32), "v": (16, 16), "gain": np.float32(gain)}
+    return write(folder, CHAIN, name=name, **weights)
 
 
 def lowered(path, **options):
@@ -43,23 +44,23 @@ def in_fp16(path):
 
 
 def test_ordinary_values_leave_nothing_in_fp32(tmp_path):
-    result = lowered(norm(tmp_path, 1))
+    result = lowered(chain(tmp_path, 1))
     assert (result.kept, result.findings) == ([], [])
-    assert len(in_fp16(result.model)) == 6
+    assert len(in_fp16(result.model)) == 5
 
 
 def test_only_the_nodes_that_overflow_stay(tmp_path):
-    result = lowered(norm(tmp_path, 900))
-    assert result.kept == ["square", "mean", "root"]
-    assert in_fp16(result.model) == ["MatMul", "Div", "MatMul"]
+    result = lowered(chain(tmp_path, 60000))
+    assert result.kept == ["grow", "shrink"]
+    assert in_fp16(result.model) == ["MatMul", "Relu", "MatMul"]
     [finding] = result.findings
-    assert (finding.code, finding.node) == ("fp16_overflow", "square")
+    assert (finding.code, finding.node) == ("fp16_overflow", "grow")
     assert all(name in finding.message for name in result.kept)
 
 
 def test_values_that_would_vanish_stay(tmp_path):
-    result = lowered(norm(tmp_path, 1e-4))
-    assert {"square", "mean", "root"} <= set(result.kept)
+    result = lowered(chain(tmp_path, 1e-6))
+    assert {"grow", "shrink"} <= set(result.kept)
     assert [finding.code for finding in result.findings] == ["fp16_partial"]
 
 
@@ -121,21 +122,21 @@ def test_sizes_scales_and_branches_stay_exact(tmp_path):
 
 
 def test_a_refit_repeats_the_choice_and_the_names(tmp_path):
-    first = lowered(norm(tmp_path, 900))
-    again = lowered(norm(tmp_path, 1, "new.onnx"), keep=first.kept)
+    first = lowered(chain(tmp_path, 60000))
+    again = lowered(chain(tmp_path, 1, "new.onnx"), keep=first.kept)
     assert again.kept == first.kept
     assert graphs.inner_names(again.model) == graphs.inner_names(first.model)
 
 
 def test_a_refit_that_overflows_elsewhere_is_refused(tmp_path):
     with pytest.raises(PrecisionError) as raised:
-        lowered(norm(tmp_path, 900), keep=[])
+        lowered(chain(tmp_path, 60000), keep=[])
     finding = raised.value.finding
-    assert (finding.severity, finding.code, finding.node) == ("error", "fp16_overflow", "square")
+    assert (finding.severity, finding.code, finding.node) == ("error", "fp16_overflow", "grow")
 
 
 def test_an_fp16_graph_is_left_as_it_is(tmp_path):
-    path = lowered(norm(tmp_path, 1)).model
+    path = lowered(chain(tmp_path, 1)).model
     result = to_fp16(path, [], tmp_path)
     assert (result.model, result.findings[0].code) == (path, "precision_unchanged")
 

@@ -14,6 +14,7 @@ from enginesmith.doctor.graph.editing import label, subgraphs
 from enginesmith.doctor.graph.shape_inference import infer, tidy
 from enginesmith.doctor.precision import casting, selection
 from enginesmith.doctor.precision.masks import shrink_fills
+from enginesmith.doctor.precision.norms import norm_nodes
 from enginesmith.doctor.precision.ranges import Ranges, measure
 from enginesmith.doctor.precision.result import Lowered, PrecisionError, already_low
 from enginesmith.doctor.repairs.repair import Place
@@ -79,7 +80,7 @@ def halve(
     free = [node for node in model.graph if node not in staying]
     peaks = selection.overflowing(ranges, selection.HEADROOM)
     if keep is None:
-        chosen = selection.imprecise(model, ranges) | set(peaks)
+        chosen = selection.imprecise(model, ranges) | set(peaks) | norm_nodes(model.graph)
     else:
         names = set(keep)
         chosen = {node for node in free if label(node) in names}
@@ -105,8 +106,8 @@ def _findings(model: ir.Model, kept: list[ir.Node], peaks: dict[ir.Node, float])
     others = [node for node in kept if node not in peaks]
     if others := others + [node for node in model.graph if subgraphs(node)]:
         message = (
-            "These nodes stay in fp32, as they hold values too small for fp16, indices that it "
-            "would round, or subgraphs whose values cannot be seen: "
+            "These nodes stay in fp32, as they hold a norm's sum of squares, values too small for "
+            "fp16, indices that it would round, or subgraphs whose values cannot be seen: "
             f"{name_places(_places(others))}."
         )
         findings.append(_at(others[0], "info", "fp16_partial", message, None))
