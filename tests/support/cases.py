@@ -15,16 +15,21 @@ ALL = {case["name"]: case for case in json.loads((CASES / "cases.json").read_tex
 
 # cases.json allows `either` for some of these. The docs promise the repair.
 REPAIRS = {
+    "argmax_rank1_int": ["vector_as_row"],
+    "bitshift_unpack": ["bits_as_arithmetic"],
     "dynamic_quantized": ["quantization_emulated"],
     "int16_input": ["types_widened"],
+    "keras_loop_maxint": ["loop_counted"],
     "loop_growing_state": ["loop_unrolled"],
     "lstm_last_state": ["recurrence_widened"],
+    "masked_assign": ["mask_as_where"],
     "ort_fused_conv": ["fused_ops_split"],
     "qdq_int32_bias": ["bias_dequantized"],
     "qlinear_conv": ["quantized_ops_split"],
     "reduce_computed_axes": ["constants_folded"],
     "reshape_fixed_batch": ["batch_unbaked"],
     "resize_antialias": ["resize_as_matmul"],
+    "roi_align": ["operators_replaced"],
     "scatternd_add": ["scatter_split"],
     "sequence_split": ["sequences_removed"],
     "topk_over_3840": ["topk_split"],

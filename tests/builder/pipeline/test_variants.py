@@ -106,4 +106,4 @@ def test_a_scatter_that_accumulates_is_named(tmp_path):
         [plain] p = ScatterElements(x, at, x)
         [adding] y = ScatterElements<reduction = "add">(p, at, x) }"""
     result = build(tmp_path, save_graph(tmp_path, text), "tensorrt")
-    assert errors(result) == [("unsupported_attribute", "adding")]
+    assert (result.error, finding(result, "scatter_split").node) == (None, "adding")

@@ -99,6 +99,8 @@ def difference(actual, expected, tolerance=1e-4):
     for got, wanted in zip(actual, expected, strict=True):
         if got.shape != wanted.shape:
             return f"shape {got.shape} in place of {wanted.shape}"
+        if wanted.dtype == np.uint64:  # It travels as int64.
+            got = got.astype(np.uint64)
         if not np.allclose(got, wanted, tolerance, tolerance):
             return f"off by {np.abs(got.astype(float) - wanted).max()}"
     return None

@@ -12,6 +12,12 @@ from tests.support import cases
 from tests.support.pipeline import built, needs_rtx
 
 EXAMPLES = {
+    "axes_merged": """(float[n,256] x) => (float[n,256] y)
+        <int64[9] split = {-1, 2, 2, 2, 2, 2, 2, 2, 2}, int64[2] join = {-1, 256}> {
+        r = Reshape(x, split)
+        t = Transpose<perm = [0, 8, 7, 6, 5, 4, 3, 2, 1]>(r) y = Reshape(t, join) }""",
+    "operands_promoted": """(float16[n,1,4,4] x, float[n,2,2,2] grid) => (float16[n,1,2,2] y) {
+        y = GridSample(x, grid) }""",
     "functions_inlined": """(float[n,4] x) => (float[n,4] y) { y = local.Block(x) }
         <domain: "local", opset_import: ["": 18, "com.microsoft": 1]>
         Block (a) => (b) { b = com.microsoft.QuickGelu(a) }""",

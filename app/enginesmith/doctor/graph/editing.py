@@ -4,6 +4,7 @@ New names come from the old node's name and a count, never from a weight's value
 graph with other weights gets the same names.
 """
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,6 +15,15 @@ from enginesmith.core.tensors import Array
 
 Type = ir.DataType
 END = 2**63 - 1
+# Each element of the result comes from the operands' elements at the same place.
+ELEMENTWISE = {
+    *("Add", "Sub", "Mul", "Div", "Mod", "Pow", "Min", "Max", "Sum", "Mean", "Where", "Clip"),
+    *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "And", "Or", "Xor", "Not"),
+    *("Abs", "Neg", "Sign", "Floor", "Ceil", "Round", "Sqrt", "Reciprocal", "Exp", "Log", "Erf"),
+    *("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Tanh", "IsNaN", "IsInf"),
+    *("Relu", "LeakyRelu", "Elu", "Selu", "Gelu", "Mish", "Sigmoid", "HardSigmoid", "HardSwish"),
+    *("Softplus", "Softsign", "Identity", "Cast"),
+}
 
 
 class Unsupported(Exception):
@@ -188,6 +198,20 @@ class Editor:
         """0, 1, ... up to a size that is held as a tensor of one element."""
         zero, one = self.const(0, Type.INT64), self.const(1, Type.INT64)
         return self.op("Range", zero, self.along("Squeeze", size, [0]), one)
+
+    def positions(self, value: ir.Value, axis: int) -> ir.Value:
+        """0, 1, ... along one axis of `value`."""
+        if self.opset < 11:  # It has no Range.
+            return self.ints(*range(size_of(value, axis)))
+        return self.count_to(self.size(value, axis))
+
+    def leave_as(self, value: ir.Value, *dtypes: Type) -> ir.Value:
+        """Casts behind a graph's output. The last takes its name, and must take its place."""
+        self.after(value)
+        result = functools.reduce(self.cast, dtypes, value)
+        result.shape = value.shape
+        value.name, result.name = self.name(f"{value.name}/wide"), value.name
+        return result
 
     def clip(self, value: ir.Value, low: float, high: float, dtype: Type) -> ir.Value:
         if self.opset < 11:

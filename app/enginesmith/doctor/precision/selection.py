@@ -5,6 +5,7 @@ import onnx_ir as ir
 from enginesmith.doctor.graph.editing import Type, attribute, subgraphs
 from enginesmith.doctor.graph.shape_inference import schema_of
 from enginesmith.doctor.precision.ranges import Ranges, Span, is_fp32
+from enginesmith.doctor.repairs.repair import STAYS_IN_FP32
 
 FP16_MAX = 65504.0
 # Real inputs go further than the few that were tried.
@@ -39,7 +40,7 @@ def fp32_by_kind(model: ir.Model) -> set[ir.Node]:
         if node.op_type in ("Shape", "Size") or (inputs and from_shapes.issuperset(inputs)):
             from_shapes.update(node.outputs)
             staying.add(node)
-        elif not _has_half_form(model, node):
+        elif STAYS_IN_FP32 in node.metadata_props or not _has_half_form(model, node):
             staying.add(node)
     return staying
 

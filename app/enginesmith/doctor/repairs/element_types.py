@@ -50,7 +50,7 @@ def widen(model: ir.Model, blamed: Blamed = ()) -> list[Place]:
         _mend(editor, node, narrow)
     for position, value in enumerate(graph.outputs):
         if value not in kept and narrow.get(value) in _FINE_AT_EDGES:
-            graph.outputs[position] = _leave(editor, value, narrow[value])
+            graph.outputs[position] = editor.leave_as(value, Type.FLOAT, narrow[value])
     return places
 
 
@@ -89,14 +89,6 @@ def _enter(edit: Editor, value: ir.Value) -> None:
     wide = edit.cast(edit.cast(value, Type.FLOAT), Type.INT32)
     for node, index in users:
         node.replace_input_with(index, wide)
-
-
-def _leave(edit: Editor, value: ir.Value, dtype: Type) -> ir.Value:
-    edit.after(value)
-    result = edit.cast(edit.cast(value, Type.FLOAT), dtype)
-    result.shape = value.shape
-    value.name, result.name = edit.name(f"{value.name}/wide"), value.name
-    return result
 
 
 def _mend(edit: Editor, node: ir.Node, narrow: dict[ir.Value, Type]) -> None:

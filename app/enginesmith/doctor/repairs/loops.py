@@ -17,6 +17,7 @@ from enginesmith.doctor.graph.editing import (
 from enginesmith.doctor.graph.shape_inference import infer, tidy
 from enginesmith.doctor.repairs.constants import fold
 from enginesmith.doctor.repairs.repair import Blamed, Place, Repair
+from enginesmith.doctor.repairs.trip_counts import count_steps
 
 MOST_STEPS = 64
 _MOST_NODES = 20_000
@@ -72,7 +73,9 @@ def _goes_on(body: ir.Graph) -> bool:
 
 
 def _rewrite(model: ir.Model, blamed: Blamed) -> list[Place]:
-    return unroll(model) if "Loop" in blamed else []
+    if "Loop" not in blamed:
+        return []
+    return unroll(model) or (count_steps(model) and unroll(model))
 
 
 REPAIR = Repair(

@@ -12,6 +12,8 @@ from enginesmith.doctor.graph.editing import Editor, Unsupported, label, nodes_o
 Blamed = Collection[str]
 Results = Sequence[ir.Value | None]
 Rule = Callable[[Editor, ir.Node], Results]
+# In a node's metadata, where the conversion to fp16 finds it.
+STAYS_IN_FP32 = "enginesmith.fp32"
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,20 @@ class Repair:
     severity: Severity = "info"
     # The original runs at one batch size only, so the proof must go row by row.
     frees_batch: bool = False
+
+
+def in_fp32(rule: Rule) -> Rule:
+    """For a rule whose nodes hold coordinates or long sums, which fp16 would spoil."""
+
+    def marked(edit: Editor, node: ir.Node) -> Results:
+        assert node.graph is not None
+        old = set(node.graph)
+        results = rule(edit, node)
+        for new in set(node.graph) - old:
+            new.metadata_props[STAYS_IN_FP32] = "yes"
+        return results
+
+    return marked
 
 
 def apply_rules(

@@ -147,6 +147,7 @@ def _blamed_ops(model: Path, failure: CompileError) -> tuple[str, ...]:
 _LAYERS = {
     "Attention operation": "Attention",
     "ITopKLayer": "TopK",
+    "Unsupported reduction type": "ScatterElements",
     # All that RTX before 1.7 says of an int8 convolution.
     "CHECK(dtype == myelinTypeFloat": "Conv",
     "IRecurrenceLayer": "Loop",
