@@ -39,6 +39,7 @@ REPAIRS = {
 REFUSALS = {
     "duplicate_input": "duplicate_input",
     "dynamic_channels": "profile_unrunnable",
+    "merged_decoder_profile": "branches_differ",
     "no_outputs": "no_outputs",
     "old_opset6": "unsupported_opset",
     "shape_tensor_input": "shape_tensor_needs_values",

@@ -13,7 +13,13 @@ from tests.support.pipeline import build, needs_rtx, open_engine
 from tests.support.reference import Reference
 
 # Refused for a limit of TensorRT's, or for a profile that only it needs.
-ONLY_TENSORRT_REFUSES = {"nonzero", "nms", "squeeze_no_axes", "shape_tensor_input"}
+ONLY_TENSORRT_REFUSES = {
+    "nonzero",
+    "nms",
+    "squeeze_no_axes",
+    "shape_tensor_input",
+    "merged_decoder_profile",
+}
 EITHER_ON_ONNXRUNTIME = {"sklearn_zipmap"}
 
 

@@ -88,6 +88,8 @@ def test_a_cause_inside_a_local_function(tmp_path):
          "{ y = AffineGrid(x, k) }", 20),
         ("(float[2,3,4,8] q, float[2,3,6,8] k, float[2,3,6,10] v) => (float[2,3,4,10] y) "
          "{ y = Attention(q, k, v) }", 23),
+        ("(float[2,3,4,8] q, float[2,3,6,8] k) => (float[2,3,4,8] y, float[2,3,4,6] scores) "
+         '{ y, "", "", scores = Attention(q, k, k) }', 23),
     ],
 )  # fmt: skip
 def test_operators_with_a_function_body(tmp_path, text, opset):

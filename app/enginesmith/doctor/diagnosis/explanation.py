@@ -8,24 +8,35 @@ from enginesmith.backends.interface import CompileError, Problem
 from enginesmith.backends.messages import without_noise
 from enginesmith.core.findings import Finding
 from enginesmith.core.targets import Target
-from enginesmith.doctor.diagnosis.causes import (
-    FALLBACK,
-    UNTYPED_OUTPUT,
-    Cause,
-    find_cause,
-    foreseen_cause,
-)
+from enginesmith.doctor.diagnosis.causes import FALLBACK, UNTYPED_OUTPUT, Cause
+from enginesmith.doctor.diagnosis.cutting import cut_before
+from enginesmith.doctor.diagnosis.symptoms import find_cause, foreseen_cause, is_merged_decoder
 from enginesmith.doctor.graph.outline import Node, Outline
 from enginesmith.doctor.refusal import listed
 
 MAX_FINDINGS = 50
+_MENDED_BY_A_CUT = ("build_failed", "unsupported_operator", "data_dependent_shape")
+_NO_RULE = {
+    "TensorRT": "No rule knows this error; the build's log has all that TensorRT said. Another "
+    f"release may build the model. {FALLBACK}",
+    "ONNX Runtime": "No rule knows this error. Check the file with "
+    "onnx.checker.check_model(path, full_check=True), or try backend=tensorrt.",
+}
 
 # Where the runtimes put a node's name. Any other name in the text is only a second choice.
 _NAMING = re.compile(r"Name:'([^']+)'|with name '([^']+)'|[Nn]ode \(([^)]+)\)|Invalid Node - (\S+)")
 _OPERATOR = re.compile(
     r"running (\w+) node|:(\w+)\(-?\d+\) is not|for (\w+)(?:\(| with)|Op \((\w+)\)"
 )
-_LAYERS = {"IRecurrenceLayer": ("Loop", "Scan"), "ConditionalOutputLayer": ("If",)}
+# Words of messages that name no node, and the operators that they can come from.
+_LAYERS = {
+    "IRecurrenceLayer": ("Loop", "Scan"),
+    "newNodeOrder": ("Loop",),
+    "ConditionalOutputLayer": ("If",),
+    "op->input_size()": ("If",),
+    "Attention operation": ("Attention",),
+    "Dilated Deconv": ("ConvTranspose",),
+}
 # Words of the runtimes' messages that people also use as names.
 _COMMON_WORDS = {"input", "output", "shape", "reshape", "tensor", "profile", "axis", "a", "node"}
 
@@ -35,6 +46,7 @@ def explain(failure: CompileError, outline: Outline, target: Target) -> list[Fin
     nodes = outline.written_nodes()
     located = [(problem, locate(problem, nodes)) for problem in failure.problems]
     findings = [_finding(problem.text, node, outline, runtime) for problem, node in located]
+    uncut = [f.node for f in findings if f.node and f.code in _MENDED_BY_A_CUT]
     # A vague line that follows a precise one is its consequence.
     findings = [f for f in findings if f.node or f.code != "build_failed"] or findings
     if target.backend == "tensorrt":
@@ -44,7 +56,11 @@ def explain(failure: CompileError, outline: Outline, target: Target) -> list[Fin
             cause = foreseen_cause(node, top_k, target.name == "tensorrt-rtx")
             if cause and node.label not in blamed:
                 findings.append(replace(at_node(cause, node, None), severity="warning"))
-    return _merged(findings)[:MAX_FINDINGS]
+    first, *rest = _merged(findings)[:MAX_FINDINGS]
+    uncut += [f.node for f in findings if f.node and f.severity == "warning"]
+    if first.node in uncut and (line := cut_before(outline, uncut)):
+        first = replace(first, fix=f"{first.fix} To keep only the steps before it: {line}")
+    return [first, *rest]
 
 
 def locate(problem: Problem, nodes: Sequence[Node]) -> Node | None:
@@ -70,15 +86,25 @@ def locate(problem: Problem, nodes: Sequence[Node]) -> Node | None:
     if "Unsupported reduction type" in text:
         scatters = (node for node in nodes if node.op == "ScatterElements")
         candidates = [n for n in scatters if n.attribute("reduction", b"none") != b"none"][:1]
+    if "Dilated Deconv" in text:
+        candidates = [
+            n for n in candidates if _is_spread(n, "strides") and _is_spread(n, "dilations")
+        ][:1]
+    candidates = list(filter(is_merged_decoder, candidates)) or candidates
     named = [by_label[name] for name in names if name in by_label]
     if likely := [node for node in named if node in candidates or not candidates]:
         return likely[0]
-    if len(candidates) == 1 or (candidates and "registered" in text):
+    if len(candidates) == 1 or (candidates and ("registered" in text or ops == {"Attention"})):
         return candidates[0]
     tensors = set(words)
     touching = [node for node in candidates if tensors & {*node.proto.input, *node.proto.output}]
     touching += [node for node in nodes if tensors & set(node.proto.output) - {""}]
     return next(iter(touching or (nodes if len(nodes) == 1 else ())), None)
+
+
+def _is_spread(node: Node, name: str) -> bool:
+    steps = node.attribute(name)
+    return isinstance(steps, list) and max(steps, default=1) > 1
 
 
 def at_node(cause: Cause, node: Node | None, detail: str | None) -> Finding:
@@ -105,9 +131,8 @@ def _finding(text: str, node: Node | None, outline: Outline, runtime: str) -> Fi
     detail = without_noise(text)
     cause = find_cause(text, node, runtime)
     if cause is None:
-        fix = "Write that step another way and export again." if node else "See the build's log."
-        fix += f" {FALLBACK}" if runtime == "TensorRT" else ""
-        cause = Cause("build_failed", f"{runtime} failed with: {detail.rstrip('.')}", fix)
+        message = f"{runtime} failed with: {detail.rstrip('.')}"
+        cause = Cause("build_failed", message, _NO_RULE[runtime])
     elif "convertDtype(output" in text and (untyped := _untyped_outputs(outline)):
         cause = replace(UNTYPED_OUTPUT, message=f"{UNTYPED_OUTPUT.message}: {listed(untyped)}")
     elif cause.code == "unsupported_opset":

@@ -29,7 +29,8 @@ def _body(edit: Editor, node: ir.Node) -> Results:
         raise Unsupported("ONNX does not define it")
     proto = _definition(schema, node, edit.opset)
     # A body leaves out the outputs that its node does not ask for.
-    del proto.output[max(index for index, value in enumerate(node.outputs) if value.name) + 1 :]
+    asked = [index for index, value in enumerate(node.outputs) if value.name]
+    proto.output[:] = [proto.output[index] for index in asked]
     function = ir.serde.deserialize_function(proto)
     given = {
         name: ir.serde.deserialize_attribute(formal.default_value)
@@ -43,7 +44,8 @@ def _body(edit: Editor, node: ir.Node) -> Results:
                 if actual := given.get(str(reference.ref_attr_name)):
                     inner.attributes[name] = ir.Attr(name, actual.type, actual.value)
     arguments = [*node.inputs, *[None] * len(function.inputs)][: len(function.inputs)]
-    return list(edit.inline(function.graph, arguments))
+    results = dict(zip(asked, edit.inline(function.graph, arguments), strict=True))
+    return [results.get(index) for index in range(len(node.outputs))]
 
 
 def _definition(schema: onnx.defs.OpSchema, node: ir.Node, opset: int) -> onnx.FunctionProto:

@@ -24,7 +24,8 @@ _DEEPEST = 4
 
 
 def as_where(model: ir.Model, blamed: Blamed) -> list[Place]:
-    return apply_rules(model, {"ScatterND": _where}, ["ScatterND"] if "NonZero" in blamed else [])
+    ops = {"ScatterND"} if "NonZero" in blamed else blamed
+    return apply_rules(model, {"ScatterND": _where}, ops)
 
 
 def _where(edit: Editor, node: ir.Node) -> Results:

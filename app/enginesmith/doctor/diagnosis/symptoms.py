@@ -1,0 +1,221 @@
+"""Which cause each complaint of TensorRT and of ONNX Runtime points to."""
+
+import re
+from dataclasses import dataclass
+
+import onnx
+
+from enginesmith.doctor.diagnosis.causes import (
+    DATA_DEPENDENT,
+    FALLBACK,
+    INVALID_GRAPH,
+    MERGED_DECODER,
+    QUANTIZED,
+    SEQUENCE,
+    SHAPE_CONFLICT,
+    TOPK_LIMIT,
+    Cause,
+)
+from enginesmith.doctor.diagnosis.operator_limits import lacking_operator, refused_form
+from enginesmith.doctor.graph.outline import Node
+
+
+@dataclass(frozen=True)
+class Symptom:
+    pattern: str
+    cause: Cause
+
+
+_BY_OPERATOR = dict.fromkeys(("NonZero", "NonMaxSuppression", "Unique", "Compress"), DATA_DEPENDENT)
+
+_SYMPTOMS = (
+    Symptom(
+        r"out of memory|OutOfMemory|cudaErrorMemoryAllocation|insufficient (workspace|memory)"
+        r"|Requested amount of GPU memory|bad_alloc",
+        Cause(
+            "out_of_memory",
+            "the build needed more memory than it was given",
+            "Lower the profile's max sizes, use precision=fp16, raise workspace_mb if you set it, "
+            "or build on a GPU that has more free memory.",
+        ),
+    ),
+    Symptom(
+        r"Opset \d+ is under development|OpsetVersion\(\) >=|[Pp]re-opset|only \*guarantees\*"
+        r"|implementation for \w+\([1-6]\)",
+        Cause(
+            "unsupported_opset",
+            "the model's opset is one that the runtime does not support",
+            "Export it again with opset_version=18.",
+        ),
+    ),
+    Symptom(
+        r"Cuda Runtime \(In generateForCurrent",
+        Cause(
+            "runtime_failed",
+            "this release of TensorRT needs a GPU to build this graph",
+            "Build on a host with a GPU, or install TensorRT-RTX 1.7 or later.",
+        ),
+    ),
+    Symptom(r"K exceeds the maximum", TOPK_LIMIT),
+    Symptom(
+        r"[Aa]ntialias",
+        Cause(
+            "unsupported_attribute",
+            "TensorRT cannot resize with antialiasing",
+            f"Export with antialias=False, or resize in the client. {FALLBACK}",
+        ),
+    ),
+    Symptom(
+        r"Dims::MAX_DIMS|Failed to convert ONNX dimensions",
+        Cause(
+            "operator_limit",
+            "a tensor has more than the 8 axes that TensorRT allows",
+            "Leave out axes of size 1, and join those that stay side by side. " + FALLBACK,
+        ),
+    ),
+    Symptom(
+        r"must have (same input|identical) types|must be of same type|bound to different types",
+        Cause(
+            "unsupported_type",
+            "its operands have different types",
+            "Cast them to one type. If they are fp16 and fp32, export in fp32, outside "
+            "torch.autocast, and upload with precision=fp16.",
+        ),
+    ),
+    Symptom(
+        r"ISqueezeLayer without an axes|[Cc]annot infer squeeze dimensions",
+        Cause(
+            "ambiguous_squeeze",
+            "it removes every axis of size 1, so its rank would change when a free axis is 1",
+            "Name the axis, as in x.squeeze(1), or raise the profile's min for that axis to 2.",
+        ),
+    ),
+    Symptom(
+        r"IRecurrenceLayer",
+        Cause(
+            "loop_changes_shape",
+            "a tensor that it carries changes shape between steps, which TensorRT does not allow",
+            "Write into a tensor of the final size, or export one step and loop in the client. "
+            + FALLBACK,
+        ),
+    ),
+    Symptom(
+        r"ConditionalOutputLayer|op->input_size\(\)",
+        Cause(
+            "branches_differ",
+            "its two branches give different shapes, which TensorRT does not allow",
+            "If it comes from x.squeeze(dim), index instead: x[:, 0]. If an input picks the "
+            f"branch, export a model for each. {FALLBACK}",
+        ),
+    ),
+    Symptom(
+        r"is_weights\(\)|must be an? (initializer|constant)|build-time constant"
+        r"|is not a constant|is a shape tensor and must have type|isInFlight",
+        Cause(
+            "needs_constant",
+            "TensorRT needs a constant where the model has a value known only at run time",
+            "Pass a plain Python number there, and export with do_constant_folding=True. "
+            + FALLBACK,
+        ),
+    ),
+    Symptom(
+        r"of output arg .{1,200} does not match expected type",
+        Cause(
+            "invalid_graph",
+            "its result is declared with another type than it has",
+            "Declare the type that the detail expects, or add a Cast after this step.",
+        ),
+    ),
+    Symptom(
+        r"convertDtype|but must have type|[Uu]nsupported (ONNX )?data ?type|Type Error"
+        r"|Could not find an implementation for \w+\(\d+\)|Failed to find kernel",
+        Cause(
+            "unsupported_type",
+            "the runtime does not support one of the types here",
+            "Cast to float32 or int32 before this step, and export again.",
+        ),
+    ),
+    Symptom(
+        r"volume exceeds|exceeds .{0,40}2\^31|exceeds? (the )?(limit of )?2147483647",
+        Cause(
+            "tensor_too_large",
+            "a tensor would have more elements than TensorRT can address",
+            "Lower the profile's max sizes.",
+        ),
+    ),
+    Symptom(
+        r"shape constraints|self-consistent|reshape would change volume|cannot be reshaped"
+        r"|[Bb]roadcast|dimensions must be equal|[Dd]imension mismatch|mismatched dimensions",
+        SHAPE_CONFLICT,
+    ),
+    Symptom(
+        r"not a graph input, initializer, or output|[Cc]ycle|not acyclic|duplicate tensor name"
+        r"|Duplicate definition|topologically|was not registered|invalid model",
+        INVALID_GRAPH,
+    ),
+)
+_WHATEVER_THE_NODE = ("out_of_memory", "unsupported_opset", "runtime_failed", "tensor_too_large")
+_UNKNOWN_OPERATOR = re.compile(
+    r"Plugin not found|not found in plugin registry|No importer registered|^false$"
+    r"|is not a registered function/op|No Op registered|has no runners|failed to load \w+ plugin"
+    r"|Op type \w+ is not supported"
+)
+
+
+def find_cause(text: str, node: Node | None, runtime: str) -> Cause | None:
+    if node and _UNKNOWN_OPERATOR.search(text):
+        return _missing_operator(node, runtime)
+    if node and runtime == "TensorRT" and node.op.endswith("uantizeLinear"):
+        return QUANTIZED
+    cause = next((one.cause for one in _SYMPTOMS if re.search(one.pattern, text)), None)
+    if node is None or (cause and cause.code in _WHATEVER_THE_NODE):
+        return cause
+    if runtime == "TensorRT" and is_merged_decoder(node):
+        return MERGED_DECODER
+    return refused_form(text, node) or cause
+
+
+def is_merged_decoder(node: Node) -> bool:
+    return node.op == "If" and (node.label == "optimum::if" or node.input(0) == "use_cache_branch")
+
+
+def _missing_operator(node: Node, runtime: str) -> Cause:
+    domain = node.proto.domain.removeprefix("ai.onnx") and node.proto.domain
+    if runtime != "TensorRT":
+        return Cause(
+            "unsupported_operator",
+            f"{runtime} has no operator {node.op} in the domain '{domain or 'ai.onnx'}'",
+            "Export it with standard ONNX operators. A TensorRT plugin needs backend=tensorrt.",
+        )
+    if re.search("QLinear|Quantize|Integer|^QGemm|^QAttention|NBits", node.op):
+        return QUANTIZED
+    if domain == "ai.onnx.ml":
+        return Cause(
+            "unsupported_operator",
+            "it is a classical machine-learning operator (ai.onnx.ml), and TensorRT has none",
+            "Use backend=onnxruntime, and convert with options={'zipmap': False} in skl2onnx.",
+        )
+    if domain.startswith("com.microsoft"):
+        return Cause(
+            "unsupported_operator",
+            f"it is one of ONNX Runtime's own operators ({domain}), left by its optimizer",
+            f"Upload the model as it was before it was optimized. {FALLBACK}",
+        )
+    if domain or not onnx.defs.has(node.op):
+        return Cause(
+            "missing_plugin",
+            f"it is a custom operator (domain '{domain}'), and no loaded plugin provides it",
+            f"Put the TensorRT plugin library for {node.op} in the folder that "
+            "ENGINESMITH_PLUGIN_DIR names, or export the model with standard operators."
+            + (" NVIDIA's own plugins come with standard TensorRT, not RTX." * ("TRT" in node.op)),
+        )
+    if re.search("Sequence|Optional", node.op):
+        return SEQUENCE
+    return _BY_OPERATOR.get(node.op) or lacking_operator(node.op)
+
+
+def foreseen_cause(node: Node, top_k: int | None, is_rtx: bool) -> Cause | None:
+    """What TensorRT is known to refuse, though it only says so once the rest has parsed."""
+    if node.op == "TopK" and (top_k or 0) > 3840:
+        return TOPK_LIMIT
+    return _BY_OPERATOR.get(node.op) if is_rtx else None
