@@ -3,6 +3,7 @@ copying straight from Triton's own shared memory, pinned."""
 
 import json
 import sys
+from functools import partial
 from pathlib import Path
 
 import triton_python_backend_utils as triton
@@ -46,7 +47,7 @@ class TritonPythonModel:
             self.selector.record_warm(run_shape, seconds)
         self.names = [spec.name for spec in self.signature.inputs]
         self.as_array = np.from_dlpack
-        self.stack, self.with_rows = stacking.stack, ladder.with_rows
+        self.stack, self.with_rows = stacking.stack, partial(ladder.with_rows, self.signature)
 
     def execute(self, requests):
         parts = [

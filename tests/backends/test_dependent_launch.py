@@ -5,7 +5,7 @@ from unittest.mock import Mock
 import pytest
 
 from enginesmith.backends.cuda.graphs import NotCaptured
-from enginesmith.backends.interface import RunError, RunShape
+from enginesmith.backends.interface import RunError
 from tests.support.pipeline import needs_rtx
 
 pytestmark = needs_rtx
@@ -18,7 +18,7 @@ class Watched:
         self.graphs, self.steps = Mock(), []
         self.graphs.return_value.launch = lambda _: self.steps.append("graph")
         monkeypatch.setattr(context, "Graph", self.graphs)
-        self.context = context.Context(Mock(inputs=[Mock()]), RunShape(0, ((1,),)), stream=0)
+        self.context = context.Context(Mock(inputs=[Mock()]), profile=0, stream=0)
         self.context.native.execute_async_v3 = self.execute
 
     def execute(self, _stream):

@@ -7,6 +7,8 @@ import pytest
 
 from tests.support import models
 from tests.support.batches import together
+from tests.support.pipeline import CASES
+from tests.support.reference import Reference
 from tests.support.service import output, refusal
 
 
@@ -35,11 +37,71 @@ def test_a_batch_stays_within_the_profile(service, doubler):
     assert sorted(batch_sizes(together(service, doubler, rows(40)))) == [8] * 8 + [32] * 32
 
 
-def test_a_mix_of_shapes_does_not_break_batches_up(service, doubler):
+@pytest.mark.parametrize(("pad", "size"), [("off", 5), (None, 10), (" Auto", 10)])
+def test_a_mix_of_shapes_does_not_break_batches_up(service, pad, size):
+    doubler = service.deploy(models.scale(2, "N, L"), pad=pad)["model"]
     mixed = [request for pair in zip(rows(5, 3), rows(5, 4), strict=True) for request in pair]
     replies = together(service, doubler, mixed)
-    assert batch_sizes(replies) == [5] * 10
+    assert batch_sizes(replies) == [size] * 10
     assert [output(reply).shape[1] for reply in replies] == [3, 4] * 5
+
+
+def test_streams_share_a_run_along_their_states_second_axis(service):
+    path, random = CASES / "vad_cell_state.onnx", np.random.default_rng(0)
+    name, reference = service.deploy(path)["model"], Reference(path)
+    feeds = [
+        {
+            "input": random.standard_normal((rows, 64), np.float32),
+            "state": random.standard_normal((2, rows, 4), np.float32),
+            "gain": np.array(gain, np.float32),
+        }
+        for rows, gain in ((1, 1), (2, 3), (3, 1), (4, 3), (70, 2))
+    ]
+    replies = together(service, name, [{"inputs": feed} for feed in feeds])
+    assert batch_sizes(replies)[:4] == [4, 6, 4, 6]
+    for feed, reply in zip(feeds, replies, strict=True):
+        for tensor, expected in reference(feed).items():
+            np.testing.assert_allclose(output(reply, tensor), expected, atol=1e-5)
+    assert service.http.get(f"/v2/models/{name}/config").json()["max_batch_size"] == 0
+
+
+def test_one_clients_infinity_changes_no_other_answer(service):
+    model = models.graph("""
+        g (float[N, 4] x) => (float[N, 4] y) <float zero = {0}> {
+            each = IsInf(x)
+            count = Cast <to = 1> (each)
+            [any] most = ReduceMax(count)
+            found = Cast <to = 9> (most)
+            y = Where(found, zero, x)
+        }""")
+    build = service.deploy(model)
+    assert not build["batching"]
+    assert any("node 'any'" in finding["message"] for finding in build["findings"])
+    replies = together(service, build["model"], [{"inputs": {"x": [["Infinity"] * 4]}}, *rows(3)])
+    assert [output(reply)[0, 0] for reply in replies] == [0, 0, 1, 2]
+
+
+def test_a_lack_of_memory_is_the_services_fault(service):
+    model = models.graph("""
+        g (int64[N] count) => (float[M] y) {
+            total = ReduceProd(count)
+            y = ConstantOfShape(total)
+        }""")
+    name = service.deploy(model, dims="N=1:1:2")["model"]
+    assert "memory" in refusal(service.infer(name, {"count": [2**25, 2**25]}), 503, "out_of_memory")
+    assert output(service.infer(name, {"count": [2, 3]})).shape == (6,)
+
+
+def test_a_request_that_fails_after_its_run_is_not_counted_as_answered(service):
+    name = service.deploy(models.identity("int64", "N, 600"))["model"]
+    assert refusal(service.infer(name, {"x": np.ones((1, 600), int)}, top_k=1), 422)
+    tensor = {"name": "x", "datatype": "INT64", "shape": [512, 600], "data": [1] * 512 * 600}
+    wish = {"name": "y", "parameters": {"classification": 600}}
+    body = {"inputs": [tensor], "outputs": [wish]}
+    assert refusal(service.http.post(f"/v2/models/{name}/infer", json=body), 422)
+    (usage,) = service.http.get(f"/models/{name}/usage").json()["versions"]
+    assert (usage["requests"], usage["rows"], usage["runs"]) == (0, 0, {"1": 1, "32": 16})
+    assert usage["failures"] == {"invalid_request": 1, "too_many_classes": 1}
 
 
 def test_urgent_requests_go_first(service, doubler):

@@ -16,7 +16,7 @@ from enginesmith.core.tensors import TensorSpec
 from enginesmith.core.traffic import MAX_SHAPES, Seen, merge
 from enginesmith.ipc.runner_messages import Request
 from enginesmith.runner.batching import Batcher, Job
-from enginesmith.runner.shape_selection import ShapeSelector
+from enginesmith.runner.shape_selection import Readiness, ShapeSelector
 from enginesmith.runner.stacking import split, stack
 
 PADDING = Padding({"x": -1}, {"x": 1}, {"y": (1,)})
@@ -75,7 +75,7 @@ def test_every_admitted_request_gets_its_own_answer_from_a_profile_that_holds_it
             )
             waiting[request.id] = part
 
-    while batch := batcher.take(0, warm=True) or batcher.take(0, warm=False):
+    while batch := batcher.take(0, Readiness.WARM) or batcher.take(0, Readiness.NEW):
         run_shape = batch.choice.run_shape
         used = signature.profiles[run_shape.profile]
         assert used.holds({"x": run_shape.shapes[0]})
@@ -102,12 +102,12 @@ def test_the_tightest_profile_wins_unless_another_is_clearly_faster():
     )
     selector.record_warm(small, 1.0)
     selector.record_warm(wide, 0.9)
-    assert selector.choose(key, 3) == (small, True)
+    assert selector.choose(key, 3) == (small, Readiness.WARM)
     selector.record_warm(wide, 0.5)
-    assert selector.choose(key, 3) == (wide, True)
+    assert selector.choose(key, 3) == (wide, Readiness.WARM)
 
 
-def test_the_ladder_has_a_rung_for_every_batch_and_leaves_single_rows_to_their_own_profile():
+def test_the_ladder_has_a_shape_for_every_batch_and_leaves_single_rows_to_their_own_profile():
     wide, single = profile("d", (1, 8, 32), (4, 4, 4)), profile("d", (1, 1, 1), (4, 4, 4), True)
     run_shapes = ladder.wanted_shapes(signature_of([wide, single]))
     assert sorted((run_shape.shapes[0][0], run_shape.profile) for run_shape in run_shapes) == [

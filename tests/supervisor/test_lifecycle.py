@@ -28,7 +28,7 @@ def test_everything_is_there_after_a_restart(tmp_path, database_url):
         assert hashlib.sha256(engine).hexdigest() == build["engine"]["sha256"]
         assert service.infer("m", ONES).json()["version"] == 1
         assert factor_of(service, "m", version=2) == 2
-        assert service.deploy(scale(3), name="m", headers=key)["id"] == build["id"]
+        assert service.deploy(scale(2), name="m", headers=key)["id"] == build["id"]
 
 
 def test_engines_load_on_demand_and_the_least_recently_used_makes_room(tmp_path):

@@ -3,7 +3,7 @@ import pytest
 
 from enginesmith.doctor.graph.outline import Outline
 from enginesmith.doctor.proofs.tolerances import output_rules
-from enginesmith.verification.comparison import Comparer, Rule
+from enginesmith.verification.comparison import Comparer, Pair, Rule
 from tests.support.pipeline import save_graph
 
 NAN, INF = np.nan, np.inf
@@ -12,7 +12,7 @@ NAN, INF = np.nan, np.inf
 def compare(want, have, rule=None, **more):
     expected = {"y": np.array(want), **more}
     comparer = Comparer({"y": rule or Rule()}, 0.01, [expected])
-    return comparer.compare("y", [(expected, {"y": np.array(have)})])
+    return comparer.compare("y", [Pair(expected, {"y": np.array(have)})])
 
 
 @pytest.mark.parametrize(

@@ -98,6 +98,7 @@ class Compiler(ABC):
 
     target: Target
     has_int8_convolutions = True
+    compiles_at_run_time = False
 
     @abstractmethod
     def parse(self, model: Path) -> ParsedModel: ...
@@ -135,6 +136,10 @@ class Lane(ABC):
         """Prepare `run_shape` by running `inputs` at it. RunError if it has no room."""
 
     @abstractmethod
+    def forget(self, run_shape: RunShape) -> None:
+        """Free what `warm` made, if it did. The lane must be idle."""
+
+    @abstractmethod
     def start(
         self, run_shape: RunShape, parts: Sequence[Arrays], wanted: Container[str] | None = None
     ) -> None:
@@ -153,9 +158,16 @@ class Lane(ABC):
 class Engine(ABC):
     """Takes and returns the signature's names and types."""
 
+    # Its runs then leave the runner's own thread, as a new shape can take seconds.
+    is_on_gpu = False
+
     @abstractmethod
     def run(self, inputs: Arrays, profile: int) -> Arrays:
         """Run any shapes within the profile of that index, and wait. One thread at a time."""
+
+    def run_new(self, inputs: Arrays, profile: int) -> Arrays:
+        """As `run`, which may go on meanwhile on another thread."""
+        return self.run(inputs, profile)
 
     def lane_bytes(self, run_shape: RunShape) -> int | None:
         """The GPU memory that a lane needs for `run_shape`, or None if it cannot run on one."""

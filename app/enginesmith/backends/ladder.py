@@ -15,18 +15,21 @@ _POWERS = [2**exponent for exponent in range(31)]
 _FINE_STEPS = sorted([*_POWERS, *(power * 3 // 2 for power in _POWERS[3:])])
 
 
-def batch_span(profile: Profile) -> tuple[int, int] | None:
-    """The sizes of axis 0 that all inputs allow."""
-    ranges = list(profile.inputs.values())
-    if not ranges or any(bounds.values or not bounds.min for bounds in ranges):
-        return None
-    low = max(bounds.min[0] for bounds in ranges)
-    high = min(_POWERS[-1] if bounds.max[0] == FREE else bounds.max[0] for bounds in ranges)
-    return (low, high) if low <= high else None
+def batch_span(signature: Signature, profile: Profile) -> tuple[int, int] | None:
+    """The batch sizes that all inputs allow."""
+    lows, highs = [], []
+    for spec in signature.inputs:
+        bounds, axis = profile.inputs[spec.name], spec.batch_axis
+        if axis is not None:
+            if bounds.values or not bounds.min:
+                return None
+            lows.append(bounds.min[axis])
+            highs.append(_POWERS[-1] if bounds.max[axis] == FREE else bounds.max[axis])
+    return (max(lows), min(highs)) if lows and max(lows) <= min(highs) else None
 
 
 def batch_sizes(signature: Signature, profile: Profile) -> list[int]:
-    if (span := batch_span(profile)) is None:
+    if (span := batch_span(signature, profile)) is None:
         return []
     # With padding, every batch size costs a warm shape for each length.
     steps = _POWERS if signature.padding else _FINE_STEPS
@@ -61,8 +64,18 @@ def with_length(signature: Signature, shapes: Sequence[Shape], length: int) -> t
     )
 
 
-def with_rows(shapes: Sequence[Shape], rows: int) -> tuple[Shape, ...]:
-    return tuple((rows, *shape[1:]) for shape in shapes)
+def rows_of(signature: Signature, shapes: Sequence[Shape]) -> int:
+    for spec, shape in zip(signature.inputs, shapes, strict=True):
+        if shape and spec.batch_axis is not None:
+            return shape[spec.batch_axis]
+    return 1
+
+
+def with_rows(signature: Signature, shapes: Sequence[Shape], rows: int) -> tuple[Shape, ...]:
+    return tuple(
+        shape if (axis := spec.batch_axis) is None else (*shape[:axis], rows, *shape[axis + 1 :])
+        for spec, shape in zip(signature.inputs, shapes, strict=True)
+    )
 
 
 def corner(signature: Signature, index: int, which: str) -> RunShape:
@@ -88,7 +101,9 @@ def wanted_shapes(signature: Signature) -> list[RunShape]:
             ranked.append((1, RunShape(index, best)))
         sizes = batch_sizes(signature, profile)
         for size, rank in _ranks(sizes).items():
-            ranked += [(rank, RunShape(index, with_rows(shapes, size))) for shapes in rows]
+            ranked += [
+                (rank, RunShape(index, with_rows(signature, shapes, size))) for shapes in rows
+            ]
     run_shapes = dict.fromkeys(
         run_shape for _, run_shape in sorted(ranked, key=lambda pair: pair[0])
     )

@@ -48,7 +48,7 @@ class BuildResult:
     engine: Path | None = None
     # The graph as compiled: one file, or a zip above 2 GB. It may be the job's own model.
     onnx: Path | None = None
-    # Inputs and expected outputs, for an engine that must be verified at its first load.
+    # Inputs and expected outputs, for a runner's lanes and for an engine not yet verified.
     reference: Path | None = None
     # The rewrites that were made, so that a refit can repeat them.
     recipe: dict[str, Any] = field(default_factory=dict)

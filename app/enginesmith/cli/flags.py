@@ -53,7 +53,7 @@ class BuildFlags:
     dims: Annotated[str, _option("Like batch=1:8:32,seq=1:128:512.")] = ""
     dynamic_batch: Annotated[bool, _option("Free a fixed batch size.", "--dynamic-batch")] = False
     batching: Annotated[str, _option("auto, or off to run each request alone.")] = ""
-    pad: Annotated[str, _option("Fills, like input_ids:0,attention_mask:0.")] = ""
+    pad: Annotated[str, _option("auto, off, or fills like input_ids:0,attention_mask:0.")] = ""
     image: Annotated[str, _option("Take pictures: imagenet, JSON or @FILE.")] = ""
     refit: Annotated[bool, _option("Let the weights be replaced later.", "--refit")] = False
     fallback: Annotated[bool, _option("Use ONNX Runtime if TensorRT refuses.", "--fallback")] = (

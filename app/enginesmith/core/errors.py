@@ -1,5 +1,6 @@
 """Errors that a client sees. Each says what is wrong and how to fix it. Anything else is a bug."""
 
+import errno
 from typing import ClassVar
 
 
@@ -60,6 +61,24 @@ class Unavailable(ServiceError):
 class DeadlinePassed(ServiceError):
     status = 504
     default_code = "deadline_passed"
+
+
+def out_of_memory(cause: str) -> Unavailable:
+    message = f"There is not enough memory for this request: {cause.rstrip('.')}."
+    return Unavailable(f"{message} Try again, or send fewer or smaller rows.", "out_of_memory")
+
+
+def as_service_error(error: Exception) -> ServiceError:
+    """A plain ServiceError stands for a bug."""
+    if isinstance(error, ServiceError):
+        return error
+    if isinstance(error, MemoryError):
+        return out_of_memory("the API process could not allocate it")
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return Unavailable(
+            "The service's disk is full. Delete old models, or add space.", "disk_full"
+        )
+    return ServiceError("The service failed.")
 
 
 def unknown_model(name: str) -> NotFound:

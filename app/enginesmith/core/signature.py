@@ -23,6 +23,20 @@ class Padding:
 
 
 @dataclass(frozen=True)
+class AxisRule:
+    """What the model asks of one free axis of an input, beyond the range in a profile."""
+
+    input: str
+    axis: int
+    multiple_of: int = 1
+    # Its size is that of these axes together, plus `offset`: a mask over past and new tokens.
+    sum_of: tuple[tuple[str, int], ...] = ()
+    offset: int = 0
+    # It has the size of the other axes of its name, or 1.
+    broadcasts: bool = False
+
+
+@dataclass(frozen=True)
 class ImageInput:
     """An input that clients send as a picture, or as uint8 NHWC pixels in RGB or grey."""
 
@@ -52,12 +66,19 @@ class Signature:
     outputs: list[TensorSpec]
     # In the engine's order.
     profiles: list[Profile]
-    # Axis 0 of every input and output is the batch, and rows were shown to be independent.
+    # Rows, along each tensor's batch axis, were shown to be independent.
     batchable: bool = False
     padding: Padding | None = None
     images: dict[str, ImageInput] = field(default_factory=dict)
     # By output: a name for each index of its last axis, trailing axes of size 1 aside.
     labels: dict[str, list[str]] = field(default_factory=dict)
+    axis_rules: list[AxisRule] = field(default_factory=list)
+
+    @property
+    def batches_first_axis(self) -> bool:
+        """Of every input and output, as Triton's protocol takes for granted."""
+        tensors = (*self.inputs, *self.outputs)
+        return self.batchable and all(spec.batch_axis == 0 for spec in tensors)
 
     def stated_profiles(self) -> list[Profile]:
         return [profile for profile in self.profiles if not profile.added]

@@ -1,6 +1,7 @@
 """Tensor types and descriptions, named as in the Open Inference Protocol."""
 
 from dataclasses import dataclass
+from types import EllipsisType
 from typing import Any
 
 import ml_dtypes
@@ -45,10 +46,18 @@ class TensorSpec:
     # Lowest and highest valid value of an input that indexes a table. TensorRT answers
     # an index out of range with zeros, so requests are checked against this.
     bounds: tuple[int, int] | None = None
+    # Where requests are stacked. An input with None holds for a whole run, as a scalar does.
+    batch_axis: int | None = 0
 
     @property
     def dtype(self) -> np.dtype[Any]:
         return DTYPES[self.datatype]
+
+    def rows(self, start: int, end: int) -> tuple[slice | EllipsisType, ...]:
+        """An index for those rows of the batch."""
+        if self.batch_axis is None:
+            return (...,)
+        return (*(slice(None),) * self.batch_axis, slice(start, end))
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:

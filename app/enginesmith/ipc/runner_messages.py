@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from msgspec import Struct
 
@@ -22,8 +23,10 @@ class RunnerTask:
     engine: Path
     engine_sha256: str
     signature: Signature
-    # Set if the engine has yet to be verified.
+    # ONNX Runtime's answers, which the lanes must give too.
     reference: Path | None
+    # Its build could not run it.
+    awaits_verification: bool
     config: BackendConfig
     ladder_bytes: int
     # Only those that hold no secret.
@@ -61,8 +64,8 @@ class Reply(Struct, array_like=True, gc=False, tag=0):
 
 class Failure(Struct, array_like=True, gc=False, tag=1):
     id: int
-    # None if its deadline passed in the queue.
-    reason: str | None
+    cause: Literal["deadline", "inputs", "memory"]
+    reason: str = ""
 
 
 class Alive(Struct, tag=True):

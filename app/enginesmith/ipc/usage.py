@@ -46,14 +46,15 @@ class Usage(Struct):
     # Seconds since the epoch.
     last_request: float = 0.0
 
-    def record_answer(self, replies: list[Reply], rows: int, seconds: float) -> None:
-        """A request that was split has several replies."""
-        last = replies[-1]
+    def record_answer(self, last: Reply, rows: int, seconds: float) -> None:
         self.latency.observe(seconds)
         self.queue.observe(last.queue_seconds)
         self.compute.observe(last.compute_seconds)
         self.rows += rows
         self.profiles[last.profile] = self.profiles.get(last.profile, 0) + 1
+
+    def record_runs(self, replies: list[Reply]) -> None:
+        """A request that was split has several replies."""
         self.last_request = time.time()
         for reply in replies:
             if reply.leads:

@@ -8,7 +8,7 @@ from typing import Any
 
 from enginesmith.core.tensors import Arrays
 from enginesmith.ipc.runner_messages import Request
-from enginesmith.runner.shape_selection import Choice, Key, ShapeSelector
+from enginesmith.runner.shape_selection import Choice, Key, Readiness, ShapeSelector
 
 
 @dataclass(slots=True, eq=False)
@@ -19,6 +19,8 @@ class Job:
     rows: int
     # Where the answer goes.
     client: Any
+    # The inputs that hold for a whole run, which the others of its batch must have too.
+    shared: tuple[bytes, ...] = ()
     # It was in a batch that failed, and must now show whether it was at fault.
     alone: bool = False
 
@@ -32,6 +34,8 @@ class Batch:
     choice: Choice
     rows: int
     started: float
+    # The rows that it would have had, if a larger shape were ready.
+    waiting_rows: int
 
 
 class Batcher:
@@ -42,39 +46,40 @@ class Batcher:
         self._selector = selector
         self._batchable = batchable
         self._drop = drop
-        self._queues: dict[Key, deque[Job]] = {}
+        self._queues: dict[tuple[Key, tuple[bytes, ...]], deque[Job]] = {}
 
     def __bool__(self) -> bool:
         return bool(self._queues)
 
     def add(self, job: Job) -> None:
-        queue = self._queues.get(job.key)
+        queue = self._queues.get((job.key, job.shared))
         if queue is None:
-            self._queues[job.key] = deque([job])
+            self._queues[job.key, job.shared] = deque([job])
         elif job.alone or job.request.priority < queue[-1].request.priority:
             bisect.insort(queue, job, key=Job.urgency)
         else:
             queue.append(job)
 
-    def take(self, now: float, warm: bool) -> Batch | None:
-        """The most urgent batch among those that are, or are not, on the warm ladder."""
+    def take(self, now: float, readiness: Readiness) -> Batch | None:
+        """The most urgent batch among those whose first job has a shape of that readiness."""
         while True:
             heads = [
                 queue[0]
-                for key, queue in self._queues.items()
-                if (choice := self._selector.choose(key, queue[0].rows)) and choice.warm == warm
+                for (key, _), queue in self._queues.items()
+                if (choice := self._selector.choose(key, queue[0].rows))
+                and choice.readiness == readiness
             ]
             if not heads:
                 return None
-            key = min(heads, key=Job.urgency).key
-            queue = self._queues[key]
-            batch = self._form(key, queue, now, warm)
+            head = min(heads, key=Job.urgency)
+            queue = self._queues[head.key, head.shared]
+            batch = self._form(head.key, queue, now, readiness)
             if not queue:
-                del self._queues[key]
+                del self._queues[head.key, head.shared]
             if batch:
                 return batch
 
-    def _form(self, key: Key, queue: deque[Job], now: float, warm: bool) -> Batch | None:
+    def _form(self, key: Key, queue: deque[Job], now: float, readiness: Readiness) -> Batch | None:
         if queue[0].request.deadline <= now:
             self._drop(queue.popleft())
             return None
@@ -88,8 +93,9 @@ class Batcher:
             else:
                 jobs.append(job)
                 rows += job.rows
+        waiting_rows = rows
         # Profiles may leave gaps, and the ladder may end early. The first job always fits.
-        while (choice := self._selector.choose(key, rows)) is None or (warm and not choice.warm):
+        while (choice := self._selector.choose(key, rows)) is None or choice.readiness < readiness:
             queue.appendleft(jobs.pop())
             rows -= queue[0].rows
-        return Batch(jobs, choice, rows, now)
+        return Batch(jobs, choice, rows, now, waiting_rows)

@@ -70,7 +70,7 @@ class RunnerLoop:
             on_lane = self._scheduler.lane_seconds(now)
             if now >= next_beat:
                 next_beat = now + _HEARTBEAT_SECONDS
-                if max(on_lane, self._scheduler.side_seconds(now)) < self._batch_timeout:
+                if max(on_lane, self._scheduler.thread_seconds(now)) < self._batch_timeout:
                     heartbeat()
             if busy:
                 awake_until = now + self._busy_poll

@@ -13,12 +13,15 @@ import psutil
 
 from enginesmith.backends import load_engine
 from enginesmith.backends.interface import DeviceError, Engine, LoadError, RunError
+from enginesmith.core.findings import Verification
 from enginesmith.ipc.runner_messages import Alive, LoadFailed, RunnerTask, Verified
 from enginesmith.runner.loop import RunnerLoop
 from enginesmith.runner.warmup import WarmLadder
 from enginesmith.system.frames import frame
 from enginesmith.system.logs import configure_logging
 from enginesmith.system.processes import begin_child, keep_freed_memory
+from enginesmith.verification.engine import verify_engine
+from enginesmith.verification.lanes import LaneMismatch
 
 log = logging.getLogger("enginesmith.runner.main")
 
@@ -41,17 +44,25 @@ class Runner:
         shared = np.frombuffer(mmap.mmap(task.shared_memory_fd, 0), np.uint8)
         try:
             engine = load_engine(task.backend, task.engine, task.signature, task.config)
-            if not self._verify(engine):
+            verification = self._verify(engine)
+            if verification and verification.passed is False:
+                self._tell(Verified(verification))
+                self._tell(LoadFailed(f"It failed verification: {verification.reason}"))
                 return
             try:
                 engine.share(shared.ctypes.data, shared.size)
             except (DeviceError, MemoryError) as error:
                 log.warning("Shared memory cannot be pinned, so copies will be slower: %s", error)
-            warm = WarmLadder(engine, task.signature, task.ladder_bytes)
+            warm = WarmLadder(engine, task.signature, task.ladder_bytes, task.reference)
             warm.fill()
+        except LaneMismatch as error:
+            self._tell(LoadFailed(f"It failed verification: {error}"))
+            return
         except (LoadError, RunError, DeviceError, MemoryError) as error:
             self._tell(LoadFailed(f"It cannot be loaded: {error}"))
             return
+        if verification:
+            self._tell(Verified(verification))
         engine.save_cache()
         loop = RunnerLoop(task, engine, warm, shared, self._control)
         self._loaded = True
@@ -64,16 +75,11 @@ class Runner:
         if not self._loaded:
             self._tell(LoadFailed(f"It cannot be loaded: {error!r:.300}"))
 
-    def _verify(self, engine: Engine) -> bool:
-        if self._task.reference is None:
-            return True
-        from enginesmith.verification.engine import verify_engine
-
-        verification = verify_engine(engine, self._task.signature, self._task.reference)
-        self._tell(Verified(verification))
-        if verification.passed is False:
-            self._tell(LoadFailed(f"It failed verification: {verification.reason}"))
-        return verification.passed is not False
+    def _verify(self, engine: Engine) -> Verification | None:
+        task = self._task
+        if task.reference is None or not task.awaits_verification:
+            return None
+        return verify_engine(engine, task.signature, task.reference)
 
     def _memory_bytes(self, engine: Engine) -> int:
         if self._task.config.gpu:

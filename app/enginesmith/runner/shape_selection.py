@@ -3,6 +3,8 @@
 import bisect
 import functools
 import math
+from collections.abc import Iterator
+from enum import IntEnum
 from typing import NamedTuple
 
 from enginesmith.backends import ladder
@@ -15,6 +17,9 @@ from enginesmith.core.tensors import FREE, Shape
 CLEARLY_FASTER = 0.85
 # A CPU pays for every padded position, so its buckets are narrow.
 CPU_BUCKET_STEP = 16
+
+# Input elements. Larger batches run no faster for each row, and take much memory.
+LARGEST_BATCH = 2**25
 
 _CACHED = 4096
 _UNBOUNDED = 2**31
@@ -30,9 +35,17 @@ class Key(NamedTuple):
     values: tuple[Shape, ...] = ()
 
 
+class Readiness(IntEnum):
+    # Its first run may compile for seconds.
+    NEW = 0
+    # It has run before, off the lanes.
+    SEEN = 1
+    WARM = 2
+
+
 class Choice(NamedTuple):
     run_shape: RunShape
-    warm: bool
+    readiness: Readiness
 
 
 def looseness(profile: Profile) -> tuple[int, int]:
@@ -57,13 +70,29 @@ class ShapeSelector:
         self._tightest_first = sorted(range(len(profiles)), key=lambda i: looseness(profiles[i]))
         self._edges = ladder.length_buckets(signature) if rounds else ladder.length_edges(signature)
         self._seconds: dict[RunShape, float] = {}
+        # The oldest first.
+        self._seen: dict[RunShape, None] = {}
         self.key = functools.lru_cache(_CACHED)(self._key)
         self.choose = functools.lru_cache(_CACHED)(self._choose)
+        self.best_fit = functools.lru_cache(_CACHED)(self._best_fit)
         self.row_limit = functools.lru_cache(_CACHED)(self._row_limit)
 
     def record_warm(self, run_shape: RunShape, seconds: float) -> None:
         self._seconds[run_shape] = seconds
         self.choose.cache_clear()
+
+    def record_seen(self, run_shape: RunShape) -> None:
+        """It has run, and is not warm, or no longer."""
+        self._seconds.pop(run_shape, None)
+        self._seen[run_shape] = None
+        if len(self._seen) > _CACHED:
+            del self._seen[next(iter(self._seen))]
+        self.choose.cache_clear()
+
+    def readiness(self, run_shape: RunShape) -> Readiness:
+        if run_shape in self._seconds:
+            return Readiness.WARM
+        return Readiness.SEEN if run_shape in self._seen else Readiness.NEW
 
     def _key(
         self, profile: str | None, shapes: tuple[Shape, ...], values: tuple[Shape, ...]
@@ -73,7 +102,7 @@ class ShapeSelector:
         if self._signature.padding:
             bucket = self._bucket(ladder.length_of(self._signature, shapes))
             shapes = ladder.with_length(self._signature, shapes, bucket)
-        return Key(profile, ladder.with_rows(shapes, 1))
+        return Key(profile, ladder.with_rows(self._signature, shapes, 1))
 
     def _bucket(self, length: int) -> int:
         index = bisect.bisect_left(self._edges, length)
@@ -81,43 +110,49 @@ class ShapeSelector:
         return edge if self._rounds else min(edge, -(-length // CPU_BUCKET_STEP) * CPU_BUCKET_STEP)
 
     def _row_limit(self, key: Key) -> int:
-        """The most rows that any profile takes of this kind."""
+        """The most rows of this kind that one batch may gather."""
         highs = [
             span[1]
             for index, profile in enumerate(self._signature.profiles)
-            if (span := ladder.batch_span(profile))
-            and self._allows(index, key, ladder.with_rows(key.shapes, span[1]))
+            if (span := ladder.batch_span(self._signature, profile))
+            and self._allows(index, key, self._with_rows(key, span[1]))
         ]
-        return max(highs, default=0)
+        row = max(sum(map(math.prod, key.shapes)), 1)
+        return min(max(highs, default=0), 1 << max(LARGEST_BATCH // row, 1).bit_length() - 1)
 
     def _choose(self, key: Key, rows: int) -> Choice | None:
         """None if no profile takes that many rows."""
-        shapes = ladder.with_rows(key.shapes, rows) if self._signature.batchable else key.shapes
-        run_shapes = [
-            self._rounded(RunShape(index, shapes))
-            for index in self._tightest_first
-            if self._allows(index, key, shapes)
+        options = [
+            next((shape for shape in shapes if shape in self._seconds), shapes[0])
+            for shapes in self._candidates(key, rows)
         ]
-        if not run_shapes:
+        if not options:
             return None
-        seconds = {run_shape: self._seconds.get(run_shape, math.inf) for run_shape in run_shapes}
-        tightest, fastest = run_shapes[0], min(run_shapes, key=seconds.__getitem__)
-        run_shape = fastest if seconds[fastest] < CLEARLY_FASTER * seconds[tightest] else tightest
-        return Choice(run_shape, run_shape in self._seconds)
+        seconds = {option: self._seconds.get(option, math.inf) for option in options}
+        tightest, fastest = max(options, key=self.readiness), min(options, key=seconds.__getitem__)
+        best = fastest if seconds[fastest] < CLEARLY_FASTER * seconds[tightest] else tightest
+        return Choice(best, self.readiness(best))
 
-    def _rounded(self, exact: RunShape) -> RunShape:
-        if not (self._rounds and self._signature.batchable) or exact in self._seconds:
-            return exact
-        rows, profile = exact.shapes[0][0], self._signature.profiles[exact.profile]
-        larger = [
-            RunShape(exact.profile, ladder.with_rows(exact.shapes, size))
-            for size in ladder.batch_sizes(self._signature, profile)
-            if size >= rows
-        ]
-        return next(
-            (run_shape for run_shape in larger if run_shape in self._seconds),
-            larger[0] if larger else exact,
-        )
+    def _best_fit(self, key: Key, rows: int) -> RunShape | None:
+        """What `choose` would start from, if every shape were warm."""
+        return next((shapes[0] for shapes in self._candidates(key, rows)), None)
+
+    def _candidates(self, key: Key, rows: int) -> Iterator[list[RunShape]]:
+        """For each profile, the tightest first: the shapes that can run those rows, best first."""
+        shapes = self._with_rows(key, rows)
+        for index in self._tightest_first:
+            if self._allows(index, key, shapes):
+                sizes = [rows]
+                if self._rounds and self._signature.batchable:
+                    steps = ladder.batch_sizes(self._signature, self._signature.profiles[index])
+                    sizes = [size for size in steps if size >= rows] or sizes
+                    if RunShape(index, shapes) in self._seconds:
+                        sizes.insert(0, rows)
+                yield [RunShape(index, self._with_rows(key, size)) for size in sizes]
+
+    def _with_rows(self, key: Key, rows: int) -> tuple[Shape, ...]:
+        signature = self._signature
+        return ladder.with_rows(signature, key.shapes, rows) if signature.batchable else key.shapes
 
     def _allows(self, index: int, key: Key, shapes: tuple[Shape, ...]) -> bool:
         profile = self._signature.profiles[index]

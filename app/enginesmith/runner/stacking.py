@@ -19,23 +19,23 @@ def stack(signature: Signature, parts: Sequence[Arrays], shapes: Sequence[Shape]
     padding = signature.padding
     stacked = {}
     for spec, shape in zip(signature.inputs, shapes, strict=True):
-        arrays = [part[spec.name] for part in parts]
-        if len(arrays) == 1 and arrays[0].shape == shape:
+        arrays, axis = [part[spec.name] for part in parts], spec.batch_axis
+        if axis is None or (len(arrays) == 1 and arrays[0].shape == shape):
             stacked[spec.name] = arrays[0]
             continue
         whole, row = np.empty(shape, spec.dtype), 0
         if padding and spec.name in padding.input_axes:
             whole.fill(padding.fills[spec.name])
-            axis = padding.input_axes[spec.name]
-            between = (slice(None),) * (axis - 1)
+            place, padded = [slice(None)] * len(shape), padding.input_axes[spec.name]
             for array in arrays:
-                whole[slice(row, row + len(array)), *between, slice(array.shape[axis])] = array
-                row += len(array)
+                place[axis] = slice(row, row := row + array.shape[axis])
+                place[padded] = slice(array.shape[padded])
+                whole[tuple(place)] = array
         else:
-            row = sum(map(len, arrays))
-            np.concatenate(arrays, out=whole[:row])
-        if 0 < row < len(whole):
-            whole[row:] = whole[row - 1]
+            row = sum(array.shape[axis] for array in arrays)
+            np.concatenate(arrays, axis, out=whole[spec.rows(0, row)])
+        if 0 < row < shape[axis]:
+            whole[spec.rows(row, shape[axis])] = whole[spec.rows(row - 1, row)]
         stacked[spec.name] = whole
     return stacked
 
@@ -47,11 +47,11 @@ def split(signature: Signature, batch: Batch, outputs: Arrays) -> list[Reply | F
     padded = signature.padding.output_axes if signature.padding else {}
     is_padded = any(padded.values())
     answers: list[Reply | Failure] = []
-    row = 0
+    specs, row = {spec.name: spec for spec in signature.outputs}, 0
     for job in batch.jobs:
         request = job.request
         if signature.batchable:
-            arrays = [outputs[name][row : row + job.rows] for name in request.outputs]
+            arrays = [outputs[n][specs[n].rows(row, row + job.rows)] for n in request.outputs]
             row += job.rows
         else:
             arrays = [outputs[name] for name in request.outputs]
@@ -60,7 +60,9 @@ def split(signature: Signature, batch: Batch, outputs: Arrays) -> list[Reply | F
             pairs = zip(request.outputs, arrays, strict=True)
             arrays = [_cut(array, padded.get(name, ()), length) for name, array in pairs]
         if sum(array.nbytes for array in arrays) >= MAX_REPLY_BYTES:
-            answers.append(Failure(request.id, "its outputs would pass the limit of 2 GiB"))
+            answers.append(
+                Failure(request.id, "inputs", "its outputs would pass the limit of 2 GiB")
+            )
             continue
         answers.append(
             Reply(

@@ -1,15 +1,15 @@
-"""Fills the lanes of an engine with warm shapes, and times each."""
+"""Fills the lanes of an engine with warm shapes, and times and checks each."""
 
 import logging
 import statistics
 import time
-
-import numpy as np
+from pathlib import Path
 
 from enginesmith.backends import ladder
 from enginesmith.backends.interface import Engine, Lane, RunError, RunShape
 from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import Arrays
+from enginesmith.verification.lanes import LaneCheck
 
 log = logging.getLogger(__name__)
 
@@ -19,15 +19,19 @@ _TIMED_RUNS = 5
 class WarmLadder:
     """Has no lanes where the engine gains nothing from them."""
 
-    def __init__(self, engine: Engine, signature: Signature, cap: int) -> None:
+    def __init__(
+        self, engine: Engine, signature: Signature, cap: int, reference: Path | None = None
+    ) -> None:
         self._engine = engine
         self._signature = signature
         self._cap = cap
         self._room = 0
+        self.check = LaneCheck(engine, signature, reference)
         self.lanes: list[Lane] = []
         self.seconds: dict[RunShape, float] = {}
 
     def fill(self) -> None:
+        """Raises LaneMismatch."""
         run_shapes = ladder.fit_ladder(
             ladder.wanted_shapes(self._signature), self._lane_bytes, self._cap
         )
@@ -49,19 +53,22 @@ class WarmLadder:
         self.lanes = [self._engine.open_lane(list(covered)) for _ in range(ladder.LANES)]
         for run_shape in run_shapes:
             try:
+                inputs = self.check.inputs(run_shape)
                 for lane in self.lanes:
-                    seconds = self.warm(lane, run_shape)
+                    seconds = self.warm(lane, run_shape, inputs)
                 self.seconds[run_shape] = seconds
             except RunError as error:
                 # A model may take only some of its profile's shapes, such as even ones.
                 log.warning("Shapes %s stay off the ladder: %s", run_shape.shapes, error)
+        # Only now, as the shapes share their buffers and working memory.
+        for run_shape in self.seconds:
+            self.check.compare(self.lanes, run_shape, self.check.expect(run_shape))
 
     def has_room_for_more(self) -> bool:
         return ladder.ladder_bytes(self._room, len(self.seconds) + 1) <= self._cap
 
-    def warm(self, lane: Lane, run_shape: RunShape) -> float:
+    def warm(self, lane: Lane, run_shape: RunShape, inputs: Arrays) -> float:
         """The seconds that a run takes, copies included."""
-        inputs = plain_inputs(self._signature, run_shape)
         lane.warm(run_shape, inputs)
         timings = []
         for _ in range(_TIMED_RUNS):
@@ -77,11 +84,3 @@ class WarmLadder:
             return self._engine.lane_bytes(run_shape)
         except RunError:
             return None
-
-
-def plain_inputs(signature: Signature, run_shape: RunShape) -> Arrays:
-    """Ones: valid as a mask, as an index, and as a divisor."""
-    return {
-        spec.name: np.full(shape, np.clip(1, *spec.bounds) if spec.bounds else 1, spec.dtype)
-        for spec, shape in zip(signature.inputs, run_shape.shapes, strict=True)
-    }

@@ -117,9 +117,7 @@ class RunnerProcess:
         store, artifacts = self._setup.store, self.build.artifacts
         assert artifacts is not None
         engine = store.local_path(artifacts.engine)
-        if artifacts.reference and awaits_verification(self.build):
-            return engine, checked_path(store, artifacts.reference)
-        return engine, None
+        return engine, checked_path(store, artifacts.reference) if artifacts.reference else None
 
     def _spawn(
         self, engine: Path, reference: Path | None, ladder_bytes: int, control_fd: int
@@ -134,6 +132,7 @@ class RunnerProcess:
             engine_sha256=build.artifacts.engine.sha256,
             signature=build.signature,
             reference=reference,
+            awaits_verification=awaits_verification(build),
             config=BackendConfig.of(settings, gpu=self.gpu is not None),
             ladder_bytes=ladder_bytes,
             settings=settings.without_secrets(),

@@ -2,88 +2,178 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from enginesmith.core.tensors import Array, Arrays, is_float
+from enginesmith.verification.detections import count_unmatched
 
 # Outputs smaller than this are rounding noise, and are measured against it.
 _SMALLEST_SCALE = 1e-4
 # Masks are filled with the lowest float, which would hide every other error.
 _HUGE = 1e30
 _MAX_SHARE = 0.25
+# The instability is one draw of the rounding errors, and an engine makes another.
+_INSTABILITY_MARGIN = 3
+# float32 cannot tell larger logits apart by their probabilities.
+_LARGEST_LOGIT = 16.0
 
 
 @dataclass(frozen=True)
 class Rule:
     """How an output may differ between two runtimes that are both right.
 
-    close: by rounding. exact: not at all. jumpy: freely in a few places, as it follows a choice
-    that a near tie can turn. indices: by picking among `scores` that are close. random: freely.
+    close: by rounding. sigmoid, softmax: as probabilities whose logits are close. exact: not at
+    all. jumpy: freely in a few places, as it follows a choice that a near tie can turn.
+    detections: the same, and in their order and number. indices: by picking among `scores` that
+    are close. random: freely.
     """
 
-    kind: Literal["close", "exact", "jumpy", "indices", "random"] = "close"
+    kind: Literal[
+        "close", "sigmoid", "softmax", "exact", "jumpy", "detections", "indices", "random"
+    ] = "close"
     scores: str | None = None
     axis: int = 0
+
+    @property
+    def is_continuous(self) -> bool:
+        return self.kind in ("close", "sigmoid", "softmax")
+
+
+class Pair(NamedTuple):
+    expected: Arrays
+    actual: Arrays
+    instability: Mapping[str, float] = {}
 
 
 @dataclass(frozen=True)
 class Difference:
     # Why the outputs are not the same. None if they are.
     flaw: str | None = None
+    # Both None where no number can say it, as for a NaN or another shape.
     max_abs: float | None = None
     # As a share of the output's largest magnitude.
     relative: float | None = None
+
+
+class _Count(NamedTuple):
+    wrong: int
+    total: int
+    worst: float = 0.0
+    # What was allowed where the error is worst.
+    limit: float = 0.0
 
 
 class Comparer:
     def __init__(self, rules: Mapping[str, Rule], tolerance: float, expected: Sequence[Arrays]):
         """Errors count against the largest magnitude that each output has in `expected`."""
         self.rules = rules
-        self._tolerance = tolerance
-        self._scales = {
+        self.tolerance = tolerance
+        self.scales = {
             name: max(_SMALLEST_SCALE, *(_magnitude(arrays[name]) for arrays in expected))
             for name in (expected[0] if expected else ())
         }
+        # A map that finds nothing is near 0 everywhere, and that says nothing of its range.
+        self.scales |= {name: 1.0 for name, rule in rules.items() if rule.kind == "sigmoid"}
 
-    def first_flaw(self, pairs: Sequence[tuple[Arrays, Arrays]]) -> str | None:
+    def first_flaw(self, pairs: Sequence[Pair]) -> str | None:
         flaws = (self.compare(name, pairs).flaw for name in self.rules)
         return next(filter(None, flaws), None)
 
-    def compare(self, name: str, pairs: Sequence[tuple[Arrays, Arrays]]) -> Difference:
-        """`pairs` are expected and actual outputs."""
-        rule = self.rules[name]
-        by_scores = rule.scores in self._scales
-        jumpy = rule.kind == "jumpy" or (rule.kind == "indices" and not by_scores)
-        scale = self._scales[rule.scores if rule.scores and by_scores else name]
-        limit = 0.0 if rule.kind == "exact" else self._tolerance * scale
-        worst, wrong, total = 0.0, 0, 0
-        for expected, actual in pairs:
-            if name not in actual:
+    def compare(self, name: str, pairs: Sequence[Pair]) -> Difference:
+        counts = []
+        for pair in pairs:
+            if name not in pair.actual:
                 return Difference(f"output '{name}' is missing")
-            want, have = expected[name], actual[name]
-            if want.shape != have.shape:
-                shapes = f"{list(have.shape)}, not {list(want.shape)}"
+            if (count := self._count(name, pair)) is None:
+                shapes = f"{list(pair.actual[name].shape)}, not {list(pair.expected[name].shape)}"
                 return Difference(f"output '{name}' has the shape {shapes}")
-            if rule.kind == "random":
-                continue
-            if rule.scores and by_scores:
-                want, have = (_picked(expected[rule.scores], x, rule.axis) for x in (want, have))
-            errors = _errors(want, have)
-            worst = max(worst, float(errors.max(initial=0)))
-            wrong += int((errors > limit).sum())
-            total += errors.size
-        share = min(_MAX_SHARE, 0.01 + 2 * self._tolerance)
-        allowed = max(int(total * share), int(total >= 8)) if jumpy else 0
-        if not np.isfinite(worst / scale):
+            counts.append(count)
+        wrong, total = sum(c.wrong for c in counts), sum(c.total for c in counts)
+        allowed = 0
+        if self._may_jump(name, pairs):
+            extra = sum(
+                p.instability.get(name, 0) * c.total for p, c in zip(pairs, counts, strict=True)
+            )
+            share = total * min(_MAX_SHARE, 0.01 + 2 * self.tolerance)
+            allowed = max(int(share + _INSTABILITY_MARGIN * extra), int(total >= 8))
+        *_, worst, limit = max(counts, key=lambda c: (c.wrong > 0, c.worst), default=_Count(0, 0))
+        if self.rules[name].kind == "detections" and wrong > allowed:
+            return Difference(f"output '{name}' has no match for {wrong} of {total} detections")
+        if not np.isfinite(worst):
             flaw = f"output '{name}' differs in where it is NaN, infinite or out of range"
             return Difference(flaw if wrong > allowed else None)
         flaw = (
             f"output '{name}' is off by up to {worst:.3g}, in {wrong} of {total} values, "
             f"where {limit:.3g} is allowed"
         )
+        scale = self.scales[self._scores(name, pairs) or name]
         return Difference(flaw if wrong > allowed else None, worst, worst / scale)
+
+    def instability(self, expected: Arrays, rounded: Arrays) -> dict[str, float]:
+        """By output: the largest change or, for one that may jump, the share that changed."""
+        pair, found = Pair(expected, rounded), {}
+        for name, rule in self.rules.items():
+            count = self._count(name, pair)
+            if count and rule.kind not in ("exact", "random"):
+                jumps = self._may_jump(name, [pair])
+                found[name] = count.wrong / max(count.total, 1) if jumps else count.worst
+        return {name: size for name, size in found.items() if 0 < size < np.inf}
+
+    def is_too_unstable(self, name: str, instability: Mapping[str, float]) -> bool:
+        rule = self.rules[name]
+        scale = self.scales.get(name if rule.is_continuous else rule.scores or "", 1.0)
+        return _INSTABILITY_MARGIN * instability.get(name, 0) > scale / 2
+
+    def _scores(self, name: str, pairs: Sequence[Pair]) -> str | None:
+        scores = self.rules[name].scores
+        return scores if all(scores in pair.expected for pair in pairs) else None
+
+    def _may_jump(self, name: str, pairs: Sequence[Pair]) -> bool:
+        kind = self.rules[name].kind
+        by_scores = self._scores(name, pairs)
+        return kind in ("jumpy", "detections") or (kind == "indices" and not by_scores)
+
+    def _count(self, name: str, pair: Pair) -> _Count | None:
+        """None if the shapes cannot be compared."""
+        rule, want, have = self.rules[name], pair.expected[name], pair.actual[name]
+        if rule.kind == "random":
+            is_broken = is_float(want.dtype) and np.isfinite(want).all() > np.isfinite(have).all()
+            count = _Count(1, 1, np.inf) if is_broken else _Count(0, 0)
+            return count if want.ndim == have.ndim else None
+        in_order = self._count_in_order(name, pair) if want.shape == have.shape else None
+        if rule.kind != "detections" or (in_order and not in_order.wrong):
+            return in_order
+        limits = {
+            other: self.tolerance * self.scales[other] * is_float(pair.expected[other].dtype)
+            for other, kind in self.rules.items()
+            if kind == rule and other in pair.actual
+        }
+        as_set = count_unmatched(name, pair.expected, pair.actual, limits)
+        if as_set and (not in_order or as_set[0] * in_order.total <= in_order.wrong * as_set[1]):
+            return _Count(*as_set)
+        return in_order
+
+    def _count_in_order(self, name: str, pair: Pair) -> _Count:
+        rule, want, have = self.rules[name], pair.expected[name], pair.actual[name]
+        if scores := self._scores(name, [pair]):
+            want, have = (_picked(pair.expected[scores], x, rule.axis) for x in (want, have))
+        errors = _errors(want, have)
+        limit = 0.0 if rule.kind == "exact" else self.tolerance * self.scales[scores or name]
+        if not self._may_jump(name, [pair]):
+            limit = max(limit, _INSTABILITY_MARGIN * pair.instability.get(name, 0))
+        over = errors > limit
+        if rule.kind in ("sigmoid", "softmax") and over.any():
+            over &= errors > _moved_by_logits(want, self.tolerance)
+        return _Count(int(over.sum()), errors.size, float(errors.max(initial=0)), limit)
+
+
+def _moved_by_logits(probabilities: Array, tolerance: float) -> Array:
+    """How far each moves if its logit is off by `tolerance` of the largest logit."""
+    values = np.nan_to_num(probabilities.astype(np.float64).ravel()).clip(1e-12, 1 - 1e-12)
+    largest = min(np.abs(np.log(values / (1 - values))).max(), _LARGEST_LOGIT)
+    return np.asarray(values * (1 - values) * np.expm1(min(tolerance * largest, 1)))
 
 
 def _magnitude(array: Array) -> float:

@@ -18,6 +18,7 @@ from tests.support.pipeline import (
     normal,
     open_engine,
     save_graph,
+    save_sample,
 )
 
 CONSTANTS = """<float tiny = {1e-6}, float tinier = {1e-20}, float ten = {10}, float zero = {0},
@@ -33,7 +34,7 @@ DEPENDENT = {
     "dynamic quantization": "q, s, z = DynamicQuantizeLinear(x) y = DequantizeLinear(q, s, z)",
     "batch size": "s = Shape<end = 1>(x) f = Cast<to = 1>(s) y = Div(x, f)",
     "position": "e = EyeLike(x) y = Add(x, e)",
-    "no row per input": "y = Transpose(x)",
+    "no row per input": "y = Flatten<axis = 0>(x)",
     "random": "r = RandomNormalLike(x) y = Add(x, r)",
 }
 
@@ -56,7 +57,12 @@ def test_independent_rows_are_batched_unless_that_is_off(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("body", "batchable"), [("y = Relu(x)", True), (DEPENDENT["slight mean"], False)]
+    ("body", "batchable"),
+    [
+        ("y = Relu(x)", True),
+        (DEPENDENT["slight mean"], False),
+        ("i = IsInf(x) f = Cast<to = 1>(i) m = ReduceMax(f) y = Sub(x, m)", False),
+    ],
 )
 def test_with_no_reference_the_engine_itself_is_tested(tmp_path, monkeypatch, body, batchable):
     def refuse(self, model):
@@ -136,6 +142,42 @@ def test_an_engine_that_is_wrong_only_between_its_corners_fails(tmp_path, wrong)
     verification = verify_engine(engine, result.signature, result.reference)
     assert verification.passed == (wrong is None)
     assert wrong is None or f"at the shape {list(wrong)}, output 'each'" in verification.reason
+
+
+@pytest.mark.parametrize("mask_name", ["seq", "unk__2"])
+def test_padding_is_tried_unasked_unless_it_is_off(tmp_path, mask_name):
+    model = pooled(tmp_path, mask_name)
+    assert built(tmp_path, model).signature.padding.fills == {"ids": 0, "mask": 0}
+    assert built(tmp_path, model, pad="OFF").signature.padding is None
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = ReduceMean(x, along)",
+        "y = ReduceMax(x, along)",
+        "y = ReduceMin(x, along)",
+        "m = ReduceMin(x, along) y = Max(m, ten)",
+        "y = Softmax(x)",
+    ],
+)
+def test_padding_that_some_values_would_show_is_left_out(tmp_path, body):
+    text = f"""(float[n, l] x) => (float[n, k] y)
+        <int64[1] along = {{1}}, float ten = {{10}}> {{ {body} }}"""
+    result = built(tmp_path, save_graph(tmp_path, text), dims="l=30:64:128")
+    assert (result.signature.batchable, result.signature.padding) == (True, None)
+    assert finding(result, "not_padded").severity == "info"
+
+
+def test_a_mask_that_marks_the_hidden_places_is_filled_with_ones(tmp_path):
+    text = """(float[n, l] x, bool[n, l] padding_mask) => (float[n, 1] y)
+        <int64[1] along = {1}, float low = {-1e9}> {
+        kept = Where(padding_mask, low, x)
+        y = ReduceMax(kept, along)
+    }"""
+    sample = save_sample(tmp_path, x=normal(2, 9), padding_mask=np.zeros((2, 9), bool))
+    padding = built(tmp_path, save_graph(tmp_path, text), sample=sample).signature.padding
+    assert padding.fills == {"x": 0, "padding_mask": 1}
 
 
 def test_a_padded_request_gets_its_own_answer(tmp_path):

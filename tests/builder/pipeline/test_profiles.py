@@ -41,9 +41,16 @@ def test_default_stops_at_the_position_table_and_adds_batch_one(tmp_path):
     assert "batch=1:8:32" in finding(result, "default_profile").message
 
 
-def test_onnxruntime_leaves_lengths_unbounded(tmp_path):
-    (profile,) = built(tmp_path, encoder(tmp_path)).signature.profiles
-    assert profile.inputs["ids"].max == (32, -1)
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("positions", [40, 512, 700, 5000])
+def test_a_length_ends_at_the_last_position(tmp_path, backend, positions):
+    profile = built(tmp_path, encoder(tmp_path, positions), backend).signature.profiles[0]
+    assert profile.inputs["ids"].max[1] == positions
+
+
+def test_onnxruntime_leaves_a_length_with_no_limit_unbounded(tmp_path):
+    model = save_graph(tmp_path, "(float[n, l] x) => (float[n, l] y) { y = Relu(x) }")
+    assert built(tmp_path, model).signature.profiles[0].inputs["x"].max == (32, -1)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -105,11 +112,11 @@ def test_trtexec_values_are_taken_for_a_shape_tensor(tmp_path, backend):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_a_scalar_input_has_a_range_and_prevents_batching(tmp_path, backend):
+def test_a_scalar_input_has_a_range_and_holds_for_a_whole_batch(tmp_path, backend):
     model = save_graph(tmp_path, "(float[n, 4] x, float t) => (float[n, 4] y) { y = Div(x, t) }")
     signature = built(tmp_path, model, backend).signature
     assert signature.profiles[0].inputs["t"] == Range((), (), ())
-    assert not signature.batchable
+    assert (signature.batchable, signature.inputs[1].batch_axis) == (True, None)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -161,11 +168,6 @@ def test_a_model_that_needs_real_values_asks_for_a_sample(tmp_path):
 def test_a_sample_that_does_not_fit(tmp_path, arrays, words):
     result = build(tmp_path, encoder(tmp_path), sample=save_sample(tmp_path, **arrays))
     assert words in finding(result, "sample_mismatch").message
-
-
-def test_padding_keeps_to_the_position_table(tmp_path):
-    (profile,) = built(tmp_path, encoder(tmp_path, 700), pad="ids:0").signature.profiles
-    assert profile.inputs["ids"].max == (32, 700)
 
 
 def test_a_sample_may_hold_an_empty_cache(tmp_path):

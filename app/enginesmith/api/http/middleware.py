@@ -1,6 +1,5 @@
 """The outermost ASGI app: request ids, access, errors, and inference without the framework."""
 
-import errno
 import itertools
 import logging
 import re
@@ -15,7 +14,7 @@ from enginesmith.api.http.request import HttpRequest, MemoryBudget
 from enginesmith.api.oip.infer import INFER_PATH, handle_oip_infer
 from enginesmith.api.routes.infer import handle_infer
 from enginesmith.api.services import Services
-from enginesmith.core.errors import ServiceError, Unavailable
+from enginesmith.core.errors import ServiceError, as_service_error
 from enginesmith.system.logs import REQUEST_ID
 
 log = logging.getLogger(__name__)
@@ -81,11 +80,7 @@ def inference_handler(path: str) -> Handler | None:
 
 
 def _as_refusal(error: Exception, request_id: str) -> ServiceError:
-    if isinstance(error, ServiceError):
-        return error
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return Unavailable(
-            "The service's disk is full. Delete old models, or add space.", "disk_full"
-        )
+    if type(known := as_service_error(error)) is not ServiceError:
+        return known
     log.error("A request failed", exc_info=error)
     return ServiceError(f"The service failed. Its log tells why, under request id {request_id}.")

@@ -4,17 +4,21 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
 from enginesmith.api.inference.runner_client import deadline_passed
 from enginesmith.api.inference.supervisor_client import Endpoint, SupervisorClient
 from enginesmith.api.inference.validation import Pieces
-from enginesmith.core.errors import InvalidInput, ServiceError
+from enginesmith.backends.ladder import rows_of
+from enginesmith.core.errors import InvalidInput, as_service_error
 from enginesmith.core.signature import Signature
-from enginesmith.core.tensors import Array, Arrays
+from enginesmith.core.tensors import Array, Arrays, TensorSpec
 from enginesmith.ipc.routes import Route
 from enginesmith.ipc.runner_messages import DEFAULT_PRIORITY, Reply
+
+T = TypeVar("T")
 
 
 @dataclass(slots=True)
@@ -42,7 +46,8 @@ class Answer:
     run: Reply
 
 
-async def infer(link: SupervisorClient, call: Call) -> Answer:
+async def infer(link: SupervisorClient, call: Call, encode: Callable[[Answer], Awaitable[T]]) -> T:
+    """A request counts as answered only once `encode` has made its reply."""
     version, route = link.route(call.model, call.version)
     try:
         while True:
@@ -54,11 +59,16 @@ async def infer(link: SupervisorClient, call: Call) -> Answer:
             if not isinstance(inputs, dict):
                 inputs = await inputs
             if endpoint.connection.is_open:  # Or a new version took over meanwhile.
-                outputs, run = await _run(link, call, version, endpoint, inputs)
-                return Answer(version, route, endpoint.signature, outputs, run)
-    except ServiceError as error:
-        link.usage[call.model][version].record_failure(error.code, time.monotonic() - call.started)
+                break
+        outputs, run, rows = await _run(link, call, version, endpoint, inputs)
+        seconds = time.monotonic() - call.started
+        reply = await encode(Answer(version, route, endpoint.signature, outputs, run))
+    except Exception as error:
+        code = as_service_error(error).code
+        link.usage[call.model][version].record_failure(code, time.monotonic() - call.started)
         raise
+    link.usage[call.model][version].record_answer(run, rows, seconds)
+    return reply
 
 
 async def _wait_for_engine(link: SupervisorClient, call: Call) -> tuple[int, Route, Endpoint]:
@@ -71,13 +81,15 @@ async def _wait_for_engine(link: SupervisorClient, call: Call) -> tuple[int, Rou
 
 async def _run(
     link: SupervisorClient, call: Call, version: int, endpoint: Endpoint, inputs: Arrays
-) -> tuple[Arrays, Reply]:
+) -> tuple[Arrays, Reply, int]:
+    """The outputs, the last run, and the request's rows."""
     signature, submit = endpoint.signature, endpoint.connection.submit
     arrays = [inputs[spec.name] for spec in signature.inputs]
     named_shapes = tuple([(spec.name, inputs[spec.name].shape) for spec in signature.inputs])
     names = endpoint.validator.outputs(call.outputs)
+    shapes = tuple([array.shape for array in arrays])
     try:
-        pieces = endpoint.validator.check(inputs, tuple([a.shape for a in arrays]), call.profile)
+        pieces = endpoint.validator.check(inputs, shapes, call.profile)
     except InvalidInput as error:
         if error.code == "shape_outside_profile":
             seen = link.seen(call.model, named_shapes)
@@ -86,23 +98,22 @@ async def _run(
         raise
 
     terms = (names, call.profile, call.priority or DEFAULT_PRIORITY, call.deadline)
-    dtypes = endpoint.output_dtypes
     if pieces:
-        parts = [submit([array[start:end] for array in arrays], *terms) for start, end in pieces]
-        replies = await _gather(parts)
+        parts = ([inputs[s.name][s.rows(*piece)] for s in signature.inputs] for piece in pieces)
+        replies = await _gather([submit(part, *terms) for part in parts])
     else:
         replies = [await submit(arrays, *terms)]
     outputs = {}
     for index, name in enumerate(names):
-        results = [np.ndarray(r.shapes[index], dtypes[name], r.data[index]) for r in replies]
-        outputs[name] = _join(results, pieces) if pieces else results[0]
+        spec = endpoint.outputs[name]
+        results = [np.ndarray(r.shapes[index], spec.dtype, r.data[index]) for r in replies]
+        outputs[name] = _join(spec, results, pieces) if pieces else results[0]
 
     seen, size = link.seen(call.model, named_shapes), replies[-1].batch_size
     seen.requests += 1
     seen.batch_sizes[size] = seen.batch_sizes.get(size, 0) + 1
-    rows = len(arrays[0]) if signature.batchable else 1
-    link.usage[call.model][version].record_answer(replies, rows, time.monotonic() - call.started)
-    return outputs, replies[-1]
+    link.usage[call.model][version].record_runs(replies)
+    return outputs, replies[-1], rows_of(signature, shapes) if signature.batchable else 1
 
 
 async def _gather(parts: list["asyncio.Future[Reply]"]) -> list[Reply]:
@@ -113,8 +124,10 @@ async def _gather(parts: list["asyncio.Future[Reply]"]) -> list[Reply]:
             part.cancel()
 
 
-def _join(results: list[Array], pieces: Pieces) -> Array:
-    whole = np.empty((pieces[-1][1], *results[0].shape[1:]), results[0].dtype)
-    for (start, end), result in zip(pieces, results, strict=True):
-        whole[start:end] = result
+def _join(spec: TensorSpec, results: list[Array], pieces: Pieces) -> Array:
+    shape = list(results[0].shape)
+    shape[spec.batch_axis or 0] = pieces[-1][1]
+    whole = np.empty(shape, spec.dtype)
+    for piece, result in zip(pieces, results, strict=True):
+        whole[spec.rows(*piece)] = result
     return whole

@@ -14,6 +14,7 @@ from enginesmith.core.errors import (
     Overloaded,
     ServiceError,
     Unavailable,
+    out_of_memory,
 )
 from enginesmith.core.tensors import Array
 from enginesmith.ipc.channel import Channel
@@ -87,8 +88,10 @@ class RunnerClient:
         future, timer, _ = self._pending.pop(answer.id)
         timer.cancel()
         if isinstance(answer, Failure):
-            if answer.reason is None:
+            if answer.cause == "deadline":
                 _expire(future)
+            elif answer.cause == "memory":
+                _fail(future, out_of_memory(answer.reason))
             else:
                 message = f"The model cannot run these inputs: {answer.reason}"
                 _fail(future, InvalidInput(message, "inference_failed"))

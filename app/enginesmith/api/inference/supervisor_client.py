@@ -42,7 +42,7 @@ class Endpoint:
         self.signature = signature
         self.connection = connection
         self.validator = Validator(signature)
-        self.output_dtypes = {spec.name: spec.dtype for spec in signature.outputs}
+        self.outputs = {spec.name: spec for spec in signature.outputs}
 
 
 class SupervisorClient:

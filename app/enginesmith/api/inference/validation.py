@@ -3,10 +3,10 @@
 import functools
 from collections.abc import Collection, Sequence
 
-from enginesmith.backends.ladder import batch_span, with_rows
+from enginesmith.backends.ladder import batch_span, rows_of, with_rows
 from enginesmith.core.errors import InvalidInput
 from enginesmith.core.profiles import Profile
-from enginesmith.core.signature import Signature
+from enginesmith.core.signature import AxisRule, Signature
 from enginesmith.core.tensors import FREE, Arrays, Shape, TensorSpec
 
 # Each piece is a message and a queued job, so one request may not become a flood of them.
@@ -64,20 +64,24 @@ class Validator:
             _check_shape(spec, shape)
         self._check_agreement(shapes)
         extents = self._extents(shapes) | dict(zip(self._value_inputs, values, strict=True))
-        if any(profile.holds(extents) for profile in profiles):
-            return ()
-        if self._signature.batchable and (pieces := self._split(shapes, profiles)):
-            return pieces
-        raise _outside(extents, profiles)
+        pieces: Pieces = ()
+        if not any(profile.holds(extents) for profile in profiles):
+            pieces = self._split(shapes, profiles) if self._signature.batchable else ()
+            if not pieces:
+                raise _outside(extents, profiles)
+        for rule in self._signature.axis_rules:
+            _check_rule(rule, extents)
+        return pieces
 
     def _split(self, shapes: tuple[Shape, ...], profiles: list[Profile]) -> Pieces:
+        signature = self._signature
         spans = [
             span
             for profile in profiles
-            if (span := batch_span(profile))
-            and profile.holds(self._extents(with_rows(shapes, span[1])))
+            if (span := batch_span(signature, profile))
+            and profile.holds(self._extents(with_rows(signature, shapes, span[1])))
         ]
-        rows, size = shapes[0][0], max((high for _, high in spans), default=0)
+        rows, size = rows_of(signature, shapes), max((high for _, high in spans), default=0)
         if not 0 < size < rows:
             return ()
         if rows > size * MAX_PIECES:
@@ -90,10 +94,15 @@ class Validator:
 
     def _check_agreement(self, shapes: tuple[Shape, ...]) -> None:
         padded = self._signature.padding.input_axes if self._signature.padding else {}
+        loose = {(rule.input, rule.axis) for rule in self._signature.axis_rules if rule.broadcasts}
         first: dict[str, tuple[str, int]] = {}
         for spec, shape in zip(self._signature.inputs, shapes, strict=True):
             axes = [(f"dimension '{n}'", axis) for axis, n in enumerate(spec.dim_names) if n]
-            axes += [("batch size", 0)] if self._signature.batchable else []
+            axes = [
+                pair for pair in axes if shape[pair[1]] != 1 or (spec.name, pair[1]) not in loose
+            ]
+            if self._signature.batchable and spec.batch_axis is not None:
+                axes.append(("batch size", spec.batch_axis))
             axes += [("length", padded[spec.name])] if spec.name in padded else []
             for label, axis in axes:
                 other, size = first.setdefault(label, (spec.name, shape[axis]))
@@ -137,6 +146,28 @@ def _check_shape(spec: TensorSpec, shape: Shape) -> None:
         f"The model expects rank {len(spec.shape)}: {list(spec.shape)}{hint}.",
         "wrong_rank",
         input=spec.name,
+    )
+
+
+def _check_rule(rule: AxisRule, extents: dict[str, Shape]) -> None:
+    shape, step = extents[rule.input], rule.multiple_of
+    size = shape[rule.axis]
+    total = rule.offset + sum(extents[name][axis] for name, axis in rule.sum_of)
+    if size % step:
+        below = size - size % step
+        near = f"{below} or {below + step}" if below else step
+        need = f"a multiple of {step}. Resize or pad it to {near}"
+    elif rule.sum_of and size != total:
+        parts = [f"axis {axis} of '{name}'" for name, axis in rule.sum_of]
+        parts += [str(rule.offset)] if rule.offset else []
+        need = f"{total}: {' plus '.join(parts)}"
+    else:
+        return
+    raise InvalidInput(
+        f"Input '{rule.input}' has shape {list(shape)}, but the model needs its axis {rule.axis} "
+        f"to be {need}.",
+        "shape_mismatch",
+        input=rule.input,
     )
 
 

@@ -6,7 +6,7 @@ from functools import partial
 
 from enginesmith.api.codecs.json_body import read_as, read_json
 from enginesmith.api.codecs.tensor_output import json_values, to_json
-from enginesmith.api.http.request import JSON, HttpRequest
+from enginesmith.api.http.request import JSON, Headers, HttpRequest
 from enginesmith.api.inference.call import Answer, Call, infer
 from enginesmith.api.oip.classification import classify, pack_strings
 from enginesmith.api.oip.compression import (
@@ -73,8 +73,18 @@ async def handle_oip_infer(services: Services, http: HttpRequest) -> None:
         list(wishes),
         parameters.priority,
     )
-    answer = await infer(services.link, call)
+    encode = partial(_encode, call.model, request, wishes, http.headers.get(b"accept-encoding"))
+    await http.reply(200, *await infer(services.link, call, encode))
 
+
+async def _encode(
+    model: str,
+    request: OipRequest,
+    wishes: dict[str, OutputParameters],
+    accepted: bytes | None,
+    answer: Answer,
+) -> tuple[bytes, bytes, Headers]:
+    parameters = request.parameters or _NO_PARAMETERS
     outputs, tensors = [], []
     for name, array in answer.outputs.items():
         wish = wishes.get(name, _NO_WISHES)
@@ -95,15 +105,14 @@ async def handle_oip_infer(services: Services, http: HttpRequest) -> None:
             output["data"] = data
         outputs.append(output)
 
-    reply, content_type, headers = _document(call.model, request.id, answer, outputs), JSON, []
+    reply, content_type, headers = _document(model, request.id, answer, outputs), JSON, []
     if tensors:
         headers.append((JSON_LENGTH, b"%d" % len(reply)))
         reply, content_type = b"".join([reply, *tensors]), BINARY
-    accepted = http.headers.get(b"accept-encoding")
     if accepted and len(reply) >= MIN_COMPRESSED_BYTES and (coding := choose_coding(accepted)):
         headers.append((b"content-encoding", coding))
         reply = await compress(reply, coding)
-    await http.reply(200, reply, content_type, headers)
+    return reply, content_type, headers
 
 
 def _json_length(http: HttpRequest) -> int | None:

@@ -83,8 +83,8 @@ async def model_metadata(services: Provided, name: str, version: Version) -> Mod
 async def model_config(services: Provided, name: str, version: Version) -> ModelConfig:
     """Derived from the build, in the form of Triton's ModelConfig."""
     backend, signature = _engine(services, name, version)
-    spans = [span for profile in signature.profiles if (span := batch_span(profile))]
-    batches = signature.batchable
+    spans = [span for profile in signature.profiles if (span := batch_span(signature, profile))]
+    batches = signature.batches_first_axis
     group = InstanceGroup(
         kind="KIND_GPU" if backend == "tensorrt" else "KIND_CPU",
         count=1,

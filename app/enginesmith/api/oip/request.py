@@ -112,7 +112,7 @@ def read_raw_input(body: Array, signature: Signature) -> Arrays:
         raise malformed(f"a raw body is one input, but the model has {count}. List them in JSON")
     spec = signature.inputs[0]
     shape = list(spec.shape)
-    if signature.batchable and FREE in shape[1:]:
+    if signature.batches_first_axis and FREE in shape[1:]:
         shape[0] = 1
     if shape.count(FREE) > 1:
         raise malformed(f"a raw body cannot settle the shape {list(spec.shape)}. State it in JSON")

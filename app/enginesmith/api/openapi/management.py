@@ -28,7 +28,7 @@ _OPTIONS: dict[str, tuple[Json, str]] = {
     "max_shapes": (TEXT, f"Its largest shapes, {_SHAPES}"),
     "batching": (_words("auto", "off"), "`auto`: where rows are shown to be independent."),
     "dynamic_batch": (_SWITCH, "Free the batch size of a model exported with a fixed one."),
-    "pad": (TEXT, "Fill values, so that unequal lengths share a batch: `ids:0,mask:0`."),
+    "pad": (TEXT, "Lets unequal lengths share a batch: `auto`, `off`, or fills: `ids:0,mask:0`."),
     "image": (TEXT, "Declares picture inputs: `imagenet`, or JSON as in ImageOptions."),
     "refit": (_SWITCH, "Let the engine's weights be replaced later."),
     "fallback": (_SWITCH, "If TensorRT refuses the model, build it for ONNX Runtime."),

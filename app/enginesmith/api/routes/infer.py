@@ -11,7 +11,7 @@ from enginesmith.api.codecs.json_body import read_as, read_json
 from enginesmith.api.codecs.tensor_input import from_json
 from enginesmith.api.codecs.tensor_output import json_values, to_json, to_npz
 from enginesmith.api.codecs.top_k import Score, ranked_outputs, top_classes
-from enginesmith.api.http.request import JSON, HttpRequest
+from enginesmith.api.http.request import JSON, Headers, HttpRequest
 from enginesmith.api.inference.call import Answer, Call, infer
 from enginesmith.api.inference.validation import check_input_names
 from enginesmith.api.services import Services
@@ -85,11 +85,13 @@ async def handle_infer(services: Services, http: HttpRequest) -> None:
         request.outputs,
         request.priority or 0,
     )
-    answer = await infer(services.link, call)
-    if as_npz:
-        await http.reply(200, to_npz(answer.outputs), NPZ, _describing_headers(call.model, answer))
-    else:
-        await http.reply(200, to_json(_document(call.model, request, answer)), JSON)
+
+    async def encode(answer: Answer) -> tuple[bytes, bytes, Headers]:
+        if as_npz:
+            return to_npz(answer.outputs), NPZ, _describing_headers(call.model, answer)
+        return to_json(_document(call.model, request, answer)), JSON, ()
+
+    await http.reply(200, *await infer(services.link, call, encode))
 
 
 def _read_form(content_type: bytes, body: Array) -> InferRequest:

@@ -103,14 +103,14 @@ def _kind(signature: Signature, shapes: Shapes) -> Shapes:
         buckets = ladder.length_buckets(signature)
         index = bisect.bisect_left(buckets, ladder.length_of(signature, shapes))
         shapes = ladder.with_length(signature, shapes, buckets[min(index, len(buckets) - 1)])
-    return ladder.with_rows(shapes, 1) if signature.batchable else shapes
+    return ladder.with_rows(signature, shapes, 1) if signature.batchable else shapes
 
 
 def _narrow(signature: Signature, kind: Shapes, batch_sizes: Counter[int]) -> Ranges | None:
     corners = (kind, kind, kind)
     if signature.batchable:
         usual = _quantile(batch_sizes, 0.5)
-        parents = _takers(signature, ladder.with_rows(kind, usual))
+        parents = _takers(signature, ladder.with_rows(signature, kind, usual))
         if not parents:
             return None
         steps = max((ladder.batch_sizes(signature, parent) for parent in parents), key=max)
@@ -118,13 +118,13 @@ def _narrow(signature: Signature, kind: Shapes, batch_sizes: Counter[int]) -> Ra
             steps[min(bisect.bisect_left(steps, size), len(steps) - 1)]
             for size in (_quantile(batch_sizes, 0.1), usual, _quantile(batch_sizes, 0.9))
         )
-        if any(b.min[1:] != b.max[1:] for parent in parents for b in parent.inputs.values()):
+        if any(_varies_within_a_row(signature, parent) for parent in parents):
             # The gain comes from fixing the other axes, so every batch size should share in it.
             low, high = steps[0], steps[-1]
         corners = (
-            ladder.with_rows(kind, low),
-            ladder.with_rows(kind, best),
-            ladder.with_rows(kind, high),
+            ladder.with_rows(signature, kind, low),
+            ladder.with_rows(signature, kind, best),
+            ladder.with_rows(signature, kind, high),
         )
     elif not _takers(signature, kind):
         return None
@@ -137,6 +137,12 @@ def _narrow(signature: Signature, kind: Shapes, batch_sizes: Counter[int]) -> Ra
         spec.name: Range(smallest, usual, largest)
         for spec, smallest, usual, largest in zip(signature.inputs, *corners, strict=True)
     }
+
+
+def _varies_within_a_row(signature: Signature, profile: Profile) -> bool:
+    ranges = [profile.inputs[spec.name] for spec in signature.inputs]
+    smallest = ladder.with_rows(signature, [bounds.min for bounds in ranges], 1)
+    return smallest != ladder.with_rows(signature, [bounds.max for bounds in ranges], 1)
 
 
 def _same_span(ours: Ranges, theirs: Ranges) -> bool:

@@ -5,9 +5,9 @@ from collections import defaultdict
 import numpy as np
 
 from enginesmith.backends.cuda.buffers import DeviceBuffer
-from enginesmith.backends.interface import RunError, RunShape
+from enginesmith.backends.interface import OutOfMemory
 from enginesmith.backends.tensorrt.context import Binding, Context, Plan
-from enginesmith.backends.tensorrt.edition import Family, trt
+from enginesmith.backends.tensorrt.edition import trt
 from enginesmith.core.tensors import FREE, Array, Arrays, Shape
 
 
@@ -33,7 +33,7 @@ class AnyShape:
         self._plan = plan
         self._cuda = plan.cuda
         self._stream = plan.cuda.create_stream()
-        self._contexts: dict[tuple[int, Family], Context] = {}
+        self._contexts: dict[int, Context] = {}
         self._scratch = DeviceBuffer(plan.cuda)
         self._buffers: dict[str, DeviceBuffer] = defaultdict(lambda: DeviceBuffer(plan.cuda))
         self._sized_later: dict[str, _SizedLater] = {}
@@ -41,17 +41,16 @@ class AnyShape:
     def device_bytes(self) -> int:
         return self._scratch.size + sum(buffer.size for buffer in list(self._buffers.values()))
 
-    def context(self, run_shape: RunShape) -> Context:
+    def context(self, profile: int) -> Context:
         self._cuda.bind_thread()
-        key = run_shape.profile, self._plan.family(run_shape.shapes)
-        if key not in self._contexts:
-            self._contexts[key] = Context(self._plan, run_shape, self._stream)
-        return self._contexts[key]
+        if profile not in self._contexts:
+            self._contexts[profile] = Context(self._plan, profile, self._stream)
+        return self._contexts[profile]
 
     def run(self, inputs: Arrays, profile: int) -> Arrays:
         arrays = [np.asarray(inputs[b.spec.name], b.dtype, order="C") for b in self._plan.inputs]
         shapes = tuple(array.shape for array in arrays)
-        context = self.context(RunShape(profile, shapes))
+        context = self.context(profile)
         context.set_shapes(shapes)
         try:
             for binding, array in zip(self._plan.inputs, arrays, strict=True):
@@ -62,7 +61,7 @@ class AnyShape:
             ]
             self._scratch.reserve(context.scratch_size())
         except MemoryError as error:
-            raise RunError(f"{error} for these shapes") from None
+            raise OutOfMemory(f"{error} for these shapes") from None
         context.set_scratch(self._scratch)
         context.enqueue_in_order()
         self._cuda.wait(self._stream)

@@ -24,6 +24,7 @@ from enginesmith.core.tensors import TensorSpec
 
 class TensorRTCompiler(Compiler):
     has_int8_convolutions = edition.HAS_INT8_CONVOLUTIONS
+    compiles_at_run_time = edition.COMPILES_AT_RUN_TIME
 
     def __init__(self, config: BackendConfig, reporter: Reporter) -> None:
         self._config = config

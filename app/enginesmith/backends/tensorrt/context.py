@@ -11,12 +11,10 @@ import numpy as np
 from enginesmith.backends.cuda.buffers import DeviceBuffer
 from enginesmith.backends.cuda.graphs import Graph, NotCaptured
 from enginesmith.backends.cuda.interface import Cuda
-from enginesmith.backends.interface import LoadError, RunError, RunShape
+from enginesmith.backends.interface import LoadError, run_error
 from enginesmith.backends.tensorrt.edition import (
     DEPENDENT_LAUNCH_IS_SAFE,
     ContextFactory,
-    Family,
-    kernel_family,
     trt,
 )
 from enginesmith.backends.tensorrt.messages import MESSAGES
@@ -52,25 +50,20 @@ class Plan:
         self.inputs = _bind(engine, signature.inputs, inputs)
         self.outputs = _bind(engine, signature.outputs, outputs)
 
-    def family(self, shapes: tuple[Shape, ...]) -> Family:
-        return kernel_family([binding.spec for binding in self.inputs], shapes)
-
 
 class Context:
-    """For the shapes of the same family as `run_shape`."""
-
-    def __init__(self, plan: Plan, run_shape: RunShape, stream: int) -> None:
+    def __init__(self, plan: Plan, profile: int, stream: int) -> None:
         self._plan = plan
         self._stream = stream
         self._settings: dict[str, object] = {}
         # Whether it has run since its settings last changed.
         self._is_set_up = False
         self._is_capturable: bool | None = None
-        self.native = plan.factory.create(plan.family(run_shape.shapes))
+        self.native = plan.factory.create()
         if self.native is None:
-            raise RunError(f"no execution context: {MESSAGES.take_errors()}")
-        if run_shape.profile:
-            self._require(self.native.set_optimization_profile_async(run_shape.profile, stream))
+            raise run_error(f"no execution context: {MESSAGES.take_errors()}")
+        if profile:
+            self._require(self.native.set_optimization_profile_async(profile, stream))
 
     def set_shapes(self, shapes: tuple[Shape, ...]) -> None:
         self._note("shapes", shapes)
@@ -97,7 +90,7 @@ class Context:
             self._require(not self.native.infer_shapes())
             return [tuple(self.native.get_tensor_shape(out.name)) for out in self._plan.outputs]
         except (RuntimeError, ValueError):
-            raise RunError(MESSAGES.take_errors()) from None
+            raise run_error(MESSAGES.take_errors()) from None
 
     def scratch_size(self) -> int:
         return int(self.native.update_device_memory_size_for_shapes())
@@ -106,7 +99,7 @@ class Context:
         if not self.native.execute_async_v3(self._stream):
             reason = MESSAGES.take_errors()
             self._plan.cuda.wait(self._stream)  # Tells a dead device from a bad request.
-            raise RunError(reason)
+            raise run_error(reason)
         self._is_set_up = True
 
     def capture(self) -> Graph | None:
@@ -145,7 +138,7 @@ class Context:
 
     def _require(self, succeeded: bool) -> None:
         if not succeeded:
-            raise RunError(MESSAGES.take_errors())
+            raise run_error(MESSAGES.take_errors())
 
 
 def _bind(engine: Any, specs: list[TensorSpec], names: dict[str, str]) -> list[Binding]:

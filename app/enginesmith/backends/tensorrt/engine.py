@@ -25,6 +25,8 @@ from enginesmith.core.tensors import FREE, Arrays
 
 
 class TensorRTEngine(Engine):
+    is_on_gpu = True
+
     def __init__(self, path: Path, signature: Signature, config: BackendConfig) -> None:
         self._cuda = open_cuda(config.cuda)
         load_plugins(config.plugin_dir)
@@ -34,22 +36,28 @@ class TensorRTEngine(Engine):
         engine = self._runtime.deserialize_cuda_engine(data)
         if engine is None:
             raise LoadError(f"TensorRT cannot load the engine: {MESSAGES.take_errors()}")
-        cache_name = f"{hashlib.sha256(data).hexdigest()}-{self._cuda.compute_capability()}"
+        # Caches without the last word may hold specialized kernels.
+        digest, device = hashlib.sha256(data).hexdigest(), self._cuda.compute_capability()
+        cache_name = f"{digest}-{device}-generic.cache"
         factory = ContextFactory(engine, config.cache_dir / "runtime" / cache_name)
         self._plan = Plan(engine, signature, factory, self._cuda)
         self._any_shape = AnyShape(self._plan)
+        self._for_new_shapes = AnyShape(self._plan)
         self._rooms: dict[RunShape, Room] = {}
         self._lanes: list[TensorRTLane] = []
 
     def run(self, inputs: Arrays, profile: int) -> Arrays:
         return self._any_shape.run(inputs, profile)
 
+    def run_new(self, inputs: Arrays, profile: int) -> Arrays:
+        return self._for_new_shapes.run(inputs, profile)
+
     def lane_bytes(self, run_shape: RunShape) -> int | None:
         # With shape tensors or data-dependent outputs, input shapes do not settle the work.
         bindings = (*self._plan.inputs, *self._plan.outputs)
         if any(binding.on_host or binding.spec.is_shape_tensor for binding in bindings):
             return None
-        context = self._any_shape.context(run_shape)
+        context = self._any_shape.context(run_shape.profile)
         self._rooms[run_shape] = Room.measure(self._plan, context, run_shape)
         if any(FREE in shape for shape in context.output_shapes()):
             return None
@@ -67,7 +75,8 @@ class TensorRTEngine(Engine):
 
     def device_bytes(self) -> int:
         lanes = sum(lane.room.total + len(lane.run_shapes) * CONTEXT_BYTES for lane in self._lanes)
-        return PROCESS_BYTES + self._plan_bytes + self._any_shape.device_bytes() + lanes
+        buffers = self._any_shape.device_bytes() + self._for_new_shapes.device_bytes()
+        return PROCESS_BYTES + self._plan_bytes + buffers + lanes
 
     def save_cache(self) -> None:
         self._plan.factory.save_cache()

@@ -77,7 +77,7 @@ class TensorRTLane(Lane):
 
     def warm(self, run_shape: RunShape, inputs: Arrays) -> None:
         self._cuda.bind_thread()
-        context = Context(self._plan, run_shape, self.stream)
+        context = Context(self._plan, run_shape.profile, self.stream)
         if Room.covering([self.room, Room.measure(self._plan, context, run_shape)]) != self.room:
             raise RunError("the lane has no room for these shapes")
         context.set_scratch(self._scratch)
@@ -97,6 +97,10 @@ class TensorRTLane(Lane):
         self._enqueue(warm, [inputs])
         self._cuda.wait(self.stream)
         self.run_shapes[run_shape] = warm
+
+    def forget(self, run_shape: RunShape) -> None:
+        if (warm := self.run_shapes.pop(run_shape, None)) and warm.graph:
+            warm.graph.destroy()
 
     def start(
         self, run_shape: RunShape, parts: Sequence[Arrays], wanted: Container[str] | None = None

@@ -1,18 +1,30 @@
 """Whether requests may share a run of the engine: batching and padding must be earned."""
 
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from onnx import TensorProto
 
 from enginesmith.backends.interface import Engine
 from enginesmith.builder.pipeline.images import pixel_inputs
 from enginesmith.builder.pipeline.state import BuildContext, Subject
 from enginesmith.core.findings import Finding
 from enginesmith.core.signature import Padding, Signature
-from enginesmith.core.tensors import FREE, Arrays, TensorSpec
+from enginesmith.core.tensors import FREE, Arrays
+from enginesmith.doctor.graph.outline import edited_copy
 from enginesmith.doctor.profiles.space import Sizes, Spans, corners, resized
-from enginesmith.doctor.proofs.padding import PaddingTest, length_axes
-from enginesmith.doctor.proofs.rows import RowTest, Run, layout_obstacle
+from enginesmith.doctor.proofs.padding import PaddingTest, length_axes, likely_fills
+from enginesmith.doctor.proofs.rows import (
+    RowsDepend,
+    RowTest,
+    Run,
+    require_batch_layout,
+    require_no_reduction,
+)
+from enginesmith.doctor.proofs.stand_in import compute_in_float32
 from enginesmith.doctor.proofs.tolerances import TOLERANCES
-from enginesmith.doctor.refusal import listed, refusal
+from enginesmith.doctor.refusal import Refusal, listed, refusal
 
 _ROWS = 3
 _SMALL_SIZES = {"length": 24, "spatial": 64}
@@ -26,29 +38,54 @@ def with_batching(
     """Tests the graph on ONNX Runtime or, with no reference, `engine` itself."""
     options, space = build.job.options, subject.prober.space
     if options.batching == "off":
-        return replace(signature, batchable=False, padding=None)
-    obstacle = layout_obstacle(space, signature.outputs)
-    if obstacle is None and subject.no_reference and engine is None:
-        obstacle = "neither the model nor its engine can run on this host, to test its rows"
-    if obstacle is None:
+        return signature
+    try:
+        require_batch_layout(space, subject.rules)
+        if subject.no_reference and engine is None:
+            raise RowsDepend("neither the model nor its engine can run on this host, to test them")
         tests = _Tests(build, subject, engine if subject.no_reference else None)
-        obstacle = tests.row_obstacle()
-    if obstacle and options.pad:
-        message = f"Padding lets requests share a batch, and these cannot: {obstacle}."
-        raise refusal("padding_impossible", message, "Drop pad.")
-    if obstacle:
-        fixed = all(spec.shape[:1] != (FREE,) for spec in space.specs)
+        axes = tests.rows()
+    except RowsDepend as obstacle:
+        if options.fills:
+            message = f"Padding lets requests share a batch, and these cannot: {obstacle}."
+            raise refusal("padding_impossible", message, "Drop pad.") from None
+        fixed = not space.batch and all(spec.shape[:1] != (FREE,) for spec in space.specs)
         fix = "If that axis is the batch, free it with dynamic_batch=true."
         message = f"Requests run one at a time, never batched together: {obstacle}."
         build.note(Finding("info", "not_batchable", message, fix if fixed else None))
-        return replace(signature, batchable=False, padding=None)
+        return signature
 
     build.reporter.log("Rows are independent, so requests can share a batch")
-    inputs = _named_alike(signature.inputs, {spec.name: 0 for spec in space.specs}, "batch")
-    padding = tests.padding() if options.pad else None
-    if padding:
-        inputs = _named_alike(inputs, padding.input_axes, "length")
-    return replace(signature, inputs=inputs, batchable=True, padding=padding)
+    outputs = [replace(spec, batch_axis=axes[spec.name]) for spec in signature.outputs]
+    padding = None if options.pad == "off" else tests.padding()
+    return replace(signature, outputs=outputs, batchable=True, padding=padding)
+
+
+def rows_are_apart(build: BuildContext, subject: Subject, sizes: Sizes) -> bool:
+    """Along the axes that the prober's space now takes for the batch."""
+    prober = subject.prober
+    test = RowTest(
+        lambda inputs: build.reference.run(prober.model, inputs), prober, subject.rules, 0
+    )
+    try:
+        _follow_rows(build, subject, prober.model, sizes, test.output_axes(sizes, 2, _ROWS))
+    except RowsDepend:
+        return False
+    return True
+
+
+def _follow_rows(
+    build: BuildContext, subject: Subject, graph: Path, sizes: Sizes, axes: dict[str, int]
+) -> None:
+    from enginesmith.doctor.proofs.row_flow import crossing
+
+    if subject.precision == "bf16":  # Nodes are run on numpy's arrays, which lack that type.
+        widen = partial(compute_in_float32, types=[TensorProto.BFLOAT16])
+        graph = edited_copy(graph, build.job.work_dir, widen)
+    space = subject.prober.space
+    inputs = subject.prober.inputs(resized(sizes, space.batch, _ROWS), 0)
+    if found := crossing(graph, inputs, space.batch_axes(), axes):
+        raise RowsDepend(found)
 
 
 class _Tests:
@@ -64,21 +101,48 @@ class _Tests:
         self._arguments = (run, subject.prober, subject.rules, tolerance)
         self._sizes = self._small_sizes()
 
-    def row_obstacle(self) -> str | None:
-        space = self._space
+    def rows(self) -> dict[str, int]:
+        """The batch axis of each output. Raises RowsDepend."""
+        space, subject, sizes = self._space, self._subject, self._sizes
         low, _, high = self._spans[space.batch[0]]
         fewest = max(low, 1)
         # The graph, unlike an engine, also runs batches past the profile, which get split.
         batches = [min(max(_ROWS, fewest + 1), high) if self._engine else max(_ROWS, fewest + 1)]
         if batches[0] <= fewest:
-            return "its profiles allow only one batch size"
-        if high > batches[0] and space.cost(resized(self._sizes, space.batch, high)) <= _CHEAP:
+            raise RowsDepend("its profiles allow only one batch size")
+        if high > batches[0] and space.cost(resized(sizes, space.batch, high)) <= _CHEAP:
             batches.append(high)
         test = RowTest(*self._arguments)
-        return test.obstacle(self._sizes, batches, fewest) or test.unrelated_batches(self._sizes)
+        axes = test.output_axes(sizes, fewest, batches[0])
+        if self._engine:
+            require_no_reduction(subject.outline, space)
+        else:
+            # A repair may have made plain what the upload does by data-dependent indices.
+            graph = subject.graph if self._build.recipe.repairs else subject.prober.model
+            _follow_rows(self._build, subject, graph, sizes, axes)
+        for batch in batches:
+            test.compare(sizes, fewest, batch, axes, is_followed=not self._engine)
+        return axes
 
-    def padding(self) -> Padding:
-        build, space, fills = self._build, self._space, self._build.job.options.pad
+    def padding(self) -> Padding | None:
+        build, fills = self._build, self._build.job.options.fills
+        if fills:
+            return self._prove(fills, is_asked=True)
+        published = [planned.published for planned in build.recipe.profiles]
+        refused = []
+        for guess in likely_fills(self._space, published):
+            try:
+                return self._prove(guess, is_asked=False)
+            except Refusal as error:
+                refused += error.findings
+        if refused:
+            message = f"Only requests of one length share a run. {refused[0].message}"
+            fix = "If other fills hide the padded places, name them, as in pad=ids:2,mask:0."
+            build.note(Finding("info", "not_padded", message, fix))
+        return None
+
+    def _prove(self, fills: dict[str, float], is_asked: bool) -> Padding:
+        build, space = self._build, self._space
         profiles = build.recipe.profiles
         places = length_axes(space, fills, [planned.published for planned in profiles])
         spans = [self._spans] if self._engine else [planned.spans for planned in profiles]
@@ -86,8 +150,9 @@ class _Tests:
         high = max(low + 1, *(one[places[0]][2] for one in spans))
         fewest, _, most = self._spans[space.batch[0]]
         sizes = resized(self._sizes, space.batch, min(max(fewest, 2), most))
-        padding = PaddingTest(*self._arguments).prove(fills, places, sizes, low, high)
-        message = f"Padding leaves the answers unchanged, at lengths from {low}."
+        padding = PaddingTest(*self._arguments).prove(fills, places, sizes, (low, high), is_asked)
+        used = ",".join(f"{name}:{fill:g}" for name, fill in padding.fills.items())
+        message = f"Padding with {used} leaves the answers unchanged, at lengths from {low}."
         if defaulted := [name for name in padding.fills if name not in fills]:
             message += f" The option pad had no fill for {listed(defaulted)}, so 0 is used."
         build.note(Finding("info", "padding_proved", message))
@@ -108,25 +173,6 @@ class _Tests:
             min(size, _SMALL_SIZES.get(axis.role, size))
             for axis, size in zip(space.axes, base, strict=True)
         )
-        return small if self._subject.prober.is_sound(small) else base
-
-
-def _named_alike(inputs: list[TensorSpec], axes: dict[str, int], default: str) -> list[TensorSpec]:
-    """One name for axes that a request must give one size, so that the API checks it."""
-    names = {s.dim_names[axes[s.name]] for s in inputs if s.name in axes}
-    others = {n for s in inputs for i, n in enumerate(s.dim_names) if i != axes.get(s.name)}
-    name = names.pop() if len(names) == 1 else None
-    if name is None:
-        name = default
-        while name in others:
-            name += "_"
-    return [
-        replace(
-            spec,
-            dim_names=tuple(
-                name if index == axes.get(spec.name) else old
-                for index, old in enumerate(spec.dim_names)
-            ),
-        )
-        for spec in inputs
-    ]
+        # An empty past would hide what becomes of its rows.
+        options = (space.moved(sizes, space.of_role("past"), 2) for sizes in (small, base))
+        return next(filter(self._subject.prober.is_sound, options), base)

@@ -9,14 +9,14 @@ from enginesmith.backends.interface import CompileError, ParsedModel, Problem, R
 from enginesmith.builder.pipeline.images import pixel_graph, pixel_profile
 from enginesmith.builder.pipeline.inspect import batch_not_freed
 from enginesmith.builder.pipeline.precision import lower
-from enginesmith.builder.pipeline.profiles import corner_error, engine_profiles
+from enginesmith.builder.pipeline.profiles import corner_error, engine_profiles, note_retreat
 from enginesmith.builder.pipeline.state import BuildContext, Subject
 from enginesmith.core.findings import Finding
 from enginesmith.core.profiles import Profile
 from enginesmith.doctor.diagnosis.explanation import explain, locate
 from enginesmith.doctor.diagnosis.hangs import preventive_steps
 from enginesmith.doctor.graph.outline import Outline
-from enginesmith.doctor.profiles.default_profile import guess
+from enginesmith.doctor.profiles.base_sizes import guess
 from enginesmith.doctor.profiles.flattening import lost_rows
 from enginesmith.doctor.profiles.planning import PlannedProfile
 from enginesmith.doctor.profiles.space import resized
@@ -92,7 +92,7 @@ class Compilation:
         rules = subject.rules
         if subject.precision == "int8":
             # A tie that rounds the other way moves a few values by a whole step.
-            rules = {n: Rule("jumpy") if r.kind == "close" else r for n, r in rules.items()}
+            rules = {n: Rule("jumpy") if r.is_continuous else r for n, r in rules.items()}
         return prove_equal(subject.prober, model, shapes, rules, subject.proof_tolerance)
 
     def _adopt(self, repaired: "Repaired") -> None:
@@ -126,29 +126,47 @@ class Compilation:
         self._adopt(repaired)
         return repaired.failure
 
+    def narrow(self, error: Finding) -> bool:
+        """Compiles again with less of the ranges that the service chose, if there is less."""
+        recipe = self._build.recipe
+        narrowed = [planned.narrowed(self._space, top=False) for planned in recipe.profiles]
+        if narrowed == recipe.profiles:
+            return False
+        self._build.reporter.log("Trying without the smallest sizes that the service chose")
+        recipe.profiles, graph = narrowed, self._subject.graph
+        if self._build.job.options.precision != "model":
+            graph, _ = lower(self._build, self._subject)
+        if self._compile(graph):
+            return False
+        note_retreat(self._build, replace(error, fix=None), is_pinned=False)
+        return True
+
     def _retreat(self, error: Finding) -> bool:
         """A range that the service chose must not be the reason why a model is refused."""
         build, subject, recipe = self._build, self._subject, self._build.recipe
-        pinned = self._pinned()
+        wide, pinned = recipe.profiles, self._pinned()
         freed = subject.prober.rows and not subject.baked
-        if pinned == recipe.profiles or freed or _parse(build, subject.graph):
+        if pinned == wide or _parse(build, subject.graph):
             return False
-        build.reporter.log("Trying one fixed size in place of each range that the service chose")
-        wide, recipe.profiles = recipe.profiles, pinned
+        options = [[one.narrowed(self._space, top) for one in wide] for top in (False, True)]
+        options = ([] if subject.baked else options) + ([] if freed else [pinned])
         if subject.baked and set(self._space.batch) <= set(subject.baked.profile.chosen):
             subject.baked = subject.prober.rows = recipe.rows = None
-        if self._attempt(subject.graph):
-            recipe.profiles = wide
-            return False
-        message = f"The model builds only at fixed sizes. With the usual ranges: {error.message}"
-        build.note(replace(error, severity="warning", code="profile_pinned", message=message))
-        return True
+        for index, profiles in enumerate(options):
+            if profiles not in (wide, *options[:index]):
+                build.reporter.log("Trying with less of the ranges that the service chose")
+                recipe.profiles = profiles
+                if self._attempt(subject.graph) is None:
+                    note_retreat(build, error, is_pinned=profiles == pinned)
+                    return True
+        recipe.profiles = wide
+        return False
 
     def _pinned(self) -> list[PlannedProfile]:
         recipe, space = self._build.recipe, self._space
         base = recipe.base or guess(space, (None,) * len(space.axes))
         places = space.batch if self._subject.baked else range(len(base))
-        return [planned.pinned(base, places) for planned in recipe.profiles]
+        return [planned.pinned(space, base, places) for planned in recipe.profiles]
 
     def _explain(self, failure: CompileError) -> list[Finding]:
         subject = self._subject

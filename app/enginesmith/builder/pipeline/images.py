@@ -10,7 +10,7 @@ from onnx import ModelProto
 
 from enginesmith.builder.pipeline.state import BuildContext
 from enginesmith.core.profiles import Profile, Range
-from enginesmith.core.signature import ImageInput
+from enginesmith.core.signature import AxisRule, ImageInput
 from enginesmith.core.tensors import FREE, Array, Arrays, TensorSpec
 from enginesmith.doctor.diagnosis.image_settings import (
     AXES,
@@ -31,6 +31,7 @@ from enginesmith.doctor.graph.image_input import (
 from enginesmith.doctor.graph.outline import Outline, edited_copy
 from enginesmith.doctor.profiles.inputs import fit_sample
 from enginesmith.doctor.profiles.prober import Prober
+from enginesmith.doctor.profiles.signals import pictures
 from enginesmith.doctor.profiles.space import Sizes, Space
 from enginesmith.doctor.refusal import refusal
 
@@ -49,7 +50,7 @@ class PictureProber(Prober):
         for name, image in self.images.items():
             pixels = to_pixels(arrays[name], image)
             if generated or self.sample is None:
-                pixels = generator.integers(0, 256, pixels.shape, np.uint8)
+                pixels = pictures(pixels.shape, generator)
             arrays[name] = from_pixels(pixels, image).astype(arrays[name].dtype)
         return arrays
 
@@ -62,7 +63,7 @@ def declare_images(build: BuildContext, outline: Outline) -> None:
         outputs = {value.name for value in outline.model.graph.output}
         for name in recipe.images.keys() & outputs:
             raise image_mismatch(name, "it is an output too", "Give that output a name of its own.")
-        for name in recipe.images.keys() & options.pad.keys():
+        for name in recipe.images.keys() & options.fills.keys():
             raise image_mismatch(name, "pictures are not padded", "Take it out of pad.")
         profiles = {
             profile: {n: _as_uploaded(r, recipe.images.get(n)) for n, r in ranges.items()}
@@ -125,9 +126,19 @@ def pixel_profile(build: BuildContext, profile: Profile) -> Profile:
     return replace(profile, inputs=profile.inputs | turned)
 
 
+def pixel_rule(build: BuildContext, rule: AxisRule) -> AxisRule:
+    image = build.recipe.images.get(rule.input)
+    return replace(rule, axis=TO_NCHW[rule.axis]) if image and image.layout == "nchw" else rule
+
+
 def pixel_inputs(build: BuildContext, arrays: Arrays) -> Arrays:
     images = build.recipe.images
     return arrays | {name: to_pixels(arrays[name], image) for name, image in images.items()}
+
+
+def upload_inputs(build: BuildContext, arrays: Arrays) -> Arrays:
+    images = build.recipe.images
+    return arrays | {name: from_pixels(arrays[name], image) for name, image in images.items()}
 
 
 def _as_uploaded(bounds: Range, image: ImageInput | None) -> Range:

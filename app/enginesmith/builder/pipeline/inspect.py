@@ -20,11 +20,16 @@ from enginesmith.doctor.diagnosis.boundary import (
     declared_inputs,
     input_specs,
 )
-from enginesmith.doctor.diagnosis.input_uses import required_rank, required_sizes
+from enginesmith.doctor.diagnosis.input_uses import (
+    cache_axis,
+    compared_value,
+    required_rank,
+    required_sizes,
+)
 from enginesmith.doctor.diagnosis.wiring import wiring_errors
 from enginesmith.doctor.graph.outline import Outline, edited_copy, shape_of, type_name
 from enginesmith.doctor.graph.sample_file import read_sample
-from enginesmith.doctor.profiles.space import Space
+from enginesmith.doctor.profiles.space import Clues, Space
 from enginesmith.doctor.profiles.stated_profiles import valued_inputs, values_needed
 from enginesmith.doctor.proofs.reference import FixedBatch
 from enginesmith.doctor.proofs.stand_in import compute_in_float32
@@ -57,12 +62,20 @@ def examine(build: BuildContext, outline: Outline) -> Subject:
         recipe.inputs = _mark_shape_tensors(build, graph, recipe.inputs)
         recipe.valued = sorted(_valued(build, recipe.inputs, sample is not None))
     declare_images(build, outline)
-    required = {s.name: required_sizes(outline, s.name, len(s.shape)) for s in recipe.inputs}
-    space = Space(recipe.inputs, recipe.valued, required)
+    space = Space(recipe.inputs, recipe.valued, {s.name: _clues(outline, s) for s in recipe.inputs})
+    if recipe.structure:
+        space.adopt(recipe.structure)
     prober = open_prober(build, original, space, sample)
     prober.style, prober.rows = recipe.style, recipe.rows
     _note_float64(build, outline)
     return Subject(outline, graph, prober, rules, graph_precision(outline), no_reference)
+
+
+def _clues(outline: Outline, spec: TensorSpec) -> Clues:
+    name, rank, compared = spec.name, len(spec.shape), None
+    if spec.shape in ((), (1,)) and not spec.is_shape_tensor:
+        compared = 1 if spec.datatype == "BOOL" else compared_value(outline, name)
+    return Clues(required_sizes(outline, name, rank), cache_axis(outline, name, rank), compared)
 
 
 def _with_ranks(build: BuildContext, outline: Outline, sample: Arrays | None) -> Outline:

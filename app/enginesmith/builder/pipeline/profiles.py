@@ -2,64 +2,94 @@
 
 from dataclasses import replace
 
-from enginesmith.backends.interface import CompileError, Problem, RunError
+from enginesmith.backends.interface import Problem
 from enginesmith.backends.messages import without_noise
-from enginesmith.builder.pipeline.inspect import batch_not_freed
+from enginesmith.builder.pipeline.explore import explore
 from enginesmith.builder.pipeline.state import BuildContext, Subject
 from enginesmith.core.findings import Finding
 from enginesmith.core.profiles import SUGGESTED_PREFIX, Profile
 from enginesmith.core.tensors import FREE
 from enginesmith.doctor.diagnosis.boundary import forget_names
-from enginesmith.doctor.diagnosis.explanation import explain, locate, node_title
+from enginesmith.doctor.diagnosis.explanation import locate, node_title
 from enginesmith.doctor.graph.outline import edited_copy
-from enginesmith.doctor.profiles.default_profile import find_base
-from enginesmith.doctor.profiles.dimension_names import misleading_axes
+from enginesmith.doctor.profiles.agreement import loosened, misleading_axes, unsatisfiable
 from enginesmith.doctor.profiles.flattening import flattened_batch
 from enginesmith.doctor.profiles.planning import BadCorner, PlannedProfile, ProfilePlanner
-from enginesmith.doctor.profiles.space import Space, Span
-from enginesmith.doctor.profiles.stated_profiles import Stated, as_option, read_profiles
+from enginesmith.doctor.profiles.space import Space
+from enginesmith.doctor.profiles.stated_profiles import as_option, read_profiles
 from enginesmith.doctor.proofs.reference import FixedBatch
 from enginesmith.doctor.refusal import Refusal
 
-_MAX_HINTS = 24
+# No real sentence, sound or picture is smaller.
+_FEWEST_REAL = 8
+_ASK_FOR_SAMPLE = "If requests have other sizes, upload one with -F sample=@inputs.npz."
 
 
 def settle_profiles(build: BuildContext, subject: Subject) -> None:
     recipe, prober, options = build.recipe, subject.prober, build.job.options
-    stated = read_profiles(options, prober.space, build.backend)
-    _find_base(build, subject, list(stated.values()))
-    planner = ProfilePlanner(prober, recipe.base, len(stated))
-    unbounded = build.backend == "onnxruntime"
+    space = prober.space
+    stated = read_profiles(options, space, build.backend)
+    chooser = explore(build, subject, list(stated.values()))
+    planner = ProfilePlanner(prober, recipe.base, chooser, len(stated))
+    unbounded, alone = build.backend == "onnxruntime", bool(options.profiles)
     recipe.profiles = [
-        planner.plan(name, spans, unbounded, bool(options.pad)) for name, spans in stated.items()
+        planned
+        for name, spans in stated.items()
+        for planned in planner.plan(name, spans, unbounded, alone)
     ]
     errors = []
-    for planned in list(recipe.profiles):
+    for index, planned in enumerate(list(recipe.profiles)):
         bad = planner.bad_corner(planned)
         if bad and prober.rows is None and (rows := planner.baked_rows(bad)):
             subject.baked, prober.rows = bad, rows
             bad = planner.bad_corner(planned)
-        if bad is None:
+        if bad and recipe.base is not None and (safe := _safe(build, space, planner, planned)):
+            recipe.profiles[recipe.profiles.index(planned)] = safe
+            note_retreat(build, corner_error(subject, bad, None), is_pinned=False)
+            planned, bad = safe, None
+        near = planner.corrected(planned) if bad else None
+        fitting = near.profile(space) if near else None
+        error = corner_error(subject, bad, fitting) if bad else unsatisfiable(prober, planned)
+        if error is None:
             _notice_flattening(build, subject, planned)
             continue
-        near = planner.corrected(planned)
-        error = corner_error(subject, bad, near.profile(prober.space) if near else None)
-        if planned.name.startswith(SUGGESTED_PREFIX) and planned is not recipe.profiles[0]:
+        if planned.name.startswith(SUGGESTED_PREFIX) and index:
             _cut_back(build, planned, near, error)
         else:
             errors.append(error)
     if errors:
         raise Refusal(*errors)
+    prober.patience = None
+    space.adopt(loosened(space, recipe.profiles))
     recipe.style, recipe.rows, recipe.case_cap = prober.style, prober.rows, planner.case_cap
-    recipe.misleading_axes = misleading_axes(prober, recipe.base, recipe.profiles)
+    recipe.structure, recipe.misleading_axes = space.structure, misleading_axes(space)
     forget_misleading_names(build, subject)
+
+
+def _safe(
+    build: BuildContext, space: Space, planner: ProfilePlanner, planned: PlannedProfile
+) -> PlannedProfile | None:
+    """With less of what the service chose, if that is what the model failed on."""
+    base = build.recipe.base or ()
+    others = set(range(len(base))) - set(space.batch)
+    options = [planned.narrowed(space, top=True)]
+    options += (planned.pinned(space, base, places) for places in (others, range(len(base))))
+    return next((one for one in options if one != planned and not planner.bad_corner(one)), None)
+
+
+def note_retreat(build: BuildContext, error: Finding, is_pinned: bool) -> None:
+    outcome = "The model builds only at fixed sizes" if is_pinned else "Its ranges were narrowed"
+    message = f"{outcome}. With the usual ranges: {error.message}"
+    fix = " ".join(filter(None, (_ASK_FOR_SAMPLE, error.fix)))
+    found = replace(error, severity="warning", code="profile_narrowed", message=message, fix=fix)
+    build.note(replace(found, code="profile_pinned") if is_pinned else found)
 
 
 def _notice_flattening(build: BuildContext, subject: Subject, planned: PlannedProfile) -> None:
     prober, base = subject.prober, build.recipe.base
     if base is not None and prober.rows is None:
         subject.baked = flattened_batch(subject.outline, prober, base, planned)
-        prober.rows = FixedBatch(1, prober.space.batched_inputs()) if subject.baked else None
+        prober.rows = FixedBatch(1, list(prober.space.batch_axes())) if subject.baked else None
 
 
 def _cut_back(
@@ -114,7 +144,8 @@ def engine_profiles(build: BuildContext, space: Space) -> list[Profile]:
     profiles = [planned.profile(space) for planned in build.recipe.profiles]
     if build.backend != "tensorrt" or not space.batch or space.valued:
         return profiles
-    for planned in build.recipe.profiles:
+    # A decoder's further profiles are narrow already.
+    for planned in build.recipe.profiles[: None if build.job.options.profiles else 1]:
         spans = planned.published
         if all(spans[place][0] <= 1 < spans[place][2] for place in space.batch):
             lone = tuple((1, 1, 1) if i in space.batch else span for i, span in enumerate(spans))
@@ -123,10 +154,9 @@ def engine_profiles(build: BuildContext, space: Space) -> list[Profile]:
 
 
 def note_chosen_sizes(build: BuildContext, subject: Subject) -> None:
-    options, space = build.job.options, subject.prober.space
-    for planned in build.recipe.profiles:
-        chosen = {str(space.axes[p]): _spell(planned.published[p]) for p in planned.chosen}
-        if not chosen:
+    options, space, recipe = build.job.options, subject.prober.space, build.recipe
+    for index, planned in enumerate(recipe.profiles):
+        if not planned.chosen:
             if not options.profiles and not space.axes:
                 message = "No profile was given, and none is needed: every input's shape is fixed."
                 build.note(Finding("info", "default_profile", message))
@@ -134,37 +164,34 @@ def note_chosen_sizes(build: BuildContext, subject: Subject) -> None:
         given = "No profile was given"
         if options.profiles or options.dims:
             given = f"Profile '{planned.name}' left some sizes open"
-        sizes = ", ".join(f"{name}={span}" for name, span in chosen.items())
-        checked = "and ran the model at them" if build.recipe.base is not None else "unchecked"
+        if index and not options.profiles:
+            given = f"A long past or prompt needs a profile of its own, '{planned.name}'"
+        shown = {space.structure.dimensions[place]: place for place in reversed(planned.chosen)}
+        sizes = ", ".join(_spell(space, planned, place) for place in sorted(shown.values()))
+        checked = "and ran the model at them" if recipe.base is not None else "unchecked"
         message = f"{given}, so the service chose {sizes} (min:opt:max), {checked}."
         fix = f"To choose others, edit and send {as_option(planned.profile(space))}"
         build.note(Finding("info", "default_profile", message, fix))
+    if subject.prober.sample is None and (doubtful := _implausible(build, subject)):
+        message = f"The service may have guessed wrongly: the model ran only with {doubtful}."
+        build.note(Finding("warning", "profile_uncertain", message, _ASK_FOR_SAMPLE))
 
 
-def _spell(span: Span) -> str:
-    return ":".join("unbounded" if size == FREE else str(size) for size in span)
+def _implausible(build: BuildContext, subject: Subject) -> str:
+    """Open sizes that ended as one value which no weight asks for, or as only tiny ones."""
+    space, planned = subject.prober.space, build.recipe.profiles[0]
+    weights = {size for tensor in subject.outline.constants.values() for size in tensor.dims}
+    doubtful = []
+    for place, *_ in space.dimensions("length", "spatial"):
+        low, _, high = planned.spans[place]
+        is_explained = low == high and high in weights and high > 1
+        if place in planned.chosen and not is_explained and (low == high or high < _FEWEST_REAL):
+            doubtful.append(_spell(space, planned, place))
+    return ", ".join(doubtful)
 
 
-def _find_base(build: BuildContext, subject: Subject, stated: list[Stated]) -> None:
-    if subject.no_reference is None:
-        # A size that must match a weight is one of the weights' own.
-        sizes = (size for tensor in subject.outline.constants.values() for size in tensor.dims)
-        hints = list(dict.fromkeys(size for size in sizes if size > 1))[:_MAX_HINTS]
-        try:
-            build.recipe.base = find_base(subject.prober, stated, hints)
-        except RunError as error:
-            subject.no_reference = without_noise(str(error))
-            if build.backend == "onnxruntime" and subject.prober.rows is None:
-                raise _never_runs(build, subject, error) from None
-    if subject.no_reference and subject.prober.rows:
-        raise batch_not_freed(f"the original cannot be run row by row: {subject.no_reference}.")
-
-
-def _never_runs(build: BuildContext, subject: Subject, error: RunError) -> Refusal:
-    found = explain(CompileError([Problem(str(error))]), subject.outline, build.compiler.target)[0]
-    tried = "the sample" if subject.prober.sample else "any generated input"
-    fix = "Check that the sample runs in ONNX Runtime."
-    if subject.prober.sample is None:
-        fix = "If it needs particular values or sizes, upload real inputs: -F sample=@inputs.npz"
-    message = f"The model loads, but does not run on {tried}. {found.message}"
-    return Refusal(replace(found, code="model_does_not_run", message=message, fix=fix))
+def _spell(space: Space, planned: PlannedProfile, place: int) -> str:
+    (low, best, high), step = planned.published[place], space.structure.steps[place]
+    text = f"{space.axes[place]}={low}:{best}:{'unbounded' if high == FREE else high}"
+    text += f" in multiples of {step}" if step > 1 else ""
+    return text + (f" (run up to {planned.spans[place][2]})" if high == FREE else "")

@@ -1,16 +1,16 @@
 """The names, types and shapes that an engine shows to its clients."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
-from enginesmith.builder.pipeline.images import pixel_specs
+from enginesmith.builder.pipeline.images import pixel_rule, pixel_specs
 from enginesmith.builder.pipeline.state import BuildContext, Subject
 from enginesmith.core.profiles import Profile
 from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import DATATYPES, FREE, Shape, TensorSpec, fits
 from enginesmith.doctor.diagnosis.boundary import output_types
+from enginesmith.doctor.profiles.agreement import axis_rules, described_inputs
 from enginesmith.doctor.refusal import refusal
-from enginesmith.verification.engine import Case
+from enginesmith.verification.cases import Case
 
 
 def plain_signature(
@@ -21,22 +21,11 @@ def plain_signature(
     cases: Sequence[Case],
 ) -> Signature:
     """Without batching or padding, which have yet to be earned."""
-    specs = pixel_specs(build, _inputs(build)), _outputs(build, subject, outputs, cases)
-    return Signature(*specs, profiles, images=build.recipe.images, labels=build.labels)
-
-
-def _inputs(build: BuildContext) -> list[TensorSpec]:
-    misleading = build.recipe.misleading_axes
-    return [
-        replace(
-            spec,
-            dim_names=tuple(
-                None if (spec.name, index) in misleading else name
-                for index, name in enumerate(spec.dim_names)
-            ),
-        )
-        for spec in build.recipe.inputs
-    ]
+    space, images = subject.prober.space, build.recipe.images
+    inputs = pixel_specs(build, described_inputs(space, build.recipe.misleading_axes))
+    rules = [pixel_rule(build, rule) for rule in axis_rules(space)]
+    specs = inputs, _outputs(build, subject, outputs, cases)
+    return Signature(*specs, profiles, images=images, labels=build.labels, axis_rules=rules)
 
 
 def _outputs(

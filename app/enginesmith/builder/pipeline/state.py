@@ -13,7 +13,7 @@ from enginesmith.doctor.graph.outline import Outline
 from enginesmith.doctor.profiles.inputs import Style
 from enginesmith.doctor.profiles.planning import BadCorner, PlannedProfile
 from enginesmith.doctor.profiles.prober import COST_CAP, Prober
-from enginesmith.doctor.profiles.space import Sizes
+from enginesmith.doctor.profiles.space import Sizes, Structure
 from enginesmith.doctor.proofs.reference import FixedBatch, Reference
 from enginesmith.doctor.proofs.tolerances import TOLERANCES, Precision
 from enginesmith.verification.comparison import Rule
@@ -37,6 +37,7 @@ class Recipe:
     # The largest case to compare, in the units of `Space.cost`.
     case_cap: int = COST_CAP
     repairs: list[str] = field(default_factory=list)
+    structure: Structure | None = None
     kept_in_fp32: list[str] | None = None
     images: dict[str, ImageInput] = field(default_factory=dict)
 

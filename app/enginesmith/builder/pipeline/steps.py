@@ -19,7 +19,7 @@ from enginesmith.builder.pipeline.labels import match_labels
 from enginesmith.builder.pipeline.profiles import note_chosen_sizes, settle_profiles
 from enginesmith.builder.pipeline.refit import refit
 from enginesmith.builder.pipeline.state import BuildContext, Recipe, Subject
-from enginesmith.builder.pipeline.verify import verify
+from enginesmith.builder.pipeline.verify import WrongEngine, verify
 from enginesmith.core.findings import Finding
 from enginesmith.core.targets import Backend
 from enginesmith.doctor.graph.file_kinds import check_kind
@@ -87,15 +87,14 @@ def _run_steps(build: BuildContext, outline: Outline) -> BuildResult:
         subject = examine(build, outline)
         match_labels(build, subject)
         graph = refit(build, subject, source)
-        profiles, outputs = source.signature.profiles, source.signature.outputs
+        reference = verify(build, subject, source.signature.profiles, source.signature.outputs)
     else:
         subject = _check(build, outline)
         compilation = Compilation(build, subject)
         compilation.run()
+        reference = _verify_compiled(build, subject, compilation)
         note_chosen_sizes(build, subject)
-        graph, profiles = compilation.compiled, compilation.profiles
-        outputs = compilation.parsed.outputs
-    reference = verify(build, subject, profiles, outputs)
+        graph = compilation.compiled
     packed = _pack(outline if graph == outline.path else Outline(graph), build.job.work_dir)
     build.reporter.progress("verify", 1.0)
     build.reporter.log(f"Built an engine of {build.engine.stat().st_size} bytes")
@@ -109,6 +108,18 @@ def _run_steps(build: BuildContext, outline: Outline) -> BuildResult:
         reference=reference,
         recipe=msgspec.json.decode(msgspec.json.encode(build.recipe)),
     )
+
+
+def _verify_compiled(build: BuildContext, subject: Subject, compiled: Compilation) -> Path | None:
+    """An engine may be wrong only at tiny sizes, which nobody asked for."""
+    noted = len(build.findings)
+    try:
+        return verify(build, subject, compiled.profiles, compiled.parsed.outputs)
+    except WrongEngine as wrong:
+        del build.findings[noted:]
+        if not compiled.narrow(wrong.findings[0]):
+            raise
+    return verify(build, subject, compiled.profiles, compiled.parsed.outputs)
 
 
 def _check(build: BuildContext, outline: Outline) -> Subject:

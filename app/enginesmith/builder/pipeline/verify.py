@@ -10,26 +10,37 @@ import numpy as np
 from enginesmith.backends import ladder, load_engine
 from enginesmith.backends.interface import Engine, RunError
 from enginesmith.builder.pipeline.batchability import with_batching
-from enginesmith.builder.pipeline.images import pixel_inputs
+from enginesmith.builder.pipeline.images import pixel_inputs, upload_inputs
 from enginesmith.builder.pipeline.signature import plain_signature
 from enginesmith.builder.pipeline.state import BuildContext, Subject
 from enginesmith.core.findings import Finding, Verification
 from enginesmith.core.profiles import Profile
 from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import TensorSpec
+from enginesmith.doctor.profiles.inputs import with_other_branch
 from enginesmith.doctor.profiles.planning import REFERENCE_BYTES
 from enginesmith.doctor.profiles.space import Sizes, resized
-from enginesmith.doctor.proofs.tolerances import engine_tolerance
-from enginesmith.doctor.refusal import refusal
-from enginesmith.verification.engine import Case, verify_engine, write_reference
+from enginesmith.doctor.proofs.tolerances import TOLERANCES, engine_tolerance
+from enginesmith.doctor.refusal import Refusal
+from enginesmith.verification.cases import Case, case_for, with_rows, write_cases
+from enginesmith.verification.comparison import Comparer
+from enginesmith.verification.engine import verify_engine
 
 _FEWEST_CASES = 3
+_LANE_ROWS = 3
+_FLOAT32_TOLERANCE = TOLERANCES["fp32"].onnxruntime
+# A larger share of an output's range is a wrong answer, whatever the precision.
+_ROUNDING_AT_MOST = 0.3
+
+
+class WrongEngine(Refusal):
+    pass
 
 
 def verify(
     build: BuildContext, subject: Subject, profiles: list[Profile], outputs: Sequence[TensorSpec]
 ) -> Path | None:
-    """Sets the signature and verification. Returns the cases that are left for the first load."""
+    """Sets the signature and verification. Returns the cases for runners to compare with."""
     build.phase("verify", "Running the original on ONNX Runtime")
     cases = _cases(build, subject, profiles)
     build.signature = signature = plain_signature(build, subject, profiles, outputs, cases)
@@ -46,14 +57,19 @@ def verify(
         return None
 
     build.signature = signature = with_batching(build, subject, signature, None)
+    _note_new_sizes(build, signature)
     if signature.padding and build.backend == "tensorrt":
         _add_buckets(build, subject, signature, cases)
-    build.reference.close()
     build.reporter.progress("verify", 0.6)
     options, path = build.job.options, build.job.work_dir / "reference.npz"
     asked = [] if options.precision == "model" else [options.precision]
     tolerance = options.tolerance or engine_tolerance(build.backend, subject.precision, *asked)
-    write_reference(path, cases, subject.rules, tolerance)
+    comparer = Comparer(subject.rules, tolerance, [case.outputs for case in cases])
+    # ONNX Runtime on a CPU rounds as the reference does, unless the precision is low.
+    if not options.tolerance and (build.backend == "tensorrt" or tolerance > _FLOAT32_TOLERANCE):
+        cases = _with_instability(build, subject, cases, comparer)
+    build.reference.close()
+    write_cases(path, cases, comparer)
     if not build.can_run:
         reason = "This host has no GPU to run the engine. It will be verified at its first load."
         build.verification = Verification(None, tolerance=tolerance, reason=reason)
@@ -62,25 +78,85 @@ def verify(
 
     engine = _load(build, signature)
     build.verification = result = verify_engine(engine, signature, path)
-    if result.passed is False and not result.outputs:
-        raise refusal(
-            "engine_cannot_run",
-            f"The model compiles, but does not run. {result.reason}",
-            "Try another release or edition of TensorRT, or use fallback=true.",
-        )
     if result.passed is False:
-        fix = "Try precision=model" if asked else "Upload real inputs as sample"
-        raise refusal(
-            "verification_failed",
-            f"The engine's answers differ from ONNX Runtime's on the upload. {result.reason}",
-            f"{fix} or, if this error is acceptable, raise tolerance from {tolerance:g}, "
-            "which is a share of an output's largest value.",
-        )
+        raise WrongEngine(_wrong(build, result, has_sample=subject.prober.sample is not None))
     engine.save_cache()
     if result.reason:
         build.note(Finding("warning", "unverified", result.reason, "Check its answers yourself."))
     build.reporter.log(f"Compared {len(cases)} cases; the largest error is {result.max_abs_error}")
-    return None
+    if not engine.is_on_gpu or result.passed is None:
+        return None
+    write_cases(path, _for_lanes(signature, cases), comparer)
+    return path
+
+
+def _wrong(build: BuildContext, result: Verification, has_sample: bool) -> Finding:
+    other_runtime = "try another release or edition of TensorRT, or use fallback=true"
+    if build.backend != "tensorrt":
+        other_runtime = "try another release of ONNX Runtime"
+    if not result.outputs:
+        message = f"The model compiles, but does not run. {result.reason}"
+        fix = f"This is the runtime's fault: {other_runtime}."
+        return Finding("error", "engine_cannot_run", message, fix)
+    errors = [output.relative_error for output in result.outputs if not output.passed]
+    is_lowered = build.job.options.precision != "model"
+    fix = "Use precision=model" if is_lowered else f"This is more than rounding: {other_runtime}"
+    if all(error is not None and error < _ROUNDING_AT_MOST for error in errors):
+        remedies = ["use precision=model"] * is_lowered
+        remedies += ["upload real inputs as sample"] * (not has_sample)
+        otherwise = " or ".join(remedies) or other_runtime
+        fix = (
+            f"If this error is acceptable, raise tolerance from {result.tolerance:g}, which is a "
+            f"share of an output's largest value. Otherwise {otherwise}"
+        )
+    message = f"The engine's answers differ from ONNX Runtime's on the upload. {result.reason}"
+    return Finding("error", "verification_failed", message, f"{fix}.")
+
+
+def _with_instability(
+    build: BuildContext, subject: Subject, cases: list[Case], comparer: Comparer
+) -> list[Case]:
+    from enginesmith.doctor.proofs.rounding import with_rounded_products
+
+    prober = subject.prober
+    graph = with_rounded_products(prober.model, build.job.work_dir / "rounded.onnx")
+    if graph is None:
+        return cases
+    build.reporter.log("Measuring how far rounding alone moves the original's answers")
+    measured = []
+    for case in cases:
+        with contextlib.suppress(RunError):  # The usual limits hold then.
+            rounded = build.reference.run(graph, upload_inputs(build, case.inputs), prober.rows)
+            case = replace(case, instability=comparer.instability(case.outputs, rounded))
+        measured.append(case)
+    return measured
+
+
+def _for_lanes(signature: Signature, cases: list[Case]) -> list[Case]:
+    """The few rows that a runner checks its warm shapes with, at every load."""
+    matches = (case_for(signature, cases, shape) for shape in ladder.wanted_shapes(signature))
+    kept = []
+    for case in {id(case): case for case in matches if case}.values():
+        rows = ladder.rows_of(signature, [case.inputs[s.name].shape for s in signature.inputs])
+        kept.append(with_rows(signature, case, min(rows, _LANE_ROWS)))
+    return kept
+
+
+def _note_new_sizes(build: BuildContext, signature: Signature) -> None:
+    if signature.padding or not build.compiler.compiles_at_run_time:
+        return
+    ends = [
+        ladder.with_rows(signature, ladder.corner(signature, index, end).shapes, 1)
+        for index in range(len(signature.profiles))
+        for end in ("min", "max")
+    ]
+    if len(set(ends)) > 1:
+        message = (
+            "TensorRT-RTX may compile kernels at the first request of a new size, which can take "
+            "over a second. Requests at sizes that it has seen do not wait for that."
+        )
+        fix = "Send few distinct sizes, or use standard TensorRT, which compiles only as it builds."
+        build.note(Finding("info", "new_sizes_compile", message, fix))
 
 
 def _load(build: BuildContext, signature: Signature) -> Engine:
@@ -119,6 +195,11 @@ def _cases(build: BuildContext, subject: Subject, profiles: list[Profile]) -> li
             if _is_small(case, *cases) or set(numbers) - covered:
                 cases.append(replace(case, inputs=pixel_inputs(build, case.inputs)))
                 build.reporter.log(f"Case {len(cases)}: {space.describe(sizes)}")
+    if space.switches and cases:
+        with contextlib.suppress(RunError):  # That branch may be for other sizes.
+            inputs = with_other_branch(space, prober.inputs(first, 0))
+            outputs = build.reference.run(prober.model, inputs, prober.rows)
+            cases.append(Case(pixel_inputs(build, inputs), outputs, tuple(wanted[first, 0])))
     return cases
 
 

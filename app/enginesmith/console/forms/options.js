@@ -14,7 +14,7 @@ export function buildOptions(inputs, earlier, earlierProfiles) {
   const was = earlier ?? {};
   const profiles = profileEditor(inputs, earlierProfiles);
   const checkbox = (checked) => h("input", { type: "checkbox", checked });
-  const fills = Object.entries(was.pad ?? {}).map(([name, value]) => `'${name}':${value}`);
+  const fills = was.pad === "off" ? ["off"] : Object.entries(was.pad ?? {}).map(([name, value]) => `'${name}':${value}`);
   const controls = {
     backend: select(BACKENDS, was.backend),
     precision: select(PRECISIONS, was.precision),
@@ -22,7 +22,7 @@ export function buildOptions(inputs, earlier, earlierProfiles) {
     dynamic_batch: checkbox(was.dynamic_batch),
     fallback: checkbox(was.fallback),
     refit: checkbox(was.refit),
-    pad: h("input", { value: fills.join(","), placeholder: "input_ids:0,attention_mask:0", spellcheck: "false" }),
+    pad: h("input", { value: fills.join(","), placeholder: "auto", spellcheck: "false" }),
     workspace_mb: h("input", { type: "number", min: 1, value: was.workspace_mb }),
     tolerance: h("input", { type: "number", min: 0, step: "any", value: was.tolerance }),
   };
@@ -39,7 +39,7 @@ export function buildOptions(inputs, earlier, earlierProfiles) {
       field("Fall back to ONNX Runtime", controls.fallback, "If TensorRT refuses the model."),
       field("Refittable", controls.refit, "Its weights can be replaced later.")),
     h("details", h("summary", "More options"), h("div.columns",
-      field("Padding", controls.pad, "Fill values that let unequal lengths share a batch."),
+      field("Padding", controls.pad, "Lets unequal lengths share a batch: auto, off, or fills such as input_ids:0,attention_mask:0."),
       field("Workspace, MB", controls.workspace_mb, "The most GPU memory that the builder may use."),
       field("Tolerance", controls.tolerance, "Replaces the precision's own in verification."))));
 

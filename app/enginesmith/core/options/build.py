@@ -51,12 +51,17 @@ class BuildOptions:
     dims: dict[str, tuple[int, int, int]] = field(default_factory=dict)
     batching: Literal["auto", "off"] = "auto"
     dynamic_batch: bool = False
-    pad: dict[str, float] = field(default_factory=dict)
+    # With no fills, requests are padded where the build proves that harmless.
+    pad: dict[str, float] | Literal["off"] = field(default_factory=dict)
     refit: bool = False
     fallback: bool = False
     # Overrides the precision's own tolerance in verification.
     tolerance: float | None = None
     image: dict[str, ImageOptions] = field(default_factory=dict)
+
+    @property
+    def fills(self) -> dict[str, float]:
+        return {} if self.pad == "off" else self.pad
 
 
 OPTION_NAMES = (*(option.name for option in fields(BuildOptions)), *_SHAPE_OPTIONS)
@@ -81,7 +86,7 @@ def parse_options(given: Mapping[str, object], default_backend: str = "auto") ->
 
     options = BuildOptions(**values)
     _check_profiles(options.profiles, "profiles" if "profiles" in ways else "opt_shapes")
-    if options.pad and options.batching == "off":
+    if options.fills and options.batching == "off":
         raise invalid_option("pad", "padding only serves batching, which is off. Drop one.")
     return options
 
@@ -159,6 +164,8 @@ def _parse_value(name: str, value: object) -> object:
                 return _from_object(name, value, '{"batch": [1, 8, 32]}', parse_span)
             return parse_dims(str(value))
         case "pad":
+            if (word := str(value).lower()) in ("auto", "off"):
+                return word if word == "off" else {}
             if _is_object(value):
                 return _from_object(name, value, '{"input_ids": 0}', _parse_fill)
             return parse_pairs(name, str(value), ":", "input_ids:0,attention_mask:0", _parse_fill)

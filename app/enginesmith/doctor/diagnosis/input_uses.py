@@ -82,6 +82,36 @@ def required_sizes(outline: Outline, name: str, rank: int) -> dict[int, int]:
     return sizes
 
 
+def cache_axis(outline: Outline, name: str, rank: int) -> int | None:
+    """The axis along which an input, lengthened by this step's values, is an output again."""
+    graph = outline.model.graph
+    inputs, outputs = ({value.name for value in side} for side in (graph.input, graph.output))
+    for node in outline.consumers.get(name, ()):
+        is_first = node.op == "Concat" and node.input(0) == name and node.input(1) not in inputs
+        if is_first and rank > 1 and outputs.intersection(node.proto.output):
+            return node.integer("axis", 0) % rank
+    return None
+
+
+def compared_value(outline: Outline, name: str) -> int | None:
+    """The number that the graph tests an input for, as in `if rate == 16000`."""
+    for node, value in _uses(outline, name, _REARRANGING):
+        others = (outline.integers(one) for one in node.proto.input if one != value)
+        if node.op == "Equal" and len(numbers := next(others, None) or []) == 1:
+            return numbers[0]
+    return None
+
+
+def table_sizes(outline: Outline) -> list[int]:
+    """Of the weights that the graph picks rows from. A table of positions limits a length."""
+    sizes = set()
+    for node in outline.nodes:
+        if node.op in ("Gather", "Slice") and (table := outline.constants.get(node.input(0))):
+            axes = table.dims if node.op == "Slice" else table.dims[node.integer("axis", 0) :][:1]
+            sizes.add(max(axes, default=0))
+    return sorted(sizes)
+
+
 def required_rank(outline: Outline, name: str) -> int | None:
     for node, value in _uses(outline, name, _KEEPING_AXES):
         if node.input(0) != value:

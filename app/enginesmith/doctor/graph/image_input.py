@@ -41,7 +41,7 @@ def to_pixels(values: Array, image: ImageInput) -> Array:
 def pixel_spec(spec: TensorSpec, image: ImageInput) -> TensorSpec:
     order = TO_NHWC if image.layout == "nchw" else range(4)
     names = permuted(spec.dim_names or (None,) * 4, order)
-    return TensorSpec(spec.name, "UINT8", permuted(spec.shape, order), names)
+    return replace(spec, datatype="UINT8", shape=permuted(spec.shape, order), dim_names=names)
 
 
 def permuted(items: Sequence[T], order: Sequence[int]) -> tuple[T, ...]:

@@ -7,7 +7,7 @@ import math
 import shutil
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -154,11 +154,37 @@ class Outline:
                 enclosing[node] = outputs
         return enclosing
 
+    def pools_fit(self, shapes: Mapping[str, Shape]) -> bool:
+        """Whether, at these input shapes, each pooling window fits into what it pools.
+
+        ONNX Runtime makes up an answer where one does not, and TensorRT has none.
+        """
+        pools = [node for node in self.nodes if node.op.endswith("Pool")]
+        types = self._inferred(shapes) if any(n.attribute("kernel_shape") for n in pools) else {}
+        for node in pools:
+            sizes = shape_of(types.get(node.input(0), TypeProto())) or ()
+            window, pads = node.attribute("kernel_shape"), node.attribute("pads", [0] * 16)
+            is_padded = node.integer("ceil_mode", 0) or "SAME" in str(node.attribute("auto_pad"))
+            if isinstance(window, list) and isinstance(pads, list) and not is_padded:
+                sides = zip(sizes[2:], window, pads, pads[len(window) :], strict=False)
+                if any(
+                    0 <= size < needed - before - after for size, needed, before, after in sides
+                ):
+                    return False
+        return True
+
     @functools.cached_property
     def _types(self) -> dict[str, TypeProto]:
-        """Inferred from the inputs alone, as declared shapes are often wrong."""
+        return self._inferred({})
+
+    def _inferred(self, shapes: Mapping[str, Shape]) -> dict[str, TypeProto]:
+        """From the inputs alone, as declared shapes are often wrong."""
         model = ModelProto()
         model.CopyFrom(self._flat)
+        for value in model.graph.input:
+            dims = value.type.tensor_type.shape.dim if value.name in shapes else []
+            for dim, size in zip(dims, shapes.get(value.name, ()), strict=False):
+                dim.dim_value = size
         del model.graph.value_info[:]
         for value in model.graph.output:
             if value.type.HasField("tensor_type"):

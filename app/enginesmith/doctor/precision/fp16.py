@@ -79,8 +79,9 @@ def halve(
     staying = selection.fp32_by_kind(model) | set(spared)
     free = [node for node in model.graph if node not in staying]
     peaks = selection.overflowing(ranges, selection.HEADROOM)
+    norms = norm_nodes(model.graph)
     if keep is None:
-        chosen = selection.imprecise(model, ranges) | set(peaks) | norm_nodes(model.graph)
+        chosen = selection.imprecise(model, ranges) | set(peaks) | norms
     else:
         names = set(keep)
         chosen = {node for node in free if label(node) in names}
@@ -88,13 +89,15 @@ def halve(
         if new := [node for node in free if node in too_large and node not in chosen]:
             raise PrecisionError(_new_overflow(new, too_large))
     kept = [node for node in free if node in chosen]
-    findings = _findings(model, kept, peaks)
+    findings = _findings(model, kept, peaks, norms)
     names_kept = [label(node) for node in kept]
     casting.lower(model, staying | chosen)
     return findings, names_kept
 
 
-def _findings(model: ir.Model, kept: list[ir.Node], peaks: dict[ir.Node, float]) -> list[Finding]:
+def _findings(
+    model: ir.Model, kept: list[ir.Node], peaks: dict[ir.Node, float], norms: set[ir.Node]
+) -> list[Finding]:
     findings = []
     if large := [node for node in kept if node in peaks]:
         message = (
@@ -102,7 +105,9 @@ def _findings(model: ir.Model, kept: list[ir.Node], peaks: dict[ir.Node, float])
             f"65504, so these nodes stay in fp32: {name_places(_places(large), most=20)}."
         )
         fix = "None is needed. For a graph wholly in fp16, scale these values down in the model."
-        findings.append(_at(large[0], "warning", "fp16_overflow", message, fix, repaired=True))
+        # A norm stays in fp32 whatever its values are, so nothing was changed for its sake.
+        repaired = not norms.issuperset(large)
+        findings.append(_at(large[0], "warning", "fp16_overflow", message, fix, repaired))
     others = [node for node in kept if node not in peaks]
     if others := others + [node for node in model.graph if subgraphs(node)]:
         message = (

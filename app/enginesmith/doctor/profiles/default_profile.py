@@ -1,158 +1,169 @@
-"""Chooses the sizes that a user left open, by trying them on the model."""
+"""Chooses the sizes that a user left open. Each end of a range is a size that the model ran."""
 
-import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 
-from enginesmith.backends.interface import RunError
-from enginesmith.doctor.profiles.inputs import STYLES, Style
+from enginesmith.doctor.profiles.base_sizes import guess
+from enginesmith.doctor.profiles.inputs import is_sound_wave
+from enginesmith.doctor.profiles.limits import DimensionProbe, Flaws, Limits
 from enginesmith.doctor.profiles.prober import COST_CAP, Prober
-from enginesmith.doctor.profiles.space import Role, Sizes, Space, Span, Spans, resized
+from enginesmith.doctor.profiles.space import Role, Sizes, Space, Span, Spans, corners, resized
 from enginesmith.doctor.profiles.stated_profiles import Stated
-from enginesmith.doctor.proofs.reference import Exhausted, TimedOut
+from enginesmith.doctor.proofs.reference import Exhausted
 
 BATCH: Span = (1, 8, 32)
 
-_SEARCH_SECONDS = 120
-_MAX_CRASHES = 3
-# Lengths and picture sides to try together, the usual ones first.
-_GUESSES = [(128, 224), (64, 256), (32, 64), (16, 512), (8, 640), (4, 32), (2, 384)]
-_GUESSES += [(16_000, 299), (3000, 518), (512, 1024), (256, 28)]
-_BAKED_BATCHES = (2, 4, 8, 3, 16, 32, 10, 64)
-_LOWEST: dict[Role, Sequence[int]] = {
-    "length": (1, 2, 4, 8, 16, 32, 64, 512, 1024),
-    "spatial": (8, 16, 32, 64, 128),
-    "channel": (1,),
+_OPEN: tuple[Role, ...] = ("length", "spatial", "channel", "past")
+_TOKENS, _FRAMES, _SOUND_SAMPLES, _PAST, _SIDE = 512, 4096, 30 * 16_000, 1024, 1280
+_USUAL_PAST = 128
+_UNCHECKED: dict[Role, tuple[int, int]] = {
+    "batch": (1, BATCH[2]),
+    "length": (1, _TOKENS),
+    "spatial": (32, 640),
+    "past": (0, _TOKENS),
 }
-_HIGHEST_LENGTH = 512
-_HIGHEST_SIDES = (640, 512, 448, 256, 128)
-_UNCHECKED_LOWEST: dict[Role, int] = {"batch": 1, "length": 1, "spatial": 32}
 
 
-def guess(space: Space, stated: Stated, length: int = 128, side: int = 224) -> Sizes:
-    """Stated sizes at their opt, and the smallest batch."""
-    usual = {"batch": 1, "length": length, "spatial": side, "channel": 3, "past": 0, "value": 8}
-    batch = next((span[0] for place in space.batch if (span := stated[place])), 1)
-    sizes = tuple(
-        span[1] if span else axis.required or usual[axis.role]
-        for axis, span in zip(space.axes, stated, strict=True)
+@dataclass(frozen=True)
+class Choice:
+    spans: Spans
+    # The places at which the model refused a larger size, or may do so.
+    capped: Collection[int] = ()
+
+
+class SizeChooser:
+    def __init__(
+        self,
+        prober: Prober,
+        base: Sizes,
+        small: Sizes,
+        tables: Sequence[int],
+        flaws: Flaws,
+    ) -> None:
+        """Finds each dimension's step at once, and its limits when a profile leaves it open."""
+        self._prober, self._space = prober, prober.space
+        self._base, self._small, self._tables = base, small, tables
+        self._probes = {
+            places[0]: DimensionProbe(prober, self._start(places), places, flaws)
+            for places in self._space.dimensions(*_OPEN)
+        }
+        steps = list(self._space.structure.steps)
+        for places in self._space.dimensions("length", "spatial"):
+            step = self._probes[places[0]].step()
+            for place in places:
+                steps[place] = 1 if base[place] % step else step
+        self._space.adopt(replace(self._space.structure, steps=tuple(steps)))
+
+    def choose(self, stated: Stated) -> list[Choice]:
+        """One range for each axis. Where a past and new tokens share one limit, no single range
+        holds both a long past and a long prompt, so each of those follows with its own."""
+        space, base = self._space, self._base
+        spans = [span or (size, size, size) for span, size in zip(stated, base, strict=True)]
+        opened = [places for places in space.dimensions(*_OPEN) if stated[places[0]] is None]
+        capped = set()
+        for places in opened:
+            limits, size = self._limits(places[0]), base[places[0]]
+            low, high = min(limits.low, size), max(limits.high, size)
+            best = min(_USUAL_PAST, high // 4) if space.axes[places[0]].role == "past" else size
+            capped |= set(places) if limits.is_capped else set()
+            for place in places:
+                spans[place] = (low, max(best, low), high)
+        apart = summed(space, stated, tuple(spans))
+        together = self._together(stated, apart, [place for one in opened for place in one])
+        choices = [together]
+        if space.structure.total and together != apart and capped:
+            new, pasts = (
+                [p for p in space.of_role("length") if self._is_new(p)],
+                space.of_role("past"),
+            )
+            for short, long in ((new, pasts), (pasts, new)) if new else ():
+                spans = [apart[p] if p in long else span for p, span in enumerate(together)]
+                spans = [(span[0],) * 3 if p in short else span for p, span in enumerate(spans)]
+                if all(stated[place] is None for place in (*short, *long)):
+                    choices.append(summed(space, stated, tuple(spans)))
+        capped |= {p for p in space.of_role("total") if capped & {*space.of_role("past", "length")}}
+        return [Choice(self._with_batch(stated, spans), capped) for spans in choices]
+
+    def _start(self, places: list[int]) -> Sizes:
+        """A past is longest beside one new token."""
+        space, small = self._space, self._small
+        new = [place for place in space.of_role("length") if self._is_new(place)]
+        single = space.moved(small, new, 1)
+        return single if places == space.of_role("past") and self._prober.works(single) else small
+
+    def _is_new(self, place: int) -> bool:
+        total, dimensions = self._space.structure.total, self._space.structure.dimensions
+        return total is not None and dimensions[place] in [dimensions[p] for p in total.parts]
+
+    def _limits(self, place: int) -> Limits:
+        space = self._space
+        axis, size = space.axes[place], self._small[place]
+        specs = [
+            spec
+            for spec in space.specs
+            for group in space.dimensions(axis.role)
+            if place in group and any(space.axes[one].input == spec.name for one in group)
+        ]
+        length = _FRAMES if any(spec.dtype.kind == "f" for spec in specs) else _TOKENS
+        length = _SOUND_SAMPLES if any(map(is_sound_wave, specs)) else length
+        length = _TOKENS if any(spec.bounds for spec in specs) else length
+        usual = {"length": length, "past": _PAST, "spatial": _SIDE}.get(axis.role, size)
+        step = space.structure.steps[place]
+        floor = 0 if axis.role == "past" else step
+        tables = self._tables if axis.role in ("length", "past") else ()
+        return self._probes[place].limits(step, floor, usual, tables)
+
+    def _together(self, stated: Stated, spans: Spans, opened: list[int]) -> Spans:
+        """The ends of `opened` were found apart. They move in until they also run together."""
+        space, small = self._space, self._small
+
+        def at(sizes: Sequence[int]) -> Sizes:
+            return space.summed(tuple(s if p in opened else small[p] for p, s in enumerate(sizes)))
+
+        low, best, high = corners(spans)
+        if not self._prober.is_sound(at(low)) and self._prober.is_sound(small):
+            low = tuple(min(small[p], best[p]) if p in opened else s for p, s in enumerate(low))
+        while not (space.cost(at(high)) <= 2 * COST_CAP and self._prober.works(at(high))):
+            lower = [
+                space.halved(high, p, best[p]) if p in opened else s for p, s in enumerate(high)
+            ]
+            if tuple(lower) == high:
+                break
+            high = tuple(lower)
+        return summed(space, stated, tuple(zip(low, best, high, strict=True)))
+
+    def _with_batch(self, stated: Stated, spans: Spans) -> Spans:
+        """A model that runs one batch size only still gets the usual span: a repair may free it."""
+        prober, batch = self._prober, BATCH
+        if not (places := [place for place in self._space.batch if stated[place] is None]):
+            return spans
+        lows = zip(corners(spans)[0], self._small, stated, strict=True)
+        start = self._space.summed(tuple(small if span else low for low, small, span in lows))
+        pair, most = (resized(start, places, size) for size in (2, BATCH[2]))
+        is_cheap = self._space.cost(most) <= COST_CAP
+        # Running out of time says how fast this CPU is, not what the model takes.
+        if is_cheap and prober.works(pair) and not isinstance(prober.failure(most), Exhausted):
+            highest = prober.furthest(pair, most)[places[0]]
+            if self._base[places[0]] == 1 or highest > 2:
+                batch = (1, min(BATCH[1], highest), highest)
+        return tuple(batch if place in places else span for place, span in enumerate(spans))
+
+
+def summed(space: Space, stated: Stated, spans: Spans) -> Spans:
+    """With the totals that are not stated worked out."""
+    sums = zip(*map(space.summed, corners(spans)), strict=True)
+    return tuple(
+        span if given else own for span, given, own in zip(spans, stated, sums, strict=True)
     )
-    sizes = resized(sizes, space.batch, max(batch, 1))
-    floor = tuple(span[0] if span else size for size, span in zip(sizes, stated, strict=True))
-    return space.shrink(sizes, floor, COST_CAP)
-
-
-def find_base(prober: Prober, stated: Iterable[Stated], hints: Sequence[int]) -> Sizes:
-    """Sizes that the model runs, and a style of inputs for it. Raises the first RunError."""
-    deadline = time.monotonic() + _SEARCH_SECONDS
-    failures: list[RunError] = []
-    for sizes, style in dict.fromkeys(_trials(prober, list(stated), hints)):
-        prober.style = style
-        failure = prober.failure(sizes)
-        if failure is None:
-            _avoid_bad_values(prober, sizes)
-            return sizes
-        failures.append(failure)
-        crashes = sum(isinstance(one, Exhausted) for one in failures)
-        if isinstance(failure, TimedOut) or crashes >= _MAX_CRASHES or time.monotonic() > deadline:
-            break
-    prober.style = STYLES[0]
-    raise failures[0]
-
-
-def choose_spans(prober: Prober, stated: Stated, base: Sizes, far: bool = False) -> Spans:
-    """With `far`, looks well past the usual length for the model's own limit."""
-    space = prober.space
-    anchor = tuple(
-        size if span is None or place in space.batch else span[1]
-        for place, (size, span) in enumerate(zip(base, stated, strict=True))
-    )
-    anchor = anchor if space.cost(anchor) <= COST_CAP and prober.works(anchor) else base
-    low, high = anchor, anchor
-    for role, lowest in _LOWEST.items():
-        places = [place for place in space.of_role(role) if stated[place] is None]
-        if places:
-            low = _lowest(prober, low, places, lowest)
-            high = _highest(prober, high, places, role, far)
-    spans = [span or trio for span, *trio in zip(stated, low, anchor, high, strict=True)]
-    if places := [place for place in space.batch if stated[place] is None]:
-        batch = _batch_span(prober, low, places)
-        spans = [batch if place in places else span for place, span in enumerate(spans)]
-    return tuple((span[0], span[1], span[2]) for span in spans)
 
 
 def unchecked_spans(space: Space, stated: Stated) -> Spans:
     """For a model that ONNX Runtime cannot run."""
-    highest = {"batch": BATCH[2], "length": _HIGHEST_LENGTH, "spatial": _HIGHEST_SIDES[0]}
     best = resized(guess(space, stated), space.batch, BATCH[1])
-    return tuple(
-        span or (_UNCHECKED_LOWEST.get(axis.role, size), size, highest.get(axis.role, size))
-        for axis, span, size in zip(space.axes, stated, best, strict=True)
+    ends = (
+        _UNCHECKED.get(axis.role, (size, size)) for axis, size in zip(space.axes, best, strict=True)
     )
-
-
-def _trials(
-    prober: Prober, stated: list[Stated], hints: Sequence[int]
-) -> Iterator[tuple[Sizes, Style]]:
-    space = prober.space
-    unstated = (None,) * len(space.axes)
-    likely = [guess(space, one) for one in (*stated, unstated)]
-    if prober.sample is not None:
-        likely.insert(0, resized(space.sizes_of(prober.sample), space.batch, 1))
-    pairs = (*_GUESSES, *((hint, hint) for hint in (*hints, 1)))
-    others = [guess(space, one, *pair) for one in (stated[0], unstated) for pair in pairs]
-    shapes = [sizes for sizes in (*likely, *others) if space.cost(sizes) <= COST_CAP] or likely
-    styles = STYLES[:1] if prober.sample is not None else STYLES
-    # Other values come before other shapes, so that a stated profile is not blamed for them.
-    yield from ((shapes[0], style) for style in styles)
-    yield from ((resized(shapes[0], space.batch, n), styles[0]) for n in _BAKED_BATCHES)
-    yield from ((sizes, style) for style in styles for sizes in shapes)
-    yield from ((resized(s, space.batch, n), styles[0]) for n in _BAKED_BATCHES[:3] for s in shapes)
-
-
-def _avoid_bad_values(prober: Prober, sizes: Sizes) -> None:
-    if prober.style != "wide" or prober.sample is not None:
-        return
-    if not (prober.is_sound(sizes) and prober.takes_any_integers(sizes)):
-        prober.style = "positive"
-        if not prober.is_sound(sizes):
-            prober.style = "wide"
-
-
-def _lowest(prober: Prober, start: Sizes, places: list[int], sizes: Sequence[int]) -> Sizes:
-    for size in sizes:
-        if size >= min(start[place] for place in places):
-            break
-        # An axis of 1 broadcasts, so it can work where no other size does.
-        if prober.is_sound(resized(start, places, size)) and (
-            size > 1 or prober.works(resized(start, places, 2))
-        ):
-            return resized(start, places, size)
-    return start
-
-
-def _highest(prober: Prober, start: Sizes, places: list[int], role: Role, far: bool) -> Sizes:
-    largest = max(start[place] for place in places)
-    if role == "spatial":
-        larger = (resized(start, places, side) for side in _HIGHEST_SIDES if side > largest)
-        affordable = (sizes for sizes in larger if prober.space.cost(sizes) <= COST_CAP)
-        return next(filter(prober.works, affordable), start)
-    if role == "length":
-        usual = _HIGHEST_LENGTH if largest <= _HIGHEST_LENGTH else 4 * largest
-        for length in (usual, 2 * usual, 4 * usual) if far else (usual,):
-            target = resized(start, places, length)
-            if prober.space.cost(target) > COST_CAP:
-                break
-            if (start := prober.furthest(start, target)) != target:
-                break
-    return start
-
-
-def _batch_span(prober: Prober, start: Sizes, places: list[int]) -> Span:
-    """A model that runs one batch size only still gets the usual span: a repair may free it."""
-    pair, most = (resized(start, places, size) for size in (2, BATCH[2]))
-    if start[places[0]] == 1 and prober.space.cost(most) <= COST_CAP and prober.works(pair):
-        if isinstance(prober.failure(most), Exhausted):
-            return BATCH  # That says how fast this CPU is, not what the model takes.
-        highest = prober.furthest(pair, most)[places[0]]
-        return 1, min(BATCH[1], highest), highest
-    return BATCH
+    return tuple(
+        span or (low, size, high)
+        for span, size, (low, high) in zip(stated, best, ends, strict=True)
+    )

@@ -1,13 +1,16 @@
 """Inputs that are valid for a model: cut from the sample, or generated."""
 
+import re
 from collections.abc import Sequence
 from typing import Literal, get_args
 
 import numpy as np
 
 from enginesmith.core.findings import Finding
-from enginesmith.core.tensors import Array, Arrays, Shape, TensorSpec, fits, is_float
+from enginesmith.core.tensors import FREE, Array, Arrays, Shape, TensorSpec, fits, is_float
+from enginesmith.doctor.graph.image_input import TO_NHWC, permuted
 from enginesmith.doctor.graph.sample_file import SAVE_HINT
+from enginesmith.doctor.profiles import signals
 from enginesmith.doctor.profiles.space import Sizes, Space
 from enginesmith.doctor.refusal import Refusal, listed
 
@@ -17,17 +20,29 @@ Style = Literal["wide", "positive", "binary", "ones", "flat"]
 STYLES: tuple[Style, ...] = get_args(Style)
 
 _WIDE_INTEGERS = {"UINT8": (0, 255), "INT8": (-128, 127), "INT16": (-20_000, 20_000)}
+_SMALLEST_PICTURE = 32
+_SHORTEST_SOUND = 256
+# The shapes of a gain, a temperature or a few scales, which are positive.
+_SETTINGS = ((), (1,), (2,), (3,))
 
 
 def generate(space: Space, sizes: Sizes, style: Style, seed: int) -> Arrays:
     generator = np.random.default_rng(seed)
-    extents = space.extents(sizes)
-    return {
-        spec.name: np.array(extents[spec.name], spec.dtype).reshape(spec.shape)
-        if spec.name in space.valued
-        else np.asarray(_values(spec, extents[spec.name], style, generator)).astype(spec.dtype)
-        for spec in space.specs
-    }
+    extents, arrays = space.extents(sizes), {}
+    for spec in space.specs:
+        shape = extents[spec.name]
+        if spec.name in space.valued:
+            values: Array | None = np.reshape(shape, spec.shape)
+        elif (values := _lifelike(space, sizes, spec, style, generator)) is None:
+            values = _values(spec, shape, style, generator)
+        arrays[spec.name] = np.asarray(values).astype(spec.dtype)
+    return arrays
+
+
+def with_other_branch(space: Space, inputs: Arrays) -> Arrays:
+    """With values that fail the graph's tests, as a rate of 8,000 does where it asks for 16,000."""
+    others = {name: value // 2 if value else 1 for name, value in space.switches.items()}
+    return inputs | {name: np.full_like(inputs[name], value) for name, value in others.items()}
 
 
 def at_integer_extremes(space: Space, inputs: Arrays) -> list[Arrays]:
@@ -37,7 +52,8 @@ def at_integer_extremes(space: Space, inputs: Arrays) -> list[Arrays]:
         for spec in space.specs
         if spec.dtype.kind in "iu"
         and not (spec.bounds or spec.is_shape_tensor or spec.name in space.valued)
-        and not (is_mask(spec) or _is_position(spec))
+        and not (is_mask(spec) or is_position(spec) or spec.name in space.switches)
+        and not _is_lengths(space, spec)
     ]
     zeros = {spec.name: np.zeros_like(inputs[spec.name]) for spec in specs}
     tops = {spec.name: np.full_like(inputs[spec.name], _wide_range(spec)[1]) for spec in specs}
@@ -55,8 +71,10 @@ def cut_from(sample: Arrays, space: Space, sizes: Sizes, seed: int) -> Arrays:
             array = np.zeros(extent, spec.dtype)
         else:
             for axis, size in enumerate(extent):
-                start = seed * size if axis == 0 else 0
+                start = seed * size if axis == space.batch_axes().get(spec.name, 0) else 0
                 array = array.take(range(start, start + size), axis, mode="wrap")
+        if _is_lengths(space, spec):
+            array = np.minimum(array, sizes[space.of_role("length")[0]]).astype(spec.dtype)
         arrays[spec.name] = array
     return arrays
 
@@ -90,8 +108,21 @@ def is_mask(spec: TensorSpec) -> bool:
     return "mask" in spec.name.lower() and len(spec.shape) > 1
 
 
-def _is_position(spec: TensorSpec) -> bool:
+def is_sound_wave(spec: TensorSpec) -> bool:
+    """One number for each step of a free length."""
+    is_plain = len(spec.shape) in (1, 2) or spec.shape[1:2] == (1,) == spec.shape[-2:-1]
+    return is_float(spec.dtype) and is_plain and spec.shape[-1] == FREE and not is_mask(spec)
+
+
+def is_position(spec: TensorSpec) -> bool:
     return "position" in spec.name.lower() and bool(spec.shape)
+
+
+def _is_lengths(space: Space, spec: TensorSpec) -> bool:
+    """It tells how much of each row of another input is filled."""
+    is_counts = spec.dtype.kind in "iu" and len(spec.shape) == 1 and not spec.is_shape_tensor
+    is_named = re.search(r"(\b|_)len(gth)?s?(\b|_)", spec.name.lower()) is not None
+    return is_counts and is_named and not spec.bounds and bool(space.of_role("length"))
 
 
 def _wide_range(spec: TensorSpec) -> tuple[int, int]:
@@ -116,9 +147,38 @@ def _flaw(array: Array, spec: TensorSpec) -> str | None:
     return None
 
 
+def _lifelike(
+    space: Space, sizes: Sizes, spec: TensorSpec, style: Style, generator: np.random.Generator
+) -> Array | None:
+    """For an input whose name, shape or use shows what it holds."""
+    shape = space.extents(sizes)[spec.name]
+    if style != "wide":
+        return None
+    if spec.name in space.switches:
+        return np.full(shape, space.switches[spec.name])
+    past = max((sizes[place] for place in space.of_role("past")), default=0)
+    if is_position(spec) and len(shape) > 1 and (spec.shape[-1] == FREE or past):
+        return np.broadcast_to(past + np.arange(shape[-1]), shape)
+    if _is_lengths(space, spec):
+        return np.full(shape, sizes[space.of_role("length")[0]])
+    if spec.bounds or is_mask(spec) or not (is_float(spec.dtype) or spec.datatype == "UINT8"):
+        return None
+    if len(shape) == 4:
+        order = TO_NHWC if shape[1] in (1, 3) else (0, 1, 2, 3)
+        turned = permuted(shape, order)
+        if turned[3] in (1, 3) and min(turned[1:3]) >= _SMALLEST_PICTURE:
+            pixels = signals.pictures(turned, generator).transpose(np.argsort(order))
+            return np.ascontiguousarray(pixels / 127.5 - 1 if is_float(spec.dtype) else pixels)
+    if is_float(spec.dtype) and is_sound_wave(spec) and shape[-1] >= _SHORTEST_SOUND:
+        return signals.tones(shape, generator)
+    if is_float(spec.dtype) and len(space.specs) > 1 and spec.shape in _SETTINGS:
+        return np.asarray(generator.uniform(0.5, 1, shape))
+    return None
+
+
 def _values(spec: TensorSpec, shape: Shape, style: Style, generator: np.random.Generator) -> Array:
     if spec.bounds:
-        return generator.integers(0, spec.bounds[1], shape, endpoint=True)
+        return signals.tokens(shape, spec.bounds[1], generator)
     if style == "ones":
         return np.ones(shape)
     if is_mask(spec) and (not is_float(spec.dtype) or len(shape) == 2):
@@ -133,7 +193,7 @@ def _values(spec: TensorSpec, shape: Shape, style: Style, generator: np.random.G
         return np.zeros(shape)
     if spec.datatype == "BOOL" or style == "binary":
         return generator.integers(0, 1, shape, endpoint=True)
-    if _is_position(spec):
+    if is_position(spec):
         return np.broadcast_to(np.arange(shape[-1]), shape)
     low, high = _wide_range(spec) if style == "wide" else (1, 4)
     return generator.integers(low, high, shape, endpoint=True)

@@ -1,14 +1,23 @@
 """Settles a build's profiles, and shows that the model runs at their corners."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from enginesmith.backends.interface import RunError
 from enginesmith.core.profiles import Profile
 from enginesmith.core.tensors import FREE
-from enginesmith.doctor.profiles.default_profile import choose_spans, unchecked_spans
+from enginesmith.doctor.profiles.default_profile import Choice, SizeChooser, summed, unchecked_spans
 from enginesmith.doctor.profiles.prober import COST_CAP, Prober
-from enginesmith.doctor.profiles.space import CORNERS, Sizes, Space, Spans, corners, resized
+from enginesmith.doctor.profiles.space import (
+    CORNERS,
+    Role,
+    Sizes,
+    Space,
+    Span,
+    Spans,
+    corners,
+    resized,
+)
 from enginesmith.doctor.profiles.stated_profiles import Stated
 from enginesmith.doctor.proofs.reference import Exhausted, FixedBatch
 
@@ -16,6 +25,7 @@ from enginesmith.doctor.proofs.reference import Exhausted, FixedBatch
 REFERENCE_BYTES = 2**28
 CASE_BYTES = 2**26
 _MULTIPLES = (2, 4, 8, 16, 32, 64, 128, 14)
+_MODEST: dict[Role, tuple[int, int]] = {"batch": (1, 8), "length": (2, 512), "spatial": (32, 640)}
 
 
 @dataclass(frozen=True)
@@ -40,14 +50,29 @@ class PlannedProfile:
         pairs = zip(self.spans, other.spans, strict=True)
         return all(theirs[0] <= ours[0] and ours[2] <= theirs[2] for ours, theirs in pairs)
 
-    def pinned(self, base: Sizes, places: Collection[int]) -> "PlannedProfile":
+    def pinned(self, space: Space, base: Sizes, places: Collection[int]) -> "PlannedProfile":
         """With one size for each of `places` that the service chose."""
-        pins = {place: (base[place],) * 3 for place in self.chosen if place in places}
+        return self._with(space, {p: (base[p],) * 3 for p in self.chosen if p in places})
 
-        def pin(spans: Spans) -> Spans:
-            return tuple(pins.get(place, span) for place, span in enumerate(spans))
+    def narrowed(self, space: Space, top: bool) -> "PlannedProfile":
+        """Without the tiny sizes that the service chose and, with `top`, without the largest."""
+        spans = {}
+        for place in self.chosen:
+            low, best, high = self.spans[place]
+            least, most = _MODEST.get(space.axes[place].role, (low, high))
+            step = space.structure.steps[place]
+            least, most = -(-least // step) * step, most // step * step
+            least = best if high < 2 * best else least  # A narrow range has no size to spare.
+            high = max(best, min(high, most)) if top else high
+            spans[place] = (min(best, max(low, least)), best, high)
+        return self._with(space, spans)
 
-        return replace(self, spans=pin(self.spans), published=pin(self.published))
+    def _with(self, space: Space, changes: Mapping[int, Span]) -> "PlannedProfile":
+        given = tuple(None if p in self.chosen else span for p, span in enumerate(self.spans))
+        spans = summed(space, given, tuple(changes.get(p, s) for p, s in enumerate(self.spans)))
+        triples = zip(spans, self.spans, self.published, strict=True)
+        published = tuple(shown if new == old else new for new, old, shown in triples)
+        return replace(self, spans=spans, published=published)
 
 
 @dataclass(frozen=True)
@@ -59,8 +84,11 @@ class BadCorner:
 
 
 class ProfilePlanner:
-    def __init__(self, prober: Prober, base: Sizes | None, profile_count: int) -> None:
-        """`base` are sizes that the original runs, if any are known."""
+    def __init__(
+        self, prober: Prober, base: Sizes | None, chooser: SizeChooser | None, profile_count: int
+    ) -> None:
+        """`base` are sizes that the original runs. With none known, there is no `chooser`."""
+        self._chooser = chooser
         self._prober = prober
         self._space = prober.space
         self._base = base
@@ -70,27 +98,29 @@ class ProfilePlanner:
             size = max(prober.case(base).nbytes, 1)
             self.case_cap = min(COST_CAP, self._space.cost(base) * budget // size)
 
-    def plan(self, name: str, stated: Stated, unbounded: bool, padded: bool) -> PlannedProfile:
-        """With `unbounded`, open axes other than the batch get no upper limit."""
-        stated = self._borrow(stated, by_role=False)
+    def plan(self, name: str, stated: Stated, unbounded: bool, alone: bool) -> list[PlannedProfile]:
+        """With `unbounded`, an open axis has no upper end unless the model showed one.
+
+        Unless it must stand `alone`, a decoder gets profiles for a long past and a long prompt.
+        """
+        space, stated = self._space, self._borrow(stated)
         finite = tuple(s and (s[0], s[1], max(s[1:])) for s in stated)
-        if self._base is None:
-            spans = unchecked_spans(self._space, finite)
+        if self._chooser is None:
+            choices = [Choice(unchecked_spans(space, finite))]
         else:
-            spans = choose_spans(self._prober, finite, self._base, far=unbounded and padded)
-            borrowed = self._borrow(finite, by_role=True)
-            if borrowed != finite and not self._works(spans):
-                return self.plan(name, self._borrow(stated, by_role=True), unbounded, padded)
-        # Padding rounds lengths up, and must not pass a limit that the model has.
-        limited = unbounded and padded and self._has_longest(spans, stated)
-        published = []
-        for axis, span, given in zip(self._space.axes, spans, stated, strict=True):
-            if given is None and unbounded and axis.role not in ("batch", "required", "value"):
-                high = span[2] if limited and axis.role == "length" else FREE
-                given = (min(span[0], 1), span[1], high)
-            published.append(given or span)
+            choices = self._chooser.choose(finite)[: 1 if alone else None]
         chosen = tuple(place for place, span in enumerate(stated) if span is None)
-        return PlannedProfile(name, spans, chosen, tuple(published))
+        planned: list[PlannedProfile] = []
+        for choice in choices:
+            published = [given or span for given, span in zip(stated, choice.spans, strict=True)]
+            for place in chosen if unbounded else ():
+                role, (low, best, _) = space.axes[place].role, published[place]
+                if role not in ("batch", "required", "value") and place not in choice.capped:
+                    published[place] = (low if self._chooser else min(low, 1), best, FREE)
+            has_past = any(choice.spans[place][2] > 1 for place in space.of_role("past"))
+            own = ("decode" if has_past else "prefill") if planned else name
+            planned.append(PlannedProfile(own, choice.spans, chosen, tuple(published)))
+        return planned
 
     def bad_corner(self, planned: PlannedProfile) -> BadCorner | None:
         failures = (BadCorner(planned, *found) for found in self._failures(planned.spans))
@@ -105,20 +135,13 @@ class ProfilePlanner:
             resized(bad.sizes, space.batch, max(bad.sizes[p] for p in space.batch))
         ):
             return None  # The inputs only disagree on it.
-        rows = FixedBatch(self._base[space.batch[0]], space.batched_inputs())
+        rows = FixedBatch(self._base[space.batch[0]], list(space.batch_axes()))
         return rows if self._prober.works(resized(bad.sizes, space.batch, rows.size)) else None
 
     def corrected(self, planned: PlannedProfile) -> PlannedProfile | None:
         """A profile near this one whose corners the model runs."""
         spans = next(filter(self._works, self._corrections(planned.spans)), None)
         return None if spans is None else replace(planned, spans=spans, published=spans)
-
-    def _has_longest(self, spans: Spans, stated: Stated) -> bool:
-        places = [place for place in self._space.of_role("length") if stated[place] is None]
-        if self._base is None or not places:
-            return False
-        error = self._prober.failure(resized(self._base, places, spans[places[0]][2] + 1))
-        return error is not None and not isinstance(error, Exhausted)
 
     def _works(self, spans: Spans) -> bool:
         return next(self._failures(spans), None) is None
@@ -136,16 +159,11 @@ class ProfilePlanner:
             if error and not isinstance(error, Exhausted) and not ours:
                 yield corner, tried, error
 
-    def _borrow(self, stated: Stated, by_role: bool) -> Stated:
-        """Open axes take the range of a stated one that has their name, or their role."""
-        known = [(axis, span) for axis, span in zip(self._space.axes, stated, strict=True) if span]
-        filled = []
-        for axis, span in zip(self._space.axes, stated, strict=True):
-            alike = [s for other, s in known if axis.name and other.name == axis.name]
-            if by_role or axis.role == "batch":
-                alike += [s for o, s in known if (o.role, o.index) == (axis.role, axis.index)]
-            filled.append(span or next(iter(alike), None))
-        return tuple(filled)
+    def _borrow(self, stated: Stated) -> Stated:
+        """Open axes take the range of a stated one of their dimension."""
+        numbers = self._space.structure.dimensions
+        known = {number: span for number, span in zip(numbers, stated, strict=True) if span}
+        return tuple(s or known.get(number) for number, s in zip(numbers, stated, strict=True))
 
     def _corrections(self, spans: Spans) -> Iterator[Spans]:
         space, base = self._space, self._base
@@ -156,6 +174,9 @@ class ProfilePlanner:
         )
         yield spans
         sized = space.of_role("length", "spatial", "value")
+        steps = space.structure.steps
+        rounded = tuple(_rounded(s, steps[p]) if p in sized else s for p, s in enumerate(spans))
+        yield summed(space, (None,) * len(spans), rounded)
         for step in _MULTIPLES:
             yield tuple(_rounded(s, step) if place in sized else s for place, s in enumerate(spans))
         others = [place for place in range(len(spans)) if place not in space.batch]

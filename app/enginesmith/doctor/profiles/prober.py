@@ -6,10 +6,15 @@ import numpy as np
 
 from enginesmith.backends.interface import RunError
 from enginesmith.core.tensors import Arrays, is_float
-from enginesmith.doctor.profiles.inputs import Style, at_integer_extremes, cut_from, generate
+from enginesmith.doctor.profiles.inputs import (
+    Style,
+    at_integer_extremes,
+    cut_from,
+    generate,
+)
 from enginesmith.doctor.profiles.space import Sizes, Space
 from enginesmith.doctor.proofs.reference import Exhausted, FixedBatch, Reference
-from enginesmith.verification.engine import Case
+from enginesmith.verification.cases import Case
 
 # In the units of `Space.cost`. A batch of 32 pictures of 224 x 224 fits, as do 4,096 tokens.
 COST_CAP = 2**23
@@ -27,6 +32,8 @@ class Prober:
         self.style: Style = "wide"
         # Set when the original runs at one batch size only.
         self.rows: FixedBatch | None = None
+        # For one run. None is the reference's own limit.
+        self.patience: float | None = None
         self._results: dict[tuple[Sizes, int, Style, bool], Case | RunError] = {}
         self._kept_bytes = 0
 
@@ -40,23 +47,29 @@ class Prober:
         key = (sizes, seed, self.style, self.rows is None)
         result = self._results.get(key) or self._run(sizes, seed)
         if key not in self._results:
-            size = result.nbytes if isinstance(result, Case) else 0
-            if self._kept_bytes + size <= _KEPT_BYTES:
-                self._kept_bytes += size
-                self._results[key] = result
+            self._results[key] = result
+            self._kept_bytes += result.nbytes if isinstance(result, Case) else 0
+            self._forget_largest()
         if isinstance(result, RunError):
             raise result
         return result
 
-    def failure(self, sizes: Sizes) -> RunError | None:
+    def failure(self, sizes: Sizes, seed: int = 0) -> RunError | None:
         try:
-            self.case(sizes)
+            self.case(sizes, seed)
         except RunError as error:
             return error
         return None
 
     def works(self, sizes: Sizes) -> bool:
         return self.space.cost(sizes) <= HARD_COST_CAP and self.failure(sizes) is None
+
+    def is_refused(self, sizes: Sizes) -> bool:
+        """By the model itself. That comes early in a run, so the end is not waited for."""
+        patience = self.patience
+        self.patience = patience and patience / 5
+        error, self.patience = self.failure(sizes), patience
+        return error is not None and not isinstance(error, Exhausted)
 
     def is_sound(self, sizes: Sizes) -> bool:
         """It runs, and gives numbers that are worth comparing."""
@@ -79,7 +92,8 @@ class Prober:
         steps = max((abs(b - a) for a, b in zip(start, target, strict=True)), default=0)
 
         def at(step: int) -> Sizes:
-            return tuple(a + (b - a) * step // steps for a, b in zip(start, target, strict=True))
+            pairs = zip(start, target, strict=True)
+            return self.space.summed(tuple(a + (b - a) * step // steps for a, b in pairs))
 
         if not steps or self.works(target):
             return target
@@ -94,6 +108,13 @@ class Prober:
             return Exhausted(f"{self.space.describe(sizes)} is too large to run on a CPU")
         inputs = self.inputs(sizes, seed)
         try:
-            return Case(inputs, self.reference.run(self.model, inputs, self.rows))
+            return Case(inputs, self.reference.run(self.model, inputs, self.rows, self.patience))
         except RunError as error:
             return error
+
+    def _forget_largest(self) -> None:
+        while self._kept_bytes > _KEPT_BYTES:
+            sizes = {k: one.nbytes for k, one in self._results.items() if isinstance(one, Case)}
+            largest = max(sizes, key=sizes.__getitem__)
+            self._kept_bytes -= sizes[largest]
+            del self._results[largest]

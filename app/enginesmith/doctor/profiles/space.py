@@ -3,13 +3,13 @@
 import math
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from enginesmith.core.profiles import Profile, Range
 from enginesmith.core.tensors import FREE, Arrays, Shape, TensorSpec
 
-Role = Literal["batch", "length", "spatial", "channel", "past", "required", "value"]
+Role = Literal["batch", "length", "spatial", "channel", "past", "total", "required", "value"]
 # One number, or one min, opt and max, for each axis of a Space.
 Sizes = tuple[int, ...]
 Span = tuple[int, int, int]
@@ -19,6 +19,8 @@ CORNERS = ("min", "opt", "max")
 # A token id stands for a row of a table and all the work done on it.
 _TOKEN_COST = 2048
 _SHRINK_STEP = 64
+# What exporters and people write for "any size".
+_PLACEHOLDERS = {"", "?", "*", "-1", "none", "null", "unk", "unknown", "dyn", "dynamic"}
 
 
 @dataclass(frozen=True)
@@ -32,20 +34,57 @@ class Axis:
     # The one size that the graph's weights allow.
     required: int | None = None
 
+    @property
+    def telling_name(self) -> str | None:
+        return None if (self.name or "").strip().lower() in _PLACEHOLDERS else self.name
+
     def __str__(self) -> str:
-        return self.name or f"{self.input}[{self.index}]"
+        return self.telling_name or f"{self.input}[{self.index}]"
+
+
+@dataclass(frozen=True)
+class Total:
+    """Axes as long as the past and the new tokens together. All are places in a Space."""
+
+    places: tuple[int, ...]
+    parts: tuple[int, ...]
+    # Stands for the new tokens where their number is fixed.
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class Structure:
+    """What runs of the model showed of a Space's axes. All but `total` are by place."""
+
+    roles: tuple[Role, ...]
+    # Axes with the same number here are one dimension: they have one size in a request.
+    dimensions: tuple[int, ...]
+    # Its sizes are multiples of this.
+    steps: tuple[int, ...]
+    total: Total | None = None
+    # These may also have size 1.
+    broadcasting: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Clues:
+    """What the graph shows of one input, with no run."""
+
+    # By axis: the one size that the weights allow.
+    required: Mapping[int, int] = field(default_factory=dict)
+    cache_axis: int | None = None
+    # For an input of one element: the value that a branch tests it for.
+    compared: int | None = None
 
 
 class Space:
     def __init__(
-        self,
-        specs: Sequence[TensorSpec],
-        valued: Collection[str],
-        required: Mapping[str, Mapping[int, int]],
+        self, specs: Sequence[TensorSpec], valued: Collection[str], clues: Mapping[str, Clues]
     ) -> None:
         """Profiles give the inputs in `valued` a range of values, not of shapes."""
         self.specs = list(specs)
         self.valued = set(valued)
+        self.switches = {n: one.compared for n, one in clues.items() if one.compared is not None}
         self.axes: list[Axis] = []
         for spec in specs:
             if spec.name in valued:
@@ -54,21 +93,53 @@ class Space:
                 continue
             for index in (index for index, size in enumerate(spec.shape) if size == FREE):
                 name = spec.dim_names[index] if spec.dim_names else None
-                size = required.get(spec.name, {}).get(index)
-                role = "required" if size else _role(spec, index, (name or "").lower())
-                self.axes.append(Axis(spec.name, index, name, role, size))
+                size, role = clues[spec.name].required.get(index), _role(spec, index)
+                role = "past" if index == clues[spec.name].cache_axis else role
+                self.axes.append(Axis(spec.name, index, name, "required" if size else role, size))
+        # Until runs show more, names are believed.
+        keys = [
+            axis.role if axis.role in ("batch", "past") else axis.telling_name or place
+            for place, axis in enumerate(self.axes)
+        ]
+        roles = tuple(axis.role for axis in self.axes)
+        self.adopt(Structure(roles, tuple(map(keys.index, keys)), (1,) * len(keys)))
+
+    def adopt(self, structure: Structure) -> None:
+        self.structure = structure
+        pairs = zip(self.axes, structure.roles, strict=True)
+        self.axes = [replace(axis, role=role) for axis, role in pairs]
         self.batch = self.of_role("batch")
+
+    def give_role(self, places: Collection[int], role: Role) -> None:
+        roles = (role if place in places else axis.role for place, axis in enumerate(self.axes))
+        self.adopt(replace(self.structure, roles=tuple(roles)))
 
     def of_role(self, *roles: Role) -> list[int]:
         return [place for place, axis in enumerate(self.axes) if axis.role in roles]
 
-    def batched_inputs(self) -> list[str]:
-        """The inputs whose first axis is a free batch."""
-        return [axis.input for axis in self.axes if axis.role == "batch" and axis.index == 0]
+    def dimensions(self, *roles: Role) -> list[list[int]]:
+        """The places of each dimension with one of these roles or, by default, of every one."""
+        groups: dict[int, list[int]] = {}
+        for place in self.of_role(*roles) if roles else range(len(self.axes)):
+            groups.setdefault(self.structure.dimensions[place], []).append(place)
+        return list(groups.values())
+
+    def batch_axes(self) -> dict[str, int]:
+        """By input, for those that have a free batch."""
+        return {self.axes[place].input: self.axes[place].index for place in self.batch}
 
     def has_leading_batch(self) -> bool:
         """There is a free batch, and it is axis 0 of each input that has it."""
         return bool(self.batch) and all(self.axes[place].index == 0 for place in self.batch)
+
+    def moved(self, sizes: Sizes, places: Collection[int], size: int) -> Sizes:
+        return self.summed(resized(sizes, places, size))
+
+    def summed(self, sizes: Sizes) -> Sizes:
+        """With the totals worked out."""
+        if (total := self.structure.total) is None:
+            return sizes
+        return resized(sizes, total.places, total.offset + sum(sizes[p] for p in total.parts))
 
     def extents(self, sizes: Sizes) -> dict[str, Shape]:
         extents = {
@@ -105,15 +176,19 @@ class Space:
             while self.cost(sizes) > cap:
                 smaller = list(sizes)
                 for place in places:
-                    half = sizes[place] // 2
-                    if half >= _SHRINK_STEP:
-                        half -= half % _SHRINK_STEP  # Networks that pool need round sizes.
-                    if half and self.axes[place].role != "required":
-                        smaller[place] = min(sizes[place], max(half, floor[place]))
-                if tuple(smaller) == sizes:
+                    smaller[place] = self.halved(sizes, place, floor[place])
+                if self.summed(tuple(smaller)) == self.summed(sizes):
                     break
-                sizes = tuple(smaller)
+                sizes = self.summed(tuple(smaller))
         return sizes
+
+    def halved(self, sizes: Sizes, place: int, floor: int) -> int:
+        half, step = sizes[place] // 2, self.structure.steps[place]
+        if half >= _SHRINK_STEP and _SHRINK_STEP % step == 0 and self.axes[place].role != "past":
+            step = _SHRINK_STEP  # Networks that pool need round sizes.
+        half -= half % step
+        is_free = half and self.axes[place].role != "required"
+        return min(sizes[place], max(half, floor)) if is_free else sizes[place]
 
     def describe(self, sizes: Sizes) -> str:
         return ", ".join(
@@ -131,7 +206,9 @@ def resized(sizes: Sizes, places: Collection[int], size: int) -> Sizes:
     return tuple(size if place in places else old for place, old in enumerate(sizes))
 
 
-def _role(spec: TensorSpec, index: int, name: str) -> Role:
+def _role(spec: TensorSpec, index: int) -> Role:
+    names = [(name or "").lower() for name in spec.dim_names or [None] * len(spec.shape)]
+    name = names[index]
     if spec.is_shape_tensor:
         return "length"
     if "batch" in name:
@@ -140,7 +217,7 @@ def _role(spec: TensorSpec, index: int, name: str) -> Role:
         return "past"
     if re.search("seq|length|time", name):
         return "length"
-    if index == 0:
+    if index == 0 and not any("batch" in other for other in names):
         return "batch"
     if len(spec.shape) < 4:
         return "spatial" if name in ("h", "w", "height", "width") else "length"

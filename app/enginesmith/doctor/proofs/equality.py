@@ -10,8 +10,8 @@ from enginesmith.backends.messages import without_noise
 from enginesmith.doctor.profiles.planning import PlannedProfile
 from enginesmith.doctor.profiles.prober import Prober
 from enginesmith.doctor.profiles.space import Sizes, resized
+from enginesmith.verification.cases import Case
 from enginesmith.verification.comparison import Comparer, Rule
-from enginesmith.verification.engine import Case
 
 _SEEDS = (1, 2)
 _MAX_SHAPES = 6
@@ -54,7 +54,7 @@ def prove_equal(
             return f"the rewritten graph cannot be run: {without_noise(str(error))}"
         # Clients get the original's types, whatever the rewrite has at its edges.
         cast = {n: a.astype(case.outputs[n].dtype) for n, a in outputs.items() if n in rules}
-        pairs.append((case.outputs, cast))
+        pairs.append(case.against(cast))
     flaw = Comparer(rules, tolerance, [case.outputs for case in cases]).first_flaw(pairs)
     return flaw and f"{flaw}."
 

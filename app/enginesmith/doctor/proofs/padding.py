@@ -1,6 +1,6 @@
 """Shows that lengthening a request with the given fills leaves its answer unchanged."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from enginesmith.doctor.profiles.prober import Prober
 from enginesmith.doctor.profiles.space import Sizes, Space, Spans, resized
 from enginesmith.doctor.proofs.rows import Run
 from enginesmith.doctor.refusal import Refusal, listed, refusal
-from enginesmith.verification.comparison import Comparer, Rule
+from enginesmith.verification.comparison import Comparer, Pair, Rule
 
 _LONGEST_TRIED = 256
 
@@ -27,7 +27,8 @@ def length_axes(space: Space, fills: Mapping[str, float], profiles: Sequence[Spa
     varying = [
         place
         for place, axis in enumerate(space.axes)
-        if axis.index and any(spans[place][0] != spans[place][2] for spans in profiles)
+        if place not in space.batch
+        and any(spans[place][0] != spans[place][2] for spans in profiles)
     ]
     places = []
     for name, fill in fills.items():
@@ -36,7 +37,7 @@ def length_axes(space: Space, fills: Mapping[str, float], profiles: Sequence[Spa
         if len(own) != 1:
             raise refusal(
                 "padding_impossible",
-                f"Padding needs exactly one axis after the batch whose size varies, and input "
+                f"Padding needs exactly one axis besides the batch whose size varies, and input "
                 f"'{name}' has {len(own)}.",
                 "Drop it from pad, or give it a profile in which only its length varies.",
                 input=name,
@@ -55,6 +56,24 @@ def length_axes(space: Space, fills: Mapping[str, float], profiles: Sequence[Spa
     return places
 
 
+def likely_fills(space: Space, profiles: Sequence[Spans]) -> list[dict[str, float]]:
+    """To try in turn, for a model with exactly one length that varies. Else there are none."""
+    varying = [
+        places
+        for places in space.dimensions()
+        if places[0] not in space.batch
+        and any(s[places[0]][0] != s[places[0]][2] for s in profiles)
+    ]
+    if len(varying) != 1 or space.structure.steps[varying[0][0]] > 1:
+        return []
+    names = {space.axes[place].input for place in varying[0]}
+    specs = [spec for spec in space.specs if spec.name in names]
+    # Some masks mark the places to hide, and some tokenizers pad with id 1.
+    ones = (lambda spec: False, is_mask, lambda spec: spec.bounds and spec.bounds[1] > 1)
+    options = [tuple((spec.name, float(bool(is_one(spec)))) for spec in specs) for is_one in ones]
+    return [dict(option) for option in dict.fromkeys(options)]
+
+
 class PaddingTest:
     def __init__(self, run: Run, prober: Prober, rules: Mapping[str, Rule], tolerance: float):
         self._run = run
@@ -63,19 +82,39 @@ class PaddingTest:
         self._tolerance = tolerance
 
     def prove(
-        self, given: Mapping[str, float], places: list[int], sizes: Sizes, low: int, high: int
+        self,
+        given: Mapping[str, float],
+        places: list[int],
+        sizes: Sizes,
+        span: tuple[int, int],
+        is_asked: bool,
     ) -> Padding:
-        """Tries lengths from `low` to `high`. An input with no fill in `given` gets 0."""
+        """Tries lengths within `span`. An input with no fill in `given` gets 0.
+
+        Unless it `is_asked` for, padding must also hold for values far from the usual ones.
+        """
+        low, high = span
         space = self._prober.space
         places = places + self._tied_axes(places, sizes, low, high)
         axes = {space.axes[place].input: space.axes[place].index for place in places}
         fills = {name: given.get(name, 0.0) for name in axes}
         cuts: dict[str, tuple[int, ...]] = {}
-        for seed, (short, long) in enumerate(_length_pairs(low, high)):
-            inputs = self._prober.inputs(resized(sizes, places, short), seed)
+        trials = [
+            (self._prober.inputs(resized(sizes, places, short), seed), short, long)
+            for seed, (short, long) in enumerate(_length_pairs(low, high))
+        ]
+        usual = len(trials)
+        if not is_asked:
+            specs = [spec for spec in space.specs if spec.name in axes and not is_mask(spec)]
+            trials += [(odd, *trials[0][1:]) for odd in _odd_values(trials[0][0], specs)]
+        for number, (inputs, short, long) in enumerate(trials):
+            plain = None
             try:
-                plain, padded = self._run(inputs), self._run(_pad(inputs, axes, fills, long))
+                plain = self._run(inputs)
+                padded = self._run(_pad(inputs, axes, fills, long))
             except RunError as error:
+                if plain is None and number >= usual:
+                    continue  # The model does not take such values.
                 problem = f"the model fails: {without_noise(str(error))}"
                 raise self._unsafe(fills, given, short, long, problem) from None
             cut = {}
@@ -87,7 +126,7 @@ class PaddingTest:
                 cut[name] = padded[name][tuple(index)]
             expected = {name: plain[name] for name in self._rules}
             comparer = Comparer(self._rules, self._tolerance, [expected])
-            if flaw := comparer.first_flaw([(expected, cut)]):
+            if flaw := comparer.first_flaw([Pair(expected, cut)]):
                 raise self._unsafe(fills, given, short, long, flaw)
         return Padding(fills, axes, cuts)
 
@@ -132,6 +171,20 @@ def _check_fill(spec: TensorSpec, fill: float) -> None:
         valid = f" from 0 to {spec.bounds[1]}" if spec.bounds else ""
         message = f"The fill {fill:g} is not valid for '{spec.name}': it takes {spec.dtype}{valid}."
         raise refusal("padding_impossible", message, "Choose a valid fill.", input=spec.name)
+
+
+def _odd_values(inputs: Arrays, specs: Sequence[TensorSpec]) -> Iterator[Arrays]:
+    """A fill of 0 changes the maximum of negative values only, and the minimum of positive ones."""
+    for factor in (-1, 1, -100, 100, 0.001):
+        odd = {}
+        for spec in specs:
+            values = (np.abs(inputs[spec.name].astype(np.float64)) + 1) * factor
+            if spec.bounds:
+                values = np.full_like(values, spec.bounds[1] // (abs(factor) + 1) + (factor > 0))
+                values = values.clip(0, spec.bounds[1])
+            with np.errstate(all="ignore"):
+                odd[spec.name] = values.astype(spec.dtype)
+        yield inputs | odd
 
 
 def _length_pairs(low: int, high: int) -> list[tuple[int, int]]:

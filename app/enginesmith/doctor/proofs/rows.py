@@ -1,121 +1,144 @@
 """Tests whether requests can share a batch: no row may depend on the others, or on its place."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import islice
 
 import numpy as np
 
 from enginesmith.backends.interface import RunError
 from enginesmith.backends.messages import without_noise
 from enginesmith.core.tensors import FREE, Array, Arrays, TensorSpec, is_float
+from enginesmith.doctor.graph.outline import Outline
 from enginesmith.doctor.profiles.prober import Prober
 from enginesmith.doctor.profiles.space import Sizes, Space, resized
-from enginesmith.verification.comparison import Comparer, Rule
+from enginesmith.verification.comparison import Comparer, Pair, Rule
 
 Run = Callable[[Arrays], Arrays]
 
 _LARGE = 1000
+# Requests share a run only if such inputs are equal, so each request's are compared.
+_MOST_SHARED_VALUES = 64
 
 
-def layout_obstacle(space: Space, outputs: Sequence[TensorSpec]) -> str | None:
-    """What rules batching out from the shapes alone."""
+class RowsDepend(Exception):
+    """Says why requests cannot share a run."""
+
+
+def require_batch_layout(space: Space, rules: Mapping[str, Rule]) -> None:
+    """What rules batching out with no run."""
+    axes = space.batch_axes()
     for spec in space.specs:
         if spec.is_shape_tensor or spec.name in space.valued:
-            return f"the values of input '{spec.name}' set shapes, so they hold for a whole run"
-        if not spec.shape:
-            return f"input '{spec.name}' is a scalar, so it holds for a whole run"
-        if spec.shape[0] != FREE:
-            return f"the first axis of input '{spec.name}' is fixed at {spec.shape[0]}"
-        if spec.name not in space.batched_inputs():
-            return f"the first axis of input '{spec.name}' is not the batch"
-    for spec in outputs:
-        if not spec.shape:
-            return f"output '{spec.name}' is one number for the whole batch"
-    return None
+            raise RowsDepend(f"the values of input '{spec.name}' set shapes for a whole run")
+        is_small = FREE not in spec.shape and math.prod(spec.shape) <= _MOST_SHARED_VALUES
+        if spec.name in axes or (axes and is_small):
+            continue
+        if spec.shape[:1] == (FREE,):
+            raise RowsDepend(f"input '{spec.name}' has its own number of rows")
+        first = f"fixed at {spec.shape[0]}" if spec.shape else "missing"
+        raise RowsDepend(f"the first axis of input '{spec.name}' is {first}")
+    if len(axes) < len(space.batch):
+        raise RowsDepend("an input has the batch on two axes")
+    if any(rule.kind == "random" for rule in rules.values()):
+        raise RowsDepend("the model draws random numbers")
+
+
+def require_no_reduction(outline: Outline, space: Space) -> None:
+    """For a graph that cannot be run node by node: a tensor of fixed size has no room for rows."""
+    from_rows = outline.downstream(space.batch_axes())
+    for node in outline.nodes:
+        decides = node.proto.input[: {"If": 1, "Loop": 2}.get(node.op, 0)]
+        shapes = [outline.shape(name) for name in from_rows.intersection(node.proto.output)]
+        is_total = node.op.startswith("Reduce") and not (node.input(1) or node.attribute("axes"))
+        is_fixed = any(shape is not None and FREE not in shape for shape in shapes)
+        if from_rows.intersection(decides) or is_fixed or (is_total and shapes):
+            raise RowsDepend(f"node '{node.label}' ({node.op}) works across the rows")
 
 
 class RowTest:
+    """Each test raises RowsDepend."""
+
     def __init__(self, run: Run, prober: Prober, rules: Mapping[str, Rule], tolerance: float):
         self._run = run
         self._prober = prober
         self._space = prober.space
+        self._axes = prober.space.batch_axes()
         self._rules = rules
         self._tolerance = tolerance
 
-    def obstacle(self, sizes: Sizes, batches: Sequence[int], fewest: int) -> str | None:
-        """None if rows are independent at each size of `batches`. `fewest` is the lowest size."""
-        if any(rule.kind == "random" for rule in self._rules.values()):
-            return "the model draws random numbers"
-        for batch in batches:
-            try:
-                if found := self._at(resized(sizes, self._space.batch, batch), batch, fewest):
-                    return found
-            except RunError as error:
-                return f"the model fails at some batch sizes ({without_noise(str(error))})"
-        return None
-
-    def unrelated_batches(self, sizes: Sizes) -> str | None:
-        """Inputs that can differ in their number of rows do not form one batch."""
-        space = self._space
-        if len({space.axes[place].name or place for place in space.batch}) == 1:
-            return None
-        for place in space.batch:
-            try:
-                uneven = resized(resized(sizes, space.batch, 2), [place], 3)
-                self._run(self._prober.inputs(uneven, 0))
-            except RunError:
-                continue
-            return f"input '{space.axes[place].input}' may have its own number of rows"
-        return None
-
-    def _at(self, sizes: Sizes, batch: int, fewest: int) -> str | None:
-        inputs = self._prober.inputs(sizes, 0)
-        outputs = self._run(inputs)
+    def output_axes(self, sizes: Sizes, fewest: int, batch: int) -> dict[str, int]:
+        """The one axis of each output that follows the batch size."""
+        few, many = (self._answer(self._inputs(sizes, rows)) for rows in (fewest, batch))
+        axes = {}
         for name in self._rules:
-            if outputs[name].shape[:1] != (batch,):
-                shape = list(outputs[name].shape)
-                return f"output '{name}' has the shape {shape} for {batch} rows of input"
-        if found := self._other_rows(inputs, outputs, sizes, batch):
-            return found
-        by_row = {name: outputs[name] for name in self._rules}
-        for rule in self._rules.values():
+            before, after = few[name].shape, many[name].shape
+            changes = [(a, b) for a, b in zip(before, after, strict=False) if a != b]
+            if len(before) != len(after) or changes != [(fewest, batch)]:
+                raise RowsDepend(f"output '{name}' has the shape {list(after)} for {batch} rows")
+            axes[name] = next(axis for axis, size in enumerate(before) if size != after[axis])
+        return axes
+
+    def compare(
+        self, sizes: Sizes, fewest: int, batch: int, axes: Mapping[str, int], is_followed: bool
+    ) -> None:
+        """Unless the rows were followed through the graph, this is all the evidence: a row may
+        then not change by a single bit, whatever extreme values its neighbours take."""
+        inputs = self._inputs(sizes, batch)
+        outputs, axes = self._answer(inputs), dict(axes)
+        for name, rule in self._rules.items():
+            if outputs[name].shape[axes[name] :][:1] != (batch,):
+                raise RowsDepend(f"output '{name}' does not have {batch} rows for {batch}")
             scores = outputs.get(rule.scores or "")
             if scores is not None and len(scores) == batch and rule.axis % scores.ndim:
-                by_row[str(rule.scores)] = scores
-        comparer = Comparer(self._rules, self._tolerance, [by_row])
-        for order, change in (
-            (np.roll(np.arange(batch), 1), "its place in the batch"),
-            (np.arange(batch)[-fewest:], "the size of the batch"),
+                axes.setdefault(str(rule.scores), 0)
+        comparer = Comparer(self._rules, self._tolerance, [outputs])
+        strict = Comparer(dict.fromkeys(self._rules, Rule("exact")), 0, [outputs])
+        for row, others in islice(
+            self._neighbours(inputs, sizes, batch), 1 if is_followed else None
         ):
-            moved = self._run({name: array[order] for name, array in inputs.items()})
-            expected = {name: array[order] for name, array in by_row.items()}
-            if flaw := comparer.first_flaw([(expected, moved)]):
-                return f"a row's answer depends on {change}: {flaw}"
-        return None
-
-    def _other_rows(self, inputs: Arrays, outputs: Arrays, sizes: Sizes, batch: int) -> str | None:
-        """At one shape the arithmetic is the same, so a row must not change by a single bit."""
-        compared = False
-        for row, others in self._neighbours(sizes, batch):
-            mixed = {name: array.copy() for name, array in others.items()}
-            for name, array in inputs.items():
-                mixed[name][row] = array[row]
             try:
-                changed = self._run(mixed)
+                changed = self._run(others)
             except RunError:
                 continue  # The model does not take such values.
-            compared = True
-            for name in self._rules:
-                if not _identical(outputs[name], changed[name], row):
-                    return f"a row of output '{name}' changes when the other rows of its batch do"
-        return None if compared else "no other inputs could be found that the model accepts"
+            pair = Pair(_picked(outputs, axes, [row]), _picked(changed, axes, [row]))
+            if flaw := (comparer if is_followed else strict).first_flaw([pair]):
+                raise RowsDepend(f"a row's answer changes with the other rows: {flaw}")
+        for order, change in (
+            (np.roll(np.arange(batch), 1).tolist(), "its place in the batch"),
+            (list(range(batch))[-fewest:], "the size of the batch"),
+        ):
+            moved = self._answer(inputs | _picked(inputs, self._axes, order))
+            if flaw := comparer.first_flaw([Pair(_picked(outputs, axes, order), moved)]):
+                raise RowsDepend(f"a row's answer depends on {change}: {flaw}")
 
-    def _neighbours(self, sizes: Sizes, batch: int) -> Iterator[tuple[int, Arrays]]:
+    def _inputs(self, sizes: Sizes, rows: int, seed: int = 0, generated: bool = False) -> Arrays:
+        return self._prober.inputs(resized(sizes, self._space.batch, rows), seed, generated)
+
+    def _answer(self, inputs: Arrays) -> Arrays:
+        try:
+            return self._run(inputs)
+        except RunError as error:
+            reason = without_noise(str(error))
+            raise RowsDepend(f"the model fails at some batch sizes ({reason})") from None
+
+    def _neighbours(self, inputs: Arrays, sizes: Sizes, batch: int) -> Iterator[tuple[int, Arrays]]:
+        """A row, and `inputs` with other values in all rows but that one."""
         first, middle, last = 0, batch // 2, batch - 1
-        yield first, self._prober.inputs(sizes, 1)
-        fresh = self._prober.inputs(sizes, 2, generated=True)
-        yield last, fresh
+        fresh = self._inputs(sizes, batch, 2, generated=True)
+        trials = [(first, self._inputs(sizes, batch, 1)), (last, fresh)]
         for row, factor in ((middle, 0), (first, _LARGE), (last, -_LARGE), (middle, np.nan)):
-            yield row, {s.name: _scaled(fresh[s.name], s, factor) for s in self._space.specs}
+            scaled = {s.name: _scaled(fresh[s.name], s, factor) for s in self._space.specs}
+            trials.append((row, scaled))
+        for row, others in trials:
+            mixed = {name: others[name].copy() for name in self._axes}
+            for name, axis in self._axes.items():
+                mixed[name].swapaxes(0, axis)[row] = inputs[name].swapaxes(0, axis)[row]
+            yield row, inputs | mixed
+
+
+def _picked(arrays: Arrays, axes: Mapping[str, int], rows: Sequence[int]) -> Arrays:
+    return {name: arrays[name].take(rows, axis, mode="clip") for name, axis in axes.items()}
 
 
 def _scaled(array: Array, spec: TensorSpec, factor: float) -> Array:
@@ -128,11 +151,4 @@ def _scaled(array: Array, spec: TensorSpec, factor: float) -> Array:
     if spec.datatype == "BOOL" or np.isnan(factor):
         return np.ones_like(array)
     limits = np.iinfo(spec.dtype)
-    return np.clip(array * float(factor), limits.min, limits.max).astype(spec.dtype)
-
-
-def _identical(before: Array, after: Array, row: int) -> bool:
-    if before.shape != after.shape:
-        return False
-    left, right = before[row], after[row]
-    return bool(np.all((left == right) | ((left != left) & (right != right))))
+    return np.asarray(np.clip(array * float(factor), limits.min, limits.max)).astype(spec.dtype)

@@ -37,7 +37,17 @@ _QUANTIZING = ("Quantize", "DynamicQuantize", "QLinear", "QGemm", "QAttention", 
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
 _CHOOSING = {"ArgMax", "ArgMin", "TopK", "NonMaxSuppression", "NonZero", "Hardmax", "Sign"}
 _CHOOSING |= {"Round", "Floor", "Ceil", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
+_SELECTING = {"TopK", "NonMaxSuppression", "NonZero", "Compress"}
 _KEEPING_ORDER = ("Identity", "Cast", "Squeeze", "Unsqueeze", "Reshape", "Flatten")
+_KEEPING_RANGE = (
+    *_KEEPING_ORDER,
+    "Transpose",
+    "Slice",
+    "Gather",
+    "Resize",
+    "ReduceMean",
+    "ReduceMax",
+)
 
 
 def graph_precision(outline: Outline) -> Precision:
@@ -63,11 +73,14 @@ def output_rules(outline: Outline) -> dict[str, Rule]:
     measured = outline.downstream(
         name for name in floats if name not in outline.constants or outline.constants[name].dims
     )
-    chosen = outline.downstream(
-        name
-        for node in outline.nodes
-        if node.op in _CHOOSING and not measured.isdisjoint(node.proto.input)
-        for name in node.proto.output[node.op == "TopK" :]
+    chosen, selected = (
+        outline.downstream(
+            name
+            for node in outline.nodes
+            if node.op in ops and not measured.isdisjoint(node.proto.input)
+            for name in node.proto.output[node.op == "TopK" :]
+        )
+        for ops in (_CHOOSING, _SELECTING)
     )
     random = outline.downstream(
         name for node in outline.nodes if _draws(outline, node) for name in node.proto.output
@@ -76,11 +89,34 @@ def output_rules(outline: Outline) -> dict[str, Rule]:
     for name, datatype in output_types(outline).items():
         if name in random:
             rules[name] = Rule("random")
-        elif datatype is None or is_float(DTYPES[datatype]):
-            rules[name] = Rule("jumpy" if name in chosen else "close")
+        elif datatype and not is_float(DTYPES[datatype]) and (rule := _indices(outline, name)):
+            rules[name] = rule
+        elif name in selected:
+            rules[name] = Rule("detections")
+        elif datatype and not is_float(DTYPES[datatype]):
+            rules[name] = Rule("jumpy" if name in rounded else "exact")
         else:
-            rules[name] = _indices(outline, name) or Rule("jumpy" if name in rounded else "exact")
+            rules[name] = Rule("jumpy") if name in chosen else _continuous(outline, name)
     return rules
+
+
+def _continuous(outline: Outline, name: str) -> Rule:
+    """Probabilities, if every way back from `name` ends at a Sigmoid or a Softmax."""
+    pending, seen = [name], set()
+    ends: set[str | None] = set()
+    while pending:
+        seen.add(name := pending.pop())
+        node = outline.producers.get(name)
+        if node and node.op == "If":
+            place = list(node.proto.output).index(name)
+            sources = [o.name for one in node.proto.attribute for o in one.g.output[place:][:1]]
+        elif node and node.op in (*_KEEPING_RANGE, "Concat"):
+            sources = list(node.proto.input if node.op == "Concat" else node.proto.input[:1])
+        else:
+            sources = []
+            ends.add(node.op if node else None)
+        pending += set(sources) - seen
+    return Rule("sigmoid" if ends == {"Sigmoid"} else "softmax" if ends == {"Softmax"} else "close")
 
 
 def _draws(outline: Outline, node: Node) -> bool:

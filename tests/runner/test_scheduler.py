@@ -1,0 +1,145 @@
+"""Lanes, warm-up, promotion and failed batches, on a stand-in engine."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from enginesmith.runner.promotion import RUNS_BEFORE_WARMING
+from enginesmith.verification.cases import Case, write_cases
+from enginesmith.verification.comparison import Comparer, Rule
+from enginesmith.verification.lanes import LaneMismatch
+from tests.runner.stand_in import HUGE, POISON, Runner, StandInEngine, signature
+
+
+def test_every_lane_is_warm_at_each_batch_size():
+    runner = Runner(StandInEngine())
+    assert runner.warm_shapes() == [(rows, 4) for rows in (1, 2, 4, 8, 12, 16, 24, 32)]
+    assert [lane.shapes for lane in runner.engine.lanes] == [set(runner.warm.seconds)] * 2
+
+
+def test_a_small_ladder_keeps_the_largest_batch_and_the_single_row():
+    assert Runner(StandInEngine(), room=3).warm_shapes() == [(1, 4), (8, 4), (32, 4)]
+
+
+def test_a_shape_that_cannot_be_warmed_stays_off_the_ladder():
+    runner = Runner(StandInEngine(unwarmable=[(12, 4)]))
+    assert (12, 4) not in runner.warm_shapes()
+    assert runner.values(*(runner.send(n) for n in range(11))) == list(range(0, 22, 2))
+    assert runner.engine.runs[0] == ("lane", (16, 4))
+
+
+@pytest.mark.parametrize(("requests", "rows"), [(1, 1), (3, 4), (11, 12), (13, 16), (32, 32)])
+def test_a_batch_is_rounded_up_to_the_ladder(requests, rows):
+    runner = Runner(StandInEngine())
+    numbers = [runner.send(n) for n in range(requests)]
+    assert runner.values(*numbers) == [2 * n for n in range(requests)]
+    assert runner.engine.runs == [("lane", (rows, 4))]
+    assert {runner.answers[number].batch_size for number in numbers} == {requests}
+
+
+def test_what_arrives_while_both_lanes_work_forms_the_next_batch():
+    runner = Runner(engine := StandInEngine())
+    engine.holds_lanes, numbers = True, []
+    for value in range(6):
+        numbers.append(runner.send(value))
+        runner.scheduler.advance()
+    assert (engine.runs, runner.answers) == ([("lane", (1, 4))] * 2, {})
+    engine.holds_lanes = False
+    for lane in engine.lanes:
+        lane.is_held = False
+    assert runner.values(*numbers) == [0, 2, 4, 6, 8, 10]
+    assert engine.runs[2:] == [("lane", (4, 4))]
+
+
+@pytest.mark.parametrize("width", [4, 5], ids=["on a lane", "off the ladder"])
+@pytest.mark.parametrize(("value", "cause"), [(POISON, "inputs"), (HUGE, "memory")])
+def test_only_the_request_at_fault_fails(width, value, cause):
+    runner = Runner(StandInEngine())
+    before, bad, after = (runner.send(one, width) for one in (1, value, 3))
+    assert runner.values(before, after) == [2, 6]
+    assert runner.answers[bad].cause == cause
+
+
+def test_a_shape_in_use_joins_the_ladder():
+    runner = Runner(StandInEngine())
+    for _ in range(RUNS_BEFORE_WARMING):
+        assert (1, 5) not in runner.warm_shapes()
+        assert runner.ask(1, width=5) == 2
+    assert runner.ask(2, width=5) == 4
+    assert runner.engine.runs[-1] == ("lane", (1, 5))
+
+
+def test_a_full_ladder_follows_the_traffic():
+    runner = Runner(StandInEngine(), signature(rows=(1, 1, 1)), room=2)
+    for width, count in ((4, 30), (5, 4), (6, 4)):
+        for _ in range(count):
+            runner.ask(1, width)
+    assert runner.warm_shapes() == [(1, 4), (1, 5)]
+    assert [runner.ask(3, width=6) for _ in range(10)] == [6] * 10
+    assert runner.warm_shapes() == [(1, 4), (1, 6)]
+    assert [lane.shapes for lane in runner.engine.lanes] == [set(runner.warm.seconds)] * 2
+    assert runner.ask(4, width=5) == 8
+
+
+@pytest.mark.parametrize("has_lanes", [True, False])
+def test_a_compile_delays_no_size_that_was_seen_before(has_lanes):
+    runner = Runner(engine := StandInEngine(has_lanes))
+    for width in (4, 5):
+        runner.ask(1, width)
+    engine.may_compile.clear()
+    new = runner.send(1, width=6)
+    runner.scheduler.advance()
+    seen = [runner.send(value, width) for width in (4, 5) for value in range(3)]
+    assert runner.values(*seen) == [0, 2, 4] * 2
+    assert new not in runner.answers
+    engine.may_compile.set()
+    assert runner.values(new) == [2]
+
+
+def test_batches_grow_on_an_engine_with_no_lanes():
+    runner = Runner(StandInEngine(has_lanes=False))
+    runner.ask(1)
+    for _ in range(2):
+        numbers = [runner.send(value) for value in range(4)]
+        runner.values(*numbers)
+        runner.ask(1)
+    assert [runner.answers[number].batch_size for number in numbers] == [4] * 4
+
+
+@pytest.mark.parametrize("lane", [0, 1])
+@pytest.mark.parametrize("has_reference", [True, False])
+def test_a_lane_that_is_wrong_at_one_shape_does_not_go_live(tmp_path, lane, has_reference):
+    x, path = np.arange(12, dtype=np.float32).reshape(3, 4), tmp_path / "reference"
+    case = Case({"x": x}, {"y": 2 * x})
+    write_cases(path, [case], Comparer({"y": Rule()}, 0.01, [case.outputs]))
+    reference, source = (path, "ONNX Runtime") if has_reference else (None, "a plain run")
+    assert Runner(StandInEngine(), reference=reference).warm_shapes()
+    with pytest.raises(LaneMismatch, match=rf"{source} at the shape \[12, 4\], output 'y'"):
+        Runner(StandInEngine(wrong=[(lane, (12, 4))]), reference=reference)
+
+
+@pytest.mark.parametrize("lane", [0, 1])
+def test_a_shape_that_a_lane_gets_wrong_is_never_promoted(lane):
+    runner = Runner(StandInEngine(wrong=[(lane, (1, 5))]))
+    assert [runner.ask(1, width=5) for _ in range(10)] == [2] * 10
+    assert (1, 5) not in runner.warm_shapes()
+
+
+requests = st.tuples(st.integers(0, 99) | st.just(POISON), st.integers(3, 7), st.integers(1, 9))
+
+
+@settings(max_examples=40)
+@given(st.lists(st.lists(requests, max_size=8), max_size=12), st.integers(0, 5))
+def test_every_request_gets_its_own_answer_once(bursts, room):
+    runner = Runner(StandInEngine(), room=room)
+    for burst in bursts:
+        numbers = [runner.send(*request) for request in burst]
+        runner.until(lambda: len(runner.answers) == runner.sent)
+        for number, (value, width, rows) in zip(numbers, burst, strict=True):
+            answer = runner.answers[number]
+            if value == POISON:
+                assert answer.cause == "inputs"
+            else:
+                assert answer.data == [np.full((rows, width), 2 * value, np.float32).tobytes()]
+        assert len(runner.warm.seconds) <= room
