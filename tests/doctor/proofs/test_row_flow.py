@@ -65,7 +65,8 @@ APART = {
         q = Reshape(p, cube) k = Transpose<perm = [0, 2, 1]>(x) a = MatMul(q, k)
         s = Softmax(a) y = MatMul(s, x)""",
     "time first inside": """t = Transpose<perm = [1, 0, 2]>(x)
-        all, h = RNN<hidden_size = 4>(t, w, w) s = Squeeze(all, a1) y = Transpose<perm = [1, 0, 2]>(s)""",
+        all, h = RNN<hidden_size = 4>(t, w, w) s = Squeeze(all, a1)
+        y = Transpose<perm = [1, 0, 2]>(s)""",
     "x[arange(n), argmax]": f"""{FLAT} i = ArgMax<axis = 1, keepdims = 0>(col) j = Add(i, start)
         y = Gather(flat, j)""",
     "the same by GatherND": f"""{COUNT} {FIRST} i = ArgMax<axis = 1>(col) rows = Unsqueeze(r, a1)

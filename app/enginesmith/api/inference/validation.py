@@ -7,7 +7,7 @@ from enginesmith.backends.ladder import batch_span, rows_of, with_rows
 from enginesmith.core.errors import InvalidInput
 from enginesmith.core.profiles import Profile
 from enginesmith.core.signature import AxisRule, Signature
-from enginesmith.core.tensors import FREE, Arrays, Shape, TensorSpec
+from enginesmith.core.tensors import FREE, Arrays, Shape, TensorSpec, fits
 
 # Each piece is a message and a queued job, so one request may not become a flood of them.
 MAX_PIECES = 1024
@@ -136,7 +136,7 @@ def check_input_names(signature: Signature, given: Collection[str]) -> None:
 
 def _check_shape(spec: TensorSpec, shape: Shape) -> None:
     """A wrong size of a fixed axis is reported as outside the profiles, like any other."""
-    if len(shape) == len(spec.shape) and not (spec.is_shape_tensor and shape != spec.shape):
+    if fits(shape, spec.shape) if spec.is_shape_tensor else len(shape) == len(spec.shape):
         return
     hint = " (-1 is free)" if FREE in spec.shape else ""
     if len(shape) + 1 == len(spec.shape):

@@ -57,8 +57,11 @@ def explore(build: BuildContext, subject: Subject, stated: list[Stated]) -> Size
 def _find_base(build: BuildContext, subject: Subject, stated: list[Stated]) -> None:
     prober = subject.prober
     if subject.no_reference is None:
-        # A size that must match a weight is one of the weights' own.
-        sizes = (size for tensor in subject.outline.constants.values() for size in tensor.dims)
+        # A size that must match a weight is one of the weights' own, or stands in a Reshape.
+        outline = subject.outline
+        sizes = [size for tensor in outline.constants.values() for size in tensor.dims]
+        targets = (outline.integers(one.input(1)) for one in outline.nodes if one.op == "Reshape")
+        sizes += (size for target in targets for size in target or ())
         hints = list(dict.fromkeys(size for size in sizes if size > 1))[:_MAX_HINTS]
         try:
             build.recipe.base = find_base(prober, stated, hints)

@@ -64,7 +64,9 @@ class SizeChooser:
         for places in opened:
             limits, size = self._limits(places[0]), base[places[0]]
             low, high = min(limits.low, size), max(limits.high, size)
-            best = min(_USUAL_PAST, high // 4) if space.axes[places[0]].role == "past" else size
+            best = _USUAL_PAST if space.axes[places[0]].role == "past" else size
+            if self._is_new(places[0]) or space.axes[places[0]].role == "past":
+                best = min(best, high // 4 if limits.is_capped else high)  # They share one limit.
             capped |= set(places) if limits.is_capped else set()
             for place in places:
                 spans[place] = (low, max(best, low), high)

@@ -23,7 +23,7 @@ def find_dimensions(prober: Prober, base: Sizes, is_batch: Callable[[Sizes], boo
     """
     space = prober.space
     _part_leading_axes(prober, base)
-    _find_total(prober, base)
+    _find_total(prober, _small_sizes(prober, base))
     small = _small_sizes(prober, base)
     groups = [space.batch, space.of_role("past"), space.of_role("total")]
     for role in (*_SIZED, "required"):
