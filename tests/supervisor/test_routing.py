@@ -23,7 +23,9 @@ def route(versions, previous=None, pinned=None, active_build=None):
     stock = {}
     for number, states in enumerate(versions, 1):
         engines = [
-            SimpleNamespace(id=f"{number}.{age}", backend="tensorrt", signature=None, state=state)
+            SimpleNamespace(
+                target=None, id=f"{number}.{age}", backend="tensorrt", signature=None, state=state
+            )
             for age, state in enumerate(states)
         ]
         stock[number] = VersionStock(active_build, engines, "newest", "failed")

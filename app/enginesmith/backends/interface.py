@@ -25,7 +25,7 @@ _OUT_OF_MEMORY = re.compile(
 @dataclass(frozen=True)
 class BackendConfig:
     cache_dir: Path
-    # Whether device 0 is a GPU that TensorRT was seen to drive.
+    # Whether device 0 is a GPU that the runtime was seen to drive.
     gpu: bool = False
     cuda: CudaBinding = "cuda-bindings"
     plugin_dir: Path | None = None

@@ -1,6 +1,7 @@
-"""ONNX Runtime on the CPU. Its engine is the graph after the portable optimizations."""
+"""ONNX Runtime, on the CPU or on CUDA. Its engine is the graph, which each load optimizes."""
 
 import ctypes
+import re
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,15 +12,17 @@ import onnx
 import onnxruntime as ort
 
 from enginesmith.backends.interface import (
+    PROCESS_BYTES,
     CompileError,
     Compiler,
+    DeviceError,
     Engine,
     LoadError,
     ParsedModel,
     Problem,
     run_error,
 )
-from enginesmith.backends.packing import MODEL_NAME, pack, unpack
+from enginesmith.backends.packing import pack, unpack, weight_files
 from enginesmith.core.profiles import Profile
 from enginesmith.core.signature import Signature
 from enginesmith.core.targets import Target
@@ -28,7 +31,15 @@ from enginesmith.core.tensors import DTYPES, FREE, Array, Arrays, TensorSpec
 TARGET = Target("onnxruntime", ort.__version__)
 
 _FATAL_ONLY = 4
-_WEIGHTS_NAME = "model.weights"
+_CUDA = "CUDAExecutionProvider"
+_CUDA_OPTIONS = {
+    # By default, cuDNN times every algorithm at each new shape.
+    "cudnn_conv_algo_search": "HEURISTIC",
+    # By default, the memory pool doubles, on a GPU that other engines share.
+    "arena_extend_strategy": "kSameAsRequested",
+}
+# These last until the process ends: cudaErrorIllegalAddress, Assert, LaunchFailure and so on.
+_STICKY = re.compile(r"CUDA failure 7(00|1\d)\b|cudaError(Illegal|Assert|LaunchFailure|Misaligned)")
 _BF16 = DTYPES["BF16"]
 _ORT_NAMES = {"FP16": "float16", "BF16": "bfloat16", "FP32": "float", "FP64": "double"}
 _DATATYPE_OF = {f"tensor({_ORT_NAMES.get(name, name.lower())})": name for name in DTYPES}
@@ -47,19 +58,30 @@ def session_options(as_written: bool = False) -> Any:
     return options
 
 
-def open_session(model: Path | bytes, options: Any) -> Any:
+def has_cuda() -> bool:
+    """Whether the package that is installed is onnxruntime-gpu."""
+    return _CUDA in ort.get_available_providers()
+
+
+def open_session(model: Path | bytes, options: Any, on_gpu: bool = False) -> Any:
     # Stored files have no suffix to tell the format by.
     options.add_session_config_entry("session.load_model_format", "ONNX")
-    return ort.InferenceSession(
-        model, options, providers=["CPUExecutionProvider"], enable_fallback=False
-    )
+    providers: list[Any] = ["CPUExecutionProvider"]
+    if on_gpu:
+        ort.preload_dlls()
+        providers.insert(0, (_CUDA, _CUDA_OPTIONS))
+    session = ort.InferenceSession(model, options, providers=providers, enable_fallback=False)
+    # It only logs that, and goes on with the CPU.
+    if on_gpu and _CUDA not in session.get_providers():
+        raise LoadError("its CUDA provider did not start, as when cuDNN or CUDA cannot be loaded")
+    return session
 
 
 class Session:
     """Runs a graph on arrays by name, which it casts to the graph's own types."""
 
-    def __init__(self, model: Path, options: Any) -> None:
-        self._native = open_session(model, options)
+    def __init__(self, model: Path, options: Any, on_gpu: bool = False) -> None:
+        self._native = open_session(model, options, on_gpu)
         inputs, outputs = self._native.get_inputs(), self._native.get_outputs()
         self._input_dtypes = {tensor.name: _spec(tensor).dtype for tensor in inputs}
         self._output_names = [tensor.name for tensor in outputs]
@@ -77,6 +99,8 @@ class Session:
             else:
                 results = self._native.run(names, feeds, run_options)
         except Exception as error:  # Its exceptions share no other base.
+            if _STICKY.search(str(error)):
+                raise DeviceError(str(error)) from None
             raise run_error(error) from None
         return dict(zip(names, results, strict=True))
 
@@ -96,17 +120,9 @@ class OrtCompiler(Compiler):
         workspace_mb: int | None = None,
         refittable: bool = False,
     ) -> ParsedModel:
-        with tempfile.TemporaryDirectory(dir=engine.parent) as folder:
-            optimized, weights = Path(folder, MODEL_NAME), Path(folder, _WEIGHTS_NAME)
-            options = session_options()
-            # Higher levels depend on the CPU and the version, so they run at each load.
-            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
-            options.optimized_model_filepath = str(optimized)
-            options.add_session_config_entry(
-                "session.optimized_model_external_initializers_file_name", weights.name
-            )
-            parsed = _describe(model, options)
-            pack(optimized, [weights] if weights.exists() else [], engine)
+        parsed = _describe(model, session_options())
+        # An optimized graph would suit one device and version, and some do not load again.
+        pack(model, weight_files(model), engine)
         return parsed
 
     def refit(self, source: Path, model: Path, engine: Path) -> None:
@@ -114,10 +130,11 @@ class OrtCompiler(Compiler):
 
 
 class OrtEngine(Engine):
-    def __init__(self, path: Path, signature: Signature) -> None:
+    def __init__(self, path: Path, signature: Signature, on_gpu: bool = False) -> None:
+        self.is_on_gpu, self._graph_bytes = on_gpu, path.stat().st_size
         try:
             with tempfile.TemporaryDirectory() as folder:
-                self._session = Session(unpack(path, Path(folder)), session_options())
+                self._session = Session(unpack(path, Path(folder)), session_options(), on_gpu)
         except Exception as error:  # Its exceptions share no other base.
             raise LoadError(f"ONNX Runtime cannot load the engine: {error}") from None
         self._output_dtypes = [(spec.name, spec.dtype) for spec in signature.outputs]
@@ -125,6 +142,9 @@ class OrtEngine(Engine):
     def run(self, inputs: Arrays, profile: int) -> Arrays:
         outputs = self._session.run(inputs)
         return {name: outputs[name].astype(kind, copy=False) for name, kind in self._output_dtypes}
+
+    def device_bytes(self) -> int:
+        return PROCESS_BYTES + self._graph_bytes
 
 
 def _describe(model: Path, options: Any) -> ParsedModel:

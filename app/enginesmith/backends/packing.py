@@ -5,10 +5,17 @@ import zipfile
 from pathlib import Path
 
 import onnx
+from onnx import external_data_helper as external
 
 MODEL_NAME = "model.onnx"
 # Protobuf cannot read a message of 2 GiB; this leaves room for the framing of the weights.
 PLAIN_LIMIT = 2**31 - 2**24
+
+
+def weight_files(model: Path) -> list[Path]:
+    graph = onnx.load(model, format="protobuf", load_external_data=False)
+    tensors = filter(external.uses_external_data, external._get_all_tensors(graph))
+    return sorted({model.parent / external.ExternalDataInfo(one).location for one in tensors})
 
 
 def pack(model: Path, weights: list[Path], packed: Path, plain_limit: int = PLAIN_LIMIT) -> None:

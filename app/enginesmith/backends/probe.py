@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from enginesmith.backends.interface import BackendConfig
-from enginesmith.core.targets import Gpu, Host, Runtime
+from enginesmith.core.targets import Backend, Gpu, Host, Runtime
 from enginesmith.system.frames import read_frame
 from enginesmith.system.processes import describe_exit, environment_without_secrets, spawn
 from enginesmith.system.settings import Settings
@@ -20,6 +20,7 @@ class ProbeTask:
     report: Path
     # None lists the runtimes and GPUs; otherwise a tiny engine is built and run with this.
     trial: BackendConfig | None = None
+    backend: Backend = "tensorrt"
 
 
 def probe_host(settings: Settings) -> Host:
@@ -32,13 +33,15 @@ def probe_host(settings: Settings) -> Host:
     host: Host = read_frame(report, Host)
     runtimes = []
     for runtime in host.runtimes:
-        # The child lists a TensorRT that is worth a trial as able to run.
-        untried = runtime.target.backend == "tensorrt" and runtime.can_run
+        # The child lists a runtime for GPUs that is worth a trial as able to run.
+        untried = runtime.target.device_kind == "gpu" and runtime.can_run
         runtimes += _try_gpus(runtime, host.gpus, settings) if untried else [runtime]
     return Host(runtimes, host.gpus)
 
 
 def advice(gpu: Gpu, edition: str) -> str:
+    if edition == "onnxruntime":
+        return "So fallback=true uses the CPU. The 'onnxruntime-gpu' extra brings CUDA and cuDNN."
     if edition == "tensorrt-rtx":
         return (
             f"Install standard TensorRT for the {gpu.name}: uninstall tensorrt-rtx, "
@@ -56,7 +59,8 @@ def _try_gpus(runtime: Runtime, gpus: list[Gpu], settings: Settings) -> list[Run
     for gpu in gpus:
         if gpu.name not in failures:
             config = BackendConfig.of(settings, gpu=True)
-            failures[gpu.name] = _run_child(config, environment_without_secrets(gpu))[1]
+            environment = environment_without_secrets(gpu)
+            failures[gpu.name] = _run_child(config, environment, runtime.target.backend)[1]
         if failure := failures[gpu.name]:
             reason = (
                 f"{runtime.target} could not run a tiny engine on the {gpu.name} ({failure}). "
@@ -70,11 +74,12 @@ def _try_gpus(runtime: Runtime, gpus: list[Gpu], settings: Settings) -> list[Run
 
 
 def _run_child(
-    trial: BackendConfig | None, environment: dict[str, str]
+    trial: BackendConfig | None, environment: dict[str, str], backend: Backend = "tensorrt"
 ) -> tuple[bytes, str | None]:
     """The child's report, and why it failed."""
     with tempfile.TemporaryDirectory(prefix="enginesmith-probe-") as folder:
-        task = ProbeTask(Path(folder, "report"), trial and replace(trial, cache_dir=Path(folder)))
+        trial = trial and replace(trial, cache_dir=Path(folder))
+        task = ProbeTask(Path(folder, "report"), trial, backend)
         child = spawn(
             "enginesmith.backends.probe_child",
             task,

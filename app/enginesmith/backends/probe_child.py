@@ -2,6 +2,7 @@
 
 import importlib.util
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ from enginesmith.backends.interface import BackendConfig, DeviceError
 from enginesmith.backends.probe import ProbeTask
 from enginesmith.core.profiles import Profile, Range
 from enginesmith.core.signature import Signature
-from enginesmith.core.targets import Gpu, Host, Runtime, Target
+from enginesmith.core.targets import Backend, Gpu, Host, Runtime, Target
 from enginesmith.system.frames import frame
 from enginesmith.system.processes import begin_child
 
@@ -32,7 +33,7 @@ class _Silence:
 
 def list_host() -> Host:
     from enginesmith.backends.cuda.bindings import list_gpus
-    from enginesmith.backends.onnxruntime import TARGET
+    from enginesmith.backends.onnxruntime import TARGET, has_cuda
 
     no_gpu = "CUDA lists none"
     try:
@@ -45,6 +46,9 @@ def list_host() -> Host:
     elif gpus:
         reason = "TensorRT is not installed. Install enginesmith's 'tensorrt' extra, or 'rtx'."
         runtimes.append(Runtime(Target("tensorrt", "none"), False, False, reason=reason))
+    if gpus and has_cuda():
+        target = replace(TARGET, device=gpus[0].compute_capability)
+        runtimes.append(Runtime(target, can_build=False, can_run=True))
     return Host(runtimes, gpus)
 
 
@@ -67,14 +71,12 @@ def _describe_tensorrt(gpus: list[Gpu], no_gpu: str) -> Runtime:
     return Runtime(target, edition.BUILDS_WITHOUT_GPU, can_run=False, reason=reason)
 
 
-def run_tiny_engine(config: BackendConfig, folder: Path) -> None:
+def run_tiny_engine(backend: Backend, config: BackendConfig, folder: Path) -> None:
     model, plan = folder / "tiny.onnx", folder / "tiny.plan"
     onnx.save(onnx.parser.parse_model(_TINY_MODEL), model)
     profiles = [Profile("default", {"x": Range((1, 4), (1, 4), (2, 4))})]
-    parsed = open_compiler("tensorrt", config, _Silence()).compile(model, profiles, plan)
-    engine = load_engine(
-        "tensorrt", plan, Signature(parsed.inputs, parsed.outputs, profiles), config
-    )
+    parsed = open_compiler(backend, config, _Silence()).compile(model, profiles, plan)
+    engine = load_engine(backend, plan, Signature(parsed.inputs, parsed.outputs, profiles), config)
     x = np.arange(8, dtype=np.float32).reshape(2, 4)
     if not np.array_equal(engine.run({"x": x}, 0)["y"], x + x):
         raise DeviceError("its answer was wrong")
@@ -86,7 +88,7 @@ def main() -> None:
         task.report.write_bytes(frame(list_host()))
         return
     try:
-        run_tiny_engine(task.trial, task.report.parent)
+        run_tiny_engine(task.backend, task.trial, task.report.parent)
     except Exception as error:  # Whatever stops the trial is its answer.
         sys.exit(" ".join(str(error).split()))
     task.report.touch()

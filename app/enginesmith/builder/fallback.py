@@ -20,10 +20,11 @@ def after_fallback(refused: BuildResult, second: BuildResult) -> BuildResult:
         if second.error != refused.error:
             error = f"{refused.error} The fallback to ONNX Runtime failed too: {second.error}"
         return replace(refused, error=error, findings=findings)
+    device = second.target.device_kind.upper() if second.target else "CPU"
     notice = Finding(
         "warning",
         "fallback",
-        "The model did not build for TensorRT, so it runs on ONNX Runtime, on the CPU.",
+        f"The model did not build for TensorRT, so it runs on ONNX Runtime, on the {device}.",
         "Mend the causes in the other warnings to get a TensorRT engine.",
     )
     causes = [replace(error, severity="warning") for error in errors]

@@ -55,12 +55,16 @@ class Queue:
             return [as_record(Worker, row) for row in connection.execute(alive.order_by("id"))]
 
     def claim(self, targets: Sequence[Target]) -> BuildRecord | None:
+        # A GPU's turn is not spent on builds for the CPU.
+        backends = [target.backend for target in targets if not target.is_gpu_fallback]
         oldest = (
             select(builds.c.number)
             .where(
                 builds.c.state == "queued",
-                builds.c.backend.in_([target.backend for target in targets]),
-                or_(builds.c.wanted.is_(None), builds.c.wanted.in_(list(map(str, targets)))),
+                or_(
+                    builds.c.wanted.is_(None) & builds.c.backend.in_(backends),
+                    builds.c.wanted.in_(list(map(str, targets))),
+                ),
             )
             .order_by(builds.c.number)
             .limit(1)

@@ -89,7 +89,11 @@ def _build(model: Path, flags: BuildFlags, folder: Path, log: bool) -> BuildResu
     if labels:
         read_labels(labels)
     settings = load_settings(data_dir=str(folder / "data"))
-    runtimes = probe_host(settings).runtimes if options.backend != "onnxruntime" else []
+    runtimes = (
+        probe_host(settings).runtimes
+        if options.backend != "onnxruntime" or options.fallback
+        else []
+    )
     builders = [one for one in runtimes if one.target.backend == "tensorrt" and one.can_build]
     gpu = next((one.gpu for one in builders if one.can_run), None)
     if options.backend == "auto":
@@ -110,6 +114,7 @@ def _report(result: BuildResult, written: Path | None) -> Any:
         "state": "failed" if result.error else "succeeded",
         "error": result.error,
         "backend": result.target.backend if result.target else None,
+        "device": result.target.device_kind if result.target else None,
         "runtime": result.target,
         "inputs": signature.inputs if signature else [],
         "outputs": signature.outputs if signature else [],

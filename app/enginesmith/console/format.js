@@ -35,6 +35,7 @@ export function shape(sizes, names = []) {
   return sizes.map((size, axis) => (size < 0 ? (names[axis] ?? "?") : size)).join(" × ") || "scalar";
 }
 
-export function runtime({ runtime, backend }) {
-  return runtime ? `${runtimeName(runtime.name)} ${runtime.version}` : runtimeName(backend);
+export function runtime({ runtime, backend, device }) {
+  const where = backend === "onnxruntime" && device === "gpu" ? " on the GPU" : "";
+  return runtime ? `${runtimeName(runtime.name)} ${runtime.version}${where}` : runtimeName(backend);
 }

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from enginesmith.core.targets import Gpu, Host, Runtime, Target
+from enginesmith.core.targets import Backend, Gpu, Host, Runtime, Target
 
 
 @dataclass(frozen=True)
@@ -26,12 +26,12 @@ class Resident:
 
 def build_slots(host: Host, build_gpus: Collection[int]) -> list[BuildSlot]:
     """One slot for the CPU, and one for each GPU that may build."""
-    on_gpus = [(runtime.gpu, runtime.target) for runtime in host.runtimes if runtime.gpu]
+    on_gpus = [(runtime.gpu, runtime.target) for runtime in host.running("tensorrt") if runtime.gpu]
     reserved = {target for gpu, target in on_gpus if gpu.index in build_gpus}
     # An engine is built on the kind of GPU that will run it, so a kind with no GPU
     # set aside goes on building where it serves.
     slots = [
-        BuildSlot(gpu, (target,))
+        BuildSlot(gpu, tuple(runtime.target for runtime in host.runtimes if runtime.gpu == gpu))
         for gpu, target in on_gpus
         if gpu.index in build_gpus or target not in reserved
     ]
@@ -50,6 +50,11 @@ def serving_runtimes(host: Host, build_gpus: Collection[int]) -> list[Runtime]:
         for runtime in host.runtimes
         if runtime.can_run and not (runtime.gpu and runtime.gpu.index in build_gpus)
     ]
+
+
+def serving_gpu_targets(host: Host, build_gpus: Collection[int], backend: Backend) -> list[Target]:
+    runtimes = serving_runtimes(host, build_gpus)
+    return [one.target for one in runtimes if one.gpu and one.target.backend == backend]
 
 
 def place(

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 Backend = Literal["tensorrt", "onnxruntime"]
+Device = Literal["cpu", "gpu"]
 
 
 @dataclass(frozen=True)
@@ -11,22 +12,31 @@ class Target:
     # "onnxruntime", "tensorrt" or "tensorrt-rtx".
     name: str
     version: str
-    # A compute capability such as "9.0". None for ONNX Runtime, and for an RTX engine built
-    # with no GPU, which runs on any GPU that its version supports.
+    # A compute capability such as "9.0". None for ONNX Runtime on a CPU, and for an RTX engine
+    # built with no GPU, which runs on any GPU that its version supports.
     device: str | None = None
 
     @property
     def backend(self) -> Backend:
         return "onnxruntime" if self.name == "onnxruntime" else "tensorrt"
 
+    @property
+    def is_gpu_fallback(self) -> bool:
+        """ONNX Runtime on CUDA."""
+        return self.backend == "onnxruntime" and self.device is not None
+
+    @property
+    def device_kind(self) -> Device:
+        return "gpu" if self.backend == "tensorrt" or self.device else "cpu"
+
     def runs(self, engine: "Target") -> bool:
         """Whether a host with this target can load an engine built for `engine`."""
         if self.name != engine.name:
             return False
-        # An ONNX Runtime engine is a standard ONNX graph, so it outlives upgrades.
-        return self.backend == "onnxruntime" or (
-            self.version == engine.version and engine.device in (None, self.device)
-        )
+        if self.backend == "onnxruntime":
+            # Its engine is a standard ONNX graph, which outlives upgrades and runs on any CPU.
+            return engine.is_gpu_fallback or not self.is_gpu_fallback
+        return self.version == engine.version and engine.device in (None, self.device)
 
     def __str__(self) -> str:
         device = f" on compute capability {self.device}" if self.device else ""

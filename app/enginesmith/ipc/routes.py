@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from enginesmith.core.signature import Signature
-from enginesmith.core.targets import Backend
+from enginesmith.core.targets import Backend, Device
 
 ServingState = Literal["loading", "ready", "unloaded", "unavailable"]
 
@@ -21,6 +21,7 @@ class Route:
     address: str | None = None
     # Why there is no build: "not_built" or "build_failed".
     code: str | None = None
+    device: Device | None = None
 
 
 @dataclass(frozen=True)

@@ -32,12 +32,11 @@ class Capacity:
         }
 
     def budgets_for(self, build: BuildRecord) -> dict[int, int]:
-        """Of the devices that can run it."""
-        return {
-            device_of(runtime.gpu): self.budgets[device_of(runtime.gpu)]
-            for runtime in self._runtimes
-            if build.target and runtime.target.runs(build.target)
-        }
+        """Of the devices that can run it. A CPU stands in only where no GPU can."""
+        able = [one for one in self._runtimes if build.target and one.target.runs(build.target)]
+        devices = [device_of(runtime.gpu) for runtime in able]
+        gpus = [device for device in devices if device != _CPU]
+        return {device: self.budgets[device] for device in gpus or devices}
 
     def ladder_cap(self, budget: int) -> int:
         return min(self._ladder_bytes, budget // 2)
@@ -50,7 +49,8 @@ class Capacity:
             # What has once run here may do so again, if need be alone.
             return min(self._measured_bytes[build.id], budget)
         if build.backend == "onnxruntime":
-            return _CPU_PROCESS_BYTES + build.artifacts.engine.bytes
+            on_cpu = _CPU in self.budgets_for(build)
+            return (_CPU_PROCESS_BYTES if on_cpu else PROCESS_BYTES) + build.artifacts.engine.bytes
         warm = ladder.ladder_bytes(0, len(ladder.wanted_shapes(build.signature)))
         return PROCESS_BYTES + build.artifacts.engine.bytes + min(warm, self.ladder_cap(budget))
 

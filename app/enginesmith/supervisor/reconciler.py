@@ -7,7 +7,7 @@ from collections.abc import Callable
 from enginesmith.catalog import Catalog
 from enginesmith.catalog.inventory import Inventory, ModelStock
 from enginesmith.catalog.records import BuildRecord
-from enginesmith.core.placement import serving_runtimes
+from enginesmith.core.placement import serving_gpu_targets
 from enginesmith.core.targets import Host
 from enginesmith.ipc.control_messages import LoadedEngine
 from enginesmith.ipc.routes import ModelRoutes
@@ -35,8 +35,7 @@ class Reconciler:
         self._inventory = Inventory(catalog.database)
         self._writes = CatalogWrites(catalog.builds)
         self._publish = publish
-        runtimes = serving_runtimes(host, setup.settings.build_gpus)
-        self._gpu_targets = [runtime.target for runtime in runtimes if runtime.gpu]
+        self._gpu_targets = serving_gpu_targets(host, setup.settings.build_gpus, "tensorrt")
         self._stock: dict[str, ModelStock] | None = None
         self._engines: dict[str, BuildRecord] = {}
         self._preload: list[BuildRecord] = []

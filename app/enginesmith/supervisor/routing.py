@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from enginesmith.catalog.inventory import ModelStock, VersionStock
 from enginesmith.catalog.records import ACTIVE_STATES, BuildRecord
+from enginesmith.core.targets import Device
 from enginesmith.ipc.routes import ModelRoutes, Route, ServingState
 
 
@@ -16,6 +17,8 @@ class EngineState:
     address: str | None = None
     # This host has its runtime, but its last load failed.
     failed: bool = False
+    # Where its runner is, when ready.
+    device: Device | None = None
 
 
 def route_model(
@@ -67,4 +70,13 @@ def _route_version(version: VersionStock, states: Mapping[str, EngineState]) -> 
 
     build = min(version.candidates, key=drawbacks)  # Of equals, the newest.
     state = states[build.id]
-    return Route(state.state, state.reason, build.id, build.backend, build.signature, state.address)
+    device = state.device or (build.target.device_kind if build.target else None)
+    return Route(
+        state.state,
+        state.reason,
+        build.id,
+        build.backend,
+        build.signature,
+        state.address,
+        device=device,
+    )

@@ -61,7 +61,9 @@ class RunnerPool:
             return EngineState("unavailable", reason, failed=True)
         runner, backoff = self._current.get(build.id), self._backoffs.get(build.id, _NONE)
         if runner and runner.state == "ready":
-            return EngineState("ready", address=runner.address)
+            return EngineState(
+                "ready", address=runner.address, device="gpu" if runner.gpu else "cpu"
+            )
         if runner or build.id in self._demanded:
             return EngineState("loading", backoff.reason, failed=backoff.unloadable)
         if backoff.unloadable:

@@ -169,15 +169,15 @@ class SupervisorClient:
         """New runners are connected before any route points at them."""
         merged = {name: routes for name, routes in (self.models | changes).items() if routes}
         ready = {
-            route.address: (route.signature, route.backend)
+            route.address: (route.signature, route.device)
             for routes in merged.values()
             for route in routes.versions.values()
             if route.address and route.signature
         }
-        for address, (signature, backend) in ready.items():
+        for address, (signature, device) in ready.items():
             if address not in self.endpoints:
                 # An engine on the CPU has better use for the core.
-                busy_poll = self._busy_poll if backend == "tensorrt" else None
+                busy_poll = self._busy_poll if device == "gpu" else None
                 connection = RunnerClient(self.arena, self._task.settings.max_queue, busy_poll)
                 await connection.open(address)
                 self.endpoints[address] = Endpoint(signature, connection)

@@ -132,6 +132,7 @@ def _document(
         "parameters": {
             "build": route.build,
             "backend": route.backend,
+            "device": route.device,
             "profile": run.profile,
             "batch_size": run.batch_size,
         },

@@ -86,7 +86,7 @@ async def model_config(services: Provided, name: str, version: Version) -> Model
     spans = [span for profile in signature.profiles if (span := batch_span(signature, profile))]
     batches = signature.batches_first_axis
     group = InstanceGroup(
-        kind="KIND_GPU" if backend == "tensorrt" else "KIND_CPU",
+        kind="KIND_GPU" if services.link.route(name, version)[1].device == "gpu" else "KIND_CPU",
         count=1,
         profile=[profile.name for profile in signature.stated_profiles()],
     )

@@ -3,7 +3,13 @@
 from enginesmith.api.openapi.parts import Json
 
 _BUILD_ID = "5d1c0b7e9a2f4c38b6e1f0a47c93d285"
-_RUN = {"build": _BUILD_ID, "backend": "tensorrt", "profile": "default", "batch_size": 1}
+_RUN = {
+    "build": _BUILD_ID,
+    "backend": "tensorrt",
+    "device": "gpu",
+    "profile": "default",
+    "batch_size": 1,
+}
 _SCORES = {"datatype": "FP32", "shape": [1, 3]}
 _INPUT = {"name": "features", "datatype": "FP32", "shape": [-1, 4]}
 _OUTPUT = {"name": "probabilities", "datatype": "FP32", "shape": [-1, 3]}
@@ -14,6 +20,7 @@ _QUEUED = {
     "state": "queued",
     "waiting_for": None,
     "backend": "tensorrt",
+    "device": "gpu",
     "runtime": None,
     "options": {"backend": "tensorrt", "precision": "model", "dims": {"batch": [1, 8, 32]}},
     "progress": {"phase": "queued", "fraction": 0.0},

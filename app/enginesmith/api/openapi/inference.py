@@ -9,7 +9,7 @@ from enginesmith.api.oip.infer import BINARY
 from enginesmith.api.oip.router import TAG
 from enginesmith.api.openapi.parts import FILE, JSON, TEXT, Json, header, media, parameter, ref
 from enginesmith.api.routes.infer import NPZ
-from enginesmith.core.targets import Backend
+from enginesmith.core.targets import Backend, Device
 
 _NON_FINITE = 'NaN and infinities are the strings "NaN", "Infinity" and "-Infinity".'
 
@@ -39,6 +39,7 @@ class Timing(Struct):
 class Run(Struct):
     build: str
     backend: Backend
+    device: Device
     profile: str
     batch_size: Annotated[int, Meta(description="The rows of the run that this request shared.")]
 

@@ -145,6 +145,7 @@ def _description(model: str, answer: Answer) -> dict[str, object]:
         "version": answer.version,
         "build": answer.route.build,
         "backend": answer.route.backend,
+        "device": answer.route.device,
         "profile": answer.run.profile,
         "batch_size": answer.run.batch_size,
     }

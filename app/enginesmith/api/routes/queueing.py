@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from dataclasses import replace
+from functools import partial
 
 from fastapi import Request
 from fastapi.responses import JSONResponse
@@ -13,7 +14,7 @@ from enginesmith.api.services import Services
 from enginesmith.catalog.database import DatabaseAway
 from enginesmith.catalog.records import BuildOrder, BuildRecord
 from enginesmith.core.options.build import BuildOptions
-from enginesmith.core.placement import serving_runtimes
+from enginesmith.core.placement import serving_gpu_targets
 
 log = logging.getLogger(__name__)
 
@@ -24,11 +25,14 @@ _PATIENCE_SECONDS = 30.0
 
 def order_for(services: Services, options: BuildOptions) -> BuildOrder:
     """A host with a GPU asks for an engine that it can run itself."""
-    runtimes = serving_runtimes(services.host, services.settings.build_gpus)
-    own = next((runtime.target for runtime in runtimes if runtime.gpu), None)
+    own_targets = partial(serving_gpu_targets, services.host, services.settings.build_gpus)
     if options.backend == "auto":
-        options = replace(options, backend="tensorrt" if own else "onnxruntime")
-    return BuildOrder(options, own if options.backend == "tensorrt" else None)
+        options = replace(options, backend="tensorrt" if own_targets("tensorrt") else "onnxruntime")
+    if options.backend == "tensorrt":
+        targets = own_targets("tensorrt")
+    else:
+        targets = own_targets("onnxruntime") if options.fallback else []
+    return BuildOrder(options, targets[0] if targets else None)
 
 
 async def reply_for(

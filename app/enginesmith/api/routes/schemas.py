@@ -13,7 +13,7 @@ from enginesmith.catalog.succession import successor
 from enginesmith.core.findings import Finding, Verification
 from enginesmith.core.profiles import Profile
 from enginesmith.core.signature import ImageInput
-from enginesmith.core.targets import Backend, Target
+from enginesmith.core.targets import Backend, Device, Target
 from enginesmith.core.tensors import TensorSpec
 from enginesmith.ipc.routes import ModelRoutes, ServingState
 
@@ -70,6 +70,7 @@ class Build(BaseModel):
     state: records.BuildState
     waiting_for: str | None = Field(description="Set while no worker can take a queued build.")
     backend: Backend
+    device: Device | None = Field(description="What the engine is for, once the build has ended.")
     runtime: Target | None
     options: dict[str, Any]
     progress: Progress
@@ -98,6 +99,7 @@ class Build(BaseModel):
             state=build.state,
             waiting_for=waiting_for(build, workers),
             backend=build.backend,
+            device=build.target.device_kind if build.target else None,
             runtime=build.target,
             options=msgspec.to_builtins(build.options),
             progress=Progress(phase=build.phase, fraction=build.fraction),

@@ -168,6 +168,6 @@ def _refit_order(services: Services, name: str) -> BuildOrder:
         )
     upload = find_version(model, build.version).upload
     origin = RefitOrigin(build.id, upload, build.artifacts, build.signature)
-    return BuildOrder(
-        replace(build.options, backend=build.backend), build.target if has_gpu else None, origin
-    )
+    order = order_for(services, replace(build.options, backend=build.backend))
+    wanted = build.target if build.backend == "tensorrt" else order.wanted
+    return replace(order, wanted=wanted, refit=origin)

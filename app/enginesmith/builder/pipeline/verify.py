@@ -10,6 +10,7 @@ import numpy as np
 from enginesmith.backends import ladder, load_engine
 from enginesmith.backends.interface import Engine, RunError
 from enginesmith.builder.pipeline.batchability import with_batching
+from enginesmith.builder.pipeline.device import choose_device, may_use_gpu
 from enginesmith.builder.pipeline.images import pixel_inputs, upload_inputs
 from enginesmith.builder.pipeline.signature import plain_signature
 from enginesmith.builder.pipeline.state import BuildContext, Subject
@@ -63,10 +64,12 @@ def verify(
     build.reporter.progress("verify", 0.6)
     options, path = build.job.options, build.job.work_dir / "reference.npz"
     asked = [] if options.precision == "model" else [options.precision]
-    tolerance = options.tolerance or engine_tolerance(build.backend, subject.precision, *asked)
+    # CUDA multiplies fp32 as TF32 under either runtime.
+    rounding = "tensorrt" if may_use_gpu(build) else build.backend
+    tolerance = options.tolerance or engine_tolerance(rounding, subject.precision, *asked)
     comparer = Comparer(subject.rules, tolerance, [case.outputs for case in cases])
     # ONNX Runtime on a CPU rounds as the reference does, unless the precision is low.
-    if not options.tolerance and (build.backend == "tensorrt" or tolerance > _FLOAT32_TOLERANCE):
+    if not options.tolerance and tolerance > _FLOAT32_TOLERANCE:
         cases = _with_instability(build, subject, cases, comparer)
     build.reference.close()
     write_cases(path, cases, comparer)
@@ -81,6 +84,8 @@ def verify(
     if result.passed is False:
         raise WrongEngine(_wrong(build, result, has_sample=subject.prober.sample is not None))
     engine.save_cache()
+    usual = sorted(cases, key=lambda case: case.nbytes)[len(cases) // 2]
+    choose_device(build, engine, signature, usual, path)
     if result.reason:
         build.note(Finding("warning", "unverified", result.reason, "Check its answers yourself."))
     build.reporter.log(f"Compared {len(cases)} cases; the largest error is {result.max_abs_error}")
@@ -161,7 +166,9 @@ def _note_new_sizes(build: BuildContext, signature: Signature) -> None:
 
 def _load(build: BuildContext, signature: Signature) -> Engine:
     build.reporter.log("Loading the engine")
-    return load_engine(build.backend, build.engine, signature, build.job.config)
+    # ONNX Runtime begins on the CPU.
+    config = replace(build.job.config, gpu=build.backend == "tensorrt")
+    return load_engine(build.backend, build.engine, signature, config)
 
 
 def _cases(build: BuildContext, subject: Subject, profiles: list[Profile]) -> list[Case]:

@@ -141,14 +141,21 @@ class Attempt:
         # The child falls back by itself, unless TensorRT takes it down.
         if may_fall_back(job) and any(one.code == "build_crashed" for one in result.findings):
             self._lease.log(SECOND_TRY)
-            options, work_dir = replace(job.options, backend="onnxruntime"), folder / "fallback"
-            work_dir.mkdir()
-            job = replace(job, options=options, work_dir=work_dir)
-            second = run_in_child(job, self._lease, limits, self._gpu, self._checkpoint)
-            result = after_fallback(result, second)
+            result = after_fallback(result, self._fall_back(job, limits, folder))
         # Each library fails in its own way on a full disk, and most seem to blame the model.
         if result.error and shutil.disk_usage(folder).free < _FULL_DISK_BYTES:
             raise OSError("its disk is full")
+        return result
+
+    def _fall_back(self, job: BuildJob, limits: Limits, folder: Path) -> BuildResult:
+        """It may have been CUDA that crashed, so the last try has no GPU."""
+        job = replace(job, options=replace(job.options, backend="onnxruntime"))
+        for gpu in dict.fromkeys((self._gpu, None)):
+            config = replace(job.config, gpu=gpu is not None)
+            job = replace(job, work_dir=Path(tempfile.mkdtemp(dir=folder)), config=config)
+            result = run_in_child(job, self._lease, limits, gpu, self._checkpoint)
+            if not any(one.code == "build_crashed" for one in result.findings):
+                break
         return result
 
     def _checkpoint(self) -> None:
