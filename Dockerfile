@@ -1,6 +1,7 @@
-# docker build -t enginesmith:gpu .                            standard TensorRT
-# docker build -t enginesmith:gpu --build-arg EDITION=rtx .    TensorRT for RTX
-# docker build -t enginesmith:cpu --target cpu .               ONNX Runtime alone
+# docker build -t enginesmith:gpu .                                      standard TensorRT
+# docker build -t enginesmith:gpu --build-arg EDITION=tensorrt-cu12 .    the same, for drivers 535 to 579
+# docker build -t enginesmith:gpu --build-arg EDITION=rtx .              TensorRT for RTX; also rtx-cu12
+# docker build -t enginesmith:cpu --target cpu .                         ONNX Runtime alone
 
 # The locks in docker/requirements are for this Python and Debian.
 FROM python:3.12-slim-bookworm AS base
@@ -12,6 +13,7 @@ RUN python -m venv /opt/enginesmith \
  && /opt/enginesmith/bin/pip install --require-hashes -r /src/common.txt
 
 # Standard TensorRT's libraries are a stub that downloads them from NVIDIA as it installs.
+# For CUDA 13, the lock also holds onnxruntime-gpu, which overwrites the files of onnxruntime.
 FROM dependencies AS gpu-dependencies
 ARG EDITION=tensorrt
 COPY docker/requirements/${EDITION}.txt /src/
@@ -54,3 +56,6 @@ COPY --from=application /staged /
 # With no GPU, an upload must not quietly be served by the CPU.
 ENV ENGINESMITH_DEFAULT_BACKEND=tensorrt \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver there, and leaves the search paths to the image.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
+    PATH=$PATH:/usr/local/nvidia/bin

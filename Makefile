@@ -1,14 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
-# Standard TensorRT for data-centre GPUs; RTX for GeForce and RTX cards, and with no GPU,
-# where it still builds. Override with `make run EDITION=tensorrt` or `EDITION=rtx`.
-GPUS := $(shell nvidia-smi --query-gpu=name --format=csv,noheader 2>/dev/null | grep -E '^(NVIDIA|Tesla|Quadro|GRID)' | grep -v NVIDIA-SMI)
-EDITION ?= $(if $(GPUS),$(if $(findstring RTX,$(GPUS)),rtx,tensorrt),rtx)
-
 BIN := $(VENV)/bin
-INSTALLED := $(VENV)/.installed-$(EDITION)
 
-.PHONY: run test lint install install-dev tools lock benchmark-cpu benchmark-gpu sweep-models
+.PHONY: run test lint tools lock benchmark-cpu benchmark-gpu sweep-models
 
 run: install
 	$(BIN)/enginesmith serve $(ARGS)
@@ -61,17 +55,4 @@ tools: .tools/bin/weed
 lock:
 	docker/lock $(ARGS)
 
-install: $(INSTALLED)
-install-dev: $(INSTALLED)-dev
-
-$(INSTALLED): pyproject.toml
-	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	@# With both editions present, standard TensorRT is the one that is used.
-	$(if $(filter rtx,$(EDITION)),$(BIN)/pip uninstall --quiet --yes tensorrt 2>/dev/null)
-	$(BIN)/pip install --quiet --editable '.[$(EDITION)]'
-	rm -f $(VENV)/.installed-*
-	touch $@
-
-$(INSTALLED)-dev: $(INSTALLED)
-	$(BIN)/pip install --quiet --editable '.[$(EDITION),postgres,s3,dev]'
-	touch $@
+include install.mk

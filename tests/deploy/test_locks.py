@@ -13,8 +13,10 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = PROJECT["optional-dependencies"]
 LOCKED = {
     "common": PROJECT["dependencies"] + EXTRAS["postgres"] + EXTRAS["s3"],
-    "tensorrt": EXTRAS["tensorrt"],
-    "rtx": EXTRAS["rtx"],
+    "tensorrt": EXTRAS["tensorrt"] + EXTRAS["onnxruntime-gpu"],
+    "rtx": EXTRAS["rtx"] + EXTRAS["onnxruntime-gpu"],
+    "tensorrt-cu12": EXTRAS["tensorrt-cu12"],
+    "rtx-cu12": EXTRAS["rtx-cu12"],
 }
 
 
@@ -36,3 +38,13 @@ def test_a_lock_satisfies_the_project(lock):
         version = pins.get(canonicalize_name(requirement.name))
         assert version, f"{requirement} is not locked; run `make lock`"
         assert version in requirement.specifier, f"{requirement} is locked at {version}"
+
+
+@pytest.mark.parametrize("edition", ["tensorrt", "rtx", "tensorrt-cu12", "rtx-cu12"])
+def test_an_edition_has_one_cuda_and_the_common_versions(edition):
+    common, own = read_pins("common"), read_pins(edition)
+    cuda = "12" if edition.endswith("-cu12") else "13"
+    assert set(re.findall(r"-cu(\d+)", " ".join(own))) == {cuda}
+    assert own.pop("cuda-bindings", common["cuda-bindings"]).startswith(f"{cuda}.")
+    common["onnxruntime-gpu"] = common["onnxruntime"]
+    assert own == {name: common.get(name, version) for name, version in own.items()}
