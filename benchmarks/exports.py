@@ -15,7 +15,10 @@ VOCABULARY = 30522
 
 
 def exported(name):
-    """ "resnet50", or "encoder": a BERT of MiniLM's size, with `hidden` and `pooled` outputs."""
+    """ "resnet50", "efficientnet" with a free picture size, or "encoder".
+
+    That is a BERT of MiniLM's size, with `hidden` and `pooled` outputs.
+    """
     FOLDER.mkdir(exist_ok=True)
     path = FOLDER / f"{name}.onnx"
     with (FOLDER / f"{name}.lock").open("w") as lock:
@@ -32,6 +35,23 @@ def _resnet50():
 
     axes = {"input": {0: "batch"}, "logits": {0: "batch"}}
     return torchvision.models.resnet50(), {"input": torch.zeros(2, 3, 224, 224)}, axes
+
+
+def _efficientnet():
+    import torch
+    import torchvision
+
+    model = torchvision.models.efficientnet_b0()
+    # Without one training pass for its batch norms, the outputs vanish and hide every error.
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.momentum = 1.0
+    coarse = torch.randn(8, 3, 14, 14) + torch.randn(8, 3, 1, 1)
+    pictures = torch.nn.functional.interpolate(coarse, size=224) + torch.randn(8, 3, 224, 224) / 2
+    with torch.no_grad():
+        model.train()(pictures)
+    axes = {"input": {0: "batch", 2: "height", 3: "width"}, "logits": {0: "batch"}}
+    return model, {"input": pictures[:2]}, axes
 
 
 def _encoder():
@@ -62,7 +82,8 @@ def _export(name):
     import torch
 
     torch.manual_seed(0)
-    model, inputs, axes = {"resnet50": _resnet50, "encoder": _encoder}[name]()
+    makers = {"resnet50": _resnet50, "efficientnet": _efficientnet, "encoder": _encoder}
+    model, inputs, axes = makers[name]()
     partial = FOLDER / f"{name}.part"
     torch.onnx.export(
         model.eval(),

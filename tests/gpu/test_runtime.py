@@ -30,7 +30,7 @@ def test_a_tiny_engine_shows_that_tensorrt_drives_the_gpu(gpu):
 
 
 @both_bindings
-def test_a_batch_is_rounded_up_to_the_ladder(gpu):
+def test_the_rows_that_fill_up_a_warm_shape_reach_no_client(gpu):
     name = gpu.deploy(models.scale())["model"]
     replies = together(gpu, name, [{"inputs": {"x": [[n] * 4]}} for n in range(11)])
     assert [(reply.json()["batch_size"], output(reply)[0, 0]) for reply in replies] == [
@@ -51,14 +51,16 @@ def test_shape_tensor_inputs(gpu):
 
 
 def test_a_shape_that_the_graph_cannot_take_fails_alone(gpu):
-    pairs = models.graph("""
-        g (float[N, L] x) => (float[N, M, 2] y) <int64[3] shape = {0, -1, 2}> {
-            y = Reshape(x, shape)
+    pairs_after_the_first = models.graph("""
+        g (float[N, L] x) => (float[N, M, 2] y)
+            <int64[3] shape = {0, -1, 2}, int64[1] one = {1}, int64[1] end = {99}> {
+            rest = Slice(x, one, end, one)
+            y = Reshape(rest, shape)
         }""")
-    name = gpu.deploy(pairs, dims="N=1:1:2,L=2:4:8")["model"]
-    odd, even = together(gpu, name, [{"inputs": {"x": np.ones((1, n))}} for n in (3, 6)])
-    assert refusal(odd, 422, "inference_failed")
-    assert output(even).shape == (1, 3, 2)
+    name = gpu.deploy(pairs_after_the_first, dims="N=1:1:2,L=3:5:9")["model"]
+    even, odd = together(gpu, name, [{"inputs": {"x": np.ones((1, n))}} for n in (4, 7)])
+    assert refusal(even, 422, "inference_failed")
+    assert output(odd).shape == (1, 3, 2)
 
 
 def test_shapes_off_the_ladder_run_as_graphs_while_buffers_grow(tmp_path):

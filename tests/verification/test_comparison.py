@@ -69,3 +69,46 @@ def test_rules_follow_how_each_output_is_made(tmp_path):
         "over": Rule("jumpy"),
         "noisy": Rule("random"),
     }
+
+
+def test_a_map_that_finds_nothing_is_judged_as_probabilities():
+    nothing = [1e-6, 3e-5, 0.0]
+    assert compare(nothing, [0.002, 0.0, 0.0], Rule("sigmoid")).flaw is None
+    assert compare(nothing, [0.2, 0.0, 0.0], Rule("sigmoid")).flaw
+
+
+def test_a_probability_may_move_as_far_as_its_logit_lets_it():
+    assert compare([1e-7, 0.5], [1e-7, 0.53], Rule("sigmoid")).flaw is None
+    assert compare([1e-7, 0.5], [0.03, 0.5], Rule("sigmoid")).flaw
+    assert compare([0.4, 0.5], [0.4, 0.53], Rule("sigmoid")).flaw
+
+
+@pytest.mark.parametrize(("error", "same"), [(0.1, True), (0.2, False)])
+def test_an_unstable_reference_allows_about_that_much_and_no_more(error, same):
+    expected, rounded = {"y": np.array([1.0, 0.0])}, {"y": np.array([1.0, 0.05])}
+    comparer = Comparer({"y": Rule()}, 0.01, [expected])
+    pair = Pair(expected, {"y": np.array([1.0, error])}, comparer.instability(expected, rounded))
+    assert (comparer.first_flaw([pair]) is None) == same
+
+
+@pytest.mark.parametrize(
+    ("change", "same"),
+    [
+        (lambda found: {name: array[::-1] for name, array in found.items()}, True),
+        (lambda found: {name: array[:-1] for name, array in found.items()}, True),
+        (lambda found: {name: array[:30] for name, array in found.items()}, False),
+        (lambda found: found | {"boxes": found["boxes"] + 20}, False),
+        (lambda found: found | {"labels": found["labels"][::-1]}, False),
+    ],
+    ids=["another order", "one at the threshold", "half lost", "boxes moved", "labels mixed up"],
+)
+def test_detections_are_compared_as_sets(change, same):
+    random = np.random.default_rng(0)
+    found = {"boxes": random.uniform(0, 320, (60, 4)), "labels": random.integers(0, 80, 60)}
+    comparer = Comparer(dict.fromkeys(found, Rule("detections")), 0.01, [found])
+    assert (comparer.first_flaw([Pair(found, change(found))]) is None) == same
+
+
+def test_a_random_output_may_have_any_length_but_no_nan():
+    assert compare([0.1, 0.2], [0.5, 0.6, 0.7], Rule("random")).flaw is None
+    assert compare([0.1, 0.2], [NAN], Rule("random")).flaw

@@ -15,7 +15,7 @@ from enginesmith.backends.interface import (
 )
 from enginesmith.backends.tensorrt import edition
 from enginesmith.backends.tensorrt.edition import trt
-from enginesmith.backends.tensorrt.messages import MESSAGES, is_noise
+from enginesmith.backends.tensorrt.messages import MESSAGES
 from enginesmith.backends.tensorrt.naming import datatype_of, graph_name
 from enginesmith.backends.tensorrt.plugins import load_plugins
 from enginesmith.core.profiles import Profile
@@ -31,7 +31,7 @@ class TensorRTCompiler(Compiler):
         self._reporter = reporter
         self._cuda = open_cuda(config.cuda) if config.gpu else None
         self.target = edition.target(self._cuda.compute_capability() if self._cuda else None)
-        MESSAGES.listener = reporter.log
+        MESSAGES.listener, MESSAGES.has_gpu = reporter.log, config.gpu
         load_plugins(config.plugin_dir)
 
     def parse(self, model: Path) -> ParsedModel:
@@ -48,7 +48,7 @@ class TensorRTCompiler(Compiler):
     ) -> ParsedModel:
         network = _Network(model)
         network.describe()  # Refuses unservable types before the long part.
-        config = network.builder.create_builder_config()
+        config = edition.create_config(network.builder)
         for profile in profiles:
             network.add_profile(config, profile)
         if workspace_mb:
@@ -163,7 +163,7 @@ def _failure(fallback: str = "TensorRT gave no reason", parser: Any = None) -> C
     errors = map(parser.get_error, range(parser.num_errors)) if parser else ()
     problems = [
         Problem(
-            "\n".join(line for line in error.desc().splitlines() if not is_noise(line)),
+            "\n".join(line for line in error.desc().splitlines() if not MESSAGES.is_noise(line)),
             error.node_name() or None,
             error.node_operator() or None,
             error.node() if error.node() >= 0 else None,

@@ -33,6 +33,14 @@ def create_network(builder: Any) -> Any:
     return builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
 
 
+def create_config(builder: Any) -> Any:
+    config = builder.create_builder_config()
+    if not IS_RTX:
+        # Or every shape takes the working memory of its profile's largest. RTX has it on.
+        config.set_preview_feature(trt.PreviewFeature.RUNTIME_ACTIVATION_RESIZE_10_10, True)
+    return config
+
+
 class TimingCache:
     """Kernel timings that shorten later builds on 10 and 11. RTX times nothing."""
 

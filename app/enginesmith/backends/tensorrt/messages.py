@@ -16,9 +16,10 @@ class Messages(trt.ILogger):  # type: ignore[misc]
         self.errors: deque[str] = deque(maxlen=_KEPT)
         self.warnings: deque[str] = deque(maxlen=_KEPT)
         self.listener: Callable[[str], None] | None = None
+        self.has_gpu = True
 
     def log(self, severity: int, text: str) -> None:
-        if severity == _SEVERITY.VERBOSE or is_noise(text):
+        if severity == _SEVERITY.VERBOSE or self.is_noise(text):
             return
         level = "info"
         if severity in (_SEVERITY.INTERNAL_ERROR, _SEVERITY.ERROR):
@@ -32,6 +33,10 @@ class Messages(trt.ILogger):  # type: ignore[misc]
         elif level == "error":
             logging.getLogger(__name__).error("TensorRT: %s", text)
 
+    def is_noise(self, line: str) -> bool:
+        """With no GPU, TensorRT adds a complaint about the driver to unrelated errors."""
+        return not self.has_gpu and "catchCudaError" in line and "\n" not in line.strip()
+
     def clear(self) -> None:
         self.errors.clear()
         self.warnings.clear()
@@ -40,17 +45,6 @@ class Messages(trt.ILogger):  # type: ignore[misc]
         text = " ".join(self.errors) or "TensorRT gave no reason"
         self.errors.clear()
         return text
-
-
-def is_noise(line: str) -> bool:
-    """With no GPU, TensorRT adds a complaint about the driver to unrelated errors."""
-    return "catchCudaError" in line and "\n" not in line.strip() and _lacks_gpu(line)
-
-
-def _lacks_gpu(line: str) -> bool:
-    # RTX 1.4 leaves the reason out.
-    reasons = ("driver version is insufficient", "no CUDA-capable device", "(In catchCudaError")
-    return any(reason in line for reason in reasons)
 
 
 MESSAGES = Messages()

@@ -1,0 +1,65 @@
+"""Engines that are really wrong must not go live, and right ones of the same models must."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from benchmarks.exports import exported
+from tests.support import models
+from tests.support.pipeline import CASES
+from tests.support.reference import Reference, relative_error
+from tests.support.service import Service, refusal
+
+pytestmark = pytest.mark.gpu
+
+SIZES = "batch=1:1:2,height=128:224:320,width=128:224:320"
+
+
+def error_of(response):
+    assert refusal(response, 422, "build_failed")
+    return next(one for one in response.json()["build"]["findings"] if one["severity"] == "error")
+
+
+def test_efficientnet_is_right_at_sizes_that_were_not_verified(gpu):
+    path, random = exported("efficientnet"), np.random.default_rng(0)
+    name, reference = gpu.deploy(path, dims=SIZES)["model"], Reference(path)
+    for size in ((131, 300), (256, 160), (224, 224), (131, 300)):
+        feed = {"input": random.standard_normal((1, 3, *size), np.float32)}
+        assert relative_error(gpu.infer_arrays(name, feed)[0], reference(feed)) < 0.02
+
+
+def test_efficientnet_with_specialized_kernels_is_caught(tmp_path):
+    if not pytest.importorskip("tensorrt_rtx").__version__.startswith(("1.4.", "1.5.", "1.6.")):
+        pytest.skip("The fault is known of TensorRT-RTX 1.4 to 1.6")
+    paths = [str(Path(__file__).with_name("specialized")), os.environ.get("PYTHONPATH")]
+    environment = {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+    with Service(tmp_path, environment=environment) as service:
+        error = error_of(service.upload(exported("efficientnet"), dims=SIZES))
+    assert error["code"] == "verification_failed"
+    assert "tolerance" not in error["fix"]
+
+
+def test_an_overflow_in_an_fp16_graph_is_caught(gpu):
+    """ONNX Runtime on a CPU computes this in fp32, and gets small numbers."""
+    model = models.graph("""
+        g (float[N, 64] x) => (float[N, 64] y) <float[1] large = {20000}, int64[2] size = {64, 64}> {
+            wide = Expand(large, size)
+            weights = Cast <to = 10> (wide)
+            positive = Abs(x)
+            half = Cast <to = 10> (positive)
+            product = MatMul(half, weights)
+            root = Log(product)
+            y = Cast <to = 1> (root)
+        }""")
+    error = error_of(gpu.upload(model))
+    assert error["code"] == "verification_failed"
+    assert "tolerance" not in error["fix"]
+
+
+def test_a_norm_of_large_values_is_right_in_fp16(gpu):
+    path = CASES / "fp16_overflow.onnx"
+    feed = {"x": np.random.default_rng(0).standard_normal((2, 16), np.float32) * 3}
+    outputs, _ = gpu.infer_arrays(gpu.deploy(path, precision="fp16")["model"], feed)
+    assert relative_error(outputs, Reference(path)(feed)) < 0.03
