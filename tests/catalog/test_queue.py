@@ -4,11 +4,14 @@ import multiprocessing
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import pytest
+from sqlalchemy import update
 
+from enginesmith.api.routes.schemas import waiting_for
 from enginesmith.catalog import Catalog
 from enginesmith.catalog.builds import Builds
 from enginesmith.catalog.queue import MAX_LOST_ATTEMPTS, ClaimLost, Queue
-from enginesmith.catalog.records import BuildOrder, Outcome
+from enginesmith.catalog.records import BuildOrder, Outcome, Worker
+from enginesmith.catalog.tables import builds
 from enginesmith.core.errors import Overloaded
 from enginesmith.core.options.build import BuildOptions
 from enginesmith.core.targets import Target
@@ -43,6 +46,21 @@ def test_a_worker_claims_the_oldest_build_for_a_target_that_it_has(catalog, tmp_
     assert catalog.queue.claim([AMPERE]).id == for_any_gpu.id
     assert catalog.queue.claim([AMPERE]) is None
     assert [catalog.queue.claim([HOPPER, CPU]).id for _ in range(2)] == [for_cpu.id, for_hopper.id]
+
+
+def test_a_build_waits_for_its_gpu_model_unless_0_1_0_queued_it(catalog, tmp_path):
+    l4, l40s = (Target("tensorrt", "10.12", "8.9", f"NVIDIA {name}") for name in ("L4", "L40S"))
+    order = BuildOrder(BuildOptions("tensorrt"), l4)
+    new, old = (add_version(catalog, tmp_path, order=order)[0] for _ in range(2))
+    with catalog.database.change() as connection:
+        stored = "tensorrt 10.12 on compute capability 8.9"
+        connection.execute(update(builds).filter_by(id=old.id).values(wanted=stored))
+    workers = [Worker("id", "host", [l40s])]
+    assert "NVIDIA L4)" in waiting_for(new, workers)
+    assert waiting_for(catalog.builds.get(old.id), workers) is None
+    assert catalog.queue.claim([l40s]).id == old.id
+    assert catalog.queue.claim([l40s]) is None
+    assert catalog.queue.claim([l4]).id == new.id
 
 
 def test_a_worker_that_lost_its_lease_can_write_no_more(catalog, tmp_path):

@@ -30,10 +30,10 @@ sys.stdin.read()
 
 
 def test_engines_for_another_tensorrt_or_gpu_are_rebuilt_at_the_start(tmp_path):
-    foreign = {"upgraded": {"version": "0.9.0"}, "moved": {"device": "7.0"}}
+    foreign = {"upgraded": {"version": "0.9.0"}, "moved": {"gpu_model": "Another GPU"}}
     with Service(tmp_path) as service:
         target, _ = (service.deploy(scale(), name=name)["runtime"] for name in foreign)
-        assert target["device"]
+        assert target["gpu_model"] == service.http.get("/system").json()["gpus"][0]["name"]
         service.stop()
         with closing(sqlite3.connect(service.data_dir / "enginesmith.db")) as database, database:
             for name, change in foreign.items():

@@ -1,8 +1,10 @@
 """What a GPU host queues after an upgrade, on a real catalog. Its GPU is only described."""
 
 import asyncio
+from dataclasses import replace
 
 import pytest
+from sqlalchemy import text
 
 from enginesmith.catalog import Catalog
 from enginesmith.catalog.records import Artifacts, BuildOrder, Outcome
@@ -13,8 +15,8 @@ from enginesmith.supervisor.runner_process import RunnerSetup
 from enginesmith.system.settings import Settings
 from tests.catalog.stocking import CPU, add_version
 
-OLD = Target("tensorrt", "10.12", "9.0")
-UPGRADED, OTHER_GPU = Target("tensorrt", "11.0", "9.0"), Target("tensorrt", "10.12", "8.0")
+OLD = Target("tensorrt", "10.12", "8.9", "NVIDIA L4")
+UPGRADED, OTHER_GPU = replace(OLD, version="11.0"), replace(OLD, gpu_model="NVIDIA L40S")
 FP16 = BuildOptions("tensorrt", precision="fp16")
 
 
@@ -36,7 +38,7 @@ class Site:
 
     def start_host(self, target):
         """Returns its routes, and the builds that are then queued, oldest first."""
-        gpu = Gpu(0, "GPU-0", "A GPU", target.device, 2**34)
+        gpu = Gpu(0, "GPU-0", target.gpu_model, target.device, 2**34)
         host = Host([Runtime(CPU, True, True), Runtime(target, True, True, gpu)], [gpu])
         setup = RunnerSetup(self.settings, self.catalog.blobs.store, self.folder, -1)
 
@@ -90,5 +92,17 @@ def test_an_older_engine_for_the_cpu_serves_but_is_no_substitute(site):
 
 def test_an_engine_built_with_no_gpu_needs_no_rebuild(site):
     site.add("m", Target("tensorrt-rtx", "1.4"))
-    routes, queued = site.start_host(Target("tensorrt-rtx", "1.4", "9.0"))
+    routes, queued = site.start_host(Target("tensorrt-rtx", "1.4", "8.9", "NVIDIA L4"))
     assert (routes["m"].live_version, queued) == (1, [])
+
+
+def test_an_engine_of_0_1_0_serves_on_any_model_of_its_compute_capability(site):
+    site.add("m")
+    stored = '{"name": "tensorrt", "version": "10.12", "device": "8.9"}'
+    with site.catalog.database.change() as connection:
+        connection.execute(text(f"UPDATE builds SET target = '{stored}'"))
+    for target in (OLD, OTHER_GPU):
+        routes, queued = site.start_host(target)
+        assert (routes["m"].live_version, queued) == (1, [])
+    routes, (queued,) = site.start_host(replace(OLD, device="7.5", gpu_model="Tesla T4"))
+    assert (routes["m"].live_version, "Tesla T4" in queued.wanted) == (None, True)

@@ -68,8 +68,7 @@ def _try_gpus(runtime: Runtime, gpus: list[Gpu], settings: Settings) -> list[Run
             )
             tried.append(replace(runtime, can_run=False, reason=reason))
         else:
-            target = replace(runtime.target, device=gpu.compute_capability)
-            tried.append(Runtime(target, can_build=True, can_run=True, gpu=gpu))
+            tried.append(Runtime(runtime.target.on(gpu), can_build=True, can_run=True, gpu=gpu))
     return list(dict.fromkeys(tried))
 
 

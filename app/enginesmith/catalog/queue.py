@@ -57,13 +57,14 @@ class Queue:
     def claim(self, targets: Sequence[Target]) -> BuildRecord | None:
         # A GPU's turn is not spent on builds for the CPU.
         backends = [target.backend for target in targets if not target.is_gpu_fallback]
+        labels = [label for target in targets for label in target.labels]
         oldest = (
             select(builds.c.number)
             .where(
                 builds.c.state == "queued",
                 or_(
                     builds.c.wanted.is_(None) & builds.c.backend.in_(backends),
-                    builds.c.wanted.in_(list(map(str, targets))),
+                    builds.c.wanted.in_(labels),
                 ),
             )
             .order_by(builds.c.number)

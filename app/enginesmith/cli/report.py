@@ -4,6 +4,8 @@ import textwrap
 from collections.abc import Mapping
 from typing import Any
 
+import msgspec
+
 from enginesmith.cli.terminal import STYLES, out, say, text
 from enginesmith.core.targets import Target
 
@@ -14,7 +16,7 @@ def show_report(title: str, build: Mapping[str, Any]) -> None:
     if any(finding["repaired"] for finding in build["findings"]):
         title += ", after repairs" + ("," if build["runtime"] else "")
     if runtime := build["runtime"]:
-        title += f" with {Target(runtime['name'], runtime['version'], runtime['device'])}"
+        title += f" with {msgspec.convert(runtime, Target)}"
     say(title, f"bold {STYLES.get(build['state'], '')}")
     if rows := _facts(build):
         say("")

@@ -116,7 +116,9 @@ def _probe(settings: Settings) -> Host:
         )
     for runtime in host.runtimes:
         if runtime.can_run:
-            log.info("Runs %s%s", runtime.target, f" ({runtime.gpu.name})" if runtime.gpu else "")
+            log.info(
+                "Runs %s%s", runtime.target, f", on GPU {runtime.gpu.index}" if runtime.gpu else ""
+            )
         else:
             level = (
                 logging.WARNING

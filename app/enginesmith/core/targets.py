@@ -1,6 +1,7 @@
 """What an engine needs in order to run, and what a host offers."""
 
-from dataclasses import dataclass, field
+import re
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 Backend = Literal["tensorrt", "onnxruntime"]
@@ -15,6 +16,9 @@ class Target:
     # A compute capability such as "9.0". None for ONNX Runtime on a CPU, and for an RTX engine
     # built with no GPU, which runs on any GPU that its version supports.
     device: str | None = None
+    # Such as "NVIDIA L4". A plan may deadlock on another model of the same compute capability.
+    # ONNX Runtime needs none, and 0.1.0 stored none.
+    gpu_model: str | None = None
 
     @property
     def backend(self) -> Backend:
@@ -29,6 +33,19 @@ class Target:
     def device_kind(self) -> Device:
         return "gpu" if self.backend == "tensorrt" or self.device else "cpu"
 
+    @property
+    def labels(self) -> tuple[str, str]:
+        """What a queued build may call it: its name, or the one that 0.1.0 gave it."""
+        return str(self), str(replace(self, gpu_model=None))
+
+    @property
+    def file_name(self) -> str:
+        return "-".join(re.findall(r"[\w.]+", str(self)))
+
+    def on(self, gpu: "Gpu") -> "Target":
+        model = gpu.name if self.backend == "tensorrt" else None
+        return replace(self, device=gpu.compute_capability, gpu_model=model)
+
     def runs(self, engine: "Target") -> bool:
         """Whether a host with this target can load an engine built for `engine`."""
         if self.name != engine.name:
@@ -36,11 +53,16 @@ class Target:
         if self.backend == "onnxruntime":
             # Its engine is a standard ONNX graph, which outlives upgrades and runs on any CPU.
             return engine.is_gpu_fallback or not self.is_gpu_fallback
-        return self.version == engine.version and engine.device in (None, self.device)
+        return (
+            self.version == engine.version
+            and engine.device in (None, self.device)
+            and engine.gpu_model in (None, self.gpu_model)
+        )
 
     def __str__(self) -> str:
         device = f" on compute capability {self.device}" if self.device else ""
-        return f"{self.name} {self.version}{device}"
+        model = f" ({self.gpu_model})" if self.gpu_model else ""
+        return f"{self.name} {self.version}{device}{model}"
 
 
 @dataclass(frozen=True)

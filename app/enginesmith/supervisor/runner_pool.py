@@ -185,8 +185,7 @@ class RunnerPool:
             self._writes.add_repair(build)
         elif backoff.unloadable and runner.gpu and build.target and not build.target.device:
             # It was built with no GPU. One that is built on this GPU may do better.
-            target = replace(build.target, device=runner.gpu.compute_capability)
-            self._writes.add_rebuild(build, target)
+            self._writes.add_rebuild(build, build.target.on(runner.gpu))
         if runner.verification and not runner.ready_since:
             self._writes.add_verification(build, runner.verification)
 

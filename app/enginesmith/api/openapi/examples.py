@@ -40,7 +40,12 @@ _QUEUED = {
 }
 _BUILT = _QUEUED | {
     "state": "succeeded",
-    "runtime": {"name": "tensorrt-rtx", "version": "1.7.1", "device": "9.0"},
+    "runtime": {
+        "name": "tensorrt-rtx",
+        "version": "1.7.1",
+        "device": "8.9",
+        "gpu_model": "NVIDIA L4",
+    },
     "progress": {"phase": "done", "fraction": 1.0},
     "inputs": [_INPUT | {"dim_names": ["batch", None]}],
     "outputs": [_OUTPUT | {"dim_names": ["batch", None]}],

@@ -121,7 +121,7 @@ class Build(BaseModel):
 
 def waiting_for(build: records.BuildRecord, workers: Sequence[records.Worker]) -> str | None:
     if build.state != "queued" or any(
-        target.backend == build.backend and build.wanted in (None, str(target))
+        target.backend == build.backend and build.wanted in (None, *target.labels)
         for worker in workers
         for target in worker.targets
     ):

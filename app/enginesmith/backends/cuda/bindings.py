@@ -30,6 +30,9 @@ class CudaBindings(Cuda):
     def compute_capability(self) -> str:
         return _compute_capability(self._device)
 
+    def gpu_model(self) -> str:
+        return _name(self._device)
+
     def allocate(self, size: int) -> int:
         return int(checked(driver.cuMemAlloc(size)))
 
@@ -84,9 +87,13 @@ def _compute_capability(device: Any) -> str:
     return ".".join(str(checked(driver.cuDeviceGetAttribute(part, device))) for part in parts)
 
 
+def _name(device: Any) -> str:
+    return str(checked(driver.cuDeviceGetName(128, device)).split(b"\0")[0].decode())
+
+
 def _describe(index: int) -> Gpu:
     device = checked(driver.cuDeviceGet(index))
-    name = checked(driver.cuDeviceGetName(128, device)).split(b"\0")[0].decode()
+    name = _name(device)
     identity = uuid.UUID(bytes=bytes(checked(driver.cuDeviceGetUuid(device)).bytes))
     return Gpu(
         index=index,

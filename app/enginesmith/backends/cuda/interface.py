@@ -14,6 +14,9 @@ class Cuda(ABC):
     def compute_capability(self) -> str: ...
 
     @abstractmethod
+    def gpu_model(self) -> str: ...
+
+    @abstractmethod
     def allocate(self, size: int) -> int:
         """Device memory, aligned to 256 bytes."""
 

@@ -35,6 +35,9 @@ class PyCuda(Cuda):
     def compute_capability(self) -> str:
         return ".".join(map(str, self._device.compute_capability()))
 
+    def gpu_model(self) -> str:
+        return str(self._device.name())
+
     def allocate(self, size: int) -> int:
         allocation = _call(driver.mem_alloc, size)
         self._allocations[int(allocation)] = allocation

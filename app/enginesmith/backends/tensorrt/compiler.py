@@ -30,7 +30,7 @@ class TensorRTCompiler(Compiler):
         self._config = config
         self._reporter = reporter
         self._cuda = open_cuda(config.cuda) if config.gpu else None
-        self.target = edition.target(self._cuda.compute_capability() if self._cuda else None)
+        self.target = edition.target(self._cuda)
         MESSAGES.listener, MESSAGES.has_gpu = reporter.log, config.gpu
         load_plugins(config.plugin_dir)
 
@@ -56,7 +56,7 @@ class TensorRTCompiler(Compiler):
         if refittable:
             config.set_flag(trt.BuilderFlag.REFIT)
         config.progress_monitor = monitor = _Progress(self._reporter)
-        cache_name = f"{self.target.version}-{self.target.device}.cache"
+        cache_name = f"{self.target.file_name}.cache"
         timings = edition.TimingCache(config, self._config.cache_dir / "timing" / cache_name)
 
         plan = network.builder.build_serialized_network(network.definition, config)

@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from enginesmith.backends.cuda.interface import Cuda
 from enginesmith.core.targets import Target
 
 IS_RTX = importlib.util.find_spec("tensorrt") is None
@@ -24,8 +25,10 @@ HAS_INT8_CONVOLUTIONS = not IS_RTX or _RELEASE >= (1, 7)
 DEPENDENT_LAUNCH_IS_SAFE = not IS_RTX
 
 
-def target(compute_capability: str | None) -> Target:
-    return Target(NAME, VERSION, compute_capability)
+def target(cuda: Cuda | None) -> Target:
+    if cuda is None:
+        return Target(NAME, VERSION)
+    return Target(NAME, VERSION, cuda.compute_capability(), cuda.gpu_model())
 
 
 def create_network(builder: Any) -> Any:

@@ -16,7 +16,7 @@ from enginesmith.backends.interface import (
 )
 from enginesmith.backends.tensorrt.any_shape import AnyShape
 from enginesmith.backends.tensorrt.context import Plan
-from enginesmith.backends.tensorrt.edition import ContextFactory, trt
+from enginesmith.backends.tensorrt.edition import ContextFactory, target, trt
 from enginesmith.backends.tensorrt.lane import Room, TensorRTLane
 from enginesmith.backends.tensorrt.messages import MESSAGES
 from enginesmith.backends.tensorrt.plugins import load_plugins
@@ -36,9 +36,7 @@ class TensorRTEngine(Engine):
         engine = self._runtime.deserialize_cuda_engine(data)
         if engine is None:
             raise LoadError(f"TensorRT cannot load the engine: {MESSAGES.take_errors()}")
-        # Caches without the last word may hold specialized kernels.
-        digest, device = hashlib.sha256(data).hexdigest(), self._cuda.compute_capability()
-        cache_name = f"{digest}-{device}-generic.cache"
+        cache_name = f"{hashlib.sha256(data).hexdigest()}-{target(self._cuda).file_name}.cache"
         factory = ContextFactory(engine, config.cache_dir / "runtime" / cache_name)
         self._plan = Plan(engine, signature, factory, self._cuda)
         self._any_shape = AnyShape(self._plan)

@@ -61,6 +61,7 @@ function summary(build) {
   const { precision } = build.options;
   return facts([
     ["Runtime", format.runtime(build)],
+    ["GPU", build.runtime?.gpu_model],
     ["Compute capability", build.runtime?.device],
     ["Precision", precision === "model" ? "As exported" : precision.toUpperCase()],
     ["Batching", build.engine && (build.batching ? "On" : "Off")],
