@@ -75,10 +75,7 @@ class Attempt:
 
     def _run_or_fail(self) -> None:
         build = self._build
-        on_gpu = f" ({self._gpu.name})" if self._gpu else ""
-        self._lease.log(
-            f"Building {build.model} version {build.version} for {self._target}{on_gpu}."
-        )
+        self._lease.log(f"Building {build.model} version {build.version} for {self._target}.")
         try:
             upload = self._patiently(lambda: self._catalog.queue.upload_of(build))
             key = self._reuse_key(upload)
