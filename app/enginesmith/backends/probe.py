@@ -6,13 +6,19 @@ import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from enginesmith.backends.driver import advice
 from enginesmith.backends.interface import BackendConfig
-from enginesmith.core.targets import Backend, Gpu, Host, Runtime
+from enginesmith.core.targets import Backend, Host, Runtime
 from enginesmith.system.frames import read_frame
 from enginesmith.system.processes import describe_exit, environment_without_secrets, spawn
 from enginesmith.system.settings import Settings
 
 PROBE_SECONDS = 180
+# How a line of TensorRT's log begins, if it is an error.
+LOGGED_ERROR = "TensorRT error: "
+_WITHOUT_ORT_ON_GPU = (
+    "So fallback=true uses the CPU. The 'onnxruntime-gpu' extra brings CUDA and cuDNN."
+)
 
 
 @dataclass(frozen=True)
@@ -35,38 +41,24 @@ def probe_host(settings: Settings) -> Host:
     for runtime in host.runtimes:
         # The child lists a runtime for GPUs that is worth a trial as able to run.
         untried = runtime.target.device_kind == "gpu" and runtime.can_run
-        runtimes += _try_gpus(runtime, host.gpus, settings) if untried else [runtime]
-    return Host(runtimes, host.gpus)
+        runtimes += _try_gpus(runtime, host, settings) if untried else [runtime]
+    return replace(host, runtimes=runtimes)
 
 
-def advice(gpu: Gpu, edition: str) -> str:
-    if edition == "onnxruntime":
-        return "So fallback=true uses the CPU. The 'onnxruntime-gpu' extra brings CUDA and cuDNN."
-    if edition == "tensorrt-rtx":
-        return (
-            f"Install standard TensorRT for the {gpu.name}: uninstall tensorrt-rtx, "
-            "then install enginesmith's 'tensorrt' extra."
-        )
-    return (
-        f"Install a TensorRT release that supports compute capability {gpu.compute_capability} "
-        "and this driver's CUDA version or, for an RTX card, enginesmith's 'rtx' extra instead."
-    )
-
-
-def _try_gpus(runtime: Runtime, gpus: list[Gpu], settings: Settings) -> list[Runtime]:
+def _try_gpus(runtime: Runtime, host: Host, settings: Settings) -> list[Runtime]:
     failures: dict[str, str | None] = {}
     tried = []
-    for gpu in gpus:
+    for gpu in host.gpus:
         if gpu.name not in failures:
             config = BackendConfig.of(settings, gpu=True)
             environment = environment_without_secrets(gpu)
             failures[gpu.name] = _run_child(config, environment, runtime.target.backend)[1]
         if failure := failures[gpu.name]:
-            reason = (
-                f"{runtime.target} could not run a tiny engine on the {gpu.name} ({failure}). "
-                + advice(gpu, runtime.target.name)
-            )
-            tried.append(replace(runtime, can_run=False, reason=reason))
+            cause = f"{runtime.target} could not run a tiny engine on the {gpu.name} ({failure})."
+            fix = _WITHOUT_ORT_ON_GPU
+            if runtime.target.backend == "tensorrt":
+                fix = advice(gpu, host.driver_version, runtime.target.name)
+            tried.append(replace(runtime, can_run=False, cause=cause, fix=fix))
         else:
             tried.append(Runtime(runtime.target.on(gpu), can_build=True, can_run=True, gpu=gpu))
     return list(dict.fromkeys(tried))
@@ -94,5 +86,13 @@ def _run_child(
             return b"", f"it gave no answer in {PROBE_SECONDS} s"
         if task.report.exists():
             return task.report.read_bytes(), None
-        last_lines = output.strip().splitlines() or [f"it {describe_exit(child.returncode)}"]
-        return b"", last_lines[-1][:600]
+        return b"", _failure_in(output.strip().splitlines(), child.returncode)
+
+
+def _failure_in(lines: list[str], status: int) -> str:
+    """An exception may say only "factory function returned nullptr". The log has the reason."""
+    errors = [line.removeprefix(LOGGED_ERROR) for line in lines if line.startswith(LOGGED_ERROR)]
+    said = lines[-1] if lines and not lines[-1].startswith(LOGGED_ERROR) else ""
+    last = said or f"it {describe_exit(status)}"
+    logged = f", after: {errors[0][:600]}" if errors and errors[0] not in last else ""
+    return last[:600] + logged

@@ -85,6 +85,7 @@ class Builds:
             options=order.options,
             wanted=str(order.wanted) if order.wanted else None,
             refit=order.refit,
+            findings=order.warnings,
             rebuild_key=rebuild_key,
             created_at=datetime.now(UTC),
         )

@@ -112,11 +112,13 @@ class Queue:
 
     def finish(self, build: BuildRecord, outcome: Outcome, reuse_key: str | None, log: str) -> None:
         """Call while the outcome's blobs are held."""
+        # An equal build's findings may warn of another host's GPU, or of one since mended.
+        of_model = [finding for finding in outcome.findings if finding.code != "gpu_unused"]
         change = _own(build).values(
             state="succeeded" if outcome.artifacts else "failed",
             backend=outcome.target.backend if outcome.target else build.backend,
             error=outcome.error and storable(outcome.error),
-            findings=outcome.findings,
+            findings=[*of_model, *build.findings],
             target=outcome.target,
             signature=outcome.signature,
             verification=outcome.verification,
@@ -163,7 +165,7 @@ class Queue:
                     change = change.values(
                         state="failed",
                         error=log.strip(),
-                        findings=[_LOST_TOO_OFTEN],
+                        findings=[_LOST_TOO_OFTEN, *build.findings],
                         finished_at=datetime.now(UTC),
                     )
                 _apply(connection, build, change, log)

@@ -61,6 +61,8 @@ class BuildOrder:
     # None leaves it to any worker that has the backend.
     wanted: Target | None = None
     refit: RefitOrigin | None = None
+    # Of the host that orders it. The build has them from the start, and keeps them.
+    warnings: list[Finding] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -119,13 +119,12 @@ def _probe(settings: Settings) -> Host:
             log.info(
                 "Runs %s%s", runtime.target, f", on GPU {runtime.gpu.index}" if runtime.gpu else ""
             )
-        else:
-            level = (
-                logging.WARNING
-                if host.gpus or settings.default_backend == "tensorrt"
-                else logging.INFO
-            )
+        elif not (host.has_gpu and runtime.target.backend == "tensorrt"):
+            is_expected = not host.has_gpu and settings.default_backend != "tensorrt"
+            level = logging.INFO if is_expected else logging.WARNING
             log.log(level, "Cannot run %s engines. %s", runtime.target.name, runtime.reason)
+    for warning in host.warnings:
+        log.warning("%s %s", warning.message, warning.fix)
     return host
 
 

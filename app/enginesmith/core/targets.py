@@ -4,6 +4,8 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from enginesmith.core.findings import Finding
+
 Backend = Literal["tensorrt", "onnxruntime"]
 Device = Literal["cpu", "gpu"]
 
@@ -84,13 +86,31 @@ class Runtime:
     # The GPU that it was seen to drive.
     gpu: Gpu | None = None
     # Why it cannot run engines, and what to install.
-    reason: str | None = None
+    cause: str | None = None
+    fix: str | None = None
+
+    @property
+    def reason(self) -> str | None:
+        return self.cause and f"{self.cause} {self.fix}"
 
 
 @dataclass(frozen=True)
 class Host:
     runtimes: list[Runtime] = field(default_factory=list)
     gpus: list[Gpu] = field(default_factory=list)
+    driver_version: str | None = None
+    # Also true of a GPU that CUDA cannot list, as the driver is broken.
+    has_gpu: bool = False
+
+    @property
+    def warnings(self) -> list[Finding]:
+        """Of GPUs that TensorRT does not drive."""
+        driver = f" with driver {self.driver_version}" if self.driver_version else ""
+        return [
+            Finding("warning", "gpu_unused", f"A GPU{driver} is not used. {one.cause}", one.fix)
+            for one in self.runtimes
+            if self.has_gpu and one.target.backend == "tensorrt" and not one.can_run
+        ]
 
     def running(self, backend: Backend) -> list[Runtime]:
         return [r for r in self.runtimes if r.can_run and r.target.backend == backend]

@@ -96,6 +96,7 @@ def test_the_page_of_findings_lists_exactly_the_codes_in_use():
         *package.glob("doctor/**/*.py"),
         *package.glob("builder/**/*.py"),
         package / "catalog/queue.py",
+        package / "core/targets.py",
     ]
     codes = {code for path in files for found in made.findall(path.read_text()) for code in found}
     page = (Path(__file__).parents[3] / "docs" / "findings.md").read_text()

@@ -32,7 +32,7 @@ def order_for(services: Services, options: BuildOptions) -> BuildOrder:
         targets = own_targets("tensorrt")
     else:
         targets = own_targets("onnxruntime") if options.fallback else []
-    return BuildOrder(options, targets[0] if targets else None)
+    return BuildOrder(options, targets[0] if targets else None, warnings=services.host.warnings)
 
 
 async def reply_for(

@@ -9,6 +9,7 @@ from enginesmith import __version__
 from enginesmith.api.services import Provided
 from enginesmith.catalog.database import DatabaseAway
 from enginesmith.catalog.records import Worker
+from enginesmith.core.findings import Finding
 from enginesmith.core.targets import Backend, Gpu
 
 router = APIRouter(tags=["System"])
@@ -47,6 +48,8 @@ class System(BaseModel):
     version: str
     runtimes: list[Runtime]
     gpus: list[Gpu]
+    driver_version: str | None = Field(description="Of NVIDIA's driver, as nvidia-smi gives it.")
+    warnings: list[Finding] = Field(description="Of GPUs that are present and not used.")
     database_available: bool
     workers: list[Worker] = Field(description="Build workers, on all hosts.")
     engines: list[Engine] = Field(description="Those loaded on this host.")
@@ -93,6 +96,8 @@ async def describe_system(services: Provided) -> System:
         version=__version__,
         runtimes=runtimes,
         gpus=services.host.gpus,
+        driver_version=services.host.driver_version,
+        warnings=services.host.warnings,
         database_available=workers is not None,
         workers=workers or [],
         engines=[Engine.model_validate(engine, from_attributes=True) for engine in status.engines],

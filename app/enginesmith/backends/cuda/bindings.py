@@ -10,6 +10,9 @@ from enginesmith.backends.interface import DeviceError
 from enginesmith.core.targets import Gpu
 
 _RESULT = driver.CUresult
+_NO_DRIVER = "no NVIDIA driver is installed (libcuda.so.1 is missing)"
+# What CUDA says on a host with no GPU. Any other error comes from a driver.
+NO_GPU_ERRORS = (_NO_DRIVER, "CUDA_ERROR_NO_DEVICE", "CUDA_ERROR_STUB_LIBRARY")
 
 
 def list_gpus() -> list[Gpu]:
@@ -75,7 +78,7 @@ def _initialize() -> None:
     try:
         checked(driver.cuInit(0))
     except RuntimeError:
-        raise DeviceError("no NVIDIA driver is installed (libcuda.so.1 is missing)") from None
+        raise DeviceError(_NO_DRIVER) from None
 
 
 def _compute_capability(device: Any) -> str:

@@ -10,9 +10,10 @@ export function systemView(signal) {
   return live(signal, () => get("system", signal), (system) => [
     heading("System", { beside: h("span.muted", `enginesmith ${system.version}`) }),
     !system.database_available && callout("bad", "The database does not answer", "Loaded models still serve. Uploads and builds wait for it."),
+    system.warnings.map(({ message, fix }) => callout("warning", "A GPU is idle", h("p.prose", message), h("p.prose", fix))),
     section("Runtimes", "None is installed.", ["Runtime", "Builds", "Runs", "Notes"], system.runtimes.map(runtimeRow)),
-    section("GPUs", "This host has no NVIDIA GPU that the service can see.", ["Index", "Name", "Compute capability", "Memory"],
-      system.gpus.map((gpu) => [gpu.index, gpu.name, gpu.compute_capability, format.bytes(gpu.memory_bytes)])),
+    section("GPUs", "This host has no NVIDIA GPU that the service can see.", ["Index", "Name", "Compute capability", "Memory", "Driver"],
+      system.gpus.map((gpu) => [gpu.index, gpu.name, gpu.compute_capability, format.bytes(gpu.memory_bytes), system.driver_version ?? "–"])),
     section("Loaded engines", "None is loaded. An engine loads with its first request.", ["Model", "Build", "State", "Device", "Memory"],
       system.engines.map(engineRow)),
     section("Build workers", "None is running, so builds wait. Start one with 'enginesmith worker'.", ["Host", "Builds for"],

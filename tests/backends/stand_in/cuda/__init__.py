@@ -1,0 +1,1 @@
+"""Comes before the real cuda-bindings on PYTHONPATH."""
