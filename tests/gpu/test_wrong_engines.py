@@ -44,7 +44,8 @@ def test_efficientnet_with_specialized_kernels_is_caught(tmp_path):
 def test_an_overflow_in_an_fp16_graph_is_caught(gpu):
     """ONNX Runtime on a CPU computes this in fp32, and gets small numbers."""
     model = models.graph("""
-        g (float[N, 64] x) => (float[N, 64] y) <float[1] large = {20000}, int64[2] size = {64, 64}> {
+        g (float[N, 64] x) => (float[N, 64] y)
+            <float[1] large = {20000}, int64[2] size = {64, 64}> {
             wide = Expand(large, size)
             weights = Cast <to = 10> (wide)
             positive = Abs(x)

@@ -11,19 +11,25 @@ from enginesmith.verification.comparison import Comparer, Rule
 from enginesmith.verification.lanes import LaneMismatch
 from tests.runner.stand_in import HUGE, POISON, Runner, StandInEngine, signature
 
+ONE_WIDTH = signature(widths=(4, 4, 4))
+
+
+def test_with_a_free_size_few_shapes_are_warm_before_traffic_shows_more():
+    assert Runner(StandInEngine()).warm_shapes() == [(1, 4), (8, 4), (32, 4)]
+
 
 def test_every_lane_is_warm_at_each_batch_size():
-    runner = Runner(StandInEngine())
+    runner = Runner(StandInEngine(), ONE_WIDTH)
     assert runner.warm_shapes() == [(rows, 4) for rows in (1, 2, 4, 8, 12, 16, 24, 32)]
     assert [lane.shapes for lane in runner.engine.lanes] == [set(runner.warm.seconds)] * 2
 
 
 def test_a_small_ladder_keeps_the_largest_batch_and_the_single_row():
-    assert Runner(StandInEngine(), room=3).warm_shapes() == [(1, 4), (8, 4), (32, 4)]
+    assert Runner(StandInEngine(), ONE_WIDTH, room=3).warm_shapes() == [(1, 4), (8, 4), (32, 4)]
 
 
 def test_a_shape_that_cannot_be_warmed_stays_off_the_ladder():
-    runner = Runner(StandInEngine(unwarmable=[(12, 4)]))
+    runner = Runner(StandInEngine(unwarmable=[(12, 4)]), ONE_WIDTH)
     assert (12, 4) not in runner.warm_shapes()
     assert runner.values(*(runner.send(n) for n in range(11))) == list(range(0, 22, 2))
     assert runner.engine.runs[0] == ("lane", (16, 4))
@@ -31,7 +37,7 @@ def test_a_shape_that_cannot_be_warmed_stays_off_the_ladder():
 
 @pytest.mark.parametrize(("requests", "rows"), [(1, 1), (3, 4), (11, 12), (13, 16), (32, 32)])
 def test_a_batch_is_rounded_up_to_the_ladder(requests, rows):
-    runner = Runner(StandInEngine())
+    runner = Runner(StandInEngine(), ONE_WIDTH)
     numbers = [runner.send(n) for n in range(requests)]
     assert runner.values(*numbers) == [2 * n for n in range(requests)]
     assert runner.engine.runs == [("lane", (rows, 4))]
@@ -39,7 +45,7 @@ def test_a_batch_is_rounded_up_to_the_ladder(requests, rows):
 
 
 def test_what_arrives_while_both_lanes_work_forms_the_next_batch():
-    runner = Runner(engine := StandInEngine())
+    runner = Runner(engine := StandInEngine(), ONE_WIDTH)
     engine.holds_lanes, numbers = True, []
     for value in range(6):
         numbers.append(runner.send(value))
@@ -116,7 +122,7 @@ def test_a_lane_that_is_wrong_at_one_shape_does_not_go_live(tmp_path, lane, has_
     reference, source = (path, "ONNX Runtime") if has_reference else (None, "a plain run")
     assert Runner(StandInEngine(), reference=reference).warm_shapes()
     with pytest.raises(LaneMismatch, match=rf"{source} at the shape \[12, 4\], output 'y'"):
-        Runner(StandInEngine(wrong=[(lane, (12, 4))]), reference=reference)
+        Runner(StandInEngine(wrong=[(lane, (12, 4))]), ONE_WIDTH, reference=reference)
 
 
 @pytest.mark.parametrize("lane", [0, 1])

@@ -112,3 +112,13 @@ def test_detections_are_compared_as_sets(change, same):
 def test_a_random_output_may_have_any_length_but_no_nan():
     assert compare([0.1, 0.2], [0.5, 0.6, 0.7], Rule("random")).flaw is None
     assert compare([0.1, 0.2], [NAN], Rule("random")).flaw
+
+
+@pytest.mark.parametrize(
+    ("count", "error", "same"), [(10, 0.25, True), (11, 0.25, False), (1, 0.9, False)]
+)
+def test_a_large_unstable_output_may_have_a_few_mild_outliers(count, error, same):
+    expected = {"y": np.ones(100_000)}
+    actual = {"y": expected["y"] - error * (np.arange(100_000) < count)}
+    pair = Pair(expected, actual, {"y": 0.05})
+    assert (Comparer({"y": Rule()}, 0.01, [expected]).first_flaw([pair]) is None) == same

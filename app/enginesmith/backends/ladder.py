@@ -88,6 +88,12 @@ def corner(signature: Signature, index: int, which: str) -> RunShape:
     return RunShape(index, tuple(shapes))
 
 
+def has_free_sizes(signature: Signature, index: int) -> bool:
+    """Whether requests to that profile can differ in more than rows and a padded length."""
+    low, high = (corner(signature, index, end).shapes for end in ("min", "max"))
+    return not signature.padding and with_rows(signature, low, 1) != with_rows(signature, high, 1)
+
+
 def wanted_shapes(signature: Signature) -> list[RunShape]:
     """Most useful first: the largest batches, which any request can round up to, then single
     rows, then ever finer steps between."""
@@ -100,6 +106,9 @@ def wanted_shapes(signature: Signature) -> list[RunShape]:
         else:
             ranked.append((1, RunShape(index, best)))
         sizes = batch_sizes(signature, profile)
+        if has_free_sizes(signature, index):
+            # Few requests may have the opt sizes, and each warm shape costs a compile on RTX.
+            sizes = sizes[:1] + sizes[1:][-1:]
         for size, rank in _ranks(sizes).items():
             ranked += [
                 (rank, RunShape(index, with_rows(signature, shapes, size))) for shapes in rows

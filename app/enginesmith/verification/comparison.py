@@ -16,6 +16,8 @@ _HUGE = 1e30
 _MAX_SHARE = 0.25
 # The instability is one draw of the rounding errors, and an engine makes another.
 _INSTABILITY_MARGIN = 3
+# Among millions of values, the worst few of that draw are worse than in the first.
+_OUTLIERS = 1e-4
 # float32 cannot tell larger logits apart by their probabilities.
 _LARGEST_LOGIT = 16.0
 
@@ -166,6 +168,8 @@ class Comparer:
         over = errors > limit
         if rule.kind in ("sigmoid", "softmax") and over.any():
             over &= errors > _moved_by_logits(want, self.tolerance)
+        if name in pair.instability and over.sum() <= errors.size * _OUTLIERS:
+            over &= errors > 2 * limit
         return _Count(int(over.sum()), errors.size, float(errors.max(initial=0)), limit)
 
 

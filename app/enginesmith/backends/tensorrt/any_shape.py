@@ -55,11 +55,11 @@ class AnyShape:
         try:
             for binding, array in zip(self._plan.inputs, arrays, strict=True):
                 self._place(context, binding, array)
+            self._scratch.reserve(context.scratch_size())
             known = [
                 self._prepare(context, binding, shape)
                 for binding, shape in zip(self._plan.outputs, context.output_shapes(), strict=True)
             ]
-            self._scratch.reserve(context.scratch_size())
         except MemoryError as error:
             raise OutOfMemory(f"{error} for these shapes") from None
         context.set_scratch(self._scratch)

@@ -148,14 +148,8 @@ def _for_lanes(signature: Signature, cases: list[Case]) -> list[Case]:
 
 
 def _note_new_sizes(build: BuildContext, signature: Signature) -> None:
-    if signature.padding or not build.compiler.compiles_at_run_time:
-        return
-    ends = [
-        ladder.with_rows(signature, ladder.corner(signature, index, end).shapes, 1)
-        for index in range(len(signature.profiles))
-        for end in ("min", "max")
-    ]
-    if len(set(ends)) > 1:
+    has_new_sizes = any(ladder.has_free_sizes(signature, i) for i in range(len(signature.profiles)))
+    if has_new_sizes and build.compiler.compiles_at_run_time:
         message = (
             "TensorRT-RTX may compile kernels at the first request of a new size, which can take "
             "over a second. Requests at sizes that it has seen do not wait for that."
