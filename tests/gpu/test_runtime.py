@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -70,6 +71,15 @@ def test_shapes_off_the_ladder_run_as_graphs_while_buffers_grow(tmp_path):
             x = np.arange(rows * 4).reshape(rows, 4)
             assert np.array_equal(output(service.infer(name, {"x": x})), 2 * x)
     assert "no graph" not in service.log
+
+
+def test_a_runners_memory_is_what_the_driver_counts(gpu):
+    name = gpu.deploy(models.scale())["model"]
+    (engine,) = [one for one in gpu.http.get("/system").json()["engines"] if one["model"] == name]
+    query = ["nvidia-smi", "--query-compute-apps=used_memory", "--format=csv,noheader,nounits"]
+    listed = subprocess.run(query, check=True, capture_output=True, text=True).stdout.split()
+    print(engine["memory_bytes"] / 2**20, listed)
+    assert min(abs(int(size) - engine["memory_bytes"] / 2**20) for size in listed) <= 1
 
 
 def test_a_bf16_graph_builds_as_it_is(gpu):

@@ -93,13 +93,16 @@ class StandInEngine(Engine):
 class Runner:
     """A scheduler whose loop the test turns."""
 
-    def __init__(self, engine, described=None, room=100, reference=None):
-        """`room` is the number of shapes that the ladder can hold."""
+    def __init__(self, engine, described=None, room=100, reference=None, context_bytes=None):
+        """`room` is the number of shapes that the ladder can hold, if contexts are as planned."""
         described = described or signature()
         self.engine, self.answers, self.sent = engine, {}, 0
-        self.warm = WarmLadder(
-            engine, described, ladder.LANES * (room * CONTEXT_BYTES + 1), reference
-        )
+
+        def measure():
+            return context_bytes and 1 + context_bytes * sum(len(n.shapes) for n in engine.lanes)
+
+        cap = ladder.LANES * (room * CONTEXT_BYTES + 1)
+        self.warm = WarmLadder(engine, described, cap, reference, measure)
         self.warm.fill()
         engine.runs.clear()
         self.woken = threading.Event()

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from enginesmith.backends.interface import CONTEXT_BYTES
 from enginesmith.runner.promotion import RUNS_BEFORE_WARMING
 from enginesmith.verification.cases import Case, write_cases
 from enginesmith.verification.comparison import Comparer, Rule
@@ -26,6 +27,13 @@ def test_every_lane_is_warm_at_each_batch_size():
 
 def test_a_small_ladder_keeps_the_largest_batch_and_the_single_row():
     assert Runner(StandInEngine(), ONE_WIDTH, room=3).warm_shapes() == [(1, 4), (8, 4), (32, 4)]
+
+
+def test_the_ladder_goes_by_what_contexts_really_take():
+    large = Runner(StandInEngine(), ONE_WIDTH, room=8, context_bytes=4 * CONTEXT_BYTES)
+    assert (len(large.warm_shapes()), large.warm.has_room_for_more()) == (2, False)
+    small = Runner(StandInEngine(), ONE_WIDTH, room=3, context_bytes=CONTEXT_BYTES // 2)
+    assert small.warm.has_room_for_more()
 
 
 def test_a_shape_that_cannot_be_warmed_stays_off_the_ladder():

@@ -13,7 +13,7 @@ from enginesmith.core.tensors import Arrays, Shape, TensorSpec
 from enginesmith.system.settings import CudaBinding, Settings
 
 # GPU memory that CUDA and TensorRT take for themselves: for a process, and for each warm
-# context. CUDA cannot tell one process's use from another's, so these were measured apart.
+# context. These plan a first load, and stand in where the driver cannot measure it.
 PROCESS_BYTES = 600 * 2**20
 CONTEXT_BYTES = 72 * 2**20
 
@@ -181,7 +181,7 @@ class Engine(ABC):
         """Inputs will often lie in this host memory."""
 
     def device_bytes(self) -> int:
-        """The GPU memory that this process holds."""
+        """The GPU memory that this process holds, as far as the engine can count it."""
         return 0
 
     def save_cache(self) -> None:  # noqa: B027

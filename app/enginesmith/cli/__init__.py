@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from enginesmith import __version__
-from enginesmith.cli import builds, check, infer, models, service, upload
+from enginesmith.cli import builds, check, infer, models, selftest, service, upload
 
 app = typer.Typer(
     help="Upload an ONNX model, get a fast, verified TensorRT endpoint.",
@@ -27,7 +27,8 @@ for remote in (
     models.delete,
 ):
     app.command(rich_help_panel="Use a server")(remote)
-app.command(rich_help_panel="Work offline")(check.check)
+for offline in (check.check, selftest.selftest):
+    app.command(rich_help_panel="Work offline")(offline)
 
 
 def _show_version(asked: bool) -> None:

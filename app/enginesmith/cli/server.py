@@ -22,7 +22,8 @@ _SHORTEST_ID = 4
 
 
 class Server:
-    def __init__(self, flags: ServerFlags) -> None:
+    def __init__(self, flags: ServerFlags, trust_env: bool = True) -> None:
+        """Without `trust_env`, no proxy that the environment names is used."""
         address, key = flags.url.strip(), flags.key.strip()
         if not (key.isascii() and key.isprintable()):
             raise mistake("The key holds a character that no key has. Check --key.")
@@ -34,7 +35,9 @@ class Server:
             raise mistake("--url is not an address such as http://127.0.0.1:8000.") from None
         self.address = str(url.copy_with(userinfo=b"")).rstrip("/")
         headers = {"Authorization": f"Bearer {key}"} if key else {}
-        self.http = httpx.Client(base_url=url, headers=headers, timeout=_TIMEOUT)
+        self.http = httpx.Client(
+            base_url=url, headers=headers, timeout=_TIMEOUT, trust_env=trust_env
+        )
 
     @contextmanager
     def stream(self, method: str, path: str, **options: Any) -> Iterator[httpx.Response]:

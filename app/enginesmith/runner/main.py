@@ -6,12 +6,17 @@ import logging
 import mmap
 import os
 import socket
+import threading
+import time
+from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
 import psutil
 
 from enginesmith.backends import load_engine
+from enginesmith.backends.cuda import open_cuda
+from enginesmith.backends.cuda.usage import ProcessMemory
 from enginesmith.backends.interface import DeviceError, Engine, LoadError, RunError
 from enginesmith.core.findings import Verification
 from enginesmith.ipc.runner_messages import Alive, LoadFailed, RunnerTask, Verified
@@ -25,6 +30,8 @@ from enginesmith.verification.lanes import LaneMismatch
 
 log = logging.getLogger("enginesmith.runner.main")
 
+_MEASURING_SECONDS = 2.0
+
 
 class Runner:
     def __init__(self, task: RunnerTask) -> None:
@@ -32,6 +39,8 @@ class Runner:
         self._control = socket.socket(fileno=task.control_fd)
         self._process = psutil.Process()
         self._loaded = False
+        self._measure: Callable[[], int | None] = lambda: None
+        self._gpu_bytes: int | None = None
 
     def run(self) -> None:
         task = self._task
@@ -53,7 +62,11 @@ class Runner:
                 engine.share(shared.ctypes.data, shared.size)
             except (DeviceError, MemoryError) as error:
                 log.warning("Shared memory cannot be pinned, so copies will be slower: %s", error)
-            warm = WarmLadder(engine, task.signature, task.ladder_bytes, task.reference)
+            if task.config.gpu:
+                self._measure = ProcessMemory(open_cuda(task.config.cuda)).measure
+            warm = WarmLadder(
+                engine, task.signature, task.ladder_bytes, task.reference, self._measure
+            )
             warm.fill()
         except LaneMismatch as error:
             self._tell(LoadFailed(f"It failed verification: {error}"))
@@ -66,6 +79,9 @@ class Runner:
         engine.save_cache()
         loop = RunnerLoop(task, engine, warm, shared, self._control)
         self._loaded = True
+        self._gpu_bytes = self._measure()
+        if self._gpu_bytes:
+            threading.Thread(target=self._follow_gpu_memory, daemon=True).start()
         gc.freeze()  # Or a full collection would pause a batch for tens of milliseconds.
         loop.run(lambda: self._tell(Alive(self._memory_bytes(engine))))
         engine.save_cache()
@@ -81,9 +97,15 @@ class Runner:
             return None
         return verify_engine(engine, task.signature, task.reference)
 
+    def _follow_gpu_memory(self) -> None:
+        """On a thread, as the driver can take milliseconds to answer."""
+        while True:
+            time.sleep(_MEASURING_SECONDS)
+            self._gpu_bytes = self._measure()
+
     def _memory_bytes(self, engine: Engine) -> int:
         if self._task.config.gpu:
-            return engine.device_bytes()
+            return self._gpu_bytes or engine.device_bytes()
         memory = self._process.memory_info()
         return int(memory.rss - memory.shared)
 

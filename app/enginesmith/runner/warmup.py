@@ -3,6 +3,7 @@
 import logging
 import statistics
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from enginesmith.backends import ladder
@@ -14,14 +15,24 @@ from enginesmith.verification.lanes import LaneCheck
 log = logging.getLogger(__name__)
 
 _TIMED_RUNS = 5
+# However little of the GPU a context takes, it takes host memory too.
+_LEAST_SHAPE_BYTES = 32 * 2**20
 
 
 class WarmLadder:
     """Has no lanes where the engine gains nothing from them."""
 
     def __init__(
-        self, engine: Engine, signature: Signature, cap: int, reference: Path | None = None
+        self,
+        engine: Engine,
+        signature: Signature,
+        cap: int,
+        reference: Path | None = None,
+        measure: Callable[[], int | None] = lambda: None,
     ) -> None:
+        """`measure` gives the GPU memory of this process, if that can be known."""
+        self._measure = measure
+        self._shape_bytes = ladder.ladder_bytes(0, 1)
         self._engine = engine
         self._signature = signature
         self._cap = cap
@@ -51,21 +62,30 @@ class WarmLadder:
         }
         self._room = max(covered.values())
         self.lanes = [self._engine.open_lane(list(covered)) for _ in range(ladder.LANES)]
+        costs: list[int] = []
         for run_shape in run_shapes:
+            if self.seconds and not self.has_room_for_more():
+                break
             try:
-                inputs = self.check.inputs(run_shape)
+                inputs, before = self.check.inputs(run_shape), self._measure()
                 for lane in self.lanes:
                     seconds = self.warm(lane, run_shape, inputs)
                 self.seconds[run_shape] = seconds
+                if before and (after := self._measure()):
+                    costs.append(after - before)
+                    self._shape_bytes = max(sum(costs) // len(costs), _LEAST_SHAPE_BYTES)
             except RunError as error:
                 # A model may take only some of its profile's shapes, such as even ones.
                 log.warning("Shapes %s stay off the ladder: %s", run_shape.shapes, error)
+        if costs:
+            log.info("Warmed %d shapes, of %d MiB each", len(costs), self._shape_bytes // 2**20)
         # Only now, as the shapes share their buffers and working memory.
         for run_shape in self.seconds:
             self.check.compare(self.lanes, run_shape, self.check.expect(run_shape))
 
     def has_room_for_more(self) -> bool:
-        return ladder.ladder_bytes(self._room, len(self.seconds) + 1) <= self._cap
+        contexts = (len(self.seconds) + 1) * self._shape_bytes
+        return ladder.ladder_bytes(self._room, 0) + contexts <= self._cap
 
     def warm(self, lane: Lane, run_shape: RunShape, inputs: Arrays) -> float:
         """The seconds that a run takes, copies included."""
