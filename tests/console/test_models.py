@@ -93,6 +93,25 @@ def test_the_example_and_its_curl_line_are_answered(console, lookup, tmp_path):
     expect(console.field("Output y")).to_contain_text("[[30]]")
 
 
+def test_the_example_keeps_to_multiples_defaults_and_strings(console, service):
+    model = models.graph("""
+        g (float[length] x, string[1] word, float gain) => (float[?, 4] y, string[1] said)
+        <float gain = {10}, int64[2] rows = {-1, 4}> {
+            scaled = Mul(x, gain)
+            y = Reshape(scaled, rows)
+            said = Identity(word)
+        }""")
+    build = service.deploy(model, dims="length=4:8:16")
+    assert [rule["multiple_of"] for rule in build["inputs"][0]["axis_rules"]] == [4]
+    console.visit(f"models/{build['model']}/try")
+    editor = console.field("Inputs")
+    expect(editor).to_have_value(re.compile('"word": \\["hello world"\\]\n}'))
+    editor.fill(editor.input_value().replace("hello world", "a,b],c"))
+    console.button("Send").click()
+    expect(console.field("Output y")).to_contain_text("[[1, 8, 6, 4]]")
+    expect(console.field("Output said")).to_contain_text('["a,b],c"]')
+
+
 def test_names_stay_text_and_integers_stay_exact(console, service, tmp_path):
     model = models.identity("int64")
     model.graph.input[0].name = model.graph.node[0].input[0] = HOSTILE

@@ -57,3 +57,40 @@ def masked_sum():
             kept = Mul(y, weights)
             total = ReduceSum(kept, axis)
         }""")
+
+
+def with_defaults(gain=2):
+    """y = x * gain + state. `gain` holds for a whole run, and `state` has a row for each of x."""
+    return graph(f"""
+        g (float[N, 2] x, float gain, float[N, 2] state) => (float[N, 2] y)
+        <float gain = {{{gain}}}, float[1, 2] state = {{10, 20}}> {{
+            scaled = Mul(x, gain)
+            y = Add(scaled, state)
+        }}""")
+
+
+def repeating():
+    """`y` is each string twice over."""
+    return graph("g (string[N] text) => (string[N] y) { y = StringConcat(text, text) }", 20)
+
+
+def word_classifier(classes='classlabels_strings = ["sad", "glad"]', pad="#"):
+    """As skl2onnx exports one. A class's score is the count of its word: "bad", then "good"."""
+    imports = '"" : 17, "ai.onnx.ml" : 1, "com.microsoft" : 1'
+    kind = "string" if "strings" in classes else "int64"
+    return onnx.parser.parse_model(f"""
+        <ir_version: 8, opset_import: [{imports}]>
+        g (string[N] text) => ({kind}[N] output_label, seq(map({kind}, float)) output_probability)
+        {{
+            lower = StringNormalizer <case_change_action = "LOWER"> (text)
+            words = com.microsoft.Tokenizer
+                <mark = 0, mincharnum = 1, pad_value = "{pad}", tokenexp = "[a-z]+"> (lower)
+            flat = Flatten(words)
+            counts = TfIdfVectorizer <mode = "TF", min_gram_length = 1, max_gram_length = 1,
+                max_skip_count = 0, ngram_counts = [0], ngram_indexes = [0, 1],
+                pool_strings = ["bad", "good"]> (flat)
+            output_label, scores = ai.onnx.ml.LinearClassifier
+                <{classes.replace("int64s", "ints")}, coefficients = [1.0, 0.0, 0.0, 1.0],
+                intercepts = [0.0, 0.0]> (counts)
+            output_probability = ai.onnx.ml.ZipMap <{classes}> (scores)
+        }}""")

@@ -122,3 +122,11 @@ def test_a_large_unstable_output_may_have_a_few_mild_outliers(count, error, same
     actual = {"y": expected["y"] - error * (np.arange(100_000) < count)}
     pair = Pair(expected, actual, {"y": 0.05})
     assert (Comparer({"y": Rule()}, 0.01, [expected]).first_flaw([pair]) is None) == same
+
+
+def test_strings_must_be_equal():
+    expected = {"y": np.array(["1", "cat"], object)}
+    comparer = Comparer({"y": Rule("exact")}, 0.1, [expected])
+    assert comparer.first_flaw([Pair(expected, {"y": np.array(["1", "cat"], object)})]) is None
+    wrong = {"y": np.array(["1.0", "cat"], object)}
+    assert "1 of 2 values" in comparer.first_flaw([Pair(expected, wrong)])

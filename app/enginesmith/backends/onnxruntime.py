@@ -42,6 +42,7 @@ _CUDA_OPTIONS = {
 _STICKY = re.compile(r"CUDA failure 7(00|1\d)\b|cudaError(Illegal|Assert|LaunchFailure|Misaligned)")
 _BF16 = DTYPES["BF16"]
 _ORT_NAMES = {"FP16": "float16", "BF16": "bfloat16", "FP32": "float", "FP64": "double"}
+_ORT_NAMES |= {"BYTES": "string"}
 _DATATYPE_OF = {f"tensor({_ORT_NAMES.get(name, name.lower())})": name for name in DTYPES}
 
 
@@ -160,7 +161,7 @@ def _describe(model: Path, options: Any) -> ParsedModel:
 
 def _spec(tensor: Any) -> TensorSpec:
     if tensor.type not in _DATATYPE_OF:
-        text = f"'{tensor.name}' has type {tensor.type}; only numeric tensors can be served"
+        text = f"'{tensor.name}' has type {tensor.type}, which no request can carry"
         raise CompileError([Problem(text)])
     shape = tuple(size if isinstance(size, int) else FREE for size in tensor.shape)
     return TensorSpec(tensor.name, _DATATYPE_OF[tensor.type], shape)

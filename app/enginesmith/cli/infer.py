@@ -46,6 +46,7 @@ def infer(
     @functools.cache
     def only_input() -> str:
         tensors = serving_build(server.get(model_path(name)), version)["inputs"]
+        tensors = [one for one in tensors if not one.get("optional")] or tensors
         images = [one for one in tensors if one["datatype"] == "UINT8" and len(one["shape"]) == 4]
         if len(likely := images or tensors) > 1:
             raise mistake(f"Name each input: {' '.join(one['name'] + '=FILE' for one in tensors)}")
@@ -129,7 +130,7 @@ def _as_file(name: str, value: Any) -> bytes:
     try:
         np.save(stream, np.array(value), allow_pickle=False)
     except ValueError:
-        raise mistake(f"Beside files, input '{name}' must be a regular list of numbers.") from None
+        raise mistake(f"Beside files, input '{name}' must be a regular list of values.") from None
     return stream.getvalue()
 
 

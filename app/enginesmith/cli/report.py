@@ -28,7 +28,8 @@ def show_report(title: str, build: Mapping[str, Any]) -> None:
 
 
 def describe_tensor(tensor: Mapping[str, Any]) -> str:
-    return f"{tensor['name']}  {tensor['datatype']} {list(tensor['shape'])}"
+    note = ", optional" if tensor.get("optional") else ""
+    return f"{tensor['name']}  {tensor['datatype']} {list(tensor['shape'])}{note}"
 
 
 def _facts(build: Mapping[str, Any]) -> list[tuple[str, str]]:

@@ -2,18 +2,22 @@
 
 // Up to this many values, an input has its optimal size, which looks more like real use.
 const READABLE_VALUES = 128;
+const TEXTS = ["hello world", "an example"];
 
+// The model's own default suits it better than any made-up value.
+const required = (inputs) => inputs.filter(({ optional }) => !optional);
 const volume = (shape) => shape.reduce((product, size) => product * size, 1);
 
 export function exampleSize(inputs, profile) {
-  return shapesFor(inputs, profile).reduce((total, shape) => total + volume(shape), 0);
+  const shapes = shapesFor(inputs, profile);
+  return required(inputs).reduce((total, { name }) => total + volume(shapes.get(name)), 0);
 }
 
 /** The `inputs` of a request, as JSON text with a line for each. */
 export function exampleText(inputs, profile) {
   const shapes = shapesFor(inputs, profile);
-  const lines = inputs.map((input, place) => {
-    const [shape, range] = [shapes[place], profile[input.name]];
+  const lines = required(inputs).map((input) => {
+    const [shape, range] = [shapes.get(input.name), profile[input.name]];
     let index = 0;
     const next = () => (range.values ? range.opt[index++] : valueOf(input, index++));
     const nest = ([size, ...rest]) => (size === undefined ? next() : Array.from({ length: size }, () => nest(rest)));
@@ -24,18 +28,36 @@ export function exampleText(inputs, profile) {
   return `{\n${lines.join(",\n")}\n}`;
 }
 
-/** All inputs take the same corner of the profile, so that sizes which must agree do. */
+/** By name. All inputs take the same corner of the profile, so that sizes which must agree do. */
 function shapesFor(inputs, profile) {
-  const at = (corner) => inputs.map(({ name, shape }) => {
+  const [smallest, best] = ["min", "opt"].map((corner) => shapesAt(corner, inputs, profile));
+  const volumes = (shapes) => required(inputs).map(({ name }) => volume(shapes.get(name)));
+  const isEmpty = volumes(smallest).every((values) => !values);
+  return isEmpty || volumes(best).every((values) => values <= READABLE_VALUES) ? best : smallest;
+}
+
+/** With as few rows as the profile takes. */
+function shapesAt(corner, inputs, profile) {
+  const batches = inputs.some(({ batch_axis }) => batch_axis !== null);
+  const shapes = new Map(inputs.map(({ name, shape, batch_axis, axis_rules }) => {
     const range = profile[name];
-    if (range.values) return shape;
-    return range[corner].map((size, axis) => (axis ? size : Math.min(size, Math.max(range.min[0], 1))));
-  });
-  const isEmpty = at("min").every((shape) => !volume(shape));
-  return isEmpty || at("opt").every((shape) => volume(shape) <= READABLE_VALUES) ? at("opt") : at("min");
+    if (range.values) return [name, shape];
+    const sizes = [...range[corner]];
+    const rows = batches ? batch_axis : 0;
+    if (rows in sizes) sizes[rows] = Math.min(sizes[rows], Math.max(range.min[rows], 1));
+    for (const { axis, multiple_of } of axis_rules) sizes[axis] = Math.ceil(sizes[axis] / multiple_of) * multiple_of;
+    return [name, sizes];
+  }));
+  for (const { name, axis_rules } of inputs) {
+    for (const { axis, sum_of, offset } of axis_rules.filter(({ sum_of }) => sum_of.length)) {
+      shapes.get(name)[axis] = sum_of.reduce((total, part) => total + shapes.get(part.input)[part.axis], offset);
+    }
+  }
+  return shapes;
 }
 
 function valueOf({ name, datatype }, index) {
+  if (datatype === "BYTES") return TEXTS[index % TEXTS.length];
   if (datatype === "BOOL") return true;
   // A table of token types may have one row only. One suits ids, masks and lengths.
   if (datatype.includes("INT")) return /type|segment/i.test(name) ? 0 : 1;

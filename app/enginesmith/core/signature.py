@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from enginesmith.core.profiles import Profile
+from enginesmith.core.tensor_bytes import StoredTensor
 from enginesmith.core.tensors import TensorSpec
 
 Fit = Literal["resize", "crop"]
@@ -73,6 +74,8 @@ class Signature:
     # By output: a name for each index of its last axis, trailing axes of size 1 aside.
     labels: dict[str, list[str]] = field(default_factory=dict)
     axis_rules: list[AxisRule] = field(default_factory=list)
+    # For each optional input. The engine itself takes them like any other.
+    defaults: dict[str, StoredTensor] = field(default_factory=dict)
 
     @property
     def batches_first_axis(self) -> bool:

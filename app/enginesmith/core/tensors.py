@@ -28,6 +28,8 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "BF16": np.dtype(ml_dtypes.bfloat16),
     "FP32": np.dtype(np.float32),
     "FP64": np.dtype(np.float64),
+    # Each element is a str. numpy's own string type would drop a NUL at the end.
+    "BYTES": np.dtype(object),
 }
 DATATYPES: dict[np.dtype[Any], str] = {dtype: name for name, dtype in DTYPES.items()}
 
@@ -48,6 +50,8 @@ class TensorSpec:
     bounds: tuple[int, int] | None = None
     # Where requests are stacked. An input with None holds for a whole run, as a scalar does.
     batch_axis: int | None = 0
+    # An input with a stored default, which a request may leave out.
+    optional: bool = False
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -62,6 +66,13 @@ class TensorSpec:
 
 def is_float(dtype: np.dtype[Any]) -> bool:
     return dtype.kind == "f" or dtype == DTYPES["BF16"]
+
+
+def for_npy(array: Array) -> Array:
+    """That format has no bfloat16, and would pickle strings that are objects."""
+    if array.dtype.hasobject:
+        return array.astype(str)
+    return array.astype(np.float32) if array.dtype == DTYPES["BF16"] else array
 
 
 def fits(shape: Shape, pattern: Shape) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from enginesmith.core.tensor_bytes import to_bytes
 from enginesmith.core.tensors import Array
 
 # Smaller tensors travel more cheaply inside their message.
@@ -55,8 +56,8 @@ class Arena:
 
     def share(self, array: Array) -> tuple[bytes | int, Array | None]:
         """Its bytes, or its offset in shared memory with the array that keeps that place."""
-        if array.nbytes < MIN_SHARED_BYTES:
-            return array.tobytes(), None
+        if array.nbytes < MIN_SHARED_BYTES or array.dtype.hasobject:
+            return to_bytes(array), None
         flags = array.flags
         if flags.c_contiguous and flags.aligned and (offset := self._locate(array)) is not None:
             return offset, array

@@ -10,6 +10,7 @@ from collections.abc import Callable
 import numpy as np
 
 from enginesmith.backends.interface import Engine
+from enginesmith.core.tensor_bytes import from_bytes
 from enginesmith.core.tensors import Array
 from enginesmith.ipc.runner_messages import Failure, Reply, Request, RunnerTask
 from enginesmith.runner.batching import Job
@@ -134,7 +135,7 @@ class RunnerLoop:
         inputs = {
             name: np.ndarray(shape, dtype, self._shared, data)
             if isinstance(data, int)
-            else np.ndarray(shape, dtype, data)
+            else from_bytes(shape, dtype, data)
             for (name, dtype), shape, data in zip(
                 self._inputs, request.shapes, request.data, strict=True
             )

@@ -7,6 +7,7 @@ import numpy as np
 
 from enginesmith.backends.ladder import length_of
 from enginesmith.core.signature import Signature
+from enginesmith.core.tensor_bytes import to_bytes
 from enginesmith.core.tensors import Array, Arrays, Shape
 from enginesmith.ipc.runner_messages import Failure, Reply
 from enginesmith.runner.batching import Batch
@@ -59,7 +60,7 @@ def split(signature: Signature, batch: Batch, outputs: Arrays) -> list[Reply | F
             length = length_of(signature, request.shapes)
             pairs = zip(request.outputs, arrays, strict=True)
             arrays = [_cut(array, padded.get(name, ()), length) for name, array in pairs]
-        if sum(array.nbytes for array in arrays) >= MAX_REPLY_BYTES:
+        if sum(map(_size, arrays)) >= MAX_REPLY_BYTES:
             answers.append(
                 Failure(request.id, "inputs", "its outputs would pass the limit of 2 GiB")
             )
@@ -68,7 +69,7 @@ def split(signature: Signature, batch: Batch, outputs: Arrays) -> list[Reply | F
             Reply(
                 request.id,
                 [array.shape for array in arrays],
-                [array.tobytes() for array in arrays],
+                [to_bytes(array) for array in arrays],
                 profile,
                 batch.rows,
                 max(batch.started - request.sent, 0.0),
@@ -77,6 +78,11 @@ def split(signature: Signature, batch: Batch, outputs: Arrays) -> list[Reply | F
             )
         )
     return answers
+
+
+def _size(array: Array) -> int:
+    """At most, as a character takes up to four bytes, and so does each string's length."""
+    return 4 * (array.size + sum(map(len, array.flat))) if array.dtype.hasobject else array.nbytes
 
 
 def _cut(output: Array, axes: Sequence[int], length: int) -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 from enginesmith.backends import ladder
 from enginesmith.backends.interface import RunShape
 from enginesmith.core.signature import Signature
-from enginesmith.core.tensors import DTYPES, Array, Arrays, TensorSpec
+from enginesmith.core.tensors import Array, Arrays, TensorSpec, for_npy
 from enginesmith.verification.comparison import Comparer, Pair, Rule
 
 _INDEX = "index"
@@ -57,8 +57,7 @@ def write_cases(path: Path, cases: Sequence[Case], comparer: Comparer) -> None:
 
     def store(array: Array) -> str:
         key = str(len(arrays))
-        # The .npy format has no bfloat16.
-        arrays[key] = array.astype(np.float32) if array.dtype == DTYPES["BF16"] else array
+        arrays[key] = for_npy(array)
         return key
 
     stored = [
@@ -82,7 +81,7 @@ def read_cases(path: Path, signature: Signature) -> tuple[list[Case], Comparer]:
         cases = [
             Case(
                 {s.name: arrays[case.inputs[s.name]].astype(s.dtype) for s in signature.inputs},
-                {name: arrays[key] for name, key in case.outputs.items()},
+                {name: _restored(arrays[key]) for name, key in case.outputs.items()},
                 case.profiles,
                 case.instability,
             )
@@ -91,6 +90,10 @@ def read_cases(path: Path, signature: Signature) -> tuple[list[Case], Comparer]:
     comparer = Comparer(index.rules, index.tolerance, [case.outputs for case in cases])
     comparer.scales |= index.scales
     return cases, comparer
+
+
+def _restored(array: Array) -> Array:
+    return array.astype(object) if array.dtype.kind == "U" else array
 
 
 def case_for(signature: Signature, cases: Sequence[Case], run_shape: RunShape) -> Case | None:

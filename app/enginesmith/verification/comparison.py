@@ -181,11 +181,15 @@ def _moved_by_logits(probabilities: Array, tolerance: float) -> Array:
 
 
 def _magnitude(array: Array) -> float:
+    if array.dtype.hasobject:
+        return 1.0
     sizes = np.abs(array.astype(np.float64))
     return float(np.max(sizes, initial=0, where=sizes < _HUGE))
 
 
 def _errors(want: Array, have: Array) -> Array:
+    if want.dtype.hasobject:
+        return np.ravel(want != have).astype(np.float64)
     left, right = want.astype(np.float64).ravel(), have.astype(np.float64).ravel()
     with np.errstate(invalid="ignore", over="ignore"):
         errors: Array = np.abs(left - right)

@@ -12,6 +12,7 @@ from enginesmith.api.codecs.json_body import read_json
 from enginesmith.api.codecs.tensor_input import from_json, from_npy
 from enginesmith.api.codecs.tensor_output import json_values, to_json
 from enginesmith.core.errors import InvalidInput
+from enginesmith.core.tensor_bytes import to_bytes
 from enginesmith.core.tensors import DTYPES, TensorSpec
 from tests.support.service import npy
 
@@ -34,7 +35,7 @@ def outcome(read, *arguments):
         array = read(*arguments)
     except InvalidInput as error:
         return error.code
-    return array.dtype, array.shape, array.tobytes()
+    return array.dtype, array.shape, to_bytes(array)
 
 
 def through_text(value, spec, fast):
@@ -68,7 +69,7 @@ def test_large_integers_keep_every_digit_or_are_refused(fast):
     assert outcome(through_text, [1.0, *large], spec, fast) == "value_out_of_range"
 
 
-@given(specs.filter(lambda spec: spec.datatype != "BF16"), st.data())
+@given(specs.filter(lambda spec: spec.datatype not in ("BF16", "BYTES")), st.data())
 def test_every_array_survives_json_and_npy(spec, data):
     shape = data.draw(arrays.array_shapes(min_dims=0, max_dims=3, max_side=3))
     array = data.draw(arrays.arrays(spec.dtype, shape))

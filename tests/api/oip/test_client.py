@@ -192,3 +192,19 @@ def test_unload_and_load(triton, service, client):
     with pytest.raises(triton.InferenceServerException, match="kept loaded"):
         client.unload_model(model)
     service.http.delete(f"/models/{model}")
+
+
+@pytest.mark.parametrize("binary", [True, False])
+def test_strings(client, triton, tensor, repeater, binary):
+    texts = ["", "a😀", "end\0"]
+    sent = tensor(np.array([text.encode() for text in texts], object), "text", binary)
+    wanted = [triton.InferRequestedOutput("y", binary_data=binary)]
+    answer = client.infer(repeater, [sent], outputs=wanted).as_numpy("y").tolist()
+    assert answer == [(text * 2).encode() if binary else text * 2 for text in texts]
+    assert client.get_model_config(repeater)["input"][0]["data_type"] == "TYPE_STRING"
+    assert client.get_model_metadata(repeater)["outputs"][0]["datatype"] == "BYTES"
+
+
+@pytest.fixture(scope="module")
+def repeater(shared_service):
+    return shared_service.deploy(models.repeating())["model"]

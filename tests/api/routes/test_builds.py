@@ -19,6 +19,7 @@ from tests.support.operations import (
     scratch_folders,
     serving,
 )
+from tests.support.pipeline import CASES
 from tests.support.service import eventually, refusal
 
 EVENTS = {"Accept": "text/event-stream"}
@@ -128,3 +129,13 @@ def test_an_rtx_engine_is_built_with_no_gpu_and_never_displaces_one_that_runs(ea
     assert serving(each_service, name, 2)["state"] == "unavailable"
     assert each_service.http.get(f"/models/{name}").json()["live_version"] == 1
     assert factor_of(each_service, name) == 2
+
+
+def test_a_build_shows_the_rules_of_its_axes(service):
+    build = service.deploy(CASES / "kv_cache_decoder.onnx")
+    inputs = {one["name"]: one for one in build["inputs"]}
+    (rule,) = inputs["attention_mask"]["axis_rules"]
+    assert (rule["axis"], rule["multiple_of"], rule["offset"]) == (1, 1, 0)
+    parts = {(part["input"], part["axis"]) for part in rule["sum_of"]}
+    assert parts == {("past_key_values.0.key", 2), ("input_ids", 1)}
+    assert {one["batch_axis"] for one in (*build["inputs"], *build["outputs"])} == {0}

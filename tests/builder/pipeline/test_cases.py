@@ -19,8 +19,8 @@ ONLY_TENSORRT_REFUSES = {
     "squeeze_no_axes",
     "shape_tensor_input",
     "merged_decoder_profile",
+    "sklearn_zipmap",
 }
-EITHER_ON_ONNXRUNTIME = {"sklearn_zipmap"}
 
 
 def build_case(folder, case, backend):
@@ -98,8 +98,7 @@ def assert_the_profile_takes_the_shapes(result, case):
 def test_on_onnxruntime(name, tmp_path):
     case = ALL[name]
     result = build_case(tmp_path, case, "onnxruntime")
-    if name not in EITHER_ON_ONNXRUNTIME:
-        assert bool(result.error) == (cases.is_refused(case) and name not in ONLY_TENSORRT_REFUSES)
+    assert bool(result.error) == (cases.is_refused(case) and name not in ONLY_TENSORRT_REFUSES)
     if result.error:
         assert "internal_error" not in [one.code for one in result.findings]
         return

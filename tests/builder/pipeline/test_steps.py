@@ -124,9 +124,9 @@ def test_all_causes_are_reported_at_once(tmp_path):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_string_inputs_are_refused(tmp_path, backend):
-    model = save_graph(tmp_path, "(string[n] text) => (string[n] y) { y = Identity(text) }")
-    assert finding(build(tmp_path, model, backend), "unsupported_io_type").input == "text"
+def test_sequence_inputs_are_refused(tmp_path, backend):
+    model = save_graph(tmp_path, "(seq(float[2]) x) => (int64 y) { y = SequenceLength(x) }")
+    assert finding(build(tmp_path, model, backend), "unsupported_io_type").input == "x"
 
 
 def with_external_weights(folder):

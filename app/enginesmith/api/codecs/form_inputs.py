@@ -32,7 +32,7 @@ def read_files(
 
     arrays = {}
     for spec in signature.inputs:
-        if spec.name not in pictures:
+        if spec.name in files and spec.name not in pictures:
             if len(files[spec.name]) > 1:
                 message = f"Input '{spec.name}' is given twice. Stack the rows in one array."
                 raise InvalidInput(message, "invalid_form")

@@ -9,11 +9,16 @@ import numpy as np
 
 from enginesmith.core.errors import InvalidInput
 from enginesmith.core.options.shapes import MAX_DIMENSION, MAX_RANK
+from enginesmith.core.tensor_bytes import from_bytes
 from enginesmith.core.tensors import Array, Shape, TensorSpec, is_float
 
 NPY_MAGIC = b"\x93NUMPY"
 NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
+# Each becomes a Python object, on the event loop.
+MAX_STRINGS = 2**18
+
+_JSON_TYPES: dict[str, tuple[type, ...]] = {"BOOL": (int, float, bool), "BYTES": (str,)}
 _NPY_HEADER_BYTES = 16 * 1024
 _EXACT_IN_FLOAT = 2**53 - 1
 
@@ -32,13 +37,16 @@ def from_values(value: Any, spec: TensorSpec) -> Array:
         return cast(value, spec)
     shape, flat = _flatten(value, spec)
     kinds = set(map(type, flat))
+    if spec.datatype == "BYTES" and kinds <= {str}:
+        _check_string_count(shape, spec)
+        return np.array(flat, object).reshape(shape)
     if str in kinds and is_float(spec.dtype):
         flat = [NON_FINITE.get(item, item) if isinstance(item, str) else item for item in flat]
         kinds = set(map(type, flat))
     if list in kinds or np.ndarray in kinds:
         raise _ragged(spec, "numbers and lists stand side by side")
-    allowed = {int, float, bool} if spec.datatype == "BOOL" else {int, float}
-    if kinds - allowed:
+    allowed = _JSON_TYPES.get(spec.datatype, (int, float))
+    if kinds.difference(allowed):
         wrong = next(item for item in flat if type(item) not in allowed)
         raise _wrong(
             spec, f"holds {_show(wrong)}, but the model expects {_kind(spec)}", "wrong_type"
@@ -69,10 +77,12 @@ def from_npy(data: bytes | bytearray, spec: TensorSpec) -> Array:
         raise _wrong(spec, problem, "invalid_npy") from None
     if dtype.hasobject:
         problem = "holds pickled objects, which are never loaded. Save a plain numeric array"
+        if spec.datatype == "BYTES":
+            problem = "holds pickled objects, which are never loaded. Save array.astype(str)"
         raise _wrong(spec, problem, "invalid_npy")
     if dtype.kind == "V" and dtype.itemsize == 2 and spec.datatype == "BF16":
         dtype = spec.dtype  # How numpy saves that type.
-    elif dtype.kind not in "biuf":
+    elif dtype.kind not in ("US" if spec.datatype == "BYTES" else "biuf") or not dtype.itemsize:
         raise _wrong(
             spec, f"has the type {dtype}, but the model expects {_kind(spec)}", "wrong_type"
         )
@@ -85,11 +95,24 @@ def from_npy(data: bytes | bytearray, spec: TensorSpec) -> Array:
     )
 
 
+def from_binary_strings(data: bytes, shape: Shape, spec: TensorSpec) -> Array:
+    _check_string_count(shape, spec)
+    try:
+        return from_bytes(shape, spec.dtype, data)
+    except UnicodeError:
+        raise _not_utf8(spec) from None
+    except ValueError as error:
+        problem = f"needs each string after its length, as 4 little-endian bytes, but {error}"
+        raise _wrong(spec, problem, "invalid_binary_data") from None
+
+
 def cast(array: Array, spec: TensorSpec) -> Array:
     """Refuses whatever would change a value by more than a float's rounding."""
     target = spec.dtype
     if array.dtype == target or array.size == 0:
         return array.astype(target, copy=False)
+    if spec.datatype == "BYTES":
+        return _as_strings(array, spec)
     if array.dtype.kind == "b":
         raise _wrong(spec, f"holds booleans, but the model expects {_kind(spec)}", "wrong_type")
     if is_float(target):
@@ -137,6 +160,30 @@ def reshape(array: Array, shape: Shape, spec: TensorSpec) -> Array:
     return array.reshape(shape)
 
 
+def _as_strings(array: Array, spec: TensorSpec) -> Array:
+    if array.dtype.kind not in "US":
+        raise _wrong(spec, f"holds numbers, but the model expects {_kind(spec)}", "wrong_type")
+    _check_string_count(array.shape, spec)
+    try:
+        if array.dtype.kind == "S":
+            return np.array([one.decode() for one in array.flat], object).reshape(array.shape)
+        # numpy takes any number for a character, even one that Unicode lacks.
+        array.astype(array.dtype.newbyteorder("<")).tobytes().decode("utf-32-le")
+    except UnicodeError:
+        raise _not_utf8(spec) from None
+    return array.astype(object)
+
+
+def _check_string_count(shape: Shape, spec: TensorSpec) -> None:
+    if math.prod(shape) > MAX_STRINGS:
+        raise _wrong(spec, f"has over {MAX_STRINGS} strings. Send fewer", "invalid_shape")
+
+
+def _not_utf8(spec: TensorSpec) -> InvalidInput:
+    problem = "holds a string that is not valid Unicode. ONNX strings are text, sent as UTF-8"
+    return _wrong(spec, problem, "wrong_type")
+
+
 def _flatten(value: Any, spec: TensorSpec) -> tuple[Shape, list[Any]]:
     shape: list[int] = []
     level = [value]
@@ -172,6 +219,8 @@ def _limits(spec: TensorSpec) -> tuple[int, int]:
 
 
 def _kind(spec: TensorSpec) -> str:
+    if spec.datatype == "BYTES":
+        return "strings (BYTES)"
     if spec.datatype == "BOOL":
         return "booleans (BOOL)"
     return f"{'numbers' if is_float(spec.dtype) else 'whole numbers'} ({spec.datatype})"

@@ -7,7 +7,10 @@ from typing import Any
 import numpy as np
 import orjson
 
-from enginesmith.core.tensors import DTYPES, Array, Arrays, is_float
+from enginesmith.core.errors import InvalidInput
+from enginesmith.core.tensors import Array, Arrays, for_npy, is_float
+
+_MAX_NPY_CHARACTERS = 2**26
 
 
 def to_json(document: object) -> bytes:
@@ -26,7 +29,8 @@ def json_values(array: Array) -> Any:
             values[array == np.inf] = "Infinity"
             values[array == -np.inf] = "-Infinity"
             return values.tolist()
-    return np.ascontiguousarray(array) if array.ndim and array.size else array.tolist()
+    is_plain = array.ndim and array.size and not array.dtype.hasobject
+    return np.ascontiguousarray(array) if is_plain else array.tolist()
 
 
 def to_npz(arrays: Arrays) -> bytes:
@@ -34,7 +38,19 @@ def to_npz(arrays: Arrays) -> bytes:
     stream = io.BytesIO()
     with zipfile.ZipFile(stream, "w") as archive:
         for name, array in arrays.items():
-            plain = array.astype(np.float32) if array.dtype == DTYPES["BF16"] else array
+            if array.dtype.hasobject:
+                _check_strings(name, array)
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, plain, allow_pickle=False)
+                np.lib.format.write_array(member, for_npy(array), allow_pickle=False)
     return stream.getvalue()
+
+
+def _check_strings(name: str, array: Array) -> None:
+    """An .npy pads every string with NUL to the length of the longest."""
+    if any(text.endswith("\0") for text in array.flat):
+        problem = "a string that ends in NUL, which an .npz would lose"
+    elif array.size * max(map(len, array.flat), default=0) > _MAX_NPY_CHARACTERS:
+        problem = "strings that are too long for an .npz"
+    else:
+        return
+    raise InvalidInput(f"Output '{name}' has {problem}. Ask for JSON.", "invalid_request")

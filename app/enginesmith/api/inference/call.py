@@ -14,6 +14,7 @@ from enginesmith.api.inference.validation import Pieces
 from enginesmith.backends.ladder import rows_of
 from enginesmith.core.errors import InvalidInput, as_service_error
 from enginesmith.core.signature import Signature
+from enginesmith.core.tensor_bytes import from_bytes
 from enginesmith.core.tensors import Array, Arrays, TensorSpec
 from enginesmith.ipc.routes import Route
 from enginesmith.ipc.runner_messages import DEFAULT_PRIORITY, Reply
@@ -24,7 +25,7 @@ T = TypeVar("T")
 @dataclass(slots=True)
 class Call:
     model: str
-    # Gives arrays with exactly the signature's names and types, or raises InvalidInput.
+    # Gives arrays of the signature's types for all but optional inputs, or raises InvalidInput.
     read_inputs: Callable[[Signature], Arrays | Awaitable[Arrays]]
     # Both on the monotonic clock.
     started: float
@@ -84,6 +85,7 @@ async def _run(
 ) -> tuple[Arrays, Reply, int]:
     """The outputs, the last run, and the request's rows."""
     signature, submit = endpoint.signature, endpoint.connection.submit
+    inputs = endpoint.validator.completed(inputs)
     arrays = [inputs[spec.name] for spec in signature.inputs]
     named_shapes = tuple([(spec.name, inputs[spec.name].shape) for spec in signature.inputs])
     names = endpoint.validator.outputs(call.outputs)
@@ -106,7 +108,7 @@ async def _run(
     outputs = {}
     for index, name in enumerate(names):
         spec = endpoint.outputs[name]
-        results = [np.ndarray(r.shapes[index], spec.dtype, r.data[index]) for r in replies]
+        results = [from_bytes(r.shapes[index], spec.dtype, r.data[index]) for r in replies]
         outputs[name] = _join(spec, results, pieces) if pieces else results[0]
 
     seen, size = link.seen(call.model, named_shapes), replies[-1].batch_size

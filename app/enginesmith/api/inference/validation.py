@@ -4,6 +4,7 @@ import functools
 from collections.abc import Collection, Sequence
 
 from enginesmith.backends.ladder import batch_span, rows_of, with_rows
+from enginesmith.core.defaults import with_defaults
 from enginesmith.core.errors import InvalidInput
 from enginesmith.core.profiles import Profile
 from enginesmith.core.signature import AxisRule, Signature
@@ -26,6 +27,7 @@ class Validator:
         self._value_inputs = [spec.name for spec in signature.inputs if ranges[spec.name].values]
         self._bounded = [(spec.name, spec.bounds) for spec in signature.inputs if spec.bounds]
         self._output_names = tuple(spec.name for spec in signature.outputs)
+        self._defaults = {name: stored.array() for name, stored in signature.defaults.items()}
         self._plan = functools.lru_cache(_CACHED)(self._plan_pieces)
 
     def outputs(self, names: Sequence[str] | None) -> tuple[str, ...]:
@@ -34,6 +36,10 @@ class Validator:
                 message = f"There is no output '{name[:80]}'. Use {_list(self._output_names)}."
                 raise InvalidInput(message, "unknown_output")
         return tuple(dict.fromkeys(names)) if names else self._output_names
+
+    def completed(self, inputs: Arrays) -> Arrays:
+        specs = self._signature.inputs
+        return inputs if len(inputs) == len(specs) else with_defaults(specs, inputs, self._defaults)
 
     def check(self, inputs: Arrays, shapes: tuple[Shape, ...], profile: str | None) -> Pieces:
         """`inputs` have the signature's names and types, and `shapes` its order."""
@@ -124,14 +130,17 @@ def check_input_names(signature: Signature, given: Collection[str]) -> None:
     expected = [spec.name for spec in signature.inputs]
     if len(given) == len(expected) and all(name in given for name in expected):
         return
-    takes = ", ".join(f"'{s.name}' ({s.datatype} {list(s.shape)})" for s in signature.inputs)
+    takes = ", ".join(
+        f"'{spec.name}' ({'optional, ' * spec.optional}{spec.datatype} {list(spec.shape)})"
+        for spec in signature.inputs
+    )
     if unknown := [name[:80] for name in given if name not in expected]:
         message = f"There is no input {_list(unknown[:8])}. The model expects {takes}."
         raise InvalidInput(message, "unknown_input")
-    missing = [name for name in expected if name not in given]
-    raise InvalidInput(
-        f"Input {_list(missing)} is missing. The model expects {takes}.", "missing_input"
-    )
+    if missing := [s.name for s in signature.inputs if s.name not in given and not s.optional]:
+        raise InvalidInput(
+            f"Input {_list(missing)} is missing. The model expects {takes}.", "missing_input"
+        )
 
 
 def _check_shape(spec: TensorSpec, shape: Shape) -> None:

@@ -1,7 +1,5 @@
 """Triton's classification extension: an output's largest values, as strings."""
 
-import struct
-
 import numpy as np
 
 from enginesmith.api.codecs.ranking import best_indices
@@ -14,6 +12,9 @@ MAX_CLASSES = 2**18
 
 def classify(array: Array, name: str, signature: Signature, count: int) -> tuple[Shape, list[str]]:
     """As in Triton, all axes but the batch count as one, and values are not normalized."""
+    if array.dtype.hasobject:
+        message = f"Output '{name}' holds strings, and classification needs scores. Drop it."
+        raise InvalidInput(message, "invalid_request")
     batch = array.shape[:1] if signature.batchable else ()
     rows = batch[0] if batch else 1
     scores = array.reshape(rows, array.size // rows if rows else 0)
@@ -33,7 +34,3 @@ def classify(array: Array, name: str, signature: Signature, count: int) -> tuple
         f"{value:{form}}:{index}" + (f":{labels[index]}" if labels else "")
         for value, index in zip(values.ravel().tolist(), indices.ravel().tolist(), strict=True)
     ]
-
-
-def pack_strings(strings: list[str]) -> bytes:
-    return b"".join(struct.pack("<I", len(data)) + data for data in map(str.encode, strings))

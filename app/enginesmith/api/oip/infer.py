@@ -8,7 +8,7 @@ from enginesmith.api.codecs.json_body import read_as, read_json
 from enginesmith.api.codecs.tensor_output import json_values, to_json
 from enginesmith.api.http.request import JSON, Headers, HttpRequest
 from enginesmith.api.inference.call import Answer, Call, infer
-from enginesmith.api.oip.classification import classify, pack_strings
+from enginesmith.api.oip.classification import classify
 from enginesmith.api.oip.compression import (
     MIN_COMPRESSED_BYTES,
     choose_coding,
@@ -25,6 +25,7 @@ from enginesmith.api.oip.request import (
 )
 from enginesmith.api.oip.versions import parse_version
 from enginesmith.api.services import Services
+from enginesmith.core.tensor_bytes import pack_strings, to_bytes
 from enginesmith.core.tensors import DATATYPES, Array
 
 INFER_PATH = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/infer")
@@ -96,7 +97,7 @@ async def _encode(
             datatype, data = "BYTES", pack_strings(strings) if binary else strings
         else:
             datatype, shape = DATATYPES[array.dtype], array.shape
-            data = array.tobytes() if binary else json_values(array.ravel())
+            data = to_bytes(array) if binary else json_values(array.ravel())
         output: dict[str, object] = {"name": name, "datatype": datatype, "shape": shape}
         if isinstance(data, bytes):
             tensors.append(data)

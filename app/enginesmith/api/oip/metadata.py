@@ -41,6 +41,7 @@ class TensorConfig(BaseModel):
 
 class InputConfig(TensorConfig):
     format: Literal["FORMAT_NONE", "FORMAT_NHWC"]
+    optional: bool = Field(description="It has a stored default, so a request may leave it out.")
 
 
 class InstanceGroup(BaseModel):
@@ -99,6 +100,7 @@ async def model_config(services: Provided, name: str, version: Version) -> Model
             InputConfig(
                 **dict(_configured(spec, batches)),
                 format="FORMAT_NHWC" if spec.name in signature.images else "FORMAT_NONE",
+                optional=spec.optional,
             )
             for spec in signature.inputs
         ],
@@ -133,7 +135,7 @@ def _tensor(spec: TensorSpec) -> TensorMetadata:
 def _configured(spec: TensorSpec, batches: bool) -> TensorConfig:
     return TensorConfig(
         name=spec.name,
-        data_type=f"TYPE_{spec.datatype}",
+        data_type="TYPE_STRING" if spec.datatype == "BYTES" else f"TYPE_{spec.datatype}",
         dims=list(spec.shape[1:] if batches else spec.shape),
         is_shape_tensor=spec.is_shape_tensor,
     )

@@ -6,7 +6,12 @@ from typing import Annotated, Any, NoReturn
 import numpy as np
 from msgspec import Meta, Struct
 
-from enginesmith.api.codecs.tensor_input import from_values, read_shape, reshape
+from enginesmith.api.codecs.tensor_input import (
+    from_binary_strings,
+    from_values,
+    read_shape,
+    reshape,
+)
 from enginesmith.api.inference.validation import check_input_names
 from enginesmith.api.routes.infer import MAX_TIMEOUT_MS
 from enginesmith.core.errors import InvalidInput
@@ -96,7 +101,7 @@ def read_inputs(inputs: list[RequestInput], binary: Array, signature: Signature)
         else:
             arrays[spec.name] = _view(binary[offset : offset + size], size, shape, spec)
             offset += size
-    if specs:
+    if not all(spec.optional for spec in specs.values()):
         _refuse_names(inputs, signature)
     if offset != len(binary):
         raise malformed(
@@ -107,10 +112,12 @@ def read_inputs(inputs: list[RequestInput], binary: Array, signature: Signature)
 
 def read_raw_input(body: Array, signature: Signature) -> Arrays:
     """The body is one tensor and nothing else, so its size must settle its shape."""
-    if len(signature.inputs) != 1:
-        count = len(signature.inputs)
+    required = [spec for spec in signature.inputs if not spec.optional]
+    if (count := len(required)) != 1:
         raise malformed(f"a raw body is one input, but the model has {count}. List them in JSON")
-    spec = signature.inputs[0]
+    spec = required[0]
+    if spec.datatype == "BYTES":
+        raise malformed("a raw body cannot hold strings. State their shape in JSON")
     shape = list(spec.shape)
     if signature.batches_first_axis and FREE in shape[1:]:
         shape[0] = 1
@@ -137,6 +144,8 @@ def _refuse_names(inputs: list[RequestInput], signature: Signature) -> NoReturn:
 
 
 def _view(data: Array, size: int, shape: Shape, spec: TensorSpec) -> Array:
+    if spec.datatype == "BYTES":
+        return from_binary_strings(data.tobytes(), shape, spec)
     needed = math.prod(shape) * spec.dtype.itemsize
     if not size == len(data) == needed:
         raise malformed(

@@ -13,6 +13,7 @@ _RUN = {
 _SCORES = {"datatype": "FP32", "shape": [1, 3]}
 _INPUT = {"name": "features", "datatype": "FP32", "shape": [-1, 4]}
 _OUTPUT = {"name": "probabilities", "datatype": "FP32", "shape": [-1, 3]}
+_BATCHED = {"dim_names": ["batch", None], "batch_axis": 0}
 _QUEUED = {
     "id": _BUILD_ID,
     "model": "classifier",
@@ -47,8 +48,8 @@ _BUILT = _QUEUED | {
         "gpu_model": "NVIDIA L4",
     },
     "progress": {"phase": "done", "fraction": 1.0},
-    "inputs": [_INPUT | {"dim_names": ["batch", None]}],
-    "outputs": [_OUTPUT | {"dim_names": ["batch", None]}],
+    "inputs": [_INPUT | _BATCHED | {"optional": False, "axis_rules": []}],
+    "outputs": [_OUTPUT | _BATCHED],
     "profiles": {"default": {"features": {"min": [1, 4], "opt": [8, 4], "max": [32, 4]}}},
     "batching": True,
     "verification": {"passed": True, "max_abs_error": 1e-7},

@@ -72,7 +72,8 @@ class OipReply(Struct):
 
 
 _FIELDS = {
-    "inputs": 'By name: a nested list, a bare number, or `{"shape": [...], "data": [...]}`.',
+    "inputs": 'By name: a nested list, a bare value, or `{"shape": [...], "data": [...]}`. '
+    "BYTES takes strings. An optional input may be left out.",
     "version": "By default, the live one.",
     "profile": "By default, each batch gets the tightest that fits.",
     "outputs": "By default, all of them.",

@@ -72,7 +72,8 @@ async def handle_infer(services: Services, http: HttpRequest) -> None:
         if has_files:
             return read_files(request.inputs, settings, http, deadline, signature)
         check_input_names(signature, request.inputs)
-        return {spec.name: from_json(request.inputs[spec.name], spec) for spec in signature.inputs}
+        given = (spec for spec in signature.inputs if spec.name in request.inputs)
+        return {spec.name: from_json(request.inputs[spec.name], spec) for spec in given}
 
     deadline = http.started + (request.timeout_ms or settings.request_timeout_ms) / 1000
     call = Call(

@@ -8,13 +8,13 @@ import msgspec
 from pydantic import BaseModel, Field
 from typing_extensions import TypedDict
 
+from enginesmith.api.routes.tensor_schemas import Input, Tensor
 from enginesmith.catalog import records
 from enginesmith.catalog.succession import successor
 from enginesmith.core.findings import Finding, Verification
 from enginesmith.core.profiles import Profile
 from enginesmith.core.signature import ImageInput
 from enginesmith.core.targets import Backend, Device, Target
-from enginesmith.core.tensors import TensorSpec
 from enginesmith.ipc.routes import ModelRoutes, ServingState
 
 T = TypeVar("T")
@@ -23,18 +23,6 @@ T = TypeVar("T")
 class Page(BaseModel, Generic[T]):
     items: list[T]
     next: str | None = Field(description="Pass it as `cursor` for the next page.")
-
-
-class Tensor(BaseModel):
-    name: str
-    datatype: str
-    shape: list[int] = Field(description="-1 is a free dimension.")
-    dim_names: list[str | None]
-
-    @classmethod
-    def of(cls, spec: TensorSpec) -> "Tensor":
-        names = list(spec.dim_names) or [None for _ in spec.shape]
-        return cls(name=spec.name, datatype=spec.datatype, shape=list(spec.shape), dim_names=names)
 
 
 class Range(TypedDict):
@@ -74,7 +62,7 @@ class Build(BaseModel):
     runtime: Target | None
     options: dict[str, Any]
     progress: Progress
-    inputs: list[Tensor]
+    inputs: list[Input]
     outputs: list[Tensor]
     images: dict[str, ImageInput] = Field(description="The inputs that take pictures.")
     labels: dict[str, int] = Field(description="The outputs that have labels, and how many.")
@@ -103,8 +91,8 @@ class Build(BaseModel):
             runtime=build.target,
             options=msgspec.to_builtins(build.options),
             progress=Progress(phase=build.phase, fraction=build.fraction),
-            inputs=[Tensor.of(spec) for spec in signature.inputs] if signature else [],
-            outputs=[Tensor.of(spec) for spec in signature.outputs] if signature else [],
+            inputs=[Input.of(spec, signature) for spec in signature.inputs] if signature else [],
+            outputs=[Tensor.of(s, signature) for s in signature.outputs] if signature else [],
             images=signature.images if signature else {},
             labels={name: len(names) for name, names in labels.items()},
             profiles=describe_profiles(signature.stated_profiles()) if signature else {},

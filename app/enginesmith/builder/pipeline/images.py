@@ -59,7 +59,7 @@ def declare_images(build: BuildContext, outline: Outline) -> None:
     """Fixes the sizes that nothing states a range for, and reads NHWC profiles."""
     recipe, options = build.recipe, build.job.options
     if not build.job.refit:
-        recipe.images = settle_images(options.image, recipe.inputs)
+        recipe.images = settle_images(options.image, [s for s in recipe.inputs if not s.optional])
         outputs = {value.name for value in outline.model.graph.output}
         for name in recipe.images.keys() & outputs:
             raise image_mismatch(name, "it is an output too", "Give that output a name of its own.")
@@ -77,11 +77,12 @@ def declare_images(build: BuildContext, outline: Outline) -> None:
 def open_prober(build: BuildContext, model: Path, space: Space, sample: Arrays | None) -> Prober:
     """An image input's sample may hold pixels, or what the upload takes."""
     images = build.recipe.images
+    required = [spec.name for spec in space.specs if not spec.optional]
+    if sample and len(required) == 1 and list(sample) == ["arr_0"]:
+        sample = {required[0]: sample["arr_0"]}
     if sample and images:
-        if len(space.specs) == 1 and list(sample) == ["arr_0"]:
-            sample = {space.specs[0].name: sample["arr_0"]}
         sample = {name: _from_sample(array, images.get(name)) for name, array in sample.items()}
-    sample = sample and fit_sample(sample, space.specs)
+    sample = sample and fit_sample(sample, space)
     if not images:
         return Prober(build.reference, model, space, sample)
     for name, image in images.items() if sample else ():

@@ -11,6 +11,7 @@ from onnx import ModelProto, TensorProto
 from enginesmith.backends.interface import CompileError, RunError
 from enginesmith.backends.messages import without_noise
 from enginesmith.builder.pipeline.images import declare_images, open_prober
+from enginesmith.builder.pipeline.interface import with_plain_interface
 from enginesmith.builder.pipeline.state import BuildContext, Subject
 from enginesmith.core.findings import Finding
 from enginesmith.core.tensors import FREE, Arrays, TensorSpec
@@ -31,6 +32,7 @@ from enginesmith.doctor.graph.outline import Outline, edited_copy, shape_of, typ
 from enginesmith.doctor.graph.sample_file import read_sample
 from enginesmith.doctor.profiles.space import Clues, Space
 from enginesmith.doctor.profiles.stated_profiles import valued_inputs, values_needed
+from enginesmith.doctor.profiles.texts import likely_texts
 from enginesmith.doctor.proofs.reference import FixedBatch
 from enginesmith.doctor.proofs.stand_in import compute_in_float32
 from enginesmith.doctor.proofs.tolerances import graph_precision, output_rules
@@ -41,7 +43,8 @@ _IR_TOO_NEW = re.compile(r"max supported IR version: (\d+)")
 
 
 def examine(build: BuildContext, outline: Outline) -> Subject:
-    if errors := boundary_errors(outline) + wiring_errors(outline):
+    outline = with_plain_interface(build, outline)
+    if errors := boundary_errors(outline, build.backend) + wiring_errors(outline):
         raise Refusal(*errors)
     sample = read_sample(build.job.sample) if build.job.sample else None
     outline = _with_ranks(build, outline, sample)
@@ -56,13 +59,14 @@ def examine(build: BuildContext, outline: Outline) -> Subject:
 
     recipe = build.recipe
     if not build.job.refit:
-        recipe.inputs = input_specs(outline)
+        recipe.inputs = input_specs(outline, build.defaults)
         if build.job.options.dynamic_batch:
             graph = _free_batch(build, graph)
         recipe.inputs = _mark_shape_tensors(build, graph, recipe.inputs)
         recipe.valued = sorted(_valued(build, recipe.inputs, sample is not None))
     declare_images(build, outline)
-    space = Space(recipe.inputs, recipe.valued, {s.name: _clues(outline, s) for s in recipe.inputs})
+    clues = {spec.name: _clues(build, outline, spec) for spec in recipe.inputs}
+    space = Space(recipe.inputs, recipe.valued, clues)
     if recipe.structure:
         space.adopt(recipe.structure)
     prober = open_prober(build, original, space, sample)
@@ -71,11 +75,13 @@ def examine(build: BuildContext, outline: Outline) -> Subject:
     return Subject(outline, graph, prober, rules, graph_precision(outline), no_reference)
 
 
-def _clues(outline: Outline, spec: TensorSpec) -> Clues:
+def _clues(build: BuildContext, outline: Outline, spec: TensorSpec) -> Clues:
     name, rank, compared = spec.name, len(spec.shape), None
     if spec.shape in ((), (1,)) and not spec.is_shape_tensor:
         compared = 1 if spec.datatype == "BOOL" else compared_value(outline, name)
-    return Clues(required_sizes(outline, name, rank), cache_axis(outline, name, rank), compared)
+    texts = likely_texts(outline, name) if spec.datatype == "BYTES" else []
+    sizes, cache = required_sizes(outline, name, rank), cache_axis(outline, name, rank)
+    return Clues(sizes, cache, compared, texts, build.defaults.get(name))
 
 
 def _with_ranks(build: BuildContext, outline: Outline, sample: Arrays | None) -> Outline:

@@ -17,8 +17,8 @@ def match_labels(build: BuildContext, subject: Subject) -> None:
         for name, shape in _output_shapes(build, subject).items()
         if (axis := class_axis(shape)) is not None
     }
-    build.labels = {name: labels for name, count in counts.items() if count == len(labels)}
-    if not build.labels:
+    named = {name: labels for name, count in counts.items() if count == len(labels)}
+    if not named:
         has = ", ".join(f"'{name}' has {count}" for name, count in list(counts.items())[:8])
         fix = "Give one label for each index of an output's last axis, one on each line."
         if len(labels) + 1 in counts.values():
@@ -30,7 +30,8 @@ def match_labels(build: BuildContext, subject: Subject) -> None:
             f"{has or 'none has a known size'}."
         )
         raise refusal("labels_mismatch", message, fix)
-    build.reporter.log(f"The {len(labels)} labels name the classes of {list(build.labels)}")
+    build.labels |= named
+    build.reporter.log(f"The {len(labels)} labels name the classes of {list(named)}")
 
 
 def _output_shapes(build: BuildContext, subject: Subject) -> dict[str, Shape]:

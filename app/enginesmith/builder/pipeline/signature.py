@@ -6,6 +6,7 @@ from enginesmith.builder.pipeline.images import pixel_rule, pixel_specs
 from enginesmith.builder.pipeline.state import BuildContext, Subject
 from enginesmith.core.profiles import Profile
 from enginesmith.core.signature import Signature
+from enginesmith.core.tensor_bytes import StoredTensor
 from enginesmith.core.tensors import DATATYPES, FREE, Shape, TensorSpec, fits
 from enginesmith.doctor.diagnosis.boundary import output_types
 from enginesmith.doctor.profiles.agreement import axis_rules, described_inputs
@@ -25,7 +26,10 @@ def plain_signature(
     inputs = pixel_specs(build, described_inputs(space, build.recipe.misleading_axes))
     rules = [pixel_rule(build, rule) for rule in axis_rules(space)]
     specs = inputs, _outputs(build, subject, outputs, cases)
-    return Signature(*specs, profiles, images=images, labels=build.labels, axis_rules=rules)
+    defaults = {name: StoredTensor.of(array) for name, array in build.defaults.items()}
+    return Signature(
+        *specs, profiles, images=images, labels=build.labels, axis_rules=rules, defaults=defaults
+    )
 
 
 def _outputs(

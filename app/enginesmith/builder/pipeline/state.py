@@ -8,7 +8,7 @@ from enginesmith.builder.job import BuildJob
 from enginesmith.core.findings import Finding, Verification
 from enginesmith.core.signature import ImageInput, Signature
 from enginesmith.core.targets import Backend
-from enginesmith.core.tensors import TensorSpec
+from enginesmith.core.tensors import Arrays, TensorSpec
 from enginesmith.doctor.graph.outline import Outline
 from enginesmith.doctor.profiles.inputs import Style
 from enginesmith.doctor.profiles.planning import BadCorner, PlannedProfile
@@ -55,6 +55,8 @@ class BuildContext:
     signature: Signature | None = None
     verification: Verification | None = None
     labels: dict[str, list[str]] = field(default_factory=dict)
+    # By optional input.
+    defaults: Arrays = field(default_factory=dict)
 
     @property
     def backend(self) -> Backend:

@@ -17,6 +17,8 @@ const COMMAND_CHARACTERS = 32_000;
 export function jsonInputs(build, profile, options) {
   const size = exampleSize(build.inputs, profile);
   const example = () => exampleText(build.inputs, profile);
+  const optional = build.inputs.filter((input) => input.optional).map(({ name }) => name);
+  const mayAdd = optional.length ? ` You may add ${optional.join(", ")}.` : "";
   const editor = size <= EDITABLE_VALUES && h("textarea", { rows: 8, spellcheck: "false" }, example());
 
   // The text goes as typed, since parsing it here would round 64-bit integers.
@@ -30,7 +32,7 @@ export function jsonInputs(build, profile, options) {
   return {
     element: h("div.stack",
       editor
-        ? field("Inputs", editor, "Made-up values that fit the profile. Ctrl+Enter sends.")
+        ? field("Inputs", editor, `Made-up values that fit the profile.${mayAdd} Ctrl+Enter sends.`)
         : h("p.muted", `The example has ${format.count(size)} made-up values, too many to edit here.`)),
     body,
     command: () => jsonCommand(isInline() ? body() : "@request.json"),
@@ -42,17 +44,19 @@ export function fileInputs(build, options) {
   const pickers = build.inputs.map((input) => {
     const isPicture = Object.hasOwn(build.images ?? {}, input.name);
     const previews = h("div.previews");
-    const control = h("input", { type: "file", required: true, multiple: isPicture, accept: isPicture ? "image/*,.npy" : ".npy" });
+    const control = h("input", { type: "file", required: !input.optional, multiple: isPicture, accept: isPicture ? "image/*,.npy" : ".npy" });
     control.onchange = () => fill(previews, [...control.files].filter(({ type }) => type.startsWith("image/")).map(preview));
-    const hint = isPicture ? "One or more pictures." : `An .npy file: ${input.datatype}, ${format.shape(input.shape, input.dim_names)}.`;
-    return { name: input.name, control, standIn: isPicture ? "picture.jpg" : "input.npy", element: [field(input.name, control, hint), previews] };
+    const file = `An ${input.optional ? "optional " : ""}.npy file: ${input.datatype}, ${format.shape(input.shape, input.dim_names)}.`;
+    const hint = isPicture ? "One or more pictures." : file;
+    const standIns = input.optional ? [] : [new File([], isPicture ? "picture.jpg" : "input.npy")];
+    return { name: input.name, control, standIns, element: [field(input.name, control, hint), previews] };
   });
 
   function body() {
     const form = new FormData();
     for (const [name, value] of Object.entries(options())) if (value !== undefined) form.append(name, value);
-    for (const { name, control, standIn } of pickers) {
-      for (const file of control.files.length ? control.files : [new File([], standIn)]) form.append(name, file);
+    for (const { name, control, standIns } of pickers) {
+      for (const file of control.files.length ? control.files : standIns) form.append(name, file);
     }
     return form;
   }

@@ -4,7 +4,7 @@ import { decode, Malformed } from "./protobuf.js";
 
 // By TensorProto.DataType.
 const DATATYPES = [
-  null, "FP32", "UINT8", "INT8", "UINT16", "INT16", "INT32", "INT64", "STRING", "BOOL",
+  null, "FP32", "UINT8", "INT8", "UINT16", "INT16", "INT32", "INT64", "BYTES", "BOOL",
   "FP16", "FP64", "UINT32", "UINT64", "COMPLEX64", "COMPLEX128", "BF16",
 ];
 const EXTERNAL = 1;

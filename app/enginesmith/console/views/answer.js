@@ -36,8 +36,9 @@ function keepDigits(key, value, context) {
 
 function excerpt(data) {
   const text = JSON.stringify(data);
-  const cut = text.length > SHOWN_CHARACTERS ? `${text.slice(0, text.lastIndexOf(",", SHOWN_CHARACTERS))},…` : text;
-  return cut.replaceAll("],", "],\n").replaceAll(",", ", ").replaceAll(", \n", ",\n ");
+  const cut = text.length > SHOWN_CHARACTERS ? `${text.slice(0, text.lastIndexOf(",", SHOWN_CHARACTERS) + 1 || SHOWN_CHARACTERS)}…` : text;
+  // Strings are matched too, so that the commas in them stay as they are.
+  return cut.replace(/"(?:[^"\\]|\\.)*"?|\]?,/g, (part) => ({ "],": "],\n ", ",": ", " })[part] ?? part);
 }
 
 function classTables(classes) {

@@ -6,7 +6,8 @@ import { badge, table } from "../widgets.js";
 
 export function tensorTable({ inputs, outputs }) {
   const row = (role) => (tensor) => [
-    h("code", tensor.name), h("span.muted", role), tensor.datatype, h("code", format.shape(tensor.shape, tensor.dim_names)),
+    h("code", tensor.name), h("span.muted", tensor.optional ? `optional ${role}` : role),
+    tensor.datatype, h("code", format.shape(tensor.shape, tensor.dim_names)),
   ];
   return table(["Name", "Role", "Type", "Shape"], [...inputs.map(row("input")), ...outputs.map(row("output"))]);
 }

@@ -2,25 +2,25 @@
 
 from collections import Counter
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 import onnx
 from onnx import ModelProto, ValueInfoProto
 
 from enginesmith.core.findings import Finding
+from enginesmith.core.targets import Backend
 from enginesmith.core.tensors import DATATYPES, TensorSpec
-from enginesmith.doctor.diagnosis.input_uses import index_bounds, sets_shapes
+from enginesmith.doctor.diagnosis.input_uses import index_bounds, sets_shapes, sets_structure
 from enginesmith.doctor.graph.outline import Outline, shape_of, type_name
 from enginesmith.doctor.refusal import listed
 
-_DATATYPES = {
+DATATYPE_OF = {
     int(onnx.helper.np_dtype_to_tensor_dtype(dtype)): name for dtype, name in DATATYPES.items()
 }
 _ADVICE = {
     "undefined": "Set its type.tensor_type.elem_type, for example to onnx.TensorProto.FLOAT.",
-    "string": "Handle text in the client, and export the model with token ids or class indices.",
-    "sequence": "Stack the items into one tensor, or make each its own input or output. "
-    "For scikit-learn, convert with options={'zipmap': False}.",
-    "map": "Use plain tensors. For scikit-learn, convert with options={'zipmap': False}.",
+    "sequence": "Stack the items into one tensor, or make each its own input or output.",
+    "map": "Use plain tensors. For scikit-learn, export the steps after DictVectorizer.",
     "optional": "Export the model with this value always present, or without it.",
 }
 
@@ -32,29 +32,35 @@ def declared_inputs(model: ModelProto) -> list[ValueInfoProto]:
     return [value for value in model.graph.input if value.name not in weights]
 
 
-def input_specs(outline: Outline) -> list[TensorSpec]:
+def input_specs(outline: Outline, optional: Collection[str] = ()) -> list[TensorSpec]:
     specs = []
     for value in declared_inputs(outline.model):
-        spec = TensorSpec(value.name, _DATATYPES[value.type.tensor_type.elem_type], ())
+        spec = TensorSpec(value.name, DATATYPE_OF[value.type.tensor_type.elem_type], ())
         shape = shape_of(value.type) or ()
         names = tuple(dim.dim_param or None for dim in value.type.tensor_type.shape.dim)
         integer = spec.dtype.kind in "iu"
         is_shape_tensor = integer and len(shape) <= 1 and sets_shapes(outline, value.name)
         bounds = index_bounds(outline, value.name) if integer else None
-        specs.append(TensorSpec(spec.name, spec.datatype, shape, names, is_shape_tensor, bounds))
+        spec = TensorSpec(spec.name, spec.datatype, shape, names, is_shape_tensor, bounds)
+        if spec.name in optional:
+            spec = replace(spec, optional=True, is_shape_tensor=sets_structure(outline, spec.name))
+        specs.append(spec)
     return specs
 
 
 def output_types(outline: Outline) -> dict[str, str | None]:
     """In order. None where the graph does not say."""
     outputs = outline.model.graph.output
-    return {value.name: _DATATYPES.get(value.type.tensor_type.elem_type) for value in outputs}
+    return {value.name: DATATYPE_OF.get(value.type.tensor_type.elem_type) for value in outputs}
 
 
-def boundary_errors(outline: Outline) -> list[Finding]:
+def boundary_errors(outline: Outline, backend: Backend) -> list[Finding]:
     inputs, outputs = declared_inputs(outline.model), outline.model.graph.output
     errors = [_type_error(outline, value, "Input") for value in inputs]
     errors += [_type_error(outline, value, "Output") for value in outputs if value.type.ByteSize()]
+    if backend == "tensorrt":
+        errors += [_string_error(value, "Input") for value in inputs]
+        errors += [_string_error(value, "Output") for value in outputs]
     for name, count in Counter(value.name for value in inputs).items():
         if count > 1:
             message = f"Input '{name}' is declared {count} times."
@@ -95,11 +101,23 @@ def forget_names(model: ModelProto, axes: Collection[tuple[str, int]]) -> None:
             dim.ClearField("dim_param")
 
 
+def _string_error(value: ValueInfoProto, side: str) -> Finding | None:
+    if value.type.tensor_type.elem_type != onnx.TensorProto.STRING:
+        return None
+    return Finding(
+        "error",
+        "unsupported_io_type",
+        f"{side} '{value.name}' holds strings, and TensorRT has no strings.",
+        "Use fallback=true or backend=onnxruntime: ONNX Runtime serves strings.",
+        input=value.name if side == "Input" else None,
+    )
+
+
 def _type_error(outline: Outline, value: ValueInfoProto, side: str) -> Finding | None:
     kind = (value.type.WhichOneof("value") or "tensor").removesuffix("_type")
     if kind == "tensor":
         element_type = value.type.tensor_type.elem_type
-        if element_type in _DATATYPES:
+        if element_type in DATATYPE_OF:
             return None
         kind = type_name(element_type) if element_type else "undefined"
     producer = outline.producers.get(value.name)
@@ -108,7 +126,7 @@ def _type_error(outline: Outline, value: ValueInfoProto, side: str) -> Finding |
         "error",
         "unsupported_io_type",
         f"{side} '{value.name}'{source} has the type '{kind}'. Requests and replies carry only "
-        "tensors of booleans, of 8- to 64-bit integers and of 16- to 64-bit floats.",
+        "tensors of booleans, of strings, of 8- to 64-bit integers and of 16- to 64-bit floats.",
         _ADVICE.get(kind, "Declare it as float32, and cast inside the graph."),
         node=producer.label if producer else None,
         op=producer.op if producer else None,

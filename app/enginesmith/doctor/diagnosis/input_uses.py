@@ -30,6 +30,17 @@ _SHAPE_SLOTS = {
     "Tile": (1,),
     "TopK": (1,),
 }
+# Those that name axes, or scale them. So does the second input of each Reduce.
+_AXIS_SLOTS = {
+    "CumSum": (1,),
+    "DFT": (1, 2),
+    "Pad": (3,),
+    "Resize": (1, 2),
+    "Slice": (3,),
+    "Squeeze": (1,),
+    "Unsqueeze": (1,),
+    "Upsample": (1,),
+}
 _CONVOLUTIONS = ("Conv", "FusedConv", "ConvInteger")
 
 
@@ -54,6 +65,15 @@ def sets_shapes(outline: Outline, name: str) -> bool:
         node.input(slot) == value
         for node, value in _uses(outline, name, _SHAPE_ARITHMETIC)
         for slot in _SHAPE_SLOTS.get(node.op, ())
+    )
+
+
+def sets_structure(outline: Outline, name: str) -> bool:
+    """Its values set shapes, or choose the axes that a node works on."""
+    return sets_shapes(outline, name) or any(
+        node.input(slot) == value
+        for node, value in _uses(outline, name, _SHAPE_ARITHMETIC)
+        for slot in ((1,) if node.op.startswith("Reduce") else _AXIS_SLOTS.get(node.op, ()))
     )
 
 

@@ -193,7 +193,7 @@ def _missing_operator(node: Node, runtime: str) -> Cause:
         return Cause(
             "unsupported_operator",
             "it is a classical machine-learning operator (ai.onnx.ml), and TensorRT has none",
-            "Use backend=onnxruntime, and convert with options={'zipmap': False} in skl2onnx.",
+            "Use fallback=true or backend=onnxruntime.",
         )
     if domain.startswith("com.microsoft"):
         return Cause(

@@ -1,4 +1,4 @@
-"""Reads the `sample` upload: a plain .npz of numeric arrays."""
+"""Reads the `sample` upload: a plain .npz of numbers or strings."""
 
 import math
 import zipfile
@@ -54,8 +54,8 @@ def _check_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> None:
             shape, _, dtype = np.lib.format.read_array_header_2_0(file)
         if dtype.hasobject:
             raise _invalid(f"'{name}' holds pickled objects, which are never loaded")
-        if dtype.kind not in "biuf":
-            raise _invalid(f"'{name}' holds {dtype}, not numbers")
+        if dtype.kind not in "biufU" or not dtype.itemsize:
+            raise _invalid(f"'{name}' holds {dtype}, not numbers or str")
         if math.prod(shape) * dtype.itemsize > member.file_size - file.tell():
             raise _invalid(f"'{name}' is truncated")
 

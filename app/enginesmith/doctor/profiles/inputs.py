@@ -1,11 +1,13 @@
 """Inputs that are valid for a model: cut from the sample, or generated."""
 
+import math
 import re
-from collections.abc import Sequence
+from itertools import cycle, islice
 from typing import Literal, get_args
 
 import numpy as np
 
+from enginesmith.core.defaults import with_defaults
 from enginesmith.core.findings import Finding
 from enginesmith.core.tensors import FREE, Array, Arrays, Shape, TensorSpec, fits, is_float
 from enginesmith.doctor.graph.image_input import TO_NHWC, permuted
@@ -33,6 +35,14 @@ def generate(space: Space, sizes: Sizes, style: Style, seed: int) -> Arrays:
         shape = extents[spec.name]
         if spec.name in space.valued:
             values: Array | None = np.reshape(shape, spec.shape)
+        elif (default := space.defaults.get(spec.name)) is not None and _suits(space, spec, shape):
+            values = _near(default, spec, style, generator)
+        elif spec.datatype == "BYTES":
+            # Digits are for a graph that reads its strings as numbers.
+            columns = space.texts[spec.name] if style == "wide" else [list("1234")]
+            lists = islice(cycle(columns), math.prod(shape))
+            picked = [texts[int(generator.integers(len(texts)))] for texts in lists]
+            values = np.array(picked, object).reshape(shape)
         elif (values := _lifelike(space, sizes, spec, style, generator)) is None:
             values = _values(spec, shape, style, generator)
         arrays[spec.name] = np.asarray(values).astype(spec.dtype)
@@ -53,7 +63,7 @@ def at_integer_extremes(space: Space, inputs: Arrays) -> list[Arrays]:
         if spec.dtype.kind in "iu"
         and not (spec.bounds or spec.is_shape_tensor or spec.name in space.valued)
         and not (is_mask(spec) or is_position(spec) or spec.name in space.switches)
-        and not _is_lengths(space, spec)
+        and not (_is_lengths(space, spec) or spec.optional)
     ]
     zeros = {spec.name: np.zeros_like(inputs[spec.name]) for spec in specs}
     tops = {spec.name: np.full_like(inputs[spec.name], _wide_range(spec)[1]) for spec in specs}
@@ -79,11 +89,10 @@ def cut_from(sample: Arrays, space: Space, sizes: Sizes, seed: int) -> Arrays:
     return arrays
 
 
-def fit_sample(sample: Arrays, specs: Sequence[TensorSpec]) -> Arrays:
+def fit_sample(sample: Arrays, space: Space) -> Arrays:
     """The sample under the inputs' names and types. It may have any number of rows."""
-    names = [spec.name for spec in specs]
-    if len(specs) == 1 and list(sample) == ["arr_0"]:
-        sample = {names[0]: sample["arr_0"]}
+    specs, names = space.specs, [spec.name for spec in space.specs]
+    sample = with_defaults(specs, sample, space.defaults)
     if missing := [name for name in names if name not in sample]:
         message = f"The sample lacks {listed(missing)}. It has {listed(sample)}."
         raise Refusal(Finding("error", "sample_mismatch", message, SAVE_HINT, input=missing[0]))
@@ -92,8 +101,8 @@ def fit_sample(sample: Arrays, specs: Sequence[TensorSpec]) -> Arrays:
             "error",
             "sample_mismatch",
             f"The sample's '{spec.name}' {flaw}.",
-            f"Save it as {spec.dtype} with the shape {list(spec.shape)}, where -1 is any size "
-            "and the first axis may hold any number of rows.",
+            f"Save it as {_type_name(spec)} with the shape {list(spec.shape)}, where -1 is any "
+            "size and the first axis may hold any number of rows.",
             input=spec.name,
         )
         for spec in specs
@@ -125,6 +134,25 @@ def _is_lengths(space: Space, spec: TensorSpec) -> bool:
     return is_counts and is_named and not spec.bounds and bool(space.of_role("length"))
 
 
+def _type_name(spec: TensorSpec) -> str:
+    return "str" if spec.datatype == "BYTES" else str(spec.dtype)
+
+
+def _suits(space: Space, spec: TensorSpec, shape: Shape) -> bool:
+    """Whether its default is the best guide to what an input may hold."""
+    is_known = spec.bounds or spec.name in space.switches
+    is_setting = FREE not in spec.shape or spec.is_shape_tensor
+    return is_setting and not is_known and space.defaults[spec.name].shape == shape
+
+
+def _near(default: Array, spec: TensorSpec, style: Style, generator: np.random.Generator) -> Array:
+    """Floats are moved a little: a default of 0 or 1 would hide an engine that ignores it."""
+    if style != "wide" or spec.is_shape_tensor or not is_float(spec.dtype):
+        return default
+    share = generator.uniform(0.1, 0.3, default.shape)
+    return np.where(default == 0, share, default * (1 - share))
+
+
 def _wide_range(spec: TensorSpec) -> tuple[int, int]:
     return _WIDE_INTEGERS.get(spec.datatype, (0, 99))
 
@@ -135,6 +163,8 @@ def _flaw(array: Array, spec: TensorSpec) -> str | None:
     if not array.size:
         # A cache of earlier steps starts with a length of 0.
         return None if len(array) or spec.shape[0] == 0 else "has no rows"
+    if (array.dtype.kind in "UO") != (spec.datatype == "BYTES"):
+        return f"holds {array.dtype}, and the model takes {_type_name(spec)}"
     with np.errstate(invalid="ignore", over="ignore"):
         converted = array.astype(spec.dtype, copy=False)
     if is_float(spec.dtype):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from enginesmith.core.profiles import Profile, Range
-from enginesmith.core.tensors import FREE, Arrays, Shape, TensorSpec
+from enginesmith.core.tensors import FREE, Array, Arrays, Shape, TensorSpec
 
 Role = Literal["batch", "length", "spatial", "channel", "past", "total", "required", "value"]
 # One number, or one min, opt and max, for each axis of a Space.
@@ -75,6 +75,9 @@ class Clues:
     cache_axis: int | None = None
     # For an input of one element: the value that a branch tests it for.
     compared: int | None = None
+    # For an input of strings: some to try, for each column or for all.
+    texts: Sequence[Sequence[str]] = ()
+    default: Array | None = None
 
 
 class Space:
@@ -85,6 +88,8 @@ class Space:
         self.specs = list(specs)
         self.valued = set(valued)
         self.switches = {n: one.compared for n, one in clues.items() if one.compared is not None}
+        self.texts = {name: one.texts for name, one in clues.items()}
+        self.defaults = {n: one.default for n, one in clues.items() if one.default is not None}
         self.axes: list[Axis] = []
         for spec in specs:
             if spec.name in valued:

@@ -68,6 +68,8 @@ def likely_fills(space: Space, profiles: Sequence[Spans]) -> list[dict[str, floa
         return []
     names = {space.axes[place].input for place in varying[0]}
     specs = [spec for spec in space.specs if spec.name in names]
+    if any(spec.datatype == "BYTES" for spec in specs):
+        return []
     # Some masks mark the places to hide, and some tokenizers pad with id 1.
     ones = (lambda spec: False, is_mask, lambda spec: spec.bounds and spec.bounds[1] > 1)
     options = [tuple((spec.name, float(bool(is_one(spec)))) for spec in specs) for is_one in ones]
@@ -167,9 +169,11 @@ def _check_fill(spec: TensorSpec, fill: float) -> None:
     with np.errstate(all="ignore"):
         stored = float(np.array(fill).astype(spec.dtype))
     fits = np.isfinite(stored) if is_float(spec.dtype) else stored == fill
+    fits &= not spec.dtype.hasobject
     if not fits or (spec.bounds and not spec.bounds[0] <= fill <= spec.bounds[1]):
         valid = f" from 0 to {spec.bounds[1]}" if spec.bounds else ""
-        message = f"The fill {fill:g} is not valid for '{spec.name}': it takes {spec.dtype}{valid}."
+        kind = "strings" if spec.dtype.hasobject else spec.dtype
+        message = f"The fill {fill:g} is not valid for '{spec.name}': it takes {kind}{valid}."
         raise refusal("padding_impossible", message, "Choose a valid fill.", input=spec.name)
 
 

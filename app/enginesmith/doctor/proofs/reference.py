@@ -10,6 +10,7 @@ from typing import Literal
 import numpy as np
 
 from enginesmith.backends.interface import LoadError, RunError
+from enginesmith.core.tensor_bytes import from_bytes, to_bytes
 from enginesmith.core.tensors import DATATYPES, DTYPES, Arrays, Shape
 from enginesmith.system.frames import frame, receive
 from enginesmith.system.processes import describe_exit, environment_without_secrets, spawn
@@ -36,11 +37,11 @@ Packed = dict[str, tuple[str, Shape, bytearray]]
 
 
 def pack(arrays: Arrays) -> Packed:
-    return {n: (DATATYPES[a.dtype], a.shape, bytearray(a.tobytes())) for n, a in arrays.items()}
+    return {n: (DATATYPES[a.dtype], a.shape, bytearray(to_bytes(a))) for n, a in arrays.items()}
 
 
 def unpack(packed: Packed) -> Arrays:
-    return {n: np.ndarray(shape, DTYPES[kind], data) for n, (kind, shape, data) in packed.items()}
+    return {n: from_bytes(shape, DTYPES[kind], data) for n, (kind, shape, data) in packed.items()}
 
 
 @dataclass(frozen=True)

@@ -193,6 +193,28 @@ def _one_hot(site: Site) -> Marks:
     return np.expand_dims(_first_input(site), attribute(site.node, "axis", -1))
 
 
+def _string_normalizer(site: Site) -> Marks:
+    if attribute(site.node, "stopwords"):  # It drops the elements that are one of them.
+        raise Unknown
+    return _first_input(site)
+
+
+def _tokenizer(site: Site) -> Marks:
+    """It pads each row to the longest, which is harmless only if the words are just counted."""
+    pad, pending = attribute(site.node, "pad_value"), [site.node.outputs[0]]
+    if attribute(site.node, "mark") or site.inputs[0].size != len(site.inputs[0]):
+        raise Unknown
+    while pending:
+        if (value := pending.pop()).is_graph_output():
+            raise Unknown
+        for user in value.consumers():
+            if user.op_type in ("Identity", "Flatten") and attribute(user, "axis", 1) == 1:
+                pending += user.outputs
+            elif user.op_type != "TfIdfVectorizer" or pad in attribute(user, "pool_strings", ()):
+                raise Unknown
+    return site.marks[0][..., None]
+
+
 def _reshape(site: Site) -> Marks:
     return np.broadcast_to(_first_input(site), site.inputs[0].shape).reshape(site.outputs[0].shape)
 
@@ -270,7 +292,8 @@ _RULES = _table(
         GreaterOrEqual HardSigmoid HardSwish IsInf IsNaN LeakyRelu Less LessOrEqual Log Max Mean
         Min Mish Mod Mul Neg Not Or Pow PRelu Reciprocal Relu Round Selu Shrink Sigmoid Sign Sin
         Sinh Softplus Softsign Sqrt Sub Sum Swish Tan Tanh ThresholdedRelu Where Xor BiasGelu
-        FastGelu QuickGelu QLinearAdd QLinearMul QLinearSigmoid QLinearLeakyRelu""",
+        FastGelu QuickGelu QLinearAdd QLinearMul QLinearSigmoid QLinearLeakyRelu
+        StringConcat RegexFullMatch""",
         _elementwise,
     ),
     ("Identity Expand Trilu QuantizeLinear DequantizeLinear LabelEncoder", _first_input),
@@ -315,6 +338,8 @@ _RULES = _table(
     ("LSTM GRU RNN", _recurrent),
     ("ReverseSequence", _reverse_sequence),
     ("OneHot", _one_hot),
+    ("StringNormalizer", _string_normalizer),
+    ("Tokenizer", _tokenizer),
     ("Reshape Flatten Squeeze Unsqueeze", _reshape),
     ("Transpose", _transpose),
     ("Slice Split Tile SplitToSequence SequenceAt SequenceErase ConcatFromSequence", _moving(0)),

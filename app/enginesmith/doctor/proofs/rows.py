@@ -31,8 +31,8 @@ def require_batch_layout(space: Space, rules: Mapping[str, Rule]) -> None:
     for spec in space.specs:
         if spec.is_shape_tensor or spec.name in space.valued:
             raise RowsDepend(f"the values of input '{spec.name}' set shapes for a whole run")
-        is_small = FREE not in spec.shape and math.prod(spec.shape) <= _MOST_SHARED_VALUES
-        if spec.name in axes or (axes and is_small):
+        is_small = math.prod(spec.shape) <= _MOST_SHARED_VALUES or spec.optional
+        if spec.name in axes or (axes and is_small and FREE not in spec.shape):
             continue
         if spec.shape[:1] == (FREE,):
             raise RowsDepend(f"input '{spec.name}' has its own number of rows")
@@ -144,6 +144,8 @@ def _picked(arrays: Arrays, axes: Mapping[str, int], rows: Sequence[int]) -> Arr
 def _scaled(array: Array, spec: TensorSpec, factor: float) -> Array:
     if is_float(spec.dtype):
         return np.asarray(array.astype(np.float64) * factor).astype(spec.dtype)
+    if spec.datatype == "BYTES":
+        return np.full_like(array, "") if factor == 0 else array
     if factor == 0:
         return np.zeros_like(array)
     if spec.bounds:

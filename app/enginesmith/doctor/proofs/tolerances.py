@@ -89,6 +89,8 @@ def output_rules(outline: Outline) -> dict[str, Rule]:
     for name, datatype in output_types(outline).items():
         if name in random:
             rules[name] = Rule("random")
+        elif datatype == "BYTES":
+            rules[name] = Rule("jumpy" if name in rounded else "exact")
         elif datatype and not is_float(DTYPES[datatype]) and (rule := _indices(outline, name)):
             rules[name] = rule
         elif name in selected:
