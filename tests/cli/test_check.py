@@ -5,6 +5,7 @@ import typer
 from typer.testing import CliRunner
 
 from enginesmith.cli.check import check
+from tests.support import faults
 from tests.support.pipeline import CASES, needs_rtx
 
 
@@ -53,3 +54,12 @@ def test_mistakes_in_the_options_exit_with_2():
     model = CASES / "refit_conv_pool.onnx"
     for options in (["--dims=batch"], ["--fp16", "--int8"], ["--output", model]):
         assert run(model, *options).exit_code == 2
+
+
+@needs_rtx
+def test_reduce_writes_the_smallest_model_that_fails(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    done = run(faults.unexplained(tmp_path), "--dims=rows=1:2:4", "--reduce", "--json")
+    report = json.loads(done.stdout)
+    assert (done.exit_code, report["findings"][0]["node"]) == (1, "fault")
+    assert faults.Reproducer((tmp_path / report["reproducer"]).read_bytes()).nodes == ["fault"]

@@ -10,7 +10,8 @@ import onnx
 from PIL import Image
 
 from tests.console.browsing import as_file, expect
-from tests.support import models
+from tests.support import faults, models
+from tests.support.operations import require_rtx
 from tests.support.service import output, unique_name
 
 CASES = Path(__file__).parent.parent / "cases"
@@ -102,6 +103,15 @@ def test_a_failed_build_shows_cause_place_and_fix(console):
     )
     console.link(build["model"]).click()
     expect(console.page.get_by_text("Its newest build has failed.")).to_be_visible()
+
+
+def test_a_failed_build_offers_its_reproducer(console, tmp_path):
+    require_rtx()
+    build = console.service.upload(faults.aborting(tmp_path), backend="tensorrt").json()["build"]
+    console.visit(f"builds/{build['id']}")
+    name, content = console.download("Download reproducer")
+    assert name == f"{build['model']}-1-reproducer.zip"
+    assert faults.Reproducer(content).nodes == ["fault"]
 
 
 def test_a_picture_is_answered_with_labels(console, tmp_path):

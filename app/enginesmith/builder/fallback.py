@@ -28,4 +28,4 @@ def after_fallback(refused: BuildResult, second: BuildResult) -> BuildResult:
         "Mend the causes in the other warnings to get a TensorRT engine.",
     )
     causes = [replace(error, severity="warning") for error in errors]
-    return replace(second, findings=[notice, *causes, *second.findings])
+    return replace(second, findings=[notice, *causes, *second.findings], fault=refused.fault)

@@ -11,6 +11,8 @@ from enginesmith.core.findings import Finding, Verification
 from enginesmith.core.options.build import BuildOptions
 from enginesmith.core.signature import Signature
 from enginesmith.core.targets import Target
+from enginesmith.doctor.reduction.suspect import Suspect
+from enginesmith.system.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,17 @@ class BuildJob:
     sample: Path | None = None
     refit: RefitSource | None = None
     labels: Path | None = None
+    stall_seconds: float = Settings.compile_stall_seconds
+    reduce_seconds: float = Settings.reduce_seconds
+
+
+@dataclass(frozen=True)
+class Fault:
+    """A failure whose graph can be cut down, and the error that tells of it."""
+
+    suspect: Suspect
+    target: Target
+    finding: Finding
 
 
 @dataclass(frozen=True)
@@ -52,6 +65,9 @@ class BuildResult:
     reference: Path | None = None
     # The rewrites that were made, so that a refit can repeat them.
     recipe: dict[str, Any] = field(default_factory=dict)
+    fault: Fault | None = None
+    # A zip. A build that fell back may have one too.
+    reproducer: Path | None = None
 
 
 class PhaseProgress(msgspec.Struct, tag=True):
@@ -59,12 +75,29 @@ class PhaseProgress(msgspec.Struct, tag=True):
     fraction: float
 
 
+class Compiling(msgspec.Struct, tag=True):
+    """Should the child now die or fall silent for `silence` seconds, this graph is the cause."""
+
+    suspect: Suspect
+    target: Target
+    silence: float
+
+
+class Compiled(msgspec.Struct, tag=True):
+    pass
+
+
 class Finished(msgspec.Struct, tag=True):
     result: BuildResult
+
+
+Event = PhaseProgress | Compiling | Compiled | Finished
 
 
 @dataclass(frozen=True)
 class ChildTask:
     job: BuildJob
-    # For PhaseProgress and Finished. The log is whatever the child prints.
+    # For each Event. The log is whatever the child prints.
     events_fd: int
+    # With it, the child builds nothing, and searches for this result's fault.
+    failed: BuildResult | None = None

@@ -123,14 +123,14 @@ class Queue:
             signature=outcome.signature,
             verification=outcome.verification,
             artifacts=outcome.artifacts,
+            reproducer=outcome.reproducer,
             reuse_key=reuse_key,
             finished_at=datetime.now(UTC),
             **({"phase": "done", "fraction": 1.0} if outcome.artifacts else {}),
         )
         with self._database.change() as connection:
             _apply(connection, build, change, log)
-            if outcome.artifacts:
-                record_uses(connection, build.model, build.version, outcome.artifacts.blobs())
+            record_uses(connection, build.model, build.version, outcome.blobs())
 
     def release(self, build: BuildRecord, log: str) -> None:
         """Give a build back through no fault of its own."""

@@ -75,6 +75,11 @@ class Outcome:
     signature: Signature | None = None
     verification: Verification | None = None
     artifacts: Artifacts | None = None
+    reproducer: Blob | None = None
+
+    def blobs(self) -> list[Blob]:
+        built = self.artifacts.blobs() if self.artifacts else []
+        return [*built, *([self.reproducer] if self.reproducer else [])]
 
 
 @dataclass(frozen=True)
@@ -97,6 +102,7 @@ class BuildRecord:
     signature: Signature | None
     verification: Verification | None
     artifacts: Artifacts | None
+    reproducer: Blob | None
     created_at: datetime
     started_at: datetime | None
     finished_at: datetime | None

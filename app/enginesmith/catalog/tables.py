@@ -25,7 +25,7 @@ from sqlalchemy import (
     TypeDecorator,
 )
 
-from enginesmith.catalog.records import Artifacts, RefitOrigin, Upload
+from enginesmith.catalog.records import Artifacts, Blob, RefitOrigin, Upload
 from enginesmith.core.findings import Finding, Verification
 from enginesmith.core.options.build import BuildOptions
 from enginesmith.core.signature import Signature
@@ -139,6 +139,7 @@ builds = Table(
     Column("signature", Typed(Signature)),
     Column("verification", Typed(Verification)),
     Column("artifacts", Typed(Artifacts)),
+    Column("reproducer", Typed(Blob)),
     Column("created_at", Time, nullable=False),
     Column("started_at", Time),
     Column("finished_at", Time),

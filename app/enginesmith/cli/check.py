@@ -15,6 +15,8 @@ from enginesmith.cli.flags import AsJson, BuildFlags, command
 if TYPE_CHECKING:
     from enginesmith.builder.job import BuildResult
 
+_NO_REPRODUCER = "There is no reproducer, as no compile or engine was seen to fail twice."
+
 
 @command
 def check(
@@ -27,6 +29,14 @@ def check(
         Path | None,
         typer.Option(dir_okay=False, help="Write the graph as compiled, repairs included."),
     ] = None,
+    reduce: Annotated[
+        bool,
+        typer.Option(
+            "--reduce",
+            help="If it fails, write the smallest model that still does, with its inputs, to "
+            "--output or NAME-reproducer.zip.",
+        ),
+    ] = False,
     verbose: Annotated[bool, typer.Option("--verbose", help="Show the build's log.")] = False,
     as_json: AsJson = False,
     build: BuildFlags,
@@ -47,7 +57,16 @@ def check(
             raise mistake(str(error)) from None
         if output and result.onnx:
             shutil.copyfile(result.onnx, output)
+        reproducer = None
+        if reduce and result.reproducer:
+            usual = Path(f"{model.stem}-reproducer.zip")
+            reproducer = output if output and not result.onnx else usual
+            try:
+                shutil.copyfile(result.reproducer, reproducer)
+            except OSError as error:
+                raise mistake(f"Cannot write {reproducer}: {error.strerror}.") from None
     report = _report(result, output if result.onnx else None)
+    report["reproducer"] = reproducer and str(reproducer)
     if as_json:
         show_json(report)
     else:
@@ -55,6 +74,9 @@ def check(
         if report["output"]:
             say("")
             say(f"Wrote the graph to {output}")
+        if reduce:
+            say("")
+            say(f"Wrote the reproducer to {reproducer}" if reproducer else _NO_REPRODUCER)
     if result.error:
         raise typer.Exit(Exit.FAILED)
 
@@ -79,7 +101,8 @@ def _build(model: Path, flags: BuildFlags, folder: Path, log: bool) -> BuildResu
     from enginesmith.backends.interface import BackendConfig
     from enginesmith.backends.probe import probe_host
     from enginesmith.builder.job import BuildJob
-    from enginesmith.builder.worker.build_process import Limits, run_in_child
+    from enginesmith.builder.worker.build_process import Limits
+    from enginesmith.builder.worker.children import run_job
     from enginesmith.core.labels import read_labels
     from enginesmith.core.options.build import parse_options
     from enginesmith.system.settings import load_settings
@@ -101,7 +124,7 @@ def _build(model: Path, flags: BuildFlags, folder: Path, log: bool) -> BuildResu
     (folder / "work").mkdir()
     config = BackendConfig.of(settings, gpu is not None)
     job = BuildJob(model.absolute(), options, folder / "work", config, sample, labels=labels)
-    return run_in_child(job, _Log(log), Limits.of(settings), gpu)
+    return run_job(job, _Log(log), Limits.of(settings), gpu)
 
 
 def _report(result: BuildResult, written: Path | None) -> Any:

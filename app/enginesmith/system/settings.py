@@ -59,6 +59,10 @@ class Settings:
 
     default_backend: Literal["auto", "tensorrt", "onnxruntime"] = "auto"
     build_timeout_seconds: Seconds = 3600
+    # A small model's compile is stopped after this long with no progress. Larger ones get more.
+    compile_stall_seconds: Seconds = 180
+    # For each search for the nodes at fault. 0 turns them off.
+    reduce_seconds: Annotated[float, msgspec.Meta(ge=0, le=10**8)] = 300
     # None allows a build three quarters of the host's memory.
     build_memory_mb: Positive | None = None
     build_lease_seconds: Seconds = 20

@@ -13,6 +13,11 @@ from enginesmith.doctor.graph.outline import Outline
 from tests.support.pipeline import CASES, build, finding, needs_rtx, normal, save_graph
 
 RTX = Target("tensorrt-rtx", "1.7")
+STANDARD = Target("tensorrt", "11.1", "8.0")
+NO_KERNEL = (
+    "IBuilder::buildSerializedNetwork: Error Code 10: Internal Error (Could not find any "
+    "implementation for node {ForeignNode[input.../encoder/layer.0/MatMul]}.)"
+)
 
 
 def explained(outline, text):
@@ -102,3 +107,53 @@ def test_the_page_of_findings_lists_exactly_the_codes_in_use():
     page = (Path(__file__).parents[3] / "docs" / "findings.md").read_text()
     page = page[page.index("\n## ") :]
     assert set(re.findall(r"^\| `([a-z0-9_]+)` \|", page, re.MULTILINE)) == codes - {""}
+
+
+def test_a_fused_range_is_reported_as_a_range(outline):
+    (found,) = explain(CompileError([Problem(NO_KERNEL)], ["Unused Input: z"]), outline, STANDARD)
+    assert (found.code, found.node) == ("build_failed", None)
+    assert "from 'input' (Relu) to '/encoder/layer.0/MatMul' (MatMul" in found.message
+
+
+def test_a_range_of_one_layer_names_its_node(outline):
+    (found,) = explained(outline, NO_KERNEL.replace("input...", ""))
+    assert found.node == "/encoder/layer.0/MatMul"
+
+
+def test_a_lack_of_memory_is_read_from_the_warnings(outline):
+    warning = "Skipping tactic 0 due to insufficient memory on requested size of 1700241408"
+    failure = CompileError([Problem(NO_KERNEL), Problem("Assertion engine failed.")], [warning])
+    (found,) = explain(failure, outline, STANDARD)
+    assert (found.code, found.node) == ("out_of_memory", None)
+    assert "from 'input'" in found.message
+    assert "1700241408" in found.detail
+    # Healthy builds skip kernels too, so the warning explains no other error.
+    other = CompileError([Problem("K exceeds the maximum")], [warning])
+    assert explain(other, outline, STANDARD)[0].code == "operator_limit"
+
+
+def test_fp8_on_a_gpu_without_it(outline):
+    text = "API Usage Error (Networks with FP8 Q/DQ layers require hardware with FP8 support.)"
+    (found,) = explained(outline, text)
+    assert (found.code, "8.9" in found.message) == ("unsupported_quantization", True)
+
+
+@pytest.mark.parametrize(
+    ("op", "text", "standard_has_it"),
+    [
+        ("Unique", "false", False),
+        ("Compress", "false", False),
+        ("ScatterND", "Attribute reduction is not supported.", False),
+        ("NonZero", "false", True),
+        ("ScatterElements", "Unsupported reduction type", True),
+        ("RoiAlign", "ROIAlign plugin was not found in the plugin registry!", True),
+        ("acme.EfficientNMS_TRT", "Plugin not found", True),
+        ("GridSample", "nbDims == 4", False),
+    ],
+)
+def test_advice_is_true_of_the_edition(tmp_path, op, text, standard_has_it):
+    outline = Outline(save_graph(tmp_path, f"(float[4] x) => (float[4] y) {{ y = {op}(x) }}"))
+    failure = CompileError([Problem(text)])
+    on_rtx, on_standard = (explain(failure, outline, one)[0].fix for one in (RTX, STANDARD))
+    assert ("standard tensorrt" in on_rtx.lower()) == standard_has_it
+    assert not re.search("RTX|standard TensorRT", on_standard, re.IGNORECASE)

@@ -49,6 +49,7 @@ _FURTHER = {
     "GET traffic": (409,),
     "GET engine": (409,),
     "GET onnx": (409,),
+    "GET reproducer": (409,),
 }
 
 RESPONSES: Json = {

@@ -34,6 +34,7 @@ _QUEUED = {
     "findings": [],
     "verification": None,
     "engine": None,
+    "reproducer": None,
     "error": None,
     "created_at": "2026-01-05T09:00:00Z",
     "started_at": None,

@@ -134,6 +134,7 @@ ADDITIONS: dict[str, Json] = {
     },
     "GET /builds/{build_id}/engine": _DOWNLOADS,
     "GET /builds/{build_id}/onnx": _DOWNLOADS,
+    "GET /builds/{build_id}/reproducer": _DOWNLOADS,
     "POST /v2/repository/index": _body("IndexRequest", {"ready": True}),
     "POST /v2/repository/models/{name}/load": _body("ControlRequest", {}),
     "POST /v2/repository/models/{name}/unload": _body("ControlRequest", {}),

@@ -88,6 +88,21 @@ def download_onnx(services: Provided, build_id: str) -> FileResponse:
     return _download(services, build, artifacts.onnx, "onnx")
 
 
+@router.get("/{build_id}/reproducer", response_class=FileResponse)
+def download_reproducer(services: Provided, build_id: str) -> FileResponse:
+    """A zip of the smallest model that fails as this build did, with its inputs and profiles."""
+    build = services.catalog.builds.get(build_id)
+    if not build.ended:
+        raise Conflict(f"Build {build_id} has not ended: it is {build.state}.", "not_built")
+    if build.reproducer is None:
+        message = (
+            f"Build {build_id} has no reproducer. One is made when a graph fails to compile, or "
+            "its engine's answers differ, and the failure recurs."
+        )
+        raise NotFound(message, "no_reproducer")
+    return _download(services, build, build.reproducer, "zip", "-reproducer")
+
+
 async def _follow(
     services: Services, build_id: str, after: int
 ) -> AsyncIterator[tuple[int, str, str | None]]:
@@ -131,13 +146,15 @@ def _succeeded(services: Services, build_id: str) -> tuple[BuildRecord, Artifact
     return build, build.artifacts
 
 
-def _download(services: Services, build: BuildRecord, blob: Blob, suffix: str) -> FileResponse:
+def _download(
+    services: Services, build: BuildRecord, blob: Blob, suffix: str, kind: str = ""
+) -> FileResponse:
     path = checked_path(services.catalog.blobs.store, blob)
     with path.open("rb") as file:
         is_zip = file.read(4) == b"PK\x03\x04"
     return FileResponse(
         path,
         media_type="application/zip" if is_zip else "application/octet-stream",
-        filename=f"{build.model}-{build.version}.{'zip' if is_zip else suffix}",
+        filename=f"{build.model}-{build.version}{kind}.{'zip' if is_zip else suffix}",
         headers={"ETag": f'"{blob.sha256}"'},
     )

@@ -71,6 +71,7 @@ class Build(BaseModel):
     findings: list[Finding]
     verification: Verification | None
     engine: records.Blob | None
+    reproducer: records.Blob | None = Field(description="The smallest model that still fails.")
     error: str | None
     created_at: datetime
     started_at: datetime | None
@@ -100,6 +101,7 @@ class Build(BaseModel):
             findings=build.findings,
             verification=build.verification,
             engine=build.artifacts.engine if build.artifacts else None,
+            reproducer=build.reproducer,
             error=build.error,
             created_at=build.created_at,
             started_at=build.started_at,

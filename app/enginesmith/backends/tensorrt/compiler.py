@@ -1,5 +1,6 @@
 """From an ONNX file to a TensorRT plan."""
 
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -128,6 +129,7 @@ class _Progress(trt.IProgressMonitor):  # type: ignore[misc]
         self._steps: dict[str, int] = {}
         self._done: dict[str, int] = {}
         self._reported = 0.0
+        self._reported_at = time.monotonic()
 
     def phase_start(self, phase: str, parent: str | None, steps: int) -> None:
         self._steps[phase], self._done[phase] = max(steps, 1), 0
@@ -141,8 +143,12 @@ class _Progress(trt.IProgressMonitor):  # type: ignore[misc]
         for name, steps in self._steps.items():
             width /= steps
             fraction += width * self._done[name]
-        if fraction >= self._reported + 0.01:
-            self._reported = min(fraction, 1.0)
+        # The smallest step still shows that the compile has not stalled.
+        if fraction >= self._reported + 0.01 or time.monotonic() > self._reported_at + 1:
+            self._reported, self._reported_at = (
+                min(max(fraction, self._reported), 1.0),
+                time.monotonic(),
+            )
             self._reporter.progress("compile", self._reported)
         return True
 

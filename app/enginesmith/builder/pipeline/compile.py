@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from enginesmith.backends.interface import CompileError, ParsedModel, Problem, RunError
+from enginesmith.backends.messages import without_noise
 from enginesmith.builder.pipeline.images import pixel_graph, pixel_profile
 from enginesmith.builder.pipeline.inspect import batch_not_freed
 from enginesmith.builder.pipeline.precision import lower
@@ -15,6 +16,7 @@ from enginesmith.core.findings import Finding
 from enginesmith.core.profiles import Profile
 from enginesmith.doctor.diagnosis.explanation import explain, locate
 from enginesmith.doctor.diagnosis.hangs import preventive_steps
+from enginesmith.doctor.diagnosis.warnings import require_consistent
 from enginesmith.doctor.graph.outline import Outline
 from enginesmith.doctor.profiles.base_sizes import guess
 from enginesmith.doctor.profiles.flattening import lost_rows
@@ -22,14 +24,25 @@ from enginesmith.doctor.profiles.planning import PlannedProfile
 from enginesmith.doctor.profiles.space import resized
 from enginesmith.doctor.profiles.stated_profiles import values_needed
 from enginesmith.doctor.proofs.equality import proof_shapes, prove_equal
+from enginesmith.doctor.reduction.suspect import Failure, Suspect
 from enginesmith.doctor.refusal import Refusal
 from enginesmith.verification.comparison import Rule
 
 if TYPE_CHECKING:
+    from enginesmith.doctor.precision.result import Choice
     from enginesmith.doctor.repairs import Repaired
 
 # A profile may take a copy of the weights, which a large model cannot spare.
 _LARGEST_WITH_ADDED_PROFILE = 2**30
+# No one node is the cause of these.
+_WHOLE_GRAPH = (
+    "out_of_memory",
+    "runtime_failed",
+    "unsupported_opset",
+    "invalid_graph",
+    "batch_baked_in",
+    "shape_tensor_needs_values",
+)
 _SHAPE_INPUT = re.compile(r"missing values for shape input tensor (\S+?)\.?(?:\s|\)|$)")
 
 
@@ -49,6 +62,8 @@ class Compilation:
         self._build = build
         self._subject = subject
         self._space = subject.prober.space
+        # The nodes whose precision was lowered.
+        self.choices: list[Choice] = []
 
     def run(self) -> None:
         build, subject = self._build, self._subject
@@ -63,16 +78,17 @@ class Compilation:
             return
         # Most graphs need no repair, and so compile only once, at the lower precision.
         if _parse(build, subject.graph) is None and self._baked(subject.graph) is None:
-            graph, findings = lower(build, subject)
+            graph, findings = self._lower()
             if self._compile(graph) is None:
                 build.note(*findings)
                 return
         self._make_buildable()
-        graph, findings = lower(build, subject)
+        graph, findings = self._lower()
         build.note(*findings)
         if failure := self._compile(graph):
             hint = "The model builds at its own precision, with precision=model."
             found = explain(failure, Outline(graph), build.compiler.target)
+            self._suspect(graph, failure, found[0])
             # Other fixes speak of the user's graph, which is not the one that failed.
             raise Refusal(
                 *(f if f.code == "runtime_failed" else replace(f, fix=hint) for f in found)
@@ -95,6 +111,25 @@ class Compilation:
             rules = {n: Rule("jumpy") if r.is_continuous else r for n, r in rules.items()}
         return prove_equal(subject.prober, model, shapes, rules, subject.proof_tolerance)
 
+    def again_keeping(self, kept: list[str]) -> bool:
+        """Whether it compiles with exactly these nodes in fp32."""
+        return self._compile(self._lower(kept)[0]) is None
+
+    def _lower(self, keep: list[str] | None = None) -> tuple[Path, list[Finding]]:
+        lowered = lower(self._build, self._subject, keep)
+        self.choices = lowered.choices
+        return lowered.model, lowered.findings
+
+    def _suspect(self, model: Path, failure: CompileError, error: Finding) -> None:
+        build = self._build
+        if build.backend == "tensorrt" and error.code not in _WHOLE_GRAPH:
+            stated = (
+                pixel_profile(build, one.profile(self._space)) for one in build.recipe.profiles
+            )
+            problems = sorted(failure.problems, key=lambda p: without_noise(p.text) != error.detail)
+            refused = Failure("refused", problems)
+            build.suspect = Suspect("tensorrt", pixel_graph(build, model), list(stated), refused)
+
     def _adopt(self, repaired: "Repaired") -> None:
         self._build.note(*repaired.findings)
         self._build.recipe.repairs += repaired.steps
@@ -112,6 +147,7 @@ class Compilation:
             named = {error.node for error in errors}
             more = other_causes(self._build, Outline(self._subject.graph))
             errors += [error for error in more if error.node not in named]
+        self._suspect(self._subject.graph, failure, errors[0])
         raise Refusal(*errors)
 
     def _repair(self, failure: CompileError | None) -> CompileError | None:
@@ -135,7 +171,7 @@ class Compilation:
         self._build.reporter.log("Trying without the smallest sizes that the service chose")
         recipe.profiles, graph = narrowed, self._subject.graph
         if self._build.job.options.precision != "model":
-            graph, _ = lower(self._build, self._subject)
+            graph, _ = self._lower(recipe.kept_in_fp32)
         if self._compile(graph):
             return False
         note_retreat(self._build, replace(error, fix=None), is_pinned=False)
@@ -229,18 +265,17 @@ class Compilation:
         build, options = self._build, self._build.job.options
         model, profiles = pixel_graph(build, model), [pixel_profile(build, p) for p in profiles]
         try:
-            parsed = build.compiler.compile(
-                model,
-                profiles,
-                build.engine,
-                workspace_mb=options.workspace_mb,
-                refittable=options.refit,
-            )
+            with build.watched(model, profiles):
+                parsed = build.compiler.compile(
+                    model,
+                    profiles,
+                    build.engine,
+                    workspace_mb=options.workspace_mb,
+                    refittable=options.refit,
+                )
+            require_consistent(parsed)
         except CompileError as error:
             return error
-        # Such an engine builds, and then fails or is wrong at a corner of its profile.
-        if warnings := [text for text in parsed.warnings if "not self-consistent" in text]:
-            return CompileError([Problem(text) for text in warnings])
         self.parsed, self.profiles, self.compiled = parsed, profiles, model
         return None
 
@@ -268,7 +303,8 @@ def other_causes(build: BuildContext, outline: Outline) -> list[Finding]:
 
 def _parse(build: BuildContext, model: Path) -> CompileError | None:
     try:
-        build.compiler.parse(model)
+        with build.watched(model, []):
+            build.compiler.parse(model)
     except CompileError as error:
         return error
     return None

@@ -7,7 +7,7 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from enginesmith.builder.job import ChildTask, Finished, PhaseProgress
+from enginesmith.builder.job import ChildTask, Event, Finished, PhaseProgress
 from enginesmith.system.frames import frame
 from enginesmith.system.processes import begin_child
 
@@ -28,7 +28,7 @@ class _PipeReporter:
     def progress(self, phase: str, fraction: float) -> None:
         self.send(PhaseProgress(phase, fraction))
 
-    def send(self, event: PhaseProgress | Finished) -> None:
+    def send(self, event: Event) -> None:
         with self._lock:
             self._events.write(frame(event))
             self._events.flush()
@@ -41,10 +41,15 @@ def main() -> None:
     with suppress(OSError):  # If the host runs out of memory, the kernel should end this first.
         Path("/proc/self/oom_score_adj").write_text("1000")
 
-    from enginesmith.builder.pipeline.steps import run_build
-
     reporter = _PipeReporter(task.events_fd)
-    reporter.send(Finished(run_build(task.job, reporter)))
+    if task.failed:
+        from enginesmith.builder.pipeline.fault import find_fault
+
+        reporter.send(Finished(find_fault(task.job, task.failed, reporter)))
+    else:
+        from enginesmith.builder.pipeline.steps import run_build
+
+        reporter.send(Finished(run_build(task.job, reporter, reporter.send)))
     # Native objects may crash when the interpreter frees them in its own order.
     os._exit(0)
 

@@ -1,24 +1,33 @@
 """The precision step of a build: which inputs the conversion gets to see."""
 
-from pathlib import Path
+from typing import TYPE_CHECKING
 
 from enginesmith.builder.pipeline.state import BuildContext, Subject
-from enginesmith.core.findings import Finding
 from enginesmith.core.tensors import Arrays
 from enginesmith.doctor.profiles.space import resized
 from enginesmith.doctor.proofs.equality import proof_shapes
 from enginesmith.doctor.refusal import Refusal, refusal
+
+if TYPE_CHECKING:
+    from enginesmith.doctor.precision import Lowered
 
 CALIBRATION_ROWS = 512
 _CALIBRATION_BATCH = 8
 _RANGE_BATCHES = 4
 
 
-def lower(build: BuildContext, subject: Subject) -> tuple[Path, list[Finding]]:
+def lower(build: BuildContext, subject: Subject, keep: list[str] | None = None) -> "Lowered":
+    """With `keep`, the `kept` of an earlier conversion, exactly those nodes stay in fp32."""
+    build.phase("precision", f"Converting the graph to {build.job.options.precision}")
+    lowered = convert(build, subject, keep)
+    build.recipe.kept_in_fp32 = lowered.kept
+    return lowered
+
+
+def convert(build: BuildContext, subject: Subject, keep: list[str] | None) -> "Lowered":
     from enginesmith.doctor.precision import PrecisionError, to_fp16, to_int8
 
     precision, recipe, work_dir = build.job.options.precision, build.recipe, build.job.work_dir
-    build.phase("precision", f"Converting the graph to {precision}")
     if recipe.base is None:
         raise refusal(
             "precision_needs_reference",
@@ -27,7 +36,6 @@ def lower(build: BuildContext, subject: Subject) -> tuple[Path, list[Finding]]:
             f"Export the model in {precision} yourself, and upload it with precision=model.",
         )
     batches = _sample_batches(build, subject)
-    keep = recipe.kept_in_fp32 if build.job.refit else None
     try:
         if precision == "int8":
             # fp16 is slow on a CPU.
@@ -41,8 +49,7 @@ def lower(build: BuildContext, subject: Subject) -> tuple[Path, list[Finding]]:
             lowered = to_fp16(subject.graph, cases, work_dir, keep)
     except PrecisionError as error:
         raise Refusal(error.finding) from None
-    recipe.kept_in_fp32 = lowered.kept
-    return lowered.model, lowered.findings
+    return lowered
 
 
 def _sample_batches(build: BuildContext, subject: Subject) -> list[Arrays]:

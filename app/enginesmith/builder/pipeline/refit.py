@@ -39,8 +39,9 @@ def refit(build: BuildContext, subject: Subject, source: RefitSource) -> Path:
             raise refusal("refit_failed", message, _UPLOAD_ANEW)
     graph = subject.graph
     if build.job.options.precision != "model":
-        graph, findings = lower(build, subject)
-        build.note(*findings)
+        lowered = lower(build, subject, recipe.kept_in_fp32)
+        build.note(*lowered.findings)
+        graph = lowered.model
 
     graph = pixel_graph(build, graph)
     build.reporter.log("Putting the new weights into the engine")

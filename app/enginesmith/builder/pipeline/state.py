@@ -1,11 +1,14 @@
 """What the steps of one build share."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from enginesmith.backends.interface import Compiler, Reporter
-from enginesmith.builder.job import BuildJob
+from enginesmith.builder.job import BuildJob, Compiled, Compiling, Event
 from enginesmith.core.findings import Finding, Verification
+from enginesmith.core.profiles import Profile
 from enginesmith.core.signature import ImageInput, Signature
 from enginesmith.core.targets import Backend
 from enginesmith.core.tensors import Arrays, TensorSpec
@@ -16,6 +19,8 @@ from enginesmith.doctor.profiles.prober import COST_CAP, Prober
 from enginesmith.doctor.profiles.space import Sizes, Structure
 from enginesmith.doctor.proofs.reference import FixedBatch, Reference
 from enginesmith.doctor.proofs.tolerances import TOLERANCES, Precision
+from enginesmith.doctor.reduction.suspect import Failure, Suspect
+from enginesmith.system.stalls import allowed_silence
 from enginesmith.verification.comparison import Rule
 
 
@@ -51,12 +56,17 @@ class BuildContext:
     reference: Reference
     compiler: Compiler
     recipe: Recipe
+    upload: Outline
+    # To the process that watches this one.
+    announce: Callable[[Event], None]
     findings: list[Finding] = field(default_factory=list)
     signature: Signature | None = None
     verification: Verification | None = None
     labels: dict[str, list[str]] = field(default_factory=dict)
     # By optional input.
     defaults: Arrays = field(default_factory=dict)
+    # Set with a refusal that a smaller graph might show too.
+    suspect: Suspect | None = None
 
     @property
     def backend(self) -> Backend:
@@ -67,12 +77,27 @@ class BuildContext:
         return self.job.work_dir / "engine"
 
     @property
+    def cases(self) -> Path:
+        return self.job.work_dir / f"{self.backend}-cases.npz"
+
+    @property
     def can_run(self) -> bool:
         return self.backend == "onnxruntime" or self.job.config.gpu
 
     def phase(self, name: str, line: str) -> None:
         self.reporter.progress(name, 0.0)
         self.reporter.log(line)
+
+    @contextmanager
+    def watched(self, model: Path, profiles: list[Profile]) -> Iterator[None]:
+        """For a call to the compiler, which may never come back."""
+        silence = allowed_silence(self.job.stall_seconds, self.upload.bytes, len(self.upload.nodes))
+        suspect = Suspect(self.backend, model, profiles, Failure("stalled"))
+        self.announce(Compiling(suspect, self.compiler.target, silence))
+        try:
+            yield
+        finally:
+            self.announce(Compiled())
 
     def note(self, *findings: Finding) -> None:
         for finding in findings:

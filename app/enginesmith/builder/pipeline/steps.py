@@ -2,6 +2,7 @@
 
 import contextlib
 import traceback
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from enginesmith.backends import open_compiler
 from enginesmith.backends.interface import DeviceError, LoadError, Reporter
 from enginesmith.backends.packing import pack
 from enginesmith.builder.fallback import SECOND_TRY, after_fallback, may_fall_back
-from enginesmith.builder.job import BuildJob, BuildResult
+from enginesmith.builder.job import BuildJob, BuildResult, Event, Fault
 from enginesmith.builder.pipeline.compile import Compilation, other_causes
 from enginesmith.builder.pipeline.images import require_picture_sizes
 from enginesmith.builder.pipeline.inspect import examine
@@ -19,7 +20,8 @@ from enginesmith.builder.pipeline.labels import match_labels
 from enginesmith.builder.pipeline.profiles import note_chosen_sizes, settle_profiles
 from enginesmith.builder.pipeline.refit import refit
 from enginesmith.builder.pipeline.state import BuildContext, Recipe, Subject
-from enginesmith.builder.pipeline.verify import WrongEngine, verify
+from enginesmith.builder.pipeline.verify import verify
+from enginesmith.builder.pipeline.wrong_engine import verify_compiled
 from enginesmith.core.findings import Finding
 from enginesmith.core.targets import Backend
 from enginesmith.doctor.graph.file_kinds import check_kind
@@ -28,7 +30,9 @@ from enginesmith.doctor.proofs.reference import Reference
 from enginesmith.doctor.refusal import Refusal, refusal, summarize
 
 
-def run_build(job: BuildJob, reporter: Reporter) -> BuildResult:
+def run_build(
+    job: BuildJob, reporter: Reporter, announce: Callable[[Event], None] = lambda _: None
+) -> BuildResult:
     """A bad model gives a result with an error, never an exception."""
     reporter.progress("check", 0.0)
     reporter.log("Checking the model")
@@ -39,10 +43,12 @@ def run_build(job: BuildJob, reporter: Reporter) -> BuildResult:
             recipe = Recipe("tensorrt" if job.options.backend == "tensorrt" else "onnxruntime")
             if job.refit:
                 recipe = msgspec.convert(job.refit.recipe, Recipe)
-            result = _build_on(recipe, job, reporter, reference, outline)
+            result = _build_on(recipe, job, reporter, reference, outline, announce)
             if result.error and may_fall_back(job):
                 reporter.log(SECOND_TRY)
-                second = _build_on(Recipe("onnxruntime"), job, reporter, reference, outline)
+                second = _build_on(
+                    Recipe("onnxruntime"), job, reporter, reference, outline, announce
+                )
                 return after_fallback(result, second)
             return result
     except Refusal as refused:
@@ -51,14 +57,19 @@ def run_build(job: BuildJob, reporter: Reporter) -> BuildResult:
 
 
 def _build_on(
-    recipe: Recipe, job: BuildJob, reporter: Reporter, reference: Reference, outline: Outline
+    recipe: Recipe,
+    job: BuildJob,
+    reporter: Reporter,
+    reference: Reference,
+    outline: Outline,
+    announce: Callable[[Event], None],
 ) -> BuildResult:
     try:
         compiler = open_compiler(recipe.backend, job.config, reporter)
     except (ImportError, LoadError, DeviceError) as error:
         findings = [_unusable_runtime(recipe.backend, error)]
         return BuildResult(summarize(findings), findings)
-    build = BuildContext(job, reporter, reference, compiler, recipe)
+    build = BuildContext(job, reporter, reference, compiler, recipe, outline, announce)
     try:
         return _run_steps(build, outline)
     except Refusal as refused:
@@ -78,7 +89,10 @@ def _build_on(
     findings = [replace(finding, repaired=False) for finding in build.findings]
     findings.sort(key=lambda finding: finding.severity != "error")
     summary = summarize(findings)
-    return BuildResult(summary, findings, compiler.target, build.signature, build.verification)
+    fault = Fault(build.suspect, compiler.target, findings[0]) if build.suspect else None
+    return BuildResult(
+        summary, findings, compiler.target, build.signature, build.verification, fault=fault
+    )
 
 
 def _run_steps(build: BuildContext, outline: Outline) -> BuildResult:
@@ -92,7 +106,7 @@ def _run_steps(build: BuildContext, outline: Outline) -> BuildResult:
         subject = _check(build, outline)
         compilation = Compilation(build, subject)
         compilation.run()
-        reference = _verify_compiled(build, subject, compilation)
+        reference = verify_compiled(build, subject, compilation)
         note_chosen_sizes(build, subject)
         graph = compilation.compiled
     packed = _pack(outline if graph == outline.path else Outline(graph), build.job.work_dir)
@@ -108,18 +122,6 @@ def _run_steps(build: BuildContext, outline: Outline) -> BuildResult:
         reference=reference,
         recipe=msgspec.json.decode(msgspec.json.encode(build.recipe)),
     )
-
-
-def _verify_compiled(build: BuildContext, subject: Subject, compiled: Compilation) -> Path | None:
-    """An engine may be wrong only at tiny sizes, which nobody asked for."""
-    noted = len(build.findings)
-    try:
-        return verify(build, subject, compiled.profiles, compiled.parsed.outputs)
-    except WrongEngine as wrong:
-        del build.findings[noted:]
-        if not compiled.narrow(wrong.findings[0]):
-            raise
-    return verify(build, subject, compiled.profiles, compiled.parsed.outputs)
 
 
 def _check(build: BuildContext, outline: Outline) -> Subject:

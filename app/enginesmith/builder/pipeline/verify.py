@@ -62,7 +62,7 @@ def verify(
     if signature.padding and build.backend == "tensorrt":
         _add_buckets(build, subject, signature, cases)
     build.reporter.progress("verify", 0.6)
-    options, path = build.job.options, build.job.work_dir / "reference.npz"
+    options, path = build.job.options, build.cases
     asked = [] if options.precision == "model" else [options.precision]
     # CUDA multiplies fp32 as TF32 under either runtime.
     rounding = "tensorrt" if may_use_gpu(build) else build.backend

@@ -17,9 +17,9 @@ import msgspec
 
 from enginesmith import __version__
 from enginesmith.backends.interface import BackendConfig
-from enginesmith.builder.fallback import SECOND_TRY, after_fallback, may_fall_back
 from enginesmith.builder.job import BuildJob, BuildResult
-from enginesmith.builder.worker.build_process import Limits, run_in_child
+from enginesmith.builder.worker.build_process import Limits
+from enginesmith.builder.worker.children import run_job
 from enginesmith.builder.worker.lease import Lease
 from enginesmith.builder.worker.staging import stage_job
 from enginesmith.catalog import Catalog
@@ -134,25 +134,10 @@ class Attempt:
             return stage_job(self._catalog.blobs.store, self._build, upload, fresh, config)
 
         job, limits = self._patiently(stage), Limits.of(self._settings)
-        result = run_in_child(job, self._lease, limits, self._gpu, self._checkpoint)
-        # The child falls back by itself, unless TensorRT takes it down.
-        if may_fall_back(job) and any(one.code == "build_crashed" for one in result.findings):
-            self._lease.log(SECOND_TRY)
-            result = after_fallback(result, self._fall_back(job, limits, folder))
+        result = run_job(job, self._lease, limits, self._gpu, self._checkpoint)
         # Each library fails in its own way on a full disk, and most seem to blame the model.
         if result.error and shutil.disk_usage(folder).free < _FULL_DISK_BYTES:
             raise OSError("its disk is full")
-        return result
-
-    def _fall_back(self, job: BuildJob, limits: Limits, folder: Path) -> BuildResult:
-        """It may have been CUDA that crashed, so the last try has no GPU."""
-        job = replace(job, options=replace(job.options, backend="onnxruntime"))
-        for gpu in dict.fromkeys((self._gpu, None)):
-            config = replace(job.config, gpu=gpu is not None)
-            job = replace(job, work_dir=Path(tempfile.mkdtemp(dir=folder)), config=config)
-            result = run_in_child(job, self._lease, limits, gpu, self._checkpoint)
-            if not any(one.code == "build_crashed" for one in result.findings):
-                break
         return result
 
     def _checkpoint(self) -> None:
@@ -165,23 +150,24 @@ class Attempt:
         outcome = Outcome(
             result.error, result.findings, target, result.signature, result.verification
         )
-        if result.error or result.engine is None or result.onnx is None:
-            self._finish(outcome, None)
-            return
-        self._lease.progress("store", 0.0)
-        paths = (result.engine, result.onnx, result.reference)
+        paths = (result.engine, result.onnx, result.reference, result.reproducer)
         blobs: dict[Path, Blob] = {path: measure(path) for path in paths if path}
-        reference = blobs[result.reference] if result.reference else None
-        artifacts = Artifacts(blobs[result.engine], blobs[result.onnx], reference, result.recipe)
+        if result.reproducer:
+            outcome = replace(outcome, reproducer=blobs[result.reproducer])
+        if result.engine and result.onnx and not result.error:
+            self._lease.progress("store", 0.0)
+            reference = blobs[result.reference] if result.reference else None
+            built = Artifacts(blobs[result.engine], blobs[result.onnx], reference, result.recipe)
+            outcome = replace(outcome, artifacts=built)
         # What TensorRT refused may build once a plugin is installed or memory is free.
-        reusable = target.backend == self._target.backend
+        reusable = outcome.artifacts and target.backend == self._target.backend
         with ExitStack() as stack:
             self._patiently(
                 lambda: stack.enter_context(self._catalog.blobs.holding(blobs.values()))
             )
             for path, blob in blobs.items():
                 self._patiently(partial(self._catalog.blobs.store.put, blob, path))
-            self._finish(replace(outcome, artifacts=artifacts), key if reusable else None)
+            self._finish(outcome, key if reusable else None)
 
     def _fail(self, code: str, message: str, fix: str) -> None:
         finding = Finding("error", code, message, fix)

@@ -8,20 +8,33 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import psutil
 
 from enginesmith.backends.interface import Reporter
-from enginesmith.builder.job import BuildJob, BuildResult, ChildTask, Finished, PhaseProgress
+from enginesmith.builder.job import (
+    BuildJob,
+    BuildResult,
+    ChildTask,
+    Compiling,
+    Event,
+    Fault,
+    Finished,
+    PhaseProgress,
+)
 from enginesmith.core.findings import Finding
 from enginesmith.core.targets import Gpu
+from enginesmith.doctor.reduction.suspect import Failure, Kind
 from enginesmith.system.frames import FrameReader
 from enginesmith.system.processes import describe_exit, environment_without_secrets, spawn
 from enginesmith.system.resources import memory_bytes
 from enginesmith.system.settings import Settings
+from enginesmith.system.stalls import Silence
 
 _TICK_SECONDS = 0.2
+# A compile that runs away also grows, and may reach the limit on memory first.
+_RUNAWAY_SECONDS = 15
 _LAST_LINES = 12
 _MAX_LINE_BYTES = 8192
 
@@ -30,26 +43,33 @@ _MAX_LINE_BYTES = 8192
 class Limits:
     seconds: float
     memory_bytes: int
+    stall_seconds: float
+    reduce_seconds: float
 
     @classmethod
     def of(cls, settings: Settings) -> "Limits":
         memory = (settings.build_memory_mb or 0) * 2**20 or memory_bytes() * 3 // 4
-        return cls(settings.build_timeout_seconds, memory)
+        return cls(
+            settings.build_timeout_seconds,
+            memory,
+            settings.compile_stall_seconds,
+            settings.reduce_seconds,
+        )
 
 
 def run_in_child(
     job: BuildJob,
     reporter: Reporter,
     limits: Limits,
-    gpu: Gpu | None = None,
-    checkpoint: Callable[[], None] = lambda: None,
+    gpu: Gpu | None,
+    checkpoint: Callable[[], None],
+    failed: BuildResult | None = None,
 ) -> BuildResult:
-    """`checkpoint` is called several times a second, and may raise to abandon the build."""
     events, events_end = os.pipe()
     with open(events, "rb", buffering=0), open(events_end, "wb") as child_end:
         child = spawn(
             "enginesmith.builder.pipeline.main",
-            ChildTask(job, events_end),
+            ChildTask(job, events_end, failed),
             environment=environment_without_secrets(gpu) | {"TMPDIR": str(job.work_dir)},
             pass_fds=[events_end],
             stdout=subprocess.PIPE,
@@ -74,11 +94,13 @@ class _Watch:
         self._events = events
         self._reporter = reporter
         self._limits = limits
-        self._event_reader = FrameReader(PhaseProgress | Finished)
+        self._event_reader = FrameReader(Event)
         self._output = child.stdout.fileno()
         self._unfinished_line = b""
         self._last_lines: deque[str] = deque(maxlen=_LAST_LINES)
         self._phase = "start"
+        self._compiling: Compiling | None = None
+        self._silence = Silence(child.pid)
         self._result: BuildResult | None = None
 
     def until_end(self, checkpoint: Callable[[], None]) -> BuildResult:
@@ -100,6 +122,8 @@ class _Watch:
             f"The build's process {describe_exit(self._child.returncode)}",
             "This is a fault in the runtime, or the host ran out of memory. Build again; if it "
             "recurs, try another precision, a smaller profile or backend=onnxruntime.",
+            # That signal comes from outside, as when the host has no memory left.
+            None if self._child.returncode == -signal.SIGKILL else "crashed",
         )
 
     def _has_exited(self) -> bool:
@@ -123,14 +147,26 @@ class _Watch:
                 self._reporter.log(text)
         return bool(data)
 
-    def _take_event(self, event: PhaseProgress | Finished) -> None:
+    def _take_event(self, event: Event) -> None:
+        self._silence.end()
         if isinstance(event, Finished):
             self._result = event.result
-        else:
+        elif isinstance(event, PhaseProgress):
             self._phase = event.phase
             self._reporter.progress(event.phase, event.fraction)
+        else:
+            self._compiling = event if isinstance(event, Compiling) else None
 
     def _overrun(self, seconds: float) -> BuildResult | None:
+        silent = self._silence.seconds()
+        if self._compiling and silent > self._compiling.silence:
+            return self._failure(
+                "build_stalled",
+                f"The compiler made no progress for {self._compiling.silence:.0f} s",
+                "Try another release or edition of TensorRT, or use fallback=true. If the model "
+                "is only slow to compile, raise ENGINESMITH_COMPILE_STALL_SECONDS.",
+                "stalled",
+            )
         if seconds > self._limits.seconds:
             return self._failure(
                 "build_timeout",
@@ -142,6 +178,7 @@ class _Watch:
                 "build_memory_limit",
                 f"The build passed its memory limit of {self._limits.memory_bytes // 2**20} MiB",
                 "Use a smaller profile, or raise ENGINESMITH_BUILD_MEMORY_MB.",
+                "stalled" if silent > _RUNAWAY_SECONDS else None,
             )
         return None
 
@@ -155,9 +192,14 @@ class _Watch:
                 used += memory.rss - memory.shared
         return used
 
-    def _failure(self, code: str, event: str, fix: str) -> BuildResult:
+    def _failure(self, code: str, event: str, fix: str, kind: Kind | None = None) -> BuildResult:
         message, detail = f"{event} in the phase '{self._phase}'.", "\n".join(self._last_lines)
+        finding, fault = Finding("error", code, message, fix, detail=detail or None), None
+        if kind and self._compiling:
+            suspect = replace(self._compiling.suspect, failure=Failure(kind))
+            fault = Fault(suspect, self._compiling.target, finding)
         return BuildResult(
             error=f"{message} {fix}" + (f" Its last log lines:\n{detail}" if detail else ""),
-            findings=[Finding("error", code, message, fix, detail=detail or None)],
+            findings=[finding],
+            fault=fault,
         )

@@ -18,6 +18,7 @@ const PHASES = {
   precision: "Lowering the precision",
   compile: "Compiling",
   verify: "Verifying the engine",
+  reduce: "Finding the nodes at fault",
   store: "Storing the engine",
 };
 
@@ -43,6 +44,7 @@ function buildHeading(build) {
       cancelButton(build),
       build.engine && action("Download engine", () => download(path`builds/${build.id}/engine`)),
       build.engine && action("Download ONNX", () => download(path`builds/${build.id}/onnx`)),
+      build.reproducer && action("Download reproducer", () => download(path`builds/${build.id}/reproducer`)),
       build.finished_at && h("a.button", { href: path`#/builds/${build.id}/again` }, "Rebuild"),
       build.engine && h("a.button.primary", { href: `${model}/try` }, "Try a request"),
     ],

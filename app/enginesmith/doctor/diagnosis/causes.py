@@ -1,6 +1,6 @@
 """Why a runtime refuses a graph, in plain words, and what to do about it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 FALLBACK = "Or serve it on ONNX Runtime with fallback=true."
 
@@ -11,13 +11,45 @@ class Cause:
     # Follows the node's name and a colon, where there is a node.
     message: str
     fix: str
+    # Further advice, which holds for only one edition of TensorRT.
+    on_rtx: str = ""
+    on_standard: str = ""
+
+    def for_edition(self, is_rtx: bool) -> "Cause":
+        advice = self.on_rtx if is_rtx else self.on_standard
+        own, fallback, rest = self.fix.partition(FALLBACK)
+        parts = (own.strip(), advice, fallback + rest)
+        return replace(self, fix=" ".join(filter(None, parts)), on_rtx="", on_standard="")
 
 
 DATA_DEPENDENT = Cause(
     "data_dependent_shape",
     "the size of its result depends on the data, which this edition of TensorRT cannot build",
     "Export the model without this step and do it in the client, or use a fixed-size form such "
-    f"as TopK or a mask. Standard TensorRT (enginesmith[tensorrt]) may build it. {FALLBACK}",
+    f"as TopK or a mask. {FALLBACK}",
+    on_rtx="Standard TensorRT (enginesmith[tensorrt]) has this operator.",
+)
+NO_UNIQUE = Cause(
+    "data_dependent_shape",
+    "the size of its result depends on the data, and no edition of TensorRT has this operator",
+    "Export the model without this step and do it in the client, or use a fixed-size form such "
+    f"as TopK or a mask. {FALLBACK}",
+)
+NO_COMPRESS = replace(
+    NO_UNIQUE, on_standard="This edition also takes it written as NonZero and Gather."
+)
+OUT_OF_MEMORY = Cause(
+    "out_of_memory",
+    "the build needed more memory than it was given",
+    "Lower the profile's max sizes, use precision=fp16, raise workspace_mb if you set it, "
+    "or build on a GPU that has more free memory.",
+)
+NO_FP8 = Cause(
+    "unsupported_quantization",
+    "the model is quantized to fp8, which needs a GPU of compute capability 8.9 or later, such "
+    "as an L4 or H100. An A100, A10 or T4 has none",
+    "Upload the float model with precision=fp16, or with precision=int8 and a sample. Or build "
+    "on such a GPU.",
 )
 QUANTIZED = Cause(
     "unsupported_quantization",

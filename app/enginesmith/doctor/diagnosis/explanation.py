@@ -8,9 +8,10 @@ from enginesmith.backends.interface import CompileError, Problem
 from enginesmith.backends.messages import without_noise
 from enginesmith.core.findings import Finding
 from enginesmith.core.targets import Target
-from enginesmith.doctor.diagnosis.causes import FALLBACK, UNTYPED_OUTPUT, Cause
+from enginesmith.doctor.diagnosis.causes import FALLBACK, OUT_OF_MEMORY, UNTYPED_OUTPUT, Cause
 from enginesmith.doctor.diagnosis.cutting import cut_before
 from enginesmith.doctor.diagnosis.symptoms import find_cause, foreseen_cause, is_merged_decoder
+from enginesmith.doctor.diagnosis.warnings import memory_warning
 from enginesmith.doctor.graph.outline import Node, Outline
 from enginesmith.doctor.refusal import listed
 
@@ -28,6 +29,9 @@ _NAMING = re.compile(r"Name:'([^']+)'|with name '([^']+)'|[Nn]ode \(([^)]+)\)|In
 _OPERATOR = re.compile(
     r"running (\w+) node|:(\w+)\(-?\d+\) is not|for (\w+)(?:\(| with)|Op \((\w+)\)"
 )
+# Layers that TensorRT compiles as one. Its ends are no likelier to be at fault than the rest.
+_FUSED_RANGE = re.compile(r"\{ForeignNode\[(.+?)\.\.\.(.+?)\]\}")
+_NO_KERNEL = "Could not find any implementation"
 # Words of messages that name no node, and the operators that they can come from.
 _LAYERS = {
     "IRecurrenceLayer": ("Loop", "Scan"),
@@ -42,10 +46,11 @@ _COMMON_WORDS = {"input", "output", "shape", "reshape", "tensor", "profile", "ax
 
 
 def explain(failure: CompileError, outline: Outline, target: Target) -> list[Finding]:
-    runtime = "TensorRT" if target.backend == "tensorrt" else "ONNX Runtime"
+    is_rtx = target.name == "tensorrt-rtx"
     nodes = outline.written_nodes()
     located = [(problem, locate(problem, nodes)) for problem in failure.problems]
-    findings = [_finding(problem.text, node, outline, runtime) for problem, node in located]
+    memory = memory_warning(failure.warnings)
+    findings = [_finding(one.text, node, outline, target, memory) for one, node in located]
     uncut = [f.node for f in findings if f.node and f.code in _MENDED_BY_A_CUT]
     # A vague line that follows a precise one is its consequence.
     findings = [f for f in findings if f.node or f.code != "build_failed"] or findings
@@ -53,9 +58,10 @@ def explain(failure: CompileError, outline: Outline, target: Target) -> list[Fin
         blamed = {finding.node for finding in findings}
         for node in nodes:
             top_k = max(outline.integers(node.input(1)) or [0]) if node.op == "TopK" else None
-            cause = foreseen_cause(node, top_k, target.name == "tensorrt-rtx")
+            cause = foreseen_cause(node, top_k, is_rtx)
             if cause and node.label not in blamed:
-                findings.append(replace(at_node(cause, node, None), severity="warning"))
+                foreseen = at_node(cause.for_edition(is_rtx), node, None)
+                findings.append(replace(foreseen, severity="warning"))
     first, *rest = _merged(findings)[:MAX_FINDINGS]
     uncut += [f.node for f in findings if f.node and f.severity == "warning"]
     if first.node in uncut and (line := cut_before(outline, uncut)):
@@ -67,7 +73,7 @@ def locate(problem: Problem, nodes: Sequence[Node]) -> Node | None:
     by_label = {node.label: node for node in nodes}
     if problem.node in by_label:
         return by_label[problem.node]
-    text = without_noise(problem.text)
+    text = _FUSED_RANGE.sub("", without_noise(problem.text))
     if problem.op:
         same = [node for node in nodes if node.op == problem.op]
         if found := [node for node in same if node.index == problem.node_index] or same:
@@ -127,10 +133,21 @@ def node_title(node: Node) -> str:
     return f"'{node.label}' ({node.op}{f', in {node.scope}' if node.scope else ''})"
 
 
-def _finding(text: str, node: Node | None, outline: Outline, runtime: str) -> Finding:
+def _finding(
+    text: str, node: Node | None, outline: Outline, target: Target, memory: str | None
+) -> Finding:
+    runtime = "TensorRT" if target.backend == "tensorrt" else "ONNX Runtime"
     detail = without_noise(text)
-    cause = find_cause(text, node, runtime)
-    if cause is None:
+    # The names in a range are the user's, and must not be read as TensorRT's words.
+    cause = find_cause(_FUSED_RANGE.sub("", text), node, runtime)
+    if memory and _NO_KERNEL in text:
+        cause, detail = OUT_OF_MEMORY, f"{detail}\n{without_noise(memory)}"
+    if node is None and (fused := _FUSED_RANGE.search(text)):
+        first, last = (_end_of_range(name, outline) for name in fused.groups())
+        cause = cause or Cause("build_failed", "it found no way to build them", _NO_RULE[runtime])
+        where = f"TensorRT fused the nodes from {first} to {last}"
+        cause = replace(cause, message=f"{where}, and failed there: {cause.message}")
+    elif cause is None:
         message = f"{runtime} failed with: {detail.rstrip('.')}"
         cause = Cause("build_failed", message, _NO_RULE[runtime])
     elif "convertDtype(output" in text and (untyped := _untyped_outputs(outline)):
@@ -139,6 +156,7 @@ def _finding(text: str, node: Node | None, outline: Outline, runtime: str) -> Fi
         cause = replace(cause, message=f"{cause.message} (it is {outline.opset()})")
     elif node is None and cause.code != "runtime_failed":
         cause = replace(cause, message=f"{cause.message}. {runtime} says: {detail.rstrip('.')}")
+    cause = cause.for_edition(target.name == "tensorrt-rtx")
     finding = at_node(cause, node, None if detail == "false" else detail)
     if node and cause.code in (
         "build_failed",
@@ -149,6 +167,11 @@ def _finding(text: str, node: Node | None, outline: Outline, runtime: str) -> Fi
         inputs = "; ".join(outline.describe(name) for name in node.proto.input[:8] if name)
         return replace(finding, message=f"{finding.message} Its inputs are: {inputs or 'none'}.")
     return finding
+
+
+def _end_of_range(layer: str, outline: Outline) -> str:
+    node = locate(Problem(layer, node=layer), outline.written_nodes())
+    return node_title(node) if node else f"'{layer}'"
 
 
 def _untyped_outputs(outline: Outline) -> list[str]:

@@ -1,6 +1,7 @@
 """Nodes that TensorRT's compiler may never come back from. No failure would name them."""
 
-from enginesmith.doctor.graph.outline import Outline
+from enginesmith.doctor.diagnosis.causes import FALLBACK
+from enginesmith.doctor.graph.outline import Node, Outline
 
 RECURRENT_GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 # At batch 1, TensorRT-RTX 1.4 and 1.7 hang on most such layers, and are slow on the others.
@@ -9,9 +10,14 @@ MOST_UNITS_THAT_HANG = 6
 
 def preventive_steps(outline: Outline) -> list[str]:
     """Each is a repair's code and its operators, as a recipe has them. Most models need none."""
-    tiny = {
-        node.op
-        for node in outline.nodes
-        if node.op in RECURRENT_GATES and node.integer("hidden_size", 0) <= MOST_UNITS_THAT_HANG
-    }
+    tiny = {node.op for node in outline.nodes if _is_tiny(node)}
     return [" ".join(("recurrence_widened", *sorted(tiny)))] if tiny else []
+
+
+def fix_for_hang(node: Node) -> str | None:
+    is_known = _is_tiny(node)
+    return f"Give it {MOST_UNITS_THAT_HANG + 1} units or more. {FALLBACK}" if is_known else None
+
+
+def _is_tiny(node: Node) -> bool:
+    return node.op in RECURRENT_GATES and node.integer("hidden_size", 0) <= MOST_UNITS_THAT_HANG

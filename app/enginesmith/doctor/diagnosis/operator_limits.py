@@ -1,6 +1,7 @@
 """Forms of single operators that TensorRT refuses and no repair mends, and what to write."""
 
 import re
+from dataclasses import replace
 
 from enginesmith.doctor.diagnosis.causes import FALLBACK, Cause
 from enginesmith.doctor.graph.outline import Node
@@ -23,6 +24,24 @@ _ONLY_OVERWRITES = _form(
     "this TensorRT's scatter can only overwrite. A sum, product, maximum or minimum is repaired, "
     "but this one could not be",
     "Write a sum as one_hot(index, n).T @ values, and a mean as that sum divided by the counts.",
+)
+_NO_SCATTER_PLUGIN = replace(
+    _ONLY_OVERWRITES, on_rtx="Standard TensorRT (enginesmith[tensorrt]) has a plugin for it."
+)
+_NO_VOLUMES = replace(
+    _form(
+        "this TensorRT samples only 2-D pictures",
+        "Sample the two nearest slices of the volume as pictures, and blend them.",
+    ),
+    on_rtx="Or install TensorRT-RTX 1.7 or later.",
+)
+_NO_ROI_PLUGIN = replace(
+    _lacking(
+        "this TensorRT has no plugin for it, and it can be replaced only if its number of samples "
+        "is fixed",
+        "Export with sampling_ratio=2.",
+    ),
+    on_rtx="Or use standard TensorRT (enginesmith[tensorrt]).",
 )
 # By operator: a pattern for the runtime's words, and their cause. The first that matches counts.
 _REFUSED_FORMS = (
@@ -98,7 +117,8 @@ _REFUSED_FORMS = (
             "keep_aspect_ratio_policy.",
         ),
     ),
-    ("Scatter(ND|Elements)", r"reduction", _ONLY_OVERWRITES),
+    ("ScatterND", r"reduction", _ONLY_OVERWRITES),
+    ("ScatterElements", r"reduction", _NO_SCATTER_PLUGIN),
     (
         "TensorScatter",
         r"required to be 4D|Only linear mode",
@@ -115,20 +135,8 @@ _REFUSED_FORMS = (
             "Set dilation=1, and put zeros between the kernel's weights.",
         ),
     ),
-    (
-        "GridSample",
-        r"nbDims == 4",
-        _form("this TensorRT samples only 2-D pictures", "Install TensorRT-RTX 1.7 or later."),
-    ),
-    (
-        "RoiAlign",
-        r"plugin",
-        _lacking(
-            "this edition of TensorRT lacks it, and it can be replaced only if its number of "
-            "samples is fixed",
-            "Export with sampling_ratio=2, or use standard TensorRT (enginesmith[tensorrt]).",
-        ),
-    ),
+    ("GridSample", r"nbDims == 4", _NO_VOLUMES),
+    ("RoiAlign", r"plugin", _NO_ROI_PLUGIN),
     (
         "Range|Celu",
         r"input types for Range|rank is -1",

@@ -10,6 +10,10 @@ from enginesmith.doctor.diagnosis.causes import (
     FALLBACK,
     INVALID_GRAPH,
     MERGED_DECODER,
+    NO_COMPRESS,
+    NO_FP8,
+    NO_UNIQUE,
+    OUT_OF_MEMORY,
     QUANTIZED,
     SEQUENCE,
     SHAPE_CONFLICT,
@@ -26,18 +30,14 @@ class Symptom:
     cause: Cause
 
 
-_BY_OPERATOR = dict.fromkeys(("NonZero", "NonMaxSuppression", "Unique", "Compress"), DATA_DEPENDENT)
+_IN_NO_EDITION = {"Unique": NO_UNIQUE, "Compress": NO_COMPRESS}
+_NOT_IN_RTX = _IN_NO_EDITION | dict.fromkeys(("NonZero", "NonMaxSuppression"), DATA_DEPENDENT)
 
 _SYMPTOMS = (
     Symptom(
         r"out of memory|OutOfMemory|cudaErrorMemoryAllocation|insufficient (workspace|memory)"
         r"|Requested amount of GPU memory|bad_alloc",
-        Cause(
-            "out_of_memory",
-            "the build needed more memory than it was given",
-            "Lower the profile's max sizes, use precision=fp16, raise workspace_mb if you set it, "
-            "or build on a GPU that has more free memory.",
-        ),
+        OUT_OF_MEMORY,
     ),
     Symptom(
         r"Opset \d+ is under development|OpsetVersion\(\) >=|[Pp]re-opset|only \*guarantees\*"
@@ -53,7 +53,8 @@ _SYMPTOMS = (
         Cause(
             "runtime_failed",
             "this release of TensorRT needs a GPU to build this graph",
-            "Build on a host with a GPU, or install TensorRT-RTX 1.7 or later.",
+            "Build on a host with a GPU.",
+            on_rtx="TensorRT-RTX 1.7 or later needs none.",
         ),
     ),
     Symptom(r"K exceeds the maximum", TOPK_LIMIT),
@@ -163,6 +164,8 @@ _UNKNOWN_OPERATOR = re.compile(
 
 
 def find_cause(text: str, node: Node | None, runtime: str) -> Cause | None:
+    if "require hardware with FP8" in text:
+        return NO_FP8
     if node and _UNKNOWN_OPERATOR.search(text):
         return _missing_operator(node, runtime)
     if node and runtime == "TensorRT" and node.op.endswith("uantizeLinear"):
@@ -206,16 +209,17 @@ def _missing_operator(node: Node, runtime: str) -> Cause:
             "missing_plugin",
             f"it is a custom operator (domain '{domain}'), and no loaded plugin provides it",
             f"Put the TensorRT plugin library for {node.op} in the folder that "
-            "ENGINESMITH_PLUGIN_DIR names, or export the model with standard operators."
-            + (" NVIDIA's own plugins come with standard TensorRT, not RTX." * ("TRT" in node.op)),
+            "ENGINESMITH_PLUGIN_DIR names, or export the model with standard operators.",
+            on_rtx="NVIDIA's own plugins come with standard TensorRT, not RTX."
+            * ("TRT" in node.op),
         )
     if re.search("Sequence|Optional", node.op):
         return SEQUENCE
-    return _BY_OPERATOR.get(node.op) or lacking_operator(node.op)
+    return _NOT_IN_RTX.get(node.op) or lacking_operator(node.op)
 
 
 def foreseen_cause(node: Node, top_k: int | None, is_rtx: bool) -> Cause | None:
     """What TensorRT is known to refuse, though it only says so once the rest has parsed."""
     if node.op == "TopK" and (top_k or 0) > 3840:
         return TOPK_LIMIT
-    return _BY_OPERATOR.get(node.op) if is_rtx else None
+    return (_NOT_IN_RTX if is_rtx else _IN_NO_EDITION).get(node.op)

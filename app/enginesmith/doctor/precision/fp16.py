@@ -15,8 +15,8 @@ from enginesmith.doctor.graph.shape_inference import infer, tidy
 from enginesmith.doctor.precision import casting, selection
 from enginesmith.doctor.precision.masks import shrink_fills
 from enginesmith.doctor.precision.norms import norm_nodes
-from enginesmith.doctor.precision.ranges import Ranges, measure
-from enginesmith.doctor.precision.result import Lowered, PrecisionError, already_low
+from enginesmith.doctor.precision.ranges import Ranges, is_fp32, measure
+from enginesmith.doctor.precision.result import Choice, Lowered, PrecisionError, already_low
 from enginesmith.doctor.repairs.repair import Place
 from enginesmith.doctor.repairs.steps import fresh_path, name_places
 
@@ -30,11 +30,13 @@ def to_fp16(
         if finding := already_low(graph, "fp16"):
             return Lowered(model, [finding])
         prepare(graph)
-        findings, kept = halve(graph, measure(graph, cases, work_dir), keep)
+        findings, kept, choices = halve(graph, measure(graph, cases, work_dir), keep)
         if not cases:
             findings.append(_UNCHECKED)
         tidy(graph)
-        return Lowered(graph_files.save(graph, fresh_path(work_dir, "fp16")), findings, kept)
+        return Lowered(
+            graph_files.save(graph, fresh_path(work_dir, "fp16")), findings, kept, choices
+        )
 
 
 @contextmanager
@@ -74,7 +76,7 @@ def prepare(model: ir.Model) -> None:
 
 def halve(
     model: ir.Model, ranges: Ranges, keep: Sequence[str] | None, spared: Sequence[ir.Node] = ()
-) -> tuple[list[Finding], list[str]]:
+) -> tuple[list[Finding], list[str], list[Choice]]:
     shrink_fills(model, ranges)
     staying = selection.fp32_by_kind(model) | set(spared)
     free = [node for node in model.graph if node not in staying]
@@ -91,8 +93,13 @@ def halve(
     kept = [node for node in free if node in chosen]
     findings = _findings(model, kept, peaks, norms)
     names_kept = [label(node) for node in kept]
+    choices = [
+        Choice(label(node), label(node), node.op_type)
+        for node in free
+        if node not in chosen and any(v and is_fp32(v) for v in (*node.inputs, *node.outputs))
+    ]
     casting.lower(model, staying | chosen)
-    return findings, names_kept
+    return findings, names_kept, choices
 
 
 def _findings(

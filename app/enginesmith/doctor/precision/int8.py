@@ -15,7 +15,7 @@ from enginesmith.doctor.precision.fp16 import explained, halve, prepare
 from enginesmith.doctor.precision.opsets import upgraded
 from enginesmith.doctor.precision.pairs import layer_errors, pair, weight_pair
 from enginesmith.doctor.precision.ranges import is_fp32, measure
-from enginesmith.doctor.precision.result import Lowered, PrecisionError, already_low
+from enginesmith.doctor.precision.result import Choice, Lowered, PrecisionError, already_low
 from enginesmith.doctor.repairs.repair import Place
 from enginesmith.doctor.repairs.steps import fresh_path, name_places
 
@@ -73,14 +73,17 @@ def to_int8(
             message = f"{_NO_CONVOLUTIONS}, so {len(left_out)} of them are left in floats."
             findings.append(Finding("warning", "int8_partial", message, _UPGRADE))
         kept = [_SPARED + label(node) for node in spared]
+        choices = [Choice(_SPARED + label(node), label(node), node.op_type) for node in layers]
         if is_half:
             ranges = measure(graph, batches[:_RANGE_BATCHES], work_dir)
             # RTX 1.4 casts a layer's integer sums to the type of its scales, and fp16 overflows.
             more = halve(graph, ranges, keep, () if convolutions else layers)
-            findings, kept = findings + more[0], kept + more[1]
+            findings, kept, choices = findings + more[0], kept + more[1], choices + more[2]
         _quantize(graph, layers, edges)
         tidy(graph)
-        return Lowered(graph_files.save(graph, fresh_path(work_dir, "int8")), findings, kept)
+        return Lowered(
+            graph_files.save(graph, fresh_path(work_dir, "int8")), findings, kept, choices
+        )
 
 
 def _layers(model: ir.Model) -> list[ir.Node]:

@@ -13,11 +13,21 @@ _HALVES = {Type.FLOAT16: "fp16", Type.BFLOAT16: "bf16"}
 
 
 @dataclass(frozen=True)
+class Choice:
+    """A node whose precision was lowered. With `key` among those to keep, it is not."""
+
+    key: str
+    node: str
+    op: str
+
+
+@dataclass(frozen=True)
 class Lowered:
     model: Path
     findings: list[Finding] = field(default_factory=list)
     # The nodes that stay in fp32 because of their values.
     kept: list[str] = field(default_factory=list)
+    choices: list[Choice] = field(default_factory=list)
 
 
 class PrecisionError(Exception):

@@ -1,0 +1,56 @@
+"""The children of one build: the first, a fallback if that one dies, and the fault's search."""
+
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from enginesmith.backends.interface import Reporter
+from enginesmith.builder.fallback import SECOND_TRY, after_fallback, may_fall_back
+from enginesmith.builder.job import BuildJob, BuildResult
+from enginesmith.builder.worker.build_process import Limits, run_in_child
+from enginesmith.core.targets import Gpu
+
+# For what a search does between two looks at its clock, such as writing a large graph.
+_SEARCH_GRACE_SECONDS = 120
+
+
+def run_job(
+    job: BuildJob,
+    reporter: Reporter,
+    limits: Limits,
+    gpu: Gpu | None = None,
+    checkpoint: Callable[[], None] = lambda: None,
+) -> BuildResult:
+    """`checkpoint` is called several times a second, and may raise to abandon the build."""
+    job = replace(job, stall_seconds=limits.stall_seconds, reduce_seconds=limits.reduce_seconds)
+    result = run_in_child(job, reporter, limits, gpu, checkpoint)
+    # The child falls back by itself, unless TensorRT takes it down.
+    if may_fall_back(job) and _died(result):
+        reporter.log(SECOND_TRY)
+        # It may have been CUDA that crashed, so the last try has no GPU.
+        for device in dict.fromkeys((gpu, None)):
+            second = run_in_child(_fallback(job, device), reporter, limits, device, checkpoint)
+            if not _died(second):
+                break
+        result = after_fallback(result, second)
+    # A model that serves does not wait for a search that has no node to add.
+    if limits.reduce_seconds and result.fault and (result.error or not result.fault.finding.node):
+        limits = replace(limits, seconds=limits.reduce_seconds + _SEARCH_GRACE_SECONDS)
+        searched = run_in_child(job, reporter, limits, gpu, checkpoint, failed=result)
+        return searched if searched.reproducer else result
+    return result
+
+
+def _died(result: BuildResult) -> bool:
+    codes = ("build_crashed", "build_stalled", "build_memory_limit")
+    return any(finding.code in codes for finding in result.findings)
+
+
+def _fallback(job: BuildJob, gpu: Gpu | None) -> BuildJob:
+    return replace(
+        job,
+        options=replace(job.options, backend="onnxruntime"),
+        work_dir=Path(tempfile.mkdtemp(dir=job.work_dir)),
+        config=replace(job.config, gpu=gpu is not None),
+    )

@@ -1,0 +1,1 @@
+"""Cuts a failing graph down to the first node at fault."""

@@ -1,0 +1,47 @@
+"""Wrong answers on the GPU are traced to their node, and mended where precision is the cause."""
+
+import pytest
+
+from tests.support import faults, models
+from tests.support.pipeline import normal
+from tests.support.reference import Reference, relative_error
+
+pytestmark = pytest.mark.gpu
+
+
+def finding_of(build, code):
+    return next(one for one in build["findings"] if one["code"] == code)
+
+
+def test_a_wrong_answer_is_traced_to_its_node(gpu):
+    """The product overflows fp16 on a GPU. ONNX Runtime on a CPU computes it in fp32."""
+    model = models.graph("""
+        g (float[N, 64] x) => (float[N, 64] y) <float[1] large = {200}, float one = {1}> {
+            [first] a = Abs(x)
+            [shift] b = Add(a, one)
+            [scale] c = Mul(b, large)
+            [narrow] d = Cast <to = 10> (c)
+            [turn] t = Transpose(d)
+            [fault] e = MatMul(d, t)
+            [root] f = Log(e)
+            [widen] g = Cast <to = 1> (f)
+            [last] y = MatMul(g, x)
+        }""")
+    failed = gpu.upload(model).json()["build"]
+    assert finding_of(failed, "verification_failed")["node"] in ("fault", "root", "widen")
+    small = faults.Reproducer(gpu.http.get(f"/builds/{failed['id']}/reproducer").content)
+    assert "fault" in small.nodes
+    assert "first" not in small.nodes
+    assert small.arrays("inputs")
+    assert small.arrays("expected")
+
+
+def test_the_nodes_that_fp16_harms_stay_in_fp32(gpu, tmp_path):
+    path = faults.cancelling(tmp_path)
+    build = gpu.deploy(path, precision="fp16")
+    assert (build["backend"], build["verification"]["passed"]) == ("tensorrt", True)
+    raised = finding_of(build, "precision_raised")
+    assert "'fault' (Add)" in raised["message"]
+    assert "MatMul" not in raised["message"]
+    feed = {"x": normal(3, 16)}
+    assert relative_error(gpu.infer_arrays(build["model"], feed)[0], Reference(path)(feed)) < 0.03
