@@ -2,13 +2,20 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test lint tools lock benchmark-cpu benchmark-gpu sweep-models
+.PHONY: run test test-image lint tools lock benchmark-cpu benchmark-gpu sweep-models
 
 run: install
 	$(BIN)/enginesmith serve $(ARGS)
 
 test: install-dev
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+
+# The images, in real containers. It takes minutes and gigabytes, so `test` leaves it out.
+DOCKER ?= docker
+test-image: install-dev
+	$(DOCKER) build --target cpu --tag enginesmith-test:cpu .
+	$(DOCKER) build --build-arg EDITION=rtx --tag enginesmith-test:rtx .
+	TEST_IMAGE_DOCKER='$(DOCKER)' $(BIN)/python -m pytest tests/image $(ARGS)
 
 lint: install-dev
 	$(BIN)/ruff check .

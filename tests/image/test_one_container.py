@@ -1,0 +1,81 @@
+"""Each image, as docs/deployment.md runs it, but with no GPU."""
+
+import hashlib
+import json
+
+import pytest
+
+from tests.image.containers import KEY, Container, docker
+from tests.support.programs import free_ports
+from tests.support.service import unique_name
+
+ON_CPU = ("-F", "backend=onnxruntime")
+
+
+@pytest.fixture
+def start():
+    """Each container has the volume of the one before it."""
+    volume, names = unique_name(), []
+
+    def run(image, *flags):
+        names.append(name := unique_name())
+        (port,) = free_ports(1)
+        flags += (f"--publish=127.0.0.1:{port}:8000", f"--volume={volume}:/data")
+        flags += ("--stop-timeout=45", f"--env=ENGINESMITH_ADMIN_KEYS={KEY}")
+        docker("run", "--detach", f"--name={name}", *flags, f"enginesmith-test:{image}")
+        return Container(name, port)
+
+    yield run
+    for name in names:
+        docker("rm", "--force", name, check=False)
+    docker("volume", "rm", volume)
+
+
+@pytest.mark.parametrize(("image", "flags"), [("cpu", ()), ("rtx", ON_CPU)])
+def test_it_serves_stops_cleanly_and_keeps_its_models(start, image, flags):
+    first = start(image)
+    assert first.upload(*flags)["build"]["verification"]["passed"]
+    outputs = first.infer()["outputs"]
+    assert sum(outputs["probabilities"]["data"][0]) == pytest.approx(1)
+
+    _, *health_check = first.details["Config"]["Healthcheck"]["Test"]
+    assert first.run(*health_check, check=False).returncode == 0
+    assert first.run("env", "ENGINESMITH_PORT=8001", *health_check, check=False).returncode == 1
+    owners = first.run("sh", "-c", "grep -h ^Uid: /proc/[0-9]*/status; true").stdout
+    assert set(owners.split()) == {"Uid:", "10001"}
+
+    docker("stop", first.name)
+    assert first.details["State"]["ExitCode"] == 0
+    assert "error" not in {json.loads(line)["level"] for line in first.log.splitlines()}
+    assert start(image).infer()["outputs"] == outputs
+
+
+def test_it_does_not_serve_without_a_key():
+    result = docker("run", "--rm", "enginesmith-test:cpu", check=False)
+    assert (result.returncode, "ENGINESMITH_ADMIN_KEYS" in result.stderr) == (2, True)
+
+
+def test_with_no_gpu_the_rtx_image_builds_an_engine_and_leaves_the_cpu_alone(start):
+    container = start("rtx")
+    build = container.upload()["build"]
+    assert (build["state"], build["runtime"]["name"]) == ("succeeded", "tensorrt-rtx")
+    plan = container.request("GET", f"/builds/{build['id']}/engine").content
+    assert hashlib.sha256(plan).hexdigest() == build["engine"]["sha256"]
+    assert container.infer()["code"] == "cannot_run_here"
+    assert "--gpus all" in container.log
+
+
+def test_the_gpu_image_has_onnx_runtime_for_cuda_and_looks_where_gke_puts_the_driver():
+    def python(code, *flags):
+        return docker(
+            "run", "--rm", *flags, "--entrypoint=python", "enginesmith-test:rtx", "-c", code
+        )
+
+    providers = python("import onnxruntime; print(onnxruntime.get_available_providers())")
+    assert "CUDAExecutionProvider" in providers.stdout
+    # Any library will do, to see whether the loader finds it.
+    python(
+        "import ctypes, os; os.symlink('/lib/x86_64-linux-gnu/libz.so.1', "
+        "'/usr/local/nvidia/lib64/libcuda.so.1'); ctypes.CDLL('libcuda.so.1')",
+        "--tmpfs=/usr/local/nvidia/lib64:mode=1777",
+    )
