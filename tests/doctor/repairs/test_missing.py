@@ -91,6 +91,17 @@ def test_max_pool_indices_with_ties(tmp_path, opset, shape, options):
 
 
 @pytest.mark.parametrize(
+    ("opset", "shape", "inputs"),
+    [(9, "2,2,6,4", "p, i"), (18, "n,2,6,4", "p, i"), (18, "n,2,7,5", "p, i, s")],
+)
+def test_max_unpool(tmp_path, opset, shape, inputs):
+    window = "<kernel_shape = [2, 2], strides = [2, 2]>"
+    text = f"""(float[{shape}] x) => (float[{shape}] y) {{ s = Shape(x)
+        m, i = MaxPool{window}(x) p = Neg(m) y = MaxUnpool{window}({inputs}) }}"""
+    assert repaired_by(write(tmp_path, text, opset)) == ["operators_replaced"]
+
+
+@pytest.mark.parametrize(
     ("reduction", "dtype", "axis"),
     [("add", "float", 1), ("add", "int64", 0), ("mul", "float", -1), ("max", "int32", 1)],
 )

@@ -46,6 +46,13 @@ def test_a_stride_that_does_not_divide_the_length(tmp_path):
     assert repaired_by(loop(tmp_path, condition, stride="two")) == ["loop_counted"]
 
 
+@pytest.mark.parametrize("condition", ["Greater(next, zero)", "LessOrEqual(zero, t)"])
+def test_a_counter_that_falls(tmp_path, condition):
+    text = LOOP.format(condition=f"on = {condition}", limit="endless", stride="two")
+    text = text.replace("begin, zero,", "begin, length,").replace("Gather(x, t)", "Cos(h)")
+    assert repaired_by(write(tmp_path, text.replace("Add(t,", "Sub(t,"))) == ["loop_counted"]
+
+
 def test_a_loop_that_may_stop_on_its_data_keeps_its_failure(tmp_path):
     condition = """m = ReduceMax<keepdims = 0>(state) p = Less(m, half) q = Less(next, four)
         on = And(p, q)"""

@@ -72,7 +72,7 @@ class _Counters:
 
     def steps_while(self, condition: ir.Value) -> list[ir.Value]:
         """The number of steps that each part of the condition allows."""
-        edit, condition = self._edit, _uncopied(condition)
+        condition = _uncopied(condition)
         if condition is self._body.inputs[1]:
             return []
         node = condition.producer()
@@ -83,23 +83,33 @@ class _Counters:
         if node is None or node.op_type not in _COMPARISONS:
             raise Unsupported("its condition is no comparison")
         side, slack = (part ^ is_negated for part in _COMPARISONS[node.op_type])
-        counter, offset = _offset(required(node, side))
+        with suppress(Unsupported):
+            return [self._steps(required(node, side), required(node, 1 - side), slack, 1)]
+        return [self._steps(required(node, 1 - side), required(node, side), slack, -1)]
+
+    def _steps(self, moving: ir.Value, fixed: ir.Value, slack: int, sign: int) -> ir.Value:
+        """While `sign * moving < sign * fixed + slack`. A counter that falls has the sign -1."""
+        edit = self._edit
+        counter, offset = _offset(moving)
         first, stride = self._progression(counter)
-        limit = self._outside(_uncopied(required(node, 1 - side)))
+        offset, stride = sign * offset, sign * stride
+        if stride <= 0:
+            raise Unsupported("its counter never reaches its limit")
+        limit = self._outside(_uncopied(fixed))
         if type_of(limit).is_floating_point():
             raise Unsupported("its limit is no integer")
         # The condition is tested after a step, so the first step always runs.
-        room = edit.op("Sub", edit.cast(limit, Type.INT64), first)
+        room = edit.op("Sub", *(edit.cast(limit, Type.INT64), first)[::sign])
         room = edit.op("Add", room, edit.const(slack - offset + 2 * stride - 1, Type.INT64))
         count, one = edit.op("Div", room, edit.const(stride, Type.INT64)), edit.const(1, Type.INT64)
-        return [edit.op("Where", edit.op("Less", count, one), one, count)]
+        return edit.op("Where", edit.op("Less", count, one), one, count)
 
     def _progression(self, counter: ir.Value) -> tuple[ir.Value, int]:
         if counter is self._body.inputs[0]:
             return self._edit.const(0, Type.INT64), 1
         if (first := self._first.get(counter)) is not None and type_of(first).is_integer():
             source, stride = _offset(self._next[counter])
-            if source is counter and stride > 0:
+            if source is counter:
                 return self._edit.cast(first, Type.INT64), stride
         raise Unsupported("its condition does not follow a counter")
 
@@ -135,11 +145,12 @@ def _offset(value: ir.Value) -> tuple[ir.Value, int]:
     """`value` as another value plus a number."""
     value = _uncopied(value)
     node = value.producer()
-    if node is None or node.op_type != "Add" or not type_of(value).is_integer():
+    if node is None or node.op_type not in ("Add", "Sub") or not type_of(value).is_integer():
         return value, 0
-    side = int(constant(_uncopied(required(node, 0))) is not None)
+    side = int(node.op_type == "Add" and constant(_uncopied(required(node, 0))) is not None)
     source, offset = _offset(required(node, side))
-    return source, offset + int(required_constant(_uncopied(required(node, 1 - side))).item())
+    number = int(required_constant(_uncopied(required(node, 1 - side))).item())
+    return source, offset + (number if node.op_type == "Add" else -number)
 
 
 REPAIR = Repair(

@@ -10,6 +10,7 @@ _RULES = {
     "Col2Im": windows.col2im,
     "DFT": in_fp32(fourier.dft),
     "MaxPool": windows.max_pool_with_indices,
+    "MaxUnpool": windows.max_unpool,
     "RoiAlign": in_fp32(roi_align.roi_align),
 }
 

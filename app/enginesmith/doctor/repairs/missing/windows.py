@@ -92,6 +92,21 @@ def max_pool_with_indices(edit: Editor, node: ir.Node) -> Results:
     return [pooled, edit.op("Add", first, edit.op("Mul", plane, area))]
 
 
+def max_unpool(edit: Editor, node: ir.Node) -> Results:
+    """Its indices count through the whole result, so it is a scatter into a flat one."""
+    data, shape = required(node, 0), optional(node, 2)
+    if shape is None:
+        kernel = attribute(node, "kernel_shape")
+        strides = attribute(node, "strides", [1] * len(kernel))
+        pads = np.reshape(attribute(node, "pads", [0] * 2 * len(kernel)), (2, -1)).sum(0)
+        shape = edit.op("Mul", edit.op("Shape", data), edit.ints(1, 1, *strides))
+        shape = edit.op("Add", shape, edit.ints(0, 0, *np.subtract(kernel, strides) - pads))
+    zeros = edit.reshape(edit.op("Expand", edit.const(0, type_of(data)), shape), -1)
+    scatter = "ScatterElements" if edit.opset >= 11 else "Scatter"
+    flat = edit.op(scatter, zeros, edit.reshape(required(node, 1), -1), edit.reshape(data, -1))
+    return [edit.op("Reshape", flat, shape)]
+
+
 def _pixels(edit: Editor, node: ir.Node, pooled: ir.Value, axis: int) -> ir.Value:
     """[windows, kernel]. A place in the padding repeats the nearest pixel."""
     kernel = attribute(node, "kernel_shape")
