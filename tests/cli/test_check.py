@@ -63,3 +63,10 @@ def test_reduce_writes_the_smallest_model_that_fails(tmp_path, monkeypatch):
     report = json.loads(done.stdout)
     assert (done.exit_code, report["findings"][0]["node"]) == (1, "fault")
     assert faults.Reproducer((tmp_path / report["reproducer"]).read_bytes()).nodes == ["fault"]
+
+
+@needs_rtx
+def test_the_search_can_be_turned_off(tmp_path, monkeypatch):
+    monkeypatch.setenv("ENGINESMITH_REDUCE_SECONDS", "0")
+    report = json.loads(run(faults.aborting(tmp_path), "--reduce", "--json").stdout)
+    assert (report["findings"][0]["node"], report["reproducer"]) == (None, None)

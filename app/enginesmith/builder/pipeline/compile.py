@@ -9,6 +9,7 @@ from enginesmith.backends.interface import CompileError, ParsedModel, Problem, R
 from enginesmith.backends.messages import without_noise
 from enginesmith.builder.pipeline.images import pixel_graph, pixel_profile
 from enginesmith.builder.pipeline.inspect import batch_not_freed
+from enginesmith.builder.pipeline.parsing import other_causes, parse_failure
 from enginesmith.builder.pipeline.precision import lower
 from enginesmith.builder.pipeline.profiles import corner_error, engine_profiles, note_retreat
 from enginesmith.builder.pipeline.state import BuildContext, Subject
@@ -77,7 +78,7 @@ class Compilation:
             self._make_buildable()
             return
         # Most graphs need no repair, and so compile only once, at the lower precision.
-        if _parse(build, subject.graph) is None and self._baked(subject.graph) is None:
+        if parse_failure(build, subject.graph) is None and self._baked(subject.graph) is None:
             graph, findings = self._lower()
             if self._compile(graph) is None:
                 build.note(*findings)
@@ -182,7 +183,7 @@ class Compilation:
         build, subject, recipe = self._build, self._subject, self._build.recipe
         wide, pinned = recipe.profiles, self._pinned()
         freed = subject.prober.rows and not subject.baked
-        if pinned == wide or _parse(build, subject.graph):
+        if pinned == wide or parse_failure(build, subject.graph):
             return False
         options = [[one.narrowed(self._space, top) for one in wide] for top in (False, True)]
         options = ([] if subject.baked else options) + ([] if freed else [pinned])
@@ -229,7 +230,7 @@ class Compilation:
 
     def _attempt(self, model: Path) -> CompileError | None:
         if baked := self._baked(model):
-            return _parse(self._build, model) or baked
+            return parse_failure(self._build, model) or baked
         return self._compile(model)
 
     def _baked(self, model: Path) -> CompileError | None:
@@ -278,33 +279,3 @@ class Compilation:
             return error
         self.parsed, self.profiles, self.compiled = parsed, profiles, model
         return None
-
-
-def other_causes(build: BuildContext, outline: Outline) -> list[Finding]:
-    """For a model refused early: the nodes that would fail next, and that no repair mends."""
-    failure = _parse(build, outline.path)
-    if failure is None:
-        return []
-    from enginesmith.doctor.repairs import repair_model
-
-    # Nothing is built from these rewrites, so they need no proof.
-    repaired = repair_model(
-        outline.path,
-        failure,
-        lambda model: _parse(build, model),
-        lambda *_: None,
-        build.job.work_dir,
-    )
-    if repaired.failure is None:
-        return []
-    found = explain(repaired.failure, Outline(repaired.model), build.compiler.target)
-    return [finding for finding in found if finding.node]
-
-
-def _parse(build: BuildContext, model: Path) -> CompileError | None:
-    try:
-        with build.watched(model, []):
-            build.compiler.parse(model)
-    except CompileError as error:
-        return error
-    return None

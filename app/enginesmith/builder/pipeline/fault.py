@@ -127,7 +127,7 @@ class _Search:
             write_reproducer(self.reproducer, cut, evidence, str(self._fault.target), flags)
 
         hint = self._fault.finding.node
-        return reduce_graph(parts, cutter, judge, keep, self._reporter.log, hint)
+        return reduce_graph(parts, cutter, judge, keep, self._reporter.log, hint, inputs is None)
 
     def _failing_inputs(
         self, answers: Answers, cases: list[Case], comparer: Comparer

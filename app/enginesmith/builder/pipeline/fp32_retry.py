@@ -69,7 +69,8 @@ def _search(
         return max((one.relative_error or 0 for one in smooth), default=0)
 
     try:
-        best = verified(range(len(choices)))
+        # Trials leave out the warm shapes, so they may not see the fault at all.
+        best = None if verified([]) else verified(range(len(choices)))
     except OutOfTime:
         return []
     if best is None:

@@ -13,10 +13,11 @@ from enginesmith.backends.interface import DeviceError, LoadError, Reporter
 from enginesmith.backends.packing import pack
 from enginesmith.builder.fallback import SECOND_TRY, after_fallback, may_fall_back
 from enginesmith.builder.job import BuildJob, BuildResult, Event, Fault
-from enginesmith.builder.pipeline.compile import Compilation, other_causes
+from enginesmith.builder.pipeline.compile import Compilation
 from enginesmith.builder.pipeline.images import require_picture_sizes
 from enginesmith.builder.pipeline.inspect import examine
 from enginesmith.builder.pipeline.labels import match_labels
+from enginesmith.builder.pipeline.parsing import other_causes
 from enginesmith.builder.pipeline.profiles import note_chosen_sizes, settle_profiles
 from enginesmith.builder.pipeline.refit import refit
 from enginesmith.builder.pipeline.state import BuildContext, Recipe, Subject

@@ -29,10 +29,7 @@ _NO_SCATTER_PLUGIN = replace(
     _ONLY_OVERWRITES, on_rtx="Standard TensorRT (enginesmith[tensorrt]) has a plugin for it."
 )
 _NO_VOLUMES = replace(
-    _form(
-        "this TensorRT samples only 2-D pictures",
-        "Sample the two nearest slices of the volume as pictures, and blend them.",
-    ),
+    _form("this TensorRT samples only 2-D pictures", "Move this step to the client."),
     on_rtx="Or install TensorRT-RTX 1.7 or later.",
 )
 _NO_ROI_PLUGIN = replace(

@@ -27,9 +27,13 @@ def reduce_graph(
     judge: CutJudge,
     keep: Callable[[Cut, Evidence], None],
     log: Callable[[str], None],
-    hint: str | None = None,
+    hint: str | None,
+    is_certain: bool,
 ) -> Reduction | None:
-    """None if the whole graph does not fail again. `keep` gets each smaller cut that does."""
+    """None if no cut fails. `keep` gets each that does, and the last is the smallest.
+
+    The whole graph is the dearest trial, so it is left out if its failure `is_certain`.
+    """
     verdicts: dict[Part, bool] = {}
 
     def fails(numbers: Sequence[int]) -> bool:
@@ -48,9 +52,11 @@ def reduce_graph(
             log(f"{len(numbers)} of {len(parts.steps)} nodes ({span}): {outcome}")
         return verdicts.get(part, False)
 
-    if not fails(range(len(parts.steps))):
+    if not parts.steps or not (is_certain or fails(range(len(parts.steps)))):
         return None
     names = [node.name or f"node_of_{label(node)}" for node in parts.steps]
     found = smallest_failing(len(names), fails, names.index(hint) if hint in names else None)
+    if not fails(found.nodes):
+        return None
     suspects = [parts.steps[number] for number in found.suspects]
     return Reduction(suspects, list(parts.of_steps(found.nodes).nodes))
