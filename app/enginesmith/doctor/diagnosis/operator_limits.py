@@ -166,6 +166,7 @@ _REPLACEMENTS = {
     "Expm1": "Write exp(x) - 1.",
     "Log1p": "Write log(1 + x).",
     "Bernoulli": "Write rand_like(p) < p.",
+    "MaxUnpool": "Scatter the values into a flat tensor of zeros, at the indices.",
 }
 
 
