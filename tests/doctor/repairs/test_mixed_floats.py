@@ -7,6 +7,7 @@ import pytest
 from enginesmith.doctor.proofs.stand_in import compute_in_float32
 from enginesmith.doctor.repairs import repair_model
 from tests.doctor.repairs.graphs import build, difference, random_inputs, run, write
+from tests.support.pipeline import built, finding, needs_rtx
 
 BODIES = {
     "half_first": "a = Add(x, full) r = Relu(a) y = MatMul(r, half)",
@@ -29,3 +30,9 @@ def test_mixed_operands_run_in_fp32(tmp_path, name):
     actual = run(result.model, inputs)
     assert actual[0].dtype == np.float16
     assert difference(actual, run(tmp_path / "fp32.onnx", inputs), 5e-3) is None
+
+
+@needs_rtx
+def test_a_build_proves_the_repair(tmp_path):
+    path = write(tmp_path, "(float16[n,4] x) => (float16[n,4] y) { y = MatMul(x, w) }", w=(4, 4))
+    assert finding(built(tmp_path, path, "tensorrt"), "operands_promoted").repaired

@@ -126,7 +126,7 @@ def _loadable(build: BuildContext, outline: Outline) -> tuple[Path, str | None]:
 
 
 def _stand_in(build: BuildContext, graph: Path, outline: Outline) -> Path | None:
-    types = {TensorProto.BFLOAT16} | (
+    types = {TensorProto.BFLOAT16, TensorProto.FLOAT16} | (
         {TensorProto.DOUBLE} if build.backend == "tensorrt" else set()
     )
     found = types & outline.element_types()
@@ -138,7 +138,7 @@ def _stand_in(build: BuildContext, graph: Path, outline: Outline) -> Path | None
     except RunError:
         return None
     kinds = " and ".join(map(type_name, sorted(found)))
-    message = f"ONNX Runtime lacks some {kinds} operators, so it runs this model in float32."
+    message = f"ONNX Runtime cannot load this model's {kinds} parts, so it runs them in float32."
     build.note(Finding("info", "reference_in_float32", message))
     return copy
 
