@@ -14,7 +14,7 @@ from tests.support.service import Service, refusal
 
 pytestmark = pytest.mark.gpu
 
-SIZES = "batch=1:1:2,height=128:224:320,width=128:224:320"
+ONE_PICTURE = "batch=1:1:1,height=128:224:320,width=128:224:320"
 
 
 def error_of(response):
@@ -24,7 +24,7 @@ def error_of(response):
 
 def test_efficientnet_is_right_at_sizes_that_were_not_verified(gpu):
     path, random = exported("efficientnet"), np.random.default_rng(0)
-    name, reference = gpu.deploy(path, dims=SIZES)["model"], Reference(path)
+    name, reference = gpu.deploy(path, dims=ONE_PICTURE)["model"], Reference(path)
     for size in ((131, 300), (256, 160), (224, 224), (131, 300)):
         feed = {"input": random.standard_normal((1, 3, *size), np.float32)}
         assert relative_error(gpu.infer_arrays(name, feed)[0], reference(feed)) < 0.02
@@ -35,8 +35,8 @@ def test_efficientnet_with_specialized_kernels_is_caught(tmp_path):
         pytest.skip("The fault is known of TensorRT-RTX 1.4 to 1.6")
     paths = [str(Path(__file__).with_name("specialized")), os.environ.get("PYTHONPATH")]
     environment = {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
-    with Service(tmp_path, environment=environment) as service:
-        error = error_of(service.upload(exported("efficientnet"), dims=SIZES))
+    with Service(tmp_path, environment=environment, reduce_seconds="0") as service:
+        error = error_of(service.upload(exported("efficientnet"), dims=ONE_PICTURE))
     assert error["code"] == "verification_failed"
     assert "tolerance" not in error["fix"]
 

@@ -123,7 +123,11 @@ class OrtCompiler(Compiler):
     ) -> ParsedModel:
         parsed = _describe(model, session_options())
         # An optimized graph would suit one device and version, and some do not load again.
-        pack(model, weight_files(model), engine)
+        pack(model, weights := weight_files(model), engine)
+        if not weights:
+            # Equal files are stored once, and a damaged engine is rebuilt from the upload.
+            with engine.open("ab") as file:
+                file.write(onnx.ModelProto(producer_name="enginesmith").SerializeToString())
         return parsed
 
     def refit(self, source: Path, model: Path, engine: Path) -> None:

@@ -74,6 +74,8 @@ class Signature:
     # By output: a name for each index of its last axis, trailing axes of size 1 aside.
     labels: dict[str, list[str]] = field(default_factory=dict)
     axis_rules: list[AxisRule] = field(default_factory=list)
+    # An If chooses by the values of an input.
+    branches_on_data: bool = False
     # For each optional input. The engine itself takes them like any other.
     defaults: dict[str, StoredTensor] = field(default_factory=dict)
 

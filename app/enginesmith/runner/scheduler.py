@@ -13,6 +13,7 @@ from enginesmith.backends import ladder
 from enginesmith.backends.interface import Engine, Lane, OutOfMemory, RunError, run_error
 from enginesmith.backends.messages import without_noise
 from enginesmith.core.signature import Signature
+from enginesmith.core.tensor_bytes import to_bytes
 from enginesmith.core.tensors import Arrays
 from enginesmith.ipc.runner_messages import Failure, Reply, Request
 from enginesmith.runner.batching import Batch, Batcher, Job
@@ -84,7 +85,7 @@ class Scheduler:
 
     def add(self, request: Request, inputs: Arrays, client: object) -> None:
         values = tuple(tuple(inputs[name].ravel().tolist()) for name in self._value_inputs)
-        shared = tuple(inputs[name].tobytes() for name in self._shared_inputs)
+        shared = tuple(to_bytes(inputs[name]) for name in self._shared_inputs)
         key = self._selector.key(request.profile, request.shapes, values)
         rows = ladder.rows_of(self._signature, request.shapes)
         self._batcher.add(Job(request, inputs, key, rows, client, shared))

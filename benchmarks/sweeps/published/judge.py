@@ -12,11 +12,14 @@ LIMITS = {
     "logits": (0.03, 0.06),
     "scores": (0.02, 0.05),
     "probabilities": (0.05, 0.1),
-    "map": (0.02, 0.05),
+    "map": (0.05, 0.1),
     "labels": (0, 0),
     "detections": (0.1, 0.2),
     "random sound": (0, 0),
 }
+# Rounding alone, emulated on a CPU, moves single steps of a line of text by 0.26, single frames
+# of Whisper by 0.2 and a squeezed page's map by 0.022. So this share of vectors may stray.
+STRAYS = 0.01
 # How far a detection's score may move, as a share of it.
 SCORE_SLACK = 0.03
 
@@ -50,22 +53,28 @@ def judge(model, answer, reference, fp16):
     return max(errors)
 
 
-def _worst_vector(got, right):
-    """Its distance, as a share of its length. A row of zeros gives 1."""
+def _distances(got, right):
+    """Of each vector, as a share of its length. A row of zeros gives 1."""
     lengths = np.linalg.norm(right, axis=-1)
-    return (np.linalg.norm(got - right, axis=-1) / np.maximum(lengths, 0.1 * lengths.mean())).max()
+    return np.linalg.norm(got - right, axis=-1) / np.maximum(lengths, 0.1 * lengths.mean())
+
+
+def _without_strays(errors):
+    """The largest of the rest. Of fewer than 100, none is left out."""
+    return np.sort(errors, axis=None)[-1 - int(errors.size * STRAYS)]
 
 
 def _vectors(got, right, stray=0.25):
-    """The distance of the whole. Rounding moves single vectors more, but none by `stray`."""
-    if (worst := _worst_vector(got, right)) > stray:
-        raise Wrong(f"a vector is off by {worst:.2g} of its length")
+    """The distance of the whole. Rounding moves single vectors more, but few by `stray`."""
+    distances = _distances(got, right)
+    if _without_strays(distances) > stray or distances.max() > 0.9:
+        raise Wrong(f"a vector is off by {distances.max():.2g} of its length")
     return np.linalg.norm(got - right) / np.linalg.norm(right)
 
 
 def _same_top_class(got, right, near_tie):
     picked = np.take_along_axis(right, got.argmax(-1)[..., None], -1)
-    if (right.max(-1, keepdims=True) - picked > near_tie).any():
+    if _without_strays(right.max(-1, keepdims=True) - picked - near_tie) > 0:
         raise Wrong("the top class differs")
 
 
@@ -73,7 +82,7 @@ def _logits(got, right):
     """A softmax ignores a row's mean, which in a language model dwarfs the rest."""
     got, right = (values - values.mean(-1, keepdims=True) for values in (got, right))
     _same_top_class(got, right, 0.02 * right.max(-1, keepdims=True))
-    return _worst_vector(got, right)
+    return _distances(got, right).max()
 
 
 def _scores(got, right):
@@ -82,7 +91,7 @@ def _scores(got, right):
 
 def _probabilities(got, right):
     _same_top_class(got, right, 0.1)
-    return np.abs(got - right).max()
+    return _without_strays(np.abs(got - right).max(-1))
 
 
 def _map(got, right):

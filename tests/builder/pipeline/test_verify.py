@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from enginesmith.backends.onnxruntime import OrtEngine
-from tests.support.pipeline import build, built, finding, normal, save_graph
+from tests.support.pipeline import CASES, build, built, finding, needs_rtx, normal, save_graph
 
 FAULTS = {
     "an error near 1": (lambda y: y[..., ::-1], False),
@@ -33,3 +33,20 @@ def test_a_model_with_a_random_length_serves_as_unverified(tmp_path):
     result = built(tmp_path, save_graph(tmp_path, text))
     assert result.verification.passed is None
     assert "random" in finding(result, "unverified").message
+
+
+@needs_rtx
+def test_a_repaired_quantized_graph_is_not_lowered_again(tmp_path):
+    result = built(tmp_path, CASES / "dynamic_quantized.onnx", "tensorrt", precision="fp16")
+    assert finding(result, "quantization_emulated").repaired
+    assert "already quantized" in finding(result, "precision_unchanged").message
+
+
+@pytest.mark.parametrize(("source", "expected"), [("Identity", True), ("Shape", False)])
+def test_a_branch_on_values_is_told_from_one_on_shapes(tmp_path, source, expected):
+    text = f"""(int64[n] x) => (int64[n] y) <int64 three = {{3}}> {{
+        read = {source}(x) total = ReduceSum<keepdims = 0>(read) c = Greater(total, three)
+        y = If<then_branch = t () => (int64[n] a) {{ a = Abs(x) }},
+            else_branch = e () => (int64[n] b) {{ b = Neg(x) }}>(c)
+    }}"""
+    assert built(tmp_path, save_graph(tmp_path, text)).signature.branches_on_data == expected

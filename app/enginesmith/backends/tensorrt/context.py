@@ -4,7 +4,7 @@ import logging
 import math
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -44,7 +44,7 @@ class Plan:
     def __init__(self, engine: Any, signature: Signature, factory: ContextFactory, cuda: Cuda):
         self.engine = engine
         self.factory = factory
-        self.can_size_scratch = True
+        self.branches_on_data = signature.branches_on_data
         self.cuda = cuda
         names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
         outputs = {n: n for n in names if engine.get_tensor_mode(n) == trt.TensorIOMode.OUTPUT}
@@ -59,11 +59,14 @@ class Context:
         self._profile = profile
         self._stream = stream
         self._settings: dict[str, object] = {}
-        self._addresses: dict[str, int] = {}
         # Whether it has run since its settings last changed.
         self._is_set_up = False
         self._is_capturable: bool | None = None
-        self._create()
+        self.native = plan.factory.create()
+        if self.native is None:
+            raise run_error(f"no execution context: {MESSAGES.take_errors()}")
+        if profile:
+            self._require(self.native.set_optimization_profile_async(profile, stream))
 
     def set_shapes(self, shapes: tuple[Shape, ...]) -> None:
         self._note("shapes", shapes)
@@ -73,7 +76,6 @@ class Context:
     def bind(self, binding: Binding, address: int) -> None:
         if not binding.on_host:
             self._note(f"address of {binding.name}", address)
-        self._addresses[binding.name] = address
         self._require(self.native.set_tensor_address(binding.name, address))
 
     def bind_values(self, binding: Binding, array: Array) -> None:
@@ -94,22 +96,10 @@ class Context:
             raise run_error(MESSAGES.take_errors()) from None
 
     def scratch_size(self) -> int:
-        """For the shapes and inputs that are set or, where TensorRT cannot tell, for any."""
-        most = int(self._plan.engine.get_device_memory_size_for_profile_v2(self._profile))
-        if not self._plan.can_size_scratch:
-            return most
-        MESSAGES.errors.clear()
-        size = int(self.native.update_device_memory_size_for_shapes())
-        if size <= most and (size or not MESSAGES.errors):
-            return size
-        # As with Silero's nested Ifs on RTX 1.4. The context may have kept the wrong size.
-        self._plan.can_size_scratch = False
-        MESSAGES.errors.clear()
-        self._create()
-        self.set_shapes(cast(tuple[Shape, ...], self._settings["shapes"]))
-        for name, address in self._addresses.items():
-            self._require(self.native.set_tensor_address(name, address))
-        return most
+        if self._plan.branches_on_data:
+            # Asked about one shape of such a graph, RTX can fail, and spoil the context too.
+            return int(self._plan.engine.get_device_memory_size_for_profile_v2(self._profile))
+        return int(self.native.update_device_memory_size_for_shapes())
 
     def enqueue(self) -> None:
         if not self.native.execute_async_v3(self._stream):
@@ -147,13 +137,6 @@ class Context:
             self.enqueue()
             # If a capture has ever worked, the next run tries again.
             self._is_capturable = bool(self._is_capturable)
-
-    def _create(self) -> None:
-        self.native, self._is_set_up = self._plan.factory.create(), False
-        if self.native is None:
-            raise run_error(f"no execution context: {MESSAGES.take_errors()}")
-        if self._profile:
-            self._require(self.native.set_optimization_profile_async(self._profile, self._stream))
 
     def _note(self, setting: str, value: object) -> None:
         self._is_set_up &= self._settings.get(setting) == value

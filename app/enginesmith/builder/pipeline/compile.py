@@ -63,6 +63,7 @@ class Compilation:
         self._build = build
         self._subject = subject
         self._space = subject.prober.space
+        self._adds_profiles = True
         # The nodes whose precision was lowered.
         self.choices: list[Choice] = []
 
@@ -163,6 +164,30 @@ class Compilation:
         self._adopt(repaired)
         return repaired.failure
 
+    def drop_added_profiles(self, error: Finding) -> bool:
+        """Compiles again without the profiles that nobody asked for, if there are any."""
+        build = self._build
+        asked = build.recipe.profiles[: None if build.job.options.profiles else 1]
+        if len(asked) == len(self.profiles):
+            return False
+        build.reporter.log("Trying without the profiles that the service added")
+        had_several, build.recipe.profiles = len(build.recipe.profiles) > len(asked), asked
+        self._adds_profiles = False
+        if not self._compile_again():
+            return False
+        loss = "the longest pasts and prompts are refused" if had_several else "it may be slower"
+        message = (
+            f"With the profiles that the service adds: {error.message} So it has none, and {loss}."
+        )
+        build.note(Finding("warning", "profile_narrowed", message))
+        return True
+
+    def _compile_again(self) -> bool:
+        graph = self._subject.graph
+        if self._build.job.options.precision != "model":
+            graph, _ = self._lower(self._build.recipe.kept_in_fp32)
+        return self._compile(graph) is None
+
     def narrow(self, error: Finding) -> bool:
         """Compiles again with less of the ranges that the service chose, if there is less."""
         recipe = self._build.recipe
@@ -170,10 +195,8 @@ class Compilation:
         if narrowed == recipe.profiles:
             return False
         self._build.reporter.log("Trying without the smallest sizes that the service chose")
-        recipe.profiles, graph = narrowed, self._subject.graph
-        if self._build.job.options.precision != "model":
-            graph, _ = self._lower(recipe.kept_in_fp32)
-        if self._compile(graph):
+        recipe.profiles = narrowed
+        if not self._compile_again():
             return False
         note_retreat(self._build, replace(error, fix=None), is_pinned=False)
         return True
@@ -252,7 +275,8 @@ class Compilation:
         profiles = engine_profiles(build, self._space)
         stated = profiles[: len(build.recipe.profiles)]
         files = (model, *self._subject.outline.weight_files)
-        if sum(path.stat().st_size for path in files) > _LARGEST_WITH_ADDED_PROFILE:
+        is_large = sum(path.stat().st_size for path in files) > _LARGEST_WITH_ADDED_PROFILE
+        if is_large or not self._adds_profiles:
             profiles = stated
         build.phase("compile", f"Compiling with {build.compiler.target}")
         failure = self._compile_with(model, profiles)

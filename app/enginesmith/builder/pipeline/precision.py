@@ -25,7 +25,8 @@ def lower(build: BuildContext, subject: Subject, keep: list[str] | None = None) 
 
 
 def convert(build: BuildContext, subject: Subject, keep: list[str] | None) -> "Lowered":
-    from enginesmith.doctor.precision import PrecisionError, to_fp16, to_int8
+    from enginesmith.doctor.precision import Lowered, PrecisionError, to_fp16, to_int8
+    from enginesmith.doctor.precision.result import unchanged
 
     precision, recipe, work_dir = build.job.options.precision, build.recipe, build.job.work_dir
     if recipe.base is None:
@@ -35,6 +36,9 @@ def convert(build: BuildContext, subject: Subject, keep: list[str] | None) -> "L
             f"cannot run it: {subject.no_reference}",
             f"Export the model in {precision} yourself, and upload it with precision=model.",
         )
+    if subject.precision == "int8":
+        # Not judged by `subject.graph`, in which a repair may have turned the steps into floats.
+        return Lowered(subject.graph, [unchanged("quantized", precision)])
     batches = _sample_batches(build, subject)
     try:
         if precision == "int8":

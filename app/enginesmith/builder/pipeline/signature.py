@@ -9,6 +9,7 @@ from enginesmith.core.signature import Signature
 from enginesmith.core.tensor_bytes import StoredTensor
 from enginesmith.core.tensors import DATATYPES, FREE, Shape, TensorSpec, fits
 from enginesmith.doctor.diagnosis.boundary import output_types
+from enginesmith.doctor.graph.outline import Outline
 from enginesmith.doctor.profiles.agreement import axis_rules, described_inputs
 from enginesmith.doctor.refusal import refusal
 from enginesmith.verification.cases import Case
@@ -28,8 +29,19 @@ def plain_signature(
     specs = inputs, _outputs(build, subject, outputs, cases)
     defaults = {name: StoredTensor.of(array) for name, array in build.defaults.items()}
     return Signature(
-        *specs, profiles, images=images, labels=build.labels, axis_rules=rules, defaults=defaults
+        *specs,
+        profiles,
+        images=images,
+        labels=build.labels,
+        axis_rules=rules,
+        defaults=defaults,
+        branches_on_data=_branches_on_data(subject.outline),
     )
+
+
+def _branches_on_data(outline: Outline) -> bool:
+    data = outline.downstream(value.name for value in outline.model.graph.input)
+    return any(node.op == "If" and node.input(0) in data for node in outline.nodes)
 
 
 def _outputs(

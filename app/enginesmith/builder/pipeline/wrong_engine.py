@@ -11,15 +11,16 @@ from enginesmith.doctor.reduction.suspect import Answers, Failure, Suspect
 
 
 def verify_compiled(build: BuildContext, subject: Subject, compiled: Compilation) -> Path | None:
-    """A wrong engine is compiled again with more nodes in fp32, and then without the tiny sizes
-    that nobody asked for."""
-    remedies = [_raise_precision, _narrow]
+    """A wrong engine is compiled again with more nodes in fp32, and then without the profiles and
+    the tiny sizes that nobody asked for."""
+    remedies = [_raise_precision, _drop_added_profiles, _narrow]
     while True:
         noted = len(build.findings)
         try:
             return verify(build, subject, compiled.profiles, compiled.parsed.outputs)
         except WrongEngine as wrong:
             del build.findings[noted:]
+            build.reporter.log(wrong.findings[0].message)
             while remedies:
                 if remedies.pop(0)(build, subject, compiled, wrong.findings[0]):
                     break
@@ -38,6 +39,12 @@ def _raise_precision(
     if finding := keep_more_in_fp32(build, subject, compiled):
         build.note(finding)
     return finding is not None
+
+
+def _drop_added_profiles(
+    build: BuildContext, subject: Subject, compiled: Compilation, error: Finding
+) -> bool:
+    return compiled.drop_added_profiles(error)
 
 
 def _narrow(build: BuildContext, subject: Subject, compiled: Compilation, error: Finding) -> bool:

@@ -5,10 +5,9 @@ from typing import Any
 
 import onnx
 import onnx_ir as ir
-import onnxruntime as ort
 
 from enginesmith.backends.onnxruntime import open_session, session_options
-from enginesmith.core.tensors import Shape
+from enginesmith.core.tensors import DTYPES, Shape
 from enginesmith.doctor.graph.editing import Unsupported, constant, label, subgraphs
 
 # An array, or a list of arrays for a sequence.
@@ -67,6 +66,8 @@ def run_node(model: ir.Model, node: ir.Node, data: Sequence[Data]) -> dict[ir.Va
     """`data` is in the order of `sources`."""
     if node.op_type == "Constant" and (stored := constant(node.outputs[0])) is not None:
         return {node.outputs[0]: stored}
+    if node.op_type == "Cast" and data[0].dtype == DTYPES["BF16"]:  # Its arrays cannot be fed.
+        return {node.outputs[0]: data[0].astype(ir.DataType(node.attributes["to"].value).numpy())}
     feeds = {str(value.name): item for value, item in zip(sources(node), data, strict=True)}
     outputs = [value for value in node.outputs if value.name]
     graph = onnx.helper.make_graph(
@@ -77,9 +78,8 @@ def run_node(model: ir.Model, node: ir.Node, data: Sequence[Data]) -> dict[ir.Va
     )
     opsets = [onnx.helper.make_opsetid(*pair) for pair in model.opset_imports.items()]
     proto = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=model.ir_version)
-    options = session_options()
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.enable_cpu_mem_arena = False
+    options = session_options(as_written=True)
+    options.intra_op_num_threads = 1  # A pool takes longer to start than most nodes to run.
     try:
         session = open_session(proto.SerializeToString(), options)
         return dict(zip(outputs, session.run(None, feeds), strict=True))

@@ -48,8 +48,10 @@ def already_low(model: ir.Model, asked: str) -> Finding | None:
     form = _HALVES.get(max(sizes, key=lambda dtype: sizes[dtype]))
     if any(word in node.op_type.lower() for node in nodes for word in _QUANTIZED_OPS):
         form = "quantized"
-    if form is None:
-        return None
+    return unchanged(form, asked) if form else None
+
+
+def unchanged(form: str, asked: str) -> Finding:
     return Finding(
         "info" if form == asked or (form, asked) == ("quantized", "int8") else "warning",
         "precision_unchanged",
