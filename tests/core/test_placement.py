@@ -3,6 +3,7 @@
 import os
 
 import psutil
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -109,3 +110,21 @@ def test_a_container_s_limits_stand_in_for_the_host_s(tmp_path):
         (tmp_path / "memory.max").write_text(f"{memory}\n")
         (tmp_path / "cpu.max").write_text(f"{cpu}\n")
         assert (resources.memory_bytes(tmp_path), resources.core_count(tmp_path)) == expected
+
+
+@pytest.mark.parametrize(
+    ("quota", "models", "cores"),
+    [(800000, 1, 8), (800000, 3, 3), (800000, 20, 1), (50000, 1, 1), (None, 3, 64)],
+)
+@pytest.mark.parametrize("version", [1, 2])
+def test_models_share_a_container_s_quota(tmp_path, monkeypatch, version, quota, models, cores):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
+    files = {"cpu.max": f"{quota or 'max'} 100000", "memory.max": 4096}
+    if version == 1:
+        files = {"cpu/cpu.cfs_quota_us": quota or -1, "cpu/cpu.cfs_period_us": 100000}
+        files["memory/memory.limit_in_bytes"] = 4096
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    assert resources.core_count(tmp_path, shared_by=models) == cores
+    assert resources.memory_bytes(tmp_path) == 4096

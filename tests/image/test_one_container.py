@@ -3,6 +3,7 @@
 import hashlib
 import json
 
+import psutil
 import pytest
 
 from tests.image.containers import KEY, Container, docker
@@ -48,6 +49,19 @@ def test_it_serves_stops_cleanly_and_keeps_its_models(start, image, flags):
     assert first.details["State"]["ExitCode"] == 0
     assert "error" not in {json.loads(line)["level"] for line in first.log.splitlines()}
     assert start(image).infer()["outputs"] == outputs
+
+
+@pytest.mark.skipif(psutil.cpu_count(logical=False) < 2, reason="needs two cores")
+def test_the_models_share_the_cpu_limit(start):
+    def threads(container, name):
+        build = container.upload("-F", f"name={name}")["build"]
+        engines = container.request("GET", "/system").json()["engines"]
+        (pid,) = [engine["pid"] for engine in engines if engine["build"] == build["id"]]
+        return len(container.run("ls", f"/proc/{pid}/task").stdout.split())
+
+    container = start("cpu", "--cpus=2")
+    alone, replacement, beside = (threads(container, name) for name in "aab")
+    assert (replacement, beside) == (alone, alone - 1)
 
 
 def test_it_does_not_serve_without_a_key():

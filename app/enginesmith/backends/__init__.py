@@ -26,4 +26,4 @@ def load_engine(
         return TensorRTEngine(path, signature, config)
     from enginesmith.backends.onnxruntime import OrtEngine
 
-    return OrtEngine(path, signature, config.gpu)
+    return OrtEngine(path, signature, config.gpu, config.cpu_models)

@@ -29,6 +29,8 @@ class BackendConfig:
     gpu: bool = False
     cuda: CudaBinding = "cuda-bindings"
     plugin_dir: Path | None = None
+    # The models that share the container's CPU limit, this one included.
+    cpu_models: int = 1
 
     @classmethod
     def of(cls, settings: Settings, gpu: bool) -> "BackendConfig":

@@ -27,6 +27,7 @@ from enginesmith.core.profiles import Profile
 from enginesmith.core.signature import Signature
 from enginesmith.core.targets import Target
 from enginesmith.core.tensors import DTYPES, FREE, Array, Arrays, TensorSpec
+from enginesmith.system.resources import compute_threads
 
 TARGET = Target("onnxruntime", ort.__version__)
 
@@ -46,11 +47,13 @@ _ORT_NAMES |= {"BYTES": "string"}
 _DATATYPE_OF = {f"tensor({_ORT_NAMES.get(name, name.lower())})": name for name in DTYPES}
 
 
-def session_options(as_written: bool = False) -> Any:
+def session_options(as_written: bool = False, cpu_models: int = 1) -> Any:
     """With `as_written`, no node is optimized away, and no memory is kept between runs."""
     options = ort.SessionOptions()
     # Every error also comes as an exception.
     options.log_severity_level = _FATAL_ONLY
+    # By itself it counts the host's cores, whatever the container may use.
+    options.intra_op_num_threads = compute_threads(shared_by=cpu_models)
     # Spinning threads would take the cores that the API processes need.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     if as_written:
@@ -135,11 +138,14 @@ class OrtCompiler(Compiler):
 
 
 class OrtEngine(Engine):
-    def __init__(self, path: Path, signature: Signature, on_gpu: bool = False) -> None:
+    def __init__(
+        self, path: Path, signature: Signature, on_gpu: bool = False, cpu_models: int = 1
+    ) -> None:
         self.is_on_gpu, self._graph_bytes = on_gpu, path.stat().st_size
+        options = session_options(cpu_models=cpu_models)
         try:
             with tempfile.TemporaryDirectory() as folder:
-                self._session = Session(unpack(path, Path(folder)), session_options(), on_gpu)
+                self._session = Session(unpack(path, Path(folder)), options, on_gpu)
         except Exception as error:  # Its exceptions share no other base.
             raise LoadError(f"ONNX Runtime cannot load the engine: {error}") from None
         self._output_dtypes = [(spec.name, spec.dtype) for spec in signature.outputs]

@@ -135,7 +135,10 @@ class RunnerPool:
         if victims or held + size > budgets[device]:
             return self._evict(victims)
         del self._demanded[build.id]
-        runner = RunnerProcess(self._setup, build, self._capacity.gpus[device], size, self._ready)
+        # By model, as a new version takes over the requests of the old one.
+        on_cpu = {build.model} | {one.build.model for one in self._current.values() if not one.gpu}
+        gpu = self._capacity.gpus[device]
+        runner = RunnerProcess(self._setup, build, gpu, size, len(on_cpu), self._ready)
         self._current[build.id] = runner
         ladder_cap = self._capacity.ladder_cap(budgets[device])
         self._tasks[runner] = asyncio.create_task(self._attend(runner, ladder_cap))

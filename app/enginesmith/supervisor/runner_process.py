@@ -8,7 +8,7 @@ import subprocess
 import time
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -49,10 +49,13 @@ class RunnerProcess:
         build: BuildRecord,
         gpu: Gpu | None,
         expected_bytes: int,
+        cpu_models: int,
         on_ready: Callable[["RunnerProcess"], None],
     ) -> None:
         self._setup = setup
         self._on_ready = on_ready
+        config = BackendConfig.of(setup.settings, gpu=gpu is not None)
+        self._config = replace(config, cpu_models=cpu_models)
         self._process: subprocess.Popen[bytes] | None = None
         self._channel: Channel | None = None
         self._watchdog: Watchdog
@@ -133,7 +136,7 @@ class RunnerProcess:
             signature=build.signature,
             reference=reference,
             awaits_verification=awaits_verification(build),
-            config=BackendConfig.of(settings, gpu=self.gpu is not None),
+            config=self._config,
             ladder_bytes=ladder_bytes,
             settings=settings.without_secrets(),
             address=self.address,

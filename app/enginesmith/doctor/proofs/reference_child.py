@@ -14,7 +14,6 @@ from enginesmith.doctor.proofs.reference import ReferenceResult, ReferenceRun, p
 from enginesmith.system.frames import frame, receive
 from enginesmith.system.memory_cap import cap_memory
 from enginesmith.system.processes import begin_child
-from enginesmith.system.resources import core_count
 
 # Each thread's stack counts against the cap on memory.
 _MAX_THREADS = 16
@@ -24,7 +23,7 @@ _MAX_THREADS = 16
 @functools.lru_cache(maxsize=2)
 def _session(model: Path, modified: int) -> Session:
     options = session_options(as_written=True)
-    options.intra_op_num_threads = min(core_count(), _MAX_THREADS)
+    options.intra_op_num_threads = min(options.intra_op_num_threads, _MAX_THREADS)
     return Session(model, options)
 
 
