@@ -37,7 +37,7 @@ def test_the_faster_device_is_chosen_and_batches(gpu, tmp_path, width, device):
     # On a GPU, a batch size that has not run before is first tried in the background.
     replies = eventually(lambda: (some := ask())[0].json()["batch_size"] == 6 and some)
     assert {reply.json()["device"] for reply in replies} == {device}
-    answers = {"y": np.concatenate([output(reply) for reply in replies])}
+    answers = {"y": np.concatenate([output(reply) for reply in replies], dtype=np.float32)}
     assert relative_error(answers, Reference(path)({"x": x})) < 0.02
 
 

@@ -1,6 +1,8 @@
 """ONNX Runtime, on the CPU or on CUDA. Its engine is the graph, which each load optimizes."""
 
 import ctypes
+import functools
+import logging
 import re
 import tempfile
 from collections.abc import Sequence
@@ -20,6 +22,7 @@ from enginesmith.backends.interface import (
     LoadError,
     ParsedModel,
     Problem,
+    RunError,
     run_error,
 )
 from enginesmith.backends.packing import pack, unpack, weight_files
@@ -28,6 +31,8 @@ from enginesmith.core.signature import Signature
 from enginesmith.core.targets import Target
 from enginesmith.core.tensors import DTYPES, FREE, Array, Arrays, TensorSpec
 from enginesmith.system.resources import compute_threads
+
+log = logging.getLogger(__name__)
 
 TARGET = Target("onnxruntime", ort.__version__)
 
@@ -142,20 +147,31 @@ class OrtEngine(Engine):
         self, path: Path, signature: Signature, on_gpu: bool = False, cpu_models: int = 1
     ) -> None:
         self.is_on_gpu, self._graph_bytes = on_gpu, path.stat().st_size
-        options = session_options(cpu_models=cpu_models)
-        try:
-            with tempfile.TemporaryDirectory() as folder:
-                self._session = Session(unpack(path, Path(folder)), options, on_gpu)
-        except Exception as error:  # Its exceptions share no other base.
-            raise LoadError(f"ONNX Runtime cannot load the engine: {error}") from None
+        self._session = _load(path, session_options(cpu_models=cpu_models), on_gpu)
+        self._on_cpu = functools.cache(lambda: _load(path, session_options(), on_gpu=False))
         self._output_dtypes = [(spec.name, spec.dtype) for spec in signature.outputs]
 
     def run(self, inputs: Arrays, profile: int) -> Arrays:
-        outputs = self._session.run(inputs)
+        try:
+            outputs = self._session.run(inputs)
+        except RunError as error:
+            if "not supported by CUDNN" not in str(error):
+                raise
+            # Which lengths those are, no build can tell: Piper's are random.
+            log.warning("cuDNN has no kernel for a shape, so the CPU runs it: %.200s", error)
+            outputs = self._on_cpu().run(inputs)
         return {name: outputs[name].astype(kind, copy=False) for name, kind in self._output_dtypes}
 
     def device_bytes(self) -> int:
         return PROCESS_BYTES + self._graph_bytes
+
+
+def _load(path: Path, options: Any, on_gpu: bool) -> Session:
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            return Session(unpack(path, Path(folder)), options, on_gpu)
+    except Exception as error:  # Its exceptions share no other base.
+        raise LoadError(f"ONNX Runtime cannot load the engine: {error}") from None
 
 
 def _describe(model: Path, options: Any) -> ParsedModel:

@@ -76,6 +76,8 @@ class Signature:
     axis_rules: list[AxisRule] = field(default_factory=list)
     # An If chooses by the values of an input.
     branches_on_data: bool = False
+    # By input: the one value that the engine was built for.
+    fixed_values: dict[str, int] = field(default_factory=dict)
     # For each optional input. The engine itself takes them like any other.
     defaults: dict[str, StoredTensor] = field(default_factory=dict)
 

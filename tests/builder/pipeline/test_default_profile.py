@@ -1,5 +1,7 @@
 """With no options, the profile takes what the model takes, and refuses the rest in plain words."""
 
+from contextlib import suppress
+
 import numpy as np
 import pytest
 
@@ -17,6 +19,7 @@ from tests.support.pipeline import (
     save_graph,
     save_sample,
 )
+from tests.support.reference import Reference
 
 each_backend = pytest.mark.parametrize("backend", BACKENDS)
 
@@ -207,3 +210,28 @@ def test_tuning_keeps_the_services_own_profile(service):
     for _ in range(3):
         service.infer_arrays(name, {"x": normal(1, 3, 16, 16)})
     assert service.http.post(f"/models/{name}/tune?wait=true").status_code == 201
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("sampled", [None, 8000])
+def test_rtx_takes_one_value_of_an_input_that_chooses_a_network(tmp_path, backend, sampled):
+    text = """(float[n, 2, 16] x, int64 rate) => (float[n, 2, 14] y) <int64 usual = {16000}> {
+        wide = Equal(rate, usual)
+        y = If<then_branch = t () => (float[n, 2, 14] a) { a = Conv(x, k) },
+            else_branch = e () => (float[n, 2, 14] b) { b = Conv(x, j) }>(wide)
+    }"""
+    model = save_graph(tmp_path, text, k=normal(2, 2, 3), j=normal(2, 2, 3, seed=1))
+    sample = sampled and save_sample(tmp_path, x=normal(1, 2, 16), rate=np.array(sampled))
+    result = built(tmp_path, model, backend, sample=sample)
+    taken = []
+    for rate in (8000, 16000):
+        inputs = {"x": normal(3, 2, 16), "rate": np.array(rate)}
+        with suppress(InvalidInput):
+            Validator(result.signature).check(inputs, ((3, 2, 16), ()), None)
+            taken.append(rate)
+            np.testing.assert_allclose(
+                Reference(result.onnx)(inputs)["y"], Reference(model)(inputs)["y"], atol=1e-5
+            )
+    assert taken == ([sampled or 16000] if backend == "tensorrt" else [8000, 16000])
+    assert warnings(result) == ["switch_fixed"] * (backend == "tensorrt")
+    assert result.signature.batchable

@@ -3,8 +3,18 @@
 import numpy as np
 import pytest
 
+from enginesmith.backends.interface import RunError
 from enginesmith.backends.onnxruntime import OrtEngine
-from tests.support.pipeline import CASES, build, built, finding, needs_rtx, normal, save_graph
+from tests.support.pipeline import (
+    CASES,
+    build,
+    built,
+    finding,
+    needs_rtx,
+    normal,
+    open_engine,
+    save_graph,
+)
 
 FAULTS = {
     "an error near 1": (lambda y: y[..., ::-1], False),
@@ -50,3 +60,14 @@ def test_a_branch_on_values_is_told_from_one_on_shapes(tmp_path, source, expecte
             else_branch = e () => (int64[n] b) {{ b = Neg(x) }}>(c)
     }}"""
     assert built(tmp_path, save_graph(tmp_path, text)).signature.branches_on_data == expected
+
+
+def test_a_shape_that_cudnn_lacks_runs_on_the_cpu(tmp_path, monkeypatch):
+    result = built(tmp_path, save_graph(tmp_path, "(float[n] x) => (float[n] y) { y = Neg(x) }"))
+    engine = open_engine(result, tmp_path)
+
+    def refuse(_):
+        raise RunError("OP not supported by CUDNN Frontend: HEURISTIC_QUERY_FAILED")
+
+    monkeypatch.setattr(engine._session, "run", refuse)
+    assert engine.run({"x": np.ones(1, np.float32)}, 0)["y"] == [-1]

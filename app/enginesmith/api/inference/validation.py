@@ -55,6 +55,14 @@ class Validator:
                     "value_out_of_range",
                     input=name,
                 )
+        for name, value in self._signature.fixed_values.items():
+            if (inputs[name] != value).any():
+                raise InvalidInput(
+                    f"Input '{name}' is {inputs[name].flat[0]}, but this engine takes only "
+                    f"{value}. The build's finding switch_fixed says why, and what to do.",
+                    "value_out_of_range",
+                    input=name,
+                )
         return pieces
 
     def _plan_pieces(

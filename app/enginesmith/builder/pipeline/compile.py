@@ -71,7 +71,8 @@ class Compilation:
         build, subject = self._build, self._subject
         if build.recipe.repairs and (reason := self.prove(subject.graph, True)):
             raise batch_not_freed(f"run as one batch, {reason} Its rows may depend on each other.")
-        if build.backend == "tensorrt" and (steps := preventive_steps(subject.outline)):
+        is_rtx = build.compiler.target.name == "tensorrt-rtx"
+        if build.backend == "tensorrt" and (steps := preventive_steps(subject.outline, is_rtx)):
             from enginesmith.doctor.repairs import prevent_hangs
 
             self._adopt(prevent_hangs(subject.graph, steps, self.prove, build.job.work_dir))

@@ -13,6 +13,7 @@ from enginesmith.backends.messages import without_noise
 from enginesmith.builder.pipeline.images import declare_images, open_prober
 from enginesmith.builder.pipeline.interface import with_plain_interface
 from enginesmith.builder.pipeline.state import BuildContext, Subject
+from enginesmith.builder.pipeline.switches import with_fixed_switches
 from enginesmith.core.findings import Finding
 from enginesmith.core.tensors import FREE, Arrays, TensorSpec
 from enginesmith.doctor.diagnosis.boundary import (
@@ -69,6 +70,7 @@ def examine(build: BuildContext, outline: Outline) -> Subject:
     space = Space(recipe.inputs, recipe.valued, clues)
     if recipe.structure:
         space.adopt(recipe.structure)
+    graph = with_fixed_switches(build, outline, graph, space, sample)
     prober = open_prober(build, original, space, sample)
     prober.style, prober.rows = recipe.style, recipe.rows
     _note_float64(build, outline)

@@ -1,6 +1,6 @@
 """The names, types and shapes that an engine shows to its clients."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from enginesmith.builder.pipeline.images import pixel_rule, pixel_specs
 from enginesmith.builder.pipeline.state import BuildContext, Subject
@@ -35,12 +35,13 @@ def plain_signature(
         labels=build.labels,
         axis_rules=rules,
         defaults=defaults,
-        branches_on_data=_branches_on_data(subject.outline),
+        branches_on_data=_branches_on_data(subject.outline, build.recipe.fixed_values),
+        fixed_values=build.recipe.fixed_values,
     )
 
 
-def _branches_on_data(outline: Outline) -> bool:
-    data = outline.downstream(value.name for value in outline.model.graph.input)
+def _branches_on_data(outline: Outline, fixed: Container[str]) -> bool:
+    data = outline.downstream(v.name for v in outline.model.graph.input if v.name not in fixed)
     return any(node.op == "If" and node.input(0) in data for node in outline.nodes)
 
 

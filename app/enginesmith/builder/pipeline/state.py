@@ -43,6 +43,7 @@ class Recipe:
     case_cap: int = COST_CAP
     repairs: list[str] = field(default_factory=list)
     structure: Structure | None = None
+    fixed_values: dict[str, int] = field(default_factory=dict)
     kept_in_fp32: list[str] | None = None
     images: dict[str, ImageInput] = field(default_factory=dict)
 

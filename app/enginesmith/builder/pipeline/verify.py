@@ -123,8 +123,8 @@ def _with_instability(
 ) -> list[Case]:
     from enginesmith.doctor.proofs.rounding import with_rounded_products
 
-    prober = subject.prober
-    graph = with_rounded_products(prober.model, build.job.work_dir / "rounded.onnx")
+    prober, is_half = subject.prober, build.job.options.precision == "fp16"
+    graph = with_rounded_products(prober.model, build.job.work_dir / "rounded.onnx", is_half)
     if graph is None:
         return cases
     build.reporter.log("Measuring how far rounding alone moves the original's answers")
@@ -196,7 +196,7 @@ def _cases(build: BuildContext, subject: Subject, profiles: list[Profile]) -> li
             if _is_small(case, *cases) or set(numbers) - covered:
                 cases.append(replace(case, inputs=pixel_inputs(build, case.inputs)))
                 build.reporter.log(f"Case {len(cases)}: {space.describe(sizes)}")
-    if space.switches and cases:
+    if space.switches and cases and not recipe.fixed_values:
         with contextlib.suppress(RunError):  # That branch may be for other sizes.
             inputs = with_other_branch(space, prober.inputs(first, 0))
             outputs = build.reference.run(prober.model, inputs, prober.rows)

@@ -8,10 +8,14 @@ RECURRENT_GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 MOST_UNITS_THAT_HANG = 6
 
 
-def preventive_steps(outline: Outline) -> list[str]:
+def preventive_steps(outline: Outline, is_rtx: bool) -> list[str]:
     """Each is a repair's code and its operators, as a recipe has them. Most models need none."""
     tiny = {node.op for node in outline.nodes if _is_tiny(node)}
-    return [" ".join(("recurrence_widened", *sorted(tiny)))] if tiny else []
+    steps = [" ".join(("recurrence_widened", *sorted(tiny)))] if tiny else []
+    # No RTX builds it, and 1.6 aborts where the others refuse.
+    if is_rtx and any(node.op == "RoiAlign" for node in outline.nodes):
+        steps.append("operators_replaced RoiAlign")
+    return steps
 
 
 def fix_for_hang(node: Node) -> str | None:

@@ -57,6 +57,14 @@ _SYMPTOMS = (
             on_rtx="TensorRT-RTX 1.7 or later needs none.",
         ),
     ),
+    Symptom(
+        r"CUDA error 222\b|UNSUPPORTED_PTX_VERSION|UnsupportedPtxVersion",
+        Cause(
+            "runtime_failed",
+            "the NVIDIA driver is too old for a kernel that this release of TensorRT makes",
+            "Update the driver, or install an older release of TensorRT.",
+        ),
+    ),
     Symptom(r"K exceeds the maximum", TOPK_LIMIT),
     Symptom(
         r"[Aa]ntialias",
