@@ -55,6 +55,10 @@ class BuildFlags:
     batching: Annotated[str, _option("auto, or off to run each request alone.")] = ""
     pad: Annotated[str, _option("auto, off, or fills like input_ids:0,attention_mask:0.")] = ""
     image: Annotated[str, _option("Take pictures: imagenet, JSON or @FILE.")] = ""
+    task: Annotated[str, _option("embed, rerank or classify for text; detect for pictures.")] = ""
+    pooling: Annotated[str, _option("For embed: mean, cls or last.")] = ""
+    normalize: Annotated[str, _option("For embed: false leaves vectors unscaled.")] = ""
+    max_length: Annotated[str, _option("The most tokens of a text.")] = ""
     refit: Annotated[bool, _option("Let the weights be replaced later.", "--refit")] = False
     fallback: Annotated[bool, _option("Use ONNX Runtime if TensorRT refuses.", "--fallback")] = (
         False

@@ -30,6 +30,16 @@ _OPTIONS: dict[str, tuple[Json, str]] = {
     "dynamic_batch": (_SWITCH, "Free the batch size of a model exported with a fixed one."),
     "pad": (TEXT, "Lets unequal lengths share a batch: `auto`, `off`, or fills: `ids:0,mask:0`."),
     "image": (TEXT, "Declares picture inputs: `imagenet`, or JSON as in ImageOptions."),
+    "task": (
+        _words("embed", "rerank", "classify", "detect"),
+        "What the model does: `detect` for pictures; the others for text, with a `tokenizer`.",
+    ),
+    "pooling": (_words("mean", "cls", "last"), "How `embed` joins a text's tokens. Default: mean."),
+    "normalize": (_SWITCH, "Whether `embed` gives unit vectors. Default: true."),
+    "max_length": (
+        {"type": "integer", "minimum": 1},
+        "The most tokens of a text. Default: the most that the model and its profile take.",
+    ),
     "refit": (_SWITCH, "Let the engine's weights be replaced later."),
     "fallback": (_SWITCH, "If TensorRT refuses the model, build it for ONNX Runtime."),
     "tolerance": (

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import msgspec
 
@@ -25,6 +25,9 @@ from enginesmith.core.options.shapes import (
 from enginesmith.core.profiles import DEFAULT_PROFILE, Range
 from enginesmith.core.tensors import FREE
 
+Task = Literal["embed", "rerank", "classify", "detect"]
+Pooling = Literal["mean", "cls", "last"]
+
 MAX_PROFILES = 16
 MAX_WORKSPACE_MB = 2**20
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
@@ -35,6 +38,8 @@ _WORDS = {
     "backend": ("auto", "tensorrt", "onnxruntime"),
     "precision": ("model", "fp16", "int8"),
     "batching": ("auto", "off"),
+    "task": get_args(Task),
+    "pooling": get_args(Pooling),
 }
 _SWITCHES = {"true": True, "1": True, "yes": True, "on": True}
 _SWITCHES |= {"false": False, "0": False, "no": False, "off": False}
@@ -58,10 +63,20 @@ class BuildOptions:
     # Overrides the precision's own tolerance in verification.
     tolerance: float | None = None
     image: dict[str, ImageOptions] = field(default_factory=dict)
+    task: Task | None = None
+    # For `embed`. None is the mean, at unit length.
+    pooling: Pooling | None = None
+    normalize: bool | None = None
+    # In tokens. None is the longest that the model and its profile take.
+    max_length: int | None = None
 
     @property
     def fills(self) -> dict[str, float]:
         return {} if self.pad == "off" else self.pad
+
+    @property
+    def takes_text(self) -> bool:
+        return self.task in ("embed", "rerank", "classify")
 
 
 OPTION_NAMES = (*(option.name for option in fields(BuildOptions)), *_SHAPE_OPTIONS)
@@ -88,6 +103,7 @@ def parse_options(given: Mapping[str, object], default_backend: str = "auto") ->
     _check_profiles(options.profiles, "profiles" if "profiles" in ways else "opt_shapes")
     if options.fills and options.batching == "off":
         raise invalid_option("pad", "padding only serves batching, which is off. Drop one.")
+    _check_text(options)
     return options
 
 
@@ -144,13 +160,18 @@ def _parse_value(name: str, value: object) -> object:
             raise invalid_option(name, f"'{word[:40]}' is not one of {', '.join(_WORDS[name])}.")
         return word
     match name:
-        case "dynamic_batch" | "refit" | "fallback":
+        case "dynamic_batch" | "refit" | "fallback" | "normalize":
             return parse_switch(name, value)
         case "workspace_mb":
             megabytes = _convert(name, value, int, "4096")
             if not 1 <= megabytes <= MAX_WORKSPACE_MB:
                 raise invalid_option(name, f"it must be from 1 to {MAX_WORKSPACE_MB}.")
             return megabytes
+        case "max_length":
+            tokens = _convert(name, value, int, "256")
+            if not 1 <= tokens <= MAX_DIMENSION:
+                raise invalid_option(name, "it must be a number of tokens, such as 256.")
+            return tokens
         case "tolerance":
             tolerance = _convert(name, re.sub(r"^\.", "0.", str(value)), float, "0.01")
             if not 0 < tolerance < math.inf:
@@ -213,6 +234,15 @@ def _parse_fill(text: str) -> float:
         if math.isfinite(fill := float(text)):
             return fill
     raise ValueError(f"'{text[:40]}' is not a finite number")
+
+
+def _check_text(options: BuildOptions) -> None:
+    for name in ("pooling", "normalize"):
+        if getattr(options, name) is not None and options.task != "embed":
+            raise invalid_option(name, "it only serves task=embed. Add that, or drop this.")
+    if options.max_length and not options.takes_text:
+        problem = "it only serves the tasks embed, rerank and classify. Add one, or drop this."
+        raise invalid_option("max_length", problem)
 
 
 def _check_profiles(profiles: dict[str, dict[str, Range]], option: str) -> None:
