@@ -14,6 +14,7 @@ from enginesmith.cli.flags import AsJson, BuildFlags, command
 
 if TYPE_CHECKING:
     from enginesmith.builder.job import BuildResult
+    from enginesmith.core.tensors import TensorSpec
 
 _NO_REPRODUCER = "There is no reproducer, as no compile or engine was seen to fail twice."
 
@@ -131,7 +132,14 @@ def _report(result: BuildResult, written: Path | None) -> Any:
     """With the names that the service gives a build's fields."""
     import msgspec
 
+    from enginesmith.api.routes.tensor_schemas import Input, Tensor
+
+    def described(kind: type[Tensor], specs: list[TensorSpec]) -> list[Any]:
+        assert signature is not None
+        return [msgspec.to_builtins(one) | kind.of(one, signature).model_dump() for one in specs]
+
     signature = result.signature
+    labels = signature.labels if signature else {}
     stated = signature.stated_profiles() if signature else []
     report = {
         "state": "failed" if result.error else "succeeded",
@@ -139,8 +147,10 @@ def _report(result: BuildResult, written: Path | None) -> Any:
         "backend": result.target.backend if result.target else None,
         "device": result.target.device_kind if result.target else None,
         "runtime": result.target,
-        "inputs": signature.inputs if signature else [],
-        "outputs": signature.outputs if signature else [],
+        "inputs": described(Input, signature.inputs) if signature else [],
+        "outputs": described(Tensor, signature.outputs) if signature else [],
+        "images": signature.images if signature else {},
+        "labels": {name: len(names) for name, names in labels.items()},
         "profiles": {profile.name: profile.inputs for profile in stated},
         "batching": bool(signature and signature.batchable),
         "findings": result.findings,
