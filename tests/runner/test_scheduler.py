@@ -25,6 +25,15 @@ def test_every_lane_is_warm_at_each_batch_size():
     assert [lane.shapes for lane in runner.engine.lanes] == [set(runner.warm.seconds)] * 2
 
 
+def test_the_warm_up_times_each_batch_size():
+    timings = Runner(StandInEngine(), ONE_WIDTH, room=3).warm.timings()
+    assert [(one.batch_size, one.shapes) for one in timings] == [
+        (rows, {"x": (rows, 4)}) for rows in (1, 8, 32)
+    ]
+    for one in timings:
+        assert one.rows_per_second * one.latency_ms / 1000 == pytest.approx(one.batch_size, 0.01)
+
+
 def test_a_small_ladder_keeps_the_largest_batch_and_the_single_row():
     assert Runner(StandInEngine(), ONE_WIDTH, room=3).warm_shapes() == [(1, 4), (8, 4), (32, 4)]
 

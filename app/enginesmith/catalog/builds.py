@@ -12,6 +12,7 @@ from enginesmith.catalog.records import BuildOrder, BuildRecord
 from enginesmith.catalog.tables import as_record, build_logs, builds, versions
 from enginesmith.core.errors import Conflict, NotFound, Overloaded, unknown_version
 from enginesmith.core.findings import Verification
+from enginesmith.core.speed import Speed
 
 
 class Builds:
@@ -87,6 +88,7 @@ class Builds:
             refit=order.refit,
             findings=order.warnings,
             rebuild_key=rebuild_key,
+            staged=order.staged,
             created_at=datetime.now(UTC),
         )
         return as_record(BuildRecord, connection.execute(build.returning(builds)).one())
@@ -113,6 +115,16 @@ class Builds:
             connection.execute(
                 update(builds).filter_by(id=build_id).values(verification=verification)
             )
+
+    def record_speed(self, build_id: str, loaded: Speed) -> None:
+        """From an engine's first load. With no warm shapes, its build's timings stand."""
+        with self._database.write() as connection:
+            row = builds.c.id == build_id
+            known = connection.scalar(select(builds.c.speed).where(row).with_for_update())
+            if known is None or known.memory_bytes is None:
+                timings = loaded.timings or (known.timings if known else [])
+                speed = Speed(timings, loaded.memory_bytes)
+                connection.execute(update(builds).where(row).values(speed=speed))
 
     def read_log(self, build_id: str, after: int = 0) -> tuple[BuildRecord, list[tuple[int, str]]]:
         """The build, and the numbered pieces of its log, at one moment."""

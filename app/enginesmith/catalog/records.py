@@ -7,7 +7,9 @@ from typing import Any, Literal
 from enginesmith.core.findings import Finding, Verification
 from enginesmith.core.options.build import BuildOptions
 from enginesmith.core.signature import Signature
+from enginesmith.core.speed import PrecisionCandidate, Speed
 from enginesmith.core.targets import Backend, Target
+from enginesmith.core.trials import FailedCanary, Trial
 
 BuildState = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 ACTIVE_STATES = ("queued", "running")
@@ -63,6 +65,8 @@ class BuildOrder:
     refit: RefitOrigin | None = None
     # Of the host that orders it. The build has them from the start, and keeps them.
     warnings: list[Finding] = field(default_factory=list)
+    # It takes only requests that name it, until it is promoted.
+    staged: bool = False
 
 
 @dataclass(frozen=True)
@@ -76,6 +80,8 @@ class Outcome:
     verification: Verification | None = None
     artifacts: Artifacts | None = None
     reproducer: Blob | None = None
+    speed: Speed | None = None
+    precisions: list[PrecisionCandidate] | None = None
 
     def blobs(self) -> list[Blob]:
         built = self.artifacts.blobs() if self.artifacts else []
@@ -103,6 +109,9 @@ class BuildRecord:
     verification: Verification | None
     artifacts: Artifacts | None
     reproducer: Blob | None
+    speed: Speed | None
+    precisions: list[PrecisionCandidate] | None
+    staged: bool
     created_at: datetime
     started_at: datetime | None
     finished_at: datetime | None
@@ -118,6 +127,7 @@ class Version:
     version: int
     upload: Upload
     active_build: str | None
+    staged: bool
     created_at: datetime
 
 
@@ -129,6 +139,9 @@ class Model:
     versions: list[Version]
     # Newest first.
     builds: list[BuildRecord]
+    canary: Trial | None = None
+    shadow: Trial | None = None
+    failed_canary: FailedCanary | None = None
 
 
 @dataclass(frozen=True)

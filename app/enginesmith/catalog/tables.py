@@ -23,14 +23,17 @@ from sqlalchemy import (
     Table,
     Text,
     TypeDecorator,
+    false,
 )
 
 from enginesmith.catalog.records import Artifacts, Blob, RefitOrigin, Upload
 from enginesmith.core.findings import Finding, Verification
 from enginesmith.core.options.build import BuildOptions
 from enginesmith.core.signature import Signature
+from enginesmith.core.speed import PrecisionCandidate, Speed
 from enginesmith.core.targets import Target
 from enginesmith.core.traffic import Seen
+from enginesmith.core.trials import FailedCanary, Trial
 
 T = TypeVar("T")
 
@@ -99,6 +102,9 @@ models = Table(
     Column("last_version", Integer, nullable=False),
     Column("pinned_version", Integer),
     Column("keep_loaded", Boolean, nullable=False, default=False),
+    Column("canary", Typed(Trial)),
+    Column("shadow", Typed(Trial)),
+    Column("failed_canary", Typed(FailedCanary)),
 )
 
 versions = Table(
@@ -110,6 +116,7 @@ versions = Table(
     Column("active_build", String(32)),
     Column("idempotency_key", String(64), unique=True),
     Column("stated_backend", String(16)),
+    Column("staged", Boolean, nullable=False, server_default=false()),
     Column("created_at", Time, nullable=False),
 )
 
@@ -140,6 +147,10 @@ builds = Table(
     Column("verification", Typed(Verification)),
     Column("artifacts", Typed(Artifacts)),
     Column("reproducer", Typed(Blob)),
+    Column("speed", Typed(Speed)),
+    Column("precisions", Typed(list[PrecisionCandidate])),
+    # Of a rebuild. An upload stages its version.
+    Column("staged", Boolean, nullable=False, server_default=false()),
     Column("created_at", Time, nullable=False),
     Column("started_at", Time),
     Column("finished_at", Time),

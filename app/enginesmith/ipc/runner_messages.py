@@ -9,6 +9,7 @@ from msgspec import Struct
 from enginesmith.backends.interface import BackendConfig
 from enginesmith.core.findings import Verification
 from enginesmith.core.signature import Signature
+from enginesmith.core.speed import Timing
 from enginesmith.core.targets import Backend
 from enginesmith.core.tensors import Shape
 from enginesmith.system.settings import Settings
@@ -72,6 +73,8 @@ class Alive(Struct, tag=True):
     """Sent once loaded, then each second in which no batch is overdue."""
 
     memory_bytes: int
+    # Of the warm shapes, in the first message only.
+    timings: list[Timing] = []
 
 
 class Verified(Struct, tag=True):

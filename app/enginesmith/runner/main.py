@@ -83,6 +83,7 @@ class Runner:
         if self._gpu_bytes:
             threading.Thread(target=self._follow_gpu_memory, daemon=True).start()
         gc.freeze()  # Or a full collection would pause a batch for tens of milliseconds.
+        self._tell(Alive(self._memory_bytes(engine), warm.timings()))
         loop.run(lambda: self._tell(Alive(self._memory_bytes(engine))))
         engine.save_cache()
 

@@ -1,20 +1,19 @@
 """Fills the lanes of an engine with warm shapes, and times and checks each."""
 
 import logging
-import statistics
-import time
 from collections.abc import Callable
 from pathlib import Path
 
 from enginesmith.backends import ladder
 from enginesmith.backends.interface import Engine, Lane, RunError, RunShape
 from enginesmith.core.signature import Signature
+from enginesmith.core.speed import Timing
 from enginesmith.core.tensors import Arrays
 from enginesmith.verification.lanes import LaneCheck
+from enginesmith.verification.timing import as_timings, warm_and_time
 
 log = logging.getLogger(__name__)
 
-_TIMED_RUNS = 5
 # However little of the GPU a context takes, it takes host memory too.
 _LEAST_SHAPE_BYTES = 32 * 2**20
 
@@ -89,15 +88,10 @@ class WarmLadder:
 
     def warm(self, lane: Lane, run_shape: RunShape, inputs: Arrays) -> float:
         """The seconds that a run takes, copies included."""
-        lane.warm(run_shape, inputs)
-        timings = []
-        for _ in range(_TIMED_RUNS):
-            lane.start(run_shape, [inputs])
-            started = time.perf_counter()
-            while not lane.done():
-                pass
-            timings.append(time.perf_counter() - started)
-        return statistics.median(timings)
+        return warm_and_time(lane, run_shape, inputs)
+
+    def timings(self) -> list[Timing]:
+        return as_timings(self._signature, self.seconds)
 
     def _lane_bytes(self, run_shape: RunShape) -> int | None:
         try:

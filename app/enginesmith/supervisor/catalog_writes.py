@@ -12,6 +12,7 @@ from enginesmith.catalog.builds import Builds
 from enginesmith.catalog.records import BuildOrder, BuildRecord
 from enginesmith.core.errors import NotFound, ServiceError
 from enginesmith.core.findings import Verification
+from enginesmith.core.speed import Speed
 from enginesmith.core.targets import Target
 
 
@@ -24,6 +25,9 @@ class CatalogWrites:
     def add_verification(self, build: BuildRecord, verification: Verification) -> None:
         record = partial(self._builds.record_verification, build.id, verification)
         self._add(build, "verification", record)
+
+    def add_speed(self, build: BuildRecord, speed: Speed) -> None:
+        self._add(build, "speed", partial(self._builds.record_speed, build.id, speed))
 
     def add_rebuild(self, build: BuildRecord, target: Target) -> None:
         """The same options for another target. All hosts together queue that once."""
@@ -47,7 +51,7 @@ class CatalogWrites:
             self._sent.add(key)
 
     def _add_build(self, build: BuildRecord, target: Target | None, cause: str) -> None:
-        order = BuildOrder(build.options, target)
+        order = BuildOrder(build.options, target, staged=build.staged)
         add = partial(self._builds.add_once, build.model, build.version, order, cause)
         self._add(build, cause, add)
 

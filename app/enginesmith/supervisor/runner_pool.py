@@ -155,6 +155,7 @@ class RunnerPool:
         build = runner.build
         log.info("Loaded %s version %d", build.model, build.version)
         self._capacity.record_loaded(build, runner.memory_bytes)
+        self._writes.add_speed(build, runner.speed)
         if backoff := self._backoffs.get(build.id):
             self._backoffs[build.id] = replace(backoff, reason=None, unloadable=False)
         if runner.verification:

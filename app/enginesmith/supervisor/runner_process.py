@@ -18,6 +18,7 @@ from enginesmith.catalog.inventory import awaits_verification
 from enginesmith.catalog.records import BuildRecord
 from enginesmith.core.errors import Unavailable
 from enginesmith.core.findings import Verification
+from enginesmith.core.speed import Speed
 from enginesmith.core.targets import Gpu
 from enginesmith.ipc.channel import Channel
 from enginesmith.ipc.runner_messages import Alive, LoadFailed, Retire, RunnerTask, Verified
@@ -67,6 +68,7 @@ class RunnerProcess:
         # Seconds since the epoch.
         self.ready_since: float | None = None
         self.verification: Verification | None = None
+        self.speed = Speed()
         self.failure: LoadFailed | None = None
 
     @property
@@ -158,6 +160,7 @@ class RunnerProcess:
             self.memory_bytes = message.memory_bytes
             if self.state == "loading":
                 self.state, self.ready_since = "ready", time.time()
+                self.speed = Speed(message.timings, message.memory_bytes)
                 self._on_ready(self)
         elif isinstance(message, Verified):
             self.verification = message.verification
