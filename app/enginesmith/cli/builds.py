@@ -1,8 +1,6 @@
 """Commands for builds: list, read the log, cancel, download."""
 
-import hashlib
 import itertools
-import re
 from contextlib import closing
 from pathlib import Path
 from typing import Annotated
@@ -74,19 +72,18 @@ def logs(
     flags: ServerFlags,
 ) -> None:
     """Print a build's log. For a model, that of its newest build."""
-    from enginesmith.cli.progress import log_lines
     from enginesmith.cli.server import Server
     from enginesmith.cli.terminal import say, show_json
 
     server = Server(flags)
     build_id = server.find_builds(build)[0]["id"]
-    for line in log_lines(server, build_id, follow):
+    for line in server.logs(build_id, follow=follow):
         if as_json:
             show_json({"line": line}, indent=None)
         else:
             say(line)
     if follow:
-        ending = server.get(f"/builds/{build_id}")
+        ending = server.build(build_id)
         if not ending["finished_at"]:
             raise Failure(Exit.UNAVAILABLE, "The log stopped before the build did.", "unreachable")
         if ending["state"] != "succeeded":
@@ -101,7 +98,7 @@ def cancel(build: Build, *, as_json: AsJson = False, flags: ServerFlags) -> None
 
     server = Server(flags)
     chosen = max(server.find_builds(build), key=lambda one: one["finished_at"] is None)
-    cancelled = server.call("POST", f"/builds/{chosen['id']}/cancel")
+    cancelled = server.cancel(chosen["id"])
     if as_json:
         show_json(cancelled)
     else:
@@ -124,33 +121,20 @@ def download(
     from enginesmith.cli.progress import with_bar
     from enginesmith.cli.server import Server, model_path, serving_build, split_version
     from enginesmith.cli.terminal import say, show_json
+    from enginesmith.client import downloads
 
     server, (name, version) = Server(flags), split_version(build)
     chosen = server.find_builds(build)[0]
     if chosen["model"] == name:
         chosen = serving_build(server.get(model_path(name)), version)
     with server.stream("GET", f"/builds/{chosen['id']}/{'onnx' if onnx else 'engine'}") as response:
-        if output.is_dir():
-            offered = response.headers.get("content-disposition", "")
-            match = re.search(r'filename="(\w[\w.-]*)"', offered)
-            output /= match[1] if match else "model.engine"
+        output = downloads.destination(response, output)
         if output.exists() and not (force and output.is_file()):
             raise mistake(f"{output} exists. Name another with --output, or add --force.")
         size = int(response.headers.get("content-length", 0)) or None
-        partial, digest = output.with_name(f"{output.name}.part"), hashlib.sha256()
-        chunks = with_bar(f"Saving {output.name}", response.iter_bytes(), size)
-        try:
-            with partial.open("wb") as file, closing(chunks):
-                for chunk in chunks:
-                    file.write(chunk)
-                    digest.update(chunk)
-            stated = re.search("[0-9a-f]{64}", response.headers.get("etag", ""))
-            if stated and stated[0] != digest.hexdigest():
-                raise Failure(Exit.UNAVAILABLE, "The download is damaged. Try again.", "damaged")
-            partial.replace(output)
-        finally:
-            partial.unlink(missing_ok=True)
-    saved = {"path": str(output), "bytes": output.stat().st_size, "sha256": digest.hexdigest()}
+        with closing(with_bar(f"Saving {output.name}", response.iter_bytes(), size)) as chunks:
+            digest = downloads.save(response, chunks, output)
+    saved = {"path": str(output), "bytes": output.stat().st_size, "sha256": digest}
     if as_json:
         show_json({"build": chosen["id"], **saved})
     else:

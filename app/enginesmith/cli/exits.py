@@ -3,6 +3,8 @@
 from enum import IntEnum
 from typing import Any
 
+from enginesmith.core.errors import ServiceError
+
 
 class Exit(IntEnum):
     FAILED = 1
@@ -23,3 +25,23 @@ class Failure(Exception):
 
 def mistake(message: str) -> Failure:
     return Failure(Exit.MISTAKE, message, "invalid_command")
+
+
+_EXITS = {401: Exit.NOT_ALLOWED, 403: Exit.NOT_ALLOWED, 404: Exit.NOT_FOUND, 409: Exit.FAILED}
+_HINTS = {
+    "unreachable": "--url or ENGINESMITH_URL names another.",
+    "invalid_url": "Check --url.",
+    "invalid_key": "Check --key.",
+}
+
+
+def as_failure(error: ServiceError) -> Failure:
+    """For the server's refusals, and those that a command makes in its place."""
+    message = f"{error.message} {_HINTS.get(error.code, '')}".rstrip()
+    if error.code in ("invalid_url", "invalid_key"):
+        return mistake(message)
+    if error.status == 401:
+        message = "The server needs a valid key. Give it as --key or ENGINESMITH_KEY."
+    may_pass = error.status >= 500 or error.status in (408, 429)
+    status = Exit.UNAVAILABLE if may_pass else _EXITS.get(error.status, Exit.MISTAKE)
+    return Failure(status, message, error.code, **error.details)

@@ -10,7 +10,7 @@ from typing import Annotated, Any, get_type_hints
 
 import typer
 
-from enginesmith.cli.exits import Exit, Failure, mistake
+from enginesmith.cli.exits import Failure, as_failure, mistake
 from enginesmith.core.errors import ServiceError
 
 _BUILD, _SERVER = "Build options", "Server"
@@ -84,6 +84,9 @@ class BuildFlags:
         texts = {name: str(value) for name, value in given.items() if not isinstance(value, Path)}
         return {name: _text_or_file(text) for name, text in texts.items()}
 
+    def form_files(self) -> dict[str, Path]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Path)}
+
 
 def read_text(path: Path) -> str:
     try:
@@ -117,7 +120,7 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
         except Failure as error:
             failure = error
         except ServiceError as error:
-            failure = Failure(Exit.MISTAKE, error.message, error.code, **error.details)
+            failure = as_failure(error)
         except BrokenPipeError:
             raise  # As after `| head`, which Typer ends quietly.
         except OSError as error:

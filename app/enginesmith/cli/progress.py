@@ -4,8 +4,9 @@ import re
 import threading
 import time
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Mapping
 from contextlib import suppress
+from typing import Any
 
 from rich.console import Group
 from rich.live import Live
@@ -22,9 +23,9 @@ from rich.progress import (
 )
 from rich.text import Text
 
-from enginesmith.cli.exits import Failure
-from enginesmith.cli.server import Document, Server
+from enginesmith.cli.server import Server
 from enginesmith.cli.terminal import STYLES, err, say, text
+from enginesmith.core.errors import ServiceError
 
 _POLL_SECONDS = 0.25
 _SHOWN_LINES = 8
@@ -42,20 +43,15 @@ def with_bar(title: str, chunks: Iterable[bytes], size: int | None) -> Generator
             bar.advance(task, len(chunk))
 
 
-def log_lines(server: Server, build_id: str, follow: bool) -> Iterator[str]:
-    with server.stream("GET", f"/builds/{build_id}/logs", params={"follow": follow}) as response:
-        yield from response.iter_lines()
-
-
-def watch_build(server: Server, build: Document, whole_log: bool) -> None:
+def watch_build(server: Server, build: Mapping[str, Any], whole_log: bool) -> None:
     """Until it ends. A terminal shows its phase and the log's last lines, a pipe the whole log."""
     columns = (SpinnerColumn(), _TITLE, BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
     bar, recent = Progress(*columns, console=err), deque[Text](maxlen=_SHOWN_LINES)
     task = bar.add_task("queued", total=None)
 
     def read_log() -> None:
-        with suppress(Failure):  # The polling below meets the same trouble, and reports it.
-            for line in log_lines(server, build["id"], follow=True):
+        with suppress(ServiceError):  # The polling below meets the same trouble, and reports it.
+            for line in server.logs(build["id"], follow=True):
                 finding = _FINDING.match(line)
                 shown = text(line, STYLES[finding[1]] if finding else "dim")
                 if whole_log or not err.is_terminal:
@@ -77,5 +73,5 @@ def watch_build(server: Server, build: Document, whole_log: bool) -> None:
                 # A task that reaches its total stops its clock, and more phases may follow.
                 bar.update(task, description=phase.plain, total=1, completed=min(fraction, 0.99))
             time.sleep(_POLL_SECONDS)
-            build = server.get(f"/builds/{build['id']}")
+            build = server.build(build["id"])
         reader.join(_LAST_LINES_SECONDS)

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 
 class ServiceError(Exception):
-    status: ClassVar[int] = 500
+    status: int = 500
     default_code: ClassVar[str] = "internal_error"
 
     def __init__(self, message: str, code: str | None = None, **details: object) -> None:

@@ -22,6 +22,7 @@ from enginesmith.cli.exits import Exit, Failure
 from enginesmith.cli.flags import ServerFlags
 from enginesmith.cli.selftest.models import Check
 from enginesmith.cli.server import Document, Server
+from enginesmith.core.errors import ServiceError
 from enginesmith.core.tensors import Arrays
 
 # The settings that say how to use the GPU. Any other could point at a real service's data.
@@ -76,8 +77,8 @@ def run_check(server: Server, check: Check, log: Path) -> Result:
             build = _upload(server, f"/models/{name}/refit", check.refitted, None)
             error = max(error, _worst_error(server, name, check, check.refitted))
         server.call("DELETE", f"/models/{name}")
-    except Failure as failure:
-        refused: Any = failure.body.get("build", {})
+    except ServiceError as failure:
+        refused: Any = failure.details.get("build", {})
         runtime, codes = (
             refused.get("runtime") or {},
             [f["code"] for f in refused.get("findings", ())],
