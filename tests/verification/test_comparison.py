@@ -52,6 +52,14 @@ def test_a_jumpy_output_may_differ_in_few_places():
     assert compare(want, np.arange(100) < 20, Rule("jumpy")).flaw
 
 
+@pytest.mark.parametrize("kind", ["jumpy", "detections"])
+@pytest.mark.parametrize("value", [NAN, INF])
+def test_one_overflow_is_no_near_tie(kind, value):
+    want = np.arange(100.0)
+    assert "NaN, infinite" in compare(want, [value, *want[1:]], Rule(kind)).flaw
+    assert compare([*want, value], [value, *want[1:], value], Rule(kind)).flaw is None
+
+
 def test_rules_follow_how_each_output_is_made(tmp_path):
     text = """(float[n, 4] x, int64[n] ids)
         => (float[n, 4] plain, int32[n] best, int64[n] twice, bool[n, 4] over, float[n, 4] noisy) {
@@ -130,3 +138,28 @@ def test_strings_must_be_equal():
     assert comparer.first_flaw([Pair(expected, {"y": np.array(["1", "cat"], object)})]) is None
     wrong = {"y": np.array(["1.0", "cat"], object)}
     assert "1 of 2 values" in comparer.first_flaw([Pair(expected, wrong)])
+
+
+@pytest.mark.parametrize("fill", [-1e4, -1e9])
+def test_a_masks_fill_hides_no_error_beside_it(fill):
+    assert compare([3.0, 1.0, fill, fill], [3.0, 1.02, fill * 1.001, fill]).flaw is None
+    assert compare([3.0, 1.0, fill, fill], [1.0, 3.0, fill, fill]).flaw
+    assert compare([3.0, 1.0, fill, fill], [3.0, 1.0, 0.0, fill]).flaw
+    assert compare([3.0, fill, 3 * fill], [9.0, fill, 3 * fill]).flaw is None
+
+
+@pytest.mark.parametrize("axis", [1, 2])
+@pytest.mark.parametrize(("error", "same"), [(0.005, True), (0.02, True), (0.3, False)])
+def test_scores_beside_boxes_are_judged_as_probabilities(tmp_path, axis, error, same):
+    text = f"""(float[n, a, b] x) => (float[n, c, d] y) <float side = {{640}}> {{
+        boxes = Mul(x, side) scores = Sigmoid(x) y = Concat<axis = {axis}>(boxes, scores)
+    }}"""
+    boxes = np.random.default_rng(0).uniform(0, 640, (1, 20, 20))
+    boxes[0, 0, 0] = 0.5
+
+    def found(box_error, score_error):
+        return {"y": np.concatenate([boxes + box_error, boxes * 0 + score_error], axis)}
+
+    comparer = Comparer(output_rules(Outline(save_graph(tmp_path, text))), 0.01, [found(0, 0)])
+    instability = comparer.instability(found(0, 0), found(1, 0.01))
+    assert (comparer.first_flaw([Pair(found(0, 0), found(2, error), instability)]) is None) == same

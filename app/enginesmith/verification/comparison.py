@@ -1,7 +1,7 @@
 """How far one set of answers is from another."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -13,6 +13,10 @@ from enginesmith.verification.detections import count_unmatched
 _SMALLEST_SCALE = 1e-4
 # Masks are filled with the lowest float, which would hide every other error.
 _HUGE = 1e30
+# Others are filled with -10,000 or -1e9, far below any of the real values beside them.
+_MASK_FILL, _BESIDE_FILL = -5e3, 100
+# With fewer values, a column may lie between 0 and 1 by chance.
+_SHORTEST_COLUMN = 16
 _MAX_SHARE = 0.25
 # The instability is one draw of the rounding errors, and an engine makes another.
 _INSTABILITY_MARGIN = 3
@@ -20,6 +24,9 @@ _INSTABILITY_MARGIN = 3
 _OUTLIERS = 1e-4
 # float32 cannot tell larger logits apart by their probabilities.
 _LARGEST_LOGIT = 16.0
+# After an output's name, it names the instability of its probabilities.
+_PROBABILITIES = ":probabilities"
+_NOT_FINITE = "differs in where it is NaN, infinite or out of range"
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,8 @@ class Rule:
     ] = "close"
     scores: str | None = None
     axis: int = 0
+    # Some of its columns are probabilities, as YOLO's scores are, beside its boxes in pixels.
+    has_probabilities: bool = False
 
     @property
     def is_continuous(self) -> bool:
@@ -84,6 +93,16 @@ class Comparer:
         return next(filter(None, flaws), None)
 
     def compare(self, name: str, pairs: Sequence[Pair]) -> Difference:
+        whole = self._compare_whole(name, pairs)
+        if whole.flaw or not self.rules[name].has_probabilities:
+            return whole
+        part = self._for_probabilities(name).compare(name, [_probabilities(name, p) for p in pairs])
+        return replace(part, flaw=f"among its probabilities, {part.flaw}") if part.flaw else whole
+
+    def _for_probabilities(self, name: str) -> "Comparer":
+        return Comparer({name: Rule("sigmoid")}, self.tolerance, [])
+
+    def _compare_whole(self, name: str, pairs: Sequence[Pair]) -> Difference:
         counts = []
         for pair in pairs:
             if name not in pair.actual:
@@ -91,6 +110,8 @@ class Comparer:
             if (count := self._count(name, pair)) is None:
                 shapes = f"{list(pair.actual[name].shape)}, not {list(pair.expected[name].shape)}"
                 return Difference(f"output '{name}' has the shape {shapes}")
+            if _overflows(pair.expected[name], pair.actual[name]):
+                return Difference(f"output '{name}' {_NOT_FINITE}")
             counts.append(count)
         wrong, total = sum(c.wrong for c in counts), sum(c.total for c in counts)
         allowed = 0
@@ -104,8 +125,7 @@ class Comparer:
         if self.rules[name].kind == "detections" and wrong > allowed:
             return Difference(f"output '{name}' has no match for {wrong} of {total} detections")
         if not np.isfinite(worst):
-            flaw = f"output '{name}' differs in where it is NaN, infinite or out of range"
-            return Difference(flaw if wrong > allowed else None)
+            return Difference(f"output '{name}' {_NOT_FINITE}" if wrong > allowed else None)
         flaw = (
             f"output '{name}' is off by up to {worst:.3g}, in {wrong} of {total} values, "
             f"where {limit:.3g} is allowed"
@@ -121,6 +141,9 @@ class Comparer:
             if count and rule.kind not in ("exact", "random"):
                 jumps = self._may_jump(name, [pair])
                 found[name] = count.wrong / max(count.total, 1) if jumps else count.worst
+            if count and rule.has_probabilities:
+                part = self._for_probabilities(name).instability(*_probabilities(name, pair)[:2])
+                found[name + _PROBABILITIES] = part.get(name, 0)
         return {name: size for name, size in found.items() if 0 < size < np.inf}
 
     def is_too_unstable(self, name: str, instability: Mapping[str, float]) -> bool:
@@ -141,9 +164,7 @@ class Comparer:
         """None if the shapes cannot be compared."""
         rule, want, have = self.rules[name], pair.expected[name], pair.actual[name]
         if rule.kind == "random":
-            is_broken = is_float(want.dtype) and np.isfinite(want).all() > np.isfinite(have).all()
-            count = _Count(1, 1, np.inf) if is_broken else _Count(0, 0)
-            return count if want.ndim == have.ndim else None
+            return _Count(0, 0) if want.ndim == have.ndim else None
         in_order = self._count_in_order(name, pair) if want.shape == have.shape else None
         if rule.kind != "detections" or (in_order and not in_order.wrong):
             return in_order
@@ -163,6 +184,10 @@ class Comparer:
             want, have = (_picked(pair.expected[scores], x, rule.axis) for x in (want, have))
         errors = _errors(want, have)
         limit = 0.0 if rule.kind == "exact" else self.tolerance * self.scales[scores or name]
+        if limit and is_float(want.dtype):
+            sizes = np.abs(want.astype(np.float64)).ravel()
+            is_fill = np.isfinite(sizes) & (sizes > self.scales[scores or name])
+            errors[is_fill & (errors <= self.tolerance * sizes)] = 0
         if not self._may_jump(name, [pair]):
             limit = max(limit, _INSTABILITY_MARGIN * pair.instability.get(name, 0))
         over = errors > limit
@@ -171,6 +196,13 @@ class Comparer:
         if name in pair.instability and over.sum() <= errors.size * _OUTLIERS:
             over &= errors > 2 * limit
         return _Count(int(over.sum()), errors.size, float(errors.max(initial=0)), limit)
+
+
+def _overflows(want: Array, have: Array) -> bool:
+    """No near tie and no random draw explains that, in however few values."""
+    if not is_float(want.dtype) or np.isfinite(have).all():
+        return False
+    return bool((np.abs(want.astype(np.float64)) < _HUGE).all())
 
 
 def _moved_by_logits(probabilities: Array, tolerance: float) -> Array:
@@ -183,8 +215,23 @@ def _moved_by_logits(probabilities: Array, tolerance: float) -> Array:
 def _magnitude(array: Array) -> float:
     if array.dtype.hasobject:
         return 1.0
-    sizes = np.abs(array.astype(np.float64))
-    return float(np.max(sizes, initial=0, where=sizes < _HUGE))
+    values = array.astype(np.float64).ravel()
+    values = values[np.abs(values) < _HUGE]
+    fills, rest = values[values < _MASK_FILL], values[values >= _MASK_FILL]
+    beside = np.abs(rest).max(initial=0)
+    is_masked = fills.size and np.ptp(fills) < 2 * _BESIDE_FILL and 0 < beside < _BESIDE_FILL
+    return float(beside if is_masked else np.abs(values).max(initial=0))
+
+
+def _probabilities(name: str, pair: Pair) -> Pair:
+    """Of one output, the columns that lie between 0 and 1, along its second or its last axis."""
+    want, have = pair.expected[name], pair.actual[name]
+    within, picked = (want >= 0) & (want <= 1), np.zeros(want.shape, bool)
+    for axis in {1, want.ndim - 1} if want.ndim > 1 else ():
+        if want.size >= _SHORTEST_COLUMN * want.shape[axis]:
+            picked |= within.all(tuple({*range(want.ndim)} - {axis}), keepdims=True)
+    moved = pair.instability.get(name + _PROBABILITIES)
+    return Pair({name: want[picked]}, {name: have[picked]}, {name: moved} if moved else {})
 
 
 def _errors(want: Array, have: Array) -> Array:

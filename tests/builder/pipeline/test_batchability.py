@@ -169,6 +169,58 @@ def test_padding_that_some_values_would_show_is_left_out(tmp_path, body):
     assert finding(result, "not_padded").severity == "info"
 
 
+def classifier(folder, head, count):
+    """It says no to all but one rare word."""
+    text = f"""(int64[n, l] ids, int64[n, l] mask) => (y) <int64[1] along = {{1}},
+        int64[1] last = {{2}}, float[2] bias = {{20, -20}}, int64 one = {{1}}, float zero = {{0}}> {{
+        words = Gather(table, ids) f = Cast<to = 1>(mask) shown = Unsqueeze(f, last)
+        kept = Mul(words, shown) total = ReduceSum<keepdims = 0>(kept, along)
+        size = Shape<start = 1>(ids) padded = Cast<to = 1>(size) real = ReduceSum(f, along)
+        mean = Div(total, {count}) logits = Add(mean, bias) {head}
+    }}"""
+    table = normal(3000, 2)
+    table[777] = -90, 90
+    return save_graph(folder, text, table=table)
+
+
+HEADS = {
+    "probabilities": "y = Sigmoid(logits)",
+    "one class": "p = Softmax(logits) y = Gather<axis = 1>(p, one)",
+    "a label": "p = Softmax(logits) y = ArgMax<axis = 1>(p)",
+    "a flag": "y = Greater(logits, zero)",
+}
+
+
+@pytest.mark.parametrize("head", HEADS)
+def test_padding_is_judged_by_the_logits_behind_a_sure_answer(tmp_path, head):
+    result = built(tmp_path, classifier(tmp_path, HEADS[head], "padded"))
+    assert (result.signature.batchable, result.signature.padding) == (True, None)
+    assert "inner value 'logits'" in finding(result, "not_padded").message
+
+
+def test_a_sure_classifier_that_heeds_its_mask_is_padded(tmp_path):
+    padding = built(tmp_path, classifier(tmp_path, HEADS["a label"], "real")).signature.padding
+    assert padding.output_axes == {"y": ()}
+
+
+def test_a_model_that_changes_past_a_length_is_not_padded(tmp_path):
+    text = """(int64[n, l] ids) => (float[n, l, 4] y) <int64 trained = {400}> {
+        words = Gather(table, ids) size = Shape<start = 1>(ids) past = Greater(size, trained)
+        shift = Cast<to = 1>(past) y = Add(words, shift)
+    }"""
+    result = built(tmp_path, save_graph(tmp_path, text, table=normal(50, 4)))
+    assert "to 512" in finding(result, "not_padded").message
+
+
+def test_padding_that_spoils_one_place_in_hundreds_is_left_out(tmp_path):
+    text = """(float[n, 1, l] x) => (float[n, 1, l] y) <float[1] b = {1}, float zero = {0}> {
+        m = Conv<pads = [1, 1]>(x, k, b) over = Greater(m, zero) kept = Where(over, m, b)
+        y = Conv<pads = [1, 1]>(kept, k)
+    }"""
+    result = built(tmp_path, save_graph(tmp_path, text, k=normal(1, 1, 3)), dims="l=300:400:500")
+    assert "in 2 of 608 values" in finding(result, "not_padded").message
+
+
 def test_a_mask_that_marks_the_hidden_places_is_filled_with_ones(tmp_path):
     text = """(float[n, l] x, bool[n, l] padding_mask) => (float[n, 1] y)
         <int64[1] along = {1}, float low = {-1e9}> {

@@ -8,9 +8,11 @@ import pytest
 from enginesmith.api.inference.validation import Validator
 from enginesmith.core.errors import InvalidInput
 from enginesmith.core.profiles import Range
+from enginesmith.doctor.profiles import prober
 from tests.support.pipeline import (
     BACKENDS,
     CASES,
+    Recorder,
     build,
     built,
     finding,
@@ -108,6 +110,24 @@ def test_time_may_come_before_the_batch(tmp_path, shape):
     assert signature.batchable
     assert (signature.inputs[0].batch_axis, signature.outputs[0].batch_axis) == (1, 2)
     assert signature.profiles[0].holds({"x": (900, 32, 4)})
+
+
+def test_there_may_be_as_many_positions_as_words(tmp_path):
+    text = """(int64[n, l] ids) => (float[n, l, 4] y) <int64[1] zero = {0}> {
+        words = Gather(table, ids) size = Shape<start = 1>(ids)
+        extra = Slice(positions, zero, size, zero) y = Add(words, extra)
+    }"""
+    model = save_graph(tmp_path, text, table=normal(1024, 4), positions=normal(1024, 4))
+    assert built(tmp_path, model).signature.profiles[0].inputs["ids"].max == (32, 1024)
+
+
+def test_one_sampled_value_is_repeated_to_any_length_and_slow_runs_are_logged(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(prober, "SLOW_SECONDS", 0)
+    model, log = save_graph(tmp_path, "(float[1, l] x) => (y) { y = Relu(x) }"), Recorder()
+    built(tmp_path, model, sample=save_sample(tmp_path, x=normal(1, 1)), reporter=log)
+    assert any(line.startswith("Trying 'x' [1, 480000] took") for line in log.lines)
 
 
 def decoder(folder, new="s", positions=64):

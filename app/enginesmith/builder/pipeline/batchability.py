@@ -1,7 +1,7 @@
 """Whether requests may share a run of the engine: batching and padding must be earned."""
 
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 from onnx import TensorProto
@@ -12,16 +12,16 @@ from enginesmith.builder.pipeline.state import BuildContext, Subject
 from enginesmith.core.findings import Finding
 from enginesmith.core.signature import Padding, Signature
 from enginesmith.core.tensors import FREE, Arrays
-from enginesmith.doctor.graph.outline import edited_copy
+from enginesmith.doctor.graph.outline import Outline, edited_copy, with_outputs
 from enginesmith.doctor.profiles.space import Sizes, Spans, corners, resized
 from enginesmith.doctor.proofs.padding import PaddingTest, length_axes, likely_fills
 from enginesmith.doctor.proofs.rows import (
     RowsDepend,
     RowTest,
-    Run,
     require_batch_layout,
     require_no_reduction,
 )
+from enginesmith.doctor.proofs.saturation import saturated_values
 from enginesmith.doctor.proofs.stand_in import compute_in_float32
 from enginesmith.doctor.proofs.tolerances import TOLERANCES
 from enginesmith.doctor.refusal import Refusal, listed, refusal
@@ -97,8 +97,8 @@ class _Tests:
         self._spans: Spans = profiles[self._profile].spans
         # An engine picks other kernels for other shapes.
         tolerance = TOLERANCES[subject.precision].tensorrt if engine else subject.proof_tolerance
-        run: Run = self._run
-        self._arguments = (run, subject.prober, subject.rules, tolerance)
+        self._graph = subject.graph if subject.prober.rows else subject.prober.model
+        self._arguments = (subject.prober, subject.rules, tolerance)
         self._sizes = self._small_sizes()
 
     def rows(self) -> dict[str, int]:
@@ -112,7 +112,7 @@ class _Tests:
             raise RowsDepend("its profiles allow only one batch size")
         if high > batches[0] and space.cost(resized(sizes, space.batch, high)) <= _CHEAP:
             batches.append(high)
-        test = RowTest(*self._arguments)
+        test = RowTest(partial(self._run, self._graph), *self._arguments)
         axes = test.output_axes(sizes, fewest, batches[0])
         if self._engine:
             require_no_reduction(subject.outline, space)
@@ -128,6 +128,8 @@ class _Tests:
         build, fills = self._build, self._build.job.options.fills
         if fills:
             return self._prove(fills, is_asked=True)
+        if self._engine and saturated_values(self._subject.outline):
+            return None  # An engine does not show its inner values.
         published = [planned.published for planned in build.recipe.profiles]
         refused = []
         for guess in likely_fills(self._space, published):
@@ -150,7 +152,8 @@ class _Tests:
         high = max(low + 1, *(one[places[0]][2] for one in spans))
         fewest, _, most = self._spans[space.batch[0]]
         sizes = resized(self._sizes, space.batch, min(max(fewest, 2), most))
-        padding = PaddingTest(*self._arguments).prove(fills, places, sizes, (low, high), is_asked)
+        test = PaddingTest(partial(self._run, self._opened_graph), *self._arguments)
+        padding = test.prove(fills, places, sizes, (low, high), is_asked)
         used = ",".join(f"{name}:{fill:g}" for name, fill in padding.fills.items())
         message = f"Padding with {used} leaves the answers unchanged, at lengths from {low}."
         if defaulted := [name for name in padding.fills if name not in fills]:
@@ -158,11 +161,18 @@ class _Tests:
         build.note(Finding("info", "padding_proved", message))
         return padding
 
-    def _run(self, inputs: Arrays) -> Arrays:
+    @cached_property
+    def _opened_graph(self) -> Path:
+        """It also returns the values that its last steps flatten."""
+        if self._engine:
+            return self._graph
+        is_rewritten = self._subject.prober.rows
+        inner = saturated_values(Outline(self._graph) if is_rewritten else self._subject.outline)
+        return with_outputs(self._graph, self._build.job.work_dir, inner)
+
+    def _run(self, graph: Path, inputs: Arrays) -> Arrays:
         if self._engine:
             return self._engine.run(pixel_inputs(self._build, inputs), self._profile)
-        subject = self._subject
-        graph = subject.graph if subject.prober.rows else subject.prober.model
         return self._build.reference.run(graph, inputs)
 
     def _small_sizes(self) -> Sizes:

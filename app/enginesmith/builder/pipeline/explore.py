@@ -1,6 +1,7 @@
 """What runs of the original show of its free axes, before any profile is settled."""
 
 import time
+from collections import Counter
 from dataclasses import replace
 from functools import partial
 
@@ -32,6 +33,7 @@ _ASK_FOR_SAMPLE = (
 def explore(build: BuildContext, subject: Subject, stated: list[Stated]) -> SizeChooser | None:
     """Sets the recipe's base. None if the model ran on nothing that was tried."""
     prober, space = subject.prober, subject.prober.space
+    prober.log = build.reporter.log
     _find_base(build, subject, stated)
     if (base := build.recipe.base) is None:
         return None
@@ -48,7 +50,7 @@ def explore(build: BuildContext, subject: Subject, stated: list[Stated]) -> Size
     vocabularies = {
         spec.bounds[1] + 1 for spec in space.specs if spec.bounds and not is_position(spec)
     }
-    tables = [size for size in table_sizes(subject.outline) if size not in vocabularies]
+    tables = sorted(Counter(table_sizes(subject.outline)) - Counter(vocabularies))
     selected = [name for name, rule in subject.rules.items() if not rule.is_continuous]
     flaws = partial(flaws_at, prober, subject.outline, selected)
     return SizeChooser(prober, base, small, tables, flaws)

@@ -29,7 +29,7 @@ from enginesmith.doctor.diagnosis.input_uses import (
     required_sizes,
 )
 from enginesmith.doctor.diagnosis.wiring import wiring_errors
-from enginesmith.doctor.graph.outline import Outline, edited_copy, shape_of, type_name
+from enginesmith.doctor.graph.outline import Outline, edited_copy, shape_of, type_name, with_outputs
 from enginesmith.doctor.graph.sample_file import read_sample
 from enginesmith.doctor.profiles.space import Clues, Space
 from enginesmith.doctor.profiles.stated_profiles import valued_inputs, values_needed
@@ -38,7 +38,6 @@ from enginesmith.doctor.proofs.reference import FixedBatch
 from enginesmith.doctor.proofs.stand_in import compute_in_float32
 from enginesmith.doctor.proofs.tolerances import graph_precision, output_rules
 from enginesmith.doctor.refusal import Refusal, refusal
-from enginesmith.verification.comparison import Rule
 
 _IR_TOO_NEW = re.compile(r"max supported IR version: (\d+)")
 
@@ -56,7 +55,9 @@ def examine(build: BuildContext, outline: Outline) -> Subject:
         original, no_reference = stand_in, None
         graph = stand_in if build.backend == "onnxruntime" else graph
     if not no_reference:
-        original = _with_scores(build, original, rules)
+        # Indices are judged by the scores that they pick, so the reference returns those too.
+        scores = {rule.scores for rule in rules.values() if rule.scores} - set(rules)
+        original = with_outputs(original, build.job.work_dir, scores)
 
     recipe = build.recipe
     if not build.job.refit:
@@ -143,17 +144,6 @@ def _stand_in(build: BuildContext, graph: Path, outline: Outline) -> Path | None
     message = f"ONNX Runtime cannot load this model's {kinds} parts, so it runs them in float32."
     build.note(Finding("info", "reference_in_float32", message))
     return copy
-
-
-def _with_scores(build: BuildContext, graph: Path, rules: dict[str, Rule]) -> Path:
-    """Indices are judged by the scores that they pick, so the reference returns those too."""
-    scores = {rule.scores for rule in rules.values() if rule.scores} - set(rules)
-
-    def expose(model: ModelProto) -> None:
-        for name in sorted(scores):
-            model.graph.output.add().name = name
-
-    return edited_copy(graph, build.job.work_dir, expose) if scores else graph
 
 
 def _free_batch(build: BuildContext, graph: Path) -> Path:

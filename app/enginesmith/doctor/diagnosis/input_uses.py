@@ -124,12 +124,12 @@ def compared_value(outline: Outline, name: str) -> int | None:
 
 def table_sizes(outline: Outline) -> list[int]:
     """Of the weights that the graph picks rows from. A table of positions limits a length."""
-    sizes = set()
+    sizes = {}
     for node in outline.nodes:
         if node.op in ("Gather", "Slice") and (table := outline.constants.get(node.input(0))):
             axes = table.dims if node.op == "Slice" else table.dims[node.integer("axis", 0) :][:1]
-            sizes.add(max(axes, default=0))
-    return sorted(sizes)
+            sizes[node.input(0)] = max(axes, default=0)
+    return list(sizes.values())
 
 
 def required_rank(outline: Outline, name: str) -> int | None:

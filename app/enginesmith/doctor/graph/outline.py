@@ -7,7 +7,7 @@ import math
 import shutil
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -222,6 +222,16 @@ def edited_copy(path: Path, work_dir: Path, edit: Callable[[ModelProto], object]
     copy = folder / f"{folder.name}.onnx"
     copy.write_bytes(model.SerializeToString())
     return copy
+
+
+def with_outputs(path: Path, work_dir: Path, names: Collection[str]) -> Path:
+    """A graph that returns these values too."""
+
+    def expose(model: ModelProto) -> None:
+        for name in sorted({*names} - {value.name for value in model.graph.output}):
+            model.graph.output.add().name = name
+
+    return edited_copy(path, work_dir, expose) if names else path
 
 
 def _without_weights(model: ModelProto) -> ModelProto:

@@ -82,7 +82,8 @@ def cut_from(sample: Arrays, space: Space, sizes: Sizes, seed: int) -> Arrays:
         else:
             for axis, size in enumerate(extent):
                 start = seed * size if axis == space.batch_axes().get(spec.name, 0) else 0
-                array = array.take(range(start, start + size), axis, mode="wrap")
+                # NumPy's mode="wrap" subtracts in a loop, which takes minutes on a long sound.
+                array = array.take(np.arange(start, start + size) % array.shape[axis], axis)
         if _is_lengths(space, spec):
             array = np.minimum(array, sizes[space.of_role("length")[0]]).astype(spec.dtype)
         arrays[spec.name] = array

@@ -1,5 +1,7 @@
 """Finds out what shapes a model accepts, by running the original."""
 
+import time
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +23,8 @@ COST_CAP = 2**23
 # For shapes that cannot shrink.
 HARD_COST_CAP = 2**28
 _KEPT_BYTES = 2**29
+# A longer run is logged, so that a slow model's build is not silent for minutes.
+SLOW_SECONDS = 3.0
 
 
 class Prober:
@@ -34,6 +38,7 @@ class Prober:
         self.rows: FixedBatch | None = None
         # For one run. None is the reference's own limit.
         self.patience: float | None = None
+        self.log: Callable[[str], None] = lambda _: None
         self._results: dict[tuple[Sizes, int, Style, bool], Case | RunError] = {}
         self._kept_bytes = 0
 
@@ -106,11 +111,14 @@ class Prober:
     def _run(self, sizes: Sizes, seed: int) -> Case | RunError:
         if self.space.cost(sizes) > HARD_COST_CAP:
             return Exhausted(f"{self.space.describe(sizes)} is too large to run on a CPU")
-        inputs = self.inputs(sizes, seed)
+        inputs, started = self.inputs(sizes, seed), time.monotonic()
         try:
             return Case(inputs, self.reference.run(self.model, inputs, self.rows, self.patience))
         except RunError as error:
             return error
+        finally:
+            if (seconds := time.monotonic() - started) >= SLOW_SECONDS:
+                self.log(f"Trying {self.space.describe(sizes)} took {seconds:.0f} s on the CPU")
 
     def _forget_largest(self) -> None:
         while self._kept_bytes > _KEPT_BYTES:

@@ -1,6 +1,7 @@
 """Shows that lengthening a request with the given fills leaves its answer unchanged."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -9,9 +10,11 @@ from enginesmith.backends.messages import without_noise
 from enginesmith.core.signature import Padding
 from enginesmith.core.tensors import Arrays, TensorSpec, is_float
 from enginesmith.doctor.profiles.inputs import is_mask
-from enginesmith.doctor.profiles.prober import Prober
+from enginesmith.doctor.profiles.prober import COST_CAP, Prober
 from enginesmith.doctor.profiles.space import Sizes, Space, Spans, resized
+from enginesmith.doctor.proofs.reference import Exhausted
 from enginesmith.doctor.proofs.rows import Run
+from enginesmith.doctor.proofs.tolerances import TOLERANCES
 from enginesmith.doctor.refusal import Refusal, listed, refusal
 from enginesmith.verification.comparison import Comparer, Pair, Rule
 
@@ -76,7 +79,20 @@ def likely_fills(space: Space, profiles: Sequence[Spans]) -> list[dict[str, floa
     return [dict(option) for option in dict.fromkeys(options)]
 
 
+@dataclass(frozen=True)
+class _Trial:
+    inputs: Arrays
+    short: int
+    long: int
+    # The model need not run it.
+    is_extreme: bool = False
+    # No place is hidden, so the model's inner values must stay the same too.
+    is_unmasked: bool = False
+
+
 class PaddingTest:
+    """`run` may return inner values beside the outputs. See `saturation`."""
+
     def __init__(self, run: Run, prober: Prober, rules: Mapping[str, Rule], tolerance: float):
         self._run = run
         self._prober = prober
@@ -101,36 +117,64 @@ class PaddingTest:
         axes = {space.axes[place].input: space.axes[place].index for place in places}
         fills = {name: given.get(name, 0.0) for name in axes}
         cuts: dict[str, tuple[int, ...]] = {}
-        trials = [
-            (self._prober.inputs(resized(sizes, places, short), seed), short, long)
-            for seed, (short, long) in enumerate(_length_pairs(low, high))
-        ]
-        usual = len(trials)
-        if not is_asked:
-            specs = [spec for spec in space.specs if spec.name in axes and not is_mask(spec)]
-            trials += [(odd, *trials[0][1:]) for odd in _odd_values(trials[0][0], specs)]
-        for number, (inputs, short, long) in enumerate(trials):
-            plain = None
+        # Padding often spoils just the last place, which would pass for a near tie.
+        has_ties = is_asked and self._tolerance > TOLERANCES["fp32"].proof
+        strict = {n: Rule() for n, r in self._rules.items() if r.kind == "jumpy" and not has_ties}
+        for trial in self._trials(fills, places, sizes, span, is_asked):
+            short, long, plain = trial.short, trial.long, None
             try:
-                plain = self._run(inputs)
-                padded = self._run(_pad(inputs, axes, fills, long))
+                plain = self._run(trial.inputs)
+                padded = self._run(_pad(trial.inputs, axes, fills, long))
             except RunError as error:
-                if plain is None and number >= usual:
-                    continue  # The model does not take such values.
+                if trial.is_extreme and (plain is None or isinstance(error, Exhausted)):
+                    continue  # The model does not take such values, or a CPU such lengths.
                 problem = f"the model fails: {without_noise(str(error))}"
                 raise self._unsafe(fills, given, short, long, problem) from None
-            cut = {}
-            for name in self._rules:
-                pairs = zip(plain[name].shape, padded[name].shape, strict=False)
+            cut, rules = {}, {**self._rules, **strict}
+            for name, array in padded.items():
+                pairs = zip(plain[name].shape, array.shape, strict=False)
                 found = tuple(axis for axis, pair in enumerate(pairs) if pair == (short, long))
-                kept = cuts.setdefault(name, found)
-                index = (slice(short if a in kept else None) for a in range(padded[name].ndim))
-                cut[name] = padded[name][tuple(index)]
-            expected = {name: plain[name] for name in self._rules}
-            comparer = Comparer(self._rules, self._tolerance, [expected])
-            if flaw := comparer.first_flaw([Pair(expected, cut)]):
-                raise self._unsafe(fills, given, short, long, flaw)
+                kept = cuts.setdefault(name, found) if name in self._rules else found
+                index = (slice(short if axis in kept else None) for axis in range(array.ndim))
+                cut[name] = array[tuple(index)]
+                is_comparable = is_float(array.dtype) and cut[name].shape == plain[name].shape
+                if trial.is_unmasked and is_comparable:
+                    rules.setdefault(name, Rule())
+            expected = {name: plain[name] for name in rules}
+            comparer = Comparer(rules, self._tolerance, [expected])
+            for name in rules:
+                if flaw := comparer.compare(name, [Pair(expected, cut)]).flaw:
+                    flaw = flaw if name in self._rules else flaw.replace("output", "inner value", 1)
+                    raise self._unsafe(fills, given, short, long, flaw)
         return Padding(fills, axes, cuts)
+
+    def _trials(
+        self,
+        fills: Mapping[str, float],
+        places: list[int],
+        sizes: Sizes,
+        span: tuple[int, int],
+        is_asked: bool,
+    ) -> Iterator[_Trial]:
+        prober, space = self._prober, self._prober.space
+        usual = [
+            _Trial(prober.inputs(resized(sizes, places, short), seed), short, long)
+            for seed, (short, long) in enumerate(_length_pairs(*span))
+        ]
+        yield from usual
+        first, specs = usual[0], [spec for spec in space.specs if spec.name in fills]
+        shown = {
+            spec.name: np.full_like(first.inputs[spec.name], fills[spec.name] == 0)
+            for spec in filter(is_mask, specs)
+        }
+        yield replace(first, inputs=first.inputs | shown, is_unmasked=True, is_extreme=True)
+        if not is_asked:
+            for odd in _odd_values(first.inputs, [s for s in specs if not is_mask(s)]):
+                yield replace(first, inputs=odd, is_extreme=True)
+        # Some models change past a length, as those do that rescale their positions.
+        longest = space.shrink(resized(sizes, places, span[1]), resized(sizes, places, 1), COST_CAP)
+        if (long := longest[places[0]]) > max(trial.long for trial in usual):
+            yield replace(first, long=long, is_extreme=True)
 
     def _tied_axes(self, places: list[int], sizes: Sizes, low: int, high: int) -> list[int]:
         """Exporters may give the one length another name in each input."""

@@ -43,6 +43,7 @@ _KEEPING_RANGE = (
     *_KEEPING_ORDER,
     "Transpose",
     "Slice",
+    "Split",
     "Gather",
     "Resize",
     "ReduceMean",
@@ -118,7 +119,9 @@ def _continuous(outline: Outline, name: str) -> Rule:
             sources = []
             ends.add(node.op if node else None)
         pending += set(sources) - seen
-    return Rule("sigmoid" if ends == {"Sigmoid"} else "softmax" if ends == {"Softmax"} else "close")
+    if ends in ({"Sigmoid"}, {"Softmax"}):
+        return Rule("sigmoid" if "Sigmoid" in ends else "softmax")
+    return Rule(has_probabilities=not ends.isdisjoint({"Sigmoid", "Softmax"}))
 
 
 def _draws(outline: Outline, node: Node) -> bool:
