@@ -1,8 +1,9 @@
 # Installs into $(VENV) the wheels that suit this host. docs/runtimes.md gives the rules.
 
 # A line for each GPU, such as "8.9, 570.86.15". A driver that fails prints other words.
+# Where the locale has a decimal comma, awk would read a T4's 7.5 as 7.
 GPUS := nvidia-smi --query-gpu=compute_cap,driver_version --format=csv,noheader 2>/dev/null
-HOST := $(shell $(GPUS) | awk -F ', *' '/^[0-9.]+, *[0-9]/ { \
+HOST := $(shell $(GPUS) | LC_ALL=C awk -F ', *' '/^[0-9.]+, *[0-9]/ { \
 	if ($$1 + 0 >= 7.5) print "supported-gpu"; print ($$2 + 0 >= 580 ? "cuda-13" : "cuda-12") }')
 PRESENT := $(foreach folder,$(notdir $(wildcard $(VENV)/lib/python*/site-packages/*.dist-info)), \
 	$(firstword $(subst -, ,$(folder))))

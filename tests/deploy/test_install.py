@@ -7,6 +7,7 @@ import tomllib
 
 import pytest
 
+from tests.support import missing
 from tests.support.programs import ROOT
 
 EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
@@ -28,14 +29,14 @@ class Installation:
         for name in packages:
             (self.folder / f"lib/python3.12/site-packages/{name}-1.0.dist-info").mkdir(parents=True)
 
-    def make(self, gpus, *arguments):
+    def make(self, gpus, *arguments, **environment):
         """The packages that it removed, and the extras that it then installed, in order."""
         self._script("nvidia-smi", f"echo '{gpus}'" if gpus else "exit 127")
         self.calls.write_text("")
         subprocess.run(
             ["make", "install", f"VENV={self.folder}", *arguments],
             cwd=ROOT,
-            env={"PATH": f"{self.folder}/bin:{os.environ['PATH']}"},
+            env={"PATH": f"{self.folder}/bin:{os.environ['PATH']}", **environment},
             check=True,
             capture_output=True,
             text=True,
@@ -75,6 +76,15 @@ def venv(tmp_path):
 )
 def test_the_wheels_follow_the_gpu_and_its_driver(venv, gpus, extras):
     assert venv.make(gpus) == ([], extras)
+
+
+def test_a_t4_is_supported_where_numbers_have_a_decimal_comma(venv, tmp_path):
+    if subprocess.run(
+        ["localedef", "-i", "de_DE", "-f", "ISO-8859-1", tmp_path / "de_DE"]
+    ).returncode:
+        missing("the package locales is not installed")
+    german = {"LOCPATH": str(tmp_path), "LC_ALL": "de_DE"}
+    assert venv.make("7.5, 535.261.03", **german) == ([], ["tensorrt-cu12"])
 
 
 @pytest.mark.parametrize(
