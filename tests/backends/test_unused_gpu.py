@@ -2,9 +2,11 @@
 
 import os
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
+from enginesmith.backends.cuda import bindings
 from enginesmith.backends.driver import advice
 from enginesmith.backends.probe import probe_host
 from enginesmith.core.targets import Gpu
@@ -95,12 +97,31 @@ def test_a_gpu_that_cuda_cannot_list(nvidia_smi, monkeypatch, error, answer, is_
         ("8.0", "525.60.13", "tensorrt", 12, "Update the driver"),
         ("8.0", "535.54.03", "tensorrt", 13, "EDITION=tensorrt-cu12'"),
         ("8.0", "535.54.03", "tensorrt", 12, "free memory"),
+        ("7.5", "535.54.03", "tensorrt-rtx", 12, "EDITION=tensorrt-cu12'"),
+        ("8.9", "535.54.03", "tensorrt-rtx", 13, "EDITION=tensorrt-cu12'"),
         ("9.0", "580.65.06", "tensorrt-rtx", 13, "EDITION=tensorrt'"),
         ("12.0", None, None, 13, "EDITION=tensorrt'"),
         ("12.0", "580.65.06", "tensorrt", 13, "free memory"),
     ],
 )
 def test_advice(tmp_path, monkeypatch, capability, driver, installed, cuda, advised):
-    (tmp_path / f"tensorrt_cu{cuda}-11.4.0.dist-info").mkdir()
+    (tmp_path / f"{installed}_cu{cuda}-1.dist-info".replace("-rtx", "_rtx")).mkdir()
     monkeypatch.setattr("sys.path", [str(tmp_path)])
-    assert advised in advice(Gpu(0, "GPU-0", "A GPU", capability, 2**34), driver, installed)
+    said = advice(Gpu(0, "GPU-0", "A GPU", capability, 2**34), driver, installed)
+    assert advised in said
+    assert ("CUDA 13 needs" in said) == (cuda == 13 and driver == "535.54.03")
+
+
+@pytest.mark.parametrize("suffix", ["_v2", ""], ids=["cuda-12", "cuda-13"])
+def test_a_mig_slice_is_known_by_its_own_id(monkeypatch, suffix):
+    """Children get that id as CUDA_VISIBLE_DEVICES, and see no device under the GPU's."""
+    driver = Mock()
+    del driver.cuDeviceGetUuid_v2
+    for call in ("cuInit", "cuDeviceGetCount", "cuDeviceGet", "cuDeviceGetAttribute"):
+        getattr(driver, call).return_value = (0, 1)
+    driver.cuDeviceTotalMem.return_value = (0, 2**32)
+    driver.cuDeviceGetName.return_value = (0, b"NVIDIA A100-SXM4-40GB MIG 1g.5gb")
+    driver.cuDeviceGetUuid.return_value = (0, Mock(bytes=bytes(16)))
+    setattr(driver, f"cuDeviceGetUuid{suffix}", lambda _: (0, Mock(bytes=b"\xaa" * 16)))
+    monkeypatch.setattr(bindings, "driver", driver)
+    assert [gpu.uuid for gpu in bindings.list_gpus()] == ["MIG-aaaaaaaa-aaaa-aaaa-aaaa-" + "a" * 12]

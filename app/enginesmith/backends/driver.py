@@ -1,8 +1,8 @@
 """NVIDIA's driver, and what to install for a GPU that TensorRT does not drive."""
 
-import importlib.metadata
 import re
 import subprocess
+from importlib.metadata import distributions
 
 from enginesmith.core.targets import Gpu
 
@@ -32,11 +32,11 @@ def advice(gpu: Gpu, driver: str | None, installed: str | None = None) -> str:
     release = int(driver.partition(".")[0]) if driver else _CUDA_13_DRIVER
     if release < _CUDA_12_DRIVER:
         return f"Update the driver to {_CUDA_13_DRIVER} or later."
-    if release < _CUDA_13_DRIVER:
-        if installed != "tensorrt" or any(importlib.metadata.distributions(name="tensorrt-cu13")):
-            return f"CUDA 13 needs driver {_CUDA_13_DRIVER}. {_switch_to('tensorrt-cu12')}"
-    elif installed != "tensorrt":
-        return _switch_to("tensorrt")
+    extra = "tensorrt-cu12" if release < _CUDA_13_DRIVER else "tensorrt"
+    if release < _CUDA_13_DRIVER and any(distributions(name=f"{installed}-cu13")):
+        return f"CUDA 13 needs driver {_CUDA_13_DRIVER}. {_switch_to(extra)}"
+    if installed != "tensorrt":
+        return _switch_to(extra)
     return "Check that the GPU has free memory, and that this TensorRT release supports it."
 
 

@@ -97,7 +97,9 @@ def _name(device: Any) -> str:
 def _describe(index: int) -> Gpu:
     device = checked(driver.cuDeviceGet(index))
     name = _name(device)
-    identity = uuid.UUID(bytes=bytes(checked(driver.cuDeviceGetUuid(device)).bytes))
+    # In CUDA 12, only the call with the suffix tells a MIG slice from its GPU.
+    get_uuid = getattr(driver, "cuDeviceGetUuid_v2", driver.cuDeviceGetUuid)
+    identity = uuid.UUID(bytes=bytes(checked(get_uuid(device)).bytes))
     return Gpu(
         index=index,
         uuid=f"{'MIG' if ' MIG ' in name else 'GPU'}-{identity}",
