@@ -172,7 +172,8 @@ def test_padding_that_some_values_would_show_is_left_out(tmp_path, body):
 def classifier(folder, head, count):
     """It says no to all but one rare word."""
     text = f"""(int64[n, l] ids, int64[n, l] mask) => (y) <int64[1] along = {{1}},
-        int64[1] last = {{2}}, float[2] bias = {{20, -20}}, int64 one = {{1}}, float zero = {{0}}> {{
+        int64[1] last = {{2}}, float[2] bias = {{20, -20}}, int64 one = {{1}},
+        float zero = {{0}}> {{
         words = Gather(table, ids) f = Cast<to = 1>(mask) shown = Unsqueeze(f, last)
         kept = Mul(words, shown) total = ReduceSum<keepdims = 0>(kept, along)
         size = Shape<start = 1>(ids) padded = Cast<to = 1>(size) real = ReduceSum(f, along)

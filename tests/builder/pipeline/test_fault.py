@@ -93,6 +93,19 @@ def test_the_nodes_that_fp16_harms_stay_in_fp32_and_a_refit_keeps_them(tmp_path)
     assert built(tmp_path, path, source=source, precision="fp16").verification.passed
 
 
+def test_an_error_that_passes_as_rounding_is_said_and_its_fix_mends_it(tmp_path):
+    text = """(float[n, 16] x) => (float[n, 16] y) <float far = {2000.7}> {
+        a = MatMul(x, w)  [phase] b = Add(a, far)  c = Sin(b)  y = MatMul(c, w)
+    }"""
+    path = save_graph(tmp_path, text, w=normal(16, 16) / 4)
+    loose = built(tmp_path, path, precision="fp16", dims="n=1:2:4")
+    assert "tolerance=0.03" in finding(loose, "rounding_amplified").fix
+    held = built(tmp_path, path, precision="fp16", dims="n=1:2:4", tolerance=0.03)
+    assert [one.code for one in held.findings if one.severity != "info"] == ["precision_raised"]
+    feed = {"x": normal(3, 16)}
+    assert relative_error(open_engine(held, tmp_path).run(feed, 0), Reference(path)(feed)) < 0.03
+
+
 def test_a_model_that_fp16_harms_everywhere_is_refused_at_its_first_node(service, tmp_path):
     text = """(float[n, 4] x) => (float[n, 4] y) <float up = {3000.9}, float down = {3000.4}> {
         [up] a = Add(x, up)  [back] y = Sub(a, down)

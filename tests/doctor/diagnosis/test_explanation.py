@@ -120,6 +120,21 @@ def test_a_range_of_one_layer_names_its_node(outline):
     assert found.node == "/encoder/layer.0/MatMul"
 
 
+@pytest.mark.parametrize("name", ["/cyclegan/Conv", "blur.antialias", "mask/BroadcastTo:0"])
+@pytest.mark.parametrize("layer", ["{}", "{}_12", "{{ForeignNode[{}]}}", "ONNXTRT_Broadcast + {}"])
+def test_a_name_is_not_read_as_a_complaint(tmp_path, name, layer):
+    text = f'(float[4] x) => (float[4] y) {{ a = Sin(x) ["{name}"] y = Relu(a) }}'
+    said = f"Could not find any implementation for node {layer.format(name)}."
+    (found,) = explained(Outline(save_graph(tmp_path, text)), said)
+    assert (found.code, found.node) == ("build_failed", name)
+
+
+def test_a_quantized_node_is_not_blamed_for_a_lack_of_memory(tmp_path):
+    text = "(float[4] x, float s) => (int8[4] y) { [q] y = QuantizeLinear(x, s) }"
+    said = "Could not find any implementation for node q due to insufficient workspace."
+    assert explained(Outline(save_graph(tmp_path, text)), said)[0].code == "out_of_memory"
+
+
 def test_a_lack_of_memory_is_read_from_the_warnings(outline):
     warning = "Skipping tactic 0 due to insufficient memory on requested size of 1700241408"
     failure = CompileError([Problem(NO_KERNEL), Problem("Assertion engine failed.")], [warning])

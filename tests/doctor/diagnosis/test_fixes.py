@@ -7,7 +7,15 @@ import onnx
 import pytest
 
 from tests.support import cases
-from tests.support.pipeline import CASES, build, built, needs_rtx, pasted_profiles, save_graph
+from tests.support.pipeline import (
+    CASES,
+    build,
+    built,
+    finding,
+    needs_rtx,
+    pasted_profiles,
+    save_graph,
+)
 
 pytestmark = needs_rtx
 
@@ -101,6 +109,20 @@ def test_a_step_rewritten_as_the_fix_says(tmp_path, name):
     assert (found.code, bool(found.node)) == (code, True)
     assert words in found.fix
     built(tmp_path, model(followed), "tensorrt")
+
+
+def test_a_repair_that_cannot_be_proved_says_what_stops_it(tmp_path):
+    """PyTorch exports x >> 3 & 7 on uint8 with such a clash of int8 and uint8."""
+
+    def model(to):
+        text = f"""(uint8[4] x) => (bool[4] low, uint8[4] y) <uint8 k = {{7}}> {{
+            [less] low = Less(x, k) c = Cast<to = {to}>(x) [mask] y = BitwiseAnd(c, k) }}"""
+        return save_graph(tmp_path, text, 18)
+
+    refused = build(tmp_path, model(onnx.TensorProto.INT8), "tensorrt")
+    assert "Cast to float32 or int32" in first_error(refused).fix
+    assert "node (mask)" in finding(refused, "repair_unproven").message
+    built(tmp_path, model(onnx.TensorProto.UINT8), "tensorrt")
 
 
 @pytest.mark.parametrize("step", ["Det(r)", "NonZero(r)"])

@@ -18,7 +18,21 @@ COUNT = "f = Reshape(m, flat) i = Cast<to = 7>(f) k = ReduceSum(i) "
 DYNAMO = COUNT + "w = Expand(v, k) r = Reshape(w, flat) y = ScatterND(x, at, r)"
 DYNAMO_ROWS = f"""{COUNT} ks = Concat<axis = 0>(k, four) w = Expand(v, ks) r = Reshape(w, flat)
     y = ScatterND(x, to, r)"""
+# y[:, :, m] = v: the places along each axis, spread over one another.
+COLUMNS = """c = Gather(x, zero) d = Gather(c, zero) m = Greater(d, half) z = NonZero(m)
+    k = Squeeze(z, start) n = Gather(size, zero) step = Squeeze(one) r = Range(zero, n, step)
+    r1 = Unsqueeze(r, flat) i = Unsqueeze(r1, flat) j = Constant<value = int64[3,1] {0, 1, 2}>()
+    ij = Add(i, j) all = Add(ij, k) grid = Shape(all) axes = Shape(grid)
+    ones = ConstantOfShape<value = int64[1] {1}>(axes) same = Mul(grid, ones)
+    ei = Expand(i, same) ej = Expand(j, grid) ek = Expand(k, grid) ui = Unsqueeze(ei, flat)
+    uj = Unsqueeze(ej, flat) uk = Unsqueeze(ek, flat) at = Concat<axis = -1>(ui, uj, uk) """
 FORMS = {
+    "columns_number": COLUMNS + "v = Expand(half, grid) y = ScatterND(x, at, v)",
+    "columns_increased": COLUMNS + "g = Gather<axis = 2>(x, k) s = Add(g, half) "
+    "v = Reshape(s, grid) y = ScatterND(x, at, v)",
+    "tuple_from_where": ELEMENTS + "i, j, k = Split<axis = 1, num_outputs = 3>(at) "
+    "three = Sub(four, one) a = Mul(i, three) c = Add(a, j) d = Mul(c, four) e = Add(d, k) "
+    "f = Reshape(b, flat) g = Gather(f, e) v = Reshape(g, flat) y = ScatterND(x, at, v)",
     "torchscript": ELEMENTS + SPREAD % "m" + "v = GatherND(b, at) " + TORCHSCRIPT,
     "torchscript_rows": ROWS + SPREAD % "u" + "v = GatherND(b, at) " + TORCHSCRIPT,
     "masked_scatter": ELEMENTS + SPREAD % "m" + "v = Sin(x) " + TORCHSCRIPT,
@@ -56,6 +70,8 @@ def test_an_assignment_becomes_a_choice(tmp_path, name):
     "values",
     [
         "g = GatherND(b, at) v = Softmax(g)",
+        "g = GatherND(b, at) k = Shape(g) f = Cast<to = 1>(k) v = Div(g, f)",
+        "g = GatherND(b, at) first = Slice(g, start, one) v = Sub(g, first)",
         "all = Less(b, b) other = Not(all) z2 = NonZero(other) to = Transpose(z2) "
         "g = GatherND(b, to) k = Shape<end = 1>(at) v = Slice(g, start, k, start)",
     ],

@@ -5,10 +5,10 @@ from pathlib import Path
 from enginesmith.backends.interface import CompileError, RunError
 from enginesmith.backends.messages import without_noise
 from enginesmith.builder.job import RefitSource
-from enginesmith.builder.pipeline.compile import Compilation
 from enginesmith.builder.pipeline.images import pixel_graph
 from enginesmith.builder.pipeline.precision import lower
 from enginesmith.builder.pipeline.profiles import forget_misleading_names
+from enginesmith.builder.pipeline.proof import prove
 from enginesmith.builder.pipeline.state import BuildContext, Subject
 from enginesmith.core.findings import Finding
 from enginesmith.doctor.refusal import Refusal, refusal
@@ -34,7 +34,7 @@ def refit(build: BuildContext, subject: Subject, source: RefitSource) -> Path:
 
         build.phase("repair", "Repeating the repairs of the first build")
         subject.graph = replay(subject.graph, recipe.repairs, build.job.work_dir)
-        if reason := Compilation(build, subject).prove(subject.graph, True):
+        if reason := prove(build, subject, subject.graph, True):
             message = f"The first build's repairs do not hold for the new weights: {reason}"
             raise refusal("refit_failed", message, _UPLOAD_ANEW)
     graph = subject.graph

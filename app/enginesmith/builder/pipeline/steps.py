@@ -13,13 +13,13 @@ from enginesmith.backends.interface import DeviceError, LoadError, Reporter
 from enginesmith.backends.packing import pack
 from enginesmith.builder.fallback import SECOND_TRY, after_fallback, may_fall_back
 from enginesmith.builder.job import BuildJob, BuildResult, Event, Fault
-from enginesmith.builder.pipeline.compile import Compilation
 from enginesmith.builder.pipeline.images import require_picture_sizes
 from enginesmith.builder.pipeline.inspect import examine
 from enginesmith.builder.pipeline.labels import match_labels
 from enginesmith.builder.pipeline.parsing import other_causes
 from enginesmith.builder.pipeline.profiles import note_chosen_sizes, settle_profiles
 from enginesmith.builder.pipeline.refit import refit
+from enginesmith.builder.pipeline.repair import compile_or_repair
 from enginesmith.builder.pipeline.state import BuildContext, Recipe, Subject
 from enginesmith.builder.pipeline.verify import verify
 from enginesmith.builder.pipeline.wrong_engine import verify_compiled
@@ -105,8 +105,7 @@ def _run_steps(build: BuildContext, outline: Outline) -> BuildResult:
         reference = verify(build, subject, source.signature.profiles, source.signature.outputs)
     else:
         subject = _check(build, outline)
-        compilation = Compilation(build, subject)
-        compilation.run()
+        compilation = compile_or_repair(build, subject)
         reference = verify_compiled(build, subject, compilation)
         note_chosen_sizes(build, subject)
         graph = compilation.compiled

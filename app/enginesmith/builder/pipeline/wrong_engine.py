@@ -4,6 +4,7 @@ from pathlib import Path
 
 from enginesmith.builder.pipeline.compile import Compilation
 from enginesmith.builder.pipeline.images import pixel_graph
+from enginesmith.builder.pipeline.retreat import drop_added_profiles, drop_smallest_sizes
 from enginesmith.builder.pipeline.state import BuildContext, Subject
 from enginesmith.builder.pipeline.verify import WrongEngine, verify
 from enginesmith.core.findings import Finding
@@ -13,11 +14,11 @@ from enginesmith.doctor.reduction.suspect import Answers, Failure, Suspect
 def verify_compiled(build: BuildContext, subject: Subject, compiled: Compilation) -> Path | None:
     """A wrong engine is compiled again with more nodes in fp32, and then without the profiles and
     the tiny sizes that nobody asked for."""
-    remedies = [_raise_precision, _drop_added_profiles, _narrow]
+    remedies = [_raise_precision, drop_added_profiles, drop_smallest_sizes]
     while True:
         noted = len(build.findings)
         try:
-            return verify(build, subject, compiled.profiles, compiled.parsed.outputs)
+            cases = verify(build, subject, compiled.profiles, compiled.parsed.outputs)
         except WrongEngine as wrong:
             del build.findings[noted:]
             build.reporter.log(wrong.findings[0].message)
@@ -27,6 +28,32 @@ def verify_compiled(build: BuildContext, subject: Subject, compiled: Compilation
             else:
                 build.suspect = _wrong_engine(build, subject, compiled, wrong.findings[0])
                 raise
+        else:
+            _note_amplified_rounding(build, subject)
+            return cases
+
+
+def _note_amplified_rounding(build: BuildContext, subject: Subject) -> None:
+    """Verification allows what rounding alone does, which a higher precision would avoid."""
+    precision, result = build.job.options.precision, build.verification
+    if precision == "model" or not (result and result.passed and result.tolerance):
+        return
+    plain = {name for name, rule in subject.rules.items() if rule.kind == "close"}
+    errors = [
+        (one.relative_error or 0, one.output) for one in result.outputs if one.output in plain
+    ]
+    error, output = max(errors, default=(0, ""))
+    if error > result.tolerance:
+        message = (
+            f"With precision={precision}, output '{output}' is off by {error:.2g} of its largest "
+            f"value, where {result.tolerance:g} is usual. It passes because this model amplifies "
+            "any rounding."
+        )
+        fix = (
+            f"To hold the engine to that, set tolerance={result.tolerance:g}. The build then keeps "
+            f"the nodes that {precision} harms at a higher precision."
+        )
+        build.note(Finding("warning", "rounding_amplified", message, fix))
 
 
 def _raise_precision(
@@ -39,16 +66,6 @@ def _raise_precision(
     if finding := keep_more_in_fp32(build, subject, compiled):
         build.note(finding)
     return finding is not None
-
-
-def _drop_added_profiles(
-    build: BuildContext, subject: Subject, compiled: Compilation, error: Finding
-) -> bool:
-    return compiled.drop_added_profiles(error)
-
-
-def _narrow(build: BuildContext, subject: Subject, compiled: Compilation, error: Finding) -> bool:
-    return compiled.narrow(error)
 
 
 def _wrong_engine(

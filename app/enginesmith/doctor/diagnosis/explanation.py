@@ -10,6 +10,7 @@ from enginesmith.core.findings import Finding
 from enginesmith.core.targets import Target
 from enginesmith.doctor.diagnosis.causes import FALLBACK, OUT_OF_MEMORY, UNTYPED_OUTPUT, Cause
 from enginesmith.doctor.diagnosis.cutting import cut_before
+from enginesmith.doctor.diagnosis.layers import operators_behind, without_names
 from enginesmith.doctor.diagnosis.symptoms import find_cause, foreseen_cause, is_merged_decoder
 from enginesmith.doctor.diagnosis.warnings import memory_warning
 from enginesmith.doctor.graph.outline import Node, Outline
@@ -32,15 +33,6 @@ _OPERATOR = re.compile(
 # Layers that TensorRT compiles as one. Its ends are no likelier to be at fault than the rest.
 _FUSED_RANGE = re.compile(r"\{ForeignNode\[(.+?)\.\.\.(.+?)\]\}")
 _NO_KERNEL = "Could not find any implementation"
-# Words of messages that name no node, and the operators that they can come from.
-_LAYERS = {
-    "IRecurrenceLayer": ("Loop", "Scan"),
-    "newNodeOrder": ("Loop",),
-    "ConditionalOutputLayer": ("If",),
-    "op->input_size()": ("If",),
-    "Attention operation": ("Attention",),
-    "Dilated Deconv": ("ConvTranspose",),
-}
 # Words of the runtimes' messages that people also use as names.
 _COMMON_WORDS = {"input", "output", "shape", "reshape", "tensor", "profile", "axis", "a", "node"}
 
@@ -86,7 +78,7 @@ def locate(problem: Problem, nodes: Sequence[Node]) -> Node | None:
     words = [word for word in words if word not in _COMMON_WORDS]
     # TensorRT numbers the layers that it makes from one node.
     names = [*words, *(re.sub(r"_\d+$", "", word) for word in words)]
-    ops = {op for layer, kinds in _LAYERS.items() if layer in text for op in kinds}
+    ops = operators_behind(text)
     ops |= {op for match in _OPERATOR.findall(text) for op in match if op}
     candidates = [node for node in nodes if node.op in ops]
     if "Unsupported reduction type" in text:
@@ -138,8 +130,7 @@ def _finding(
 ) -> Finding:
     runtime = "TensorRT" if target.backend == "tensorrt" else "ONNX Runtime"
     detail = without_noise(text)
-    # The names in a range are the user's, and must not be read as TensorRT's words.
-    cause = find_cause(_FUSED_RANGE.sub("", text), node, runtime)
+    cause = find_cause(without_names(text, outline), node, runtime)
     if memory and _NO_KERNEL in text:
         cause, detail = OUT_OF_MEMORY, f"{detail}\n{without_noise(memory)}"
     if node is None and (fused := _FUSED_RANGE.search(text)):

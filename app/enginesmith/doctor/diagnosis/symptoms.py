@@ -21,6 +21,7 @@ from enginesmith.doctor.diagnosis.causes import (
     Cause,
 )
 from enginesmith.doctor.diagnosis.operator_limits import lacking_operator, refused_form
+from enginesmith.doctor.diagnosis.warnings import LACK_OF_MEMORY
 from enginesmith.doctor.graph.outline import Node
 
 
@@ -32,13 +33,14 @@ class Symptom:
 
 _IN_NO_EDITION = {"Unique": NO_UNIQUE, "Compress": NO_COMPRESS}
 _NOT_IN_RTX = _IN_NO_EDITION | dict.fromkeys(("NonZero", "NonMaxSuppression"), DATA_DEPENDENT)
+_UNSUPPORTED_TYPE = Cause(
+    "unsupported_type",
+    "the runtime does not support one of the types here",
+    "Cast to float32 or int32 before this step, and export again.",
+)
 
 _SYMPTOMS = (
-    Symptom(
-        r"out of memory|OutOfMemory|cudaErrorMemoryAllocation|insufficient (workspace|memory)"
-        r"|Requested amount of GPU memory|bad_alloc",
-        OUT_OF_MEMORY,
-    ),
+    Symptom(LACK_OF_MEMORY.pattern, OUT_OF_MEMORY),
     Symptom(
         r"Opset \d+ is under development|OpsetVersion\(\) >=|[Pp]re-opset|only \*guarantees\*"
         r"|implementation for \w+\([1-6]\)",
@@ -82,6 +84,8 @@ _SYMPTOMS = (
             "Leave out axes of size 1, and join those that stay side by side. " + FALLBACK,
         ),
     ),
+    # The parser widens a uint8 constant, and then complains of two types.
+    Symptom(r"types (UInt8 and Int32|Int32 and UInt8)", _UNSUPPORTED_TYPE),
     Symptom(
         r"must have (same input|identical) types|must be of same type|bound to different types",
         Cause(
@@ -138,11 +142,7 @@ _SYMPTOMS = (
     Symptom(
         r"convertDtype|but must have type|[Uu]nsupported (ONNX )?data ?type|Type Error"
         r"|Could not find an implementation for \w+\(\d+\)|Failed to find kernel",
-        Cause(
-            "unsupported_type",
-            "the runtime does not support one of the types here",
-            "Cast to float32 or int32 before this step, and export again.",
-        ),
+        _UNSUPPORTED_TYPE,
     ),
     Symptom(
         r"volume exceeds|exceeds .{0,40}2\^31|exceeds? (the )?(limit of )?2147483647",
@@ -176,11 +176,11 @@ def find_cause(text: str, node: Node | None, runtime: str) -> Cause | None:
         return NO_FP8
     if node and _UNKNOWN_OPERATOR.search(text):
         return _missing_operator(node, runtime)
-    if node and runtime == "TensorRT" and node.op.endswith("uantizeLinear"):
-        return QUANTIZED
     cause = next((one.cause for one in _SYMPTOMS if re.search(one.pattern, text)), None)
     if node is None or (cause and cause.code in _WHATEVER_THE_NODE):
         return cause
+    if runtime == "TensorRT" and node.op.endswith("uantizeLinear"):
+        return QUANTIZED
     if runtime == "TensorRT" and is_merged_decoder(node):
         return MERGED_DECODER
     return refused_form(text, node) or cause

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 
 from enginesmith.backends.interface import CompileError, ParsedModel, Problem
 
-_MEMORY = re.compile(
-    r"insuff?icient (memory|workspace)|memory is insufficient|Requested amount of GPU memory"
-    r"|out of memory|OutOfMemory",
-    re.IGNORECASE,
+LACK_OF_MEMORY = re.compile(
+    r"(?i)insuff?icient (memory|workspace)|memory is insufficient|Requested amount of GPU memory"
+    r"|out of memory|OutOfMemory|cudaErrorMemoryAllocation|bad_alloc"
 )
 
 
@@ -20,4 +19,4 @@ def require_consistent(parsed: ParsedModel) -> None:
 
 def memory_warning(warnings: Sequence[str]) -> str | None:
     """Kernels that did not fit are skipped, and the error then says only that none was found."""
-    return next(filter(_MEMORY.search, reversed(warnings)), None)
+    return next(filter(LACK_OF_MEMORY.search, reversed(warnings)), None)

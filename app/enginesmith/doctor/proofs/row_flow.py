@@ -36,7 +36,7 @@ from enginesmith.doctor.proofs.row_marks import (
     result_marks,
     union,
 )
-from enginesmith.doctor.repairs import masked_assignment
+from enginesmith.doctor.repairs import masks
 
 # Enough for a loop over the rows to end, and for any state to have met all that it will.
 _STEPS = 6
@@ -56,7 +56,7 @@ def crossing(
     if any(node.op_type == "NonZero" for node in nodes_of(model)):
         # y[mask] = ... lists places across the whole batch, and yet moves nothing between rows.
         infer(model)
-        masked_assignment.as_where(model, ["NonZero"])
+        masks.as_where(model, ["NonZero"])
         tidy(model)
     flow = _Flow(model)
     for value in model.graph.inputs:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from enginesmith.backends.interface import CompileError, Problem
 from enginesmith.core.findings import Finding
+from enginesmith.doctor.diagnosis.layers import operators_behind
 from enginesmith.doctor.graph import graph_files
 from enginesmith.doctor.graph.editing import label, nodes_of
 from enginesmith.doctor.repairs import batch, functions
@@ -140,20 +141,8 @@ def _blamed_ops(model: Path, failure: CompileError) -> tuple[str, ...]:
         ops = {
             node.op_type for node in nodes if _mentions(text, node.name or f"node_of_{label(node)}")
         }
-        ops |= {op for layer, op in _LAYERS.items() if layer in text}
+        ops |= operators_behind(text)
     return tuple(sorted(ops))
-
-
-_LAYERS = {
-    "Attention operation": "Attention",
-    "ITopKLayer": "TopK",
-    "Unsupported reduction type": "ScatterElements",
-    # All that RTX before 1.7 says of an int8 convolution.
-    "CHECK(dtype == myelinTypeFloat": "Conv",
-    "IRecurrenceLayer": "Loop",
-    "IConditionalOutputLayer": "If",
-    "IIfConditionalOutputLayer": "If",
-}
 
 
 def _mentions(text: str, name: str) -> bool:

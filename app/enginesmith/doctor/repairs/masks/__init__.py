@@ -15,17 +15,23 @@ from enginesmith.doctor.graph.editing import (
     required,
     size_of,
 )
-from enginesmith.doctor.graph.evaluation import Evaluation, sources
+from enginesmith.doctor.graph.evaluation import Evaluation
+from enginesmith.doctor.repairs.masks.every_place import at_every_place
+from enginesmith.doctor.repairs.masks.lists import is_same, searches
 from enginesmith.doctor.repairs.repair import Blamed, Place, Repair, Results, apply_rules
 from enginesmith.doctor.repairs.scatter import COMBINERS
-
-# How far back two masks are compared, if the graph computes the same one twice.
-_DEEPEST = 4
 
 
 def as_where(model: ir.Model, blamed: Blamed) -> list[Place]:
     ops = {"ScatterND"} if "NonZero" in blamed else blamed
-    return apply_rules(model, {"ScatterND": _where}, ops)
+    return apply_rules(model, {"ScatterND": _assignment}, ops)
+
+
+def _assignment(edit: Editor, node: ir.Node) -> Results:
+    try:
+        return _where(edit, node)
+    except Unsupported:
+        return at_every_place(edit, node)
 
 
 def _where(edit: Editor, node: ir.Node) -> Results:
@@ -45,11 +51,11 @@ def _values(edit: Editor, updates: ir.Value, mask: ir.Value, rank: int) -> ir.Va
     flat = _input_of(updates, "Slice")
     if flat is not updates:
         _require_prefix(updates)
-        if not _searches(flat):  # masked_scatter
+        if not searches(flat):  # masked_scatter
             return _in_order(edit, flat, mask)
     rows = _input_of(flat, "Reshape")
     values, written = _input_of(rows, "Expand"), _as_written(mask)
-    if _searches(values):
+    if searches(values):
         return _everywhere(edit, values, written, rank - rank_of(written))
     if values is rows:
         return _in_order(edit, updates, mask)
@@ -69,7 +75,7 @@ def _require_prefix(value: ir.Value) -> None:
 def _everywhere(edit: Editor, value: ir.Value, mask: ir.Value, trailing: int) -> ir.Value:
     """`f(b[mask])` becomes `f(b)`, where `f` treats each of the picked rows by itself."""
     node = value.producer()
-    if not _searches(value):
+    if not searches(value):
         if rank_of(value) > trailing and size_of(value, 0) != 1:
             raise Unsupported("an operand has a row for each update")
         return value
@@ -77,9 +83,9 @@ def _everywhere(edit: Editor, value: ir.Value, mask: ir.Value, trailing: int) ->
     is_lookup = node.op_type == "GatherND" or (node.op_type == "Gather" and rank_of(mask) == 1)
     if is_lookup and not attribute(node, "axis") and not attribute(node, "batch_dims"):
         picked = _as_written(_mask_of(edit, required(node, 1)))
-        if _is_same(picked, mask, _DEEPEST) and not _searches(required(node, 0)):
+        if is_same(picked, mask) and not searches(required(node, 0)):
             return required(node, 0)
-    if node.op_type == "MatMul" and trailing and not _searches(required(node, 1)):
+    if node.op_type == "MatMul" and trailing and not searches(required(node, 1)):
         rows = _everywhere(edit, required(node, 0), mask, trailing)
         return edit.op("MatMul", rows, required(node, 1))
     if node.op_type not in ELEMENTWISE:
@@ -103,27 +109,16 @@ def _in_order(edit: Editor, rows: ir.Value, mask: ir.Value) -> ir.Value:
 
 def _mask_of(edit: Editor, indices: ir.Value) -> ir.Value:
     """The mask whose places `indices` lists, however the graph rearranges them."""
-    searches = _searches(indices)
-    if len(searches) != 1:
+    found = searches(indices)
+    if len(found) != 1:
         raise Unsupported("the indices do not come from one mask")
-    [search] = searches
+    [search] = found
     mask = required(search, 0)
     places = np.arange(rank_of(mask) * 11, dtype=np.int64).reshape(-1, 11)
     listed = Evaluation(edit.model, {search.outputs[0]: places})[indices]
     if not np.array_equal(listed, places.T) and not np.array_equal([listed], places):
         raise Unsupported("the indices are not the mask's places")
     return mask
-
-
-def _searches(value: ir.Value) -> set[ir.Node]:
-    """The nearest NonZero nodes that `value` is computed from."""
-    seen: set[ir.Node] = set()
-    pending = [value]
-    while pending:
-        if (node := pending.pop().producer()) and node not in seen:
-            seen.add(node)
-            pending += [] if node.op_type == "NonZero" else sources(node)
-    return {node for node in seen if node.op_type == "NonZero"}
 
 
 def _as_written(mask: ir.Value) -> ir.Value:
@@ -146,28 +141,10 @@ def _input_of(value: ir.Value, op: str) -> ir.Value:
     return required(node, 0) if node is not None and node.op_type == op else value
 
 
-def _is_same(left: ir.Value | None, right: ir.Value | None, depth: int) -> bool:
-    if left is right or left is None or right is None:
-        return left is right
-    if (a := constant(left)) is not None and (b := constant(right)) is not None:
-        return bool(np.array_equal(a, b))
-    one, other = left.producer(), right.producer()
-    if not (depth and one and other) or one.op_type.startswith(("Random", "Bernoulli")):
-        return False
-    return _form(left, one) == _form(right, other) and all(
-        _is_same(a, b, depth - 1) for a, b in zip(one.inputs, other.inputs, strict=True)
-    )
-
-
-def _form(value: ir.Value, node: ir.Node) -> object:
-    attributes = {name: one.value for name, one in node.attributes.items()}
-    return node.op_identifier(), attributes, len(node.inputs), value.index()
-
-
 REPAIR = Repair(
     "mask_as_where",
     as_where,
     "The assignment through a mask at {places} listed the mask's places, whose number depends on "
-    "the data. It now chooses between the old and the new value at every place.",
+    "the data. It now works on every place, and keeps the old values where the mask is false.",
     "Write y = torch.where(mask, b, y) in place of y[mask] = b[mask].",
 )
