@@ -94,7 +94,7 @@ def test_the_nodes_that_fp16_harms_stay_in_fp32_and_a_refit_keeps_them(tmp_path)
 
 
 def test_an_error_that_passes_as_rounding_is_said_and_its_fix_mends_it(tmp_path):
-    text = """(float[n, 16] x) => (float[n, 16] y) <float far = {2000.7}> {
+    text = """(float[n, 16] x) => (float[n, 16] y) <float far = {300.7}> {
         a = MatMul(x, w)  [phase] b = Add(a, far)  c = Sin(b)  y = MatMul(c, w)
     }"""
     path = save_graph(tmp_path, text, w=normal(16, 16) / 4)

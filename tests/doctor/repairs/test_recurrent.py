@@ -20,7 +20,9 @@ def layer(folder, op, units, body, inputs="float[s,1,4] x", ways=1, opset=14, se
 
 
 def prevented(path, reason=None):
-    return prevent_hangs(path, preventive_steps(Outline(path)), lambda *_: reason, path.parent)
+    return prevent_hangs(
+        path, preventive_steps(Outline(path), True), lambda *_: reason, path.parent
+    )
 
 
 def assert_equal(rewritten, original):

@@ -121,10 +121,24 @@ def _wrong(build: BuildContext, result: Verification, has_sample: bool) -> Findi
 def _with_instability(
     build: BuildContext, subject: Subject, cases: list[Case], comparer: Comparer
 ) -> list[Case]:
+    if build.job.options.precision == "fp16":
+        measured = _measure_instability(build, subject, cases, comparer, is_half=True)
+        found = [case.instability for case in measured]
+        # A sum that fp16 ruins is no excuse, as it can be kept in fp32.
+        if not any(comparer.is_too_unstable(name, one) for one in found for name in comparer.rules):
+            return measured
+    return _measure_instability(build, subject, cases, comparer, is_half=False)
+
+
+def _measure_instability(
+    build: BuildContext, subject: Subject, cases: list[Case], comparer: Comparer, is_half: bool
+) -> list[Case]:
     from enginesmith.doctor.proofs.rounding import with_rounded_products
 
-    prober, is_half = subject.prober, build.job.options.precision == "fp16"
-    graph = with_rounded_products(prober.model, build.job.work_dir / "rounded.onnx", is_half)
+    prober = subject.prober
+    graph = with_rounded_products(
+        prober.model, build.job.work_dir / f"rounded-{is_half}.onnx", is_half
+    )
     if graph is None:
         return cases
     build.reporter.log("Measuring how far rounding alone moves the original's answers")
