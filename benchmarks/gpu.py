@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import load
+from benchmarks import limits, load
 from benchmarks.exports import VOCABULARY, exported
 from benchmarks.perf_analyzer import perf_analyzer
 from benchmarks.servers import ROOT, Enginesmith, http_alone, triton
@@ -75,9 +75,8 @@ def run(report, folder, peers, wanted):
                 ours.deploy, encoder, precision="fp16", dims="batch=1:8:16,length=1:128:256"
             ),
         }
-        deploying = {
-            name: pool.submit(uploads[name], name=name) for name in uploads if wanted(name)
-        }
+        needed = [n for n in uploads if wanted(n) or (wanted("limits") and n != "skewed")]
+        deploying = {name: pool.submit(uploads[name], name=name) for name in needed}
         work = Workloads()
         builds = {name: build.result() for name, build in deploying.items()}
         system = ours.http.get("/system").json()
@@ -89,7 +88,7 @@ def run(report, folder, peers, wanted):
             ("resnet50", "ResNet-50, fp32 input", work.of_images),
             ("encoder", "Encoder, lengths 8-256", work.of_texts),
         ):
-            if name not in builds:
+            if not wanted(name):
                 continue
             requests = requests_for(ours, name)
             peaks[name] = requests, _sweep(report, title, ours, requests)
@@ -98,7 +97,7 @@ def run(report, folder, peers, wanted):
             ours.http.post(f"/v2/repository/models/{name}/unload").raise_for_status()
             if wanted("triton"):
                 _triton(report, folder / name, peers, ours, builds[name], title, requests_for)
-        if "uint8" in builds:
+        if wanted("uint8"):
             _uint8(report, ours, work, builds["uint8"])
         for name, (requests, peak) in peaks.items():
             _from_ready(report, ours, name, requests, peak)
@@ -106,6 +105,21 @@ def run(report, folder, peers, wanted):
             _beside_a_build(report, ours, *peaks["resnet50"])
         if "skewed" in builds:
             _skewed(report, ours, work)
+        if wanted("limits"):
+            _limits(report, ours, work, builds)
+
+
+def _limits(report, ours, work, builds):
+    images, texts = work.of_images(ours, "resnet50"), work.of_texts(ours, "encoder")
+    pixels = work.of_images(ours, "uint8", uint8=True)
+    limits.over_the_floor(report, ours, builds["resnet50"], images)
+    limits.against_the_bare_engine(report, ours, builds["uint8"], pixels)
+    limits.beside_a_busy_model(report, ours, texts, images)
+    limits.large_replies(report, ours, work.texts, texts, FP16_TOLERANCE)
+    limits.jpegs(report, ours, pixels)
+    deploy = partial(ours.deploy, exported("resnet50"), **RESNET)
+    limits.spread_over_four(report, ours, deploy, work.of_images)
+    limits.further_tiny_models(report, ours)
 
 
 def _sweep(report, title, server, requests):

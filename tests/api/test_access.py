@@ -124,7 +124,7 @@ def test_processes_that_touch_uploads_are_given_no_secret(guarded):
         modules = ("pipeline.main", "reference_child", "runner.main")
         for module in modules:
             (child,) = guarded.children(module)
-            with open(f"/proc/{child.pid}/fd/0") as task:
+            with open(f"/proc/{child.pid}/fd/0", "rb") as task:
                 given = f"{child.environ()} {child.cmdline()} {task.read()}"
             assert "PATH" in given
             assert [secret for secret in SECRETS if secret in given] == []

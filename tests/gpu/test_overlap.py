@@ -14,7 +14,8 @@ from enginesmith.backends.interface import BackendConfig
 from enginesmith.core.profiles import Profile, Range
 from enginesmith.core.signature import Signature
 from enginesmith.ipc.runner_messages import Request
-from enginesmith.runner.scheduler import Scheduler
+from enginesmith.runner.gpu_scheduler import GpuScheduler
+from enginesmith.runner.stacking import Outlet
 from enginesmith.runner.warmup import WarmLadder
 from tests.support.pipeline import Recorder
 
@@ -38,13 +39,12 @@ def count_answers(folder):
     warm.fill()
     assert len(warm.lanes) == 2
 
-    answers = Counter()
-    scheduler = Scheduler(
-        engine, signature, warm, lambda _, reply: answers.update(reply.data), lambda: None
-    )
+    answers, outlet = Counter(), Outlet(np.empty(0, np.uint8), 2**20)
+    scheduler = GpuScheduler(engine, signature, outlet, lambda _: None, lambda: None, warm)
     for number in range(REQUESTS):
         request = Request(number, (SHAPE,), (), ("logits",), None, 1, number, math.inf)
-        scheduler.add(request, {"input": pictures[number % PICTURES]}, None)
+        inputs = {"input": pictures[number % PICTURES]}
+        scheduler.add(request, inputs, lambda reply: answers.update(reply.data))
     while scheduler.advance():
         pass
     return list(answers.values())

@@ -2,7 +2,6 @@
 
 import math
 import threading
-import time
 
 import numpy as np
 
@@ -12,7 +11,8 @@ from enginesmith.core.profiles import Profile, Range
 from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import TensorSpec
 from enginesmith.ipc.runner_messages import Request
-from enginesmith.runner.scheduler import Scheduler
+from enginesmith.runner.gpu_scheduler import GpuScheduler
+from enginesmith.runner.stacking import Outlet
 from enginesmith.runner.warmup import WarmLadder
 
 POISON, HUGE = -1, -2
@@ -106,15 +106,18 @@ class Runner:
         self.warm.fill()
         engine.runs.clear()
         self.woken = threading.Event()
-        self.scheduler = Scheduler(engine, described, self.warm, self.take, self.woken.set)
+        self.journal, outlet = [], Outlet(np.empty(0, np.uint8), 2**20)
+        self.scheduler = GpuScheduler(
+            engine, described, outlet, self.journal.append, self.woken.set, self.warm
+        )
 
-    def take(self, job, answer):
+    def take(self, answer):
         assert self.answers.setdefault(answer.id, answer) is answer
 
     def send(self, value, width=4, rows=1):
         self.sent += 1
         request = Request(self.sent, ((rows, width),), (), ("y",), None, 1, self.sent, math.inf)
-        self.scheduler.add(request, {"x": np.full((rows, width), value, np.float32)}, None)
+        self.scheduler.add(request, {"x": np.full((rows, width), value, np.float32)}, self.take)
         return self.sent
 
     def until(self, condition):
@@ -132,7 +135,7 @@ class Runner:
     def ask(self, value, width=4, rows=1):
         """One request alone, and all that it sets off."""
         (answer,) = self.values(self.send(value, width, rows))
-        self.until(lambda: not self.scheduler.thread_seconds(time.monotonic()))
+        self.until(self.scheduler.is_idle)
         return answer
 
     def warm_shapes(self):

@@ -17,7 +17,7 @@ from enginesmith.core.traffic import MAX_SHAPES, Seen, merge
 from enginesmith.ipc.runner_messages import Request
 from enginesmith.runner.batching import Batcher, Job
 from enginesmith.runner.shape_selection import Readiness, ShapeSelector
-from enginesmith.runner.stacking import split, stack
+from enginesmith.runner.stacking import Outlet, split, stack
 
 PADDING = Padding({"x": -1}, {"x": 1}, {"y": (1,)})
 MIB = 2**20
@@ -57,7 +57,7 @@ def test_every_admitted_request_gets_its_own_answer_from_a_profile_that_holds_it
     selector = ShapeSelector(signature, rounds=on_gpu)
     for run_shape in ladder.wanted_shapes(signature)[: warm_count if on_gpu else 0]:
         selector.record_warm(run_shape, 1.0 / (1 + run_shape.profile))
-    batcher, waiting = Batcher(selector, signature.batchable, None), {}
+    batcher, waiting = Batcher(selector, signature.batchable), {}
     for number, (rows, length, name, priority) in enumerate(asked):
         x = np.arange(rows * length, dtype=np.float32).reshape(rows, length) + 1000 * number
         try:
@@ -84,7 +84,7 @@ def test_every_admitted_request_gets_its_own_answer_from_a_profile_that_holds_it
             run_shape.shapes
         ]
         stacked = stack(signature, [job.inputs for job in batch.jobs], run_shape.shapes)["x"]
-        for reply in split(signature, batch, {"y": stacked}):
+        for reply in split(signature, batch, {"y": stacked}, Outlet(stacked, 2**30)):
             answer = np.ndarray(reply.shapes[0], np.float32, reply.data[0])
             assert np.array_equal(answer, waiting.pop(reply.id))
     assert not waiting

@@ -29,7 +29,7 @@ from tests.support.operations import (
     is_gone,
     serving,
 )
-from tests.support.service import Service, eventually, output, refusal
+from tests.support.service import Service, eventually, output
 
 
 @pytest.fixture(scope="module")
@@ -56,8 +56,7 @@ def test_a_hung_runner_api_process_and_worker_are_replaced(watched):
     name = watched.deploy(scale())["model"]
     runner = watched.runner(name)
     runner.suspend()
-    refusal(watched.infer(name, ONES), 503, "runner_lost")
-    assert factor_of(watched, name) == 2
+    assert factor_of(watched, name) == 2  # It had not begun, so the next runner gets it.
 
     hung = [*watched.children("api.main"), *watched.children("worker.main")]
     for process in hung:

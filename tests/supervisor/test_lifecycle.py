@@ -35,6 +35,7 @@ def test_engines_load_on_demand_and_the_least_recently_used_makes_room(tmp_path)
     with Service(tmp_path, environment=NO_GPU) as service:
         for name in "abc":
             service.deploy(scale(), name=name)
+            service.http.patch(f"/models/{name}", json={"isolated": True})
         size = service.http.get("/system").json()["engines"][0]["memory_bytes"] // 2**20
         # Room for two, although an engine that has never loaded is guessed at 64 MiB or more.
         budget = (size + max(size, 65) + 3 * size) // 2

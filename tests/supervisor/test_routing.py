@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from enginesmith.catalog.inventory import ModelStock, VersionStock
 from enginesmith.supervisor.routing import EngineState, route_model
 
-READY, UNLOADED = EngineState("ready", address="runner"), EngineState("unloaded")
+READY, UNLOADED = EngineState("ready", addresses=("runner",)), EngineState("unloaded")
 SOUND = [READY, UNLOADED, EngineState("loading")]
 RETRIED = [EngineState(state, "It failed.", failed=True) for state in ("unloaded", "loading")]
 UNAVAILABLE = [EngineState("unavailable", "No."), EngineState("unavailable", "No.", failed=True)]

@@ -19,6 +19,7 @@ CONTEXT_BYTES = 72 * 2**20
 
 _OUT_OF_MEMORY = re.compile(
     "bad_alloc|Failed to allocate|Could not allocate|out of memory|OutOfMemory|ALLOC_FAILED"
+    "|smaller than requested bytes"
 )
 
 
@@ -73,6 +74,10 @@ class RunError(Exception):
 
 class OutOfMemory(RunError):
     """The same inputs may run when more memory is free."""
+
+
+class Stopped(RunError):
+    """By `Engine.stop`. That tells nothing of the inputs."""
 
 
 def run_error(cause: BaseException | str) -> RunError:
@@ -170,6 +175,12 @@ class Engine(ABC):
     def run_new(self, inputs: Arrays, profile: int) -> Arrays:
         """As `run`, which may go on meanwhile on another thread."""
         return self.run(inputs, profile)
+
+    def stop(self) -> None:  # noqa: B027
+        """From any thread. If the runtime can, runs raise Stopped until `resume`."""
+
+    def resume(self) -> None:  # noqa: B027
+        """Undo `stop`."""
 
     def lane_bytes(self, run_shape: RunShape) -> int | None:
         """The GPU memory that a lane needs for `run_shape`, or None if it cannot run on one."""

@@ -20,11 +20,14 @@ from enginesmith.backends.interface import (
     DeviceError,
     Engine,
     LoadError,
+    OutOfMemory,
     ParsedModel,
     Problem,
     RunError,
+    Stopped,
     run_error,
 )
+from enginesmith.backends.ort_arena import shrink_arena, use_arena
 from enginesmith.backends.packing import pack, unpack, weight_files
 from enginesmith.core.profiles import Profile
 from enginesmith.core.signature import Signature
@@ -110,6 +113,8 @@ class Session:
         except Exception as error:  # Its exceptions share no other base.
             if _STICKY.search(str(error)):
                 raise DeviceError(str(error)) from None
+            if "terminate flag" in str(error):
+                raise Stopped(str(error)) from None
             raise run_error(error) from None
         return dict(zip(names, results, strict=True))
 
@@ -147,13 +152,20 @@ class OrtEngine(Engine):
         self, path: Path, signature: Signature, on_gpu: bool = False, cpu_models: int = 1
     ) -> None:
         self.is_on_gpu, self._graph_bytes = on_gpu, path.stat().st_size
-        self._session = _load(path, session_options(cpu_models=cpu_models), on_gpu)
+        options = session_options(cpu_models=cpu_models)
+        use_arena(options)
+        self._session = _load(path, options, on_gpu)
+        self._run_options = ort.RunOptions()
         self._on_cpu = functools.cache(lambda: _load(path, session_options(), on_gpu=False))
         self._output_dtypes = [(spec.name, spec.dtype) for spec in signature.outputs]
 
     def run(self, inputs: Arrays, profile: int) -> Arrays:
         try:
-            outputs = self._session.run(inputs)
+            outputs = self._session.run(inputs, self._run_options)
+        except OutOfMemory:
+            if not shrink_arena():  # Blocks that other shapes left may be what fills it.
+                raise
+            outputs = self._session.run(inputs, self._run_options)
         except RunError as error:
             if "not supported by CUDNN" not in str(error):
                 raise
@@ -161,6 +173,12 @@ class OrtEngine(Engine):
             log.warning("cuDNN has no kernel for a shape, so the CPU runs it: %.200s", error)
             outputs = self._on_cpu().run(inputs)
         return {name: outputs[name].astype(kind, copy=False) for name, kind in self._output_dtypes}
+
+    def stop(self) -> None:
+        self._run_options.terminate = True
+
+    def resume(self) -> None:
+        self._run_options.terminate = False
 
     def device_bytes(self) -> int:
         return PROCESS_BYTES + self._graph_bytes

@@ -31,6 +31,8 @@ class ModelStock:
     pinned_version: int | None
     keep_loaded: bool
     versions: dict[int, VersionStock]
+    replicas: int = 1
+    isolated: bool = False
 
 
 class Inventory:
@@ -71,8 +73,12 @@ class Inventory:
         for name, number, active_build in version_rows:
             model, rows = model_rows[name], builds_of[name, number]
             engines = [self._engines[row.id] for row in rows if row.state == "succeeded"]
-            entry = stock.setdefault(name, ModelStock(model.pinned_version, model.keep_loaded, {}))
-            entry.versions[number] = VersionStock(active_build, engines, rows[0].id, rows[0].state)
+            if name not in stock:
+                placing = (model.replicas, model.isolated)
+                stock[name] = ModelStock(model.pinned_version, model.keep_loaded, {}, *placing)
+            stock[name].versions[number] = VersionStock(
+                active_build, engines, rows[0].id, rows[0].state
+            )
         return stock
 
     def _is_final(self, build_id: str) -> bool:

@@ -73,7 +73,7 @@ class Models:
             return build
 
     def update(self, name: str, changes: Mapping[str, Any]) -> None:
-        """`changes` may hold pinned_version and keep_loaded."""
+        """`changes` may hold pinned_version, keep_loaded, replicas and isolated."""
         with self._database.change() as connection:
             model = _fetch_model(connection, name)
             if (pinned := changes.get("pinned_version")) is not None:
@@ -114,7 +114,9 @@ class Models:
             connection.execute(doomed)
             row = update(models).filter_by(name=name)
             if version is None or len(model.versions) == 1:
-                connection.execute(row.values(pinned_version=None, keep_loaded=False))
+                connection.execute(
+                    row.values(pinned_version=None, keep_loaded=False, replicas=1, isolated=False)
+                )
                 connection.execute(delete(traffic).filter_by(model=name))
             elif version == model.pinned_version:
                 connection.execute(row.values(pinned_version=next_pin(model, unloadable)))
@@ -154,6 +156,8 @@ def _fetch_models(connection: Connection, names: Sequence[str]) -> list[Model]:
             row.keep_loaded,
             versions_of[row.name],
             builds_of[row.name],
+            row.replicas,
+            row.isolated,
         )
         for row in rows
         if row.name in versions_of

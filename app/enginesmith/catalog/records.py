@@ -139,6 +139,8 @@ class Model:
     versions: list[Version]
     # Newest first.
     builds: list[BuildRecord]
+    replicas: int = 1
+    isolated: bool = False
     canary: Trial | None = None
     shadow: Trial | None = None
     failed_canary: FailedCanary | None = None

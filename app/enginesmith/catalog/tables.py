@@ -102,6 +102,8 @@ models = Table(
     Column("last_version", Integer, nullable=False),
     Column("pinned_version", Integer),
     Column("keep_loaded", Boolean, nullable=False, default=False),
+    Column("replicas", Integer, nullable=False, server_default="1"),
+    Column("isolated", Boolean, nullable=False, server_default=false()),
     Column("canary", Typed(Trial)),
     Column("shadow", Typed(Trial)),
     Column("failed_canary", Typed(FailedCanary)),

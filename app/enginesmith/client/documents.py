@@ -96,5 +96,7 @@ class Model(TypedDict):
     pinned: bool
     live_if_deleted: int | None
     keep_loaded: bool
+    replicas: int
+    isolated: bool
     versions: list[Version]
     builds: list[Build]

@@ -68,6 +68,11 @@ def out_of_memory(cause: str) -> Unavailable:
     return Unavailable(f"{message} Try again, or send fewer or smaller rows.", "out_of_memory")
 
 
+def too_many_files() -> Unavailable:
+    message = "The service has all the connections and files open that it may. Try again shortly"
+    return Unavailable(f"{message}, or raise its limit with `ulimit -n`.", "too_many_files")
+
+
 def as_service_error(error: Exception) -> ServiceError:
     """A plain ServiceError stands for a bug."""
     if isinstance(error, ServiceError):
@@ -78,6 +83,8 @@ def as_service_error(error: Exception) -> ServiceError:
         return Unavailable(
             "The service's disk is full. Delete old models, or add space.", "disk_full"
         )
+    if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+        return too_many_files()
     return ServiceError("The service failed.")
 
 

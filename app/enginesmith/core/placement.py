@@ -2,8 +2,11 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 from enginesmith.core.targets import Backend, Gpu, Host, Runtime, Target
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -15,10 +18,10 @@ class BuildSlot:
 
 
 @dataclass(frozen=True)
-class Resident:
+class Resident(Generic[T]):
     """An engine that holds memory on a device."""
 
-    build: str
+    engine: T
     size: int
     last_used: float
     evictable: bool
@@ -58,9 +61,9 @@ def serving_gpu_targets(host: Host, build_gpus: Collection[int], backend: Backen
 
 
 def place(
-    size: int, budgets: Mapping[int, int], residents: Mapping[int, Sequence[Resident]]
-) -> tuple[int, list[str]] | None:
-    """The device for an engine of `size` and the builds to evict first, or None if none has room.
+    size: int, budgets: Mapping[int, int], residents: Mapping[int, Sequence[Resident[T]]]
+) -> tuple[int, list[T]] | None:
+    """The device for an engine of `size` and those to evict first, or None if none has room.
 
     The emptiest device wins; where all are full, the one whose victims were used longest ago.
     """
@@ -68,22 +71,22 @@ def place(
     for device, budget in budgets.items():
         present = residents.get(device, ())
         free = budget - sum(resident.size for resident in present)
-        victims: list[Resident] = []
+        victims: list[Resident[T]] = []
         for resident in sorted(present, key=lambda resident: resident.last_used):
             if free < size and resident.evictable:
                 victims.append(resident)
                 free += resident.size
         if free >= size:
             cost = (victims[-1].last_used if victims else float("-inf"), -free)
-            choices.append((cost, device, [victim.build for victim in victims]))
+            choices.append((cost, device, [victim.engine for victim in victims]))
     return min(choices)[1:] if choices else None
 
 
-def excess(budget: int, residents: Sequence[Resident]) -> list[str]:
-    """The builds to evict from a device that is over its budget. The one used last stays."""
+def excess(budget: int, residents: Sequence[Resident[T]]) -> list[T]:
+    """The engines to evict from a device that is over its budget. The one used last stays."""
     over, victims = sum(resident.size for resident in residents) - budget, []
     for resident in sorted(residents, key=lambda resident: resident.last_used)[:-1]:
         if over > 0 and resident.evictable:
-            victims.append(resident.build)
+            victims.append(resident.engine)
             over -= resident.size
     return victims

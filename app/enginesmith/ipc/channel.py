@@ -14,7 +14,7 @@ class Channel(asyncio.Protocol):
     def __init__(self, kind: Any, on_message: Callable[[Any], None]) -> None:
         self._reader = FrameReader(kind)
         self._on_message = on_message
-        self._transport: asyncio.Transport
+        self._transport: asyncio.Transport | None = None
         self._unsent = bytearray()
         self.closed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
@@ -34,10 +34,12 @@ class Channel(asyncio.Protocol):
 
     def close(self) -> None:
         self._flush()
-        self._transport.close()
+        if self._transport:
+            self._transport.close()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self._flush()
 
     def data_received(self, data: bytes) -> None:
         for message in self._reader.feed(data):
@@ -48,6 +50,8 @@ class Channel(asyncio.Protocol):
             self.closed.set_result(None)
 
     def _flush(self) -> None:
+        if self._transport is None:  # Messages wait until it is open.
+            return
         data, self._unsent = self._unsent, bytearray()
         if data and not self._transport.is_closing():
             self._transport.write(data)

@@ -1,6 +1,7 @@
 """What the supervisor and its API processes tell each other."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from msgspec import Struct
 
@@ -46,6 +47,18 @@ class RouteChanges(Struct, tag=True):
     models: dict[str, ModelRoutes | None]
 
 
+class RunnerEnded(Struct, tag=True):
+    """Comes before the routes that leave it out."""
+
+    # To follow "Its runner".
+    how: str
+    kind: Literal["crashed", "stuck", "killed"]
+    # Of all its engines.
+    addresses: list[str]
+    # The journal's entries of those that were at work.
+    running: dict[str, int]
+
+
 class Ping(Struct, tag=True):
     id: int
 
@@ -89,4 +102,4 @@ class Done(Struct, tag=True):
 
 Question = Refresh | Unload | Inspect
 ToSupervisor = Pong | Demand | Question
-ToApi = RouteChanges | Ping | Done
+ToApi = RouteChanges | RunnerEnded | Ping | Done

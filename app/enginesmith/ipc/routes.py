@@ -18,7 +18,8 @@ class Route:
     build: str | None = None
     backend: Backend | None = None
     signature: Signature | None = None
-    address: str | None = None
+    # Of its replicas that are ready.
+    addresses: tuple[str, ...] = ()
     # Why there is no build: "not_built" or "build_failed".
     code: str | None = None
     device: Device | None = None

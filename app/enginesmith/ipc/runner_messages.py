@@ -15,30 +15,25 @@ from enginesmith.core.tensors import Shape
 from enginesmith.system.settings import Settings
 
 DEFAULT_PRIORITY = 10
+# A runner's exit status when it cannot stop a run, and after an error of CUDA.
+STUCK, FAILED = 3, 4
 
 
 @dataclass(frozen=True)
 class RunnerTask:
     name: str
-    backend: Backend
-    engine: Path
-    engine_sha256: str
-    signature: Signature
-    # ONNX Runtime's answers, which the lanes must give too.
-    reference: Path | None
-    # Its build could not run it.
-    awaits_verification: bool
-    config: BackendConfig
-    ladder_bytes: int
     # Only those that hold no secret.
     settings: Settings
-    # In the abstract namespace, so a killed runner leaves no file behind.
-    address: str
+    on_gpu: bool
+    # On the CPU: for all runs together.
+    run_memory_bytes: int
     control_fd: int
     shared_memory_fd: int
+    journal_fd: int
 
 
-class Request(Struct, array_like=True, gc=False):
+class Request(Struct, array_like=True, gc=False, tag=0):
+    # Positive, and unlike those of other API processes.
     id: int
     # Per input, in the signature's order: its bytes, or their offset in shared memory.
     shapes: tuple[Shape, ...]
@@ -49,12 +44,23 @@ class Request(Struct, array_like=True, gc=False):
     # Both on the monotonic clock, which a host's processes share.
     sent: float
     deadline: float
+    # The start and end of a block of shared memory, for the outputs that fit it.
+    room: tuple[int, int] | None = None
+    # It was in a batch that failed, and must now show whether it was at fault.
+    alone: bool = False
+
+
+class Cancel(Struct, array_like=True, gc=False, tag=1):
+    """Nobody waits for that request. It is answered all the same, which frees its memory."""
+
+    id: int
 
 
 class Reply(Struct, array_like=True, gc=False, tag=0):
     id: int
     shapes: list[Shape]
-    data: list[bytes]
+    # Per output: its bytes, or their offset in the request's room.
+    data: list[bytes | int]
     profile: str
     batch_size: int
     queue_seconds: float
@@ -65,26 +71,57 @@ class Reply(Struct, array_like=True, gc=False, tag=0):
 
 class Failure(Struct, array_like=True, gc=False, tag=1):
     id: int
-    cause: Literal["deadline", "inputs", "memory"]
+    cause: Literal["deadline", "inputs", "memory", "size"]
     reason: str = ""
 
 
-class Alive(Struct, tag=True):
-    """Sent once loaded, then each second in which no batch is overdue."""
-
-    memory_bytes: int
-    # Of the warm shapes, in the first message only.
-    timings: list[Timing] = []
-
-
-class Verified(Struct, tag=True):
-    verification: Verification
-
-
-class LoadFailed(Struct, tag=True):
-    reason: str
-    damaged: bool = False
+class Load(Struct, tag=True):
+    # The engine's number in this runner, and its place in the journal.
+    slot: int
+    backend: Backend
+    engine: Path
+    engine_sha256: str
+    signature: Signature
+    # ONNX Runtime's answers, which the lanes must give too.
+    reference: Path | None
+    # Its build could not run it.
+    awaits_verification: bool
+    config: BackendConfig
+    ladder_bytes: int
+    # In the abstract namespace, so a killed runner leaves no file behind.
+    address: str
 
 
 class Retire(Struct, tag=True):
-    """Exit when every API process has hung up."""
+    """Unload that engine when every API process has hung up."""
+
+    slot: int
+
+
+class Loaded(Struct, tag=True):
+    slot: int
+    memory_bytes: int
+    # Of the warm shapes.
+    timings: list[Timing]
+    verification: Verification | None
+
+
+class LoadFailed(Struct, tag=True):
+    slot: int
+    reason: str
+    damaged: bool = False
+    verification: Verification | None = None
+
+
+class Unloaded(Struct, tag=True):
+    slot: int
+
+
+class Alive(Struct, tag=True):
+    """Sent each second."""
+
+    # By slot.
+    memory_bytes: dict[int, int]
+
+
+FromRunner = Loaded | LoadFailed | Unloaded | Alive

@@ -41,6 +41,11 @@ class Arena:
 
     def allocate(self, size: int) -> Array:
         """Bytes in shared memory or, if it is full, ordinary ones, which are slower to send."""
+        found = self.reserve(size)
+        return found[1] if found else np.empty(size, np.uint8)
+
+    def reserve(self, size: int) -> tuple[int, Array] | None:
+        """Bytes in shared memory, after their offset. None if they are few, or there is no room."""
         while self._returned:
             self._merge(*self._returned.pop())
         length = -(-size // _GRAIN) * _GRAIN
@@ -51,8 +56,9 @@ class Arena:
                 )
                 data = (self._address + start, False)
                 interface = {"version": 3, "typestr": "|u1", "shape": (size,), "data": data}
-                return np.asarray(_Block(self._returned, (start, start + length), interface))
-        return np.empty(size, np.uint8)
+                block = _Block(self._returned, (start, start + length), interface)
+                return self._offset + start, np.asarray(block)
+        return None
 
     def share(self, array: Array) -> tuple[bytes | int, Array | None]:
         """Its bytes, or its offset in shared memory with the array that keeps that place."""
@@ -61,11 +67,10 @@ class Arena:
         flags = array.flags
         if flags.c_contiguous and flags.aligned and (offset := self._locate(array)) is not None:
             return offset, array
-        block = self.allocate(array.nbytes)
-        if (offset := self._locate(block)) is None:
+        if (found := self.reserve(array.nbytes)) is None:
             return array.tobytes(), None
-        np.ndarray(array.shape, array.dtype, block)[...] = array
-        return offset, block
+        np.ndarray(array.shape, array.dtype, found[1])[...] = array
+        return found
 
     def _locate(self, array: Array) -> int | None:
         start: int = array.ctypes.data - self._address

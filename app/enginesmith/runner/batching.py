@@ -4,10 +4,9 @@ import bisect
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from enginesmith.core.tensors import Arrays
-from enginesmith.ipc.runner_messages import Request
+from enginesmith.ipc.runner_messages import Failure, Reply, Request
 from enginesmith.runner.shape_selection import Choice, Key, Readiness, ShapeSelector
 
 
@@ -17,18 +16,18 @@ class Job:
     inputs: Arrays
     key: Key
     rows: int
-    # Where the answer goes.
-    client: Any
+    answer: Callable[[Reply | Failure], None]
     # The inputs that hold for a whole run, which the others of its batch must have too.
     shared: tuple[bytes, ...] = ()
-    # It was in a batch that failed, and must now show whether it was at fault.
-    alone: bool = False
 
     def urgency(self) -> tuple[int, float]:
         return self.request.priority, self.request.sent
 
+    def drop(self) -> None:
+        self.answer(Failure(self.request.id, "deadline"))
 
-@dataclass(slots=True)
+
+@dataclass(slots=True, eq=False)
 class Batch:
     jobs: list[Job]
     choice: Choice
@@ -37,15 +36,14 @@ class Batch:
     # The rows that it would have had, if a larger shape were ready.
     waiting_rows: int
 
+    def abandoned(self, now: float) -> list[bool]:
+        return [job.request.deadline <= now for job in self.jobs]
+
 
 class Batcher:
-    def __init__(
-        self, selector: ShapeSelector, batchable: bool, drop: Callable[[Job], None]
-    ) -> None:
-        """`drop` receives the jobs whose deadlines pass in the queue."""
+    def __init__(self, selector: ShapeSelector, batchable: bool) -> None:
         self._selector = selector
         self._batchable = batchable
-        self._drop = drop
         self._queues: dict[tuple[Key, tuple[bytes, ...]], deque[Job]] = {}
 
     def __bool__(self) -> bool:
@@ -55,7 +53,7 @@ class Batcher:
         queue = self._queues.get((job.key, job.shared))
         if queue is None:
             self._queues[job.key, job.shared] = deque([job])
-        elif job.alone or job.request.priority < queue[-1].request.priority:
+        elif job.request.alone or job.request.priority < queue[-1].request.priority:
             bisect.insort(queue, job, key=Job.urgency)
         else:
             queue.append(job)
@@ -81,15 +79,16 @@ class Batcher:
 
     def _form(self, key: Key, queue: deque[Job], now: float, readiness: Readiness) -> Batch | None:
         if queue[0].request.deadline <= now:
-            self._drop(queue.popleft())
+            queue.popleft().drop()
             return None
         jobs = [queue.popleft()]
         rows = jobs[0].rows
-        limit = self._selector.row_limit(key) if self._batchable and not jobs[0].alone else 0
-        while queue and rows + queue[0].rows <= limit and not queue[0].alone:
+        may_grow = queue and self._batchable and not jobs[0].request.alone
+        limit = self._selector.row_limit(key) if may_grow else 0
+        while queue and rows + queue[0].rows <= limit and not queue[0].request.alone:
             job = queue.popleft()
             if job.request.deadline <= now:
-                self._drop(job)
+                job.drop()
             else:
                 jobs.append(job)
                 rows += job.rows

@@ -1,160 +1,183 @@
-"""A runner's one loop: read requests, advance the engine, write answers."""
+"""A runner's one loop: obey the supervisor, read requests, advance each engine, write answers."""
 
+import gc
+import mmap
 import os
-import select
 import socket
-import struct
 import time
+from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 
 import numpy as np
 
-from enginesmith.backends.interface import Engine
-from enginesmith.core.tensor_bytes import from_bytes
-from enginesmith.core.tensors import Array
-from enginesmith.ipc.runner_messages import Failure, Reply, Request, RunnerTask
-from enginesmith.runner.batching import Job
-from enginesmith.runner.scheduler import Scheduler
-from enginesmith.runner.warmup import WarmLadder
-from enginesmith.system.frames import FrameReader, append_frame
+from enginesmith.ipc.journal import IDLE, SEVERAL, open_journal
+from enginesmith.ipc.runner_messages import (
+    Alive,
+    FromRunner,
+    Load,
+    Loaded,
+    LoadFailed,
+    Retire,
+    RunnerTask,
+    Unloaded,
+)
+from enginesmith.runner.cpu_scheduler import INTERRUPT_SECONDS, CpuScheduler
+from enginesmith.runner.gpu_scheduler import GpuScheduler
+from enginesmith.runner.loading import ReadyEngine, load
+from enginesmith.runner.memory import HostMemory
+from enginesmith.runner.ports import Poller, Port
+from enginesmith.runner.stacking import Outlet
+from enginesmith.runner.threads import Interrupter, WorkThread
+from enginesmith.system.frames import FrameReader, frame
 
 _HEARTBEAT_SECONDS = 1.0
 # The loop spins while the GPU works, as CUDA's own waits do, and naps once a batch runs long.
 _SPIN_SECONDS = 0.02
 _NAP_SECONDS = 0.001
-_SOCKET_BUFFER_BYTES = 4 * 2**20
-_CREDENTIALS = struct.Struct("3i")
 
 
-class _Client:
-    def __init__(self, connection: socket.socket) -> None:
-        self.connection = connection
-        self.reader = FrameReader(Request)
-        self.unsent = bytearray()
-        self.blocked = False
+class Stuck(Exception):
+    """Only the end of this process can stop what an engine is doing."""
 
 
 class RunnerLoop:
-    def __init__(
-        self,
-        task: RunnerTask,
-        engine: Engine,
-        warm: WarmLadder,
-        shared: Array,
-        control: socket.socket,
-    ) -> None:
-        self._inputs = [(spec.name, spec.dtype) for spec in task.signature.inputs]
-        self._batch_timeout = task.settings.batch_timeout_seconds
-        self._busy_poll = task.settings.busy_poll_ms / 1000 if task.config.gpu else 0.0
-        self._shared = shared
-        self._control = control
-        self._listener = socket.socket(socket.AF_UNIX)
-        self._listener.bind(task.address)
-        self._listener.listen()
+    def __init__(self, task: RunnerTask) -> None:
+        self._settings = settings = task.settings
+        self._busy_poll = settings.busy_poll_ms / 1000 if task.on_gpu else 0.0
+        self._shared = np.frombuffer(mmap.mmap(task.shared_memory_fd, 0), np.uint8)
+        self._journal = open_journal(task.journal_fd)
+        self._host = None if task.on_gpu else HostMemory(task.run_memory_bytes)
+        self._interrupter = Interrupter(INTERRUPT_SECONDS)
+        self._control = socket.socket(fileno=task.control_fd)
+        self._orders = FrameReader(Load | Retire)
         self._wake_up = os.eventfd(0)
-        self._poller = select.epoll()
-        for descriptor in (self._listener.fileno(), control.fileno(), self._wake_up):
-            self._poller.register(descriptor, select.EPOLLIN)
-        self._clients: dict[int, _Client] = {}
-        self._answered: set[_Client] = set()
-        self._received = memoryview(bytearray(2**20))
-        self._retiring = False
-        self._scheduler = Scheduler(
-            engine, task.signature, warm, self._answer, lambda: os.eventfd_write(self._wake_up, 1)
-        )
+        self._wake = partial(os.eventfd_write, self._wake_up, 1)
+        self._poller = Poller()
+        self._poller.add(task.control_fd, self._read_orders)
+        self._poller.add(self._wake_up, self._take_wake_up)
+        self._loader = WorkThread("loads", self._wake)
+        self._to_load: deque[Load] = deque()
+        self._retiring: set[int] = set()
+        # The oldest first.
+        self._engines: dict[Port, ReadyEngine] = {}
+        # Those with something to do, in the order of their turns.
+        self._stirred: dict[Port, None] = {}
+        self._was_idle = True
 
-    def run(self, heartbeat: Callable[[], None]) -> None:
-        """Until it is retired and every client has hung up."""
-        next_beat, awake_until, busy = 0.0, 0.0, False
-        while self._clients or not self._retiring:
+    def run(self) -> None:
+        """Until the supervisor ends the process."""
+        next_beat, awake_until, is_busy = 0.0, 0.0, False
+        while True:
             now = time.monotonic()
-            on_lane = self._scheduler.lane_seconds(now)
             if now >= next_beat:
                 next_beat = now + _HEARTBEAT_SECONDS
-                if max(on_lane, self._scheduler.thread_seconds(now)) < self._batch_timeout:
-                    heartbeat()
-            if busy:
+                self._beat(now)
+            if is_busy:
                 awake_until = now + self._busy_poll
-                timeout = _NAP_SECONDS if on_lane > _SPIN_SECONDS else 0
+                self._poller.poll(_NAP_SECONDS if self._waits_long_for_gpu(now) else 0)
             else:
-                timeout = 0 if now < awake_until else _HEARTBEAT_SECONDS
-            for descriptor, events in self._poller.poll(timeout):
-                self._handle(descriptor, events)
-            busy = self._scheduler.advance()
-            while self._answered:
-                self._flush(self._answered.pop())
+                self._poller.poll(0 if now < awake_until else next_beat - now)
+            is_busy = False
+            for port in list(self._stirred):
+                self._was_idle = False
+                if port.advance():
+                    is_busy = True
+                elif port.scheduler.is_idle():
+                    del self._stirred[port]
+                    if port.slot in self._retiring and not port.clients:
+                        self._unload(port)
 
-    def _handle(self, descriptor: int, events: int) -> None:
-        if client := self._clients.get(descriptor):
-            if events & select.EPOLLOUT:
-                self._answered.add(client)
-            if events != select.EPOLLOUT:
-                self._read(client)
-        elif descriptor == self._wake_up:
-            os.eventfd_read(descriptor)
-        elif descriptor == self._control.fileno():
-            # Retire is the only message that comes this way.
-            self._poller.unregister(descriptor)
-            self._retiring = True
-        else:
-            self._accept()
-
-    def _accept(self) -> None:
-        connection, _ = self._listener.accept()
-        credentials = connection.getsockopt(
-            socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size
+    def _waits_long_for_gpu(self, now: float) -> bool:
+        return not self._host and all(
+            port.scheduler.lane_seconds(now) > _SPIN_SECONDS for port in self._stirred
         )
-        # An abstract socket has no file permissions to keep other users out.
-        if _CREDENTIALS.unpack(credentials)[1] != os.geteuid():
-            connection.close()
+
+    def _beat(self, now: float) -> None:
+        for port in self._stirred:
+            scheduler = port.scheduler
+            if scheduler.is_stuck(now):
+                raise self._stuck(port.slot, "a run that nobody waits for cannot be stopped")
+            if scheduler.busy_seconds(now) > self._settings.batch_timeout_seconds:
+                raise self._stuck(port.slot, "a run has passed ENGINESMITH_BATCH_TIMEOUT_SECONDS")
+        if self._loader.since and now - self._loader.since > self._settings.load_timeout_seconds:
+            raise Stuck("a load has passed ENGINESMITH_LOAD_TIMEOUT_SECONDS")
+        if self._host:
+            self._host.tidy(self._was_idle)
+        self._was_idle = True
+        self._tell(Alive(self._memory_bytes()))
+
+    def _stuck(self, slot: int, reason: str) -> Stuck:
+        """The others that happen to run are cleared of the blame."""
+        for other in range(len(self._journal)):
+            self._journal[other] *= other == slot
+        return Stuck(reason)
+
+    def _read_orders(self, _events: int) -> None:
+        if not (data := self._control.recv(2**20)):
+            raise EOFError
+        for order in self._orders.feed(data):
+            if isinstance(order, Load):
+                self._retiring.discard(order.slot)
+                self._to_load.append(order)
+            else:
+                self._retiring.add(order.slot)
+                self._stir_retiring()
+        self._advance_loads()
+
+    def _take_wake_up(self, _events: int) -> None:
+        os.eventfd_read(self._wake_up)
+        self._advance_loads()
+
+    def _advance_loads(self) -> None:
+        while self._loader.is_free() and self._to_load:
+            task = self._to_load.popleft()
+            self._journal[task.slot] = SEVERAL
+            work = partial(load, task, self._shared, self._host)
+            if self._engines:
+                self._loader.start(work, partial(self._serve, task))
+            else:  # It holds up no request, and a load that hangs stops the heartbeat.
+                self._serve(task, work)
+                gc.freeze()  # Or a full collection would pause a batch for tens of milliseconds.
+
+    def _serve(self, task: Load, get_engine: Callable[[], ReadyEngine | LoadFailed]) -> None:
+        ready = get_engine()
+        self._journal[task.slot] = IDLE
+        if isinstance(ready, LoadFailed):
+            self._tell(ready)
             return
-        connection.setblocking(False)
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER_BYTES)
-        self._clients[connection.fileno()] = _Client(connection)
-        self._poller.register(connection, select.EPOLLIN)
+        outlet = Outlet(self._shared, self._settings.max_reply_bytes)
+        note = partial(self._journal.__setitem__, task.slot)
+        common = (ready.engine, task.signature, outlet, note, self._wake)
+        scheduler = (
+            GpuScheduler(*common, ready.warm)
+            if ready.warm
+            else CpuScheduler(*common, self._interrupter)
+        )
+        self._engines[Port(task, scheduler, self._shared, self._poller, self._stirred)] = ready
+        size, timings = self._memory_bytes()[task.slot], ready.warm.timings() if ready.warm else []
+        self._tell(Loaded(task.slot, size, timings, ready.verification))
+        self._stir_retiring()
 
-    def _read(self, client: _Client) -> None:
-        # Read to the end, so that all that has arrived can join the next batch.
-        while True:
-            try:
-                size = client.connection.recv_into(self._received)
-            except BlockingIOError:
-                return
-            except ConnectionError:
-                size = 0
-            if size == 0:
-                del self._clients[client.connection.fileno()]
-                client.connection.close()
-                return
-            for request in client.reader.feed(self._received[:size]):
-                self._queue(request, client)
-            if size < len(self._received):
-                return
+    def _stir_retiring(self) -> None:
+        for port in self._engines:
+            if port.slot in self._retiring:
+                port.stir()
 
-    def _queue(self, request: Request, client: _Client) -> None:
-        inputs = {
-            name: np.ndarray(shape, dtype, self._shared, data)
-            if isinstance(data, int)
-            else from_bytes(shape, dtype, data)
-            for (name, dtype), shape, data in zip(
-                self._inputs, request.shapes, request.data, strict=True
-            )
-        }
-        self._scheduler.add(request, inputs, client)
+    def _unload(self, port: Port) -> None:
+        port.close()
+        self._engines[port].engine.save_cache()
+        self._retiring.remove(port.slot)
+        if self._host:  # TensorRT's objects may crash when they are freed in Python's order.
+            del self._engines[port], port.scheduler
+            self._host.trim()
+        self._tell(Unloaded(port.slot))
 
-    def _answer(self, job: Job, answer: Reply | Failure) -> None:
-        append_frame(job.client.unsent, answer)
-        self._answered.add(job.client)
+    def _memory_bytes(self) -> dict[int, int]:
+        sizes = {port.slot: ready.memory_bytes() for port, ready in self._engines.items()}
+        return self._host.by_slot(sizes) if self._host else sizes
 
-    def _flush(self, client: _Client) -> None:
-        try:
-            del client.unsent[: client.connection.send(client.unsent)]
-        except BlockingIOError:
-            pass
-        except OSError:  # It has hung up.
-            client.unsent.clear()
-            return
-        if client.blocked != bool(client.unsent):
-            client.blocked = bool(client.unsent)
-            events = select.EPOLLIN | (select.EPOLLOUT if client.blocked else 0)
-            self._poller.modify(client.connection, events)
+    def _tell(self, message: FromRunner) -> None:
+        with suppress(ConnectionError):
+            self._control.sendall(frame(message))

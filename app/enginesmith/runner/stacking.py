@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -12,7 +13,15 @@ from enginesmith.core.tensors import Array, Arrays, Shape
 from enginesmith.ipc.runner_messages import Failure, Reply
 from enginesmith.runner.batching import Batch
 
-MAX_REPLY_BYTES = 2**31
+_ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class Outlet:
+    """Where outputs may go, and how many bytes of them one request may get."""
+
+    shared_memory: Array
+    max_bytes: int
 
 
 def stack(signature: Signature, parts: Sequence[Arrays], shapes: Sequence[Shape]) -> Arrays:
@@ -41,7 +50,9 @@ def stack(signature: Signature, parts: Sequence[Arrays], shapes: Sequence[Shape]
     return stacked
 
 
-def split(signature: Signature, batch: Batch, outputs: Arrays) -> list[Reply | Failure]:
+def split(
+    signature: Signature, batch: Batch, outputs: Arrays, outlet: Outlet
+) -> list[Reply | Failure]:
     """An answer for each job of `batch`, which has just ended."""
     compute_seconds = time.monotonic() - batch.started
     profile = signature.profiles[batch.choice.run_shape.profile].name
@@ -60,16 +71,14 @@ def split(signature: Signature, batch: Batch, outputs: Arrays) -> list[Reply | F
             length = length_of(signature, request.shapes)
             pairs = zip(request.outputs, arrays, strict=True)
             arrays = [_cut(array, padded.get(name, ()), length) for name, array in pairs]
-        if sum(map(_size, arrays)) >= MAX_REPLY_BYTES:
-            answers.append(
-                Failure(request.id, "inputs", "its outputs would pass the limit of 2 GiB")
-            )
+        if sum(map(_size, arrays)) > outlet.max_bytes:
+            answers.append(Failure(request.id, "size"))
             continue
         answers.append(
             Reply(
                 request.id,
                 [array.shape for array in arrays],
-                [to_bytes(array) for array in arrays],
+                _pack(arrays, request.room, outlet.shared_memory),
                 profile,
                 batch.rows,
                 max(batch.started - request.sent, 0.0),
@@ -78,6 +87,21 @@ def split(signature: Signature, batch: Batch, outputs: Arrays) -> list[Reply | F
             )
         )
     return answers
+
+
+def _pack(arrays: list[Array], room: tuple[int, int] | None, shared: Array) -> list[bytes | int]:
+    if room is None:
+        return [to_bytes(array) for array in arrays]
+    packed: list[bytes | int] = []
+    start = room[0]
+    for array in arrays:
+        if array.dtype.hasobject or start + array.nbytes > room[1]:
+            packed.append(to_bytes(array))
+        else:
+            np.ndarray(array.shape, array.dtype, shared, start)[...] = array
+            packed.append(start - room[0])
+            start += -(-array.nbytes // _ALIGNMENT) * _ALIGNMENT
+    return packed
 
 
 def _size(array: Array) -> int:

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from enginesmith.catalog.records import BuildRecord
 from enginesmith.core.traffic import Seen, merge
 from enginesmith.ipc.channel import Channel
-from enginesmith.ipc.control_messages import Ping, Pong, RouteChanges
+from enginesmith.ipc.control_messages import Ping, Pong, RouteChanges, RunnerEnded
 from enginesmith.ipc.routes import ModelRoutes
 from enginesmith.ipc.usage import Usage
 
@@ -35,6 +35,10 @@ class ApiProcesses:
             if routes is None:
                 self.usage.pop(name, None)
                 self._traffic.pop(name, None)
+
+    def announce(self, ending: RunnerEnded) -> None:
+        for channel in self.channels:
+            channel.send(ending)
 
     async def synchronize(self, seconds: float = _PONG_SECONDS) -> bool:
         """Wait until every API process has the routes, and has handed over its counts."""

@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from enginesmith.backends import ladder
 from enginesmith.backends.interface import PROCESS_BYTES
+from enginesmith.catalog.inventory import awaits_verification
 from enginesmith.catalog.records import BuildRecord
 from enginesmith.core.placement import serving_runtimes
 from enginesmith.core.targets import Gpu, Host
@@ -12,6 +13,9 @@ from enginesmith.system.settings import Settings
 
 _CPU = -1
 _CPU_PROCESS_BYTES = 64 * 2**20
+# A load can pause the other engines of its runner, so only small ones share.
+_SHARED_ENGINE_BYTES = 16 * 2**20
+_LEAST_RUN_BYTES = 512 * 2**20
 
 
 def device_of(gpu: Gpu | None) -> int:
@@ -23,7 +27,8 @@ class Capacity:
         self._host = host
         self._runtimes = serving_runtimes(host, settings.build_gpus)
         self._ladder_bytes = settings.ladder_memory_mb * 2**20
-        self._measured_bytes: dict[str, int] = {}
+        self._run_bytes = (settings.run_memory_mb or 0) * 2**20
+        self._measured_bytes: dict[tuple[str, bool], int] = {}
         stated = (settings.memory_budget_mb or 0) * 2**20
         self.gpus = {device_of(runtime.gpu): runtime.gpu for runtime in self._runtimes}
         self.budgets = {
@@ -41,24 +46,35 @@ class Capacity:
     def ladder_cap(self, budget: int) -> int:
         return min(self._ladder_bytes, budget // 2)
 
-    def expected_bytes(self, build: BuildRecord) -> int:
+    def run_memory_bytes(self, budget: int) -> int:
+        return self._run_bytes or max(budget // 2, _LEAST_RUN_BYTES)
+
+    def suits_shared_runner(self, build: BuildRecord) -> bool:
+        """Small, on the CPU, and already run by its build, in a process of its own."""
+        assert build.artifacts is not None
+        is_small = build.artifacts.engine.bytes <= _SHARED_ENGINE_BYTES
+        return is_small and _CPU in self.budgets_for(build) and not awaits_verification(build)
+
+    def expected_bytes(self, build: BuildRecord, joins: bool) -> int:
+        """With `joins`, in a runner that is there already."""
         assert build.artifacts is not None
         assert build.signature is not None
         budget = max(self.budgets_for(build).values())
-        if build.id in self._measured_bytes:
+        if (build.id, joins) in self._measured_bytes:
             # What has once run here may do so again, if need be alone.
-            return min(self._measured_bytes[build.id], budget)
+            return min(self._measured_bytes[build.id, joins], budget)
         if build.backend == "onnxruntime":
-            on_cpu = _CPU in self.budgets_for(build)
-            return (_CPU_PROCESS_BYTES if on_cpu else PROCESS_BYTES) + build.artifacts.engine.bytes
+            process = _CPU_PROCESS_BYTES if _CPU in self.budgets_for(build) else PROCESS_BYTES
+            return (0 if joins else process) + build.artifacts.engine.bytes
         warm = ladder.ladder_bytes(0, len(ladder.wanted_shapes(build.signature)))
         return PROCESS_BYTES + build.artifacts.engine.bytes + min(warm, self.ladder_cap(budget))
 
-    def record_loaded(self, build: BuildRecord, size: int) -> None:
-        self._measured_bytes[build.id] = size
+    def record_loaded(self, build: BuildRecord, has_joined: bool, size: int) -> None:
+        self._measured_bytes[build.id, has_joined] = size
 
     def forget_all_but(self, build_ids: Collection[str]) -> None:
-        self._measured_bytes = {b: n for b, n in self._measured_bytes.items() if b in build_ids}
+        sizes = self._measured_bytes.items()
+        self._measured_bytes = {key: size for key, size in sizes if key[0] in build_ids}
 
     def why_not_here(self, build: BuildRecord) -> str:
         own = [r for r in self._host.runtimes if r.target.backend == build.backend]
@@ -73,8 +89,8 @@ class Capacity:
             f"host, fetch it from /builds/{build.id}/engine, or build it with backend=onnxruntime."
         )
 
-    def why_no_room(self, build: BuildRecord) -> str:
-        size, budget = self.expected_bytes(build), max(self.budgets_for(build).values())
+    def why_no_room(self, build: BuildRecord, size: int) -> str:
+        budget = max(self.budgets_for(build).values())
         advice = "" if size > budget else ", or turn keep_loaded off for a model"
         return (
             f"It needs about {size // 2**20} MiB, and the budget of {budget // 2**20} MiB has no "

@@ -66,7 +66,9 @@ class Supervisor:
         self._shared_memory = memory_file("enginesmith-tensors")
         os.ftruncate(self._shared_memory, len(listeners) * settings.shared_memory_mb * 2**20)
         self._apis = ApiProcesses()
-        setup = RunnerSetup(settings, catalog.blobs.store, scratch, self._shared_memory)
+        setup = RunnerSetup(
+            settings, catalog.blobs.store, scratch, self._shared_memory, self._apis.announce
+        )
         self._reconciler = Reconciler(
             setup, host, catalog, self._apis.last_request, self._apis.publish
         )

@@ -14,7 +14,7 @@ from enginesmith.ipc.routes import ModelRoutes
 from enginesmith.supervisor.catalog_writes import CatalogWrites
 from enginesmith.supervisor.rebuilds import foreign_engines
 from enginesmith.supervisor.routing import route_model
-from enginesmith.supervisor.runner_pool import RunnerPool
+from enginesmith.supervisor.runner_pool import RunnerPool, Wishes
 from enginesmith.supervisor.runner_process import RunnerSetup
 
 # After a start, this many of the most recently built live versions load unasked.
@@ -64,12 +64,12 @@ class Reconciler:
 
     def tick(self) -> None:
         """What the mere passing of time changes: retries, lingering and preloading."""
-        for runner in self.pool.runners:
-            routes = self.routes.get(runner.build.model)
-            is_live = routes is not None and routes.live_version == runner.build.version
-            is_idle = time.time() - self.pool.last_used(runner) > LINGER_SECONDS
-            if runner.state == "ready" and is_idle and not is_live:
-                self.pool.retire(runner.build.id)
+        for replica in self.pool.replicas:
+            routes = self.routes.get(replica.build.model)
+            is_live = routes is not None and routes.live_version == replica.build.version
+            is_idle = time.time() - self.pool.last_used(replica) > LINGER_SECONDS
+            if replica.state == "ready" and is_idle and not is_live:
+                self.pool.retire(replica.build.id)
         if self._preload and not self.pool.is_loading:
             build = self._preload.pop()
             if build.id in self._engines and self.pool.has_room_for(build):
@@ -79,15 +79,15 @@ class Reconciler:
     def loaded_engines(self) -> list[LoadedEngine]:
         return [
             LoadedEngine(
-                runner.build.model,
-                runner.build.version,
-                runner.build.id,
-                runner.state,
-                runner.gpu.index if runner.gpu else None,
-                runner.memory_bytes,
-                runner.pid,
+                replica.build.model,
+                replica.build.version,
+                replica.build.id,
+                replica.state,
+                replica.runner.gpu.index if replica.runner.gpu else None,
+                replica.memory_bytes,
+                replica.runner.pid,
             )
-            for runner in self.pool.runners
+            for replica in self.pool.replicas
         ]
 
     async def close(self, seconds: float) -> None:
@@ -108,18 +108,22 @@ class Reconciler:
 
     def _step(self) -> bool:
         """Route every model and act on it. True if that changed an engine's state."""
-        routes, needed, kept = {}, set(), set()
+        routes, needed, wishes = {}, set(), Wishes()
         for name, model in (self._stock or {}).items():
             live = self.routes[name].live_version if name in self.routes else None
             routes[name], successors = route_model(model, self.pool.state_of, live)
             needed |= {build.id for build in successors}
-            if model.keep_loaded and (live_build := routes[name].live_build):
-                kept.add(live_build)
+            if model.isolated:
+                wishes.isolated.add(name)
+            if live_build := routes[name].live_build:
+                wishes.replicas[live_build] = model.replicas
+                if model.keep_loaded:
+                    wishes.kept.add(live_build)
         self.routes = routes
         routed = {route.build for model in routes.values() for route in model.versions.values()}
         self.pool.keep_only(needed | {build for build in routed if build})
-        demanded = [self.pool.demand(self._engines[build]) for build in (*kept, *needed)]
-        return self.pool.advance(kept) or any(demanded)
+        demanded = [self.pool.demand(self._engines[build]) for build in (*wishes.kept, *needed)]
+        return self.pool.advance(wishes) or any(demanded)
 
     def _take_stock(self, stock: dict[str, ModelStock]) -> None:
         is_first, known, pins = self._stock is None, self._engines, self._pins()

@@ -13,8 +13,8 @@ from enginesmith.ipc.routes import ModelRoutes, Route, ServingState
 class EngineState:
     state: ServingState
     reason: str | None = None
-    # Of its runner, when ready.
-    address: str | None = None
+    # Of its replicas that are ready.
+    addresses: tuple[str, ...] = ()
     # This host has its runtime, but its last load failed.
     failed: bool = False
     # Where its runner is, when ready.
@@ -77,6 +77,6 @@ def _route_version(version: VersionStock, states: Mapping[str, EngineState]) -> 
         build.id,
         build.backend,
         build.signature,
-        state.address,
+        state.addresses,
         device=device,
     )

@@ -1,27 +1,39 @@
-"""This host's runners: started on demand, evicted under a budget, replaced when they end."""
+"""This host's loaded engines: started on demand, evicted under a budget, replaced when they end."""
 
 import asyncio
 import logging
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from enginesmith.catalog.records import BuildRecord
 from enginesmith.core.placement import Resident, excess, place
 from enginesmith.core.targets import Host
+from enginesmith.ipc.control_messages import RunnerEnded
 from enginesmith.supervisor.backoff import Backoff, after_crash, after_failed_load, after_no_room
 from enginesmith.supervisor.capacity import Capacity, device_of
 from enginesmith.supervisor.catalog_writes import CatalogWrites
 from enginesmith.supervisor.routing import EngineState
-from enginesmith.supervisor.runner_process import RunnerProcess, RunnerSetup
+from enginesmith.supervisor.runner_process import Replica, RunnerProcess, RunnerSetup
 
 log = logging.getLogger(__name__)
 
 _LOADS_AT_ONCE = 2
-# A new runner cannot be evicted until those who waited for it have had time to use it.
+# A new engine cannot be evicted until those who waited for it have had time to use it.
 _SETTLING_SECONDS = 1.0
 _NONE = Backoff()
+
+
+@dataclass
+class Wishes:
+    """What the models' settings ask for."""
+
+    # The builds that may not be evicted, and how many replicas some should have.
+    kept: set[str] = field(default_factory=set)
+    replicas: dict[str, int] = field(default_factory=dict)
+    # The models that share no runner.
+    isolated: set[str] = field(default_factory=set)
 
 
 class RunnerPool:
@@ -38,20 +50,24 @@ class RunnerPool:
         self._writes = writes
         self._last_request = last_request
         self._on_change = on_change
-        self._tasks: dict[RunnerProcess, asyncio.Task[None]] = {}
-        self._current: dict[str, RunnerProcess] = {}
+        self._runners: dict[RunnerProcess, asyncio.Task[None]] = {}
+        # By build. None of these is retiring, and no list is empty.
+        self._current: dict[str, list[Replica]] = {}
         self._demanded: dict[str, BuildRecord] = {}
         self._backoffs: dict[str, Backoff] = {}
+        # The builds that were at work when a runner ended.
+        self._suspects: set[str] = set()
+        self._wishes = Wishes()
         self.restarts = 0
 
     @property
-    def runners(self) -> list[RunnerProcess]:
+    def replicas(self) -> list[Replica]:
         """Retiring ones included."""
-        return list(self._tasks)
+        return [replica for runner in self._runners for replica in runner.replicas.values()]
 
     @property
     def is_loading(self) -> bool:
-        return bool(self._demanded) or any(runner.state == "loading" for runner in self._tasks)
+        return bool(self._demanded) or any(one.state == "loading" for one in self.replicas)
 
     def state_of(self, build: BuildRecord) -> EngineState:
         if not self._capacity.budgets_for(build):
@@ -59,20 +75,21 @@ class RunnerPool:
         if build.verification and build.verification.passed is False:
             reason = f"Its engine failed verification: {build.verification.reason}"
             return EngineState("unavailable", reason, failed=True)
-        runner, backoff = self._current.get(build.id), self._backoffs.get(build.id, _NONE)
-        if runner and runner.state == "ready":
+        replicas, backoff = self._current.get(build.id, ()), self._backoffs.get(build.id, _NONE)
+        if ready := [replica for replica in replicas if replica.state == "ready"]:
+            addresses = tuple(replica.address for replica in ready)
             return EngineState(
-                "ready", address=runner.address, device="gpu" if runner.gpu else "cpu"
+                "ready", addresses=addresses, device="gpu" if ready[0].runner.gpu else "cpu"
             )
-        if runner or build.id in self._demanded:
+        if replicas or build.id in self._demanded:
             return EngineState("loading", backoff.reason, failed=backoff.unloadable)
         if backoff.unloadable:
             is_due = time.monotonic() >= backoff.retry_at
             return EngineState("unloaded" if is_due else "unavailable", backoff.reason, failed=True)
         return EngineState("unloaded")
 
-    def last_used(self, runner: RunnerProcess) -> float:
-        return max(runner.ready_since or time.time(), self._last_request(runner.build))
+    def last_used(self, replica: Replica) -> float:
+        return max(replica.ready_since or time.time(), self._last_request(replica.build))
 
     def demand(self, build: BuildRecord) -> bool:
         """False if that changes nothing."""
@@ -82,8 +99,7 @@ class RunnerPool:
 
     def retire(self, build_id: str) -> None:
         self._demanded.pop(build_id, None)
-        if runner := self._current.pop(build_id, None):
-            runner.retire()
+        self._retire(list(self._current.get(build_id, ())))
 
     def keep_only(self, build_ids: Collection[str]) -> None:
         for build_id in [*self._current, *self._demanded]:
@@ -92,117 +108,192 @@ class RunnerPool:
 
     def forget_all_but(self, build_ids: Collection[str]) -> None:
         self._backoffs = {b: backoff for b, backoff in self._backoffs.items() if b in build_ids}
+        self._suspects = {build for build in self._suspects if build in build_ids}
         self._capacity.forget_all_but(build_ids)
 
-    def advance(self, kept: Collection[str]) -> bool:
-        """Start what is demanded, evicting all but `kept` for it. True if any state changed."""
-        changed = False
+    def advance(self, wishes: Wishes) -> bool:
+        """Start what is demanded, evicting others for it. True if any state changed."""
+        self._wishes, changed = wishes, False
         for build in list(self._demanded.values()):
-            loading = sum(runner.state == "loading" for runner in self._tasks)
-            is_due = time.monotonic() >= self._backoffs.get(build.id, _NONE).retry_at
-            if is_due and loading < _LOADS_AT_ONCE:
-                changed |= self._try_start(build, kept)
+            if self._may_start(build):
+                changed |= self._try_start(build)
+        for replicas in list(self._current.values()):
+            changed |= self._follow_wishes(replicas)
         # An engine may turn out larger than expected, or grow.
-        for device, residents in self._residents(kept).items():
+        for device, residents in self._residents(wishes.kept).items():
             changed |= self._evict(excess(self._capacity.budgets[device], residents))
         return changed
 
     def has_room_for(self, build: BuildRecord) -> bool:
-        size, budgets = self._capacity.expected_bytes(build), self._capacity.budgets_for(build)
-        return place(size, budgets, self._residents(kept=self._current)) is not None
+        return bool(self._devices_with_room(build))
 
     async def close(self, seconds: float) -> None:
         self.keep_only(())
-        if tasks := list(self._tasks.values()):
+        if tasks := list(self._runners.values()):
             await asyncio.wait(tasks, timeout=seconds)
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
 
-    def _try_start(self, build: BuildRecord, kept: Collection[str]) -> bool:
-        size, budgets = self._capacity.expected_bytes(build), self._capacity.budgets_for(build)
-        plan = place(size, budgets, self._residents(kept, eventually=True))
+    def _may_start(self, build: BuildRecord) -> bool:
+        is_due = time.monotonic() >= self._backoffs.get(build.id, _NONE).retry_at
+        return is_due and sum(one.state == "loading" for one in self.replicas) < _LOADS_AT_ONCE
+
+    def _try_start(self, build: BuildRecord) -> bool:
+        size, budgets = self._expected_bytes(build), self._capacity.budgets_for(build)
+        plan = place(size, budgets, self._residents(self._wishes.kept, eventually=True))
         if plan is None:
             del self._demanded[build.id]
-            earlier, reason = self._backoffs.get(build.id, _NONE), self._capacity.why_no_room(build)
+            earlier = self._backoffs.get(build.id, _NONE)
+            reason = self._capacity.why_no_room(build, size)
             self._backoffs[build.id] = after_no_room(earlier, reason, time.monotonic())
             return True
         device, victims = plan
-        if not all(_has_settled(self._current[victim]) for victim in victims):
+        if not all(map(_has_settled, victims)):
             return False
-        # Memory is free only once a runner has exited.
-        held = sum(runner.memory_bytes for runner in self._tasks if device_of(runner.gpu) == device)
-        if victims or held + size > budgets[device]:
+        if victims or device not in self._devices_with_room(build):
             return self._evict(victims)
         del self._demanded[build.id]
-        # By model, as a new version takes over the requests of the old one.
-        on_cpu = {build.model} | {one.build.model for one in self._current.values() if not one.gpu}
-        gpu = self._capacity.gpus[device]
-        runner = RunnerProcess(self._setup, build, gpu, size, len(on_cpu), self._ready)
-        self._current[build.id] = runner
-        ladder_cap = self._capacity.ladder_cap(budgets[device])
-        self._tasks[runner] = asyncio.create_task(self._attend(runner, ladder_cap))
+        self._start(build, device)
         return True
 
-    def _evict(self, victims: list[str]) -> bool:
-        for build_id in victims:
-            build = self._current[build_id].build
-            log.info("Evicting %s version %d to make room", build.model, build.version)
-            self.retire(build_id)
-        return bool(victims)
+    def _follow_wishes(self, replicas: list[Replica]) -> bool:
+        """Further replicas evict nothing. One leaves only when those that stay are ready."""
+        build, wanted = replicas[0].build, self._wishes.replicas.get(replicas[0].build.id, 1)
+        if any(replica.state != "ready" for replica in replicas):
+            return False
+        staying = [one for one in replicas if not one.runner.is_shared or self._may_share(build)]
+        if len(staying) >= wanted:
+            return self._retire([one for one in replicas if one not in staying[:wanted]])
+        if not (self._may_start(build) and (devices := self._devices_with_room(build))):
+            return False
+        counts = Counter(device_of(replica.runner.gpu) for replica in staying)
+        self._start(build, min(devices, key=counts.__getitem__))
+        return True
 
-    def _ready(self, runner: RunnerProcess) -> None:
-        build = runner.build
+    def _start(self, build: BuildRecord, device: int) -> None:
+        size, budget = self._expected_bytes(build), self._capacity.budgets[device]
+        if (runner := self._runner_to_join(build)) is None:
+            gpu, is_shared = self._capacity.gpus[device], self._may_share(build)
+            runner = RunnerProcess(self._setup, gpu, is_shared, self._ready, self._gone)
+            self._runners[runner] = asyncio.create_task(self._attend(runner, budget))
+        # By model, as a new version takes over the requests of the old one.
+        on_cpu = {one.build.model for one in self._loaded() if not one.runner.gpu} | {build.model}
+        replica = runner.add(build, size, self._capacity.ladder_cap(budget), len(on_cpu))
+        self._current.setdefault(build.id, []).append(replica)
+
+    def _may_share(self, build: BuildRecord) -> bool:
+        is_apart = build.model in self._wishes.isolated or build.id in self._suspects
+        is_single = self._wishes.replicas.get(build.id, 1) == 1
+        return is_single and not is_apart and self._capacity.suits_shared_runner(build)
+
+    def _runner_to_join(self, build: BuildRecord) -> RunnerProcess | None:
+        shared = (runner for runner in self._runners if runner.takes_more)
+        return next(shared, None) if self._may_share(build) else None
+
+    def _expected_bytes(self, build: BuildRecord) -> int:
+        return self._capacity.expected_bytes(build, joins=bool(self._runner_to_join(build)))
+
+    def _devices_with_room(self, build: BuildRecord) -> list[int]:
+        """The emptiest first. An engine that is retiring still holds its memory."""
+        free, size = self._capacity.budgets_for(build), self._expected_bytes(build)
+        for replica in self.replicas:
+            if (device := device_of(replica.runner.gpu)) in free:
+                free[device] -= replica.memory_bytes
+        return sorted((device for device in free if free[device] >= size), key=lambda d: -free[d])
+
+    def _evict(self, victims: list[Replica]) -> bool:
+        for replica in victims:
+            build = replica.build
+            log.info("Evicting %s version %d to make room", build.model, build.version)
+        return self._retire(victims)
+
+    def _retire(self, replicas: list[Replica]) -> bool:
+        for replica in replicas:
+            self._forget(replica)
+            replica.runner.retire(replica)
+        return bool(replicas)
+
+    def _forget(self, replica: Replica) -> None:
+        self._current[replica.build.id].remove(replica)
+        if not self._current[replica.build.id]:
+            del self._current[replica.build.id]
+
+    def _ready(self, replica: Replica) -> None:
+        build = replica.build
         log.info("Loaded %s version %d", build.model, build.version)
-        self._capacity.record_loaded(build, runner.memory_bytes)
-        self._writes.add_speed(build, runner.speed)
+        self._capacity.record_loaded(build, replica.has_joined, replica.memory_bytes)
+        self._writes.add_speed(build, replica.speed)
         if backoff := self._backoffs.get(build.id):
             self._backoffs[build.id] = replace(backoff, reason=None, unloadable=False)
-        if runner.verification:
-            self._writes.add_verification(build, runner.verification)
+        if replica.verification:
+            self._writes.add_verification(build, replica.verification)
         self._on_change()
 
-    async def _attend(self, runner: RunnerProcess, ladder_cap: int) -> None:
+    def _gone(self, replica: Replica) -> None:
+        if replica.state != "retiring":
+            self._lose(replica, None)
+        self._on_change()
+
+    async def _attend(self, runner: RunnerProcess, budget: int) -> None:
         try:
-            ending = await runner.live(ladder_cap)
+            ending = await runner.live(self._capacity.run_memory_bytes(budget))
         finally:
-            del self._tasks[runner]
-        if runner.state != "retiring":
-            del self._current[runner.build.id]
-            self._back_off(runner, ending)
+            del self._runners[runner]
+        lost = [replica for replica in runner.replicas.values() if replica.state != "retiring"]
+        self.restarts += any(not replica.failure for replica in lost)
+        self._setup.announce(ending)
+        for replica in lost:
+            self._lose(replica, ending)
         self._on_change()
 
-    def _back_off(self, runner: RunnerProcess, ending: str) -> None:
-        build, now, failure = runner.build, time.monotonic(), runner.failure
-        earlier = self._backoffs.get(build.id, _NONE)
-        if failure:
-            backoff = after_failed_load(earlier, failure.reason, now)
-        else:
-            served_for = time.time() - runner.ready_since if runner.ready_since else None
-            backoff = after_crash(earlier, f"Its runner {ending}.", now, served_for)
-        self._backoffs[build.id] = backoff
+    def _lose(self, replica: Replica, ending: RunnerEnded | None) -> None:
+        self._forget(replica)
+        build, gpu, failure = replica.build, replica.runner.gpu, replica.failure
+        self._backoffs[build.id] = backoff = self._back_off(replica, ending)
         log.warning("%s version %d is not serving. %s", build.model, build.version, backoff.reason)
-        if not backoff.unloadable:
+        if ending and replica.address in ending.running:
+            self._suspects.add(build.id)
+        if not backoff.unloadable and build.id not in self._current:
             self._demanded[build.id] = build
-            self.restarts += 1
         if failure and failure.damaged:
             self._writes.add_repair(build)
-        elif backoff.unloadable and runner.gpu and build.target and not build.target.device:
+        elif backoff.unloadable and gpu and build.target and not build.target.device:
             # It was built with no GPU. One that is built on this GPU may do better.
-            self._writes.add_rebuild(build, build.target.on(runner.gpu))
-        if runner.verification and not runner.ready_since:
-            self._writes.add_verification(build, runner.verification)
+            self._writes.add_rebuild(build, build.target.on(gpu))
+        if replica.verification and not replica.ready_since:
+            self._writes.add_verification(build, replica.verification)
+
+    def _back_off(self, replica: Replica, ending: RunnerEnded | None) -> Backoff:
+        earlier, now = self._backoffs.get(replica.build.id, _NONE), time.monotonic()
+        if replica.failure:
+            return after_failed_load(earlier, replica.failure.reason, now)
+        assert ending is not None
+        reason, was_at_work = f"Its runner {ending.how}.", replica.address in ending.running
+        if ending.running and ending.kind != "killed" and (replica.ready_since or not was_at_work):
+            # A request or another engine did that, and to wait would punish everyone for it.
+            return replace(earlier, reason=reason)
+        served_for = time.time() - replica.ready_since if replica.ready_since else None
+        return after_crash(earlier, reason, now, served_for)
+
+    def _loaded(self) -> list[Replica]:
+        return [replica for replicas in self._current.values() for replica in replicas]
 
     def _residents(
         self, kept: Collection[str], eventually: bool = False
-    ) -> dict[int, list[Resident]]:
+    ) -> dict[int, list[Resident[Replica]]]:
         residents = defaultdict(list)
-        for build_id, runner in self._current.items():
-            evictable = (eventually or _has_settled(runner)) and build_id not in kept
-            resident = Resident(build_id, runner.memory_bytes, self.last_used(runner), evictable)
-            residents[device_of(runner.gpu)].append(resident)
+        for build_id, replicas in self._current.items():
+            for index, replica in enumerate(replicas):
+                # Further replicas make room first, even those of a build that is kept.
+                evictable = (eventually or _has_settled(replica)) and (
+                    index or build_id not in kept
+                )
+                used = 0.0 if index else self.last_used(replica)
+                resident = Resident(replica, replica.memory_bytes, used, bool(evictable))
+                residents[device_of(replica.runner.gpu)].append(resident)
         return residents
 
 
-def _has_settled(runner: RunnerProcess) -> bool:
-    return runner.ready_since is not None and time.time() - runner.ready_since > _SETTLING_SECONDS
+def _has_settled(replica: Replica) -> bool:
+    return replica.ready_since is not None and time.time() - replica.ready_since > _SETTLING_SECONDS

@@ -1,11 +1,12 @@
 """Temporary folders that are removed even if their owner is killed."""
 
+import asyncio
 import fcntl
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 from pathlib import Path
 
 from enginesmith.system.settings import Settings
@@ -24,6 +25,16 @@ def scratch_folder(settings: Settings, purpose: str) -> Iterator[Path]:
     finally:
         shutil.rmtree(folder, ignore_errors=True)
         os.close(owner)
+
+
+@asynccontextmanager
+async def scratch_folder_off_loop(settings: Settings, purpose: str) -> AsyncIterator[Path]:
+    """To remove gigabytes can take seconds."""
+    stack = ExitStack()
+    try:
+        yield await asyncio.to_thread(stack.enter_context, scratch_folder(settings, purpose))
+    finally:
+        await asyncio.to_thread(stack.close)
 
 
 def sweep_scratch(settings: Settings) -> None:

@@ -49,10 +49,12 @@ class Settings:
 
     max_upload_bytes: Positive = 16 * 2**30
     max_request_bytes: Positive = 256 * 2**20
+    max_reply_bytes: Annotated[int, msgspec.Meta(gt=0, lt=2**32)] = 2**31
     max_image_pixels: Positive = 50_000_000
     max_log_bytes: Positive = 4 * 2**20
     max_queued_builds: Positive = 1000
     # Per API process: requests waiting for one engine, and the bytes of all waiting requests.
+    # Replies that wait to be read get as many bytes again.
     max_queue: Positive = 1024
     max_queue_bytes: Positive = 512 * 2**20
     request_timeout_ms: Positive = 60_000
@@ -73,6 +75,8 @@ class Settings:
     build_gpus: tuple[int, ...] = ()
     # For the engines on each device. None allows 80% of its memory.
     memory_budget_mb: Positive | None = None
+    # For the runs of one runner on the CPU. None allows half of the budget.
+    run_memory_mb: Positive | None = None
     # For the warm shapes of one engine, and never more than half of the budget.
     ladder_memory_mb: Positive = 10240
     shared_memory_mb: Positive = 128

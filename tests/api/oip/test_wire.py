@@ -10,7 +10,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from enginesmith.api.http.request import HttpRequest, MemoryBudget
+from enginesmith.api.budget import MemoryBudget
+from enginesmith.api.http.exchange import Exchange
+from enginesmith.api.http.request import HttpRequest
 from enginesmith.api.oip.classification import MAX_CLASSES, classify
 from enginesmith.api.oip.compression import choose_coding, read_decompressed
 from enginesmith.api.oip.request import read_raw_input
@@ -124,17 +126,17 @@ def test_choice_of_coding():
 
 
 def decompressed(sent, limit, budget):
-    async def receive():
-        return {"type": "http.request", "body": sent}
-
-    exchange = HttpRequest({"headers": []}, receive, None, budget)
-    return asyncio.run(read_decompressed(exchange, b"deflate", limit, 60)).tobytes()
+    scope = {"headers": []}
+    exchange = Exchange(scope, None, None, keeps_alive=True)
+    exchange.body, exchange.is_whole = bytearray(sent), True
+    http = HttpRequest(scope, None, budget, None)
+    return asyncio.run(read_decompressed(http, b"deflate", limit, 60)).tobytes()
 
 
 @given(st.sampled_from([0, 1, 2**14, 2**14 + 2**20, 2**21]), st.integers(0, 2), st.booleans())
 def test_decompression_is_exact_up_to_its_limit_and_counted(size, more, noisy):
     body = np.random.default_rng(0).bytes(size + more) if noisy else bytes(size + more)
-    sent, budget = zlib.compress(body, 1), MemoryBudget(2**30)
+    sent, budget = zlib.compress(body, 1), MemoryBudget(2**30, "data")
     assert decompressed(sent, max(len(body), len(sent)), budget) == body
     assert budget.used == len(sent) + len(body)
     with pytest.raises(TooLarge):
@@ -142,7 +144,7 @@ def test_decompression_is_exact_up_to_its_limit_and_counted(size, more, noisy):
 
 
 def test_decompression_stops_at_the_limit_and_at_the_budget():
-    sent, budget = zlib.compress(bytes(2**25)), MemoryBudget(2**23)
+    sent, budget = zlib.compress(bytes(2**25)), MemoryBudget(2**23, "data")
     with pytest.raises(TooLarge):
         decompressed(sent, 2**22, budget)
     assert budget.used <= 2**22 + len(sent)

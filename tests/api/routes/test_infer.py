@@ -11,10 +11,10 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
+from enginesmith.api.http.protocol import MAX_HEAD_BYTES
 
 from benchmarks.load import http_request
 from benchmarks.wire import Binary, Json
-from enginesmith.api.http.protocol import MAX_HEAD_BYTES
 from tests.support import models
 from tests.support.batches import connect, receive
 from tests.support.service import npy, output, refusal
@@ -62,6 +62,7 @@ def test_a_reply_names_what_answered(service, doubler):
         "version": 1,
         "build": build,
         "backend": "onnxruntime",
+        "device": "cpu",
         "profile": "default",
         "batch_size": 1,
         "outputs": {"y": {"datatype": "FP32", "shape": [1, 2], "data": [[2, 5]]}},

@@ -1,21 +1,73 @@
 """Arrays as JSON and .npz."""
 
 import io
+import math
+import time
 import zipfile
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import orjson
 
-from enginesmith.core.errors import InvalidInput
+from enginesmith.core.errors import InvalidInput, TooLarge
+from enginesmith.core.tensor_bytes import to_bytes
 from enginesmith.core.tensors import Array, Arrays, for_npy, is_float
 
+MAX_JSON_REPLY_VALUES = 2**27
+
 _MAX_NPY_CHARACTERS = 2**26
+# orjson holds the GIL, so a large array is written this many values at a time.
+_CHUNK_VALUES = 8192
+# JSON escapes this character, so it can only be ours.
+_GAP = b"\0"
+_COPIED_BYTES = 16 * 1024
+
+
+class LargeValues:
+    def __init__(self, array: Array) -> None:
+        self.array = array
 
 
 def to_json(document: object) -> bytes:
     """`document` may hold what `json_values` returns."""
     return orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY)
+
+
+def json_pieces(document: object) -> list[bytes | memoryview]:
+    """`document` may also hold what `json_tensor` returns. Other threads get their turns."""
+    large: list[Array] = []
+
+    def leave_gap(values: LargeValues) -> orjson.Fragment:
+        large.append(values.array)
+        return orjson.Fragment(_GAP)
+
+    text = orjson.dumps(document, leave_gap, orjson.OPT_SERIALIZE_NUMPY)
+    if not large:
+        return [text]
+    if sum(map(value_count, large)) > MAX_JSON_REPLY_VALUES:
+        message = f"A JSON reply may hold {MAX_JSON_REPLY_VALUES} values. Ask for binary tensors."
+        raise TooLarge(message, "reply_too_large")
+    first, *rest = text.split(_GAP)
+    pieces: list[bytes | memoryview] = [first]
+    for array, after in zip(large, rest, strict=True):
+        pieces += [*_chunks(array), after]
+    return pieces
+
+
+def json_tensor(array: Array) -> Any:
+    return json_values(array) if value_count(array) <= _CHUNK_VALUES else LargeValues(array)
+
+
+def value_count(array: Array) -> int:
+    """An empty list takes its place in JSON too."""
+    return array.size or math.prod(array.shape[: array.shape.index(0)])
+
+
+def binary_tensor(array: Array) -> bytes | memoryview:
+    if array.nbytes <= _COPIED_BYTES or array.dtype.hasobject:
+        return to_bytes(array)
+    return array.ravel().view(np.uint8).data
 
 
 def json_values(array: Array) -> Any:
@@ -43,6 +95,19 @@ def to_npz(arrays: Arrays) -> bytes:
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, for_npy(array), allow_pickle=False)
     return stream.getvalue()
+
+
+def _chunks(array: Array) -> Iterator[bytes]:
+    row = value_count(array) // len(array)
+    step = max(_CHUNK_VALUES // row, 1)
+    for start in range(0, len(array), step):
+        yield b"," if start else b"["
+        if row > _CHUNK_VALUES:
+            yield from _chunks(array[start])
+        else:
+            yield to_json(json_values(array[start : start + step]))[1:-1]
+            time.sleep(0)  # Hands over the GIL, which the loop would else wait 5 ms for.
+    yield b"]"
 
 
 def _check_strings(name: str, array: Array) -> None:

@@ -1,5 +1,6 @@
 """The outermost ASGI app: request ids, access, errors, and inference without the framework."""
 
+import asyncio
 import itertools
 import logging
 import re
@@ -10,7 +11,7 @@ from collections.abc import Awaitable, Callable
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from enginesmith.api.access import Access
-from enginesmith.api.http.request import HttpRequest, MemoryBudget
+from enginesmith.api.http.request import HttpRequest
 from enginesmith.api.oip.infer import INFER_PATH, handle_oip_infer
 from enginesmith.api.routes.infer import handle_infer
 from enginesmith.api.services import Services
@@ -20,6 +21,8 @@ from enginesmith.system.logs import REQUEST_ID
 log = logging.getLogger(__name__)
 
 _CLIENT_ID = re.compile(rb"[\w.:-]{1,64}")
+# Never sent. It is counted and logged, as nginx does.
+_CLIENT_HUNG_UP = 499
 
 Handler = Callable[[Services, HttpRequest], Awaitable[None]]
 
@@ -29,7 +32,6 @@ class Middleware:
         self._services = services
         self._framework = framework
         self._access = Access(services.settings)
-        self._budget = MemoryBudget(services.settings.max_queue_bytes)
         self._id_prefix = secrets.token_hex(4).encode()
         self._requests = itertools.count(1)
 
@@ -43,7 +45,8 @@ class Middleware:
                 message["headers"] = [*message.get("headers", ()), (b"x-request-id", request_id)]
             await send(message)
 
-        http = HttpRequest(scope, receive, send_with_id, self._budget)
+        link = self._services.link
+        http = HttpRequest(scope, send_with_id, link.request_budget, link.reply_budget)
         request_id = http.headers.get(b"x-request-id", b"")
         if not _CLIENT_ID.fullmatch(request_id):
             request_id = b"%b-%x" % (self._id_prefix, next(self._requests))
@@ -53,9 +56,12 @@ class Middleware:
         try:
             self._access.check(method, path, http.headers)
             if handler:
+                http.exchange.task = asyncio.current_task()
                 await handler(self._services, http)
             else:
                 await self._framework(scope, receive, send_with_id)
+        except asyncio.CancelledError:
+            status = status or _CLIENT_HUNG_UP
         except Exception as error:
             refusal = _as_refusal(error, request_id.decode())
             code = refusal.code
@@ -63,7 +69,7 @@ class Middleware:
                 await http.refuse(refusal)
         finally:
             http.release()
-        self._services.link.replies[status] += 1
+        link.replies[status] += 1
         # Reads and inferences are too many to log, unless they fail on our side.
         is_routine = (handler or method in ("GET", "HEAD")) and status < 500
         level = logging.DEBUG if is_routine else logging.INFO

@@ -1,20 +1,21 @@
 """One HTTP request and its reply, on bare ASGI. Inference uses this in place of a framework."""
 
-import asyncio
 import time
 from collections.abc import Callable, Iterable
 
 import numpy as np
 import orjson
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Scope, Send
 
-from enginesmith.api.http.body_sink import BODY_ARRIVED, BODY_SINK, BodySink
-from enginesmith.api.http.joined_writes import JOINER
-from enginesmith.core.errors import Overloaded, ServiceError, TooLarge
+from enginesmith.api.budget import Holding, MemoryBudget
+from enginesmith.api.http.exchange import EXCHANGE, BodySink, Exchange
+from enginesmith.api.http.writer import Piece
+from enginesmith.core.errors import ServiceError, TooLarge
 from enginesmith.core.tensors import Array
 
 JSON = b"application/json"
 
+Body = bytes | list[Piece]
 Headers = Iterable[tuple[bytes, bytes]]
 
 
@@ -28,72 +29,51 @@ class BodyTimeout(ServiceError):
     default_code = "request_timeout"
 
 
-class MemoryBudget:
-    """The bytes of the request bodies that one API process holds."""
-
-    def __init__(self, limit: int) -> None:
-        self.limit = limit
-        self.used = 0
-
-
 class HttpRequest:
-    def __init__(self, scope: Scope, receive: Receive, send: Send, budget: MemoryBudget) -> None:
+    def __init__(self, scope: Scope, send: Send, bodies: MemoryBudget, replies: MemoryBudget):
         self.scope = scope
-        self.headers: dict[bytes, bytes] = dict(scope["headers"])
+        self.exchange: Exchange = scope[EXCHANGE]
+        self.headers = self.exchange.headers
         self.started = time.monotonic()
-        self._receive = receive
         self._send = send
-        self._budget = budget
-        self._held = 0
-
-    def declared_length(self) -> int | None:
-        length = self.headers.get(b"content-length")
-        return int(length) if length else None
+        self._replies = replies
+        self._holding = Holding(bodies)
+        # `hold` counts memory that this request keeps until it is answered.
+        self.hold, self.release = self._holding.add, self._holding.release
 
     async def read_body(
         self, limit: int, seconds: float, allocate: Callable[[int], Array] | None = None
     ) -> Array:
-        """As bytes in an array, which `allocate` provides where the length is known."""
-        length = self.declared_length()
-        if length is None:
-            return np.frombuffer((await self._pump(None, limit, seconds)).grown, np.uint8)
-        if length > limit:
+        """As bytes in an array, which `allocate` provides for a large body of known length."""
+        exchange = self.exchange
+        if exchange.is_whole and len(exchange.body) <= limit:
+            self.hold(len(exchange.body))
+            return np.frombuffer(exchange.body, np.uint8)
+        if b"content-length" not in self.headers:
+            return np.frombuffer((await self._fill(None, limit, seconds)).grown, np.uint8)
+        if (length := int(self.headers[b"content-length"])) > limit:
             raise request_too_large(limit)
-        self._require_room(length)
+        self._holding.require_room(length)
         body = allocate(length) if allocate else np.empty(length, np.uint8)
-        await self._pump(body.data, limit, seconds)
+        await self._fill(body.data, limit, seconds)
         return body
 
-    def hold(self, size: int) -> None:
-        """Count memory that this request keeps until it is answered."""
-        self._require_room(size)
-        self._held += size
-        self._budget.used += size
-
-    def release(self) -> None:
-        self._budget.used -= self._held
-        self._held = 0
-
     async def reply(
-        self, status: int, body: bytes, content_type: bytes, headers: Headers = ()
+        self, status: int, body: Body, content_type: bytes, headers: Headers = ()
     ) -> None:
-        start = [(b"content-type", content_type), (b"content-length", b"%d" % len(body)), *headers]
-        self.scope["state"][JOINER].keeps_next = self.scope["method"] != "HEAD"
-        await self._send({"type": "http.response.start", "status": status, "headers": start})
-        await self._send({"type": "http.response.body", "body": body})
+        size = len(body) if isinstance(body, bytes) else sum(map(len, body))
+        start = [(b"content-type", content_type), (b"content-length", b"%d" % size), *headers]
+        self.release()
+        with Holding(self._replies) as unread:
+            unread.count(size)
+            await self._send({"type": "http.response.start", "status": status, "headers": start})
+            await self._send({"type": "http.response.body", "body": body})
 
     async def refuse(self, error: ServiceError) -> None:
         headers = [(name.encode(), value.encode()) for name, value in error_headers(error).items()]
         await self.reply(error.status, error_body(error), JSON, headers)
 
-    def _require_room(self, size: int) -> None:
-        others = self._budget.used - self._held
-        if others and self._budget.used + size > self._budget.limit:
-            raise Overloaded(
-                "The service holds all the request data that it may. Try again shortly."
-            )
-
-    async def _pump(self, room: memoryview | None, limit: int, seconds: float) -> BodySink:
+    async def _fill(self, room: memoryview | None, limit: int, seconds: float) -> BodySink:
         """Bytes count as they arrive, so a client that only promises them uses no budget."""
         received = 0
 
@@ -105,29 +85,15 @@ class HttpRequest:
             self.hold(size)
 
         sink = BodySink(admit, room)
-        try:
-            while True:
-                message = await self._receive_by(self.started + seconds)
-                if sink.failure:
-                    raise sink.failure
-                if message["type"] == "http.request":
-                    sink.take(message["body"])
-                if not message.get("more_body"):
-                    # Room that is left over would still hold an earlier request's data.
-                    if message["type"] != "http.request" or sink.room:
-                        raise ClientGone("The client hung up before its request was complete.")
-                    return sink
-                self.scope[BODY_SINK] = sink
-        except TimeoutError:
-            raise BodyTimeout(f"The request's body did not arrive within {seconds:g} s.") from None
-        finally:
-            self.scope.pop(BODY_SINK, None)
-
-    async def _receive_by(self, deadline: float) -> Message:
-        if BODY_ARRIVED in self.scope:  # Most do so with their head, and a timer is costly.
-            return await self._receive()
-        async with asyncio.timeout(deadline - time.monotonic()):
-            return await self._receive()
+        await self.exchange.fill(sink, self.started + seconds - time.monotonic())
+        if sink.failure:
+            raise sink.failure
+        if self.exchange.is_gone:
+            raise ClientGone("The client hung up before its request was complete.")
+        # Room that is left over would still hold an earlier request's data.
+        if sink.room or not self.exchange.is_whole:
+            raise BodyTimeout(f"The request's body did not arrive within {seconds:g} s.")
+        return sink
 
 
 def request_too_large(limit: int) -> TooLarge:
@@ -144,4 +110,4 @@ def error_body(error: ServiceError) -> bytes:
 def error_headers(error: ServiceError) -> dict[str, str]:
     if error.status == 401:
         return {"www-authenticate": "Bearer"}
-    return {"retry-after": "1"} if error.status == 429 else {}
+    return {"retry-after": "1"} if error.status == 429 or error.code == "too_many_files" else {}

@@ -6,27 +6,36 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-import numpy as np
-
-from enginesmith.api.inference.runner_client import deadline_passed
-from enginesmith.api.inference.supervisor_client import Endpoint, SupervisorClient
-from enginesmith.api.inference.validation import Pieces
+from enginesmith.api.budget import Holding
+from enginesmith.api.codecs.threads import off_loop_if
+from enginesmith.api.inference.endpoint import Endpoint
+from enginesmith.api.inference.pieces import Part, join, run_in_turn
+from enginesmith.api.inference.runner_client import RunnerLost, Terms, deadline_passed
+from enginesmith.api.inference.supervisor_client import SupervisorClient
 from enginesmith.backends.ladder import rows_of
 from enginesmith.core.errors import InvalidInput, as_service_error
 from enginesmith.core.signature import Signature
-from enginesmith.core.tensor_bytes import from_bytes
-from enginesmith.core.tensors import Array, Arrays, TensorSpec
+from enginesmith.core.tensors import Array, Arrays
+from enginesmith.core.traffic import Shapes
 from enginesmith.ipc.routes import Route
 from enginesmith.ipc.runner_messages import DEFAULT_PRIORITY, Reply
 
 T = TypeVar("T")
+
+# A list holds rows that cannot share a tensor. They run apart, and their outputs are joined.
+Inputs = Arrays | list[Arrays]
+
+# For a request whose runner ended through no known fault of its own.
+_MOST_RESENDS = 3
+# Smaller outputs do not count in the budget, so that large ones cannot crowd them out.
+_LARGE_BYTES = 256 * 1024
 
 
 @dataclass(slots=True)
 class Call:
     model: str
     # Gives arrays of the signature's types for all but optional inputs, or raises InvalidInput.
-    read_inputs: Callable[[Signature], Arrays | Awaitable[Arrays]]
+    read_inputs: Callable[[Signature], Arrays | Awaitable[Inputs]]
     # Both on the monotonic clock.
     started: float
     deadline: float
@@ -43,32 +52,48 @@ class Answer:
     route: Route
     signature: Signature
     outputs: Arrays
-    # Of the last run, if the request was split.
+    # The last one, if the request was split.
     run: Reply
+
+
+@dataclass(slots=True)
+class _Result:
+    outputs: Arrays
+    runs: list[Reply]
+    rows: int
 
 
 async def infer(link: SupervisorClient, call: Call, encode: Callable[[Answer], Awaitable[T]]) -> T:
     """A request counts as answered only once `encode` has made its reply."""
     version, route = link.route(call.model, call.version)
+    resends, alone = 0, False
     try:
         while True:
-            endpoint = link.endpoints.get(route.address or "")
-            if endpoint is None or not endpoint.connection.is_open:
+            endpoint = link.endpoints.get(route.build or "")
+            if endpoint is None or not endpoint.is_open:
                 version, route, endpoint = await _wait_for_engine(link, call)
-            endpoint.connection.require_room()
-            inputs = call.read_inputs(endpoint.signature)
-            if not isinstance(inputs, dict):
-                inputs = await inputs
-            if endpoint.connection.is_open:  # Or a new version took over meanwhile.
+            endpoint.require_room()
+            read = call.read_inputs(endpoint.signature)
+            inputs = read if isinstance(read, dict) else await read
+            try:
+                result = await _run(link, call, endpoint, inputs, alone)
                 break
-        outputs, run, rows = await _run(link, call, version, endpoint, inputs)
+            except RunnerLost as lost:
+                resends, alone = resends + 1, alone or lost.alone
+                if not lost.may_resend or resends > _MOST_RESENDS:
+                    raise
+        link.usage[call.model][version].record_runs(result.runs)
         seconds = time.monotonic() - call.started
-        reply = await encode(Answer(version, route, endpoint.signature, outputs, run))
+        answer = Answer(version, route, endpoint.signature, result.outputs, result.runs[-1])
+        with Holding(link.reply_budget) as held:
+            if (size := sum([array.nbytes for array in answer.outputs.values()])) > _LARGE_BYTES:
+                held.add(size)
+            reply = await encode(answer)
     except Exception as error:
         code = as_service_error(error).code
         link.usage[call.model][version].record_failure(code, time.monotonic() - call.started)
         raise
-    link.usage[call.model][version].record_answer(run, rows, seconds)
+    link.usage[call.model][version].record_answer(answer.run, result.rows, seconds)
     return reply
 
 
@@ -81,55 +106,48 @@ async def _wait_for_engine(link: SupervisorClient, call: Call) -> tuple[int, Rou
 
 
 async def _run(
-    link: SupervisorClient, call: Call, version: int, endpoint: Endpoint, inputs: Arrays
-) -> tuple[Arrays, Reply, int]:
-    """The outputs, the last run, and the request's rows."""
-    signature, submit = endpoint.signature, endpoint.connection.submit
+    link: SupervisorClient, call: Call, endpoint: Endpoint, inputs: Inputs, alone: bool
+) -> _Result:
+    signature, names = endpoint.signature, endpoint.validator.outputs(call.outputs)
+    terms = Terms(names, call.profile, call.priority or DEFAULT_PRIORITY, call.deadline, alone)
+    given = [inputs] if isinstance(inputs, dict) else inputs
+    parts = [_checked(link, call, endpoint, arrays) for arrays in given]
+    if len(parts) == 1 and not parts[0].pieces:
+        outputs, reply = await endpoint.run(parts[0].arrays, terms)
+        replies = [reply]
+    else:
+        results, replies = await run_in_turn(
+            lambda arrays: endpoint.run(arrays, terms),
+            signature.inputs,
+            parts,
+            link.settings.max_reply_bytes,
+        )
+        is_large = len(results) * sum(array.nbytes for array in results[0]) > 16 * _LARGE_BYTES
+        specs = [endpoint.outputs[name] for name in names]
+        outputs = await off_loop_if(is_large, join, specs, parts, results)
+
+    rows, size = 0, replies[-1].batch_size
+    for part in parts:
+        seen = link.seen(call.model, _named_shapes(signature, part.arrays))
+        seen.requests += 1
+        seen.batch_sizes[size] = seen.batch_sizes.get(size, 0) + 1
+        rows += rows_of(signature, [one.shape for one in part.arrays]) if signature.batchable else 1
+    return _Result(dict(zip(names, outputs, strict=True)), replies, rows)
+
+
+def _checked(link: SupervisorClient, call: Call, endpoint: Endpoint, inputs: Arrays) -> Part:
     inputs = endpoint.validator.completed(inputs)
-    arrays = [inputs[spec.name] for spec in signature.inputs]
-    named_shapes = tuple([(spec.name, inputs[spec.name].shape) for spec in signature.inputs])
-    names = endpoint.validator.outputs(call.outputs)
+    arrays = [inputs[spec.name] for spec in endpoint.signature.inputs]
     shapes = tuple([array.shape for array in arrays])
     try:
-        pieces = endpoint.validator.check(inputs, shapes, call.profile)
+        return Part(arrays, endpoint.validator.check(inputs, shapes, call.profile))
     except InvalidInput as error:
         if error.code == "shape_outside_profile":
-            seen = link.seen(call.model, named_shapes)
+            seen = link.seen(call.model, _named_shapes(endpoint.signature, arrays))
             seen.requests += 1
             seen.refused += 1
         raise
 
-    terms = (names, call.profile, call.priority or DEFAULT_PRIORITY, call.deadline)
-    if pieces:
-        parts = ([inputs[s.name][s.rows(*piece)] for s in signature.inputs] for piece in pieces)
-        replies = await _gather([submit(part, *terms) for part in parts])
-    else:
-        replies = [await submit(arrays, *terms)]
-    outputs = {}
-    for index, name in enumerate(names):
-        spec = endpoint.outputs[name]
-        results = [from_bytes(r.shapes[index], spec.dtype, r.data[index]) for r in replies]
-        outputs[name] = _join(spec, results, pieces) if pieces else results[0]
 
-    seen, size = link.seen(call.model, named_shapes), replies[-1].batch_size
-    seen.requests += 1
-    seen.batch_sizes[size] = seen.batch_sizes.get(size, 0) + 1
-    link.usage[call.model][version].record_runs(replies)
-    return outputs, replies[-1], rows_of(signature, shapes) if signature.batchable else 1
-
-
-async def _gather(parts: list["asyncio.Future[Reply]"]) -> list[Reply]:
-    try:
-        return await asyncio.gather(*parts)
-    finally:
-        for part in parts:
-            part.cancel()
-
-
-def _join(spec: TensorSpec, results: list[Array], pieces: Pieces) -> Array:
-    shape = list(results[0].shape)
-    shape[spec.batch_axis or 0] = pieces[-1][1]
-    whole = np.empty(shape, spec.dtype)
-    for piece, result in zip(pieces, results, strict=True):
-        whole[spec.rows(*piece)] = result
-    return whole
+def _named_shapes(signature: Signature, arrays: list[Array]) -> Shapes:
+    return tuple([(s.name, array.shape) for s, array in zip(signature.inputs, arrays, strict=True)])

@@ -1,11 +1,15 @@
-"""An API process's connection to one runner."""
+"""An API process's connection to one loaded engine."""
 
 import asyncio
 import itertools
 import math
+import secrets
 import socket
 import time
 from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
 
 from enginesmith.api.inference.busy_poll import BusyPoll
 from enginesmith.core.errors import (
@@ -13,35 +17,79 @@ from enginesmith.core.errors import (
     InvalidInput,
     Overloaded,
     ServiceError,
+    TooLarge,
     Unavailable,
     out_of_memory,
 )
-from enginesmith.core.tensors import Array
+from enginesmith.core.tensor_bytes import from_bytes
+from enginesmith.core.tensors import Array, TensorSpec
 from enginesmith.ipc.channel import Channel
-from enginesmith.ipc.runner_messages import Failure, Reply, Request
-from enginesmith.ipc.shared_memory import Arena
+from enginesmith.ipc.control_messages import RunnerEnded
+from enginesmith.ipc.journal import IDLE, SEVERAL
+from enginesmith.ipc.runner_messages import Cancel, Failure, Reply, Request
+from enginesmith.ipc.shared_memory import MIN_SHARED_BYTES, Arena
+from enginesmith.system.settings import Settings
+
+# A runner's journal names a request by its id alone.
+_IDS = itertools.count(1 + secrets.randbits(62))
+# Beyond the expected outputs, for their alignment.
+_SLACK_BYTES = 1024
+_MOST_EXPECTATIONS = 256
+
+
+class Terms(NamedTuple):
+    outputs: tuple[str, ...]
+    profile: str | None
+    priority: int
+    deadline: float
+    alone: bool
+
+
+class RunnerLost(Unavailable):
+    """With `may_resend`, the request is not known to have harmed its runner."""
+
+    default_code = "runner_lost"
+
+    def __init__(self, may_resend: bool, alone: bool = False) -> None:
+        super().__init__(
+            "The model's runner ended during this request, and is being replaced. Try again."
+        )
+        self.may_resend, self.alone = may_resend, alone
 
 
 class RunnerClient:
-    def __init__(self, arena: Arena, max_queue: int, busy_poll: BusyPoll | None = None) -> None:
+    def __init__(
+        self,
+        address: str,
+        outputs: Sequence[TensorSpec],
+        arena: Arena,
+        settings: Settings,
+        busy_poll: BusyPoll | None,
+    ) -> None:
+        """`busy_poll` is for an engine on a GPU. One on the CPU has better use for the core."""
+        self._address = address
+        self._dtypes = {spec.name: spec.dtype for spec in outputs}
         self._arena = arena
-        self._max_queue = max_queue
+        self._settings = settings
         self._busy_poll = busy_poll
         # What the last request took, if it ran alone. Under load, polling would only waste a core.
         self._lone_seconds = math.inf
-        self._ids = itertools.count()
+        # Where the last reply was large: its bytes for each element of the first input.
+        self._growth: dict[tuple[str, ...], float] = {}
         # A request keeps its shared memory until the runner answers, even if nobody waits.
-        self._pending: dict[int, tuple[asyncio.Future[Reply], asyncio.TimerHandle, object]] = {}
+        self.pending: dict[int, tuple[asyncio.Future[Reply], object]] = {}
         self._channel = Channel(Reply | Failure, self._hear)
         self._channel.closed.add_done_callback(self._lost)
         self._loop = asyncio.get_running_loop()
+        self._is_dropped = self._is_wound_up = False
+        self.ending: RunnerEnded | None = None
         self.is_open = False
 
-    async def open(self, address: str) -> None:
+    async def open(self) -> None:
         connection = socket.socket(socket.AF_UNIX)
         connection.setblocking(False)
         try:
-            connection.connect(address)
+            connection.connect(self._address)
         except OSError:  # It has ended already, and new routes will follow.
             connection.close()
             return
@@ -49,73 +97,130 @@ class RunnerClient:
         self.is_open = True
 
     def close_when_answered(self) -> None:
-        was_open, self.is_open = self.is_open, False
-        if was_open and not self._pending:
-            self._channel.close()
+        """No route leads here any more."""
+        self.is_open, self._is_dropped = False, True
+        self._loop.call_soon(self._wind_up)
 
     def require_room(self) -> None:
-        if len(self._pending) >= self._max_queue:
-            raise Overloaded(
-                f"{self._max_queue} requests already wait for this model. Try again shortly."
-            )
+        if len(self.pending) >= (most := self._settings.max_queue):
+            raise Overloaded(f"{most} requests already wait for this model. Try again shortly.")
 
-    def submit(
-        self,
-        inputs: Sequence[Array],
-        outputs: tuple[str, ...],
-        profile: str | None,
-        priority: int,
-        deadline: float,
-    ) -> "asyncio.Future[Reply]":
+    async def run(self, inputs: Sequence[Array], terms: Terms) -> tuple[list[Array], Reply]:
+        """The outputs, and how they came about. To cancel this cancels the request."""
+        if self._is_wound_up:
+            raise RunnerLost(may_resend=True)
+        names, profile, priority, deadline, alone = terms
         shared = [self._arena.share(array) for array in inputs]
-        shapes, data = tuple(array.shape for array in inputs), tuple(pair[0] for pair in shared)
-        now, future = time.monotonic(), self._loop.create_future()
-        request = Request(next(self._ids), shapes, data, outputs, profile, priority, now, deadline)
-        if self._pending:  # The runner has work, and need not be woken for each request.
+        elements = (inputs[0].size or 1) if inputs else 1
+        room, span = self._reserve(names, elements) if self._growth else (None, None)
+        shapes, data = tuple([one.shape for one in inputs]), tuple([pair[0] for pair in shared])
+        number, now, future = next(_IDS), time.monotonic(), self._loop.create_future()
+        request = Request(
+            number, shapes, data, names, profile, priority, now, deadline, span, alone
+        )
+        if self.pending:  # The runner has work, and need not be woken for each request.
             self._channel.send_soon(request)
         else:
             self._channel.send(request)
             if self._busy_poll:
                 self._busy_poll.extend(self._lone_seconds)
-        self._pending[request.id] = (
-            future,
-            self._loop.call_later(deadline - now, _expire, future),
-            shared,
-        )
-        return future
+        self.pending[number] = (future, (shared, room))
+        timer = self._loop.call_later(deadline - now, _expire, future)
+        try:
+            reply: Reply = await future
+        finally:
+            timer.cancel()
+            if number in self.pending:
+                self._channel.send_soon(Cancel(number))
+        outputs = [
+            np.ndarray(shape, self._dtypes[name], room, place)
+            if isinstance(place, int)
+            else from_bytes(shape, self._dtypes[name], place)
+            for name, shape, place in zip(names, reply.shapes, reply.data, strict=True)
+        ]
+        self._expect(names, sum([output.nbytes for output in outputs]), elements)
+        return outputs, reply
+
+    def _reserve(
+        self, names: tuple[str, ...], elements: int
+    ) -> tuple[Array | None, tuple[int, int] | None]:
+        """Room for outputs like the last ones. Any that do not fit come through the socket."""
+        size = math.ceil(self._growth.get(names, 0) * elements) + _SLACK_BYTES
+        if found := self._arena.reserve(size):
+            start, room = found
+            return room, (start, start + size)
+        return None, None
+
+    def _expect(self, names: tuple[str, ...], size: int, elements: int) -> None:
+        if size >= MIN_SHARED_BYTES or names in self._growth:
+            if len(self._growth) > _MOST_EXPECTATIONS:
+                self._growth.clear()
+            self._growth[names] = size / elements
 
     def _hear(self, answer: Reply | Failure) -> None:
-        future, timer, _ = self._pending.pop(answer.id)
-        timer.cancel()
+        future, _ = self.pending.pop(answer.id)
         if isinstance(answer, Failure):
-            if answer.cause == "deadline":
-                _expire(future)
-            elif answer.cause == "memory":
-                _fail(future, out_of_memory(answer.reason))
-            else:
-                message = f"The model cannot run these inputs: {answer.reason}"
-                _fail(future, InvalidInput(message, "inference_failed"))
+            _fail(future, self._explain(answer))
         elif not future.done():
             future.set_result(answer)
             self._lone_seconds = answer.compute_seconds if answer.batch_size == 1 else math.inf
-        if not self.is_open and not self._pending:
-            self._channel.close()
+        if self._is_dropped and not self.pending:
+            # After those who waited, as a split request may have more pieces to send.
+            self._loop.call_soon(self._wind_up)
+
+    def _explain(self, failure: Failure) -> ServiceError:
+        if failure.cause == "deadline":
+            return deadline_passed()
+        if failure.cause == "memory":
+            return out_of_memory(failure.reason)
+        if failure.cause == "size":
+            return reply_too_large(self._settings.max_reply_bytes)
+        message = f"The model cannot run these inputs: {failure.reason}"
+        return InvalidInput(message, "inference_failed")
 
     def _lost(self, _closed: object) -> None:
-        # They are not sent again: one of them may be what ended the runner.
         self.is_open = False
-        for future, timer, _ in self._pending.values():
-            timer.cancel()
-            message = (
-                "The model's runner ended during this request, and is being replaced. Try again."
-            )
-            _fail(future, Unavailable(message, "runner_lost"))
-        self._pending.clear()
+        if self._is_dropped:  # Or the supervisor is yet to say what happened.
+            self._wind_up()
+
+    def _wind_up(self) -> None:
+        self._is_wound_up = not self.pending or self._channel.closed.done()
+        if not self.pending:
+            self._channel.close()
+        elif self._is_wound_up:
+            running = self.ending.running.get(self._address, IDLE) if self.ending else SEVERAL
+            # The one at fault first, as the pieces of its request end with the first error.
+            for number in sorted(self.pending, key=lambda number: number != running):
+                future, _ = self.pending.pop(number)
+                is_clear = running not in (number, SEVERAL)
+                _fail(future, RunnerLost(True) if is_clear else self._blame(running))
+
+    def _blame(self, running: int) -> ServiceError:
+        """For a request that was running, or may have been."""
+        ending = self.ending
+        if ending is None or ending.kind != "crashed":
+            return RunnerLost(may_resend=False)
+        if running == SEVERAL or len(ending.running) > 1:
+            # A second crash tells which it was. On a GPU, a reload takes too long for that.
+            return RunnerLost(may_resend=self._busy_poll is None, alone=True)
+        return InvalidInput(
+            f"These inputs crashed the model: its runner {ending.how}, and is being replaced. Do "
+            "not send them again. An integer division or an index out of range can do that.",
+            "inference_crashed",
+        )
 
 
 def deadline_passed() -> DeadlinePassed:
     return DeadlinePassed(
         "The request was not answered in time. Raise timeout_ms, or send fewer at once."
+    )
+
+
+def reply_too_large(limit: int) -> TooLarge:
+    return TooLarge(
+        f"The outputs would pass the limit of {limit} bytes. Send fewer rows, ask for fewer "
+        "outputs, or raise ENGINESMITH_MAX_REPLY_BYTES.",
+        "reply_too_large",
     )
 
 

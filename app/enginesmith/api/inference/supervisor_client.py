@@ -7,9 +7,10 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 
+from enginesmith.api.budget import MemoryBudget
 from enginesmith.api.inference.busy_poll import BusyPoll
+from enginesmith.api.inference.endpoint import Endpoint
 from enginesmith.api.inference.runner_client import RunnerClient
-from enginesmith.api.inference.validation import Validator
 from enginesmith.core.errors import Conflict, Unavailable, unknown_model, unknown_version
 from enginesmith.core.signature import Signature
 from enginesmith.core.traffic import MAX_SHAPES, Seen, Shapes
@@ -25,6 +26,7 @@ from enginesmith.ipc.control_messages import (
     Question,
     Refresh,
     RouteChanges,
+    RunnerEnded,
     ToApi,
     Unload,
 )
@@ -35,23 +37,18 @@ from enginesmith.ipc.usage import Usage
 _ANSWER_SECONDS = 30.0
 
 
-class Endpoint:
-    """A build that is ready."""
-
-    def __init__(self, signature: Signature, connection: RunnerClient) -> None:
-        self.signature = signature
-        self.connection = connection
-        self.validator = Validator(signature)
-        self.outputs = {spec.name: spec for spec in signature.outputs}
-
-
 class SupervisorClient:
     def __init__(self, task: ApiTask) -> None:
         self._task = task
+        self.settings = task.settings
         size = task.settings.shared_memory_mb * 2**20
         self.arena = Arena(task.shared_memory_fd, task.index * size, size)
+        self.request_budget = MemoryBudget(task.settings.max_queue_bytes, "request data")
+        self.reply_budget = MemoryBudget(task.settings.max_queue_bytes, "unread replies")
         self.models: dict[str, ModelRoutes] = {}
+        # By build, and by address.
         self.endpoints: dict[str, Endpoint] = {}
+        self._runners: dict[str, RunnerClient] = {}
         self.usage: dict[str, dict[int, Usage]] = defaultdict(lambda: defaultdict(Usage))
         self.replies: Counter[int] = Counter()
         # After SIGTERM. A request that could wait for long should then answer with what it has.
@@ -93,8 +90,8 @@ class SupervisorClient:
         """Loads the engine if need be. The caller sets the deadline."""
         while True:
             number, route = self.route(model, version)
-            endpoint = self.endpoints.get(route.address or "")
-            if endpoint and endpoint.connection.is_open:
+            endpoint = self.endpoints.get(route.build or "")
+            if endpoint and endpoint.is_open:
                 return number, route, endpoint
             if route.state == "unavailable":
                 message = f"Version {number} of '{model}' cannot be served. {route.reason}"
@@ -157,6 +154,9 @@ class SupervisorClient:
     async def _handle(self, message: ToApi) -> None:
         if isinstance(message, RouteChanges):
             await self._apply(message.models)
+        elif isinstance(message, RunnerEnded):
+            for address in self._runners.keys() & message.addresses:
+                self._runners[address].ending = message
         elif isinstance(message, Ping):
             traffic = {model: list(seen.values()) for model, seen in self._traffic.items()}
             self._channel.send(Pong(message.id, self.usage, traffic, dict(self.replies)))
@@ -168,21 +168,31 @@ class SupervisorClient:
     async def _apply(self, changes: dict[str, ModelRoutes | None]) -> None:
         """New runners are connected before any route points at them."""
         merged = {name: routes for name, routes in (self.models | changes).items() if routes}
-        ready = {
-            route.address: (route.signature, route.device)
+        ready = [
+            (route.build, route.signature, route)
             for routes in merged.values()
             for route in routes.versions.values()
-            if route.address and route.signature
+            if route.addresses and route.build and route.signature
+        ]
+        runners = {
+            address: self._runners.get(address) or await self._connect(address, signature, route)
+            for _, signature, route in ready
+            for address in route.addresses
         }
-        for address, (signature, device) in ready.items():
-            if address not in self.endpoints:
-                # An engine on the CPU has better use for the core.
-                busy_poll = self._busy_poll if device == "gpu" else None
-                connection = RunnerClient(self.arena, self._task.settings.max_queue, busy_poll)
-                await connection.open(address)
-                self.endpoints[address] = Endpoint(signature, connection)
-        self.models = merged
-        for address in self.endpoints.keys() - ready.keys():
-            self.endpoints.pop(address).connection.close_when_answered()
+        endpoints = {}
+        for build, signature, route in ready:
+            endpoints[build] = self.endpoints.get(build) or Endpoint(signature)
+            endpoints[build].replicas = [runners[address] for address in route.addresses]
+        for address in self._runners.keys() - runners.keys():
+            self._runners[address].close_when_answered()
+        self.models, self.endpoints, self._runners = merged, endpoints, runners
         self._changed.set()
         self._changed = asyncio.Event()
+
+    async def _connect(self, address: str, signature: Signature, route: Route) -> RunnerClient:
+        busy_poll = self._busy_poll if route.device == "gpu" else None
+        runner = RunnerClient(
+            address, signature.outputs, self.arena, self._task.settings, busy_poll
+        )
+        await runner.open()
+        return runner

@@ -8,7 +8,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from enginesmith.api.codecs.threads import off_loop_if
 from enginesmith.api.http.request import HttpRequest, request_too_large
+from enginesmith.api.http.writer import Piece
 from enginesmith.core.errors import InvalidInput, ServiceError
 from enginesmith.core.tensors import Array
 
@@ -55,10 +57,13 @@ def choose_coding(accept_encoding: bytes) -> bytes | None:
     return next((name for name in taken if name in _WINDOW_BITS), None)
 
 
-async def compress(body: bytes, coding: bytes) -> bytes:
-    # Tensors gain little from higher levels, which are several times slower.
-    work = functools.partial(zlib.compress, body, zlib.Z_BEST_SPEED, _WINDOW_BITS[coding])
-    return work() if len(body) <= _INLINE_BYTES else await asyncio.to_thread(work)
+async def compress(body: list[Piece], coding: bytes) -> list[Piece]:
+    def work() -> list[Piece]:
+        # Tensors gain little from higher levels, which are several times slower.
+        stream = zlib.compressobj(zlib.Z_BEST_SPEED, wbits=_WINDOW_BITS[coding])
+        return [*map(stream.compress, body), stream.flush()]
+
+    return await off_loop_if(sum(map(len, body)) > _INLINE_BYTES, work)
 
 
 def _decompress(data: memoryview, coding: bytes) -> Iterator[bytes]:

@@ -4,9 +4,13 @@ import asyncio
 import re
 from functools import partial
 
+import numpy as np
+
 from enginesmith.api.codecs.json_body import read_as, read_json
-from enginesmith.api.codecs.tensor_output import json_values, to_json
+from enginesmith.api.codecs.tensor_output import binary_tensor, json_pieces, json_tensor
+from enginesmith.api.codecs.threads import LARGE_BYTES, LARGE_VALUES, off_loop_if
 from enginesmith.api.http.request import JSON, Headers, HttpRequest
+from enginesmith.api.http.writer import Piece
 from enginesmith.api.inference.call import Answer, Call, infer
 from enginesmith.api.oip.classification import classify
 from enginesmith.api.oip.compression import (
@@ -25,7 +29,6 @@ from enginesmith.api.oip.request import (
 )
 from enginesmith.api.oip.versions import parse_version
 from enginesmith.api.services import Services
-from enginesmith.core.tensor_bytes import pack_strings, to_bytes
 from enginesmith.core.tensors import DATATYPES, Array
 
 INFER_PATH = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/infer")
@@ -54,19 +57,21 @@ async def handle_oip_infer(services: Services, http: HttpRequest) -> None:
         body = await read_decompressed(http, encoding, limit, seconds)
     else:
         body = await http.read_body(limit, seconds, None if json_length is None else allocate)
+    is_large = False
     if json_length == 0:
         request, reader = _RAW_REQUEST, partial(read_raw_input, body)
     elif json_length is not None and json_length > len(body):
         raise malformed("Inference-Header-Content-Length is longer than the body")
     else:
-        request = read_as(read_json(body[:json_length]), OipRequest, _EXAMPLE)
+        is_large = (json_length or len(body)) > LARGE_BYTES
+        request = await off_loop_if(is_large, _read_request, body[:json_length])
         reader = partial(read_inputs, request.inputs, body[json_length or len(body) :])
 
     parameters = request.parameters or _NO_PARAMETERS
     wishes = {output.name: output.parameters or _NO_WISHES for output in request.outputs or ()}
     call = Call(
         path[1],
-        reader,
+        partial(asyncio.to_thread, reader) if is_large else reader,
         http.started,
         http.started + (parameters.timeout / 1e6 or seconds),
         parse_version(path[1], path[2]),
@@ -78,15 +83,19 @@ async def handle_oip_infer(services: Services, http: HttpRequest) -> None:
     await http.reply(200, *await infer(services.link, call, encode))
 
 
+def _read_request(text: Array) -> OipRequest:
+    return read_as(read_json(text), OipRequest, _EXAMPLE)
+
+
 async def _encode(
     model: str,
     request: OipRequest,
     wishes: dict[str, OutputParameters],
     accepted: bytes | None,
     answer: Answer,
-) -> tuple[bytes, bytes, Headers]:
+) -> tuple[list[Piece], bytes, Headers]:
     parameters = request.parameters or _NO_PARAMETERS
-    outputs, tensors = [], []
+    outputs, tensors, values = [], [], 0
     for name, array in answer.outputs.items():
         wish = wishes.get(name, _NO_WISHES)
         binary = parameters.binary_data_output if wish.binary_data is None else wish.binary_data
@@ -94,23 +103,28 @@ async def _encode(
             shape, strings = await asyncio.to_thread(
                 classify, array, name, answer.signature, wish.classification
             )
-            datatype, data = "BYTES", pack_strings(strings) if binary else strings
+            array = np.array(strings, object).reshape(shape)
+        output: dict[str, object] = {
+            "name": name,
+            "datatype": DATATYPES[array.dtype],
+            "shape": array.shape,
+        }
+        if binary:
+            is_slow = array.dtype.hasobject and array.size > LARGE_VALUES
+            tensors.append(await off_loop_if(is_slow, binary_tensor, array))
+            output["parameters"] = {"binary_data_size": len(tensors[-1])}
         else:
-            datatype, shape = DATATYPES[array.dtype], array.shape
-            data = to_bytes(array) if binary else json_values(array.ravel())
-        output: dict[str, object] = {"name": name, "datatype": datatype, "shape": shape}
-        if isinstance(data, bytes):
-            tensors.append(data)
-            output["parameters"] = {"binary_data_size": len(data)}
-        else:
-            output["data"] = data
+            output["data"], values = json_tensor(array.ravel()), values + array.size
         outputs.append(output)
 
-    reply, content_type, headers = _document(model, request.id, answer, outputs), JSON, []
+    document = _document(model, request.id, answer, outputs)
+    reply = await off_loop_if(values > LARGE_VALUES, json_pieces, document)
+    content_type, headers = JSON, []
     if tensors:
-        headers.append((JSON_LENGTH, b"%d" % len(reply)))
-        reply, content_type = b"".join([reply, *tensors]), BINARY
-    if accepted and len(reply) >= MIN_COMPRESSED_BYTES and (coding := choose_coding(accepted)):
+        headers.append((JSON_LENGTH, b"%d" % sum(map(len, reply))))
+        reply, content_type = [*reply, *tensors], BINARY
+    coding = accepted and choose_coding(accepted)
+    if coding and sum(map(len, reply)) >= MIN_COMPRESSED_BYTES:
         headers.append((b"content-encoding", coding))
         reply = await compress(reply, coding)
     return reply, content_type, headers
@@ -125,9 +139,9 @@ def _json_length(http: HttpRequest) -> int | None:
 
 def _document(
     model: str, request_id: str | None, answer: Answer, outputs: list[dict[str, object]]
-) -> bytes:
+) -> dict[str, object]:
     run, route = answer.run, answer.route
-    document = {
+    document: dict[str, object] = {
         "model_name": model,
         "model_version": str(answer.version),
         "parameters": {
@@ -139,4 +153,4 @@ def _document(
         },
         "outputs": outputs,
     }
-    return to_json(document if request_id is None else document | {"id": request_id})
+    return document if request_id is None else document | {"id": request_id}

@@ -1,5 +1,6 @@
 """POST /infer: JSON or a form of .npy files and pictures in, JSON or .npz out."""
 
+import asyncio
 from collections.abc import Awaitable
 from typing import Annotated, Any
 
@@ -9,9 +10,10 @@ from enginesmith.api.codecs.form_inputs import Files, read_files
 from enginesmith.api.codecs.forms import FormReader, is_form
 from enginesmith.api.codecs.json_body import read_as, read_json
 from enginesmith.api.codecs.tensor_input import from_json
-from enginesmith.api.codecs.tensor_output import json_values, to_json, to_npz
+from enginesmith.api.codecs.tensor_output import json_pieces, json_tensor, to_npz, value_count
+from enginesmith.api.codecs.threads import LARGE_BYTES, LARGE_VALUES, off_loop_if
 from enginesmith.api.codecs.top_k import Score, ranked_outputs, top_classes
-from enginesmith.api.http.request import JSON, Headers, HttpRequest
+from enginesmith.api.http.request import JSON, Body, Headers, HttpRequest
 from enginesmith.api.inference.call import Answer, Call, infer
 from enginesmith.api.inference.validation import check_input_names
 from enginesmith.api.services import Services
@@ -56,10 +58,12 @@ async def handle_infer(services: Services, http: HttpRequest) -> None:
         raise InvalidInput(message, "invalid_request")
     body = await http.read_body(settings.max_request_bytes, settings.request_timeout_ms / 1000)
     content_type = http.headers.get(b"content-type", b"")
-    if has_files := is_form(content_type):
-        request = _read_form(content_type, body)
-    else:
-        request = read_as(read_json(body), InferRequest, _JSON_EXAMPLE)
+    has_files = is_form(content_type)
+    # Files are only copied, which is many times faster than to parse numbers.
+    is_large = len(body) > LARGE_BYTES * (16 if has_files else 1)
+    request = await off_loop_if(
+        is_large, _read_form if has_files else _read_json, content_type, body
+    )
     del body
     as_npz = NPZ in http.headers.get(b"accept", b"").lower()
     if request.top_k and as_npz:
@@ -71,9 +75,9 @@ async def handle_infer(services: Services, http: HttpRequest) -> None:
     def read_inputs(signature: Signature) -> Arrays | Awaitable[Arrays]:
         if has_files:
             return read_files(request.inputs, settings, http, deadline, signature)
-        check_input_names(signature, request.inputs)
-        given = (spec for spec in signature.inputs if spec.name in request.inputs)
-        return {spec.name: from_json(request.inputs[spec.name], spec) for spec in given}
+        if is_large:
+            return asyncio.to_thread(_read_values, request.inputs, signature)
+        return _read_values(request.inputs, signature)
 
     deadline = http.started + (request.timeout_ms or settings.request_timeout_ms) / 1000
     call = Call(
@@ -87,12 +91,26 @@ async def handle_infer(services: Services, http: HttpRequest) -> None:
         request.priority or 0,
     )
 
-    async def encode(answer: Answer) -> tuple[bytes, bytes, Headers]:
+    def write(answer: Answer) -> tuple[Body, bytes, Headers]:
         if as_npz:
             return to_npz(answer.outputs), NPZ, _describing_headers(call.model, answer)
-        return to_json(_document(call.model, request, answer)), JSON, ()
+        return json_pieces(_document(call.model, request, answer)), JSON, ()
+
+    async def encode(answer: Answer) -> tuple[Body, bytes, Headers]:
+        values = sum(map(value_count, answer.outputs.values()))
+        return await off_loop_if(values > LARGE_VALUES * (64 if as_npz else 1), write, answer)
 
     await http.reply(200, *await infer(services.link, call, encode))
+
+
+def _read_json(_content_type: bytes, body: Array) -> InferRequest:
+    return read_as(read_json(body), InferRequest, _JSON_EXAMPLE)
+
+
+def _read_values(values: dict[str, Any], signature: Signature) -> Arrays:
+    check_input_names(signature, values)
+    given = (spec for spec in signature.inputs if spec.name in values)
+    return {spec.name: from_json(values[spec.name], spec) for spec in given}
 
 
 def _read_form(content_type: bytes, body: Array) -> InferRequest:
@@ -129,7 +147,7 @@ def _document(model: str, request: InferRequest, answer: Answer) -> dict[str, ob
             labels = answer.signature.labels.get(name, [])
             output |= {"score": score, "classes": top_classes(array, count, score, labels)}
         else:
-            output["data"] = json_values(array)
+            output["data"] = json_tensor(array)
     return {
         **_description(model, answer),
         "outputs": outputs,

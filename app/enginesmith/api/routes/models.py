@@ -5,7 +5,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Request
 from fastapi.responses import JSONResponse
-from msgspec import UNSET, Struct, UnsetType
+from msgspec import UNSET, Meta, Struct, UnsetType
 
 from enginesmith.api.codecs.json_body import read_as
 from enginesmith.api.routes import schemas
@@ -18,12 +18,16 @@ from enginesmith.core.options.build import NAME, require_sample, revise_options
 
 router = APIRouter(prefix="/models", tags=["Models"])
 
+MAX_REPLICAS = 16
+
 Cursor = Annotated[str | None, Query(pattern=f"^{NAME.pattern}$")]
 
 
 class ModelChanges(Struct, forbid_unknown_fields=True):
     live_version: int | UnsetType | None = UNSET
     keep_loaded: bool | UnsetType = UNSET
+    replicas: Annotated[int, Meta(ge=1, le=MAX_REPLICAS)] | UnsetType = UNSET
+    isolated: bool | UnsetType = UNSET
 
 
 class VersionChanges(Struct, forbid_unknown_fields=True):
@@ -52,9 +56,14 @@ def get_model(services: Provided, name: str) -> schemas.Model:
 
 @router.patch("/{name}")
 async def change_model(services: Provided, request: Request, name: str) -> schemas.Model:
-    """Pin or roll back the live version, or keep it loaded. Answers once that holds."""
+    """Pin or roll back the live version, or say how it is loaded. Answers once that holds."""
     given = read_as(await read_object(request), ModelChanges, '{"live_version": 2}')
-    changes = {"pinned_version": given.live_version, "keep_loaded": given.keep_loaded}
+    changes = {
+        "pinned_version": given.live_version,
+        "keep_loaded": given.keep_loaded,
+        "replicas": given.replicas,
+        "isolated": given.isolated,
+    }
     stated = {column: value for column, value in changes.items() if value is not UNSET}
     await asyncio.to_thread(services.catalog.models.update, name, stated)
     await services.link.settle(name)

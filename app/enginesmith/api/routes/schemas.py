@@ -165,6 +165,8 @@ class Model(BaseModel):
     pinned: bool = Field(description="Whether live_version was set by hand.")
     live_if_deleted: int | None = Field(description="What goes live if live_version is deleted.")
     keep_loaded: bool = Field(description="Whether the live version is exempt from eviction.")
+    replicas: int = Field(description="How many copies of the live version each host loads.")
+    isolated: bool = Field(description="Whether its engines never share a process.")
     versions: list[Version] = Field(description="Oldest first.")
     builds: list[Build] = Field(description="Of all versions, newest first.")
 
@@ -180,6 +182,8 @@ class Model(BaseModel):
             pinned=model.pinned_version is not None,
             live_if_deleted=successor(model, live, unloadable_versions(routes)) if live else None,
             keep_loaded=model.keep_loaded,
+            replicas=model.replicas,
+            isolated=model.isolated,
             versions=[Version.of(version, builds, routes) for version in model.versions],
             builds=builds,
         )

@@ -21,7 +21,7 @@ from enginesmith.catalog.records import BuildOrder, BuildRecord, RefitOrigin, Up
 from enginesmith.core.errors import Conflict, InvalidInput
 from enginesmith.core.labels import read_labels
 from enginesmith.core.options.build import parse_options, require_sample
-from enginesmith.system.scratch import scratch_folder
+from enginesmith.system.scratch import scratch_folder_off_loop
 
 router = APIRouter(tags=["Models"])
 
@@ -87,7 +87,7 @@ async def _accept(
         await asyncio.to_thread(services.catalog.builds.require_room)
     elif not _has_body(request):  # The command line waits for its upload in this way.
         return first.build
-    with scratch_folder(services.settings, "upload") as folder:
+    async with scratch_folder_off_loop(services.settings, "upload") as folder:
         form = await receive_form(request, folder, services.settings.max_upload_bytes)
         async with _CHECKS:
             return await asyncio.to_thread(add, form)

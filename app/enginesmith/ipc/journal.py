@@ -1,0 +1,17 @@
+"""What each engine of a runner is doing, in memory that its supervisor can read after a crash."""
+
+import mmap
+import os
+
+# The most engines in one runner.
+SLOTS = 32
+# An entry is one of these, or the id of the only request that runs.
+IDLE = 0
+SEVERAL = -1
+
+_BYTES = 8 * SLOTS
+
+
+def open_journal(descriptor: int) -> "memoryview[int]":
+    os.ftruncate(descriptor, _BYTES)
+    return memoryview(mmap.mmap(descriptor, _BYTES)).cast("q")

@@ -1,0 +1,142 @@
+"""Keeps an engine on a GPU busy: warm shapes on its lanes, and the others on two threads.
+
+One thread takes only shapes that have run before, so that none of them waits for a compile.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+from enginesmith.backends import ladder
+from enginesmith.backends.interface import Engine, Lane, RunError
+from enginesmith.core.signature import Signature
+from enginesmith.core.tensors import Arrays
+from enginesmith.ipc.journal import SEVERAL
+from enginesmith.runner.batching import Batch
+from enginesmith.runner.promotion import Promotion, ShapeUse
+from enginesmith.runner.scheduler import Scheduler
+from enginesmith.runner.shape_selection import Readiness
+from enginesmith.runner.stacking import Outlet, stack
+from enginesmith.runner.threads import WorkThread
+from enginesmith.runner.warmup import WarmLadder
+
+
+class GpuScheduler(Scheduler):
+    def __init__(
+        self,
+        engine: Engine,
+        signature: Signature,
+        outlet: Outlet,
+        note: Callable[[int], None],
+        wake: Callable[[], None],
+        warm: WarmLadder,
+    ) -> None:
+        """`wake` is called from another thread when `advance` has something new to do."""
+        super().__init__(engine, signature, outlet, note)
+        self._warm = warm
+        for run_shape, seconds in warm.seconds.items():
+            self._selector.record_warm(run_shape, seconds)
+        self._lanes_can_stack = signature.batches_first_axis or not signature.batchable
+        self._free_lanes = list(warm.lanes)
+        self._on_lanes: dict[Lane, Batch] = {}
+        self._for_seen = WorkThread("seen-shapes", wake)
+        self._for_new = WorkThread("new-shapes", wake)
+        self._use = ShapeUse(signature, warm)
+        self._promotion: Promotion | None = None
+
+    def advance(self) -> bool:
+        for lane in [lane for lane in self._on_lanes if lane.done()]:
+            self._follow(self._on_lanes.pop(lane), lane.outputs)
+            self._free_lanes.append(lane)
+        self._advance_threads()
+        while self._free_lanes and (batch := self._take(Readiness.WARM)):
+            self._start(batch)
+        return bool(self._on_lanes)
+
+    def is_idle(self) -> bool:
+        return super().is_idle() and self._promotion is None
+
+    def busy_seconds(self, now: float) -> float:
+        return max(super().busy_seconds(now), now - (self._for_new.since or now))
+
+    def lane_seconds(self, now: float) -> float:
+        oldest = next(iter(self._on_lanes.values()), None)
+        return now - oldest.started if oldest else 0.0
+
+    def _note_running(self) -> None:
+        if self._promotion:  # It runs the inputs of an earlier request.
+            self._note(SEVERAL)
+        else:
+            super()._note_running()
+
+    def _start(self, batch: Batch) -> None:
+        signature, run_shape = self._signature, batch.choice.run_shape
+        parts = [job.inputs for job in batch.jobs]
+        wanted = {name for job in batch.jobs for name in job.request.outputs}
+        try:
+            if not self._lanes_can_stack:
+                parts = [stack(signature, parts, run_shape.shapes)]
+            elif signature.padding:
+                filled = ladder.with_rows(signature, run_shape.shapes, batch.rows)
+                parts = [stack(signature, parts, filled)]
+            self._free_lanes[-1].start(run_shape, parts, wanted)
+        except (RunError, MemoryError) as error:
+            self._fail(batch, error)
+        else:
+            self._on_lanes[self._free_lanes.pop()] = batch
+
+    def _advance_threads(self) -> None:
+        new_is_free, seen_is_free = self._for_new.is_free(), self._for_seen.is_free()
+        if seen_is_free and self._batcher:
+            self._start_on(self._for_seen, Readiness.SEEN, self._engine.run)
+        if new_is_free and not self._advance_promotion() and self._batcher:
+            self._start_on(self._for_new, Readiness.NEW, self._engine.run_new)
+
+    def _start_on(
+        self, thread: WorkThread, readiness: Readiness, run: Callable[[Arrays, int], Arrays]
+    ) -> None:
+        if batch := self._take(readiness):
+            thread.start(partial(self._run, run, batch), partial(self._follow, batch))
+
+    def _advance_promotion(self) -> bool:
+        """True if its next step has started. Once compiled, it borrows each lane in turn."""
+        promotion = self._promotion
+        if promotion is None:
+            return False
+        lane = None
+        if promotion.expected:
+            if (lane := promotion.lanes_left[-1]) not in self._free_lanes:
+                return False
+            self._free_lanes.remove(lane)
+        self._note_running()
+        self._for_new.start(promotion.step, partial(self._follow_promotion, promotion, lane))
+        return True
+
+    def _follow_promotion(
+        self, promotion: Promotion, lane: Lane | None, get_result: Callable[[], None]
+    ) -> None:
+        get_result()
+        self._free_lanes += [lane] if lane else []
+        if lane is None and promotion.is_sound:
+            for run_shape in filter(None, (promotion.run_shape, promotion.evicted)):
+                self._selector.record_seen(run_shape)
+        if promotion.lanes_left:
+            return
+        self._promotion = None
+        self._note_running()
+        if not promotion.is_sound:
+            self._use.give_up(promotion.run_shape)
+        elif lane:
+            self._selector.record_warm(promotion.run_shape, self._warm.seconds[promotion.run_shape])
+
+    def _follow(self, batch: Batch, get_outputs: Callable[[], Arrays]) -> None:
+        """Answers are only sent later, so the requests' inputs are still their own here."""
+        if not self._conclude(batch, get_outputs):
+            return
+        ran, first = batch.choice.run_shape, batch.jobs[0]
+        if batch.choice.readiness == Readiness.NEW and ran not in self._warm.seconds:
+            self._selector.record_seen(ran)
+        wanted = self._selector.best_fit(first.key, batch.waiting_rows) or ran
+        self._use.count(ran, wanted)
+        if self._promotion is None:
+            is_new = self._selector.readiness(wanted) == Readiness.NEW
+            self._promotion = self._use.promotion(wanted, first.inputs, is_new)

@@ -1,0 +1,165 @@
+"""Each engine's socket, on which API processes send requests and read answers."""
+
+import os
+import select
+import socket
+import struct
+from collections.abc import Callable
+
+import numpy as np
+
+from enginesmith.core.tensor_bytes import from_bytes
+from enginesmith.core.tensors import Array
+from enginesmith.ipc.runner_messages import Cancel, Failure, Load, Reply, Request
+from enginesmith.runner.scheduler import Scheduler
+from enginesmith.system.frames import FrameReader, append_frame
+
+_SOCKET_BUFFER_BYTES = 4 * 2**20
+_CREDENTIALS = struct.Struct("3i")
+# All connections share it, as each read is parsed before the next.
+_RECEIVED = memoryview(bytearray(2**20))
+
+
+class Poller:
+    """Calls a handler with the events of each descriptor that has some."""
+
+    def __init__(self) -> None:
+        self._epoll = select.epoll()
+        self._handlers: dict[int, Callable[[int], object]] = {}
+        self.modify = self._epoll.modify
+
+    def add(self, descriptor: int, handler: Callable[[int], object]) -> None:
+        self._handlers[descriptor] = handler
+        self._epoll.register(descriptor, select.EPOLLIN)
+
+    def close(self, connection: socket.socket) -> None:
+        del self._handlers[connection.fileno()]
+        connection.close()
+
+    def poll(self, seconds: float) -> None:
+        for descriptor, events in self._epoll.poll(seconds):
+            self._handlers[descriptor](events)
+
+
+class Port:
+    def __init__(
+        self,
+        task: Load,
+        scheduler: Scheduler,
+        shared: Array,
+        poller: Poller,
+        stirred: dict["Port", None],
+    ) -> None:
+        """It enters itself in `stirred` whenever it has something to do."""
+        self.slot = task.slot
+        self.scheduler = scheduler
+        self.poller = poller
+        self.clients: set[_Client] = set()
+        self.answered: set[_Client] = set()
+        self._inputs = [(spec.name, spec.dtype) for spec in task.signature.inputs]
+        self._shared = shared
+        self._stirred = stirred
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind(task.address)
+        self._listener.listen()
+        poller.add(self._listener.fileno(), self._accept)
+
+    def stir(self) -> None:
+        self._stirred[self] = None
+
+    def queue(self, request: Request, answer: Callable[[Reply | Failure], None]) -> None:
+        inputs = {
+            name: np.ndarray(shape, dtype, self._shared, data)
+            if isinstance(data, int)
+            else from_bytes(shape, dtype, data)
+            for (name, dtype), shape, data in zip(
+                self._inputs, request.shapes, request.data, strict=True
+            )
+        }
+        self.scheduler.add(request, inputs, answer)
+
+    def advance(self) -> bool:
+        """As the scheduler's, and sends what that answers."""
+        is_busy = self.scheduler.advance()
+        while self.answered:
+            self.answered.pop().flush()
+        return is_busy
+
+    def close(self) -> None:
+        self.poller.close(self._listener)
+
+    def _accept(self, _events: int) -> None:
+        connection, _ = self._listener.accept()
+        credentials = connection.getsockopt(
+            socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size
+        )
+        # An abstract socket has no file permissions to keep other users out.
+        if _CREDENTIALS.unpack(credentials)[1] != os.geteuid():
+            connection.close()
+            return
+        connection.setblocking(False)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER_BYTES)
+        self.clients.add(client := _Client(self, connection))
+        self.poller.add(connection.fileno(), client.handle)
+
+
+class _Client:
+    def __init__(self, port: Port, connection: socket.socket) -> None:
+        self._port = port
+        self._connection = connection
+        self._reader = FrameReader(Request | Cancel)
+        self._unanswered: dict[int, Request] = {}
+        self._unsent = bytearray()
+        self._is_blocked = False
+
+    def handle(self, events: int) -> None:
+        self._port.stir()
+        if events & select.EPOLLOUT:
+            self._port.answered.add(self)
+        if events != select.EPOLLOUT:
+            self._read()
+
+    def answer(self, answer: Reply | Failure) -> None:
+        del self._unanswered[answer.id]
+        append_frame(self._unsent, answer)
+        self._port.answered.add(self)
+
+    def flush(self) -> None:
+        try:
+            del self._unsent[: self._connection.send(self._unsent)]
+        except BlockingIOError:
+            pass
+        except OSError:  # It has hung up.
+            self._unsent.clear()
+            return
+        if self._is_blocked != bool(self._unsent):
+            self._is_blocked = bool(self._unsent)
+            events = select.EPOLLIN | (select.EPOLLOUT if self._is_blocked else 0)
+            self._port.poller.modify(self._connection, events)
+
+    def _read(self) -> None:
+        # Read to the end, so that all that has arrived can join the next batch.
+        while True:
+            try:
+                size = self._connection.recv_into(_RECEIVED)
+            except BlockingIOError:
+                return None
+            except ConnectionError:
+                size = 0
+            if size == 0:
+                return self._hang_up()
+            for message in self._reader.feed(_RECEIVED[:size]):
+                if isinstance(message, Request):
+                    self._unanswered[message.id] = message
+                    self._port.queue(message, self.answer)
+                elif request := self._unanswered.get(message.id):
+                    request.deadline = 0
+            if size < len(_RECEIVED):
+                return None
+
+    def _hang_up(self) -> None:
+        for request in self._unanswered.values():
+            # The next API process takes over that shared memory.
+            request.deadline, request.room = 0, None
+        self._port.clients.remove(self)
+        self._port.poller.close(self._connection)
