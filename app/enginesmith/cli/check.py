@@ -150,6 +150,7 @@ def _report(result: BuildResult, written: Path | None) -> Any:
         "inputs": described(Input, signature.inputs) if signature else [],
         "outputs": described(Tensor, signature.outputs) if signature else [],
         "images": signature.images if signature else {},
+        "detector": signature.detector if signature else None,
         "labels": {name: len(names) for name, names in labels.items()},
         "profiles": {profile.name: profile.inputs for profile in stated},
         "batching": bool(signature and signature.batchable),

@@ -1,9 +1,10 @@
 """The `labels` upload: a name for each class, one on each line."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from enginesmith.core.errors import InvalidInput, TooLarge
-from enginesmith.core.tensors import Shape
+from enginesmith.core.tensors import FREE, Shape, TensorSpec
 
 MAX_LABEL_BYTES = 4 * 2**20
 
@@ -29,6 +30,16 @@ def class_axis(shape: Shape) -> int | None:
         return None
     longer = (axis for axis in reversed(range(1, len(shape))) if shape[axis] != 1)
     return next(longer, min(1, len(shape) - 1))
+
+
+def is_classifier(outputs: Sequence[TensorSpec]) -> bool:
+    """Each output is one list of scores for each row, which says nothing of places."""
+    return all(
+        class_axis(spec.shape) == min(1, len(spec.shape) - 1)
+        and FREE not in spec.shape[1:]
+        and "box" not in spec.name.lower()
+        for spec in outputs
+    )
 
 
 def _invalid(problem: str) -> InvalidInput:

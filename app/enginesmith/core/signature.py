@@ -3,11 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from enginesmith.core.detection import Detector
 from enginesmith.core.profiles import Profile
 from enginesmith.core.tensor_bytes import StoredTensor
 from enginesmith.core.tensors import TensorSpec
 
-Fit = Literal["resize", "crop"]
+Fit = Literal["resize", "crop", "letterbox", "limit"]
 Resample = Literal["nearest", "bilinear", "bicubic", "lanczos"]
 Layout = Literal["nchw", "nhwc"]
 Channels = Literal["rgb", "bgr", "grey"]
@@ -41,6 +42,7 @@ class AxisRule:
 class ImageInput:
     """An input that clients send as a picture, or as uint8 NHWC pixels in RGB or grey."""
 
+    # With the fit "limit", both are the longest that a side may be.
     height: int
     width: int
     # "crop" scales a picture until it covers size / crop_fraction, then cuts out the centre.
@@ -53,6 +55,16 @@ class ImageInput:
     scale: float = 1 / 255
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
+    # The grey of a letterbox's margins.
+    fill: int = 114
+    # For "limit". With no `short_side`, only a picture that is too large or too small is scaled.
+    short_side: int | None = None
+    min_side: int = 1
+    multiple_of: int = 1
+
+    @property
+    def max_side(self) -> int:
+        return max(self.height, self.width)
 
     @property
     def depth(self) -> int:
@@ -80,6 +92,7 @@ class Signature:
     fixed_values: dict[str, int] = field(default_factory=dict)
     # For each optional input. The engine itself takes them like any other.
     defaults: dict[str, StoredTensor] = field(default_factory=dict)
+    detector: Detector | None = None
 
     @property
     def batches_first_axis(self) -> bool:

@@ -35,16 +35,21 @@ def from_bytes(shape: Shape, dtype: np.dtype[Any], data: bytes | bytearray) -> A
     """Raises ValueError for strings that do not fill `data` exactly, or are not UTF-8."""
     if not dtype.hasobject:
         return np.ndarray(shape, dtype, data)
-    strings: list[str] = []
+    strings = [one.decode() for one in unpack_strings(math.prod(shape), data)]
+    return np.array(strings, object).reshape(shape)
+
+
+def unpack_strings(count: int, data: bytes | bytearray) -> list[bytes | bytearray]:
+    strings: list[bytes | bytearray] = []
     end = 0
-    for _ in range(math.prod(shape)):
+    for _ in range(count):
         start = end + _LENGTH.size
         if start > len(data) or (end := start + _LENGTH.unpack_from(data, end)[0]) > len(data):
             raise ValueError(f"its {len(data)} bytes end within string {len(strings)}")
-        strings.append(data[start:end].decode())
+        strings.append(data[start:end])
     if end < len(data):
         raise ValueError(f"{len(data) - end} bytes are left after its {len(strings)} strings")
-    return np.array(strings, object).reshape(shape)
+    return strings
 
 
 def pack_strings(strings: Iterable[str]) -> bytes:

@@ -12,6 +12,7 @@ from enginesmith.backends.interface import RunShape
 from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import Array, Arrays, TensorSpec, for_npy
 from enginesmith.verification.comparison import Comparer, Pair, Rule
+from enginesmith.verification.detections import at_picked_anchors
 
 _INDEX = "index"
 _REPEATED_BYTES = 2**28
@@ -31,7 +32,7 @@ class Case:
         return sum(array.nbytes for array in (*self.inputs.values(), *self.outputs.values()))
 
     def against(self, outputs: Arrays) -> Pair:
-        return Pair(self.outputs, outputs, self.instability)
+        return Pair(at_picked_anchors(self.outputs, outputs), outputs, self.instability)
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,24 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from enginesmith.core.detection import ANCHOR_SCORES, ANCHORS, BOXES, CLASS_SCORES, CLASSES, SCORES
 from enginesmith.core.tensors import Array, Arrays
 
 _MOST_DETECTIONS = 10_000
 # Of each output, for one detection. A mask has far more values than it takes to tell two apart.
 _MOST_VALUES = 64
+
+
+def at_picked_anchors(expected: Arrays, actual: Arrays) -> Arrays:
+    """Of a reference that holds all of a detector's anchors, those that the engine kept."""
+    if ANCHOR_SCORES not in expected or ANCHORS not in actual:
+        return expected
+    pictures, anchors = expected[ANCHOR_SCORES].shape
+    if actual[ANCHORS].shape[:-1] != (pictures,):
+        return expected
+    picked = np.arange(pictures)[:, None], actual[ANCHORS].clip(0, anchors - 1)
+    names = (BOXES, SCORES, CLASSES, CLASS_SCORES)
+    return expected | {name: expected[name][picked] for name in names}
 
 
 def count_unmatched(

@@ -275,6 +275,8 @@ def test_a_model_with_no_image_input_says_how_to_declare_one_and_still_ranks(ser
     for name in ("x", "input"):
         response = send_pictures(service, model, plain("red"), name=name)
         assert "image=imagenet" in refusal(response, 422, "not_an_image_input")
+    assert "image=imagenet" in refusal(service.infer(model, {"x": {"b64": ""}}), 422)
+    assert "task=detect" in refusal(service.infer(model, {"x": [[1] * 4]}, iou=0.5), 422)
     response = service.infer(model, {"x": [[1, "NaN", 3, 3]]}, top_k=4)
     assert [tuple(one.values()) for one in response.json()["outputs"]["y"]["classes"][0]] == [
         (2, None, 6),

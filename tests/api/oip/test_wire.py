@@ -73,7 +73,7 @@ def test_a_raw_body_settles_one_free_axis(shape, batchable, settled):
     signature = Signature([TensorSpec("x", "INT16", shape)], [], [], batchable)
     body = np.zeros(12, np.uint8)
     if settled:
-        array = read_raw_input(body, signature)["x"]
+        array = read_raw_input(body, signature)[0]["x"]
         assert array.shape == settled
         assert np.shares_memory(array, body)
     else:

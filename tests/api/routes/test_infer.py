@@ -11,10 +11,10 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
-from enginesmith.api.http.protocol import MAX_HEAD_BYTES
 
 from benchmarks.load import http_request
 from benchmarks.wire import Binary, Json
+from enginesmith.api.http.connection import MAX_HEAD_BYTES
 from tests.support import models
 from tests.support.batches import connect, receive
 from tests.support.service import npy, output, refusal

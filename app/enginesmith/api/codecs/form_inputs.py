@@ -1,22 +1,17 @@
-"""The files of an inference form, as arrays: .npy for any input, pictures for an image input."""
+"""The files of an inference form, by input: .npy for any input, pictures for an image input."""
 
-from collections.abc import Awaitable
-
-from enginesmith.api.codecs.pictures import is_picture, read_pictures
+from enginesmith.api.codecs.picture_inputs import Pictures, not_an_image
+from enginesmith.api.codecs.pictures import is_picture
 from enginesmith.api.codecs.tensor_input import NPY_MAGIC, from_npy
-from enginesmith.api.http.request import HttpRequest
 from enginesmith.api.inference.validation import check_input_names
-from enginesmith.core.errors import InvalidInput, TooLarge
+from enginesmith.core.errors import InvalidInput
 from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import Array, Arrays, TensorSpec
-from enginesmith.system.settings import Settings
 
 Files = dict[str, list[bytearray]]
 
 
-def read_files(
-    files: Files, settings: Settings, http: HttpRequest, deadline: float, signature: Signature
-) -> Arrays | Awaitable[Arrays]:
+def read_files(files: Files, signature: Signature) -> tuple[Arrays, Pictures]:
     pictures = {
         name: parts for name, parts in files.items() if _are_pictures(name, parts, signature)
     }
@@ -27,7 +22,7 @@ def read_files(
             pictures = {name: pictures[given]}
     for name in pictures.keys() - signature.images.keys():
         if not signature.images or any(spec.name == name for spec in signature.inputs):
-            raise _not_an_image(name)
+            raise not_an_image(name, signature)
     check_input_names(signature, files)
 
     arrays = {}
@@ -38,27 +33,7 @@ def read_files(
                 raise InvalidInput(message, "invalid_form")
             read = _pixels if spec.name in signature.images else from_npy
             arrays[spec.name] = read(files[spec.name][0], spec)
-    if not pictures:
-        return arrays
-
-    images = signature.images
-    size = sum(
-        len(p) * images[n].height * images[n].width * images[n].depth for n, p in pictures.items()
-    )
-    if size > settings.max_request_bytes:
-        raise TooLarge(
-            f"These pictures decode to {size} bytes, over the limit of "
-            f"{settings.max_request_bytes} (ENGINESMITH_MAX_REQUEST_BYTES). Send fewer at a time."
-        )
-    http.hold(size)
-
-    async def with_pictures() -> Arrays:
-        for name, parts in pictures.items():
-            limit = settings.max_image_pixels
-            arrays[name] = await read_pictures(name, parts, images[name], limit, deadline)
-        return arrays
-
-    return with_pictures()
+    return arrays, dict(pictures)
 
 
 def _pixels(data: bytearray, spec: TensorSpec) -> Array:
@@ -82,13 +57,3 @@ def _are_pictures(name: str, parts: list[bytearray], signature: Signature) -> bo
         return False
     takes_array = name not in signature.images and any(s.name == name for s in signature.inputs)
     return is_picture(parts[0]) or (bool(signature.images) and not takes_array)
-
-
-def _not_an_image(name: str) -> InvalidInput:
-    return InvalidInput(
-        f"'{name[:80]}' is a picture, but the model has no such image input. Declare it: upload "
-        'with -F image=imagenet, or send {"image": "imagenet"} to '
-        "POST /models/NAME/versions/VERSION/builds. Or send the tensor as .npy.",
-        "not_an_image_input",
-        input=name[:80],
-    )

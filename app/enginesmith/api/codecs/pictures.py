@@ -1,30 +1,39 @@
 """From picture files to the uint8 NHWC pixels that an image input takes."""
 
 import asyncio
+import base64
 import io
-import os
 import re
+import threading
 import time
 import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import numpy as np
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
+from enginesmith.api.codecs.fitting import Placement, place
 from enginesmith.api.inference.runner_client import deadline_passed
 from enginesmith.core.errors import InvalidInput, ServiceError, TooLarge
 from enginesmith.core.signature import ImageInput
 from enginesmith.core.tensors import Array
+from enginesmith.system.resources import core_count
+
+# Its bytes, or those in base64.
+PictureFile = bytes | bytearray | str
 
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF")
 # JPEG's own limit. Resampling a longer line takes far more memory than its pixels do.
 MAX_SIDE = 65_535
 
 _MAGIC = re.compile(rb"\xff\xd8\xff|\x89PNG|RIFF....WEBP|BM|GIF8|II\*\0|MM\0\*", re.DOTALL)
-# Pillow lets go of the GIL. Each thread may hold a few copies of the largest picture.
-_THREADS = min(os.cpu_count() or 1, 4)
+_DATA_URL = re.compile(r"\s*data:[^,]{0,200},", re.IGNORECASE)
+# The decoders let go of the GIL.
+_THREADS = min(core_count(), 16)
+# A thread holds a few copies of its picture, so only a few work on large ones at once.
+_LARGE_PIXELS, _LARGE_TURNS = 2**22, threading.Semaphore(4)
 _DECODERS = ThreadPoolExecutor(_THREADS, thread_name_prefix="pictures")
 
 # A damaged or oversized picture is its sender's business, not the log's.
@@ -36,37 +45,43 @@ def is_picture(data: bytes | bytearray) -> bool:
 
 
 async def read_pictures(
-    name: str, files: Sequence[bytearray], image: ImageInput, max_pixels: int, deadline: float
-) -> Array:
-    """One row for each file. A large batch takes turns with other requests."""
+    name: str, files: Sequence[PictureFile], image: ImageInput, max_pixels: int, deadline: float
+) -> tuple[Array, list[Placement]]:
+    """Each fills the top left of a row of the largest size. A batch takes turns with others."""
     batch = np.empty((len(files), image.height, image.width, image.depth), np.uint8)
+    placements: list[Placement] = []
     Image.MAX_IMAGE_PIXELS = max_pixels  # Some formats allocate while they open.
 
-    def fill(row: int) -> None:
+    def fill(row: int) -> Placement:
         which = f"Picture {row + 1}" if len(files) > 1 else "The picture"
-        pixels = _decode(f"{which} of input '{name}'", files[row], image, max_pixels)
-        batch[row] = pixels.reshape(batch.shape[1:])
+        return _decode(f"{which} of input '{name}'", files[row], image, max_pixels, batch[row])
 
     run = asyncio.get_running_loop().run_in_executor
     try:
         async with asyncio.timeout(deadline - time.monotonic()):
             for start in range(0, len(files), _THREADS):
                 rows = range(len(files))[start : start + _THREADS]
-                await asyncio.gather(*(run(_DECODERS, fill, row) for row in rows))
+                placements += await asyncio.gather(*(run(_DECODERS, fill, row) for row in rows))
     except TimeoutError:
         raise deadline_passed() from None
-    return batch
+    return batch, placements
 
 
-def _decode(title: str, data: bytearray, image: ImageInput, max_pixels: int) -> Array:
+def _decode(
+    title: str, file: PictureFile, image: ImageInput, max_pixels: int, row: Array
+) -> Placement:
+    data = _from_base64(title, file) if isinstance(file, str) else file
     try:
         with Image.open(io.BytesIO(data), formats=FORMATS) as picture:
             if picture.width * picture.height > max_pixels or max(picture.size) > MAX_SIDE:
                 raise _too_large(title, max_pixels)
             if picture.mode in ("I", "F"):
                 raise ValueError("its 32-bit or signed values have no set range")
-            ImageOps.exif_transpose(picture, in_place=True)
-            return np.asarray(_fitted(_plain(picture, image.depth), image))
+            is_large = picture.width * picture.height > _LARGE_PIXELS
+            with _LARGE_TURNS if is_large else nullcontext():
+                part, placement = _fit_any(picture, image)
+            _draw(part, placement, image.fill, row)
+            return placement
     except ServiceError:
         raise
     except Image.DecompressionBombError:
@@ -76,6 +91,17 @@ def _decode(title: str, data: bytearray, image: ImageInput, max_pixels: int) -> 
     except Exception as error:  # Its decoders raise many kinds.
         problem = f"cannot be read: {str(error)[:200]}"
     raise InvalidInput(f"{title} {problem}.", "invalid_image")
+
+
+def _from_base64(title: str, text: str) -> bytes:
+    """Also as a data: URL, in lines, URL-safe or unpadded."""
+    prefix = _DATA_URL.match(text)
+    digits = "".join(text[prefix.end() if prefix else 0 :].split()).rstrip("=")
+    try:
+        return base64.b64decode(digits + "=" * (-len(digits) % 4), altchars="-_", validate=True)
+    except ValueError:
+        message = f"{title} is not base64. Encode the file's bytes; a path or URL is not fetched."
+        raise InvalidInput(message, "invalid_image") from None
 
 
 def _plain(picture: Image.Image, depth: int) -> Image.Image:
@@ -98,22 +124,18 @@ def _plain(picture: Image.Image, depth: int) -> Image.Image:
     return picture if picture.mode == mode else picture.convert(mode)
 
 
-def _fitted(picture: Image.Image, image: ImageInput) -> Image.Image:
-    size, resample = (image.width, image.height), Image.Resampling[image.resample.upper()]
-    if image.fit == "resize":
-        return picture.resize(size, resample)
-    # Sizes round down, as in the training libraries. Only the part that is kept is resampled.
-    cover_width, cover_height = (int(side / image.crop_fraction) for side in size)
-    width = max(cover_width, picture.width * cover_height // picture.height)
-    height = max(cover_height, picture.height * cover_width // picture.width)
-    left, top = (width - image.width) // 2, (height - image.height) // 2
-    box = (
-        left * picture.width / width,
-        top * picture.height / height,
-        (left + image.width) * picture.width / width,
-        (top + image.height) * picture.height / height,
-    )
-    return picture.resize(size, resample, box)
+def _fit_any(picture: Image.Image, image: ImageInput) -> tuple[Array, Placement]:
+    ImageOps.exif_transpose(picture, in_place=True)
+    placement, resample = place(picture.size, image), Image.Resampling[image.resample.upper()]
+    part = _plain(picture, image.depth).resize(placement.shown, resample, placement.kept)
+    return np.atleast_3d(np.asarray(part)), placement
+
+
+def _draw(part: Array, placement: Placement, fill: int, row: Array) -> None:
+    (width, height), (left, top) = placement.shown, (max(edge, 0) for edge in placement.offset)
+    if placement.shown != placement.canvas:
+        row.fill(fill)
+    row[top : top + height, left : left + width] = part
 
 
 def _too_large(title: str, max_pixels: int) -> TooLarge:

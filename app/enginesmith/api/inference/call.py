@@ -35,7 +35,7 @@ _LARGE_BYTES = 256 * 1024
 class Call:
     model: str
     # Gives arrays of the signature's types for all but optional inputs, or raises InvalidInput.
-    read_inputs: Callable[[Signature], Arrays | Awaitable[Inputs]]
+    read_inputs: Callable[[Signature], Awaitable[Inputs]]
     # Both on the monotonic clock.
     started: float
     deadline: float
@@ -73,8 +73,7 @@ async def infer(link: SupervisorClient, call: Call, encode: Callable[[Answer], A
             if endpoint is None or not endpoint.is_open:
                 version, route, endpoint = await _wait_for_engine(link, call)
             endpoint.require_room()
-            read = call.read_inputs(endpoint.signature)
-            inputs = read if isinstance(read, dict) else await read
+            inputs = await call.read_inputs(endpoint.signature)
             try:
                 result = await _run(link, call, endpoint, inputs, alone)
                 break

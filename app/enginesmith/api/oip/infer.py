@@ -6,12 +6,14 @@ from functools import partial
 
 import numpy as np
 
+from enginesmith.api.codecs.detections import BoxFilter
 from enginesmith.api.codecs.json_body import read_as, read_json
+from enginesmith.api.codecs.picture_inputs import PictureReader
 from enginesmith.api.codecs.tensor_output import binary_tensor, json_pieces, json_tensor
 from enginesmith.api.codecs.threads import LARGE_BYTES, LARGE_VALUES, off_loop_if
 from enginesmith.api.http.request import JSON, Headers, HttpRequest
 from enginesmith.api.http.writer import Piece
-from enginesmith.api.inference.call import Answer, Call, infer
+from enginesmith.api.inference.call import Answer, Call, Inputs, infer
 from enginesmith.api.oip.classification import classify
 from enginesmith.api.oip.compression import (
     MIN_COMPRESSED_BYTES,
@@ -29,6 +31,7 @@ from enginesmith.api.oip.request import (
 )
 from enginesmith.api.oip.versions import parse_version
 from enginesmith.api.services import Services
+from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import DATATYPES, Array
 
 INFER_PATH = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/infer")
@@ -69,17 +72,25 @@ async def handle_oip_infer(services: Services, http: HttpRequest) -> None:
 
     parameters = request.parameters or _NO_PARAMETERS
     wishes = {output.name: output.parameters or _NO_WISHES for output in request.outputs or ()}
+    deadline = http.started + (parameters.timeout / 1e6 or seconds)
+    wanted = BoxFilter(parameters.threshold, parameters.iou)
+    pictures = PictureReader(settings, http.hold, deadline, wanted)
+
+    async def read(signature: Signature) -> Inputs:
+        return await pictures.read(*await off_loop_if(is_large, reader, signature), signature)
+
     call = Call(
         path[1],
-        partial(asyncio.to_thread, reader) if is_large else reader,
+        read,
         http.started,
-        http.started + (parameters.timeout / 1e6 or seconds),
+        deadline,
         parse_version(path[1], path[2]),
         parameters.profile,
         list(wishes),
         parameters.priority,
     )
-    encode = partial(_encode, call.model, request, wishes, http.headers.get(b"accept-encoding"))
+    accepted = http.headers.get(b"accept-encoding")
+    encode = partial(_encode, call.model, request, wishes, pictures, accepted)
     await http.reply(200, *await infer(services.link, call, encode))
 
 
@@ -91,6 +102,7 @@ async def _encode(
     model: str,
     request: OipRequest,
     wishes: dict[str, OutputParameters],
+    pictures: PictureReader,
     accepted: bytes | None,
     answer: Answer,
 ) -> tuple[list[Piece], bytes, Headers]:
@@ -118,6 +130,8 @@ async def _encode(
         outputs.append(output)
 
     document = _document(model, request.id, answer, outputs)
+    if answer.signature.images:
+        document |= await pictures.describe(answer.signature, answer.outputs)
     reply = await off_loop_if(values > LARGE_VALUES, json_pieces, document)
     content_type, headers = JSON, []
     if tensors:

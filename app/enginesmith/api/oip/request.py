@@ -6,6 +6,8 @@ from typing import Annotated, Any, NoReturn
 import numpy as np
 from msgspec import Meta, Struct
 
+from enginesmith.api.codecs.detections import Share
+from enginesmith.api.codecs.picture_inputs import Pictures
 from enginesmith.api.codecs.tensor_input import (
     from_binary_strings,
     from_values,
@@ -13,6 +15,7 @@ from enginesmith.api.codecs.tensor_input import (
     reshape,
 )
 from enginesmith.api.inference.validation import check_input_names
+from enginesmith.api.oip.pictures import picture_files
 from enginesmith.api.routes.infer import MAX_TIMEOUT_MS
 from enginesmith.core.errors import InvalidInput
 from enginesmith.core.signature import Signature
@@ -64,6 +67,8 @@ class RequestParameters(Struct):
     timeout: Annotated[
         int, Meta(ge=0, le=MAX_TIMEOUT_MS * 1000, description="In microseconds.")
     ] = 0
+    threshold: Annotated[Share | None, Meta(description="For a detector, as in /infer.")] = None
+    iou: Annotated[Share | None, Meta(description="For a detector, as in /infer.")] = None
     sequence_id: Annotated[Any, Meta(description="Not supported.")] = None
     sequence_start: bool = False
     sequence_end: bool = False
@@ -81,13 +86,18 @@ class OipRequest(Struct):
     parameters: RequestParameters | None = None
 
 
-def read_inputs(inputs: list[RequestInput], binary: Array, signature: Signature) -> Arrays:
+def read_inputs(
+    inputs: list[RequestInput], binary: Array, signature: Signature
+) -> tuple[Arrays, Pictures]:
     specs = {spec.name: spec for spec in signature.inputs}
     arrays, offset = {}, 0
+    pictures: Pictures = {}
     for tensor in inputs:
         if (spec := specs.pop(tensor.name, None)) is None:
             _refuse_names(inputs, signature)
-        if tensor.datatype.upper() != spec.datatype:
+        datatype = tensor.datatype.upper()
+        has_files = datatype == "BYTES" and spec.name in signature.images
+        if datatype != spec.datatype and not has_files:
             given = tensor.datatype[:20]
             message = f"Input '{spec.name}' is {given}, but the model expects {spec.datatype}."
             raise InvalidInput(message, "wrong_type", input=spec.name)
@@ -96,7 +106,11 @@ def read_inputs(inputs: list[RequestInput], binary: Array, signature: Signature)
         if (size is None) == (tensor.data is None):
             message = f"Input '{spec.name}' needs either 'data' or 'parameters.binary_data_size'."
             raise InvalidInput(message, "invalid_tensor", input=spec.name)
-        if size is None:
+        if has_files:
+            data = tensor.data if size is None else binary[offset : offset + size].tobytes()
+            pictures[spec.name] = picture_files(data, shape, spec)
+            offset += size or 0
+        elif size is None:
             arrays[spec.name] = reshape(from_values(tensor.data, spec), shape, spec)
         else:
             arrays[spec.name] = _view(binary[offset : offset + size], size, shape, spec)
@@ -107,10 +121,10 @@ def read_inputs(inputs: list[RequestInput], binary: Array, signature: Signature)
         raise malformed(
             f"it has {len(binary)} bytes of binary data, but its inputs declare {offset}"
         )
-    return arrays
+    return arrays, pictures
 
 
-def read_raw_input(body: Array, signature: Signature) -> Arrays:
+def read_raw_input(body: Array, signature: Signature) -> tuple[Arrays, Pictures]:
     """The body is one tensor and nothing else, so its size must settle its shape."""
     required = [spec for spec in signature.inputs if not spec.optional]
     if (count := len(required)) != 1:
@@ -131,7 +145,7 @@ def read_raw_input(body: Array, signature: Signature) -> Arrays:
                 f"{step} bytes, but the body has {len(body)}"
             )
         shape[shape.index(FREE)] = len(body) // step
-    return {spec.name: _view(body, len(body), tuple(shape), spec)}
+    return {spec.name: _view(body, len(body), tuple(shape), spec)}, {}
 
 
 def malformed(problem: str) -> InvalidInput:

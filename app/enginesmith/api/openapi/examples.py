@@ -28,6 +28,7 @@ _QUEUED = {
     "inputs": [],
     "outputs": [],
     "images": {},
+    "detector": None,
     "labels": {},
     "profiles": {},
     "batching": False,

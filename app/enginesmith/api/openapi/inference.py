@@ -8,7 +8,7 @@ from enginesmith.api.codecs.top_k import Score
 from enginesmith.api.oip.infer import BINARY
 from enginesmith.api.oip.router import TAG
 from enginesmith.api.openapi.parts import FILE, JSON, TEXT, Json, header, media, parameter, ref
-from enginesmith.api.routes.infer import NPZ
+from enginesmith.api.routes.infer import MAX_PICTURES_IN_HEADER, NPZ
 from enginesmith.core.targets import Backend, Device
 
 _NON_FINITE = 'NaN and infinities are the strings "NaN", "Infinity" and "-Infinity".'
@@ -44,11 +44,37 @@ class Run(Struct):
     batch_size: Annotated[int, Meta(description="The rows of the run that this request shared.")]
 
 
+class FittedPicture(Struct):
+    """A point of the upright picture lies at `point * scale + offset` in the model's input."""
+
+    width: int
+    height: int
+    scale: Annotated[list[float], Meta(description="x, y")]
+    offset: Annotated[list[int], Meta(description="x, y")]
+    input: Annotated[str, Meta(description="If several inputs got pictures.")] | UnsetType = UNSET
+
+
+class Detection(Struct):
+    index: int
+    label: str | None
+    score: float
+    box: Annotated[list[float], Meta(description="x0, y0, x1, y1, in the picture's own pixels.")]
+
+
+Fitted = Annotated[list[FittedPicture] | UnsetType, Meta(description="For each picture file.")]
+Detections = Annotated[
+    list[list[Detection]] | UnsetType,
+    Meta(description="With task=detect: a list for each picture, best first."),
+]
+
+
 class InferReply(Run):
     model: str
     version: int
     outputs: dict[str, Output]
     timing: Timing
+    pictures: Fitted = UNSET
+    detections: Detections = UNSET
 
 
 class BinarySize(Struct):
@@ -69,18 +95,23 @@ class OipReply(Struct):
     parameters: Run
     outputs: list[OipOutput]
     id: str | UnsetType = UNSET
+    pictures: Fitted = UNSET
+    detections: Detections = UNSET
 
 
 _FIELDS = {
     "inputs": 'By name: a nested list, a bare value, or `{"shape": [...], "data": [...]}`. '
-    "BYTES takes strings. An optional input may be left out.",
+    'BYTES takes strings, and an image input `{"b64": "..."}` or a list of those. '
+    "An optional input may be left out.",
     "version": "By default, the live one.",
     "profile": "By default, each batch gets the tightest that fits.",
-    "outputs": "By default, all of them.",
+    "outputs": "By default, all of them; for a detector, none beside its `detections`.",
     "timeout_ms": "From the request's arrival, loading and queueing included.",
     "priority": "1 is the most urgent. 0 is the default, which counts as 10.",
-    "top_k": "Answer with this many classes and their labels, in place of all scores.",
+    "top_k": "Answer with this many classes and their labels, or at most this many detections.",
     "score": "What `top_k` reports: `raw` values (the default), or their `softmax`.",
+    "threshold": "A detection's score must be over this. Default: 0.25.",
+    "iou": "Of two boxes of a class that overlap more than this, the better stays. Default: 0.45.",
 }
 _ROW = [5.1, 3.5, 1.4, 0.2]
 _LENGTH = "Inference-Header-Content-Length"
@@ -109,6 +140,8 @@ def describe_request(request: Json) -> Json:
 
 def _infer() -> Json:
     described = ("Model", "Version", "Build", "Backend", "Profile", "Batch-Size")
+    headers = {f"Enginesmith-{name}": header("With an .npz.") for name in described}
+    fitted = f"With an .npz: `pictures` as JSON, if there are at most {MAX_PICTURES_IN_HEADER}."
     example = {"model": "classifier", "inputs": {"features": [_ROW]}}
     return {
         "tags": ["Inference"],
@@ -127,7 +160,7 @@ def _infer() -> Json:
         "responses": {
             "200": {
                 "description": f"The outputs; an .npz on `Accept: {NPZ.decode()}`.",
-                "headers": {f"Enginesmith-{name}": header("With an .npz.") for name in described},
+                "headers": headers | {"Enginesmith-Pictures": header(fitted)},
                 "content": {JSON: media(ref("InferReply")), NPZ.decode(): media(FILE)},
             }
         },

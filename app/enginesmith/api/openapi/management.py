@@ -1,7 +1,10 @@
 """Bodies and replies of the routes that read or write them by hand."""
 
+from typing import get_args
+
 from enginesmith.api.openapi.examples import FINISHED
 from enginesmith.api.openapi.parts import FILE, JSON, TEXT, Json, header, media, ref
+from enginesmith.core.detection import BoxLayout
 from enginesmith.core.options.build import MAX_WORKSPACE_MB, NAME
 
 _FORM = "multipart/form-data"
@@ -29,11 +32,12 @@ _OPTIONS: dict[str, tuple[Json, str]] = {
     "batching": (_words("auto", "off"), "`auto`: where rows are shown to be independent."),
     "dynamic_batch": (_SWITCH, "Free the batch size of a model exported with a fixed one."),
     "pad": (TEXT, "Lets unequal lengths share a batch: `auto`, `off`, or fills: `ids:0,mask:0`."),
-    "image": (TEXT, "Declares picture inputs: `imagenet`, or JSON as in ImageOptions."),
+    "image": (TEXT, "Declares picture inputs: `imagenet`, `yolo`, `detr`, or ImageOptions."),
     "task": (
         _words("embed", "rerank", "classify", "detect"),
         "What the model does: `detect` for pictures; the others for text, with a `tokenizer`.",
     ),
+    "boxes": (_words(*get_args(BoxLayout)), "A detector's layout, where its shapes do not tell."),
     "pooling": (_words("mean", "cls", "last"), "How `embed` joins a text's tokens. Default: mean."),
     "normalize": (_SWITCH, "Whether `embed` gives unit vectors. Default: true."),
     "max_length": (

@@ -1,20 +1,23 @@
 """POST /infer: JSON or a form of .npy files and pictures in, JSON or .npz out."""
 
-import asyncio
-from collections.abc import Awaitable
+import json
+import re
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
+from enginesmith.api.codecs.detections import CANDIDATES, BoxFilter, Share
 from enginesmith.api.codecs.form_inputs import Files, read_files
 from enginesmith.api.codecs.forms import FormReader, is_form
 from enginesmith.api.codecs.json_body import read_as, read_json
+from enginesmith.api.codecs.picture_inputs import PictureReader, Pictures, json_pictures
 from enginesmith.api.codecs.tensor_input import from_json
 from enginesmith.api.codecs.tensor_output import json_pieces, json_tensor, to_npz, value_count
 from enginesmith.api.codecs.threads import LARGE_BYTES, LARGE_VALUES, off_loop_if
 from enginesmith.api.codecs.top_k import Score, ranked_outputs, top_classes
 from enginesmith.api.http.request import JSON, Body, Headers, HttpRequest
-from enginesmith.api.inference.call import Answer, Call, infer
+from enginesmith.api.http.writer import Piece
+from enginesmith.api.inference.call import Answer, Call, Inputs, infer
 from enginesmith.api.inference.validation import check_input_names
 from enginesmith.api.services import Services
 from enginesmith.core.errors import InvalidInput
@@ -23,7 +26,11 @@ from enginesmith.core.tensors import DATATYPES, Array, Arrays
 
 NPZ = b"application/x-npz"
 MAX_TIMEOUT_MS = 3_600_000
+# Proxies refuse a reply whose headers pass 4 KiB.
+MAX_PICTURES_IN_HEADER = 16
 
+# Times faster than to read or write numbers as text.
+_COPYING = 16
 _JSON_EXAMPLE = '{"model": "NAME", "inputs": {"x": [[1, 2]]}}'
 _FORM_EXAMPLE = "-F model=NAME -F x=@x.npy"
 
@@ -38,6 +45,8 @@ class InferRequest(Struct, forbid_unknown_fields=True):
     priority: Annotated[int, Meta(ge=0, le=2**31 - 1)] | None = None
     top_k: Annotated[int, Meta(ge=1, le=2**31 - 1)] | None = None
     score: Score | None = None
+    threshold: Share | None = None
+    iou: Share | None = None
 
 
 class _File(bytearray):
@@ -59,27 +68,32 @@ async def handle_infer(services: Services, http: HttpRequest) -> None:
     body = await http.read_body(settings.max_request_bytes, settings.request_timeout_ms / 1000)
     content_type = http.headers.get(b"content-type", b"")
     has_files = is_form(content_type)
-    # Files are only copied, which is many times faster than to parse numbers.
-    is_large = len(body) > LARGE_BYTES * (16 if has_files else 1)
+    is_large = len(body) > LARGE_BYTES * (_COPYING if has_files else 1)
     request = await off_loop_if(
         is_large, _read_form if has_files else _read_json, content_type, body
     )
     del body
     as_npz = NPZ in http.headers.get(b"accept", b"").lower()
-    if request.top_k and as_npz:
-        message = "top_k answers in JSON. Drop it, or the header that asks for .npz."
+    if as_npz and (request.top_k, request.threshold, request.iou) != (None, None, None):
+        message = "top_k, threshold and iou answer in JSON. Drop them, or the header for .npz."
         raise InvalidInput(message, "invalid_request")
     if request.score and not request.top_k:
         raise InvalidInput("score only serves top_k. Add that, or drop it.", "invalid_request")
 
-    def read_inputs(signature: Signature) -> Arrays | Awaitable[Arrays]:
-        if has_files:
-            return read_files(request.inputs, settings, http, deadline, signature)
-        if is_large:
-            return asyncio.to_thread(_read_values, request.inputs, signature)
-        return _read_values(request.inputs, signature)
+    async def read_inputs(signature: Signature) -> Inputs:
+        call.outputs = request.outputs
+        if signature.detector and not as_npz:
+            if request.score:
+                message = "A detector's scores are shares already. Drop score."
+                raise InvalidInput(message, "invalid_request")
+            call.outputs = [*(request.outputs or ()), *CANDIDATES]
+        read = read_files if has_files else _read_values
+        given = await off_loop_if(is_large, read, request.inputs, signature)
+        return await pictures.read(*given, signature)
 
     deadline = http.started + (request.timeout_ms or settings.request_timeout_ms) / 1000
+    wanted = BoxFilter(request.threshold, request.iou, request.top_k)
+    pictures = PictureReader(settings, http.hold, deadline, wanted)
     call = Call(
         request.model.strip(),
         read_inputs,
@@ -91,14 +105,16 @@ async def handle_infer(services: Services, http: HttpRequest) -> None:
         request.priority or 0,
     )
 
-    def write(answer: Answer) -> tuple[Body, bytes, Headers]:
-        if as_npz:
-            return to_npz(answer.outputs), NPZ, _describing_headers(call.model, answer)
-        return json_pieces(_document(call.model, request, answer)), JSON, ()
+    def write(answer: Answer, fields: dict[str, object]) -> list[Piece]:
+        return json_pieces(_document(call.model, request, answer) | fields)
 
     async def encode(answer: Answer) -> tuple[Body, bytes, Headers]:
-        values = sum(map(value_count, answer.outputs.values()))
-        return await off_loop_if(values > LARGE_VALUES * (64 if as_npz else 1), write, answer)
+        signature, values = answer.signature, sum(map(value_count, answer.outputs.values()))
+        if as_npz:
+            archive = await off_loop_if(values > LARGE_VALUES * _COPYING, to_npz, answer.outputs)
+            return archive, NPZ, _describing_headers(call.model, answer, pictures)
+        fields = await pictures.describe(signature, answer.outputs) if signature.images else {}
+        return await off_loop_if(values > LARGE_VALUES, write, answer, fields), JSON, ()
 
     await http.reply(200, *await infer(services.link, call, encode))
 
@@ -107,10 +123,18 @@ def _read_json(_content_type: bytes, body: Array) -> InferRequest:
     return read_as(read_json(body), InferRequest, _JSON_EXAMPLE)
 
 
-def _read_values(values: dict[str, Any], signature: Signature) -> Arrays:
+def _read_values(values: dict[str, Any], signature: Signature) -> tuple[Arrays, Pictures]:
     check_input_names(signature, values)
-    given = (spec for spec in signature.inputs if spec.name in values)
-    return {spec.name: from_json(values[spec.name], spec) for spec in given}
+    arrays: Arrays = {}
+    pictures: Pictures = {}
+    for spec in signature.inputs:
+        if spec.name not in values:
+            continue
+        if files := json_pictures(spec.name, values[spec.name], signature):
+            pictures[spec.name] = files
+        else:
+            arrays[spec.name] = from_json(values[spec.name], spec)
+    return arrays, pictures
 
 
 def _read_form(content_type: bytes, body: Array) -> InferRequest:
@@ -132,6 +156,8 @@ def _read_form(content_type: bytes, body: Array) -> InferRequest:
         raise InvalidInput(message, "invalid_request")
     if "outputs" in options:
         options["outputs"] = [name.strip() for name in options["outputs"].split(",")]
+    for name in options.keys() & {"threshold", "iou"}:
+        options[name] = re.sub(r"^\.", "0.", options[name])
     if "score" in options:
         options["score"] = options["score"].lower()
     return read_as(options | {"inputs": files}, InferRequest, _FORM_EXAMPLE)
@@ -139,9 +165,12 @@ def _read_form(content_type: bytes, body: Array) -> InferRequest:
 
 def _document(model: str, request: InferRequest, answer: Answer) -> dict[str, object]:
     run, count, score = answer.run, request.top_k, request.score or "raw"
-    ranked = ranked_outputs(answer.signature, list(answer.outputs)) if count else ()
+    shown = answer.outputs
+    if answer.signature.detector:
+        shown, count = {name: shown[name] for name in request.outputs or ()}, None
+    ranked = ranked_outputs(answer.signature, list(shown)) if count else ()
     outputs = {}
-    for name, array in answer.outputs.items():
+    for name, array in shown.items():
         output = outputs[name] = {"datatype": DATATYPES[array.dtype], "shape": array.shape}
         if count and name in ranked:
             labels = answer.signature.labels.get(name, [])
@@ -170,8 +199,11 @@ def _description(model: str, answer: Answer) -> dict[str, object]:
     }
 
 
-def _describing_headers(model: str, answer: Answer) -> list[tuple[bytes, bytes]]:
-    return [
+def _describing_headers(model: str, answer: Answer, pictures: PictureReader) -> Headers:
+    headers = [
         (f"enginesmith-{name.replace('_', '-')}".encode(), str(value).encode())
         for name, value in _description(model, answer).items()
     ]
+    if 0 < len(fitted := pictures.fitted()) <= MAX_PICTURES_IN_HEADER:
+        headers.append((b"enginesmith-pictures", json.dumps(fitted).encode()))
+    return headers

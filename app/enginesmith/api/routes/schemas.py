@@ -11,6 +11,7 @@ from typing_extensions import TypedDict
 from enginesmith.api.routes.tensor_schemas import Input, Tensor
 from enginesmith.catalog import records
 from enginesmith.catalog.succession import successor
+from enginesmith.core.detection import Detector
 from enginesmith.core.findings import Finding, Verification
 from enginesmith.core.profiles import Profile
 from enginesmith.core.signature import ImageInput
@@ -65,6 +66,7 @@ class Build(BaseModel):
     inputs: list[Input]
     outputs: list[Tensor]
     images: dict[str, ImageInput] = Field(description="The inputs that take pictures.")
+    detector: Detector | None = Field(description="With task=detect: its layout and classes.")
     labels: dict[str, int] = Field(description="The outputs that have labels, and how many.")
     profiles: Profiles
     batching: bool = Field(description="Whether requests may share a run.")
@@ -95,6 +97,7 @@ class Build(BaseModel):
             inputs=[Input.of(spec, signature) for spec in signature.inputs] if signature else [],
             outputs=[Tensor.of(s, signature) for s in signature.outputs] if signature else [],
             images=signature.images if signature else {},
+            detector=signature.detector if signature else None,
             labels={name: len(names) for name, names in labels.items()},
             profiles=describe_profiles(signature.stated_profiles()) if signature else {},
             batching=bool(signature and signature.batchable),

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import closing
 
 from enginesmith.builder.pipeline.compile import Compilation
+from enginesmith.builder.pipeline.detection import engine_rules
 from enginesmith.builder.pipeline.images import pixel_graph
 from enginesmith.builder.pipeline.precision import convert
 from enginesmith.builder.pipeline.state import BuildContext, Subject
@@ -65,7 +66,8 @@ def _search(
         return result if result and result.passed else None
 
     def error(result: Verification) -> float:
-        smooth = (one for one in result.outputs if subject.rules[one.output].is_continuous)
+        rules = engine_rules(build, subject)
+        smooth = (one for one in result.outputs if rules[one.output].is_continuous)
         return max((one.relative_error or 0 for one in smooth), default=0)
 
     try:

@@ -9,6 +9,7 @@ import numpy as np
 from onnx import ModelProto
 
 from enginesmith.builder.pipeline.state import BuildContext
+from enginesmith.core.options.images import ONLY_IMAGE, ImageOptions
 from enginesmith.core.profiles import Profile, Range
 from enginesmith.core.signature import AxisRule, ImageInput
 from enginesmith.core.tensors import FREE, Array, Arrays, TensorSpec
@@ -18,6 +19,7 @@ from enginesmith.doctor.diagnosis.image_settings import (
     image_mismatch,
     settle_images,
 )
+from enginesmith.doctor.graph.detection_head import add_head
 from enginesmith.doctor.graph.image_input import (
     TO_NCHW,
     TO_NHWC,
@@ -59,7 +61,8 @@ def declare_images(build: BuildContext, outline: Outline) -> None:
     """Fixes the sizes that nothing states a range for, and reads NHWC profiles."""
     recipe, options = build.recipe, build.job.options
     if not build.job.refit:
-        recipe.images = settle_images(options.image, [s for s in recipe.inputs if not s.optional])
+        stated = options.image or _for_task(build, outline)
+        recipe.images = settle_images(stated, [s for s in recipe.inputs if not s.optional])
         outputs = {value.name for value in outline.model.graph.output}
         for name in recipe.images.keys() & outputs:
             raise image_mismatch(name, "it is an output too", "Give that output a name of its own.")
@@ -92,23 +95,16 @@ def open_prober(build: BuildContext, model: Path, space: Space, sample: Arrays |
     return prober
 
 
-def require_picture_sizes(build: BuildContext, space: Space) -> None:
-    for name, image in build.recipe.images.items():
-        ranges = [
-            pixel_profile(build, p.profile(space)).inputs[name] for p in build.recipe.profiles
-        ]
-        if not any(r.holds((r.min[0], image.height, image.width, image.depth)) for r in ranges):
-            problem = f"pictures become {image.height}x{image.width}, which no profile holds"
-            raise image_mismatch(name, problem, "Widen a profile, or state another size in image.")
-
-
 def pixel_graph(build: BuildContext, graph: Path) -> Path:
+    """With pixels in and, for a detector, candidate boxes out."""
     images = build.recipe.images
 
     def edit(model: ModelProto) -> None:
         for spec in pixel_specs(build, build.recipe.inputs):
             if spec.name in images:
                 take_pixels(model, spec.name, spec.shape, images[spec.name])
+        if build.head:
+            add_head(model, build.head)
 
     return edited_copy(graph, build.job.work_dir, edit) if images else graph
 
@@ -142,6 +138,16 @@ def upload_inputs(build: BuildContext, arrays: Arrays) -> Arrays:
     return arrays | {name: from_pixels(arrays[name], image) for name, image in images.items()}
 
 
+def _for_task(build: BuildContext, outline: Outline) -> dict[str, ImageOptions]:
+    """A detector with no settings gets those of its family."""
+    if build.job.options.task != "detect":
+        return {}
+    names = {value.name for value in outline.model.graph.output}
+    has_boxes = any((outline.shape(name) or ())[2:] == (4,) or "box" in name for name in names)
+    layout = build.job.options.boxes or ("detr" if has_boxes and len(names) > 1 else "yolo")
+    return {ONLY_IMAGE: ImageOptions("detr" if layout.startswith("detr") else "yolo")}
+
+
 def _as_uploaded(bounds: Range, image: ImageInput | None) -> Range:
     """A build reports its profiles in NHWC, so that form is accepted back."""
     if image is None or image.layout == "nhwc" or len(bounds.min) != 4:
@@ -158,8 +164,8 @@ def _with_size(build: BuildContext, spec: TensorSpec) -> TensorSpec:
     is_stated = bool(options.profiles) and all(spec.name in r for r in options.profiles.values())
     sizes = (image.height, image.width, image.depth)
     for axis, size in zip(AXES[image.layout], sizes, strict=True):
-        has_range = axis != AXES[image.layout][2] and (is_stated or names[axis] in options.dims)
-        if shape[axis] == FREE and not has_range:
+        has_range = image.fit == "limit" or is_stated or names[axis] in options.dims
+        if shape[axis] == FREE and not (has_range and axis != AXES[image.layout][2]):
             shape[axis], names[axis] = size, None
     return replace(spec, shape=tuple(shape), dim_names=tuple(names))
 

@@ -3,6 +3,7 @@
 from onnx import ModelProto
 
 from enginesmith.backends.interface import CompileError
+from enginesmith.builder.pipeline.detection import without_pixel_mask
 from enginesmith.builder.pipeline.state import BuildContext
 from enginesmith.core.findings import Finding
 from enginesmith.doctor.diagnosis.input_uses import sets_structure
@@ -14,7 +15,8 @@ from enginesmith.doctor.refusal import listed
 
 def with_plain_interface(build: BuildContext, outline: Outline) -> Outline:
     """Sets the build's defaults, and the labels that the graph holds."""
-    return _with_optional_inputs(build, _without_scikit_habits(build, outline))
+    outline = without_pixel_mask(build, _without_scikit_habits(build, outline))
+    return _with_optional_inputs(build, outline)
 
 
 def _without_scikit_habits(build: BuildContext, outline: Outline) -> Outline:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from enginesmith.backends.interface import Problem
 from enginesmith.backends.messages import without_noise
 from enginesmith.builder.pipeline.explore import explore
+from enginesmith.builder.pipeline.picture_sizes import up_to_max_side
 from enginesmith.builder.pipeline.state import BuildContext, Subject
 from enginesmith.core.findings import Finding
 from enginesmith.core.profiles import SUGGESTED_PREFIX, Profile
@@ -33,7 +34,7 @@ def settle_profiles(build: BuildContext, subject: Subject) -> None:
     planner = ProfilePlanner(prober, recipe.base, chooser, len(stated))
     unbounded, alone = build.backend == "onnxruntime", bool(options.profiles)
     recipe.profiles = [
-        planned
+        up_to_max_side(build, space, planned)
         for name, spans in stated.items()
         for planned in planner.plan(name, spans, unbounded, alone)
     ]

@@ -3,6 +3,7 @@
 from collections.abc import Container, Sequence
 
 from enginesmith.builder.pipeline.images import pixel_rule, pixel_specs
+from enginesmith.builder.pipeline.picture_sizes import served_images
 from enginesmith.builder.pipeline.state import BuildContext, Subject
 from enginesmith.core.profiles import Profile
 from enginesmith.core.signature import Signature
@@ -22,16 +23,17 @@ def plain_signature(
     outputs: Sequence[TensorSpec],
     cases: Sequence[Case],
 ) -> Signature:
-    """Without batching or padding, which have yet to be earned."""
-    space, images = subject.prober.space, build.recipe.images
+    """Without batching or padding, which have yet to be earned, or a detector's outputs."""
+    space = subject.prober.space
     inputs = pixel_specs(build, described_inputs(space, build.recipe.misleading_axes))
     rules = [pixel_rule(build, rule) for rule in axis_rules(space)]
-    specs = inputs, _outputs(build, subject, outputs, cases)
+    specs = [] if build.head else _outputs(build, subject, outputs, cases)
     defaults = {name: StoredTensor.of(array) for name, array in build.defaults.items()}
     return Signature(
-        *specs,
+        inputs,
+        specs,
         profiles,
-        images=images,
+        images=served_images(build, space),
         labels=build.labels,
         axis_rules=rules,
         defaults=defaults,

@@ -7,11 +7,13 @@ from pathlib import Path
 
 from enginesmith.backends.interface import Compiler, Reporter
 from enginesmith.builder.job import BuildJob, Compiled, Compiling, Event
+from enginesmith.core.detection import Detector
 from enginesmith.core.findings import Finding, Verification
 from enginesmith.core.profiles import Profile
 from enginesmith.core.signature import ImageInput, Signature
 from enginesmith.core.targets import Backend
 from enginesmith.core.tensors import Arrays, TensorSpec
+from enginesmith.doctor.graph.detection_head import Head
 from enginesmith.doctor.graph.outline import Outline
 from enginesmith.doctor.profiles.inputs import Style
 from enginesmith.doctor.profiles.planning import BadCorner, PlannedProfile
@@ -64,6 +66,9 @@ class BuildContext:
     signature: Signature | None = None
     verification: Verification | None = None
     labels: dict[str, list[str]] = field(default_factory=dict)
+    # Both for task=detect.
+    detector: Detector | None = None
+    head: Head | None = None
     # By optional input.
     defaults: Arrays = field(default_factory=dict)
     # Set with a refusal that a smaller graph might show too.

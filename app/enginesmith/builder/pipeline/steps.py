@@ -13,10 +13,11 @@ from enginesmith.backends.interface import DeviceError, LoadError, Reporter
 from enginesmith.backends.packing import pack
 from enginesmith.builder.fallback import SECOND_TRY, after_fallback, may_fall_back
 from enginesmith.builder.job import BuildJob, BuildResult, Event, Fault
-from enginesmith.builder.pipeline.images import require_picture_sizes
+from enginesmith.builder.pipeline.detection import settle_detector
 from enginesmith.builder.pipeline.inspect import examine
 from enginesmith.builder.pipeline.labels import match_labels
 from enginesmith.builder.pipeline.parsing import other_causes
+from enginesmith.builder.pipeline.picture_sizes import require_picture_sizes
 from enginesmith.builder.pipeline.profiles import note_chosen_sizes, settle_profiles
 from enginesmith.builder.pipeline.refit import refit
 from enginesmith.builder.pipeline.repair import compile_or_repair
@@ -100,7 +101,7 @@ def _run_steps(build: BuildContext, outline: Outline) -> BuildResult:
     _check_options(build)
     if source := build.job.refit:
         subject = examine(build, outline)
-        match_labels(build, subject)
+        _settle_outputs(build, subject)
         graph = refit(build, subject, source)
         reference = verify(build, subject, source.signature.profiles, source.signature.outputs)
     else:
@@ -131,13 +132,20 @@ def _check(build: BuildContext, outline: Outline) -> Subject:
         build.reporter.log("Checking the profiles against the model")
         settle_profiles(build, subject)
         require_picture_sizes(build, subject.prober.space)
-        match_labels(build, subject)
+        _settle_outputs(build, subject)
     except Refusal as refused:
         more = other_causes(build, outline) if build.backend == "tensorrt" else []
         # A complaint that no rule knows is most likely an echo of the refusal.
         more = [one for one in more if one.code not in ("build_failed", "invalid_graph")]
         raise Refusal(*refused.findings, *more) from None
     return subject
+
+
+def _settle_outputs(build: BuildContext, subject: Subject) -> None:
+    if build.job.options.task == "detect":
+        settle_detector(build, subject)
+    else:
+        match_labels(build, subject)
 
 
 def _check_options(build: BuildContext) -> None:

@@ -10,8 +10,10 @@ import numpy as np
 from enginesmith.backends import ladder, load_engine
 from enginesmith.backends.interface import Engine, RunError
 from enginesmith.builder.pipeline.batchability import with_batching
+from enginesmith.builder.pipeline.detection import engine_comparer, engine_outputs, with_candidates
 from enginesmith.builder.pipeline.device import choose_device, may_use_gpu
 from enginesmith.builder.pipeline.images import pixel_inputs, upload_inputs
+from enginesmith.builder.pipeline.picture_sizes import note_crops
 from enginesmith.builder.pipeline.signature import plain_signature
 from enginesmith.builder.pipeline.state import BuildContext, Subject
 from enginesmith.core.findings import Finding, Verification
@@ -44,6 +46,7 @@ def verify(
     """Sets the signature and verification. Returns the cases for runners to compare with."""
     build.phase("verify", "Running the original on ONNX Runtime")
     cases = _cases(build, subject, profiles)
+    cases = [replace(case, outputs=engine_outputs(build, case.outputs)) for case in cases]
     build.signature = signature = plain_signature(build, subject, profiles, outputs, cases)
     build.reporter.progress("verify", 0.3)
     if not cases:
@@ -57,7 +60,9 @@ def verify(
             engine.save_cache()
         return None
 
-    build.signature = signature = with_batching(build, subject, signature, None)
+    signature = with_batching(build, subject, signature, None)
+    build.signature = signature = with_candidates(build, signature, outputs)
+    note_crops(build, signature)
     _note_new_sizes(build, signature)
     if signature.padding and build.backend == "tensorrt":
         _add_buckets(build, subject, signature, cases)
@@ -67,7 +72,7 @@ def verify(
     # CUDA multiplies fp32 as TF32 under either runtime.
     rounding = "tensorrt" if may_use_gpu(build) else build.backend
     tolerance = options.tolerance or engine_tolerance(rounding, subject.precision, *asked)
-    comparer = Comparer(subject.rules, tolerance, [case.outputs for case in cases])
+    comparer = engine_comparer(build, subject, tolerance, [case.outputs for case in cases])
     # ONNX Runtime on a CPU rounds as the reference does, unless the precision is low.
     if not options.tolerance and tolerance > _FLOAT32_TOLERANCE:
         cases = _with_instability(build, subject, cases, comparer)
@@ -146,6 +151,7 @@ def _measure_instability(
     for case in cases:
         with contextlib.suppress(RunError):  # The usual limits hold then.
             rounded = build.reference.run(graph, upload_inputs(build, case.inputs), prober.rows)
+            rounded = engine_outputs(build, rounded)
             case = replace(case, instability=comparer.instability(case.outputs, rounded))
         measured.append(case)
     return measured

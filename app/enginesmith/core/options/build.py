@@ -10,6 +10,7 @@ from typing import Any, Literal, get_args
 
 import msgspec
 
+from enginesmith.core.detection import BoxLayout
 from enginesmith.core.errors import InvalidInput
 from enginesmith.core.options.images import ImageOptions, parse_image
 from enginesmith.core.options.shapes import (
@@ -39,6 +40,7 @@ _WORDS = {
     "precision": ("model", "fp16", "int8"),
     "batching": ("auto", "off"),
     "task": get_args(Task),
+    "boxes": get_args(BoxLayout),
     "pooling": get_args(Pooling),
 }
 _SWITCHES = {"true": True, "1": True, "yes": True, "on": True}
@@ -64,6 +66,8 @@ class BuildOptions:
     tolerance: float | None = None
     image: dict[str, ImageOptions] = field(default_factory=dict)
     task: Task | None = None
+    # For `detect`. None is what the outputs' shapes tell.
+    boxes: BoxLayout | None = None
     # For `embed`. None is the mean, at unit length.
     pooling: Pooling | None = None
     normalize: bool | None = None
@@ -103,6 +107,8 @@ def parse_options(given: Mapping[str, object], default_backend: str = "auto") ->
     _check_profiles(options.profiles, "profiles" if "profiles" in ways else "opt_shapes")
     if options.fills and options.batching == "off":
         raise invalid_option("pad", "padding only serves batching, which is off. Drop one.")
+    if options.boxes and options.task != "detect":
+        raise invalid_option("boxes", "it only serves task=detect. Add that, or drop this.")
     _check_text(options)
     return options
 

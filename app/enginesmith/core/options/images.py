@@ -3,7 +3,7 @@
 import difflib
 import re
 from dataclasses import dataclass, fields
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 
@@ -19,14 +19,18 @@ Side = Annotated[int, msgspec.Meta(ge=1, le=MAX_SIDE)]
 Offset = Annotated[float, msgspec.Meta(ge=-1e6, le=1e6)]
 Factor = Annotated[float, msgspec.Meta(ge=1e-6, le=1e6)]
 
-_EXAMPLE = 'imagenet, or {"size": 224, "fit": "resize", "mean": 0.5, "std": 0.5}'
+Preset = Literal["imagenet", "yolo", "detr"]
+
+_EXAMPLE = '{"size": 224, "fit": "resize", "mean": 0.5, "std": 0.5}'
+_PRESET_USES = "Use imagenet for a classifier, yolo or detr for a detector, or JSON like"
+_CHOICES = {"fit": Fit, "resample": Resample, "layout": Layout, "channels": Channels}
 
 
 @dataclass(frozen=True)
 class ImageOptions:
     """As stated. The graph, and then the preset, settle what is None."""
 
-    preset: Literal["imagenet"] | None = None
+    preset: Preset | None = None
     # Height, then width.
     size: tuple[Side, Side] | None = None
     fit: Fit | None = None
@@ -37,6 +41,20 @@ class ImageOptions:
     scale: Factor | None = None
     mean: tuple[Offset, ...] | None = None
     std: tuple[Factor, ...] | None = None
+    fill: Annotated[int, msgspec.Meta(ge=0, le=255)] | None = None
+    max_side: Side | None = None
+    short_side: Side | None = None
+    multiple_of: Side | None = None
+
+    @property
+    def implied_fit(self) -> Fit | None:
+        fits = (fit for name, fit in _SERVED_FIT.items() if getattr(self, name) is not None)
+        return self.fit or next(fits, None)
+
+
+_SERVED_FIT: dict[str, Fit] = {"crop_fraction": "crop"}
+_SERVED_FIT |= {"max_side": "limit", "short_side": "limit", "multiple_of": "limit"}
+_IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 PRESETS = {
@@ -45,9 +63,18 @@ PRESETS = {
         fit="crop",
         crop_fraction=0.875,
         resample="bicubic",
-        mean=(0.485, 0.456, 0.406),
-        std=(0.229, 0.224, 0.225),
-    )
+        mean=_IMAGENET_MEAN,
+        std=_IMAGENET_STD,
+    ),
+    "yolo": ImageOptions(size=(640, 640), fit="letterbox"),
+    "detr": ImageOptions(
+        size=(800, 800),
+        fit="limit",
+        short_side=800,
+        max_side=1333,
+        mean=_IMAGENET_MEAN,
+        std=_IMAGENET_STD,
+    ),
 }
 
 _SETTINGS = [setting.name for setting in fields(ImageOptions)]
@@ -81,7 +108,11 @@ def _parse_one(value: object) -> ImageOptions:
     given = {name: _spelled_out(name, item) for name, item in settings.items()}
     if given.get("preset") not in (None, *PRESETS):
         problem = f"there is no preset '{str(given['preset'])[:40]}'"
-        raise _invalid(f"{problem}. Write it like {_EXAMPLE}")
+        raise _invalid(f"{problem}. {_PRESET_USES} {_EXAMPLE}")
+    for name, kind in _CHOICES.items():
+        if given.get(name) not in (None, *get_args(kind)):
+            choices = ", ".join(get_args(kind))
+            raise _invalid(f"'{name}' is '{str(given[name])[:40]}', not one of {choices}.")
     try:
         options = msgspec.convert(given, ImageOptions, strict=False)
     except (msgspec.ValidationError, UnicodeError) as error:
@@ -100,16 +131,19 @@ def _check(options: ImageOptions) -> None:
                 f"'{name}' holds {max(values):g}, but pixels are scaled to 0-1 first. For figures "
                 'on the scale of 0-255, add "scale": 1; otherwise "scale": 0.003921569.'
             )
-    if options.crop_fraction is not None and options.fit == "resize":
-        raise _invalid("'crop_fraction' only serves the fit 'crop'. Drop one.")
+    for name, fit in _SERVED_FIT.items():
+        if getattr(options, name) is not None and options.implied_fit != fit:
+            raise _invalid(f"'{name}' only serves the fit '{fit}'. Drop one.")
+    if options.size and options.implied_fit == "limit":
+        raise _invalid("with the fit 'limit', each picture sets its own size. Drop 'size'.")
 
 
 def _known_setting(key: str) -> str:
     name = _word(key).replace("-", "_")
     if name not in _SETTINGS:
         close = difflib.get_close_matches(name[:64], _SETTINGS, n=1)
-        hint = f"Did you mean '{close[0]}'?" if close else f"Use: {', '.join(_SETTINGS)}."
-        raise _invalid(f"there is no setting '{key[:64]}'. {hint}")
+        hint = f"Did you mean '{close[0]}'? " if close else ""
+        raise _invalid(f"there is no setting '{key[:64]}'. {hint}Use: {', '.join(_SETTINGS)}.")
     return name
 
 

@@ -5,12 +5,13 @@ from dataclasses import asdict, replace
 
 from enginesmith.core.findings import Finding
 from enginesmith.core.options.images import ONLY_IMAGE, PRESETS, ImageOptions
-from enginesmith.core.signature import ImageInput, Layout
+from enginesmith.core.signature import Fit, ImageInput, Layout
 from enginesmith.core.tensors import FREE, TensorSpec, is_float
 from enginesmith.doctor.refusal import Refusal, listed, refusal
 
 # Of the height, the width and the channels.
 AXES: dict[Layout, tuple[int, int, int]] = {"nchw": (2, 3, 1), "nhwc": (1, 2, 3)}
+_MAX_SIDE = 960
 
 
 def settle_images(
@@ -21,11 +22,16 @@ def settle_images(
 
 
 def image_finding(name: str, image: ImageInput) -> Finding:
-    fitted = "stretched"
-    if image.fit == "crop":
-        fitted = f"scaled, and cropped to their central {image.crop_fraction:.1%},"
+    size = f"{image.height}x{image.width}"
+    short = f"a short side of {image.short_side} and " if image.short_side else ""
+    fitted = {
+        "resize": f"stretched to {size}",
+        "crop": f"scaled, and cropped to their central {image.crop_fraction:.1%}, to {size}",
+        "letterbox": f"scaled to fit {size}, and padded with {image.fill}",
+        "limit": f"scaled in proportion, to {short}no side over {image.max_side}",
+    }
     message = (
-        f"Input '{name}' takes pictures, which are {fitted} to {image.height}x{image.width} "
+        f"Input '{name}' takes pictures, which are {fitted[image.fit]} "
         f"({image.resample}), or uint8 NHWC pixels. The engine computes (pixel * {image.scale:.6g} "
         f"- {list(image.mean)}) / {list(image.std)}, as {image.channels.upper()} in "
         f"{image.layout.upper()}."
@@ -52,7 +58,7 @@ def _input(name: str, specs: Sequence[TensorSpec]) -> TensorSpec:
         raise refusal("image_mismatch", message, "Drop image, or export with a batch axis.")
     problem = "does not name its input" if found else f"names '{name[:200]}'"
     message = f"The option image {problem}. Pictures fit {listed(s.name for s in alike)}."
-    raise refusal("image_mismatch", message, f'Name one: image={{"{alike[0].name}": "imagenet"}}')
+    raise refusal("image_mismatch", message, f'Name one: image={{"{alike[0].name}": SETTINGS}}')
 
 
 def _is_image_like(spec: TensorSpec) -> bool:
@@ -67,17 +73,24 @@ def _settle(spec: TensorSpec, stated: ImageOptions) -> ImageInput:
             problem = "it takes uint8, so the model normalises its pixels itself"
             raise image_mismatch(spec.name, problem, "Drop scale, mean and std.")
         preset = replace(preset, scale=1.0, mean=None, std=None)
-    if stated.crop_fraction:
-        preset = replace(preset, fit="crop")
     layout = stated.layout or _layout(spec)
     *sides, depth = (spec.shape[axis] for axis in AXES[layout])
     shape = f"as {layout.upper()}, its shape {list(spec.shape)}"
+    is_free = sides == [FREE, FREE]
+    fit = _fit(stated, preset, is_free)
+    if fit == "limit" and not is_free:
+        problem = f"{shape} fixes the picture's size, and the fit 'limit' needs both sides free"
+        fix = 'Use {"fit": "letterbox"}, or export with a dynamic height and width.'
+        raise image_mismatch(spec.name, problem, fix)
 
     size = stated.size or preset.size or (FREE, FREE)
+    if fit == "limit":
+        size = (stated.max_side or preset.max_side or max(_MAX_SIDE, stated.short_side or 0),) * 2
     height, width = (b if a == FREE else a for a, b in zip(sides, size, strict=True))
     if FREE in (height, width):
         problem = f"{shape} leaves the picture's size open"
-        raise image_mismatch(spec.name, problem, 'State it: image={"size": [HEIGHT, WIDTH]}')
+        fix = 'State it, as in image={"size": [HEIGHT, WIDTH]}, or add "fit": "limit".'
+        raise image_mismatch(spec.name, problem, fix)
     if stated.size not in (None, (height, width)):
         problem = f"{shape} fixes the size at {height}x{width}"
         raise image_mismatch(spec.name, problem, "Drop size, or check layout.")
@@ -85,16 +98,26 @@ def _settle(spec: TensorSpec, stated: ImageOptions) -> ImageInput:
     settings = {"channels": "grey" if depth == 1 else "rgb", "layout": layout}
     for source in (preset, stated):
         settings |= {key: value for key, value in asdict(source).items() if value is not None}
-    for key in ("preset", "size"):
+    unused = ["crop_fraction"] * (fit != "crop") + ["short_side", "multiple_of"] * (fit != "limit")
+    for key in ("preset", "size", "max_side", *unused):
         settings.pop(key, None)
-    image = ImageInput(height, width, **settings)  # type: ignore[arg-type]
+    image = ImageInput(height, width, **settings | {"fit": fit})  # type: ignore[arg-type]
     if depth not in (FREE, image.depth):
         problem = f"{shape} has {depth} channels, and {image.channels} has {image.depth}"
         raise image_mismatch(spec.name, problem, "Check layout and channels.")
     if max(len(image.mean), len(image.std)) > image.depth:
         problem = "it has one channel, but mean or std has three numbers"
         raise image_mismatch(spec.name, problem, 'State one each: {"mean": 0.5, "std": 0.5}')
-    return image if image.fit == "crop" else replace(image, crop_fraction=1.0)
+    if image.multiple_of > image.max_side:
+        problem = f"multiple_of is {image.multiple_of}, and no side may pass {image.max_side}"
+        raise image_mismatch(spec.name, problem, "Raise max_side, or lower multiple_of.")
+    return image
+
+
+def _fit(stated: ImageOptions, preset: ImageOptions, is_free: bool) -> Fit:
+    """A preset keeps the proportions only where nothing fixes the size."""
+    is_overruled = preset.fit == "limit" and (stated.size or not is_free)
+    return stated.implied_fit or (None if is_overruled else preset.fit) or "resize"
 
 
 def _layout(spec: TensorSpec) -> Layout:

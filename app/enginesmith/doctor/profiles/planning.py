@@ -52,7 +52,7 @@ class PlannedProfile:
 
     def pinned(self, space: Space, base: Sizes, places: Collection[int]) -> "PlannedProfile":
         """With one size for each of `places` that the service chose."""
-        return self._with(space, {p: (base[p],) * 3 for p in self.chosen if p in places})
+        return self.with_spans(space, {p: (base[p],) * 3 for p in self.chosen if p in places})
 
     def narrowed(self, space: Space, top: bool) -> "PlannedProfile":
         """Without the tiny sizes that the service chose and, with `top`, without the largest."""
@@ -65,9 +65,9 @@ class PlannedProfile:
             least = best if high < 2 * best else least  # A narrow range has no size to spare.
             high = max(best, min(high, most)) if top else high
             spans[place] = (min(best, max(low, least)), best, high)
-        return self._with(space, spans)
+        return self.with_spans(space, spans)
 
-    def _with(self, space: Space, changes: Mapping[int, Span]) -> "PlannedProfile":
+    def with_spans(self, space: Space, changes: Mapping[int, Span]) -> "PlannedProfile":
         given = tuple(None if p in self.chosen else span for p, span in enumerate(self.spans))
         spans = summed(space, given, tuple(changes.get(p, s) for p, s in enumerate(self.spans)))
         triples = zip(spans, self.spans, self.published, strict=True)
