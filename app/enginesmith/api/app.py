@@ -16,6 +16,7 @@ from enginesmith.api.oip import router as oip
 from enginesmith.api.openapi import page
 from enginesmith.api.routes import builds, console, metrics, models, system, tuning, uploads, usage
 from enginesmith.api.services import Services
+from enginesmith.api.text import openai, tei
 from enginesmith.core.errors import InvalidInput, ServiceError
 
 _METHODS = ("GET", "HEAD", "POST", "PATCH", "DELETE")
@@ -37,7 +38,20 @@ def create_framework() -> FastAPI:
         # Or an OpenTelemetry provider in the environment would hear of every request.
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    for module in (uploads, models, tuning, usage, builds, system, metrics, oip, console, page):
+    for module in (
+        uploads,
+        models,
+        tuning,
+        usage,
+        builds,
+        system,
+        metrics,
+        oip,
+        openai,
+        tei,
+        console,
+        page,
+    ):
         app.include_router(module.router)
     for kind in (ServiceError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, _render_error)
@@ -52,7 +66,9 @@ async def _render_error(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = oip.unsupported_extension(path) or error
     if isinstance(error, ServiceError):
-        return Response(error_body(error), error.status, error_headers(error), "application/json")
+        return Response(
+            error_body(error, path), error.status, error_headers(error), "application/json"
+        )
     if not isinstance(error, HTTPException):
         raise error  # The middleware answers it.
     status, headers = HTTPStatus(error.status_code), error.headers
@@ -62,7 +78,7 @@ async def _render_error(request: Request, error: Exception) -> Response:
         status, headers = HTTPStatus.METHOD_NOT_ALLOWED, {"Allow": allowed}
         advice = f"It takes {allowed}."
     message = f"{status.phrase}: {request.method} {path[:200]}. {advice}"
-    body = error_body(ServiceError(message, status.name.lower()))
+    body = error_body(ServiceError(message, status.name.lower()), path)
     return Response(body, status, headers, "application/json")
 
 

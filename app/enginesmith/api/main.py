@@ -13,6 +13,7 @@ from enginesmith.api.app import create_app
 from enginesmith.api.http.server import HttpServer
 from enginesmith.api.inference.supervisor_client import SupervisorClient
 from enginesmith.api.services import Services
+from enginesmith.api.text.tokenizers import Tokenizers
 from enginesmith.catalog import Catalog
 from enginesmith.ipc.control_messages import ApiTask
 from enginesmith.system.logs import configure_logging
@@ -25,7 +26,9 @@ _THREADS = 64
 async def serve(task: ApiTask) -> None:
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
     link = SupervisorClient(task)
-    app = create_app(Services(task.settings, task.host, Catalog(task.settings), link))
+    catalog = Catalog(task.settings)
+    tokenizers = Tokenizers(catalog.blobs.store, link)
+    app = create_app(Services(task.settings, task.host, catalog, link, tokenizers))
     stopping = asyncio.Event()
 
     def stop() -> None:

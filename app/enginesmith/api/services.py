@@ -6,6 +6,7 @@ from typing import Annotated
 from fastapi import Depends, Request
 
 from enginesmith.api.inference.supervisor_client import SupervisorClient
+from enginesmith.api.text.tokenizers import Tokenizers
 from enginesmith.catalog import Catalog
 from enginesmith.core.targets import Host
 from enginesmith.system.settings import Settings
@@ -17,6 +18,7 @@ class Services:
     host: Host
     catalog: Catalog
     link: SupervisorClient
+    tokenizers: Tokenizers
 
 
 async def _services_of(request: Request) -> Services:

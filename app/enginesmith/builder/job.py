@@ -35,6 +35,7 @@ class BuildJob:
     sample: Path | None = None
     refit: RefitSource | None = None
     labels: Path | None = None
+    tokenizer: Path | None = None
     stall_seconds: float = Settings.compile_stall_seconds
     reduce_seconds: float = Settings.reduce_seconds
 

@@ -42,6 +42,7 @@ class FirstUpload:
             "data": upload.data != first.data,
             "sample": upload.sample != first.sample,
             "labels": upload.labels != first.labels,
+            "tokenizer": upload.tokenizer != first.tokenizer,
         }
         if not order.refit:  # A refit states no options.
             for option in (field.name for field in fields(BuildOptions)):

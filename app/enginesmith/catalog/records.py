@@ -28,9 +28,11 @@ class Upload:
     data: dict[str, Blob] = field(default_factory=dict)
     sample: Blob | None = None
     labels: Blob | None = None
+    tokenizer: Blob | None = None
 
     def blobs(self) -> list[Blob]:
-        return [self.model, *self.data.values(), *filter(None, (self.sample, self.labels))]
+        optional = (self.sample, self.labels, self.tokenizer)
+        return [self.model, *self.data.values(), *filter(None, optional)]
 
 
 @dataclass(frozen=True)

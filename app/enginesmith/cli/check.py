@@ -11,6 +11,7 @@ import typer
 
 from enginesmith.cli.exits import Exit, mistake
 from enginesmith.cli.flags import AsJson, BuildFlags, command
+from enginesmith.cli.published import ModelArgument, OnnxChoice, open_source
 
 if TYPE_CHECKING:
     from enginesmith.builder.job import BuildResult
@@ -21,11 +22,9 @@ _NO_REPRODUCER = "There is no reproducer, as no compile or engine was seen to fa
 
 @command
 def check(
-    model: Annotated[
-        Path,
-        typer.Argument(exists=True, dir_okay=False, help="With any external weights beside it."),
-    ],
+    model: ModelArgument,
     *,
+    onnx: OnnxChoice = "",
     output: Annotated[
         Path | None,
         typer.Option(dir_okay=False, help="Write the graph as compiled, repairs included."),
@@ -47,20 +46,23 @@ def check(
     from enginesmith.cli.terminal import say, show_json
     from enginesmith.system.settings import SettingsError
 
-    if output and output.exists() and output.samefile(model):
-        raise mistake("--output would overwrite the model. Name another file.")
     if output and not output.absolute().parent.is_dir():
         raise mistake(f"--output lies in {output.parent}, which is not a folder.")
-    with tempfile.TemporaryDirectory(prefix="enginesmith-check-") as folder:
+    with (
+        open_source(model, onnx, build) as source,
+        tempfile.TemporaryDirectory(prefix="enginesmith-check-") as folder,
+    ):
+        if output and output.exists() and output.samefile(source.model):
+            raise mistake("--output would overwrite the model. Name another file.")
         try:
-            result = _build(model, build, Path(folder), verbose)
+            result = _build(source.model, source.build, Path(folder), verbose)
         except SettingsError as error:
             raise mistake(str(error)) from None
         if output and result.onnx:
             shutil.copyfile(result.onnx, output)
         reproducer = None
         if reduce and result.reproducer:
-            usual = Path(f"{model.stem}-reproducer.zip")
+            usual = Path(f"{source.name or source.model.stem}-reproducer.zip")
             reproducer = output if output and not result.onnx else usual
             try:
                 shutil.copyfile(result.reproducer, reproducer)
@@ -71,7 +73,10 @@ def check(
     if as_json:
         show_json(report)
     else:
-        show_report(f"{model.name} {'does not build' if result.error else 'builds'}", report)
+        show_report(
+            f"{source.name or source.model.name} {'does not build' if result.error else 'builds'}",
+            report,
+        )
         if report["output"]:
             say("")
             say(f"Wrote the graph to {output}")
@@ -104,14 +109,11 @@ def _build(model: Path, flags: BuildFlags, folder: Path, log: bool) -> BuildResu
     from enginesmith.builder.job import BuildJob
     from enginesmith.builder.worker.build_process import Limits
     from enginesmith.builder.worker.children import run_job
-    from enginesmith.core.labels import read_labels
-    from enginesmith.core.options.build import parse_options
     from enginesmith.system.settings import load_settings
 
-    options = parse_options(flags.form_fields())
-    sample, labels = (path and path.absolute() for path in (flags.sample, flags.labels))
-    if labels:
-        read_labels(labels)
+    options = flags.checked_options()
+    files = (flags.sample, flags.labels, flags.tokenizer)
+    sample, labels, tokenizer = (path and path.absolute() for path in files)
     settings = load_settings(data_dir=str(folder / "data"))
     runtimes = (
         probe_host(settings).runtimes
@@ -124,8 +126,31 @@ def _build(model: Path, flags: BuildFlags, folder: Path, log: bool) -> BuildResu
         options = replace(options, backend="tensorrt" if builders else "onnxruntime")
     (folder / "work").mkdir()
     config = BackendConfig.of(settings, gpu is not None)
-    job = BuildJob(model.absolute(), options, folder / "work", config, sample, labels=labels)
+    job = BuildJob(
+        _without_links(model.absolute(), folder / "upload"),
+        options,
+        folder / "work",
+        config,
+        sample,
+        labels=labels,
+        tokenizer=tokenizer,
+    )
     return run_job(job, _Log(log), Limits.of(settings), gpu)
+
+
+def _without_links(model: Path, folder: Path) -> Path:
+    """ONNX refuses weights behind a link, which is how Hugging Face's cache holds every file."""
+    from enginesmith.client.uploads import weights_beside
+
+    weights = weights_beside(model)
+    inside = [path for path in weights if ".." not in path.parts and model.parent in path.parents]
+    if not any(path.is_symlink() for path in inside):
+        return model
+    for path in (model, *inside):
+        copy = folder / path.relative_to(model.parent)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, copy)
+    return folder / model.name
 
 
 def _report(result: BuildResult, written: Path | None) -> Any:
@@ -151,6 +176,7 @@ def _report(result: BuildResult, written: Path | None) -> Any:
         "outputs": described(Tensor, signature.outputs) if signature else [],
         "images": signature.images if signature else {},
         "detector": signature.detector if signature else None,
+        "text": signature.text if signature else None,
         "labels": {name: len(names) for name, names in labels.items()},
         "profiles": {profile.name: profile.inputs for profile in stated},
         "batching": bool(signature and signature.batchable),

@@ -6,12 +6,15 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
-from typing import Annotated, Any, get_type_hints
+from typing import TYPE_CHECKING, Annotated, Any, get_type_hints
 
 import typer
 
 from enginesmith.cli.exits import Failure, as_failure, mistake
 from enginesmith.core.errors import ServiceError
+
+if TYPE_CHECKING:
+    from enginesmith.core.options.build import BuildOptions
 
 _BUILD, _SERVER = "Build options", "Server"
 
@@ -72,6 +75,21 @@ class BuildFlags:
     labels: Annotated[
         Path | None, _option("A class name on each line.", exists=True, dir_okay=False)
     ] = None
+    tokenizer: Annotated[
+        Path | None, _option("A tokenizer.json, for a task on text.", exists=True, dir_okay=False)
+    ] = None
+
+    def checked_options(self) -> "BuildOptions":
+        """The server would say all this too, but only after gigabytes had gone to it."""
+        from enginesmith.core.labels import read_labels
+        from enginesmith.core.options.build import parse_options, require_files, require_task
+
+        options = parse_options(self.form_fields())
+        require_files(options, self.sample is not None, self.tokenizer is not None)
+        require_task(options, self.tokenizer is not None)
+        if self.labels:
+            read_labels(self.labels)
+        return options
 
     def form_fields(self) -> dict[str, str]:
         """The options that were given, as an upload spells them."""

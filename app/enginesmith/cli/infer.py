@@ -1,6 +1,5 @@
 """`enginesmith infer`."""
 
-import functools
 import io
 import json
 import os
@@ -14,8 +13,7 @@ import typer
 from enginesmith.cli.exits import mistake
 from enginesmith.cli.flags import AsJson, ServerFlags, command, read_text
 
-_INPUTS = "NAME=FILE or NAME=JSON; a picture or .npy alone; or an .npz or .json of all inputs."
-_SHOWN_VALUES = 64
+_INPUTS = "NAME=FILE or NAME=JSON; a text, picture or .npy alone; or an .npz or .json of all."
 
 
 @command
@@ -25,6 +23,12 @@ def infer(
     *,
     top_k: Annotated[int | None, typer.Option(min=1, help="Answer with the best classes.")] = None,
     softmax: Annotated[bool, typer.Option("--softmax", help="Their scores as shares.")] = False,
+    query: Annotated[str | None, typer.Option(help="For a reranker, to rank the texts by.")] = None,
+    threshold: Annotated[float | None, typer.Option(help="A detection's least score.")] = None,
+    iou: Annotated[float | None, typer.Option(help="The overlap that drops a lesser box.")] = None,
+    draw: Annotated[
+        Path | None, typer.Option(file_okay=False, help="A folder for the pictures, with boxes.")
+    ] = None,
     profile: Annotated[str | None, typer.Option(help="The profile to run on.")] = None,
     outputs: Annotated[str | None, typer.Option(help="Only these, comma separated.")] = None,
     timeout_ms: Annotated[float | None, typer.Option(help="The deadline.")] = None,
@@ -35,34 +39,60 @@ def infer(
     as_json: AsJson = False,
     flags: ServerFlags,
 ) -> None:
-    """Run a model on pictures, NumPy files or JSON values."""
+    """Run a model on texts, pictures, NumPy files or JSON values."""
+    from enginesmith.cli.answers import draw_boxes, show_reply
     from enginesmith.cli.server import Server, model_path, serving_build, split_version
     from enginesmith.cli.terminal import say, show_json
+    from enginesmith.cli.texts import read_texts, show_answer, text_input
 
     if output and top_k:
         raise mistake("--output saves whole tensors. Drop it, or --top-k.")
     server, (name, version) = Server(flags), split_version(model)
 
-    @functools.cache
+    serving = serving_build(server.get(model_path(name)), version)
+
     def only_input() -> str:
-        tensors = serving_build(server.get(model_path(name)), version)["inputs"]
+        tensors = serving["inputs"]
         tensors = [one for one in tensors if not one.get("optional")] or tensors
         images = [one for one in tensors if one["datatype"] == "UINT8" and len(one["shape"]) == 4]
         if len(likely := images or tensors) > 1:
             raise mistake(f"Name each input: {' '.join(one['name'] + '=FILE' for one in tensors)}")
         return str(likely[0]["name"]) if likely else "input"  # The server says why it has none.
 
-    given = [item for argument in inputs for item in _read(argument, only_input)]
+    text = serving.get("text") if _are_texts(inputs, serving["inputs"]) else None
+    texts: list[Any] = text_input(read_texts(inputs), query, text) if text else []
+    if query is not None and not text:
+        raise mistake("--query serves a model that reranks texts.")
+    if draw and (output or not serving.get("detector")):
+        raise mistake("--draw needs a model with task=detect, and no --output.")
+    given = [("text", texts, "")] if text else [one for a in inputs for one in _read(a, only_input)]
     options = {"model": name, "version": version, "profile": profile, "outputs": outputs}
     options |= {"top_k": top_k, "score": "softmax" if softmax else None, "priority": priority}
-    request = _request(options | {"timeout_ms": timeout_ms}, given)
+    if text and not (as_json or output):  # Shares are worked out here, from all the classes.
+        options |= {"top_k": text["width"] if text["task"] == "classify" else None, "score": None}
+    request = _request(
+        options | {"timeout_ms": timeout_ms, "threshold": threshold, "iou": iou}, given
+    )
     if output is None:
         reply = server.call("POST", "/infer", **request)
-        files = [source for _, value, source in given if isinstance(value, bytes)]
-        return show_json(reply) if as_json else _show(reply, files)
+        files = [(source, value) for _, value, source in given if isinstance(value, bytes)]
+        if draw:
+            draw_boxes(files, reply["detections"], draw)
+        if as_json:
+            return show_json(reply)
+        if text:
+            return show_answer(reply["outputs"][text["output"]], texts, text, top_k)
+        return show_reply(reply, [source for source, _ in files])
     with server.stream("POST", "/infer", headers={"Accept": "application/x-npz"}, **request) as npz:
         size = output.write_bytes(npz.read())
     return show_json({"path": str(output), "bytes": size}) if as_json else say(f"Saved {output}.")
+
+
+def _are_texts(arguments: list[str], tensors: list[Mapping[str, Any]]) -> bool:
+    """A model with a tokenizer still takes its token tensors."""
+    named = tuple(f"{one['name']}=" for one in tensors if one["name"] != "text")
+    files = (a for a in arguments if a.lower().endswith((".npy", ".npz", ".json")))
+    return not any(map(_is_file, files)) and not any(a.startswith(named) for a in arguments)
 
 
 def _read(argument: str, only_input: Callable[[], str]) -> Iterator[tuple[str, Any, str]]:
@@ -132,44 +162,3 @@ def _as_file(name: str, value: Any) -> bytes:
     except ValueError:
         raise mistake(f"Beside files, input '{name}' must be a regular list of values.") from None
     return stream.getvalue()
-
-
-def _show(reply: Mapping[str, Any], files: list[str]) -> None:
-    import numpy as np
-
-    from enginesmith.cli.report import describe_tensor
-    from enginesmith.cli.terminal import err, say, show_table
-    from enginesmith.core.tensors import DTYPES
-
-    for name, tensor in reply["outputs"].items():
-        say(describe_tensor({"name": name, **tensor}), "bold")
-        if "classes" in tensor:
-            lists = list(_class_lists(tensor["classes"], ()))
-            titles = files if len(files) == len(lists) else [title for title, _ in lists]
-            rows = [
-                ("" if rank else title, one["index"], f"{float(one['score']):.4g}", one["label"])
-                for title, (_, classes) in zip(titles, lists, strict=True)
-                for rank, one in enumerate(classes)
-            ]
-            score = "SHARE" if tensor["score"] == "softmax" else "SCORE"
-            show_table(("ROW", "INDEX", score, "LABEL"), rows)
-        else:
-            dtype = DTYPES["FP32" if tensor["datatype"] == "BF16" else tensor["datatype"]]
-            array = np.array(tensor["data"], dtype)
-            for line in np.array2string(array, precision=5, threshold=_SHOWN_VALUES).splitlines():
-                say(line)
-    timing = reply["timing"]
-    say(
-        f"{reply['model']}:{reply['version']} on {reply['backend']}, profile {reply['profile']}: "
-        f"{timing['queue_ms']:g} ms queued, {timing['compute_ms']:g} ms computing",
-        "dim",
-        err,
-    )
-
-
-def _class_lists(nested: list[Any], place: tuple[int, ...]) -> Iterator[tuple[str, list[Any]]]:
-    if nested and isinstance(nested[0], list):
-        for index, inner in enumerate(nested):
-            yield from _class_lists(inner, (*place, index))
-    else:
-        yield ",".join(map(str, place)), nested

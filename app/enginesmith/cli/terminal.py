@@ -42,13 +42,17 @@ def show_json(document: object, indent: int | None = 2) -> None:
     print(json.dumps(document, indent=indent), flush=True)
 
 
-def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def show_table(
+    headings: Sequence[str], rows: Iterable[Sequence[object]], console: Console = out
+) -> None:
     table = Table(box=None, pad_edge=False, header_style="bold")
     for heading in headings:
         table.add_column(text(heading), overflow="fold")
     for row in rows:
         table.add_row(*(c if isinstance(c, Text) else text("-" if c is None else c) for c in row))
-    (out if out.is_terminal else Console(width=_PIPE_WIDTH)).print(table)
+    (console if console.is_terminal else Console(width=_PIPE_WIDTH, stderr=console.stderr)).print(
+        table
+    )
 
 
 def show_failure(failure: Failure, as_json: bool) -> None:

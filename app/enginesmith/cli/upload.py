@@ -12,6 +12,7 @@ import typer
 
 from enginesmith.cli.exits import Exit, Failure
 from enginesmith.cli.flags import AsJson, BuildFlags, ServerFlags, command
+from enginesmith.cli.published import ModelArgument, OnnxChoice, open_source
 from enginesmith.core.errors import ServiceError
 
 if TYPE_CHECKING:
@@ -21,8 +22,9 @@ if TYPE_CHECKING:
 
 @command
 def upload(
-    model: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="An ONNX file.")],
+    model: ModelArgument,
     *,
+    onnx: OnnxChoice = "",
     name: Annotated[str, typer.Option(help="The model's.", show_default="the file's stem")] = "",
     data: Annotated[
         list[Path] | None,
@@ -39,22 +41,15 @@ def upload(
     from enginesmith.cli.report import show_report
     from enginesmith.cli.server import Server
     from enginesmith.cli.terminal import err, say, show_json
-    from enginesmith.core.labels import read_labels
-    from enginesmith.core.options.build import parse_options, require_name, require_sample
+    from enginesmith.core.options.build import require_name
 
-    # The server would say all this too, but only after gigabytes had gone to it.
-    fields = build.form_fields()
-    require_sample(parse_options(fields), build.sample is not None)
-    if name.strip():
-        fields["name"] = require_name(name.strip())
-    if build.labels:
-        read_labels(build.labels)
-    server = Server(flags)
-    server.get("/builds", limit=1)
-
-    key = uuid.uuid4().hex
-    options = {**fields, **build.form_files(), "data": data}
-    reply: Mapping[str, Any] = send_with_bar(server, model, key, options)
+    name, server, key = name.strip() and require_name(name.strip()), Server(flags), uuid.uuid4().hex
+    with open_source(model, onnx, build) as source:
+        source.build.checked_options()
+        server.get("/builds", limit=1)
+        options = {**source.build.form_fields(), **source.build.form_files(), "data": data}
+        options["name"] = name or source.name or None
+        reply: Mapping[str, Any] = send_with_bar(server, source.model, key, options)
     title, build_id = f"{reply['name']} version {reply['version']}", reply["build"]["id"]
     if not wait:
         return show_json(reply) if as_json else say(f"Uploaded {title}. Its build is {build_id}.")

@@ -55,6 +55,8 @@ class Build(TypedDict):
     inputs: list[Input]
     outputs: list[Tensor]
     images: dict[str, Document]
+    detector: Document | None
+    text: Document | None
     labels: dict[str, int]
     profiles: dict[str, dict[str, Any]]
     batching: bool

@@ -7,6 +7,7 @@ from enginesmith.core.detection import Detector
 from enginesmith.core.profiles import Profile
 from enginesmith.core.tensor_bytes import StoredTensor
 from enginesmith.core.tensors import TensorSpec
+from enginesmith.core.text import TextModel
 
 Fit = Literal["resize", "crop", "letterbox", "limit"]
 Resample = Literal["nearest", "bilinear", "bicubic", "lanczos"]
@@ -93,6 +94,7 @@ class Signature:
     # For each optional input. The engine itself takes them like any other.
     defaults: dict[str, StoredTensor] = field(default_factory=dict)
     detector: Detector | None = None
+    text: TextModel | None = None
 
     @property
     def batches_first_axis(self) -> bool:

@@ -51,6 +51,8 @@ class Settings:
     max_request_bytes: Positive = 256 * 2**20
     max_reply_bytes: Annotated[int, msgspec.Meta(gt=0, lt=2**32)] = 2**31
     max_image_pixels: Positive = 50_000_000
+    max_texts: Positive = 2048
+    max_text_bytes: Positive = 4 * 2**20
     max_log_bytes: Positive = 4 * 2**20
     max_queued_builds: Positive = 1000
     # Per API process: requests waiting for one engine, and the bytes of all waiting requests.

@@ -17,6 +17,7 @@ from enginesmith.core.errors import InvalidInput, TooLarge
 from enginesmith.core.options.build import require_name
 
 _WRITE_BYTES = 2**20
+_SINGLE_FILES = ("sample", "labels", "tokenizer")
 _EXAMPLE = "curl -F file=@model.onnx"
 
 
@@ -47,6 +48,7 @@ class UploadForm:
     data: dict[str, ReceivedFile]
     sample: ReceivedFile | None
     labels: ReceivedFile | None
+    tokenizer: ReceivedFile | None
     fields: dict[str, str] = field(default_factory=dict)
 
 
@@ -64,7 +66,7 @@ async def receive_form(request: Request, folder: Path, limit: int) -> UploadForm
     def open_file(name: str, file_name: str | None) -> ReceivedFile | None:
         name = name.lower()
         # A browser sends a file field that was left empty with an empty file name.
-        if name not in ("file", "data", "sample", "labels") or file_name == "":
+        if name not in ("file", "data", *_SINGLE_FILES) or file_name == "":
             return None
         if file_name is None:
             message = f"The field '{name}' must be a file. With curl, put @ before its path."
@@ -91,8 +93,8 @@ async def receive_form(request: Request, folder: Path, limit: int) -> UploadForm
         raise InvalidInput(f"The form has no 'file'. Send the model as: {_EXAMPLE}", "missing_file")
     data = {file.name: file for (name, _), file in received.items() if name == "data"}
     fields = {name: text for name, text in form.fields.items() if text}
-    sample, labels = received.get(("sample", "")), received.get(("labels", ""))
-    return UploadForm(received["file", ""], data, sample, labels, fields)
+    sample, labels, tokenizer = (received.get((name, "")) for name in _SINGLE_FILES)
+    return UploadForm(received["file", ""], data, sample, labels, tokenizer, fields)
 
 
 def model_name(given: str | None, file_name: str) -> str:

@@ -15,6 +15,8 @@ from enginesmith.api.http.request import HttpRequest
 from enginesmith.api.oip.infer import INFER_PATH, handle_oip_infer
 from enginesmith.api.routes.infer import handle_infer
 from enginesmith.api.services import Services
+from enginesmith.api.text.openai import handle_embeddings, handle_rerank
+from enginesmith.api.text.tei import TEI_PATH, handle_tei
 from enginesmith.core.errors import ServiceError, as_service_error
 from enginesmith.system.logs import REQUEST_ID
 
@@ -25,6 +27,11 @@ _CLIENT_ID = re.compile(rb"[\w.:-]{1,64}")
 _CLIENT_HUNG_UP = 499
 
 Handler = Callable[[Services, HttpRequest], Awaitable[None]]
+_BY_PATH: dict[str, Handler] = {
+    "/infer": handle_infer,
+    "/v1/embeddings": handle_embeddings,
+    "/v1/rerank": handle_rerank,
+}
 
 
 class Middleware:
@@ -80,9 +87,11 @@ class Middleware:
 
 
 def inference_handler(path: str) -> Handler | None:
-    if path in ("/infer", "/infer/"):
-        return handle_infer
-    return handle_oip_infer if INFER_PATH.fullmatch(path) else None
+    if handler := _BY_PATH.get(path.removesuffix("/")):
+        return handler
+    if INFER_PATH.fullmatch(path):
+        return handle_oip_infer
+    return handle_tei if TEI_PATH.fullmatch(path) else None
 
 
 def _as_refusal(error: Exception, request_id: str) -> ServiceError:

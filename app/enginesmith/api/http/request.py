@@ -10,6 +10,7 @@ from starlette.types import Scope, Send
 from enginesmith.api.budget import Holding, MemoryBudget
 from enginesmith.api.http.exchange import EXCHANGE, BodySink, Exchange
 from enginesmith.api.http.writer import Piece
+from enginesmith.api.text.errors import error_form
 from enginesmith.core.errors import ServiceError, TooLarge
 from enginesmith.core.tensors import Array
 
@@ -71,7 +72,7 @@ class HttpRequest:
 
     async def refuse(self, error: ServiceError) -> None:
         headers = [(name.encode(), value.encode()) for name, value in error_headers(error).items()]
-        await self.reply(error.status, error_body(error), JSON, headers)
+        await self.reply(error.status, error_body(error, self.scope["path"]), JSON, headers)
 
     async def _fill(self, room: memoryview | None, limit: int, seconds: float) -> BodySink:
         """Bytes count as they arrive, so a client that only promises them uses no budget."""
@@ -103,8 +104,8 @@ def request_too_large(limit: int) -> TooLarge:
     )
 
 
-def error_body(error: ServiceError) -> bytes:
-    return orjson.dumps(error.body())
+def error_body(error: ServiceError, path: str = "") -> bytes:
+    return orjson.dumps(error_form(error, path))
 
 
 def error_headers(error: ServiceError) -> dict[str, str]:

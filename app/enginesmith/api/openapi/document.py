@@ -9,10 +9,11 @@ from fastapi.openapi.utils import get_openapi
 from enginesmith.api.oip.repository import ControlRequest, IndexRequest
 from enginesmith.api.oip.request import OipRequest
 from enginesmith.api.oip.router import TAG
-from enginesmith.api.openapi import errors, examples, inference, management
+from enginesmith.api.openapi import errors, examples, inference, management, text
 from enginesmith.api.openapi.parts import JSON, REFERENCE, TEXT, Json, media, parameter
 from enginesmith.api.routes.infer import InferRequest
 from enginesmith.api.routes.models import ModelChanges, VersionChanges
+from enginesmith.api.text.openai import TAG as TEXT_TAG
 from enginesmith.core.options.images import ImageOptions
 
 _DESCRIPTION = """\
@@ -30,6 +31,7 @@ _BEARER = {
 _TAGS = {
     "Models": "Uploads, versions, and what serves.",
     "Inference": "JSON, .npy files or pictures in; JSON or .npz out.",
+    TEXT_TAG: "For the clients of OpenAI and of Text Embeddings Inference.",
     "Builds": "The queue, its logs and its results.",
     TAG: "For Triton's clients, perf_analyzer and KServe.",
     "System": "Health, runtimes and metrics.",
@@ -38,6 +40,7 @@ _TAGS = {
 _STRUCTS = (
     *(InferRequest, inference.InferReply, OipRequest, inference.OipReply),
     *(ModelChanges, VersionChanges, IndexRequest, ControlRequest, ImageOptions),
+    *text.STRUCTS,
 )
 
 
@@ -45,14 +48,14 @@ def build_document(app: FastAPI) -> Json:
     document = get_openapi(
         title=app.title, version=app.version, description=_DESCRIPTION, routes=app.routes
     )
-    document["tags"] = [{"name": name, "description": text} for name, text in _TAGS.items()]
+    document["tags"] = [{"name": name, "description": about} for name, about in _TAGS.items()]
     document["security"] = [{"bearer": []}]
     document["components"] = {
         "schemas": _schemas(document["components"]["schemas"]),
         "responses": errors.RESPONSES,
         "securitySchemes": {"bearer": _BEARER},
     }
-    document["paths"] |= inference.paths() | _pages()
+    document["paths"] |= inference.paths() | text.paths() | _pages()
     for path, operations in document["paths"].items():
         for method, operation in operations.items():
             _complete(method.upper(), path, operation)

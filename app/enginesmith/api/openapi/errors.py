@@ -1,6 +1,7 @@
 """The errors that each operation may answer with."""
 
 from enginesmith.api.openapi.parts import JSON, TEXT, Json, header, media, ref
+from enginesmith.api.text.errors import OPENAI_PATHS
 
 SCHEMAS: Json = {
     "Error": {
@@ -11,7 +12,25 @@ SCHEMAS: Json = {
             "error": TEXT | {"description": "What is wrong, and how to fix it."},
             "code": TEXT | {"pattern": "^[a-z0-9_]+$", "description": "For programs to act on."},
         },
-    }
+    },
+    "OpenAiError": {
+        "type": "object",
+        "description": "The form that OpenAI's clients read.",
+        "required": ["error", "code"],
+        "properties": {
+            "error": {
+                "type": "object",
+                "required": ["message", "type", "code"],
+                "properties": {
+                    "message": TEXT,
+                    "type": TEXT,
+                    "code": TEXT,
+                    "param": {"type": "null"},
+                },
+            },
+            "code": TEXT,
+        },
+    },
 }
 
 # Each status: its meaning, then one code and message that it comes with.
@@ -62,6 +81,12 @@ RESPONSES: Json = {
 }
 
 
+def _reply(status: int, path: str) -> Json:
+    if path.startswith(OPENAI_PATHS):
+        return {"description": _ERRORS[status][0], "content": {JSON: media(ref("OpenAiError"))}}
+    return {"$ref": f"#/components/responses/Error{status}"}
+
+
 def add_errors(method: str, path: str, operation: Json) -> None:
     statuses = {500, *_FURTHER.get(f"{method} {path.rpartition('/')[2]}", ())}
     names = {parameter["name"] for parameter in operation.get("parameters", ())}
@@ -75,5 +100,7 @@ def add_errors(method: str, path: str, operation: Json) -> None:
         statuses |= {400, 408, 413, 422}
     if "Content-Encoding" in names:
         statuses |= {415}
-    errors = {str(status): {"$ref": f"#/components/responses/Error{status}"} for status in statuses}
+    if path.startswith(("/v1/", "/tei/")):
+        statuses |= {404, 409, 422, 429, 504} if method == "POST" else {409, 422}
+    errors = {str(status): _reply(status, path) for status in statuses}
     operation["responses"] = dict(sorted((errors | operation["responses"]).items()))

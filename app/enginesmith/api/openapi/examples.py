@@ -29,6 +29,7 @@ _QUEUED = {
     "outputs": [],
     "images": {},
     "detector": None,
+    "text": None,
     "labels": {},
     "profiles": {},
     "batching": False,

@@ -102,7 +102,7 @@ class OipReply(Struct):
 _FIELDS = {
     "inputs": 'By name: a nested list, a bare value, or `{"shape": [...], "data": [...]}`. '
     'BYTES takes strings, and an image input `{"b64": "..."}` or a list of those. '
-    "An optional input may be left out.",
+    "A model with a tokenizer takes `text`. An optional input may be left out.",
     "version": "By default, the live one.",
     "profile": "By default, each batch gets the tightest that fits.",
     "outputs": "By default, all of them; for a detector, none beside its `detections`.",
@@ -110,6 +110,7 @@ _FIELDS = {
     "priority": "1 is the most urgent. 0 is the default, which counts as 10.",
     "top_k": "Answer with this many classes and their labels, or at most this many detections.",
     "score": "What `top_k` reports: `raw` values (the default), or their `softmax`.",
+    "truncate": "For the input `text`: false refuses a long text, which is otherwise cut.",
     "threshold": "A detection's score must be over this. Default: 0.25.",
     "iou": "Of two boxes of a class that overlap more than this, the better stays. Default: 0.45.",
 }

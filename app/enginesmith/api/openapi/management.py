@@ -67,6 +67,7 @@ _FILES = {
     "data": ({"type": "array", "items": FILE}, "Its external weights, matched by file name."),
     "sample": (FILE, "An .npz of real inputs, for verification and int8 calibration."),
     "labels": (FILE, "Text, with one class's name on each line."),
+    "tokenizer": (FILE, "A Hugging Face tokenizer.json, for a `task` that takes text."),
 }
 _NAME = {"name": (TEXT | {"pattern": f"^{NAME.pattern}$"}, "By default, the file's stem.")}
 

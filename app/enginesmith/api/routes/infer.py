@@ -20,6 +20,8 @@ from enginesmith.api.http.writer import Piece
 from enginesmith.api.inference.call import Answer, Call, Inputs, infer
 from enginesmith.api.inference.validation import check_input_names
 from enginesmith.api.services import Services
+from enginesmith.api.text.infer import read_texts, sends_text, text_outputs
+from enginesmith.api.text.reading import TextReader
 from enginesmith.core.errors import InvalidInput
 from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import DATATYPES, Array, Arrays
@@ -47,6 +49,7 @@ class InferRequest(Struct, forbid_unknown_fields=True):
     score: Score | None = None
     threshold: Share | None = None
     iou: Share | None = None
+    truncate: bool | None = None
 
 
 class _File(bytearray):
@@ -80,8 +83,16 @@ async def handle_infer(services: Services, http: HttpRequest) -> None:
     if request.score and not request.top_k:
         raise InvalidInput("score only serves top_k. Add that, or drop it.", "invalid_request")
 
+    reader: TextReader | None = None
+
     async def read_inputs(signature: Signature) -> Inputs:
-        call.outputs = request.outputs
+        nonlocal reader
+        call.outputs, reader = request.outputs, None
+        if signature.text and not has_files and sends_text(request.inputs, signature):
+            texts = read_texts(request.inputs, request.truncate, settings.max_text_bytes)
+            call.outputs = text_outputs(signature.text, texts, request.outputs)
+            reader = TextReader(services, call, texts)
+            return await reader.read(signature)
         if signature.detector and not as_npz:
             if request.score:
                 message = "A detector's scores are shares already. Drop score."
@@ -109,6 +120,8 @@ async def handle_infer(services: Services, http: HttpRequest) -> None:
         return json_pieces(_document(call.model, request, answer) | fields)
 
     async def encode(answer: Answer) -> tuple[Body, bytes, Headers]:
+        if reader:
+            reader.put_in_order(answer)
         signature, values = answer.signature, sum(map(value_count, answer.outputs.values()))
         if as_npz:
             archive = await off_loop_if(values > LARGE_VALUES * _COPYING, to_npz, answer.outputs)

@@ -14,7 +14,7 @@ from enginesmith.api.routes.queueing import order_for, reply_for
 from enginesmith.api.services import Provided, Services
 from enginesmith.catalog import records
 from enginesmith.catalog.models import find_version
-from enginesmith.core.options.build import NAME, require_sample, revise_options
+from enginesmith.core.options.build import NAME, require_files, revise_options
 
 router = APIRouter(prefix="/models", tags=["Models"])
 
@@ -109,7 +109,7 @@ async def build_again(
     upload = find_version(model, version).upload
     newest = next(build for build in model.builds if build.version == version)
     options = revise_options(newest.options, given, services.settings.default_backend)
-    require_sample(options, upload.sample is not None)
+    require_files(options, upload.sample is not None, upload.tokenizer is not None)
     build = await asyncio.to_thread(
         services.catalog.builds.add, name, version, order_for(services, options)
     )

@@ -16,6 +16,7 @@ from enginesmith.core.findings import Finding, Verification
 from enginesmith.core.profiles import Profile
 from enginesmith.core.signature import ImageInput
 from enginesmith.core.targets import Backend, Device, Target
+from enginesmith.core.text import TextModel
 from enginesmith.ipc.routes import ModelRoutes, ServingState
 
 T = TypeVar("T")
@@ -67,6 +68,7 @@ class Build(BaseModel):
     outputs: list[Tensor]
     images: dict[str, ImageInput] = Field(description="The inputs that take pictures.")
     detector: Detector | None = Field(description="With task=detect: its layout and classes.")
+    text: TextModel | None = Field(description="With a tokenizer: how it takes text.")
     labels: dict[str, int] = Field(description="The outputs that have labels, and how many.")
     profiles: Profiles
     batching: bool = Field(description="Whether requests may share a run.")
@@ -98,6 +100,7 @@ class Build(BaseModel):
             outputs=[Tensor.of(s, signature) for s in signature.outputs] if signature else [],
             images=signature.images if signature else {},
             detector=signature.detector if signature else None,
+            text=signature.text if signature else None,
             labels={name: len(names) for name, names in labels.items()},
             profiles=describe_profiles(signature.stated_profiles()) if signature else {},
             batching=bool(signature and signature.batchable),

@@ -20,7 +20,7 @@ from enginesmith.catalog.models import find_version
 from enginesmith.catalog.records import BuildOrder, BuildRecord, RefitOrigin, Upload
 from enginesmith.core.errors import Conflict, InvalidInput
 from enginesmith.core.labels import read_labels
-from enginesmith.core.options.build import parse_options, require_sample
+from enginesmith.core.options.build import parse_options, require_files, require_task
 from enginesmith.system.scratch import scratch_folder_off_loop
 
 router = APIRouter(tags=["Models"])
@@ -101,7 +101,8 @@ def _has_body(request: Request) -> bool:
 def _add_upload(services: Services, key: str | None, form: UploadForm) -> BuildRecord:
     name = model_name(form.fields.pop("name", None), form.model.name)
     options = parse_options(form.fields, services.settings.default_backend)
-    require_sample(options, form.sample is not None)
+    require_files(options, form.sample is not None, form.tokenizer is not None)
+    require_task(options, form.tokenizer is not None)
     stated = UploadKey(key, parse_options(form.fields).backend) if key else None
     return _store(services, name, form, order_for(services, options), stated)
 
@@ -127,16 +128,18 @@ def _store(
         {file_name: file.path for file_name, file in form.data.items()},
         form.sample.path if form.sample else None,
         blobs.store.local_path(origin.model) if origin else None,
+        form.tokenizer.path if form.tokenizer else None,
     )
     data = {location: form.data[file_name] for location, file_name in locations.items()}
     sample = form.sample.blob if form.sample else origin.sample if origin else None
     labels = form.labels.blob if form.labels else origin.labels if origin else None
+    tokenizer = form.tokenizer.blob if form.tokenizer else origin.tokenizer if origin else None
     weights = {location: file.blob for location, file in data.items()}
-    upload = Upload(form.model.blob, weights, sample, labels)
+    upload = Upload(form.model.blob, weights, sample, labels, tokenizer)
     if key and (first := services.catalog.models.first_upload(key)):  # Before anything is stored.
         first.require_same(name, upload, order, key)
         return first.build
-    received = (form.model, form.sample, form.labels, *data.values())
+    received = (form.model, form.sample, form.labels, form.tokenizer, *data.values())
     with blobs.storing({file.blob: file.path for file in received if file}):
         return services.catalog.models.add_version(name, upload, order, key)
 

@@ -21,6 +21,7 @@ class UploadedFiles:
     data: dict[str, Path]
     sample: Path | None
     same_graph_as: Path | None
+    tokenizer: Path | None
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ def check_upload(
     data: Mapping[str, Path],
     sample: Path | None = None,
     same_graph_as: Path | None = None,
+    tokenizer: Path | None = None,
 ) -> dict[str, str]:
     """Maps each external-data location of the graph to its key in `data`. Blocks.
 
@@ -41,7 +43,7 @@ def check_upload(
     """
     try:
         check_kind(model)
-        return _parse_in_child(UploadedFiles(model, dict(data), sample, same_graph_as))
+        return _parse_in_child(UploadedFiles(model, dict(data), sample, same_graph_as, tokenizer))
     except Refusal as refused:
         findings = [asdict(finding) for finding in refused.findings]
         raise InvalidInput(str(refused), refused.findings[0].code, findings=findings) from None

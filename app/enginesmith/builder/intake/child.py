@@ -35,6 +35,10 @@ def examine(upload: UploadedFiles) -> dict[str, str]:
         from enginesmith.doctor.graph.sample_file import check_sample
 
         check_sample(upload.sample)
+    if upload.tokenizer:
+        from enginesmith.doctor.graph.tokenizer_file import read_tokenizer
+
+        read_tokenizer(upload.tokenizer)
     return locations
 
 
@@ -47,7 +51,8 @@ def _model_type() -> Any:
 
 def main() -> None:
     upload = begin_child(UploadedFiles)
-    size = sum(path.stat().st_size for path in (upload.model, upload.same_graph_as) if path)
+    parsed = (upload.model, upload.same_graph_as, upload.tokenizer)
+    size = sum(path.stat().st_size for path in parsed if path)
     cap_memory(_BASE_BYTES + _BYTES_PER_FILE_BYTE * size)
     try:
         verdict = Verdict(examine(upload))

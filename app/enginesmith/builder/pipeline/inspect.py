@@ -14,6 +14,7 @@ from enginesmith.builder.pipeline.images import declare_images, open_prober
 from enginesmith.builder.pipeline.interface import with_plain_interface
 from enginesmith.builder.pipeline.state import BuildContext, Subject
 from enginesmith.builder.pipeline.switches import with_fixed_switches
+from enginesmith.builder.pipeline.text import with_text_task
 from enginesmith.core.findings import Finding
 from enginesmith.core.tensors import FREE, Arrays, TensorSpec
 from enginesmith.doctor.diagnosis.boundary import (
@@ -48,6 +49,7 @@ def examine(build: BuildContext, outline: Outline) -> Subject:
         raise Refusal(*errors)
     sample = read_sample(build.job.sample) if build.job.sample else None
     outline = _with_ranks(build, outline, sample)
+    outline = with_text_task(build, outline)
     graph, no_reference = _loadable(build, outline)
     rules = output_rules(outline)
     original = graph

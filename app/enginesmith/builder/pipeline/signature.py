@@ -35,6 +35,7 @@ def plain_signature(
         profiles,
         images=served_images(build, space),
         labels=build.labels,
+        text=build.text,
         axis_rules=rules,
         defaults=defaults,
         branches_on_data=_branches_on_data(subject.outline, build.recipe.fixed_values),

@@ -13,6 +13,7 @@ from enginesmith.core.profiles import Profile
 from enginesmith.core.signature import ImageInput, Signature
 from enginesmith.core.targets import Backend
 from enginesmith.core.tensors import Arrays, TensorSpec
+from enginesmith.core.text import TextModel
 from enginesmith.doctor.graph.detection_head import Head
 from enginesmith.doctor.graph.outline import Outline
 from enginesmith.doctor.profiles.inputs import Style
@@ -66,6 +67,9 @@ class BuildContext:
     signature: Signature | None = None
     verification: Verification | None = None
     labels: dict[str, list[str]] = field(default_factory=dict)
+    text: TextModel | None = None
+    # The shortest text's, with the special ones.
+    fewest_tokens: int = 0
     # Both for task=detect.
     detector: Detector | None = None
     head: Head | None = None

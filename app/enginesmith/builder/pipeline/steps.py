@@ -22,6 +22,7 @@ from enginesmith.builder.pipeline.profiles import note_chosen_sizes, settle_prof
 from enginesmith.builder.pipeline.refit import refit
 from enginesmith.builder.pipeline.repair import compile_or_repair
 from enginesmith.builder.pipeline.state import BuildContext, Recipe, Subject
+from enginesmith.builder.pipeline.text import settle_text
 from enginesmith.builder.pipeline.verify import verify
 from enginesmith.builder.pipeline.wrong_engine import verify_compiled
 from enginesmith.core.findings import Finding
@@ -146,6 +147,7 @@ def _settle_outputs(build: BuildContext, subject: Subject) -> None:
         settle_detector(build, subject)
     else:
         match_labels(build, subject)
+        settle_text(build, subject)
 
 
 def _check_options(build: BuildContext) -> None:

@@ -22,6 +22,9 @@ def stage_job(
         config=config,
         sample=_copy(store, upload.sample, folder / "sample.npz") if upload.sample else None,
         labels=_copy(store, upload.labels, folder / "labels.txt") if upload.labels else None,
+        tokenizer=_copy(store, upload.tokenizer, folder / "tokenizer.json")
+        if upload.tokenizer
+        else None,
         refit=None
         if origin is None
         else RefitSource(

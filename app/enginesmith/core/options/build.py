@@ -25,9 +25,9 @@ from enginesmith.core.options.shapes import (
 )
 from enginesmith.core.profiles import DEFAULT_PROFILE, Range
 from enginesmith.core.tensors import FREE
+from enginesmith.core.text import TEXT_TASKS, Pooling, TextTask
 
 Task = Literal["embed", "rerank", "classify", "detect"]
-Pooling = Literal["mean", "cls", "last"]
 
 MAX_PROFILES = 16
 MAX_WORKSPACE_MB = 2**20
@@ -79,8 +79,8 @@ class BuildOptions:
         return {} if self.pad == "off" else self.pad
 
     @property
-    def takes_text(self) -> bool:
-        return self.task in ("embed", "rerank", "classify")
+    def text_task(self) -> TextTask | None:
+        return None if self.task == "detect" else self.task
 
 
 OPTION_NAMES = (*(option.name for option in fields(BuildOptions)), *_SHAPE_OPTIONS)
@@ -134,10 +134,18 @@ def require_name(name: str) -> str:
     return name
 
 
-def require_sample(options: BuildOptions, has_sample: bool) -> None:
+def require_files(options: BuildOptions, has_sample: bool, has_tokenizer: bool) -> None:
+    if options.text_task and not has_tokenizer:
+        problem = f"{options.task} takes text. Upload the model's tokenizer.json as 'tokenizer'."
+        raise invalid_option("task", problem)
     if options.precision == "int8" and not has_sample:
         problem = "int8 calibrates on real inputs. Upload them as 'sample', an .npz by input name."
         raise invalid_option("precision", problem)
+
+
+def require_task(options: BuildOptions, has_tokenizer: bool) -> None:
+    if has_tokenizer and not options.text_task:
+        raise invalid_option("task", f"a tokenizer needs one of {', '.join(TEXT_TASKS)}.")
 
 
 def parse_switch(name: str, value: object) -> bool:
@@ -246,7 +254,7 @@ def _check_text(options: BuildOptions) -> None:
     for name in ("pooling", "normalize"):
         if getattr(options, name) is not None and options.task != "embed":
             raise invalid_option(name, "it only serves task=embed. Add that, or drop this.")
-    if options.max_length and not options.takes_text:
+    if options.max_length and not options.text_task:
         problem = "it only serves the tasks embed, rerank and classify. Add one, or drop this."
         raise invalid_option("max_length", problem)
 

@@ -1,0 +1,1 @@
+"""Text in: tokenizing, and the protocols of OpenAI and Text Embeddings Inference."""

@@ -1,0 +1,127 @@
+"""/v1: OpenAI's embeddings and models, and reranking as Cohere, Jina and vLLM spell it."""
+
+import asyncio
+import base64
+from contextlib import suppress
+from typing import Annotated, Literal
+
+from fastapi import APIRouter
+from msgspec import Meta, Struct
+from pydantic import BaseModel
+
+from enginesmith.api.http.request import HttpRequest
+from enginesmith.api.inference.call import Answer
+from enginesmith.api.services import Provided, Services
+from enginesmith.api.text.answers import json_list, ranking, vectors
+from enginesmith.api.text.calls import answer_texts, read_request, split_version, text_model
+from enginesmith.api.text.reading import Texts, texts_or_tokens
+from enginesmith.core.errors import NotFound
+from enginesmith.core.tensors import Array
+from enginesmith.core.text import TEXT_TASKS
+
+TAG = "Text"
+router = APIRouter(prefix="/v1", tags=[TAG])
+
+Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+
+
+class EmbeddingsRequest(Struct):
+    model: str
+    input: str | list[str | int | list[int]]
+    encoding_format: Literal["float", "base64"] | None = None
+    dimensions: Count | None = None
+    truncate: bool | None = None
+
+
+class Document(Struct):
+    text: str
+
+
+class RerankRequest(Struct):
+    model: str
+    query: str
+    documents: list[str | Document]
+    top_n: Count | None = None
+    return_documents: bool | None = None
+    truncate: bool | None = None
+
+
+class TextModelEntry(BaseModel):
+    id: str
+    object: Literal["model"] = "model"
+    created: int
+    owned_by: str = "enginesmith"
+
+
+class TextModelList(BaseModel):
+    object: Literal["list"] = "list"
+    data: list[TextModelEntry]
+
+
+async def handle_embeddings(services: Services, http: HttpRequest) -> None:
+    example = '{"model": "NAME", "input": ["a cat", "a dog"]}'
+    request = await read_request(services, http, EmbeddingsRequest, example)
+
+    def written(row: Array) -> object:
+        return base64.b64encode(row.data).decode() if request.encoding_format == "base64" else row
+
+    async def write(answer: Answer, tokens: int) -> object:
+        rows = enumerate(vectors(answer, None, request.dimensions))
+        data = ({"object": "embedding", "index": n, "embedding": written(row)} for n, row in rows)
+        usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+        items = await json_list(data)
+        return {"object": "list", "data": items, "model": request.model.strip(), "usage": usage}
+
+    cut: Literal["right"] | None = None if request.truncate is False else "right"
+    texts = Texts(texts_or_tokens(request.input, "input"), cut)
+    await answer_texts(services, http, request.model, ("embed",), texts, write, request.dimensions)
+
+
+async def handle_rerank(services: Services, http: HttpRequest) -> None:
+    example = '{"model": "NAME", "query": "a pet", "documents": ["a cat", "a car"]}'
+    request = await read_request(services, http, RerankRequest, example)
+    documents = [one if isinstance(one, str) else one.text for one in request.documents]
+
+    async def write(answer: Answer, tokens: int) -> object:
+        results = [
+            {"index": index, "relevance_score": score}
+            | ({"document": {"text": documents[index]}} if request.return_documents else {})
+            for index, score in ranking(answer)[: request.top_n]
+        ]
+        return {
+            "model": request.model.strip(),
+            "results": results,
+            "usage": {"total_tokens": tokens},
+        }
+
+    pairs = [(request.query, document) for document in documents]
+    texts = Texts(pairs, None if request.truncate is False else "right")
+    await answer_texts(services, http, request.model, ("rerank",), texts, write)
+
+
+@router.get("/models")
+async def list_text_models(services: Provided) -> TextModelList:
+    """The models whose live version takes text."""
+    live = {
+        name: routes.versions[routes.live_version].signature
+        for name, routes in sorted(services.link.models.items())
+        if routes.live_version
+    }
+    entries = []
+    for name in (name for name, signature in live.items() if signature and signature.text):
+        with suppress(NotFound):  # It was deleted just now.
+            entries.append(await _entry(services, name))
+    return TextModelList(data=entries)
+
+
+@router.get("/models/{name}")
+async def get_text_model(services: Provided, name: str) -> TextModelEntry:
+    """One model that takes text."""
+    name, version = split_version(name)
+    text_model(name, services.link.route(name, version)[1].signature, *TEXT_TASKS)
+    return await _entry(services, name)
+
+
+async def _entry(services: Services, name: str) -> TextModelEntry:
+    model = await asyncio.to_thread(services.catalog.models.get, name)
+    return TextModelEntry(id=name, created=int(model.versions[0].created_at.timestamp()))

@@ -1,0 +1,190 @@
+"""/tei/NAME: the routes of Text Embeddings Inference, for one model."""
+
+import asyncio
+import re
+from typing import Any, Literal
+
+from fastapi import APIRouter, Response
+from msgspec import Struct
+from pydantic import BaseModel
+
+from enginesmith import __version__
+from enginesmith.api.http.request import HttpRequest
+from enginesmith.api.inference.call import Answer
+from enginesmith.api.services import Provided, Services
+from enginesmith.api.text.answers import json_list, ranking, scores, vectors
+from enginesmith.api.text.batches import BATCH_TOKENS
+from enginesmith.api.text.calls import answer_texts, read_request, split_version, text_model
+from enginesmith.api.text.openai import TAG, Count
+from enginesmith.api.text.reading import Texts, texts_or_pairs, texts_or_tokens
+from enginesmith.core.errors import InvalidInput, Unavailable
+from enginesmith.core.signature import Signature
+from enginesmith.core.text import TEXT_TASKS, TextModel, TextTask
+from enginesmith.core.tokenizer import Side
+from enginesmith.ipc.routes import Route
+
+# The bare path serves the model's own task, which Hugging Face's clients rely on.
+TEI_PATH = re.compile(r"/tei/(?P<model>[^/]+)(/(?P<route>embed|rerank|predict))?/?")
+router = APIRouter(prefix="/tei/{name}", tags=[TAG])
+
+Kind = Literal["embedding", "reranker", "classifier"]
+_KINDS: dict[TextTask, Kind] = {
+    "embed": "embedding",
+    "rerank": "reranker",
+    "classify": "classifier",
+}
+_DTYPES = {"fp16": "float16", "int8": "int8", "model": "float32"}
+
+
+class _Truncating(Struct, kw_only=True):
+    truncate: bool | None = None
+    truncation_direction: Literal["Left", "Right", "left", "right"] | None = None
+
+    @property
+    def cut(self) -> Side | None:
+        if self.truncate is False:
+            return None
+        return "left" if self.truncation_direction in ("Left", "left") else "right"
+
+
+class TeiEmbedRequest(_Truncating):
+    inputs: str | list[str | int | list[int]]
+    normalize: bool = True
+    dimensions: Count | None = None
+    prompt_name: str | None = None
+
+
+class TeiRerankRequest(_Truncating):
+    query: str
+    texts: list[str]
+    raw_scores: bool = False
+    return_text: bool = False
+
+
+class TeiPredictRequest(_Truncating):
+    inputs: str | list[str | list[str]]
+    raw_scores: bool = False
+
+
+class TeiInfo(BaseModel):
+    model_id: str
+    model_sha: str | None
+    model_dtype: str
+    served_model_name: str
+    model_type: dict[Kind, dict[str, Any]]
+    max_concurrent_requests: int
+    max_input_length: int
+    max_batch_tokens: int
+    max_batch_requests: int | None = None
+    max_client_batch_size: int
+    auto_truncate: bool = True
+    tokenization_workers: int = 1
+    version: str = __version__
+    sha: str | None = None
+    docker_label: str | None = None
+
+
+async def handle_tei(services: Services, http: HttpRequest) -> None:
+    path = TEI_PATH.fullmatch(http.scope["path"])
+    assert path is not None
+    route = path["route"] or _served(services, path["model"])[1].task
+    handle = {"embed": _embed, "rerank": _rerank}.get(route, _predict)
+    await handle(services, http, path["model"])
+
+
+async def _embed(services: Services, http: HttpRequest, model: str) -> None:
+    request = await read_request(services, http, TeiEmbedRequest, '{"inputs": ["a cat"]}')
+    if request.prompt_name is not None:
+        message = "The service stores no prompts. Put the prompt before each text, and drop this."
+        raise InvalidInput(f"'prompt_name' is given. {message}", "invalid_request")
+
+    async def write(answer: Answer, _tokens: int) -> object:
+        return await json_list(vectors(answer, request.normalize, request.dimensions))
+
+    texts = Texts(texts_or_tokens(request.inputs, "inputs"), request.cut)
+    await answer_texts(
+        services, http, model, ("embed",), texts, write, request.dimensions, not request.normalize
+    )
+
+
+async def _rerank(services: Services, http: HttpRequest, model: str) -> None:
+    example = '{"query": "a pet", "texts": ["a cat", "a car"]}'
+    request = await read_request(services, http, TeiRerankRequest, example)
+
+    async def write(answer: Answer, _tokens: int) -> object:
+        return [
+            {"index": index, "score": score}
+            | ({"text": request.texts[index]} if request.return_text else {})
+            for index, score in ranking(answer, request.raw_scores)
+        ]
+
+    texts = Texts([(request.query, text) for text in request.texts], request.cut)
+    await answer_texts(services, http, model, ("rerank",), texts, write)
+
+
+async def _predict(services: Services, http: HttpRequest, model: str) -> None:
+    example = '{"inputs": "a text"} or, for several, {"inputs": [["a text"], ["another"]]}'
+    request = await read_request(services, http, TeiPredictRequest, example)
+    inputs = request.inputs
+    # A flat list is one text or one pair, never a batch.
+    is_batch = isinstance(inputs, list) and not (inputs and isinstance(inputs[0], str))
+    if not is_batch and isinstance(inputs, list) and len(inputs) > 2:
+        message = f"A flat list in 'inputs' is one pair of texts. A request looks like {example}"
+        raise InvalidInput(message, "invalid_request")
+
+    async def write(answer: Answer, _tokens: int) -> object:
+        labels = _labels(answer.signature)
+        rows = (
+            [
+                {"score": score, "label": label}
+                for score, label in sorted(zip(row.tolist(), labels, strict=True), reverse=True)
+            ]
+            for row in scores(answer, request.raw_scores)
+        )
+        return await json_list(rows) if is_batch else next(rows)
+
+    texts = Texts(texts_or_pairs(inputs if is_batch else [inputs], "inputs"), request.cut)
+    await answer_texts(services, http, model, ("classify", "rerank"), texts, write)
+
+
+@router.get("/info")
+async def get_tei_info(services: Provided, name: str) -> TeiInfo:
+    """The model and its limits, as Text Embeddings Inference tells them."""
+    route, text = _served(services, name)
+    assert route.build is not None
+    assert route.signature is not None
+    build = await asyncio.to_thread(services.catalog.builds.get, route.build)
+    labels = dict(enumerate(_labels(route.signature))) if text.task != "embed" else {}
+    classes = {"id2label": labels, "label2id": {label: n for n, label in labels.items()}}
+    pooling = {"pooling": "last_token" if text.pooling == "last" else text.pooling or "mean"}
+    return TeiInfo(
+        model_id=build.model,
+        model_sha=build.id,
+        model_dtype=_DTYPES.get(build.options.precision, build.options.precision),
+        served_model_name=build.model,
+        model_type={_KINDS[text.task]: pooling if text.task == "embed" else classes},
+        max_concurrent_requests=services.settings.max_queue,
+        max_input_length=text.max_length,
+        max_batch_tokens=max(BATCH_TOKENS[route.device or "cpu"], text.max_length),
+        max_client_batch_size=services.settings.max_texts,
+    )
+
+
+@router.get("/health", response_class=Response)
+async def get_tei_health(services: Provided, name: str) -> None:
+    """200 if this host can answer for the model."""
+    route, _ = _served(services, name)
+    if route.state == "unavailable":
+        raise Unavailable(f"'{name}' cannot be served. {route.reason}", "cannot_run_here")
+
+
+def _served(services: Services, model: str) -> tuple[Route, TextModel]:
+    name, version = split_version(model)
+    _, route = services.link.route(name, version)
+    return route, text_model(name, route.signature, *TEXT_TASKS)
+
+
+def _labels(signature: Signature) -> list[str]:
+    text = signature.text
+    assert text is not None
+    return signature.labels.get(text.output) or [f"LABEL_{n}" for n in range(text.width)]

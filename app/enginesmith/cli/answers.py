@@ -1,0 +1,91 @@
+"""A reply of /infer on the terminal, and its boxes on the pictures."""
+
+import io
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from enginesmith.cli.exits import mistake
+from enginesmith.cli.report import describe_tensor
+from enginesmith.cli.terminal import err, say, show_table
+from enginesmith.core.tensors import DTYPES
+
+Detections = list[list[Mapping[str, Any]]]
+
+_SHOWN_VALUES = 64
+
+
+def show_reply(reply: Mapping[str, Any], files: list[str]) -> None:
+    for name, tensor in reply["outputs"].items():
+        say(describe_tensor({"name": name, **tensor}), "bold")
+        if "classes" in tensor:
+            lists = list(_class_lists(tensor["classes"], ()))
+            titles = files if len(files) == len(lists) else [title for title, _ in lists]
+            rows = [
+                ("" if rank else title, one["index"], f"{float(one['score']):.4g}", one["label"])
+                for title, (_, classes) in zip(titles, lists, strict=True)
+                for rank, one in enumerate(classes)
+            ]
+            score = "SHARE" if tensor["score"] == "softmax" else "SCORE"
+            show_table(("ROW", "INDEX", score, "LABEL"), rows)
+        else:
+            dtype = DTYPES["FP32" if tensor["datatype"] == "BF16" else tensor["datatype"]]
+            array = np.array(tensor["data"], dtype)
+            for line in np.array2string(array, precision=5, threshold=_SHOWN_VALUES).splitlines():
+                say(line)
+    if "detections" in reply:
+        _show_detections(reply["detections"], files)
+    timing = reply["timing"]
+    say(
+        f"{reply['model']}:{reply['version']} on {reply['backend']}, profile {reply['profile']}: "
+        f"{timing['queue_ms']:g} ms queued, {timing['compute_ms']:g} ms computing",
+        "dim",
+        err,
+    )
+
+
+def _class_lists(nested: list[Any], place: tuple[int, ...]) -> Iterator[tuple[str, list[Any]]]:
+    if nested and isinstance(nested[0], list):
+        for index, inner in enumerate(nested):
+            yield from _class_lists(inner, (*place, index))
+    else:
+        yield ",".join(map(str, place)), nested
+
+
+def _show_detections(detections: Detections, files: list[str]) -> None:
+    titles = files if len(files) == len(detections) else map(str, range(len(detections)))
+    rows: list[tuple[object, ...]] = []
+    for title, found in zip(titles, detections, strict=True):
+        for rank, one in enumerate(found):
+            box = " ".join(f"{side:.0f}" for side in one["box"])
+            rows.append(
+                ("" if rank else title, one["index"], f"{one['score']:.3f}", box, one["label"])
+            )
+        rows += [] if found else [(title, None, None, "nothing found", None)]
+    show_table(("PICTURE", "INDEX", "SCORE", "X0 Y0 X1 Y1", "LABEL"), rows)
+
+
+def draw_boxes(files: list[tuple[str, bytes]], detections: Detections, folder: Path) -> None:
+    from PIL import Image, ImageDraw, ImageOps
+
+    if len(files) != len(detections) or any(name.lower().endswith(".npy") for name, _ in files):
+        raise mistake("--draw needs picture files as the only inputs.")
+    folder.mkdir(parents=True, exist_ok=True)
+    for number, ((name, content), found) in enumerate(zip(files, detections, strict=True), 1):
+        picture = ImageOps.exif_transpose(Image.open(io.BytesIO(content))).convert("RGB")
+        pen, width = ImageDraw.Draw(picture), max(max(picture.size) // 400, 2)
+        for one in reversed(found):
+            colour = f"hsl({one['index'] * 137 % 360}, 90%, 40%)"
+            pen.rectangle(one["box"], outline=colour, width=width)
+            caption = f"{one['label'] or one['index']} {one['score']:.2f}"
+            style: dict[str, Any] = {
+                "font_size": 7 * width,
+                "stroke_width": width,
+                "stroke_fill": colour,
+            }
+            pen.text((one["box"][0] + width, one["box"][1]), caption, "white", **style)
+        # Numbered, as pictures from two folders may have one name.
+        picture.save(path := folder / f"{number}-{Path(name).stem}.png")
+        say(f"Wrote {path}", "dim", err)

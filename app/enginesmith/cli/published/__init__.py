@@ -1,0 +1,60 @@
+"""A model as it is published, in a folder or on the Hugging Face Hub, with its own settings."""
+
+from __future__ import annotations
+
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from enginesmith.cli.exits import mistake
+from enginesmith.cli.flags import BuildFlags
+
+ModelArgument = Annotated[
+    str, typer.Argument(help="An ONNX file, a model's folder, or hf:REPO[@REVISION].")
+]
+OnnxChoice = Annotated[
+    str, typer.Option("--onnx", help="Which file of a folder or repository.", show_default=False)
+]
+
+
+@dataclass(frozen=True)
+class Source:
+    model: Path
+    build: BuildFlags
+    # Empty for a file, which the service names.
+    name: str = ""
+
+
+@contextmanager
+def open_source(argument: str, onnx: str, build: BuildFlags) -> Iterator[Source]:
+    """A file is taken as it is. A folder's or a repository's settings fill the flags left open."""
+    path, is_hub = Path(os.path.expanduser(argument)), argument.strip().lower().startswith("hf:")
+    if path.exists() and not path.is_dir():
+        if onnx:
+            raise mistake("--onnx chooses a file in a folder or a repository. Drop it.")
+        yield Source(path, build)
+        return
+    if not path.is_dir() and not is_hub:
+        hint = f" For a model on the Hugging Face Hub, write hf:{argument}"
+        is_like_repository = re.fullmatch(r"\w[\w.-]*/[\w.-]+", argument) and path.suffix != ".onnx"
+        raise mistake(f"{argument} does not exist.{hint if is_like_repository else ''}")
+
+    from enginesmith.cli.published.files import in_folder, on_hub
+    from enginesmith.cli.published.settings import read_settings
+    from enginesmith.cli.terminal import err, show_table
+
+    files = in_folder(path) if path.is_dir() else on_hub(argument.strip()[3:].strip())
+    with tempfile.TemporaryDirectory(prefix="enginesmith-") as folder:
+        model, choices = read_settings(files, onnx.strip(), build, Path(folder))
+        rows = [(choice.flag, choice.shown, choice.origin) for choice in choices]
+        show_table(("SETTING", "CHOSEN", "FROM"), rows, err)
+        values = {choice.flag: choice.value for choice in choices if choice.value}
+        name = re.sub(r"[^A-Za-z0-9._-]+", "-", files.name).strip("._-")[:64]
+        yield Source(model, replace(build, **values), name)

@@ -1,0 +1,204 @@
+"""Reads a model's task, tokenizer, pooling, length, labels and picture settings from its files."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from onnx import ModelProto
+
+from enginesmith.cli.exits import mistake
+from enginesmith.cli.flags import BuildFlags
+from enginesmith.cli.published.files import Files
+from enginesmith.cli.published.pictures import from_preprocessor, from_timm
+from enginesmith.core.options.build import parse_options
+from enginesmith.core.text import SENTENCE_OUTPUT, TEXT_TASKS
+from enginesmith.core.tokenizer import HOW_TO_SAVE
+from enginesmith.doctor.graph.file_kinds import check_kind
+from enginesmith.doctor.graph.model_file import external_files, read_model
+from enginesmith.doctor.refusal import Refusal
+
+_POOLINGS = {"mean_tokens": "mean", "cls_token": "cls", "lasttoken": "last"}
+_STATES = {"last_hidden_state", "token_embeddings", SENTENCE_OUTPUT}
+_TOKEN_INPUTS = {"input_ids", "attention_mask", "token_type_ids", "position_ids"}
+# A default profile reaches this far, unless the model's table of positions ends sooner.
+_SURE_LENGTH = 512
+_DEFAULT = "the default, as no file states it"
+
+
+@dataclass(frozen=True)
+class Choice:
+    flag: str
+    # For the flag. None leaves it to the service.
+    value: Any
+    shown: str
+    origin: str
+
+
+def _chosen(flag: str, value: object, origin: str | None) -> Choice:
+    return Choice(flag, str(value), str(value), origin or "the graph")
+
+
+def read_settings(
+    files: Files, onnx: str, stated: BuildFlags, folder: Path
+) -> tuple[Path, list[Choice]]:
+    """The graph's file, and choices for the flags that are not `stated`."""
+    graph = files.graph(onnx)
+    path = files.fetch(graph)
+    try:
+        check_kind(path)
+        model = read_model(path, ModelProto)
+        weights = [str(PurePosixPath(graph).parent / name) for name in external_files(model)]
+    except Refusal as refused:
+        raise mistake(f"{graph}: {refused}") from None
+    for weight in set(weights) & set(files.paths):
+        files.fetch(weight)
+    try:
+        found = list(_Reader(files, graph, model, stated).choices(folder))
+    except (AttributeError, LookupError, TypeError, ValueError, ZeroDivisionError) as error:
+        raise mistake(
+            f"The settings in {files.location} have an unusual form ({error!r}). Upload {path} "
+            "itself, and state them as flags."
+        ) from None
+    chosen = [choice for choice in found if not getattr(stated, choice.flag)]
+    return path, [Choice("onnx", None, graph, files.location), *chosen]
+
+
+class _Reader:
+    def __init__(self, files: Files, graph: str, model: ModelProto, stated: BuildFlags) -> None:
+        self._files, self._graph, self._stated = files, graph, stated
+        weights = {tensor.name for tensor in model.graph.initializer}
+        # A free size is its name.
+        self._inputs = {
+            value.name: [dim.dim_value or dim.dim_param for dim in value.type.tensor_type.shape.dim]
+            for value in model.graph.input
+            if value.name not in weights
+        }
+        self._outputs = {value.name for value in model.graph.output}
+        self._config_path, self._config = self._read("config.json")
+
+    def choices(self, folder: Path) -> Iterator[Choice]:
+        task = self._stated.task.strip().lower() or self._task()
+        if task:
+            yield _chosen("task", task, self._config_path)
+        if task in TEXT_TASKS:
+            yield from self._tokenizer()
+            yield from self._length()
+        elif pictures := self._pictures():
+            yield pictures
+        elif not task:
+            yield Choice("task", None, "none: requests send tensors", _DEFAULT)
+        if task == "embed":
+            yield from self._pooling()
+        elif task == "detect" or "logits" in self._outputs or "pretrained_cfg" in self._config:
+            yield from self._labels(folder / "labels.txt")
+
+    def _read(self, name: str) -> tuple[str | None, Any]:
+        path = self._files.beside(self._graph, name)
+        return path, self._files.document(path)
+
+    def _task(self) -> str | None:
+        architecture = (self._config.get("architectures") or [""])[0]
+        if architecture.endswith("ForObjectDetection"):
+            return "detect"
+        if not self._inputs.keys() <= _TOKEN_INPUTS:
+            return None
+        if self._outputs & _STATES and "logits" not in self._outputs:
+            return "embed"
+        if architecture.endswith("ForSequenceClassification"):
+            classes = len(self._config.get("id2label") or ()) or self._config.get("num_labels")
+            return "rerank" if classes == 1 else "classify"
+        return None
+
+    def _tokenizer(self) -> Iterator[Choice]:
+        if self._stated.tokenizer:
+            return
+        if not (path := self._files.beside(self._graph, "tokenizer.json")):
+            raise mistake(f"{self._files.location} has no tokenizer.json. {HOW_TO_SAVE}")
+        yield Choice("tokenizer", self._files.fetch(path), path, self._files.location)
+
+    def _length(self) -> Iterator[Choice]:
+        path, config = self._read("sentence_bert_config.json")
+        if not (length := config.get("max_seq_length")):
+            path, config = self._read("tokenizer_config.json")
+            length = config.get("model_max_length")
+        taken = self._longest_taken()
+        # Some tokenizers state 10 ** 30.
+        length = length and min(length, self._config.get("max_position_embeddings") or length)
+        if length and length <= (taken or _SURE_LENGTH):
+            yield _chosen("max_length", int(length), path)
+        else:
+            yield Choice("max_length", None, "the longest that the profile takes", "the default")
+
+    def _longest_taken(self) -> int | None:
+        """By the graph, or by the profiles that were stated."""
+        name = "input_ids" if "input_ids" in self._inputs else next(iter(self._inputs))
+        size = self._inputs[name][-1] if self._inputs[name] else ""
+        if isinstance(size, int):
+            return size
+        shapes = ("profiles", "dims", "min_shapes", "opt_shapes", "max_shapes")
+        options = parse_options(
+            {k: v for k, v in self._stated.form_fields().items() if k in shapes}
+        )
+        if size in options.dims:
+            return options.dims[size][-1]
+        ranges = (profile[name] for profile in options.profiles.values() if name in profile)
+        return max((bounds.max[-1] for bounds in ranges), default=None)
+
+    def _pooling(self) -> Iterator[Choice]:
+        path, modules = self._read("modules.json")
+        folders = {module["type"].rpartition(".")[2]: module["path"] for module in modules}
+        if path and not self._stated.normalize:
+            yield _chosen("normalize", str("Normalize" in folders).lower(), path)
+        if self._stated.pooling:
+            return
+        if SENTENCE_OUTPUT in self._outputs:
+            yield Choice("pooling", None, f"the graph's own {SENTENCE_OUTPUT}", self._graph)
+            return
+        if others := sorted(folders.keys() - {"Transformer", "Pooling", "Normalize"}):
+            raise mistake(
+                f"{path} lists the module {others[0]}, which {self._graph} lacks, so its vectors "
+                f"would be wrong. {self._files.export()}"
+            )
+        path, config = self._read(f"{folders.get('Pooling', '1_Pooling')}/config.json")
+        # Older releases of sentence-transformers have a switch for each mode.
+        modes = config.get("pooling_mode") or [
+            key.removeprefix("pooling_mode_")
+            for key, is_on in config.items()
+            if key.startswith("pooling_mode_") and is_on
+        ]
+        mode = modes if isinstance(modes, str) else " and ".join(modes)
+        if not mode:
+            yield Choice("pooling", None, "mean", f"{_DEFAULT}: see the model's card")
+        elif (pooling := _POOLINGS.get(mode, mode)) in _POOLINGS.values():
+            yield _chosen("pooling", pooling, path)
+        else:
+            problem = f"{path} pools by {mode}, which the graph must then do itself."
+            raise mistake(f"{problem} {self._files.export()}")
+
+    def _pictures(self) -> Choice | None:
+        shapes = [shape for shape in self._inputs.values() if len(shape) == 4]
+        if len(shapes) != 1 or self._stated.image:
+            return None
+        path, config = self._read("preprocessor_config.json")
+        if config.keys() & {"image_mean", "size"}:
+            settings = from_preprocessor(config)
+        elif timm := self._config.get("pretrained_cfg"):
+            path, settings = self._config_path, from_timm(timm)
+        else:
+            return None
+        if all(isinstance(size, int) for size in shapes[0][2:]):  # The graph settles the size.
+            for key in ("size", "short_side", "max_side", "multiple_of"):
+                settings.pop(key, None)
+            settings["fit"] = settings["fit"].replace("limit", "resize")
+        return _chosen("image", json.dumps(settings), path)
+
+    def _labels(self, path: Path) -> Iterator[Choice]:
+        given = self._config.get("id2label") or dict(enumerate(self._config.get("label_names", ())))
+        names = {int(index): " ".join(str(name).split()) for index, name in given.items()}
+        if any(name != f"LABEL_{index}" for index, name in names.items()):
+            labels = [names.get(index) or str(index) for index in range(max(names) + 1)]
+            path.write_text("\n".join(labels), encoding="utf-8")
+            shown = f"{len(labels)}: {', '.join(labels[:3])}{', ...' * (len(labels) > 3)}"
+            yield Choice("labels", path, shown, str(self._config_path))

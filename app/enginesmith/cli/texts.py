@@ -1,0 +1,92 @@
+"""Texts as arguments of `infer`, and the answer as similarities, a ranking or classes."""
+
+import json
+import os
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from enginesmith.cli.exits import mistake
+from enginesmith.cli.flags import read_text
+from enginesmith.cli.terminal import say, show_table
+from enginesmith.core.text import shares
+
+_SHOWN_CHARACTERS = 60
+_SHOWN_CLASSES = 5
+_SHOWN_VALUES = 6
+# With more texts, each is compared with the first alone.
+_MATRIX_TEXTS = 8
+
+
+def read_texts(arguments: list[str]) -> list[str]:
+    """Each is a text, or @FILE or - with a text on each line, or text= and a JSON list."""
+    texts: list[str] = []
+    for argument in arguments:
+        path = os.path.expanduser(argument.removeprefix("@"))
+        # A text may well start with @.
+        is_file = os.path.isfile(path) and (argument[0] == "@" or path.lower().endswith(".txt"))
+        if argument == "-" or is_file:
+            content = read_text(Path(path)) if is_file else sys.stdin.read().removeprefix("\ufeff")
+            texts += [line.strip() for line in content.split("\n") if line.strip()]
+        elif argument.startswith("text="):
+            value = argument.removeprefix("text=")
+            with suppress(ValueError):
+                value = json.loads(value) if value.lstrip().startswith(("[", '"')) else value
+            texts += value if isinstance(value, list) else [value]
+        else:
+            texts.append(argument)
+    return texts
+
+
+def text_input(texts: list[str], query: str | None, model: Mapping[str, Any]) -> list[Any]:
+    is_ranking = model["task"] == "rerank"
+    if query is not None and not is_ranking:
+        raise mistake(f"--query serves a model that reranks, and this has task={model['task']}.")
+    if query is None and is_ranking and any(isinstance(text, str) for text in texts):
+        raise mistake("This model ranks texts against a query. Give one with --query.")
+    return texts if query is None else [[query, text] for text in texts]
+
+
+def show_answer(
+    output: Mapping[str, Any], texts: list[Any], model: Mapping[str, Any], top_k: int | None
+) -> None:
+    """A classifier's `output` has all its classes, with raw scores."""
+    if model["task"] == "embed":
+        return _show_similarity(np.array(output["data"], float), texts)
+    if model["task"] == "rerank":
+        logits = np.array(output["data"], float).reshape(len(texts), -1)
+        scores = shares(logits, model["activation"])[:, -1]
+        order = np.argsort(-scores, kind="stable")[:top_k]
+        ranked = [(n, f"{scores[n]:.4g}", _excerpt(texts[n])) for n in order]
+        return show_table(("INDEX", "SCORE", "TEXT"), ranked)
+    rows = []
+    lists = output["classes"] if isinstance(output["classes"][0], list) else [output["classes"]]
+    for text, classes in zip(texts, lists, strict=True):
+        (scores,) = shares(np.array([[c["score"] for c in classes]], float), model["activation"])
+        for rank, one in enumerate(classes[: top_k or _SHOWN_CLASSES]):
+            title = "" if rank else _excerpt(text)
+            rows.append((title, one["index"], f"{scores[rank]:.4g}", one["label"]))
+    return show_table(("TEXT", "INDEX", "SCORE", "LABEL"), rows)
+
+
+def _show_similarity(vectors: Any, texts: list[Any]) -> None:
+    if len(texts) == 1:
+        start = ", ".join(f"{value:.4f}" for value in vectors[0, :_SHOWN_VALUES])
+        return say(f"A vector of {vectors.shape[1]}: [{start}, ...]. Give more texts to compare.")
+    units = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+    others = units if len(texts) <= _MATRIX_TEXTS else units[:1]
+    say(f"Cosine similarity of vectors of {vectors.shape[1]}", "bold")
+    rows = [
+        (n, *(f"{value:.3f}" for value in row), _excerpt(texts[n]))
+        for n, row in enumerate(units @ others.T)
+    ]
+    return show_table(("INDEX", *(f"TO {n}" for n in range(len(others))), "TEXT"), rows)
+
+
+def _excerpt(item: Any) -> str:
+    text = item if isinstance(item, str) else " | ".join(item)
+    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[: _SHOWN_CHARACTERS - 3]}..."

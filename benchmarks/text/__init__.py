@@ -1,0 +1,1 @@
+"""Real models of text: their answers against the reference libraries, and their speed."""

@@ -1,0 +1,232 @@
+"""Settings from a model's own files, in a folder or on a hub of this test's own."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import numpy as np
+import onnx
+import pytest
+
+from enginesmith.cli.exits import Failure
+from enginesmith.cli.flags import BuildFlags
+from enginesmith.cli.published import open_source
+from enginesmith.core.options.build import parse_options
+from tests.cli.test_commands import run_on
+from tests.support import text
+from tests.support.models import graph
+from tests.support.service import unique_name
+
+COMMIT = "c0" * 20
+
+
+def modules(*kinds):
+    return [{"path": f"{n}_{kind}", "type": f"st.models.{kind}"} for n, kind in enumerate(kinds)]
+
+
+EMBEDDER = {
+    "onnx/model.onnx": text.encoder(),
+    "onnx/model_quantized.onnx": b"",
+    "tokenizer.json": text.tokenizer_json(),
+    "config.json": {"architectures": ["BertModel"], "max_position_embeddings": 48},
+    "modules.json": modules("Transformer", "Pooling", "Normalize"),
+    "1_Pooling/config.json": {"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False},
+    "sentence_bert_config.json": b'\xef\xbb\xbf{"max_seq_length": 32}\r\n',
+    "tokenizer_config.json": {"model_max_length": 10**30},
+}
+
+
+def scorer(*labels):
+    config = {
+        "architectures": ["BertForSequenceClassification"],
+        "id2label": dict(enumerate(labels)),
+    }
+    files = {"config.json": config, "tokenizer.json": text.tokenizer_json()}
+    return files | {"model.onnx": text.encoder(len(labels))}
+
+
+def write(folder, files):
+    for name, content in files.items():
+        if content is not None:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            if isinstance(content, onnx.ModelProto):
+                content = content.SerializeToString()
+            is_raw = isinstance(content, bytes)
+            (folder / name).write_bytes(content if is_raw else json.dumps(content).encode())
+    return folder
+
+
+def chosen(folder, files, onnx="", **flags):
+    with open_source(str(write(folder, files)), onnx, BuildFlags(**flags)) as source:
+        fields = source.build.form_fields()
+        parse_options(fields)
+        labels = source.build.labels and source.build.labels.read_text().split("\n")
+        return fields | ({"labels": labels} if labels else {})
+
+
+@pytest.mark.parametrize(
+    ("changes", "flags", "differences"),
+    [
+        ({}, {}, {}),
+        ({}, {"pooling": "last", "max_length": "9"}, {"pooling": "last", "max_length": "9"}),
+        ({"1_Pooling/config.json": {"pooling_mode": "lasttoken"}}, {}, {"pooling": "last"}),
+        ({"modules.json": modules("Transformer", "Pooling")}, {}, {"normalize": "false"}),
+        ({"sentence_bert_config.json": None}, {}, {"max_length": "48"}),
+        ({"onnx/model.onnx": text.encoder(shape="batch, 16")}, {}, {"max_length": None}),
+        ({}, {"dims": "length=1:8:20"}, {"dims": "length=1:8:20", "max_length": None}),
+    ],
+)
+def test_an_embedders_settings(tmp_path, changes, flags, differences):
+    usual = {"task": "embed", "pooling": "cls", "normalize": "true", "max_length": "32"}
+    right = {name: value for name, value in (usual | differences).items() if value}
+    assert chosen(tmp_path, EMBEDDER | changes, **flags) == right
+
+
+def test_one_class_reranks_and_more_classify(tmp_path):
+    assert chosen(tmp_path / "a", scorer("LABEL_0")) == {"task": "rerank"}
+    labels = ["sad", "very glad"]
+    assert chosen(tmp_path, scorer("sad", "very\nglad")) == {"task": "classify", "labels": labels}
+
+
+NORMAL = {"image_mean": [0.5, 0.4, 0.3], "image_std": [0.2, 0.2, 0.2]}
+TIMM = {"input_size": [3, 224, 224], "crop_pct": 0.95, "mean": [0.5, 0.4, 0.3], "std": [0.2] * 3}
+CROPPED = {"fit": "crop", "crop_fraction": 0.875}
+
+
+@pytest.mark.parametrize(
+    ("config", "sides", "right"),
+    [
+        ({"size": 224}, "H, W", {"size": 224, "fit": "resize"}),
+        ({"size": {"height": 64, "width": 32}}, "H, W", {"size": [64, 32], "fit": "resize"}),
+        ({"size": 224, "crop_pct": 0.875}, "224, 224", CROPPED),
+        ({"size": {"shortest_edge": 384}, "crop_pct": 0.875}, "384, 384", {"fit": "resize"}),
+        (
+            {"size": {"shortest_edge": 256}, "do_center_crop": True, "crop_size": 224},
+            "H, W",
+            CROPPED | {"size": [224, 224]},
+        ),
+        (
+            {"size": {"shortest_edge": 800, "longest_edge": 1333}},
+            "H, W",
+            {"fit": "limit", "short_side": 800, "max_side": 1333},
+        ),
+        (None, "224, 224", {"fit": "crop", "crop_fraction": 0.95}),
+    ],
+)
+def test_picture_settings(tmp_path, config, sides, right):
+    inputs, body = f"float[N, 3, {sides}] pixel_values", "logits = GlobalMaxPool(pixel_values)"
+    files = {
+        "net.onnx": graph(f"g ({inputs}) => (float[N, 3, 1, 1] logits) {{ {body} }}"),
+        "preprocessor_config.json": config and config | NORMAL | {"resample": 3},
+        "config.json": {"id2label": {"2": "c", "0": "a"}, "pretrained_cfg": TIMM},
+    }
+    found = chosen(tmp_path, files)
+    usual = {"resample": "bicubic", "mean": [0.5, 0.4, 0.3], "std": [0.2] * 3}
+    assert (json.loads(found["image"]), found["labels"]) == (right | usual, ["a", "1", "c"])
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"onnx/model.onnx": None, "onnx/model_quantized.onnx": None}, "optimum-cli export onnx"),
+        ({"onnx/model.onnx": None, "b.onnx": b""}, "--onnx: b.onnx, onnx/model_quantized.onnx"),
+        ({"onnx/model.onnx": b"version https://git-lfs.github.com/spec/v1\n"}, "git lfs pull"),
+        ({"tokenizer.json": None}, "save_pretrained"),
+        ({"modules.json": modules("Transformer", "Pooling", "Dense")}, "module Dense"),
+        ({"1_Pooling/config.json": {"pooling_mode_max_tokens": True}}, "pools by max_tokens"),
+        ({"config.json": b"{"}, "config.json of"),
+        ({"config.json": [1]}, "unusual form"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_cannot_be_served_is_explained(tmp_path, changes, cause):
+    with pytest.raises(Failure) as raised:
+        chosen(tmp_path, EMBEDDER | changes)
+    assert cause in str(raised.value)
+
+
+@pytest.fixture
+def hub(tmp_path):
+    """Serves EMBEDDER as team/tiny, with its weights in a file apart. Gives a way to run on it."""
+    root, asked = write(tmp_path / "repository", EMBEDDER | {"model.safetensors": b"0"}), []
+    apart = {"save_as_external_data": True, "location": "weights", "size_threshold": 100}
+    onnx.save(text.encoder(), root / "onnx" / "model.onnx", **apart)
+    names = [{"rfilename": str(p.relative_to(root))} for p in root.rglob("*") if p.is_file()]
+    listing = json.dumps({"id": "team/tiny", "sha": COMMIT, "siblings": names}).encode()
+
+    class Hub(BaseHTTPRequestHandler):
+        def do_GET(self):
+            file = self.path.partition(f"/team/tiny/resolve/{COMMIT}/")[2]
+            content = (root / file).read_bytes() if file else listing
+            asked.append(file)
+            is_known = "/team/tiny" in self.path
+            self.send_response(200 if is_known else 404)
+            self.send_header("X-Error-Code", "" if is_known else "RepoNotFound")
+            self.send_header("X-Repo-Commit", COMMIT)
+            self.send_header("ETag", hashlib.sha256(content).hexdigest())
+            self.send_header("Content-Length", len(content))
+            self.end_headers()
+            self.wfile.write(content if self.command == "GET" else b"")
+
+        do_HEAD = do_GET
+
+    def run(*arguments):
+        settings = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "no_proxy": "*"}
+        environment = {k: v for k, v in os.environ.items() if not k.startswith("HF_")} | settings
+        environment["HF_HOME"] = str(tmp_path / "cache")
+        command = [sys.executable, "-m", "enginesmith", *arguments, "--json"]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+        assert done.stdout, done.stderr
+        return done, json.loads(done.stdout), asked
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield run
+        server.shutdown()
+
+
+def test_a_repository_is_uploaded_and_compares_texts(hub, service, tmp_path):
+    name = unique_name()
+    done, reply, asked = hub("upload", "hf:team/tiny", "--name", name, "--url", service.url)
+    assert done.returncode == 0, done.stderr
+    assert "pooling cls 1_Pooling/config.json" in " ".join(done.stderr.split())
+    assert not {"model.safetensors", "onnx/model_quantized.onnx"} & set(asked)
+    assert reply["build"]["text"]["max_length"] == 32
+
+    texts = ["a cat", "@ the dog = big", "a car"]
+    (tmp_path / "more.txt").write_bytes(b"\xef\xbb\xbfa car\r\n\r\n")
+    arguments = ("infer", name, *texts[:2], tmp_path / "more.txt")
+    vectors = text.unit(np.array([text.states(text.encoding(one).ids)[0] for one in texts]))
+    rows = [line.split() for line in run_on(service.url, *arguments).stdout.splitlines()[2:]]
+    shown = [[float(cell) for cell in row[1:4]] for row in rows]
+    np.testing.assert_allclose(shown, vectors @ vectors.T, atol=1e-3)
+    answer = run_on(service.url, "infer", name, f"text={json.dumps(texts)}", "--json")
+    np.testing.assert_allclose(answer["outputs"]["embedding"]["data"], vectors, atol=1e-5)
+
+
+def test_check_reads_a_repository_too(hub):
+    done, report, _ = hub("check", "hf:team/tiny", "--backend", "onnxruntime")
+    assert report["error"] is None
+    assert report["text"]["pooling"] == "cls"
+    done, error, _ = hub("check", "hf:team/other")
+    assert (done.returncode, error["code"]) == (4, "unknown_repository")
+
+
+def test_a_folder_is_uploaded_and_ranks_or_classifies(service, tmp_path):
+    folder, texts = write(tmp_path / unique_name(), scorer("sad", "glad")), ["a dog", "good cats"]
+    run_on(service.url, "upload", folder)
+    shown = run_on(service.url, "infer", folder.name, *texts, "--top-k", 1).stdout.splitlines()[1:]
+    powers = np.exp(text.logits(texts, 2))
+    for line, shares in zip(shown, powers / powers.sum(1, keepdims=True), strict=True):
+        assert line.split()[-2:] == [f"{shares.max():.4g}", ["sad", "glad"][shares.argmax()]]
+
+    run_on(service.url, "upload", folder, "--task", "rerank")
+    assert "--query" in run_on(service.url, "infer", folder.name, *texts, status=2).stderr
+    shown = run_on(service.url, "infer", folder.name, *texts, "--query", "a pet").stdout
+    margins = np.diff(text.logits([("a pet", one) for one in texts], 2))[:, 0]
+    order = [int(line.split()[0]) for line in shown.splitlines()[1:]]
+    assert order == np.argsort(-margins).tolist()

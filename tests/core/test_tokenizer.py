@@ -1,0 +1,61 @@
+"""Rows of tokens against the library's own, and files that are not tokenizers."""
+
+import codecs
+import json
+
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from enginesmith.core.errors import InvalidInput
+from enginesmith.core.tokenizer import Tokenizer, TooLong
+from tests.support import text
+
+phrases = st.lists(st.sampled_from([*text.WORDS, "cats", "?", "猫"]), max_size=24).map(" ".join)
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tmp_path_factory):
+    path = tmp_path_factory.mktemp("tokenizer") / "tokenizer.json"
+    path.write_bytes(codecs.BOM_UTF8 + text.tokenizer_json())
+    return Tokenizer(path)
+
+
+@given(
+    phrases | st.tuples(phrases, phrases), st.integers(5, 30), st.sampled_from(["left", "right"])
+)
+@example("a cat " * 5000 + "ran", 9, "right")
+@example("a cat " * 5000 + "ran", 9, "left")
+@example(" " * 5000 + "a cat" + " " * 5000, 9, "right")
+@example((" " * 5000 + "a cat", "the dog " * 5000), 9, "right")
+def test_rows_are_cut_as_the_library_cuts_them(tokenizer, given_text, length, side):
+    right = text.encoding(given_text, length, side)
+    ((ids, types),) = tokenizer.encode([given_text], length, side)
+    assert (ids, types or [0] * len(ids)) == (right.ids, right.type_ids)
+
+
+def test_a_long_text_is_named_where_none_may_be_cut(tokenizer):
+    assert len(tokenizer.encode(["a cat sat"], 5, None)[0].ids) == 5
+    with pytest.raises(TooLong) as raised:
+        tokenizer.encode(["a cat sat", "a cat sat on"], 5, None)
+    assert raised.value.index == 1
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "is empty"),
+        (b"[PAD]\n[UNK]\ncat\n", "vocab.txt"),
+        (b"\n\x0e\n\x05<unk>\x15\xff", "SentencePiece"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        (json.dumps({"do_lower_case": True}).encode(), "tokenizer_config.json"),
+        (text.tokenizer_json()[:-20], "EOF"),
+        (text.tokenizer_json(["[PAD]", "cat"]), "Missing [UNK]"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_broken_file_is_refused_with_its_cause(tmp_path, content, cause):
+    (tmp_path / "t").write_bytes(content)
+    with pytest.raises(InvalidInput) as raised:
+        Tokenizer(tmp_path / "t")
+    assert (raised.value.code, cause in raised.value.message) == ("invalid_tokenizer", True)
