@@ -73,7 +73,7 @@ def test_every_route_is_described(operations):
 
 
 def test_every_body_is_described_with_an_example(operations):
-    bodiless = {"POST /builds/{build_id}/cancel", "POST /models/{name}/tune"}
+    bodiless = {"POST /builds/{build_id}/cancel"}
     for name, operation in operations.items():
         if name.startswith(("POST", "PATCH")) and name not in bodiless:
             assert "example" in next(iter(operation["requestBody"]["content"].values())), name
@@ -82,12 +82,13 @@ def test_every_body_is_described_with_an_example(operations):
 def test_every_build_option_and_file_is_described(document):
     schemas = document["components"]["schemas"]
     files = {field.name for field in fields(UploadForm)} - {"model", "fields"} | {"file"}
-    assert schemas["BuildOptions"]["properties"].keys() == set(OPTION_NAMES)
-    assert schemas["RefitForm"]["properties"].keys() == files
-    assert schemas["UploadForm"]["properties"].keys() == {*OPTION_NAMES, *files, "name"}
+    assert schemas["BuildOptions"]["properties"].keys() == {*OPTION_NAMES, "stage"}
+    assert schemas["RefitForm"]["properties"].keys() == {*files, "stage"}
+    assert schemas["UploadForm"]["properties"].keys() == {*OPTION_NAMES, *files, "name", "stage"}
     for name, schema in schemas["UploadForm"]["properties"].items():
         for word in schema.get("enum", ()):
-            assert getattr(parse_options({name: word}), name) == word
+            task = {"boxes": "detect", "pooling": "embed"}.get(name)
+            assert getattr(parse_options({"task": task, name: word}), name) == word
 
 
 def test_errors_have_our_form(document, operations):

@@ -91,10 +91,9 @@ def test_a_build_that_loses_every_worker_fails(catalog, tmp_path):
 
 
 def test_hosts_that_want_the_same_rebuild_queue_one(catalog, tmp_path):
-    add_version(catalog, tmp_path)
-    order = BuildOrder(BuildOptions("tensorrt"), HOPPER)
+    first, _ = add_version(catalog, tmp_path)
     with ThreadPoolExecutor(4) as pool:
-        added = pool.map(lambda _: catalog.builds.add_once("m", 1, order, "target"), range(4))
+        added = pool.map(lambda _: catalog.builds.repeat_once(first.id, HOPPER, "GPU"), range(4))
     assert len([build for build in added if build]) == 1
 
 

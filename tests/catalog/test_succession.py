@@ -20,7 +20,7 @@ def blob(catalog, tmp_path):
     for _ in range(4):
         _, blob = add_version(catalog, tmp_path)
         finish(catalog, blob)
-    catalog.models.update("m", {"pinned_version": 3})
+    catalog.releases.update("m", {"pinned_version": 3})
     return blob
 
 
@@ -36,6 +36,6 @@ def test_what_this_host_cannot_load(catalog, blob, unloadable, pin):
 def test_a_build_that_failed_verification_at_its_first_load(catalog, blob, is_active, pin):
     catalog.builds.add("m", 2, ORDER)
     wrong = finish(catalog, blob, passed=False)
-    catalog.models.pin_build("m", 2, wrong.id if is_active else None)
+    catalog.releases.pin_build("m", 2, wrong.id if is_active else None)
     catalog.models.delete("m", 3)
     assert catalog.models.get("m").pinned_version == pin

@@ -221,3 +221,27 @@ def test_the_theme_follows_the_system_until_one_is_chosen(open_console, service)
     console.button("Light theme").click()
     console.page.reload()
     expect(body).to_have_css("background-color", "rgb(246, 245, 243)")
+
+
+def test_stage_compare_canary_and_promote(console, service):
+    name = service.deploy(models.scale(2.0))["model"]
+    console.visit(f"upload/{name}")
+    console.field("Model file").set_input_files(as_file("next.onnx", models.scale(-2.0)))
+    console.field("Stage it").check()
+    console.button("Upload and build").click()
+    build = console.ended_build()
+    expect(console.card("Latency").locator("circle")).to_have_count(len(build["speed"]["timings"]))
+
+    console.link(name).click()
+    expect(console.field("Version 2")).to_contain_text("staged")
+    console.link("Compare").click()
+    expect(console.card("Answers")).to_contain_text("-1.000000")
+    console.field("Share, %").fill("100")
+    console.button("Start a canary").click()
+    expect(console.button("End the canary")).to_be_visible()
+    assert output(service.infer(name, {"x": [[1, 1, 1, 1]]}))[0, 0] == -2
+    expect(console.card("Requests on trial")).to_contain_text("canary")
+    console.button(f"Promote build {build['id'][:8]}").click()
+    expect(console.page.get_by_text("Version 2 is live.")).to_be_visible()
+    model = service.http.get(f"/models/{name}").json()
+    assert (model["live_version"], model["canary"]) == (2, None)

@@ -63,7 +63,7 @@ def test_each_version_is_queued_once_and_live_ones_first(site, target):
     for name in "aabb":
         site.add(name)
     site.add("c", CPU, BuildOptions("onnxruntime"))
-    site.catalog.models.update("a", {"pinned_version": 1})
+    site.catalog.releases.update("a", {"pinned_version": 1})
     assert site.start_host(OLD)[1] == []
 
     routes, queued = site.start_host(target)

@@ -18,17 +18,22 @@ VERSIONS = st.lists(
 )
 
 
-def route(versions, previous=None, pinned=None, active_build=None):
+def route(versions, previous=None, pinned=None, active_build=None, staged=()):
     """`versions` holds the states of each one's engines, newest first."""
     stock = {}
     for number, states in enumerate(versions, 1):
         engines = [
             SimpleNamespace(
-                target=None, id=f"{number}.{age}", backend="tensorrt", signature=None, state=state
+                target=None,
+                id=f"{number}.{age}",
+                backend="tensorrt",
+                signature=None,
+                state=state,
+                staged=f"{number}.{age}" in staged,
             )
             for age, state in enumerate(states)
         ]
-        stock[number] = VersionStock(active_build, engines, "newest", "failed")
+        stock[number] = VersionStock(active_build, engines, "newest", "failed", number in staged)
     routes, successors = route_model(ModelStock(pinned, False, stock), lambda b: b.state, previous)
     return routes, [build.id for build in successors]
 
@@ -68,3 +73,14 @@ def test_the_newest_loads_behind_what_serves_and_at_once_if_nothing_does():
     assert (routes.live_build, successors) == ("1.1", ["1.0"])
     routes, successors = route([[READY, UNLOADED]], active_build="1.1")
     assert (routes.live_build, successors) == ("1.1", [])
+
+
+@given(VERSIONS, st.integers(0, 4), st.sets(st.sampled_from([1, 2, 3, 4, "1.0", "2.0", "2.1"])))
+def test_what_is_staged_is_never_live_and_can_always_be_named(versions, previous, staged):
+    routes, _ = route(versions, previous, staged=staged)
+    assert routes.live_version not in staged
+    assert not {one.build for one in routes.versions.values()} & staged
+    for number, states in enumerate(versions, 1):
+        for age, state in enumerate(states):
+            version, named = routes.of_build(f"{number}.{age}")
+            assert (version, named.state) == (number, state.state)

@@ -14,7 +14,17 @@ from enginesmith.api.http.middleware import Middleware, inference_handler
 from enginesmith.api.http.request import error_body, error_headers
 from enginesmith.api.oip import router as oip
 from enginesmith.api.openapi import page
-from enginesmith.api.routes import builds, console, metrics, models, system, tuning, uploads, usage
+from enginesmith.api.routes import (
+    builds,
+    console,
+    metrics,
+    models,
+    releases,
+    system,
+    tuning,
+    uploads,
+    usage,
+)
 from enginesmith.api.services import Services
 from enginesmith.api.text import openai, tei
 from enginesmith.core.errors import InvalidInput, ServiceError
@@ -38,20 +48,8 @@ def create_framework() -> FastAPI:
         # Or an OpenTelemetry provider in the environment would hear of every request.
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    for module in (
-        uploads,
-        models,
-        tuning,
-        usage,
-        builds,
-        system,
-        metrics,
-        oip,
-        openai,
-        tei,
-        console,
-        page,
-    ):
+    of_models = (uploads, models, releases, tuning, usage)
+    for module in (*of_models, builds, system, metrics, oip, openai, tei, console, page):
         app.include_router(module.router)
     for kind in (ServiceError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, _render_error)

@@ -10,6 +10,7 @@ from enginesmith.backends.interface import BackendConfig
 from enginesmith.core.findings import Finding, Verification
 from enginesmith.core.options.build import BuildOptions
 from enginesmith.core.signature import Signature
+from enginesmith.core.speed import PrecisionCandidate, Speed
 from enginesmith.core.targets import Target
 from enginesmith.doctor.reduction.suspect import Suspect
 from enginesmith.system.settings import Settings
@@ -38,6 +39,8 @@ class BuildJob:
     tokenizer: Path | None = None
     stall_seconds: float = Settings.compile_stall_seconds
     reduce_seconds: float = Settings.reduce_seconds
+    # Warm shapes are otherwise timed by the first runner, which warms them anyway.
+    times_lanes: bool = False
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,9 @@ class BuildResult:
     fault: Fault | None = None
     # A zip. A build that fell back may have one too.
     reproducer: Path | None = None
+    speed: Speed | None = None
+    # With precision=auto.
+    precisions: list[PrecisionCandidate] | None = None
 
 
 class PhaseProgress(msgspec.Struct, tag=True):

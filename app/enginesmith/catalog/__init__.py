@@ -7,6 +7,7 @@ from enginesmith.catalog.data_folder import database_file
 from enginesmith.catalog.database import Database
 from enginesmith.catalog.models import Models
 from enginesmith.catalog.queue import Queue
+from enginesmith.catalog.releases import Releases
 from enginesmith.catalog.traffic import Traffic
 from enginesmith.system.settings import Settings
 
@@ -19,4 +20,5 @@ class Catalog:
         self.builds = Builds(self.database, settings.max_queued_builds)
         self.models = Models(self.database, self.builds)
         self.queue = Queue(self.database, settings.build_lease_seconds)
+        self.releases = Releases(self.database)
         self.traffic = Traffic(self.database)

@@ -13,6 +13,7 @@ from enginesmith.catalog.tables import as_record, build_logs, builds, versions
 from enginesmith.core.errors import Conflict, NotFound, Overloaded, unknown_version
 from enginesmith.core.findings import Verification
 from enginesmith.core.speed import Speed
+from enginesmith.core.targets import Target
 
 
 class Builds:
@@ -51,16 +52,15 @@ class Builds:
         with self._database.change() as connection:
             return self.add_within(connection, model, version, order)
 
-    def add_once(
-        self, model: str, version: int, order: BuildOrder, cause: str
-    ) -> BuildRecord | None:
-        """None if some host has already queued this version for this target and cause."""
-        key = f"{model}/{version}/{order.wanted}/{cause}"
-        known = select(builds.c.id).where(builds.c.rebuild_key == key)
+    def repeat_once(self, build_id: str, wanted: Target | None, cause: str) -> BuildRecord | None:
+        """None if some host has already queued its version for this target and cause."""
         with self._database.change() as connection:
-            if connection.scalar(known):
+            first = fetch_build(connection, build_id)
+            key = f"{first.model}/{first.version}/{wanted}/{cause}{'/staged' * first.staged}"
+            if connection.scalar(select(builds.c.id).where(builds.c.rebuild_key == key)):
                 return None
-            return self.add_within(connection, model, version, order, key)
+            order = BuildOrder(first.options, wanted, staged=first.staged)
+            return self.add_within(connection, first.model, first.version, order, key)
 
     def add_within(
         self,

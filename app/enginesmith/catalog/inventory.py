@@ -1,13 +1,14 @@
 """The little that a host must know of every model in order to decide what serves."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sqlalchemy import select
 
 from enginesmith.catalog.database import Database
 from enginesmith.catalog.records import BuildRecord, BuildState
 from enginesmith.catalog.tables import as_record, builds, models, revision, versions
+from enginesmith.core.trials import Trial
 
 _FETCHED_AT_ONCE = 500
 
@@ -19,11 +20,14 @@ class VersionStock:
     engines: list[BuildRecord]
     newest_build: str
     newest_state: BuildState
+    staged: bool = False
 
     @property
     def candidates(self) -> list[BuildRecord]:
         """The engines that may serve."""
-        return [build for build in self.engines if self.active_build in (None, build.id)]
+        if self.active_build:
+            return [build for build in self.engines if build.id == self.active_build]
+        return [build for build in self.engines if not build.staged]
 
 
 @dataclass(frozen=True)
@@ -33,10 +37,12 @@ class ModelStock:
     versions: dict[int, VersionStock]
     replicas: int = 1
     isolated: bool = False
+    canary: Trial | None = None
+    shadow: Trial | None = None
 
 
 class Inventory:
-    """Reads each succeeded build once. Later, only its verification can change."""
+    """Reads each succeeded build once. Later, only its verification and staging matter."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -44,14 +50,14 @@ class Inventory:
         self._engines: dict[str, BuildRecord] = {}
 
     def read_if_changed(self) -> dict[str, ModelStock] | None:
-        columns = builds.c["id", "model", "version", "state"]
+        columns = builds.c["id", "model", "version", "state", "staged"]
         with self._database.read() as connection:
             current = connection.execute(select(revision.c.number)).scalar_one()
             if current == self._revision:
                 return None
             model_rows = {row.name: row for row in connection.execute(select(models))}
             version_rows = connection.execute(
-                select(*versions.c["model", "version", "active_build"])
+                select(*versions.c["model", "version", "active_build", "staged"])
             ).all()
             build_rows = connection.execute(select(*columns).order_by(builds.c.number.desc())).all()
             succeeded = [row.id for row in build_rows if row.state == "succeeded"]
@@ -69,16 +75,17 @@ class Inventory:
         builds_of = defaultdict(list)
         for row in build_rows:
             builds_of[row.model, row.version].append(row)
+            if (engine := self._engines.get(row.id)) and engine.staged != row.staged:
+                self._engines[row.id] = replace(engine, staged=row.staged)
         stock: dict[str, ModelStock] = {}
-        for name, number, active_build in version_rows:
+        for name, number, active_build, staged in version_rows:
             model, rows = model_rows[name], builds_of[name, number]
             engines = [self._engines[row.id] for row in rows if row.state == "succeeded"]
             if name not in stock:
-                placing = (model.replicas, model.isolated)
-                stock[name] = ModelStock(model.pinned_version, model.keep_loaded, {}, *placing)
-            stock[name].versions[number] = VersionStock(
-                active_build, engines, rows[0].id, rows[0].state
-            )
+                wishes = (model.replicas, model.isolated, model.canary, model.shadow)
+                stock[name] = ModelStock(model.pinned_version, model.keep_loaded, {}, *wishes)
+            newest = (rows[0].id, rows[0].state)
+            stock[name].versions[number] = VersionStock(active_build, engines, *newest, staged)
         return stock
 
     def _is_final(self, build_id: str) -> bool:

@@ -1,9 +1,9 @@
 """Models and their versions."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
-from typing import Any
 
 from sqlalchemy import Connection, delete, exists, insert, select, update
 
@@ -14,7 +14,7 @@ from enginesmith.catalog.idempotency import FirstUpload, UploadKey, find_first
 from enginesmith.catalog.records import BuildOrder, BuildRecord, Model, Upload, Version
 from enginesmith.catalog.succession import next_pin
 from enginesmith.catalog.tables import as_record, builds, models, traffic, versions
-from enginesmith.core.errors import Conflict, InvalidInput, unknown_model, unknown_version
+from enginesmith.core.errors import InvalidInput, unknown_model, unknown_version
 from enginesmith.core.options.build import NAME
 
 _HAS_VERSIONS = exists().where(versions.c.model == models.c.name)
@@ -27,7 +27,7 @@ class Models:
 
     def get(self, name: str) -> Model:
         with self._database.read() as connection:
-            return _fetch_model(connection, name)
+            return fetch_model(connection, name)
 
     def page(self, limit: int, after: str = "") -> list[Model]:
         """By name."""
@@ -64,39 +64,14 @@ class Models:
                     upload=upload,
                     idempotency_key=key and key.digest,
                     stated_backend=key and key.stated_backend,
+                    staged=order.staged,
                     created_at=datetime.now(UTC),
                 )
             )
             # First, as a refit's sample is not held, and goes if its origin is deleted.
-            build = self._builds.add_within(connection, name, version, order)
+            build = self._builds.add_within(connection, name, version, replace(order, staged=False))
             record_uses(connection, name, version, upload.blobs())
             return build
-
-    def update(self, name: str, changes: Mapping[str, Any]) -> None:
-        """`changes` may hold pinned_version, keep_loaded, replicas and isolated."""
-        with self._database.change() as connection:
-            model = _fetch_model(connection, name)
-            if (pinned := changes.get("pinned_version")) is not None:
-                find_version(model, pinned)
-                if not any(b.version == pinned and b.state == "succeeded" for b in model.builds):
-                    message = f"Version {pinned} has no succeeded build, so it cannot go live."
-                    raise Conflict(message, "not_built")
-            if changes:
-                connection.execute(update(models).filter_by(name=name).values(**changes))
-
-    def pin_build(self, name: str, version: int, build_id: str | None) -> None:
-        with self._database.change() as connection:
-            model = _fetch_model(connection, name)
-            find_version(model, version)
-            states = {build.id: build.state for build in model.builds if build.version == version}
-            if build_id is not None and build_id not in states:
-                message = f"'{build_id[:64]}' is not a build of version {version} of '{name}'."
-                raise InvalidInput(message, "unknown_build")
-            if build_id is not None and states[build_id] != "succeeded":
-                message = f"Build {build_id} is {states[build_id]}. Pin one that has succeeded."
-                raise Conflict(message, "not_built")
-            pin = update(versions).filter_by(model=name, version=version)
-            connection.execute(pin.values(active_build=build_id))
 
     def delete(
         self, name: str, version: int | None = None, unloadable: Collection[int] = ()
@@ -106,7 +81,7 @@ class Models:
         A pin on it moves to an older version, passing over those that are `unloadable`.
         """
         with self._database.change() as connection:
-            model = _fetch_model(connection, name)
+            model = fetch_model(connection, name)
             doomed = delete(versions).filter_by(model=name)
             if version is not None:
                 find_version(model, version)
@@ -114,12 +89,16 @@ class Models:
             connection.execute(doomed)
             row = update(models).filter_by(name=name)
             if version is None or len(model.versions) == 1:
+                cleared = dict.fromkeys(("pinned_version", "canary", "shadow", "failed_canary"))
                 connection.execute(
-                    row.values(pinned_version=None, keep_loaded=False, replicas=1, isolated=False)
+                    row.values(**cleared, keep_loaded=False, replicas=1, isolated=False)
                 )
                 connection.execute(delete(traffic).filter_by(model=name))
             elif version == model.pinned_version:
                 connection.execute(row.values(pinned_version=next_pin(model, unloadable)))
+            for column, trial in (("canary", model.canary), ("shadow", model.shadow)):
+                if trial and trial.version == version:
+                    connection.execute(row.values({column: None}))
 
 
 def find_version(model: Model, number: int) -> Version:
@@ -129,7 +108,14 @@ def find_version(model: Model, number: int) -> Version:
     raise unknown_version(model.name, number)
 
 
-def _fetch_model(connection: Connection, name: str) -> Model:
+def find_build(model: Model, build_id: str) -> BuildRecord:
+    for build in model.builds:
+        if build.id == build_id:
+            return build
+    raise InvalidInput(f"'{build_id[:64]}' is not a build of '{model.name}'.", "unknown_build")
+
+
+def fetch_model(connection: Connection, name: str) -> Model:
     found = _fetch_models(connection, [name]) if NAME.fullmatch(name) else []
     if not found:
         raise unknown_model(name)
@@ -158,6 +144,9 @@ def _fetch_models(connection: Connection, names: Sequence[str]) -> list[Model]:
             builds_of[row.name],
             row.replicas,
             row.isolated,
+            row.canary,
+            row.shadow,
+            row.failed_canary,
         )
         for row in rows
         if row.name in versions_of

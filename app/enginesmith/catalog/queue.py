@@ -9,8 +9,12 @@ from sqlalchemy import Connection, Update, delete, or_, select, update
 from enginesmith.catalog.blobs import record_uses
 from enginesmith.catalog.builds import append_log, storable
 from enginesmith.catalog.database import Database, DatabaseAway
+from enginesmith.catalog.models import fetch_model
 from enginesmith.catalog.records import BuildRecord, Outcome, Upload, Worker
+from enginesmith.catalog.succession import live_build
 from enginesmith.catalog.tables import as_record, builds, versions, workers
+from enginesmith.core.compatibility import INTERFACE_CHANGED, interface_warning
+from enginesmith.core.errors import NotFound
 from enginesmith.core.findings import Finding
 from enginesmith.core.targets import Target
 
@@ -112,24 +116,26 @@ class Queue:
 
     def finish(self, build: BuildRecord, outcome: Outcome, reuse_key: str | None, log: str) -> None:
         """Call while the outcome's blobs are held."""
-        # An equal build's findings may warn of another host's GPU, or of one since mended.
-        of_model = [finding for finding in outcome.findings if finding.code != "gpu_unused"]
+        # An equal build's findings may warn of another host's GPU, or of another live version.
+        of_model = [f for f in outcome.findings if f.code not in ("gpu_unused", INTERFACE_CHANGED)]
         change = _own(build).values(
             state="succeeded" if outcome.artifacts else "failed",
             backend=outcome.target.backend if outcome.target else build.backend,
             error=outcome.error and storable(outcome.error),
-            findings=[*of_model, *build.findings],
             target=outcome.target,
             signature=outcome.signature,
             verification=outcome.verification,
             artifacts=outcome.artifacts,
             reproducer=outcome.reproducer,
+            speed=outcome.speed,
+            precisions=outcome.precisions,
             reuse_key=reuse_key,
             finished_at=datetime.now(UTC),
             **({"phase": "done", "fraction": 1.0} if outcome.artifacts else {}),
         )
         with self._database.change() as connection:
-            _apply(connection, build, change, log)
+            findings = [*_against_live(connection, build, outcome), *of_model, *build.findings]
+            _apply(connection, build, change.values(findings=findings), log)
             record_uses(connection, build.model, build.version, outcome.blobs())
 
     def release(self, build: BuildRecord, log: str) -> None:
@@ -169,6 +175,18 @@ class Queue:
                         finished_at=datetime.now(UTC),
                     )
                 _apply(connection, build, change, log)
+
+
+def _against_live(connection: Connection, build: BuildRecord, outcome: Outcome) -> list[Finding]:
+    """A warning, if this build may take the live one's place and has other inputs or outputs."""
+    try:
+        live = live_build(fetch_model(connection, build.model))
+    except NotFound:
+        raise ClaimLost from None
+    if not (outcome.artifacts and outcome.signature and live and live.signature):
+        return []
+    warning = interface_warning(live.signature, live.version, outcome.signature)
+    return [warning] if warning and build.version >= live.version else []
 
 
 def _own(build: BuildRecord) -> Update:

@@ -122,6 +122,13 @@ class BuildRecord:
     def ended(self) -> bool:
         return self.state not in ACTIVE_STATES
 
+    @property
+    def precision(self) -> str | None:
+        """None until precision=auto has chosen."""
+        if self.options.precision != "auto":
+            return self.options.precision
+        return next((one.precision for one in self.precisions or () if one.chosen), None)
+
 
 @dataclass(frozen=True)
 class Version:

@@ -5,7 +5,18 @@ from typing import Annotated
 import typer
 
 from enginesmith import __version__
-from enginesmith.cli import builds, check, infer, models, selftest, service, upload
+from enginesmith.cli import (
+    bench,
+    builds,
+    check,
+    compare,
+    infer,
+    models,
+    releases,
+    selftest,
+    service,
+    upload,
+)
 
 app = typer.Typer(
     help="Upload an ONNX model, get a fast, verified TensorRT endpoint.",
@@ -27,6 +38,8 @@ for remote in (
     models.delete,
 ):
     app.command(rich_help_panel="Use a server")(remote)
+for step in (compare.compare, bench.bench, releases.shadow, releases.canary, releases.promote):
+    app.command(rich_help_panel="Release a version")(step)
 for offline in (check.check, selftest.selftest):
     app.command(rich_help_panel="Work offline")(offline)
 

@@ -29,7 +29,7 @@ def builds(
     flags: ServerFlags,
 ) -> None:
     """List builds, newest first, or show one with its findings."""
-    from enginesmith.cli.report import show_report
+    from enginesmith.cli.report import describe_precision, show_report
     from enginesmith.cli.server import Server, split_version
     from enginesmith.cli.terminal import age, duration, say, show_json, show_table, state
 
@@ -55,8 +55,9 @@ def builds(
         elif one["started_at"] and one["finished_at"]:
             took = duration(one["started_at"], one["finished_at"])
         names = (one["id"][:_SHOWN_ID], f"{one['model']}:{one['version']}")
-        engine = (one["backend"], one["options"]["precision"])
-        rows.append((*names, state(one["state"]), *engine, took, age(one["created_at"])))
+        engine = (one["backend"], describe_precision(one))
+        shown = state(one["state"]) + (", staged" if one.get("staged") else "")
+        rows.append((*names, shown, *engine, took, age(one["created_at"])))
     show_table(("BUILD", "MODEL", "STATE", "BACKEND", "PRECISION", "TOOK", "QUEUED"), rows)
     for needed in dict.fromkeys(one["waiting_for"] for one in found if one["waiting_for"]):
         say(f"Waiting for {needed}", "yellow")

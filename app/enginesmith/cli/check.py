@@ -111,7 +111,7 @@ def _build(model: Path, flags: BuildFlags, folder: Path, log: bool) -> BuildResu
     from enginesmith.builder.worker.children import run_job
     from enginesmith.system.settings import load_settings
 
-    options = flags.checked_options()
+    options = flags.checked_options(is_upload=False)
     files = (flags.sample, flags.labels, flags.tokenizer)
     sample, labels, tokenizer = (path and path.absolute() for path in files)
     settings = load_settings(data_dir=str(folder / "data"))

@@ -42,7 +42,9 @@ class ServerFlags:
 @dataclass(frozen=True)
 class BuildFlags:
     backend: Annotated[str, _option("tensorrt, onnxruntime or auto.")] = ""
-    precision: Annotated[str, _option("model (as exported), fp16 or int8.")] = ""
+    precision: Annotated[
+        str, _option("model (as exported), fp16, int8, or auto for the fastest.")
+    ] = ""
     fp16: Annotated[bool, _option("The same as --precision fp16.", "--fp16")] = False
     int8: Annotated[bool, _option("The same as --precision int8.", "--int8")] = False
     profiles: Annotated[str, _option("Named profiles, as JSON or @FILE.")] = ""
@@ -79,13 +81,14 @@ class BuildFlags:
         Path | None, _option("A tokenizer.json, for a task on text.", exists=True, dir_okay=False)
     ] = None
 
-    def checked_options(self) -> "BuildOptions":
+    def checked_options(self, is_upload: bool = True) -> "BuildOptions":
         """The server would say all this too, but only after gigabytes had gone to it."""
         from enginesmith.core.labels import read_labels
         from enginesmith.core.options.build import parse_options, require_files, require_task
 
         options = parse_options(self.form_fields())
-        require_files(options, self.sample is not None, self.tokenizer is not None)
+        # A local build reports a missing sample as a finding.
+        require_files(options, self.sample is not None or not is_upload, self.tokenizer is not None)
         require_task(options, self.tokenizer is not None)
         if self.labels:
             read_labels(self.labels)

@@ -30,6 +30,9 @@ def infer(
         Path | None, typer.Option(file_okay=False, help="A folder for the pictures, with boxes.")
     ] = None,
     profile: Annotated[str | None, typer.Option(help="The profile to run on.")] = None,
+    build: Annotated[
+        str | None, typer.Option(help="The build to run on, such as a staged one.")
+    ] = None,
     outputs: Annotated[str | None, typer.Option(help="Only these, comma separated.")] = None,
     timeout_ms: Annotated[float | None, typer.Option(help="The deadline.")] = None,
     priority: Annotated[int | None, typer.Option(help="1 is the most urgent.")] = None,
@@ -49,7 +52,11 @@ def infer(
         raise mistake("--output saves whole tensors. Drop it, or --top-k.")
     server, (name, version) = Server(flags), split_version(model)
 
-    serving = serving_build(server.get(model_path(name)), version)
+    serving: Mapping[str, Any] = (
+        server.find_builds(build)[0]
+        if build
+        else serving_build(server.get(model_path(name)), version)
+    )
 
     def only_input() -> str:
         tensors = serving["inputs"]
@@ -68,6 +75,7 @@ def infer(
     given = [("text", texts, "")] if text else [one for a in inputs for one in _read(a, only_input)]
     options = {"model": name, "version": version, "profile": profile, "outputs": outputs}
     options |= {"top_k": top_k, "score": "softmax" if softmax else None, "priority": priority}
+    options["build"] = build and serving["id"]
     if text and not (as_json or output):  # Shares are worked out here, from all the classes.
         options |= {"top_k": text["width"] if text["task"] == "classify" else None, "score": None}
     request = _request(

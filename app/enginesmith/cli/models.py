@@ -22,6 +22,8 @@ def models(
     flags: ServerFlags,
 ) -> None:
     """List the models, or the versions of one."""
+    from enginesmith.cli.releases import show_trials
+    from enginesmith.cli.report import describe_precision
     from enginesmith.cli.server import Server, model_path, serving_build, split_version
     from enginesmith.cli.terminal import age, say, show_json, show_table, state
 
@@ -43,8 +45,9 @@ def models(
         for version in versions if name else live or versions[-1:]:
             build, serving = serving_build(entry, version["version"]), version["serving"]
             mark = ("pinned" if entry["pinned"] else "yes") if version in live else None
+            mark = mark or _role(entry, version)
             reference = f"{entry['name']}:{version['version']}"
-            engine = (build["backend"], build["options"]["precision"], state(build["state"]))
+            engine = (build["backend"], describe_precision(build), state(build["state"]))
             rows.append(
                 (reference, mark, state(serving["state"]), *engine, age(version["created_at"]))
             )
@@ -52,6 +55,8 @@ def models(
     show_table(("MODEL", "LIVE", "SERVING", "BACKEND", "PRECISION", "BUILD", "UPLOADED"), rows)
     for reason in reasons:
         say(reason, "dim")
+    for entry in found:
+        show_trials(entry)
     return None
 
 
@@ -112,6 +117,12 @@ def delete(
         say(f"Deleted {what}.")
 
 
+def _role(model: Mapping[str, Any], version: Mapping[str, Any]) -> str | None:
+    trials = {role: model.get(role) or {} for role in ("canary", "shadow")}
+    roles = [role for role, trial in trials.items() if trial.get("version") == version["version"]]
+    return ", ".join(roles) or ("staged" if version.get("staged") else None)
+
+
 def _after_deleting(model: Mapping[str, Any], version: int) -> str | None:
     # An older server does not tell.
     if version != model["live_version"] or "live_if_deleted" not in model:
@@ -132,7 +143,9 @@ def _previous_version(model: Mapping[str, Any]) -> int:
     built = {build["version"] for build in model["builds"] if build["state"] == "succeeded"}
     live = model["live_version"] or max(built, default=0)
     built -= {
-        one["version"] for one in model["versions"] if one["serving"]["state"] == "unavailable"
+        one["version"]
+        for one in model["versions"]
+        if one["serving"]["state"] == "unavailable" or one.get("staged")
     }
     if earlier := [version for version in built if version < live]:
         return int(max(earlier))

@@ -1,12 +1,12 @@
 """A build's outcome, for `upload`, `builds` and `check`. It reads the JSON form of a build."""
 
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import msgspec
 
-from enginesmith.cli.terminal import STYLES, out, say, text
+from enginesmith.cli.terminal import STYLES, out, say, show_table, text
 from enginesmith.core.targets import Target
 
 _WIDTH = 100
@@ -22,6 +22,7 @@ def show_report(title: str, build: Mapping[str, Any]) -> None:
         say("")
     for label, fact in rows:
         say(text(f"  {label:9}", "dim") + text(fact))
+    _show_speed(build)
     for finding in build["findings"]:
         say("")
         _show_finding(finding)
@@ -30,6 +31,41 @@ def show_report(title: str, build: Mapping[str, Any]) -> None:
 def describe_tensor(tensor: Mapping[str, Any]) -> str:
     note = ", optional" if tensor.get("optional") else ""
     return f"{tensor['name']}  {tensor['datatype']} {list(tensor['shape'])}{note}"
+
+
+def describe_precision(build: Mapping[str, Any]) -> str:
+    asked = str(build["options"]["precision"])
+    return f"auto: {build['precision']}" if asked == "auto" and build["precision"] else asked
+
+
+def _show_speed(build: Mapping[str, Any]) -> None:
+    """An older server tells none."""
+    if timings := (build.get("speed") or {}).get("timings"):
+        say("")
+        rows = [
+            (
+                *(one["batch_size"], f"{one['latency_ms']:g}", f"{one['rows_per_second']:,.0f}"),
+                *(one["profile"], "x".join(map(str, max(one["shapes"].values(), key=len)))),
+            )
+            for one in timings
+        ]
+        show_table(("  BATCH", "MS", "ROWS/S", "PROFILE", "SHAPE"), _indented(rows))
+    if candidates := build.get("precisions"):
+        say("")
+        table = [
+            (
+                one["precision"],
+                one["speedup"] and f"{one['speedup']:.2f}x",
+                None if one["max_abs_error"] is None else f"{one['max_abs_error']:.2g}",
+                "chosen" if one["chosen"] else one["reason"],
+            )
+            for one in candidates
+        ]
+        show_table(("  PRECISION", "SPEED", "ERROR", "OUTCOME"), _indented(table))
+
+
+def _indented(rows: Iterable[Sequence[object]]) -> list[Sequence[object]]:
+    return [(f"  {first}", *others) for first, *others in rows]
 
 
 def _facts(build: Mapping[str, Any]) -> list[tuple[str, str]]:
@@ -49,6 +85,8 @@ def _facts(build: Mapping[str, Any]) -> list[tuple[str, str]]:
         if verification["passed"]:
             verdict = f"yes, with a largest error of {verification['max_abs_error'] or 0:.2g}"
         rows.append(("verified", verdict))
+    if memory := (build.get("speed") or {}).get("memory_bytes"):
+        rows.append(("memory", f"{memory / 2**20:,.0f} MiB on the {build['device'].upper()}"))
     return rows
 
 

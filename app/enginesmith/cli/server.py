@@ -35,6 +35,14 @@ class Server(Client):
             raise Failure(Exit.NOT_FOUND, f"There is no model or build '{name}'.", "unknown_build")
         return found
 
+    def find_target(self, reference: str) -> tuple[str, int | None, str | None]:
+        """The model, and the version and the build as far as the reference names them."""
+        name, version = split_version(reference)
+        found = self.find_builds(reference)[0]
+        if found["model"] == name:
+            return name, version, None
+        return found["model"], found["version"], found["id"]
+
 
 def split_version(reference: str) -> tuple[str, int | None]:
     match = re.fullmatch(r"(\w[\w.-]*)(?::([1-9]\d{0,8}))?", reference.strip(), re.ASCII)

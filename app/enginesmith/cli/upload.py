@@ -30,6 +30,9 @@ def upload(
         list[Path] | None,
         typer.Option(exists=True, dir_okay=False, help="Weight files that are not beside it."),
     ] = None,
+    stage: Annotated[
+        bool, typer.Option("--stage", help="Keep it from going live until it is promoted.")
+    ] = False,
     wait: Annotated[bool, typer.Option(help="Follow the build until it serves.")] = True,
     verbose: Annotated[bool, typer.Option("--verbose", help="Keep the log on screen.")] = False,
     as_json: AsJson = False,
@@ -47,8 +50,12 @@ def upload(
     with open_source(model, onnx, build) as source:
         source.build.checked_options()
         server.get("/builds", limit=1)
-        options = {**source.build.form_fields(), **source.build.form_files(), "data": data}
-        options["name"] = name or source.name or None
+        options: dict[str, Any] = {
+            **source.build.form_fields(),
+            **source.build.form_files(),
+            "data": data,
+        }
+        options |= {"name": name or source.name or None, "stage": stage or None}
         reply: Mapping[str, Any] = send_with_bar(server, source.model, key, options)
     title, build_id = f"{reply['name']} version {reply['version']}", reply["build"]["id"]
     if not wait:
@@ -78,7 +85,11 @@ def upload(
         if not any(finding["severity"] == "error" for finding in outcome["findings"]):
             say(reply["error"], "red", err)
         raise typer.Exit(Exit.FAILED)
-    if (entry := server.model(str(reply["name"])))["pinned"]:
+    if reply.get("staged"):
+        staged = f"{reply['name']}:{reply['version']}"
+        steps = f"enginesmith compare {staged}, then enginesmith promote {staged}"
+        say(f"It is staged, and answers only requests that name it. Next: {steps}", "yellow", err)
+    elif (entry := server.model(str(reply["name"])))["pinned"]:
         pin = f"It is not live, as version {entry['live_version']} is pinned."
         say(f"{pin} Undo that with: enginesmith rollback {entry['name']} --latest", "yellow", err)
     return None

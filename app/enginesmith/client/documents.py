@@ -46,6 +46,7 @@ class Build(TypedDict):
     model: str
     version: int
     state: Literal["queued", "running", "succeeded", "failed", "cancelled"]
+    staged: bool
     waiting_for: str | None
     backend: str
     device: Literal["gpu", "cpu"] | None
@@ -62,6 +63,9 @@ class Build(TypedDict):
     batching: bool
     findings: list[Finding]
     verification: Document | None
+    precision: str | None
+    precisions: list[Document] | None
+    speed: Document | None
     engine: Blob | None
     reproducer: Blob | None
     error: str | None
@@ -73,6 +77,7 @@ class Build(TypedDict):
 class Accepted(TypedDict):
     name: str
     version: int
+    staged: bool
     build: Build
 
 
@@ -87,6 +92,7 @@ class Version(TypedDict):
     version: int
     file: Blob
     created_at: str
+    staged: bool
     active_build: str | None
     serving: Serving
     builds: list[Build]
@@ -100,5 +106,23 @@ class Model(TypedDict):
     keep_loaded: bool
     replicas: int
     isolated: bool
+    canary: Document | None
+    shadow: Document | None
+    failed_canary: Document | None
+    warnings: list[Finding]
     versions: list[Version]
     builds: list[Build]
+
+
+class Comparison(TypedDict):
+    model: str
+    version: int
+    build: str
+    against: Document
+    compatible: bool
+    changes: list[Document]
+    inputs: Literal["sample", "generated"] | None
+    rows: int
+    outputs: dict[str, Document]
+    speed: Document | None
+    reason: str | None

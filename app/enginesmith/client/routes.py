@@ -7,8 +7,8 @@ from typing import Any, Literal, cast
 
 from enginesmith.client import downloads
 from enginesmith.client.connection import Document, model_path, segment
-from enginesmith.client.documents import Accepted, Build, Model, Version
-from enginesmith.client.inference import InferenceMethods
+from enginesmith.client.documents import Accepted, Build, Comparison, Model, Version
+from enginesmith.client.inference import InferenceMethods, stated
 from enginesmith.client.uploads import FilePath, Progress, open_form
 
 
@@ -63,6 +63,23 @@ class Client(InferenceMethods):
 
     def update_version(self, model: str, version: int, **changes: Any) -> Version:
         return cast(Version, self.call("PATCH", model_path(model, version), json=changes))
+
+    def promote(self, model: str, version: int, *, build: str | None = None) -> Model:
+        """Make it live, with its staged build if it has one, and end its canary."""
+        route = f"{model_path(model, version)}/promote"
+        return cast(Model, self.call("POST", route, json=stated(build=build)))
+
+    def compare(
+        self,
+        model: str,
+        version: int | None = None,
+        *,
+        build: str | None = None,
+        against: int | str | None = None,
+    ) -> Comparison:
+        """By default, the newest version against the live one. `against` may be a build."""
+        body = stated(version=version, build=build, against=against)
+        return cast(Comparison, self.call("POST", f"{model_path(model)}/compare", json=body))
 
     def delete(self, model: str, version: int | None = None) -> None:
         self.call("DELETE", model_path(model, version))

@@ -9,6 +9,7 @@ import { keyView } from "./views/key.js";
 import { modelsView } from "./views/models.js";
 import { overviewView } from "./views/overview.js";
 import { rebuildView } from "./views/rebuild.js";
+import { releaseView } from "./views/release.js";
 import { requestView } from "./views/request.js";
 import { systemView } from "./views/system.js";
 import { trafficView } from "./views/traffic.js";
@@ -25,6 +26,7 @@ const ROUTES = [
   [/^builds$/, buildsView],
   [/^builds\/([\w-]+)$/, buildView],
   [/^builds\/([\w-]+)\/again$/, rebuildView],
+  [/^builds\/([\w-]+)\/release$/, releaseView],
   [/^system$/, systemView],
 ];
 

@@ -10,7 +10,7 @@ Precision = Literal["model", "fp16", "int8"]
 
 
 @dataclass(frozen=True)
-class Timing:
+class BatchTiming:
     """One run at one set of shapes, copies included."""
 
     batch_size: int
@@ -23,7 +23,7 @@ class Timing:
 @dataclass(frozen=True)
 class Speed:
     # The smallest batch first.
-    timings: list[Timing] = field(default_factory=list)
+    timings: list[BatchTiming] = field(default_factory=list)
     # What the engine held on its device when it was first loaded.
     memory_bytes: int | None = None
 
@@ -40,17 +40,17 @@ class PrecisionCandidate:
     speedup: float | None = None
     max_abs_error: float | None = None
     engine_bytes: int | None = None
-    timings: list[Timing] = field(default_factory=list)
+    timings: list[BatchTiming] = field(default_factory=list)
 
 
-def speedup(timings: list[Timing], baseline: list[Timing]) -> float | None:
+def speedup(timings: list[BatchTiming], baseline: list[BatchTiming]) -> float | None:
     """The geometric mean over the shapes that both were timed at. Above 1 is faster."""
     ours, theirs = _best_latencies(timings), _best_latencies(baseline)
     ratios = [theirs[shapes] / ours[shapes] for shapes in ours.keys() & theirs.keys()]
     return round(statistics.geometric_mean(ratios), 3) if ratios else None
 
 
-def _best_latencies(timings: list[Timing]) -> dict[tuple[tuple[str, Shape], ...], float]:
+def _best_latencies(timings: list[BatchTiming]) -> dict[tuple[tuple[str, Shape], ...], float]:
     """Several profiles may take a shape, and requests go to the fastest."""
     slowest_first = sorted(timings, key=lambda timing: -timing.latency_ms)
     return {tuple(sorted(one.shapes.items())): one.latency_ms for one in slowest_first}

@@ -76,6 +76,8 @@ class Demand(Struct, tag=True):
     """A request waits for this build."""
 
     build: str
+    # A shadow's copy does not wait, and must not cost another engine its place.
+    evicts: bool = True
 
 
 class Refresh(Struct, tag=True):

@@ -5,6 +5,7 @@ from typing import Literal
 
 from enginesmith.core.signature import Signature
 from enginesmith.core.targets import Backend, Device
+from enginesmith.core.trials import Trial
 
 ServingState = Literal["loading", "ready", "unloaded", "unavailable"]
 
@@ -20,9 +21,11 @@ class Route:
     signature: Signature | None = None
     # Of its replicas that are ready.
     addresses: tuple[str, ...] = ()
-    # Why there is no build: "not_built" or "build_failed".
+    # Why there is no build: "not_built", "build_failed" or "staged".
     code: str | None = None
     device: Device | None = None
+    # Of the version. Only a request that names it may reach it.
+    staged: bool = False
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,23 @@ class ModelRoutes:
     # Builds on their way in, and why others could not be loaded.
     loading: list[str] = field(default_factory=list)
     failures: dict[str, str] = field(default_factory=dict)
+    # The builds that serve no version, each with its own. They have a signature only when ready.
+    spares: dict[str, tuple[int, Route]] = field(default_factory=dict)
+    canary: Trial | None = None
+    shadow: Trial | None = None
 
     @property
     def live_build(self) -> str | None:
         return self.versions[self.live_version].build if self.live_version else None
+
+    def all_routes(self) -> list[tuple[int, Route]]:
+        return [*self.versions.items(), *self.spares.values()]
+
+    def of_build(self, build: str) -> tuple[int, Route] | None:
+        return next((pair for pair in self.all_routes() if pair[1].build == build), None)
+
+    def of_trial(self, trial: Trial) -> Route | None:
+        """None if its version has no engine, or that engine is the live one."""
+        route = self.spares[trial.build][1] if trial.build in self.spares else None
+        route = route or self.versions.get(trial.version)
+        return route if route and route.build not in (None, self.live_build) else None

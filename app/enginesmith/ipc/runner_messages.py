@@ -9,7 +9,7 @@ from msgspec import Struct
 from enginesmith.backends.interface import BackendConfig
 from enginesmith.core.findings import Verification
 from enginesmith.core.signature import Signature
-from enginesmith.core.speed import Timing
+from enginesmith.core.speed import BatchTiming
 from enginesmith.core.targets import Backend
 from enginesmith.core.tensors import Shape
 from enginesmith.system.settings import Settings
@@ -102,7 +102,7 @@ class Loaded(Struct, tag=True):
     slot: int
     memory_bytes: int
     # Of the warm shapes.
-    timings: list[Timing]
+    timings: list[BatchTiming]
     verification: Verification | None
 
 

@@ -2,6 +2,7 @@
 
 import bisect
 import time
+from typing import Literal
 
 from msgspec import Struct, field
 
@@ -9,6 +10,10 @@ from enginesmith.ipc.runner_messages import Reply
 
 # Upper bounds, in seconds. A histogram has one more bucket, for all that is slower.
 BUCKETS = tuple(base * 10.0**power for power in range(-4, 2) for base in (1, 2.5, 5))
+
+# "control" is what the live version gets of the requests that a canary might have had.
+Role = Literal["control", "canary", "shadow"]
+ANSWERED, DROPPED = "answered", "dropped"
 
 
 class Histogram(Struct):
@@ -45,6 +50,10 @@ class Usage(Struct):
     failures: dict[str, Tally] = field(default_factory=dict)
     # Seconds since the epoch.
     last_request: float = 0.0
+    # The same, by build.
+    last_used: dict[str, float] = field(default_factory=dict)
+    # While a model has a canary or a shadow. By role, then by ANSWERED, DROPPED or an error's code.
+    trials: dict[Role, dict[str, int]] = field(default_factory=dict)
 
     def record_answer(self, last: Reply, rows: int, seconds: float) -> None:
         self.latency.observe(seconds)
@@ -63,12 +72,20 @@ class Usage(Struct):
     def record_failure(self, code: str, seconds: float) -> None:
         _count(self.failures.setdefault(code, Tally()), 1, seconds)
 
+    def record_trial(self, role: Role, outcome: str, count: int = 1) -> None:
+        outcomes = self.trials.setdefault(role, {})
+        outcomes[outcome] = outcomes.get(outcome, 0) + count
+
     def add(self, other: "Usage") -> None:
         self.latency.add(other.latency)
         self.queue.add(other.queue)
         self.compute.add(other.compute)
         self.rows += other.rows
         self.last_request = max(self.last_request, other.last_request)
+        self.last_used |= other.last_used
+        for role, outcomes in other.trials.items():
+            for outcome, count in outcomes.items():
+                self.record_trial(role, outcome, count)
         for profile, count in other.profiles.items():
             self.profiles[profile] = self.profiles.get(profile, 0) + count
         for size, tally in other.runs.items():

@@ -7,7 +7,7 @@ from pathlib import Path
 from enginesmith.backends import ladder
 from enginesmith.backends.interface import Engine, Lane, RunError, RunShape
 from enginesmith.core.signature import Signature
-from enginesmith.core.speed import Timing
+from enginesmith.core.speed import BatchTiming
 from enginesmith.core.tensors import Arrays
 from enginesmith.verification.lanes import LaneCheck
 from enginesmith.verification.timing import as_timings, warm_and_time
@@ -90,7 +90,7 @@ class WarmLadder:
         """The seconds that a run takes, copies included."""
         return warm_and_time(lane, run_shape, inputs)
 
-    def timings(self) -> list[Timing]:
+    def timings(self) -> list[BatchTiming]:
         return as_timings(self._signature, self.seconds)
 
     def _lane_bytes(self, run_shape: RunShape) -> int | None:

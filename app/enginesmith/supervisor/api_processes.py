@@ -75,7 +75,7 @@ class ApiProcesses:
 
     def last_request(self, build: BuildRecord) -> float:
         usage = self.usage.get(build.model, {}).get(build.version)
-        return usage.last_request if usage else 0.0
+        return usage.last_used.get(build.id, 0.0) if usage else 0.0
 
     def _drop(self, channel: Channel) -> None:
         self.channels.discard(channel)

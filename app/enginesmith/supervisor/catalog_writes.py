@@ -8,17 +8,19 @@ from functools import partial
 
 import msgspec
 
-from enginesmith.catalog.builds import Builds
-from enginesmith.catalog.records import BuildOrder, BuildRecord
+from enginesmith.catalog import Catalog
+from enginesmith.catalog.records import BuildRecord
 from enginesmith.core.errors import NotFound, ServiceError
 from enginesmith.core.findings import Verification
 from enginesmith.core.speed import Speed
 from enginesmith.core.targets import Target
+from enginesmith.core.trials import Trial
 
 
 class CatalogWrites:
-    def __init__(self, builds: Builds) -> None:
-        self._builds = builds
+    def __init__(self, catalog: Catalog) -> None:
+        self._builds = catalog.builds
+        self._releases = catalog.releases
         self._owed: dict[tuple[str, str], Callable[[], object]] = {}
         self._sent: set[tuple[str, str]] = set()
 
@@ -39,6 +41,10 @@ class CatalogWrites:
         target = build.target if build.target and build.target.device else None
         self._add_build(build, target, f"damaged {datetime.now(UTC).date()}")
 
+    def add_failed_canary(self, name: str, canary: Trial, reason: str) -> None:
+        end = partial(self._releases.end_failed_canary, name, canary, reason)
+        self._owed[name, f"canary {canary.started_at}"] = end
+
     async def send(self) -> None:
         for key, write in list(self._owed.items()):
             try:
@@ -51,9 +57,7 @@ class CatalogWrites:
             self._sent.add(key)
 
     def _add_build(self, build: BuildRecord, target: Target | None, cause: str) -> None:
-        order = BuildOrder(build.options, target, staged=build.staged)
-        add = partial(self._builds.add_once, build.model, build.version, order, cause)
-        self._add(build, cause, add)
+        self._add(build, cause, partial(self._builds.repeat_once, build.id, target, cause))
 
     def _add(self, build: BuildRecord, cause: str, write: Callable[[], object]) -> None:
         if (build.id, cause) not in self._sent:

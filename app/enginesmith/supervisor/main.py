@@ -28,6 +28,7 @@ from enginesmith.ipc.control_messages import (
     ToSupervisor,
 )
 from enginesmith.supervisor.api_processes import ApiProcesses
+from enginesmith.supervisor.canaries import CanaryWatch
 from enginesmith.supervisor.children import Child, keep_running
 from enginesmith.supervisor.housekeeping import tidy
 from enginesmith.supervisor.reconciler import Reconciler
@@ -72,6 +73,7 @@ class Supervisor:
         self._reconciler = Reconciler(
             setup, host, catalog, self._apis.last_request, self._apis.publish
         )
+        self._canaries = CanaryWatch()
         self._tasks: set[asyncio.Task[None]] = set()
         self._stopping = asyncio.Event()
         self._database_away = False
@@ -151,14 +153,14 @@ class Supervisor:
         if isinstance(message, Pong):
             self._apis.take_pong(message)
         elif isinstance(message, Demand):
-            self._begin(self._demand(message.build))
+            self._begin(self._demand(message))
         else:
             self._begin(self._answer(channel, message))
 
-    async def _demand(self, build_id: str) -> None:
+    async def _demand(self, demand: Demand) -> None:
         # It may evict an engine, so learn first which were used a moment ago.
         await self._apis.synchronize(_TICK_SECONDS)
-        self._reconciler.demand(build_id)
+        self._reconciler.demand(demand.build, demand.evicts)
 
     async def _answer(self, channel: Channel, question: Question) -> None:
         status = None
@@ -189,6 +191,10 @@ class Supervisor:
     async def _tick(self) -> None:
         self._reconciler.tick()
         await self._apis.synchronize(_TICK_SECONDS)
+        failing = self._canaries.failing(self._reconciler.routes, self._apis.usage)
+        for name, reason in failing.items():
+            log.warning("The canary of %s has ended. %s", name, reason)
+            self._reconciler.end_canary(name, reason)
 
     async def _recover_builds(self) -> None:
         """Workers do this too, but the one that was lost may have been the last."""

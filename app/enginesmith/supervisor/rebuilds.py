@@ -13,8 +13,8 @@ def foreign_engines(
     """Each is the one that its version should serve. Those of live versions come first."""
     ranked = []
     for model in stock.values() if gpu_targets else ():
-        built = [number for number, version in model.versions.items() if version.engines]
-        built.sort(key=lambda number: (number == model.pinned_version, number), reverse=True)
+        built = [number for number, version in model.versions.items() if version.candidates]
+        built.sort(key=lambda n: (n != model.pinned_version, model.versions[n].staged, -n))
         for rank, number in enumerate(built):
             if build := _lacking(model.versions[number], gpu_targets):
                 ranked.append((rank, -build.number, build))
@@ -25,6 +25,7 @@ def _lacking(version: VersionStock, gpu_targets: Sequence[Target]) -> BuildRecor
     wanted = version.candidates[0]
     # An older engine with other options, such as one for the CPU, is no substitute.
     alike = [build for build in version.engines if build.options == wanted.options]
+    alike = [build for build in alike if not build.staged]
     return None if any(_suits(b, target) for b in alike for target in gpu_targets) else wanted
 
 

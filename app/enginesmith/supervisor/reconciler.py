@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 from enginesmith.catalog import Catalog
 from enginesmith.catalog.inventory import Inventory, ModelStock
@@ -13,13 +14,13 @@ from enginesmith.ipc.control_messages import LoadedEngine
 from enginesmith.ipc.routes import ModelRoutes
 from enginesmith.supervisor.catalog_writes import CatalogWrites
 from enginesmith.supervisor.rebuilds import foreign_engines
-from enginesmith.supervisor.routing import route_model
+from enginesmith.supervisor.routing import is_staged, route_model, standing_by
 from enginesmith.supervisor.runner_pool import RunnerPool, Wishes
 from enginesmith.supervisor.runner_process import RunnerSetup
 
 # After a start, this many of the most recently built live versions load unasked.
 PRELOADED = 8
-# A version that is not live stays loaded this long after its last request, for a quick rollback.
+# An engine that is not live stays loaded this long after its last request, for a quick rollback.
 LINGER_SECONDS = 60.0
 
 
@@ -33,12 +34,14 @@ class Reconciler:
         publish: Callable[[dict[str, ModelRoutes | None]], None],
     ) -> None:
         self._inventory = Inventory(catalog.database)
-        self._writes = CatalogWrites(catalog.builds)
+        self._writes = CatalogWrites(catalog)
         self._publish = publish
         self._gpu_targets = serving_gpu_targets(host, setup.settings.build_gpus, "tensorrt")
         self._stock: dict[str, ModelStock] | None = None
         self._engines: dict[str, BuildRecord] = {}
         self._preload: list[BuildRecord] = []
+        # Builds that serve no version, and are loaded as someone has named them.
+        self._named: set[str] = set()
         self._reading = asyncio.Lock()
         self._closed = False
         self.pool = RunnerPool(setup, host, self._writes, last_request, self._reconcile)
@@ -52,8 +55,16 @@ class Reconciler:
             if stock is not None:
                 self._take_stock(stock)
 
-    def demand(self, build_id: str) -> None:
-        if build_id in self._engines and self.pool.demand(self._engines[build_id]):
+    def demand(self, build_id: str, evicts: bool = True) -> None:
+        if build_id in self._engines and self._load(self._engines[build_id], evicts):
+            self._reconcile()
+
+    def end_canary(self, name: str, reason: str) -> None:
+        """On this host at once, as the database may be away."""
+        assert self._stock is not None
+        if canary := self._stock[name].canary:
+            self._writes.add_failed_canary(name, canary, reason)
+            self._stock[name] = replace(self._stock[name], canary=None)
             self._reconcile()
 
     def unload(self, model: str, version: int | None) -> None:
@@ -65,10 +76,8 @@ class Reconciler:
     def tick(self) -> None:
         """What the mere passing of time changes: retries, lingering and preloading."""
         for replica in self.pool.replicas:
-            routes = self.routes.get(replica.build.model)
-            is_live = routes is not None and routes.live_version == replica.build.version
             is_idle = time.time() - self.pool.last_used(replica) > LINGER_SECONDS
-            if replica.state == "ready" and is_idle and not is_live:
+            if replica.state == "ready" and is_idle and not self._stays(replica.build):
                 self.pool.retire(replica.build.id)
         if self._preload and not self.pool.is_loading:
             build = self._preload.pop()
@@ -94,6 +103,22 @@ class Reconciler:
         self._closed = True
         await self.pool.close(seconds)
 
+    def _stays(self, build: BuildRecord) -> bool:
+        if build.model not in (stock := self._stock or {}):
+            return False
+        routes = self.routes[build.model]
+        return build.id in (routes.live_build, *standing_by(stock[build.model], routes))
+
+    def _load(self, build: BuildRecord, evicts: bool) -> bool:
+        if self.pool.state_of(build).state != "unloaded":
+            return False
+        if not evicts and not self.pool.has_room_for(build):
+            return False
+        routes = self.routes.get(build.model)
+        if build.staged or (routes and build.id in routes.spares):
+            self._named.add(build.id)
+        return self.pool.demand(build)
+
     def _reconcile(self) -> None:
         before = self.routes
         while not self._closed and self._step():
@@ -118,15 +143,26 @@ class Reconciler:
             if live_build := routes[name].live_build:
                 wishes.replicas[live_build] = model.replicas
                 if model.keep_loaded:
+                    needed.add(live_build)
+                # A canary must not take the place of the version that it is compared with.
+                if model.keep_loaded or model.canary:
                     wishes.kept.add(live_build)
+            if model.canary or model.shadow:
+                self._named |= standing_by(model, routes[name])
         self.routes = routes
         routed = {route.build for model in routes.values() for route in model.versions.values()}
-        self.pool.keep_only(needed | {build for build in routed if build})
-        demanded = [self.pool.demand(self._engines[build]) for build in (*wishes.kept, *needed)]
+        self._named = {b for b in self._named - routed if self._is_resident(b)}
+        self.pool.keep_only(needed | self._named | {build for build in routed if build})
+        demanded = [self.pool.demand(self._engines[build]) for build in needed]
         return self.pool.advance(wishes) or any(demanded)
+
+    def _is_resident(self, build_id: str) -> bool:
+        build = self._engines.get(build_id)
+        return build is not None and self.pool.state_of(build).state in ("loading", "ready")
 
     def _take_stock(self, stock: dict[str, ModelStock]) -> None:
         is_first, known, pins = self._stock is None, self._engines, self._pins()
+        trials = self._trials()
         self._stock = stock
         self._engines = {
             build.id: build
@@ -137,7 +173,7 @@ class Reconciler:
         self.pool.forget_all_but(self._engines)
         for build in () if is_first else self._engines.values():
             if build.id not in known:
-                self.pool.demand(build)
+                self._load(build, evicts=not is_staged(stock[build.model], build))
         self._reconcile()
         if is_first:
             live = [self._engines[r.live_build] for r in self.routes.values() if r.live_build]
@@ -146,6 +182,8 @@ class Reconciler:
         else:
             for name, number, _ in self._pins() - pins:
                 self.demand(self.routes[name].versions[number].build or "")
+            for build_id, is_canary in self._trials() - trials:
+                self.demand(build_id, evicts=is_canary)
         for build in foreign_engines(stock, self._gpu_targets):
             self._writes.add_rebuild(build, self._gpu_targets[0])
 
@@ -157,3 +195,12 @@ class Reconciler:
                 pins.add((name, model.pinned_version, None))
             pins |= {(name, n, v.active_build) for n, v in model.versions.items() if v.active_build}
         return pins
+
+    def _trials(self) -> set[tuple[str, bool]]:
+        """The builds on trial, and whether each is a canary. These too are loaded at once."""
+        return {
+            (route.build, trial is routes.canary)
+            for routes in self.routes.values()
+            for trial in (routes.canary, routes.shadow)
+            if trial and (route := routes.of_trial(trial)) and route.build
+        }

@@ -1,7 +1,7 @@
 """What serves: from the catalog and the state of this host's engines. Pure functions."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from enginesmith.catalog.inventory import ModelStock, VersionStock
 from enginesmith.catalog.records import ACTIVE_STATES, BuildRecord
@@ -33,10 +33,10 @@ def route_model(
     for number, version in model.versions.items():
         routes[number] = route = _route_version(version, states)
         usable = [build for build in version.candidates if states[build.id].state != "unavailable"]
-        if usable:
+        if usable and not version.staged:
             best[number] = usable[0]
-            if route.state == "ready" and route.build != usable[0].id:
-                successors.append(usable[0])
+        if usable and route.state == "ready" and route.build != usable[0].id:
+            successors.append(usable[0])
 
     # A pin holds at once: whoever rolls back wants no more answers from the other version.
     live = model.pinned_version or max(best, default=None)
@@ -50,10 +50,33 @@ def route_model(
 
     loading = [build for build, state in states.items() if state.state == "loading"]
     failures = {build: state.reason or "" for build, state in states.items() if state.failed}
-    return ModelRoutes(live, routes, loading, failures), successors
+    spares = {
+        build.id: (number, _route_spare(build, states[build.id]))
+        for number, version in model.versions.items()
+        for build in version.engines
+        if build.id != routes[number].build
+    }
+    trials = (model.canary, model.shadow)
+    return ModelRoutes(live, routes, loading, failures, spares, *trials), successors
+
+
+def standing_by(model: ModelStock, routes: ModelRoutes) -> set[str]:
+    """The builds that stay loaded though idle: those on trial, and the newest if it is staged."""
+    on_trial = (routes.of_trial(trial) for trial in (routes.canary, routes.shadow) if trial)
+    builds = {route.build for route in on_trial if route and route.build}
+    engines = (build for version in model.versions.values() for build in version.engines)
+    newest = max(engines, key=lambda build: build.number, default=None)
+    return builds | {newest.id} if newest and is_staged(model, newest) else builds
+
+
+def is_staged(model: ModelStock, build: BuildRecord) -> bool:
+    return build.staged or model.versions[build.version].staged
 
 
 def _route_version(version: VersionStock, states: Mapping[str, EngineState]) -> Route:
+    if version.engines and not version.candidates:
+        reason = f"Its build {version.engines[0].id} is staged. Promote it, or name it as 'build'."
+        return Route("unavailable", reason, code="staged", staged=version.staged)
     if not version.candidates:
         if version.newest_state in ACTIVE_STATES:
             code, news = "not_built", "has not ended yet"
@@ -61,7 +84,7 @@ def _route_version(version: VersionStock, states: Mapping[str, EngineState]) -> 
             code = "build_failed"
             news = "failed" if version.newest_state == "failed" else "was cancelled"
         reason = f"Its newest build {news}. GET /builds/{version.newest_build} tells more."
-        return Route("unavailable", reason, code=code)
+        return Route("unavailable", reason, code=code, staged=version.staged)
 
     def drawbacks(build: BuildRecord) -> tuple[bool, ...]:
         state = states[build.id]
@@ -69,7 +92,16 @@ def _route_version(version: VersionStock, states: Mapping[str, EngineState]) -> 
         return state.state != "ready", is_foreign, state.state == "unavailable", state.failed
 
     build = min(version.candidates, key=drawbacks)  # Of equals, the newest.
-    state = states[build.id]
+    return replace(_route_build(build, states[build.id]), staged=version.staged)
+
+
+def _route_spare(build: BuildRecord, state: EngineState) -> Route:
+    """A model may have many, and each signature holds all its labels."""
+    route = _route_build(build, state)
+    return route if route.addresses else replace(route, signature=None)
+
+
+def _route_build(build: BuildRecord, state: EngineState) -> Route:
     device = state.device or (build.target.device_kind if build.target else None)
     return Route(
         state.state,

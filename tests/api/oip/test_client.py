@@ -173,12 +173,13 @@ def test_unload_and_load(triton, service, client):
         index = service.http.post("/v2/repository/index", json={"ready": True}).json()
         return [entry["name"] for entry in index]
 
-    runner = service.runner(model)
     client.unload_model(model)
     assert not client.is_model_ready(model)
     assert listed() == ("1", "UNAVAILABLE", "unloaded")
     assert model not in ready_names()
-    eventually(lambda: not runner.is_running())
+    eventually(
+        lambda: all(e["model"] != model for e in service.http.get("/system").json()["engines"])
+    )
 
     client.load_model(model)
     assert client.is_model_ready(model)

@@ -62,7 +62,7 @@ def test_the_other_ways_to_state_a_profile_are_enforced(service, fields):
 
 
 def test_tuning_adds_profiles_for_common_and_refused_shapes_under_load(service):
-    name = service.deploy(models.scale(2, "N, L"), dims="N=1:2:4,L=1:32:64")["model"]
+    name = service.deploy(models.scale(2, "N, L"), dims="N=1:2:4,L=1:32:64", pad="off")["model"]
     assert refusal(service.http.post(f"/models/{name}/tune"), 409, "nothing_to_tune")
     for length in [7] * 20 + [12, 100, 100]:
         service.infer(name, {"x": np.ones((1, length))})

@@ -1,34 +1,39 @@
 """The one path that every inference takes, whichever protocol brought it."""
 
 import asyncio
+import random
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 from enginesmith.api.budget import Holding
-from enginesmith.api.codecs.threads import off_loop_if
 from enginesmith.api.inference.endpoint import Endpoint
-from enginesmith.api.inference.pieces import Part, join, run_in_turn
 from enginesmith.api.inference.runner_client import RunnerLost, Terms, deadline_passed
+from enginesmith.api.inference.running import Inputs, Result, as_list, run
 from enginesmith.api.inference.supervisor_client import SupervisorClient
-from enginesmith.backends.ladder import rows_of
-from enginesmith.core.errors import InvalidInput, as_service_error
+from enginesmith.api.inference.validation import check_input_names
+from enginesmith.core.errors import (
+    DeadlinePassed,
+    InvalidInput,
+    Overloaded,
+    ServiceError,
+    as_service_error,
+)
 from enginesmith.core.signature import Signature
-from enginesmith.core.tensors import Array, Arrays
-from enginesmith.core.traffic import Shapes
+from enginesmith.core.tensors import Arrays
 from enginesmith.ipc.routes import Route
 from enginesmith.ipc.runner_messages import DEFAULT_PRIORITY, Reply
+from enginesmith.ipc.usage import ANSWERED, DROPPED, Role, Usage
 
 T = TypeVar("T")
-
-# A list holds rows that cannot share a tensor. They run apart, and their outputs are joined.
-Inputs = Arrays | list[Arrays]
 
 # For a request whose runner ended through no known fault of its own.
 _MOST_RESENDS = 3
 # Smaller outputs do not count in the budget, so that large ones cannot crowd them out.
 _LARGE_BYTES = 256 * 1024
+_LOWEST_PRIORITY = 2**31
 
 
 @dataclass(slots=True)
@@ -44,6 +49,9 @@ class Call:
     outputs: Sequence[str] | None = None
     # 1 is the most urgent, and 0 the default.
     priority: int = 0
+    build: str | None = None
+    # False for the service's own runs, which count nowhere.
+    is_traffic: bool = True
 
 
 @dataclass(slots=True)
@@ -57,96 +65,138 @@ class Answer:
 
 
 @dataclass(slots=True)
-class _Result:
-    outputs: Arrays
-    runs: list[Reply]
-    rows: int
+class _Choice:
+    version: int
+    route: Route
+    role: Role | None = None
 
 
 async def infer(link: SupervisorClient, call: Call, encode: Callable[[Answer], Awaitable[T]]) -> T:
     """A request counts as answered only once `encode` has made its reply."""
-    version, route = link.route(call.model, call.version)
-    resends, alone = 0, False
+    choice = _choose(link, call)
     try:
-        while True:
-            endpoint = link.endpoints.get(route.build or "")
-            if endpoint is None or not endpoint.is_open:
-                version, route, endpoint = await _wait_for_engine(link, call)
-            endpoint.require_room()
-            inputs = await call.read_inputs(endpoint.signature)
-            try:
-                result = await _run(link, call, endpoint, inputs, alone)
-                break
-            except RunnerLost as lost:
-                resends, alone = resends + 1, alone or lost.alone
-                if not lost.may_resend or resends > _MOST_RESENDS:
-                    raise
-        link.usage[call.model][version].record_runs(result.runs)
+        signature, inputs, result = await _run_with_resends(link, call, choice)
         seconds = time.monotonic() - call.started
-        answer = Answer(version, route, endpoint.signature, result.outputs, result.runs[-1])
+        _usage(link, call, choice).record_runs(result.runs)
+        answer = Answer(choice.version, choice.route, signature, result.outputs, result.runs[-1])
         with Holding(link.reply_budget) as held:
             if (size := sum([array.nbytes for array in answer.outputs.values()])) > _LARGE_BYTES:
                 held.add(size)
             reply = await encode(answer)
     except Exception as error:
-        code = as_service_error(error).code
-        link.usage[call.model][version].record_failure(code, time.monotonic() - call.started)
+        code, usage = as_service_error(error).code, _usage(link, call, choice)
+        usage.record_failure(code, time.monotonic() - call.started)
+        if choice.role:
+            usage.record_trial(choice.role, code)
+        if isinstance(error, Overloaded | DeadlinePassed):
+            link.shadows.note_overload()
         raise
-    link.usage[call.model][version].record_answer(answer.run, result.rows, seconds)
+    usage = _usage(link, call, choice)
+    usage.record_answer(answer.run, result.rows, seconds)
+    if choice.role:
+        usage.record_trial(choice.role, ANSWERED)
+    link.shadows.note_answer(answer.run)
+    if call.version is None and call.build is None:
+        _offer_to_shadow(link, call, choice.version, inputs)
     return reply
+
+
+def _choose(link: SupervisorClient, call: Call) -> _Choice:
+    version, route = link.route(call.model, call.version, call.build)
+    routes = link.models[call.model]
+    is_open = call.version is None and call.build is None
+    if is_open and routes.canary and (tried := link.route_to_trial(routes, routes.canary)):
+        if random.random() < routes.canary.share:
+            return _Choice(routes.canary.version, tried, "canary")
+        return _Choice(version, route, "control")
+    return _Choice(version, route)
+
+
+def _usage(link: SupervisorClient, call: Call, choice: _Choice) -> Usage:
+    usage = link.usage[call.model][choice.version] if call.is_traffic else Usage()
+    usage.last_used[choice.route.build or ""] = time.time()
+    return usage
+
+
+async def _run_with_resends(
+    link: SupervisorClient, call: Call, choice: _Choice
+) -> tuple[Signature, Inputs, Result]:
+    """Changes `choice` if another engine has taken over."""
+    resends, alone = 0, False
+    while True:
+        endpoint = link.endpoints.get(choice.route.build or "")
+        if endpoint is None or not endpoint.is_open:
+            choice.role = None
+            choice.version, choice.route, endpoint = await _wait_for_engine(link, call)
+        endpoint.require_room()
+        inputs = await call.read_inputs(endpoint.signature)
+        names, priority = (
+            endpoint.validator.outputs(call.outputs),
+            call.priority or DEFAULT_PRIORITY,
+        )
+        terms = Terms(names, call.profile, priority, call.deadline, alone)
+        try:
+            result = await run(
+                link, endpoint, inputs, terms, call.model if call.is_traffic else None
+            )
+        except RunnerLost as lost:
+            resends, alone = resends + 1, alone or lost.alone
+            if not lost.may_resend or resends > _MOST_RESENDS:
+                raise
+        else:
+            return endpoint.signature, inputs, result
 
 
 async def _wait_for_engine(link: SupervisorClient, call: Call) -> tuple[int, Route, Endpoint]:
     try:
         async with asyncio.timeout(call.deadline - time.monotonic()):
-            return await link.wait_until_ready(call.model, call.version)
+            return await link.wait_until_ready(call.model, call.version, call.build)
     except TimeoutError:
         raise deadline_passed() from None
 
 
-async def _run(
-    link: SupervisorClient, call: Call, endpoint: Endpoint, inputs: Inputs, alone: bool
-) -> _Result:
-    signature, names = endpoint.signature, endpoint.validator.outputs(call.outputs)
-    terms = Terms(names, call.profile, call.priority or DEFAULT_PRIORITY, call.deadline, alone)
-    given = [inputs] if isinstance(inputs, dict) else inputs
-    parts = [_checked(link, call, endpoint, arrays) for arrays in given]
-    if len(parts) == 1 and not parts[0].pieces:
-        outputs, reply = await endpoint.run(parts[0].arrays, terms)
-        replies = [reply]
-    else:
-        results, replies = await run_in_turn(
-            lambda arrays: endpoint.run(arrays, terms),
-            signature.inputs,
-            parts,
-            link.settings.max_reply_bytes,
-        )
-        is_large = len(results) * sum(array.nbytes for array in results[0]) > 16 * _LARGE_BYTES
-        specs = [endpoint.outputs[name] for name in names]
-        outputs = await off_loop_if(is_large, join, specs, parts, results)
-
-    rows, size = 0, replies[-1].batch_size
-    for part in parts:
-        seen = link.seen(call.model, _named_shapes(signature, part.arrays))
-        seen.requests += 1
-        seen.batch_sizes[size] = seen.batch_sizes.get(size, 0) + 1
-        rows += rows_of(signature, [one.shape for one in part.arrays]) if signature.batchable else 1
-    return _Result(dict(zip(names, outputs, strict=True)), replies, rows)
+def _offer_to_shadow(link: SupervisorClient, call: Call, answered: int, inputs: Inputs) -> None:
+    routes = link.models.get(call.model)
+    if not (routes and (shadow := routes.shadow) and random.random() < shadow.share):
+        return
+    route = link.route_to_trial(routes, shadow)
+    endpoint = link.endpoints.get(route.build or "") if route else None
+    copy = partial(_run_copy, link, call, inputs, shadow.version, shadow.version != answered)
+    if not (endpoint and endpoint.is_open and link.shadows.start(partial(copy, endpoint))):
+        link.usage[call.model][shadow.version].record_trial("shadow", DROPPED)
 
 
-def _checked(link: SupervisorClient, call: Call, endpoint: Endpoint, inputs: Arrays) -> Part:
-    inputs = endpoint.validator.completed(inputs)
-    arrays = [inputs[spec.name] for spec in endpoint.signature.inputs]
-    shapes = tuple([array.shape for array in arrays])
+async def _run_copy(
+    link: SupervisorClient,
+    call: Call,
+    inputs: Inputs,
+    version: int,
+    is_counted: bool,
+    endpoint: Endpoint,
+) -> None:
+    """Copies for another build of the version that answered would be counted twice."""
+    started, outcome = time.monotonic(), ANSWERED
     try:
-        return Part(arrays, endpoint.validator.check(inputs, shapes, call.profile))
-    except InvalidInput as error:
-        if error.code == "shape_outside_profile":
-            seen = link.seen(call.model, _named_shapes(endpoint.signature, arrays))
-            seen.requests += 1
-            seen.refused += 1
-        raise
+        _require_same_tensors(endpoint.signature, as_list(inputs)[0])
+        names, deadline = (
+            endpoint.validator.outputs(call.outputs),
+            started + call.deadline - call.started,
+        )
+        terms = Terms(names, call.profile, _LOWEST_PRIORITY, deadline, alone=False)
+        result = await run(link, endpoint, inputs, terms, traffic_of=None)
+    except ServiceError as error:
+        outcome = error.code
+    usage, seconds = link.usage[call.model][version], time.monotonic() - started
+    usage.record_trial("shadow", outcome)
+    if is_counted and outcome == ANSWERED:
+        usage.record_runs(result.runs)
+        usage.record_answer(result.runs[-1], result.rows, seconds)
+    elif is_counted:
+        usage.record_failure(outcome, seconds)
 
 
-def _named_shapes(signature: Signature, arrays: list[Array]) -> Shapes:
-    return tuple([(s.name, array.shape) for s, array in zip(signature.inputs, arrays, strict=True)])
+def _require_same_tensors(signature: Signature, inputs: Arrays) -> None:
+    check_input_names(signature, inputs)
+    for spec in signature.inputs:
+        if spec.name in inputs and inputs[spec.name].dtype != spec.dtype:
+            raise InvalidInput(f"Input '{spec.name}' has another type.", "wrong_type")

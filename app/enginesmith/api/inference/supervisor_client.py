@@ -11,9 +11,17 @@ from enginesmith.api.budget import MemoryBudget
 from enginesmith.api.inference.busy_poll import BusyPoll
 from enginesmith.api.inference.endpoint import Endpoint
 from enginesmith.api.inference.runner_client import RunnerClient
-from enginesmith.core.errors import Conflict, Unavailable, unknown_model, unknown_version
+from enginesmith.api.inference.shadows import Shadows
+from enginesmith.core.errors import (
+    Conflict,
+    NotFound,
+    Unavailable,
+    unknown_model,
+    unknown_version,
+)
 from enginesmith.core.signature import Signature
 from enginesmith.core.traffic import MAX_SHAPES, Seen, Shapes
+from enginesmith.core.trials import Trial
 from enginesmith.ipc.channel import Channel
 from enginesmith.ipc.control_messages import (
     ApiTask,
@@ -51,6 +59,7 @@ class SupervisorClient:
         self._runners: dict[str, RunnerClient] = {}
         self.usage: dict[str, dict[int, Usage]] = defaultdict(lambda: defaultdict(Usage))
         self.replies: Counter[int] = Counter()
+        self.shadows = Shadows()
         # After SIGTERM. A request that could wait for long should then answer with what it has.
         self.draining = False
         self._traffic: dict[str, dict[Shapes, Seen]] = defaultdict(dict)
@@ -59,6 +68,8 @@ class SupervisorClient:
         self._questions = itertools.count()
         self._answers: dict[int, asyncio.Future[Done]] = {}
         self._changed = asyncio.Event()
+        # The builds on trial that were asked for since the routes last changed.
+        self._demanded: set[str] = set()
         self._busy_poll = BusyPoll(task.settings.busy_poll_ms / 1000)
 
     async def open(self) -> "asyncio.Task[None]":
@@ -67,14 +78,15 @@ class SupervisorClient:
         await self._handle(await self._inbox.get())
         return asyncio.create_task(self._follow())
 
-    def route(self, model: str, version: int | None) -> tuple[int, Route]:
+    def route(self, model: str, version: int | None, build: str | None = None) -> tuple[int, Route]:
         """The version that answers, if it has a build. That build may be unavailable."""
         routes = self.models.get(model)
         if routes is None:
             raise unknown_model(model)
+        if build is not None:
+            return _route_to_build(model, routes, version, build)
         if version is None:
-            built = (number for number, route in routes.versions.items() if route.build)
-            version = routes.live_version or max(built, default=0) or max(routes.versions)
+            version = routes.live_version or _in_place_of_live(model, routes)
         route = routes.versions.get(version)
         if route is None:
             raise unknown_version(model, version)
@@ -84,12 +96,22 @@ class SupervisorClient:
             )
         return version, route
 
+    def route_to_trial(self, routes: ModelRoutes, trial: Trial) -> Route | None:
+        """None until its engine is ready, as no request should wait for that."""
+        route = routes.of_trial(trial)
+        if route is None or route.build is None:
+            return None
+        if route.state == "unloaded" and route.build not in self._demanded:
+            self._demanded.add(route.build)
+            self._channel.send(Demand(route.build, evicts=trial is routes.canary))
+        return route if route.state == "ready" else None
+
     async def wait_until_ready(
-        self, model: str, version: int | None
+        self, model: str, version: int | None, build: str | None = None
     ) -> tuple[int, Route, Endpoint]:
         """Loads the engine if need be. The caller sets the deadline."""
         while True:
-            number, route = self.route(model, version)
+            number, route = self.route(model, version, build)
             endpoint = self.endpoints.get(route.build or "")
             if endpoint and endpoint.is_open:
                 return number, route, endpoint
@@ -171,7 +193,7 @@ class SupervisorClient:
         ready = [
             (route.build, route.signature, route)
             for routes in merged.values()
-            for route in routes.versions.values()
+            for _, route in routes.all_routes()
             if route.addresses and route.build and route.signature
         ]
         runners = {
@@ -186,6 +208,7 @@ class SupervisorClient:
         for address in self._runners.keys() - runners.keys():
             self._runners[address].close_when_answered()
         self.models, self.endpoints, self._runners = merged, endpoints, runners
+        self._demanded.clear()
         self._changed.set()
         self._changed = asyncio.Event()
 
@@ -196,3 +219,27 @@ class SupervisorClient:
         )
         await runner.open()
         return runner
+
+
+def _route_to_build(
+    model: str, routes: ModelRoutes, version: int | None, build: str
+) -> tuple[int, Route]:
+    found = routes.of_build(build)
+    if found is None or version not in (None, found[0]):
+        owner = f"Version {version} of '{model}'" if version else f"Model '{model}'"
+        message = f"{owner} has no succeeded build '{build[:64]}'. GET /models/{model} lists them."
+        raise NotFound(message, "unknown_build")
+    return found
+
+
+def _in_place_of_live(model: str, routes: ModelRoutes) -> int:
+    """The version that best tells why none is live."""
+    ranked = [(bool(route.build), n) for n, route in routes.versions.items() if not route.staged]
+    if not ranked:
+        newest = max(routes.versions)
+        raise Conflict(
+            f"'{model}' has no live version, as version {newest} is staged. Name that version in "
+            f"the request, or POST /models/{model}/versions/{newest}/promote.",
+            "staged",
+        )
+    return max(ranked)[1]

@@ -1,7 +1,7 @@
 """Checks a request against an engine before it is queued, so that it can harm no other."""
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from enginesmith.backends.ladder import batch_span, rows_of, with_rows
 from enginesmith.core.defaults import with_defaults
@@ -64,6 +64,13 @@ class Validator:
                     input=name,
                 )
         return pieces
+
+    def check_extents(self, extents: Mapping[str, Shape]) -> None:
+        """`extents` gives each input's shape or, where a profile bounds its values, those."""
+        values = tuple(extents[name] for name in self._value_inputs)
+        specs = self._signature.inputs
+        shapes = tuple(s.shape if s.name in self._value_inputs else extents[s.name] for s in specs)
+        self._plan(shapes, values, None)
 
     def _plan_pieces(
         self, shapes: tuple[Shape, ...], values: tuple[Shape, ...], name: str | None

@@ -13,7 +13,8 @@ from enginesmith.api.codecs.tensor_output import binary_tensor, json_pieces, jso
 from enginesmith.api.codecs.threads import LARGE_BYTES, LARGE_VALUES, off_loop_if
 from enginesmith.api.http.request import JSON, Headers, HttpRequest
 from enginesmith.api.http.writer import Piece
-from enginesmith.api.inference.call import Answer, Call, Inputs, infer
+from enginesmith.api.inference.call import Answer, Call, infer
+from enginesmith.api.inference.running import Inputs
 from enginesmith.api.oip.classification import classify
 from enginesmith.api.oip.compression import (
     MIN_COMPRESSED_BYTES,
@@ -88,6 +89,7 @@ async def handle_oip_infer(services: Services, http: HttpRequest) -> None:
         parameters.profile,
         list(wishes),
         parameters.priority,
+        parameters.build,
     )
     accepted = http.headers.get(b"accept-encoding")
     encode = partial(_encode, call.model, request, wishes, pictures, accepted)

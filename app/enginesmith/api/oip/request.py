@@ -67,6 +67,7 @@ class RequestParameters(Struct):
     timeout: Annotated[
         int, Meta(ge=0, le=MAX_TIMEOUT_MS * 1000, description="In microseconds.")
     ] = 0
+    build: Annotated[str | None, Meta(description="Any succeeded build of the model.")] = None
     threshold: Annotated[Share | None, Meta(description="For a detector, as in /infer.")] = None
     iou: Annotated[Share | None, Meta(description="For a detector, as in /infer.")] = None
     sequence_id: Annotated[Any, Meta(description="Not supported.")] = None

@@ -13,6 +13,7 @@ from enginesmith.api.openapi import errors, examples, inference, management, tex
 from enginesmith.api.openapi.parts import JSON, REFERENCE, TEXT, Json, media, parameter
 from enginesmith.api.routes.infer import InferRequest
 from enginesmith.api.routes.models import ModelChanges, VersionChanges
+from enginesmith.api.routes.releases import CompareRequest, Promotion
 from enginesmith.api.text.openai import TAG as TEXT_TAG
 from enginesmith.core.options.images import ImageOptions
 
@@ -41,6 +42,7 @@ _STRUCTS = (
     *(InferRequest, inference.InferReply, OipRequest, inference.OipReply),
     *(ModelChanges, VersionChanges, IndexRequest, ControlRequest, ImageOptions),
     *text.STRUCTS,
+    *(Promotion, CompareRequest),
 )
 
 

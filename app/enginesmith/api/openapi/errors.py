@@ -60,6 +60,8 @@ _FURTHER = {
     "POST builds": (409, 429),
     "POST refit": (409, 429),
     "POST tune": (409, 429),
+    "POST promote": (409, 504),
+    "POST compare": (409, 429, 504),
     "POST cancel": (409,),
     "POST load": (409, 504),
     "POST unload": (409,),

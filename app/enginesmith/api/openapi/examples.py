@@ -24,6 +24,8 @@ _QUEUED = {
     "device": "gpu",
     "runtime": None,
     "options": {"backend": "tensorrt", "precision": "model", "dims": {"batch": [1, 8, 32]}},
+    "precision": "model",
+    "staged": False,
     "progress": {"phase": "queued", "fraction": 0.0},
     "inputs": [],
     "outputs": [],
@@ -35,6 +37,8 @@ _QUEUED = {
     "batching": False,
     "findings": [],
     "verification": None,
+    "speed": None,
+    "precisions": None,
     "engine": None,
     "reproducer": None,
     "error": None,
@@ -61,9 +65,9 @@ _BUILT = _QUEUED | {
     "finished_at": "2026-01-05T09:00:06Z",
 }
 
-FINISHED = {"name": "classifier", "version": 1, "build": _BUILT}
+FINISHED = {"name": "classifier", "version": 1, "staged": False, "build": _BUILT}
 REPLIES: Json = {
-    "Accepted": {"name": "classifier", "version": 1, "build": _QUEUED},
+    "Accepted": {"name": "classifier", "version": 1, "staged": False, "build": _QUEUED},
     "Build": _BUILT,
     "Serving": {"state": "ready", "build": _BUILD_ID, "reason": None},
     "InferReply": {

@@ -104,6 +104,7 @@ _FIELDS = {
     'BYTES takes strings, and an image input `{"b64": "..."}` or a list of those. '
     "A model with a tokenizer takes `text`. An optional input may be left out.",
     "version": "By default, the live one.",
+    "build": "Any succeeded build of the model, such as a staged one.",
     "profile": "By default, each batch gets the tightest that fits.",
     "outputs": "By default, all of them; for a detector, none beside its `detections`.",
     "timeout_ms": "From the request's arrival, loading and queueing included.",

@@ -23,7 +23,10 @@ def _by_name(values: Json) -> Json:
 # As a form spells them.
 _OPTIONS: dict[str, tuple[Json, str]] = {
     "backend": (_words("auto", "tensorrt", "onnxruntime"), "`auto`: TensorRT if it runs here."),
-    "precision": (_words("model", "fp16", "int8"), "`model`: as exported. int8 needs `sample`."),
+    "precision": (
+        _words("model", "fp16", "int8", "auto"),
+        "`model`: as exported. int8 needs `sample`. `auto`: the fastest that verifies.",
+    ),
     "profiles": (TEXT, 'JSON: `{"small": {"x": {"min": [1, 4], "opt": [4, 4], "max": [8, 4]}}}`.'),
     "dims": (TEXT, "One profile by dimension name: `batch=1:8:32,seq=1:128:512`."),
     "min_shapes": (TEXT, f"One profile's smallest shapes, {_SHAPES}"),
@@ -69,6 +72,7 @@ _FILES = {
     "labels": (FILE, "Text, with one class's name on each line."),
     "tokenizer": (FILE, "A Hugging Face tokenizer.json, for a `task` that takes text."),
 }
+_STAGE = {"stage": (_SWITCH, "It answers only requests that name it, until it is promoted.")}
 _NAME = {"name": (TEXT | {"pattern": f"^{NAME.pattern}$"}, "By default, the file's stem.")}
 
 
@@ -78,12 +82,13 @@ def _fields(fields: dict[str, tuple[Json, str]]) -> Json:
 
 
 SCHEMAS: Json = {
-    "UploadForm": _fields(_FILES | _NAME | _OPTIONS) | {"required": ["file"]},
-    "RefitForm": _fields(_FILES) | {"required": ["file"]},
+    "UploadForm": _fields(_FILES | _NAME | _STAGE | _OPTIONS) | {"required": ["file"]},
+    "RefitForm": _fields(_FILES | _STAGE) | {"required": ["file"]},
+    "TuneRequest": _fields(_STAGE),
     "BuildOptions": _fields(
         {
             name: ({"anyOf": [schema, *_STRUCTURED.get(name, ()), {"type": "null"}]}, text)
-            for name, (schema, text) in _OPTIONS.items()
+            for name, (schema, text) in (_OPTIONS | _STAGE).items()
         }
     )
     | {"description": "What is left out stays as it was; null resets it."},
@@ -135,7 +140,9 @@ _DOWNLOADS = {"responses": {key: reply | {"content": _CONTENT} for key, reply in
 ADDITIONS: dict[str, Json] = {
     "POST /models": _form("UploadForm", {"file": "classifier.onnx", "dims": "batch=1:8:32"}),
     "POST /models/{name}/refit": _form("RefitForm", {"file": "classifier.onnx"}),
-    "POST /models/{name}/tune": {"responses": _QUEUED},
+    "POST /models/{name}/tune": _body("TuneRequest", {}) | {"responses": _QUEUED},
+    "POST /models/{name}/compare": _body("CompareRequest", {"version": 2}),
+    "POST /models/{name}/versions/{version}/promote": _body("Promotion", {}),
     "POST /models/{name}/versions/{version}/builds": {
         **_body("BuildOptions", {"precision": "fp16", "dims": "batch=1:16:64"}),
         "responses": _QUEUED,

@@ -17,7 +17,8 @@ from enginesmith.api.codecs.threads import LARGE_BYTES, LARGE_VALUES, off_loop_i
 from enginesmith.api.codecs.top_k import Score, ranked_outputs, top_classes
 from enginesmith.api.http.request import JSON, Body, Headers, HttpRequest
 from enginesmith.api.http.writer import Piece
-from enginesmith.api.inference.call import Answer, Call, Inputs, infer
+from enginesmith.api.inference.call import Answer, Call, infer
+from enginesmith.api.inference.running import Inputs
 from enginesmith.api.inference.validation import check_input_names
 from enginesmith.api.services import Services
 from enginesmith.api.text.infer import read_texts, sends_text, text_outputs
@@ -41,6 +42,7 @@ class InferRequest(Struct, forbid_unknown_fields=True):
     model: str
     inputs: dict[str, Any]
     version: Annotated[int, Meta(ge=1)] | None = None
+    build: str | None = None
     profile: str | None = None
     outputs: list[str] | None = None
     timeout_ms: Annotated[float, Meta(gt=0, le=MAX_TIMEOUT_MS)] | None = None
@@ -114,6 +116,7 @@ async def handle_infer(services: Services, http: HttpRequest) -> None:
         (request.profile or "").strip() or None,
         request.outputs,
         request.priority or 0,
+        (request.build or "").strip() or None,
     )
 
     def write(answer: Answer, fields: dict[str, object]) -> list[Piece]:

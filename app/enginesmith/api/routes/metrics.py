@@ -80,6 +80,13 @@ class _Snapshot(Collector):
         yield from _request_counts(usage)
         yield from _histograms(usage)
         yield from self._engines()
+        shares = [
+            ([name, trial.version, role], trial.share)
+            for name, routes in sorted(self.models.items())
+            for role, trial in (("canary", routes.canary), ("shadow", routes.shadow))
+            if trial
+        ]
+        yield _gauge("trial_share", "A canary's or a shadow's share.", [*_VERSION, "role"], shares)
         is_up = self.builds is not None
         yield _gauge("database_up", "1 if the database answered.", [], [([], is_up)])
         if self.builds is not None:
@@ -120,6 +127,14 @@ def _request_counts(usage: dict[tuple[str, str], Usage]) -> Iterator[Metric]:
         for code, tally in counts.failures.items()
     ]
     yield _counter("request_errors", "Inference requests refused.", [*_VERSION, "code"], failures)
+    trials = [
+        ([*key, role, outcome], count)
+        for key, counts in usage.items()
+        for role, outcomes in counts.trials.items()
+        for outcome, count in outcomes.items()
+    ]
+    meaning = "Requests that named no version, during a canary, and a shadow's copies."
+    yield _counter("trial_requests", meaning, [*_VERSION, "role", "outcome"], trials)
     rows = [(key, counts.rows) for key, counts in usage.items()]
     yield _counter("rows", "Rows in answered requests.", _VERSION, rows)
     profiles = [

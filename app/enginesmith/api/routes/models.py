@@ -1,6 +1,7 @@
 """Routes for models and their versions."""
 
 import asyncio
+from datetime import UTC, datetime
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request
@@ -10,11 +11,13 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 from enginesmith.api.codecs.json_body import read_as
 from enginesmith.api.routes import schemas
 from enginesmith.api.routes.parameters import Limit, Wait, read_object, refuse_other_parameters
-from enginesmith.api.routes.queueing import order_for, reply_for
+from enginesmith.api.routes.queueing import order_for, reply_for, take_stage
 from enginesmith.api.services import Provided, Services
 from enginesmith.catalog import records
-from enginesmith.catalog.models import find_version
+from enginesmith.catalog.models import find_build, find_version
+from enginesmith.core.errors import InvalidInput
 from enginesmith.core.options.build import NAME, require_files, revise_options
+from enginesmith.core.trials import Trial
 
 router = APIRouter(prefix="/models", tags=["Models"])
 
@@ -23,11 +26,32 @@ MAX_REPLICAS = 16
 Cursor = Annotated[str | None, Query(pattern=f"^{NAME.pattern}$")]
 
 
+Share = Annotated[float, Meta(gt=0, le=1, description="Of the requests that name no version.")]
+
+
+class ShadowChoice(Struct, forbid_unknown_fields=True):
+    """A version, or one of its builds."""
+
+    share: Share = 1.0
+    version: int | None = None
+    build: str | None = None
+
+
+class CanaryChoice(Struct, forbid_unknown_fields=True):
+    """A version, or one of its builds."""
+
+    share: Share
+    version: int | None = None
+    build: str | None = None
+
+
 class ModelChanges(Struct, forbid_unknown_fields=True):
     live_version: int | UnsetType | None = UNSET
     keep_loaded: bool | UnsetType = UNSET
     replicas: Annotated[int, Meta(ge=1, le=MAX_REPLICAS)] | UnsetType = UNSET
     isolated: bool | UnsetType = UNSET
+    canary: CanaryChoice | UnsetType | None = UNSET
+    shadow: ShadowChoice | UnsetType | None = UNSET
 
 
 class VersionChanges(Struct, forbid_unknown_fields=True):
@@ -56,16 +80,20 @@ def get_model(services: Provided, name: str) -> schemas.Model:
 
 @router.patch("/{name}")
 async def change_model(services: Provided, request: Request, name: str) -> schemas.Model:
-    """Pin or roll back the live version, or say how it is loaded. Answers once that holds."""
-    given = read_as(await read_object(request), ModelChanges, '{"live_version": 2}')
-    changes = {
+    """Pin the live version, say how it is loaded, or start or end a canary or a shadow.
+    Answers once that holds on this host."""
+    example = '{"live_version": 2} or {"canary": {"version": 3, "share": 0.1}}'
+    given = read_as(await read_object(request), ModelChanges, example)
+    changes: dict[str, object] = {
         "pinned_version": given.live_version,
         "keep_loaded": given.keep_loaded,
         "replicas": given.replicas,
         "isolated": given.isolated,
     }
+    for role, choice in (("canary", given.canary), ("shadow", given.shadow)):
+        changes[role] = choice and await asyncio.to_thread(_trial, services, name, role, choice)
     stated = {column: value for column, value in changes.items() if value is not UNSET}
-    await asyncio.to_thread(services.catalog.models.update, name, stated)
+    await asyncio.to_thread(services.catalog.releases.update, name, stated)
     await services.link.settle(name)
     return await asyncio.to_thread(get_model, services, name)
 
@@ -87,7 +115,7 @@ async def change_version(
 ) -> schemas.Version:
     """Pin the build that serves this version; null follows the newest again."""
     given = read_as(await read_object(request), VersionChanges, '{"active_build": "ID"}')
-    await asyncio.to_thread(services.catalog.models.pin_build, name, version, given.active_build)
+    await asyncio.to_thread(services.catalog.releases.pin_build, name, version, given.active_build)
     await services.link.settle(name)
     return await asyncio.to_thread(get_version, services, name, version)
 
@@ -105,15 +133,26 @@ async def build_again(
     """Queue a build with the options of the version's newest one, changed as the body says."""
     refuse_other_parameters(request, ["wait"])
     given = await read_object(request)
+    staged = take_stage(given)
     model = await asyncio.to_thread(services.catalog.models.get, name)
     upload = find_version(model, version).upload
-    newest = next(build for build in model.builds if build.version == version)
+    # What was only tried out must not reach the live version unasked.
+    newest = next(b for b in model.builds if b.version == version and (staged or not b.staged))
     options = revise_options(newest.options, given, services.settings.default_backend)
     require_files(options, upload.sample is not None, upload.tokenizer is not None)
     build = await asyncio.to_thread(
-        services.catalog.builds.add, name, version, order_for(services, options)
+        services.catalog.builds.add, name, version, order_for(services, options, staged)
     )
     return await reply_for(services, request, build, wait)
+
+
+def _trial(services: Services, name: str, role: str, choice: CanaryChoice | ShadowChoice) -> Trial:
+    version, build = choice.version, (choice.build or "").strip() or None
+    if version is None:
+        if build is None:
+            raise InvalidInput(f"A {role} needs a 'version' or a 'build'.", "invalid_request")
+        version = find_build(services.catalog.models.get(name), build).version
+    return Trial(version, choice.share, build, datetime.now(UTC))
 
 
 def _describe(services: Services, model: records.Model) -> schemas.Model:

@@ -5,6 +5,7 @@ import logging
 import time
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from fastapi import Request
 from fastapi.responses import JSONResponse
@@ -13,7 +14,7 @@ from enginesmith.api.routes import schemas
 from enginesmith.api.services import Services
 from enginesmith.catalog.database import DatabaseAway
 from enginesmith.catalog.records import BuildOrder, BuildRecord
-from enginesmith.core.options.build import BuildOptions
+from enginesmith.core.options.build import BuildOptions, parse_switch
 from enginesmith.core.placement import serving_gpu_targets
 
 log = logging.getLogger(__name__)
@@ -23,7 +24,13 @@ _POLL_SECONDS = 0.1
 _PATIENCE_SECONDS = 30.0
 
 
-def order_for(services: Services, options: BuildOptions) -> BuildOrder:
+def take_stage(given: dict[str, Any]) -> bool:
+    """Removes it, as it is no option of the build: the engine is the same either way."""
+    values = [given.pop(name) for name in list(given) if name.strip().lower() == "stage"]
+    return any(parse_switch("stage", value) for value in values if value not in (None, ""))
+
+
+def order_for(services: Services, options: BuildOptions, staged: bool = False) -> BuildOrder:
     """A host with a GPU asks for an engine that it can run itself."""
     own_targets = partial(serving_gpu_targets, services.host, services.settings.build_gpus)
     if options.backend == "auto":
@@ -32,7 +39,8 @@ def order_for(services: Services, options: BuildOptions) -> BuildOrder:
         targets = own_targets("tensorrt")
     else:
         targets = own_targets("onnxruntime") if options.fallback else []
-    return BuildOrder(options, targets[0] if targets else None, warnings=services.host.warnings)
+    wanted = targets[0] if targets else None
+    return BuildOrder(options, wanted, warnings=services.host.warnings, staged=staged)
 
 
 async def reply_for(
@@ -59,7 +67,10 @@ async def reply_for(
             "error": shown.error or "The build was cancelled.",
             "code": f"build_{shown.state}",
         }
-    body = schemas.Accepted(name=build.model, version=build.version, build=shown)
+    routes = services.link.models.get(build.model)
+    route = routes.versions.get(build.version) if routes else None
+    staged = shown.staged or bool(route and route.staged)
+    body = schemas.Accepted(name=build.model, version=build.version, staged=staged, build=shown)
     return JSONResponse(
         problem | body.model_dump(mode="json"), status, {"Location": f"/builds/{build.id}"}
     )

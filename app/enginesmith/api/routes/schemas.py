@@ -8,6 +8,7 @@ import msgspec
 from pydantic import BaseModel, Field
 from typing_extensions import TypedDict
 
+from enginesmith.api.routes.release_schemas import serving_warnings
 from enginesmith.api.routes.tensor_schemas import Input, Tensor
 from enginesmith.catalog import records
 from enginesmith.catalog.succession import successor
@@ -15,8 +16,10 @@ from enginesmith.core.detection import Detector
 from enginesmith.core.findings import Finding, Verification
 from enginesmith.core.profiles import Profile
 from enginesmith.core.signature import ImageInput
+from enginesmith.core.speed import PrecisionCandidate, Speed
 from enginesmith.core.targets import Backend, Device, Target
 from enginesmith.core.text import TextModel
+from enginesmith.core.trials import FailedCanary, Trial
 from enginesmith.ipc.routes import ModelRoutes, ServingState
 
 T = TypeVar("T")
@@ -63,6 +66,8 @@ class Build(BaseModel):
     device: Device | None = Field(description="What the engine is for, once the build has ended.")
     runtime: Target | None
     options: dict[str, Any]
+    precision: str | None = Field(description="That of its engine. Null until `auto` has chosen.")
+    staged: bool = Field(description="Its version keeps another engine until this is promoted.")
     progress: Progress
     inputs: list[Input]
     outputs: list[Tensor]
@@ -74,6 +79,8 @@ class Build(BaseModel):
     batching: bool = Field(description="Whether requests may share a run.")
     findings: list[Finding]
     verification: Verification | None
+    speed: Speed | None
+    precisions: list[PrecisionCandidate] | None = Field(description="What `auto` chose from.")
     engine: records.Blob | None
     reproducer: records.Blob | None = Field(description="The smallest model that still fails.")
     error: str | None
@@ -95,6 +102,8 @@ class Build(BaseModel):
             device=build.target.device_kind if build.target else None,
             runtime=build.target,
             options=msgspec.to_builtins(build.options),
+            precision=build.precision,
+            staged=build.staged,
             progress=Progress(phase=build.phase, fraction=build.fraction),
             inputs=[Input.of(spec, signature) for spec in signature.inputs] if signature else [],
             outputs=[Tensor.of(s, signature) for s in signature.outputs] if signature else [],
@@ -106,6 +115,8 @@ class Build(BaseModel):
             batching=bool(signature and signature.batchable),
             findings=build.findings,
             verification=build.verification,
+            speed=build.speed,
+            precisions=build.precisions,
             engine=build.artifacts.engine if build.artifacts else None,
             reproducer=build.reproducer,
             error=build.error,
@@ -129,6 +140,7 @@ def waiting_for(build: records.BuildRecord, workers: Sequence[records.Worker]) -
 class Accepted(BaseModel):
     name: str
     version: int
+    staged: bool = Field(description="Whether it waits to be promoted.")
     build: Build
 
 
@@ -144,6 +156,7 @@ class Version(BaseModel):
     file: records.Blob
     created_at: datetime
     active_build: str | None = Field(description="The pinned build; null follows the newest.")
+    staged: bool = Field(description="It answers only requests that name it.")
     serving: Serving = Field(description="On the host that answered.")
     builds: list[Build] = Field(description="Newest first.")
 
@@ -160,6 +173,7 @@ class Version(BaseModel):
             file=version.upload.model,
             created_at=version.created_at,
             active_build=version.active_build,
+            staged=version.staged,
             serving=serving,
             builds=[build for build in builds if build.version == version.version],
         )
@@ -173,6 +187,10 @@ class Model(BaseModel):
     keep_loaded: bool = Field(description="Whether the live version is exempt from eviction.")
     replicas: int = Field(description="How many copies of the live version each host loads.")
     isolated: bool = Field(description="Whether its engines never share a process.")
+    canary: Trial | None
+    shadow: Trial | None
+    failed_canary: FailedCanary | None = Field(description="The last one, if it ended by itself.")
+    warnings: list[Finding] = Field(description="Of pins and trials that cannot run on this host.")
     versions: list[Version] = Field(description="Oldest first.")
     builds: list[Build] = Field(description="Of all versions, newest first.")
 
@@ -190,6 +208,10 @@ class Model(BaseModel):
             keep_loaded=model.keep_loaded,
             replicas=model.replicas,
             isolated=model.isolated,
+            canary=model.canary,
+            shadow=model.shadow,
+            failed_canary=model.failed_canary,
+            warnings=serving_warnings(model, routes),
             versions=[Version.of(version, builds, routes) for version in model.versions],
             builds=builds,
         )

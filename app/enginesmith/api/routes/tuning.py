@@ -9,13 +9,13 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel, Field
 
 from enginesmith.api.routes import schemas
-from enginesmith.api.routes.parameters import Wait
-from enginesmith.api.routes.queueing import order_for, reply_for
+from enginesmith.api.routes.parameters import Wait, read_object, refuse_other_parameters
+from enginesmith.api.routes.queueing import order_for, reply_for, take_stage
 from enginesmith.api.routes.suggestions import suggest_profiles
 from enginesmith.api.services import Provided, Services
 from enginesmith.catalog.models import find_version
 from enginesmith.catalog.records import BuildRecord
-from enginesmith.core.errors import Conflict
+from enginesmith.core.errors import Conflict, InvalidInput
 from enginesmith.core.profiles import Profile
 from enginesmith.core.traffic import Seen
 
@@ -68,6 +68,11 @@ async def tune_model(
     services: Provided, request: Request, name: str, wait: Wait = False
 ) -> JSONResponse:
     """Build the live version again, with the suggested profiles beside those that it has."""
+    refuse_other_parameters(request, ["wait"])
+    staged = take_stage(given := await read_object(request))
+    if given:
+        message = f"Tuning takes no '{next(iter(given))[:80]}'. Its only option is stage."
+        raise InvalidInput(message, "invalid_option")
     build, _, current, suggested = await _survey(services, name)
     if not suggested:
         message = (
@@ -75,15 +80,15 @@ async def tune_model(
         )
         raise Conflict(message, "nothing_to_tune")
     model = await asyncio.to_thread(services.catalog.models.get, name)
-    if find_version(model, build.version).active_build:
+    if find_version(model, build.version).active_build and not staged:
         raise Conflict(
             f"Version {build.version} is pinned to one build, so a tuned one would not serve. "
-            "Set its active_build to null first.",
+            "Set its active_build to null first, or tune with stage true.",
             "build_pinned",
         )
     profiles = {profile.name: profile.inputs for profile in (*current, *suggested)}
     order = order_for(
-        services, replace(build.options, backend=build.backend, profiles=profiles, dims={})
+        services, replace(build.options, backend=build.backend, profiles=profiles, dims={}), staged
     )
     queued = await asyncio.to_thread(services.catalog.builds.add, name, build.version, order)
     return await reply_for(services, request, queued, wait)

@@ -12,7 +12,7 @@ from fastapi.responses import JSONResponse
 from enginesmith.api.codecs.upload_form import UploadForm, model_name, receive_form
 from enginesmith.api.routes import schemas
 from enginesmith.api.routes.parameters import Wait, refuse_other_parameters
-from enginesmith.api.routes.queueing import order_for, reply_for
+from enginesmith.api.routes.queueing import order_for, reply_for, take_stage
 from enginesmith.api.services import Provided, Services
 from enginesmith.builder.intake.check import check_upload
 from enginesmith.catalog.idempotency import FirstUpload, UploadKey
@@ -100,16 +100,18 @@ def _has_body(request: Request) -> bool:
 
 def _add_upload(services: Services, key: str | None, form: UploadForm) -> BuildRecord:
     name = model_name(form.fields.pop("name", None), form.model.name)
+    staged = take_stage(form.fields)
     options = parse_options(form.fields, services.settings.default_backend)
     require_files(options, form.sample is not None, form.tokenizer is not None)
     require_task(options, form.tokenizer is not None)
     stated = UploadKey(key, parse_options(form.fields).backend) if key else None
-    return _store(services, name, form, order_for(services, options), stated)
+    return _store(services, name, form, order_for(services, options, staged), stated)
 
 
 def _add_refit(
     services: Services, name: str, order: BuildOrder, key: str | None, form: UploadForm
 ) -> BuildRecord:
+    order = replace(order, staged=take_stage(form.fields))
     if form.fields:
         option = next(iter(form.fields))[:80]
         message = f"A refit keeps the options of its build, so it takes no '{option}'."
@@ -149,6 +151,7 @@ def _refit_order(services: Services, name: str) -> BuildOrder:
     model, routes = services.catalog.models.get(name), services.link.models.get(name)
     live = routes.versions[routes.live_version].build if routes and routes.live_version else None
     engines = [build for build in model.builds if build.artifacts and live in (None, build.id)]
+    engines.sort(key=lambda build: build.staged or find_version(model, build.version).staged)
     if not engines:
         raise Conflict(
             f"'{name}' has no succeeded build to refit. Upload it with refit=true.", "not_built"

@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 
 from enginesmith.api.services import Provided
 from enginesmith.core.errors import unknown_model
-from enginesmith.ipc.usage import BUCKETS, Usage
+from enginesmith.ipc.usage import BUCKETS, Role, Usage
 
 router = APIRouter(tags=["Models"])
 
@@ -26,6 +26,9 @@ class VersionUsage(BaseModel):
     failures: dict[str, int] = Field(description="Requests, by error code.")
     profiles: dict[str, int] = Field(description="Requests, by the profile that ran them.")
     runs: dict[str, int] = Field(description="Engine runs, by batch size.")
+    trials: dict[Role, dict[str, int]] = Field(
+        description="During a canary or a shadow: by role, then `answered`, `dropped` or a code."
+    )
     latency: Timings
     queue: Timings
     compute: Timings
@@ -39,6 +42,7 @@ class VersionUsage(BaseModel):
             failures={code: tally.count for code, tally in usage.failures.items()},
             profiles=usage.profiles,
             runs={str(size): usage.runs[size].count for size in sorted(usage.runs)},
+            trials=usage.trials,
             latency=Timings.model_validate(usage.latency, from_attributes=True),
             queue=Timings.model_validate(usage.queue, from_attributes=True),
             compute=Timings.model_validate(usage.compute, from_attributes=True),

@@ -8,7 +8,8 @@ from enginesmith.api.codecs.json_body import read_as, read_json
 from enginesmith.api.codecs.tensor_output import to_json
 from enginesmith.api.codecs.threads import LARGE_BYTES, off_loop_if
 from enginesmith.api.http.request import JSON, HttpRequest
-from enginesmith.api.inference.call import Answer, Call, Inputs, infer
+from enginesmith.api.inference.call import Answer, Call, infer
+from enginesmith.api.inference.running import Inputs
 from enginesmith.api.services import Services
 from enginesmith.api.text.reading import TextReader, Texts, text_too_large
 from enginesmith.core.errors import InvalidInput, TooLarge

@@ -100,7 +100,7 @@ class TextReader:
         call, text = self._call, signature.text
         assert text is not None
         tokenizer, batcher = await self._services.tokenizers.of(signature)
-        device = self._services.link.route(call.model, call.version)[1].device or "cpu"
+        device = self._services.link.route(call.model, call.version, call.build)[1].device or "cpu"
 
         def prepare() -> list[Arrays]:
             rows = self._texts.tokenize(tokenizer, text, call.deadline)

@@ -160,7 +160,7 @@ async def get_tei_info(services: Provided, name: str) -> TeiInfo:
     return TeiInfo(
         model_id=build.model,
         model_sha=build.id,
-        model_dtype=_DTYPES.get(build.options.precision, build.options.precision),
+        model_dtype=_DTYPES[build.precision or "model"],
         served_model_name=build.model,
         model_type={_KINDS[text.task]: pooling if text.task == "embed" else classes},
         max_concurrent_requests=services.settings.max_queue,

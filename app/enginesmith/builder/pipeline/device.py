@@ -28,32 +28,33 @@ def may_use_gpu(build: BuildContext) -> bool:
 
 def choose_device(
     build: BuildContext, on_cpu: Engine, signature: Signature, usual: Case, reference: Path
-) -> None:
-    """If the GPU wins, the build's target and verification become the GPU's."""
+) -> Engine:
+    """The winner. If that is the GPU, the build's target and verification become the GPU's."""
     if not may_use_gpu(build):
-        return
+        return on_cpu
     if not has_cuda():
         fix = "Install enginesmith's 'onnxruntime-gpu' extra, and build again."
         _note(build, "It runs on the CPU, as this ONNX Runtime has no CUDA provider.", fix)
-        return
+        return on_cpu
     build.reporter.log("Trying ONNX Runtime on the GPU")
     try:
         on_gpu = load_engine("onnxruntime", build.engine, signature, build.job.config)
         result = verify_engine(on_gpu, signature, reference)
         if result.passed is False:
             _note(build, f"It runs on the CPU, as its answers differ on the GPU. {result.reason}")
-            return
+            return on_cpu
         cases = [with_rows(signature, usual, 1), usual] if signature.batchable else [usual]
         cpu, gpu = _seconds(on_cpu, cases), _seconds(on_gpu, cases)
         capability = open_cuda(build.job.config.cuda).compute_capability()
     except (LoadError, RunError, DeviceError, MemoryError) as error:
         _note(build, f"It runs on the CPU, as it fails on the GPU: {without_noise(str(error))}")
-        return
+        return on_cpu
     if gpu < cpu:
         build.compiler.target = replace(build.compiler.target, device=capability)
         build.verification = result
     timings = f"{gpu * 1000:.3g} ms on the GPU and {cpu * 1000:.3g} ms on the CPU"
     _note(build, f"It runs on the {'GPU' if gpu < cpu else 'CPU'}. A usual run took {timings}.")
+    return on_gpu if gpu < cpu else on_cpu
 
 
 def _seconds(engine: Engine, cases: Sequence[Case]) -> float:

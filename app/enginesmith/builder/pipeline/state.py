@@ -11,6 +11,7 @@ from enginesmith.core.detection import Detector
 from enginesmith.core.findings import Finding, Verification
 from enginesmith.core.profiles import Profile
 from enginesmith.core.signature import ImageInput, Signature
+from enginesmith.core.speed import Speed
 from enginesmith.core.targets import Backend
 from enginesmith.core.tensors import Arrays, TensorSpec
 from enginesmith.core.text import TextModel
@@ -67,6 +68,7 @@ class BuildContext:
     signature: Signature | None = None
     verification: Verification | None = None
     labels: dict[str, list[str]] = field(default_factory=dict)
+    speed: Speed | None = None
     text: TextModel | None = None
     # The shortest text's, with the special ones.
     fewest_tokens: int = 0

@@ -122,6 +122,7 @@ def _run_steps(build: BuildContext, outline: Outline) -> BuildResult:
         engine=build.engine,
         onnx=packed,
         reference=reference,
+        speed=build.speed,
         recipe=msgspec.json.decode(msgspec.json.encode(build.recipe)),
     )
 

@@ -19,6 +19,7 @@ from enginesmith.builder.pipeline.state import BuildContext, Subject
 from enginesmith.core.findings import Finding, Verification
 from enginesmith.core.profiles import Profile
 from enginesmith.core.signature import Signature
+from enginesmith.core.speed import Speed
 from enginesmith.core.tensors import TensorSpec
 from enginesmith.doctor.profiles.inputs import with_other_branch
 from enginesmith.doctor.profiles.planning import REFERENCE_BYTES
@@ -28,6 +29,7 @@ from enginesmith.doctor.refusal import Refusal
 from enginesmith.verification.cases import Case, case_for, with_rows, write_cases
 from enginesmith.verification.comparison import Comparer
 from enginesmith.verification.engine import verify_engine
+from enginesmith.verification.timing import time_engine
 
 _FEWEST_CASES = 3
 _LANE_ROWS = 3
@@ -68,7 +70,7 @@ def verify(
         _add_buckets(build, subject, signature, cases)
     build.reporter.progress("verify", 0.6)
     options, path = build.job.options, build.cases
-    asked = [] if options.precision == "model" else [options.precision]
+    asked = [options.precision] if options.precision in ("fp16", "int8") else []
     # CUDA multiplies fp32 as TF32 under either runtime.
     rounding = "tensorrt" if may_use_gpu(build) else build.backend
     tolerance = options.tolerance or engine_tolerance(rounding, subject.precision, *asked)
@@ -90,7 +92,8 @@ def verify(
         raise WrongEngine(_wrong(build, result, has_sample=subject.prober.sample is not None))
     engine.save_cache()
     usual = sorted(cases, key=lambda case: case.nbytes)[len(cases) // 2]
-    choose_device(build, engine, signature, usual, path)
+    winner = choose_device(build, engine, signature, usual, path)
+    build.speed = Speed(time_engine(winner, signature, cases, build.job.times_lanes))
     if result.reason:
         build.note(Finding("warning", "unverified", result.reason, "Check its answers yourself."))
     build.reporter.log(f"Compared {len(cases)} cases; the largest error is {result.max_abs_error}")

@@ -122,6 +122,8 @@ class Attempt:
                 equal.signature,
                 equal.verification,
                 equal.artifacts,
+                speed=equal.speed,
+                precisions=equal.precisions,
             )
             self._finish(outcome, key)
         return True
@@ -150,6 +152,7 @@ class Attempt:
         outcome = Outcome(
             result.error, result.findings, target, result.signature, result.verification
         )
+        outcome = replace(outcome, speed=result.speed, precisions=result.precisions)
         paths = (result.engine, result.onnx, result.reference, result.reproducer)
         blobs: dict[Path, Blob] = {path: measure(path) for path in paths if path}
         if result.reproducer:

@@ -3,12 +3,14 @@
 import tempfile
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from enginesmith.backends.interface import Reporter
 from enginesmith.builder.fallback import SECOND_TRY, after_fallback, may_fall_back
 from enginesmith.builder.job import BuildJob, BuildResult
 from enginesmith.builder.worker.build_process import Limits, run_in_child
+from enginesmith.builder.worker.precisions import build_fastest
 from enginesmith.core.targets import Gpu
 
 # For what a search does between two looks at its clock, such as writing a large graph.
@@ -24,6 +26,26 @@ def run_job(
 ) -> BuildResult:
     """`checkpoint` is called several times a second, and may raise to abandon the build."""
     job = replace(job, stall_seconds=limits.stall_seconds, reduce_seconds=limits.reduce_seconds)
+    build = partial(_build, reporter=reporter, limits=limits, gpu=gpu, checkpoint=checkpoint)
+    if job.options.precision == "auto":
+        job, result = build_fastest(job, build, reporter)
+    else:
+        result = build(job)
+    # A model that serves does not wait for a search that has no node to add.
+    if limits.reduce_seconds and result.fault and (result.error or not result.fault.finding.node):
+        limits = replace(limits, seconds=limits.reduce_seconds + _SEARCH_GRACE_SECONDS)
+        searched = run_in_child(job, reporter, limits, gpu, checkpoint, failed=result)
+        return searched if searched.reproducer else result
+    return result
+
+
+def _build(
+    job: BuildJob,
+    reporter: Reporter,
+    limits: Limits,
+    gpu: Gpu | None,
+    checkpoint: Callable[[], None],
+) -> BuildResult:
     result = run_in_child(job, reporter, limits, gpu, checkpoint)
     # The child falls back by itself, unless TensorRT takes it down.
     if may_fall_back(job) and _died(result):
@@ -34,11 +56,6 @@ def run_job(
             if not _died(second):
                 break
         result = after_fallback(result, second)
-    # A model that serves does not wait for a search that has no node to add.
-    if limits.reduce_seconds and result.fault and (result.error or not result.fault.finding.node):
-        limits = replace(limits, seconds=limits.reduce_seconds + _SEARCH_GRACE_SECONDS)
-        searched = run_in_child(job, reporter, limits, gpu, checkpoint, failed=result)
-        return searched if searched.reproducer else result
     return result
 
 

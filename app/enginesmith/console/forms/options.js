@@ -6,7 +6,7 @@ import { field, select } from "./fields.js";
 import { profileEditor } from "./profiles.js";
 
 const BACKENDS = [["", "The service's default"], ["tensorrt", "TensorRT"], ["onnxruntime", "ONNX Runtime"]];
-const PRECISIONS = [["model", "As exported"], ["fp16", "FP16"], ["int8", "INT8"]];
+const PRECISIONS = [["model", "As exported"], ["fp16", "FP16"], ["int8", "INT8"], ["auto", "The fastest that verifies"]];
 const BATCHING = [["auto", "Where rows are independent"], ["off", "Off"]];
 
 /** `values()` gives the options by their names in the API. Null stands for the default. */
@@ -22,6 +22,7 @@ export function buildOptions(inputs, earlier, earlierProfiles) {
     dynamic_batch: checkbox(was.dynamic_batch),
     fallback: checkbox(was.fallback),
     refit: checkbox(was.refit),
+    stage: checkbox(false),
     pad: h("input", { value: fills.join(","), placeholder: "auto", spellcheck: "false" }),
     workspace_mb: h("input", { type: "number", min: 1, value: was.workspace_mb }),
     tolerance: h("input", { type: "number", min: 0, step: "any", value: was.tolerance }),
@@ -37,7 +38,8 @@ export function buildOptions(inputs, earlier, earlierProfiles) {
     h("div.columns",
       field("Free the batch size", controls.dynamic_batch, "For a model exported with a fixed one."),
       field("Fall back to ONNX Runtime", controls.fallback, "If TensorRT refuses the model."),
-      field("Refittable", controls.refit, "Its weights can be replaced later.")),
+      field("Refittable", controls.refit, "Its weights can be replaced later."),
+      field("Stage it", controls.stage, "It answers only requests that name it, until you promote it.")),
     h("details", h("summary", "More options"), h("div.columns",
       field("Padding", controls.pad, "Lets unequal lengths share a batch: auto, off, or fills such as input_ids:0,attention_mask:0."),
       field("Workspace, MB", controls.workspace_mb, "The most GPU memory that the builder may use."),

@@ -10,6 +10,7 @@ import { cancelButton, took } from "./builds.js";
 import { findingList, verificationCard } from "./findings.js";
 import { logCard } from "./log.js";
 import { profileTable, tensorTable } from "./signature.js";
+import { precisionCard, precisionName, speedCards } from "./speed.js";
 
 const PHASES = {
   queued: "Waiting for a worker",
@@ -30,6 +31,8 @@ export function buildView(signal, id) {
     build.error && !build.findings.some(({ severity }) => severity === "error") && callout("bad", "The build has failed", build.error),
     build.findings.length > 0 && card("Findings", {}, findingList(build.findings)),
     build.verification && verificationCard(build),
+    build.speed?.timings.length > 0 && speedCards(build),
+    build.precisions && precisionCard(build.precisions),
     build.inputs.length > 0 && card("Inputs, outputs and profiles", {}, tensorTable(build), profileTable(build.profiles)),
     (log ??= logCard(signal, id)),
   ], 1000);
@@ -39,7 +42,7 @@ function buildHeading(build) {
   const model = path`#/models/${build.model}`;
   return heading(`${build.model} v${build.version}`, {
     trail: [link("#/models", "Models"), " / ", link(model, build.model), ` / Build ${format.shortId(build.id)}`],
-    beside: badge(build.state),
+    beside: [badge(build.state), build.staged && badge("staged")],
     actions: [
       cancelButton(build),
       build.engine && action("Download engine", () => download(path`builds/${build.id}/engine`)),
@@ -60,14 +63,14 @@ function progress({ progress: { phase, fraction }, waiting_for: waiting }) {
 }
 
 function summary(build) {
-  const { precision } = build.options;
   return facts([
     ["Runtime", format.runtime(build)],
     ["GPU", build.runtime?.gpu_model],
     ["Compute capability", build.runtime?.device],
-    ["Precision", precision === "model" ? "As exported" : precision.toUpperCase()],
+    ["Precision", precisionName(build.precision ?? build.options.precision)],
     ["Batching", build.engine && (build.batching ? "On" : "Off")],
     ["Engine size", build.engine && format.bytes(build.engine.bytes)],
+    ["Memory when loaded", build.speed?.memory_bytes && format.bytes(build.speed.memory_bytes)],
     ["Queued", format.moment(build.created_at)],
     ["Took", took(build)],
   ]);

@@ -7,6 +7,7 @@ import * as format from "../format.js";
 import { badge, callout, card, link, table } from "../widgets.js";
 import { buildState, verdict } from "./builds.js";
 import { liveVersion, modelPage, servingOf } from "./model.js";
+import { promoteButton, trialNotices } from "./release.js";
 import { profileTable, tensorTable } from "./signature.js";
 
 export function overviewView(signal, name) {
@@ -16,6 +17,7 @@ export function overviewView(signal, name) {
     const note = build && `Of version ${build.version}. Requests ${build.batching ? "share batches" : "run one at a time"}.`;
     return [
       serving?.state === "unavailable" && callout("warning", "This model does not answer here", whyNot(model, serving)),
+      trialNotices(model),
       versions(model),
       build && card("Inputs and outputs", { note }, tensorTable(build)),
       build && card("Profiles", {}, profileTable(build.profiles)),
@@ -55,7 +57,7 @@ function afterDeleting({ live_version: live, live_if_deleted: successor, pinned 
   return `No older one can take its pin, so the newer version ${successor} will answer.`;
 }
 
-function versionBlock(model, { version, serving, file, builds, active_build: pinnedBuild }) {
+function versionBlock(model, { version, staged, serving, file, builds, active_build: pinnedBuild }) {
   const url = path`models/${model.name}/versions/${version}`;
   const isLive = version === model.live_version;
   const verb = version < model.live_version ? "Roll back" : "Make live";
@@ -70,7 +72,9 @@ function versionBlock(model, { version, serving, file, builds, active_build: pin
     return `Deleted version ${version}.`;
   }
 
-  function pinButton({ id, state }) {
+  function pinButton(build) {
+    const { id, state } = build;
+    if (state === "succeeded" && (build.staged || (staged && id === serving.build))) return promoteButton(build);
     if (id === pinnedBuild) return action("Unpin", change(url, { active_build: null }, "The newest build serves."));
     if (state !== "succeeded" || id === serving.build) return null;
     return action("Serve this build", change(url, { active_build: id }, `Build ${format.shortId(id)} serves.`));
@@ -79,18 +83,23 @@ function versionBlock(model, { version, serving, file, builds, active_build: pin
   const rows = builds.map((build) => [
     h("span.row",
       link(path`#/builds/${build.id}`, h("code", format.shortId(build.id))),
-      builds.length > 1 && build.id === serving.build && badge(pinnedBuild ? "pinned" : "in use")),
+      builds.length > 1 && build.id === serving.build && badge(pinnedBuild ? "pinned" : "in use"),
+      build.staged && badge("staged")),
     buildState(build), format.runtime(build), verdict(build), format.moment(build.created_at),
-    h("div.actions.admin", pinButton(build)),
+    h("div.actions.admin",
+      build.engine && model.live_version && build !== servingOf(model) && h("a.button", { href: path`#/builds/${build.id}/release` }, "Compare"),
+      pinButton(build)),
   ]);
   return h("div.version", { role: "group", "aria-label": `Version ${version}` },
     h("div.row",
       h("h3", `Version ${version}`),
       isLive && badge("live", "accent"),
+      staged && badge("staged"),
+      ["canary", "shadow"].map((role) => model[role]?.version === version && badge(role, "info")),
       serving.build && badge(serving.state),
       h("span.muted", format.bytes(file.bytes)),
       h("div.actions.admin",
-        !isLive && serving.state !== "unavailable" && action(verb, goLive, { label: `${verb}: version ${version}` }),
+        !isLive && !staged && serving.state !== "unavailable" && action(verb, goLive, { label: `${verb}: version ${version}` }),
         builds.length > 0 && h("a.button", { href: path`#/builds/${builds[0].id}/again` }, "Rebuild"),
         action("Delete", remove, { kind: "danger", ask, label: `Delete version ${version}` }))),
     table(["Build", "State", "Runtime", "Verification", "Queued", ""], rows));

@@ -37,7 +37,7 @@ _SHAPE_OPTIONS = ("min_shapes", "opt_shapes", "max_shapes")
 _TRTEXEC_NAMES = {name.replace("_", ""): name for name in _SHAPE_OPTIONS}
 _WORDS = {
     "backend": ("auto", "tensorrt", "onnxruntime"),
-    "precision": ("model", "fp16", "int8"),
+    "precision": ("model", "fp16", "int8", "auto"),
     "batching": ("auto", "off"),
     "task": get_args(Task),
     "boxes": get_args(BoxLayout),
@@ -52,7 +52,7 @@ class BuildOptions:
     # "auto" is settled before a build is queued.
     backend: Literal["auto", "tensorrt", "onnxruntime"] = "auto"
     workspace_mb: int | None = None
-    precision: Literal["model", "fp16", "int8"] = "model"
+    precision: Literal["model", "fp16", "int8", "auto"] = "model"
     # As stated: inputs may be missing, and nothing has been checked against the graph yet.
     profiles: dict[str, dict[str, Range]] = field(default_factory=dict)
     dims: dict[str, tuple[int, int, int]] = field(default_factory=dict)

@@ -1,0 +1,81 @@
+"""Runs one request's tensors on an engine that is ready."""
+
+from dataclasses import dataclass
+
+from enginesmith.api.codecs.threads import off_loop_if
+from enginesmith.api.inference.endpoint import Endpoint
+from enginesmith.api.inference.pieces import Part, join, run_in_turn
+from enginesmith.api.inference.runner_client import Terms
+from enginesmith.api.inference.supervisor_client import SupervisorClient
+from enginesmith.backends.ladder import rows_of
+from enginesmith.core.errors import InvalidInput
+from enginesmith.core.signature import Signature
+from enginesmith.core.tensors import Array, Arrays
+from enginesmith.core.traffic import Shapes
+from enginesmith.ipc.runner_messages import Reply
+
+# A list holds rows that cannot share a tensor. They run apart, and their outputs are joined.
+Inputs = Arrays | list[Arrays]
+
+_JOINED_INLINE_BYTES = 4 * 2**20
+
+
+@dataclass(slots=True)
+class Result:
+    outputs: Arrays
+    runs: list[Reply]
+    rows: int
+
+
+async def run(
+    link: SupervisorClient, endpoint: Endpoint, inputs: Inputs, terms: Terms, traffic_of: str | None
+) -> Result:
+    """Its shapes count as traffic of the model `traffic_of`."""
+    signature = endpoint.signature
+    parts = [_checked(link, endpoint, one, terms, traffic_of) for one in as_list(inputs)]
+    if len(parts) == 1 and not parts[0].pieces:
+        outputs, reply = await endpoint.run(parts[0].arrays, terms)
+        replies = [reply]
+    else:
+        results, replies = await run_in_turn(
+            lambda arrays: endpoint.run(arrays, terms),
+            signature.inputs,
+            parts,
+            link.settings.max_reply_bytes,
+        )
+        size = len(results) * sum(array.nbytes for array in results[0])
+        specs = [endpoint.outputs[name] for name in terms.outputs]
+        outputs = await off_loop_if(size > _JOINED_INLINE_BYTES, join, specs, parts, results)
+
+    rows, batch_size = 0, replies[-1].batch_size
+    for part in parts:
+        rows += rows_of(signature, [one.shape for one in part.arrays]) if signature.batchable else 1
+        if traffic_of:
+            seen = link.seen(traffic_of, _named_shapes(signature, part.arrays))
+            seen.requests += 1
+            seen.batch_sizes[batch_size] = seen.batch_sizes.get(batch_size, 0) + 1
+    return Result(dict(zip(terms.outputs, outputs, strict=True)), replies, rows)
+
+
+def as_list(inputs: Inputs) -> list[Arrays]:
+    return [inputs] if isinstance(inputs, dict) else inputs
+
+
+def _checked(
+    link: SupervisorClient, endpoint: Endpoint, inputs: Arrays, terms: Terms, traffic_of: str | None
+) -> Part:
+    inputs = endpoint.validator.completed(inputs)
+    arrays = [inputs[spec.name] for spec in endpoint.signature.inputs]
+    shapes = tuple([array.shape for array in arrays])
+    try:
+        return Part(arrays, endpoint.validator.check(inputs, shapes, terms.profile))
+    except InvalidInput as error:
+        if traffic_of and error.code == "shape_outside_profile":
+            seen = link.seen(traffic_of, _named_shapes(endpoint.signature, arrays))
+            seen.requests += 1
+            seen.refused += 1
+        raise
+
+
+def _named_shapes(signature: Signature, arrays: list[Array]) -> Shapes:
+    return tuple([(s.name, array.shape) for s, array in zip(signature.inputs, arrays, strict=True)])
