@@ -66,7 +66,7 @@ def test_every_route_is_described(operations):
         for method in route.methods - {"HEAD"}
     }
     bare = {name for name in operations if inference_handler(name.removeprefix("POST "))}
-    assert len(bare) == 3
+    assert len(bare) == 9
     assert routed | bare == operations.keys()
     assert ADDITIONS.keys() <= routed
     assert len({operation["operationId"] for operation in operations.values()}) == len(operations)
@@ -82,9 +82,10 @@ def test_every_body_is_described_with_an_example(operations):
 def test_every_build_option_and_file_is_described(document):
     schemas = document["components"]["schemas"]
     files = {field.name for field in fields(UploadForm)} - {"model", "fields"} | {"file"}
+    version = ("stage", "tags", "if_changed", "version")
     assert schemas["BuildOptions"]["properties"].keys() == {*OPTION_NAMES, "stage"}
-    assert schemas["RefitForm"]["properties"].keys() == {*files, "stage"}
-    assert schemas["UploadForm"]["properties"].keys() == {*OPTION_NAMES, *files, "name", "stage"}
+    assert schemas["RefitForm"]["properties"].keys() == {*files, *version}
+    assert schemas["UploadForm"]["properties"].keys() == {*OPTION_NAMES, *files, "name", *version}
     for name, schema in schemas["UploadForm"]["properties"].items():
         for word in schema.get("enum", ()):
             task = {"boxes": "detect", "pooling": "embed"}.get(name)

@@ -15,4 +15,4 @@ def add_version(catalog, folder, name="m", content=b"model", order=ORDER):
     file.write_bytes(content)
     blob = measure(file)
     with catalog.blobs.storing({blob: file}):
-        return catalog.models.add_version(name, Upload(blob), order), blob
+        return catalog.models.add_version(name, Upload(blob), order).build, blob

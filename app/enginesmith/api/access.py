@@ -2,13 +2,12 @@
 
 import fnmatch
 import functools
-import hashlib
-import hmac
 import ipaddress
 import re
 from collections.abc import Iterable, Mapping
 
 from enginesmith.core.errors import Forbidden, Unauthorized
+from enginesmith.core.keys import NO_KEY, Key, Role, digest_of
 from enginesmith.system.settings import Settings
 
 # Each is matched against "METHOD path".
@@ -22,28 +21,36 @@ _FOR_INFER_KEYS = re.compile(
 
 class Access:
     def __init__(self, settings: Settings) -> None:
-        self._admin = _digests(settings.admin_keys)
-        self._infer = _digests(settings.infer_keys)
+        # Looked up by digest, so the time that it takes tells nothing of a secret.
+        self._from_environment = _keys("infer", settings.infer_keys) | _keys(
+            "admin", settings.admin_keys
+        )
         self._origins = {origin.lower().rstrip("/") for origin in settings.cors_origins}
         self._hosts = [host.lower() for host in (*settings.allowed_hosts, settings.host)]
         self._is_our_host = functools.lru_cache(64)(self._check_host)
 
-    def check(self, method: str, path: str, headers: Mapping[bytes, bytes]) -> None:
+    def check(
+        self, method: str, path: str, headers: Mapping[bytes, bytes], named: Mapping[str, Key]
+    ) -> Key:
+        """Who calls. `named` holds the catalog's keys, by digest."""
         request = f"{method} {path}"
         if _OPEN.fullmatch(request):
-            return
-        if not (self._admin or self._infer):
+            return NO_KEY
+        if not (self._from_environment or named):
             self._refuse_other_sites(headers)
-            return
-        scheme, _, key = headers.get(b"authorization", b"").strip().partition(b" ")
-        digest = hashlib.sha256(key.strip()).digest()
-        is_admin, may_infer = _is_among(digest, self._admin), _is_among(digest, self._infer)
-        if scheme.lower() != b"bearer" or not (is_admin or may_infer):
+            return NO_KEY
+        scheme, _, secret = headers.get(b"authorization", b"").strip().partition(b" ")
+        digest = digest_of(secret.strip())
+        key = self._from_environment.get(digest) or named.get(digest)
+        if scheme.lower() != b"bearer" or key is None:
             raise Unauthorized("This needs a valid key, sent as 'Authorization: Bearer KEY'.")
-        if not is_admin and not _FOR_INFER_KEYS.fullmatch(request):
+        if key.role != "admin" and not _FOR_INFER_KEYS.fullmatch(request):
             raise Forbidden(
                 "This key may only infer, and read model metadata and /metrics. Use an admin key."
             )
+        if not key.manages_keys and path.startswith("/keys"):
+            raise Forbidden("Only an admin key with no limit to models may manage keys.")
+        return key
 
     def _refuse_other_sites(self, headers: Mapping[bytes, bytes]) -> None:
         """With no key, only this stops a page in the user's browser from driving the service."""
@@ -74,13 +81,9 @@ class Access:
         return True
 
 
-def _digests(keys: Iterable[str]) -> list[bytes]:
-    """Of equal length, so that comparing them does not tell a key's."""
-    return [hashlib.sha256(key.encode()).digest() for key in keys]
-
-
-def _is_among(digest: bytes, digests: list[bytes]) -> bool:
-    return sum(hmac.compare_digest(digest, known) for known in digests) > 0
+def _keys(role: Role, secrets: Iterable[str]) -> dict[str, Key]:
+    numbered = enumerate(secrets, 1)
+    return {digest_of(secret.encode()): Key(f"env:{place}", role) for place, secret in numbered}
 
 
 def _text(header: bytes) -> str:

@@ -17,6 +17,7 @@ from enginesmith.api.openapi import page
 from enginesmith.api.routes import (
     builds,
     console,
+    keys,
     metrics,
     models,
     releases,
@@ -49,7 +50,7 @@ def create_framework() -> FastAPI:
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     of_models = (uploads, models, releases, tuning, usage)
-    for module in (*of_models, builds, system, metrics, oip, openai, tei, console, page):
+    for module in (*of_models, builds, keys, system, metrics, oip, openai, tei, console, page):
         app.include_router(module.router)
     for kind in (ServiceError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, _render_error)

@@ -3,13 +3,16 @@
 import uuid
 from collections.abc import Collection
 from datetime import UTC, datetime
+from typing import Any
 
-from sqlalchemy import Connection, func, insert, select, update
+from sqlalchemy import Connection, Select, func, insert, select, update
 
 from enginesmith.catalog.blobs import record_uses
 from enginesmith.catalog.database import Database
+from enginesmith.catalog.events import record
 from enginesmith.catalog.records import BuildOrder, BuildRecord
 from enginesmith.catalog.tables import as_record, build_logs, builds, versions
+from enginesmith.catalog.visibility import is_visible
 from enginesmith.core.errors import Conflict, NotFound, Overloaded, unknown_version
 from enginesmith.core.findings import Verification
 from enginesmith.core.speed import Speed
@@ -29,7 +32,7 @@ class Builds:
         self, limit: int, before: int | None, model: str | None, states: Collection[str]
     ) -> list[BuildRecord]:
         """Newest first."""
-        query = select(builds).order_by(builds.c.number.desc()).limit(limit)
+        query = _visible_builds().order_by(builds.c.number.desc()).limit(limit)
         if before is not None:
             query = query.where(builds.c.number < before)
         if model is not None:
@@ -41,7 +44,8 @@ class Builds:
 
     def count_by_state(self) -> dict[str, int]:
         with self._database.read() as connection:
-            rows = connection.execute(select(builds.c.state, func.count()).group_by(builds.c.state))
+            counts = select(builds.c.state, func.count()).where(is_visible(builds.c.model))
+            rows = connection.execute(counts.group_by(builds.c.state))
             return {state: count for state, count in rows.all()}  # noqa: C416
 
     def require_room(self) -> None:
@@ -50,7 +54,9 @@ class Builds:
 
     def add(self, model: str, version: int, order: BuildOrder) -> BuildRecord:
         with self._database.change() as connection:
-            return self.add_within(connection, model, version, order)
+            build = self.add_within(connection, model, version, order)
+            record(connection, "build_queued", model, version, build=build.id, staged=build.staged)
+            return build
 
     def repeat_once(self, build_id: str, wanted: Target | None, cause: str) -> BuildRecord | None:
         """None if some host has already queued its version for this target and cause."""
@@ -60,7 +66,11 @@ class Builds:
             if connection.scalar(select(builds.c.id).where(builds.c.rebuild_key == key)):
                 return None
             order = BuildOrder(first.options, wanted, staged=first.staged)
-            return self.add_within(connection, first.model, first.version, order, key)
+            build = self.add_within(connection, first.model, first.version, order, key)
+            record(
+                connection, "build_queued", build.model, build.version, build=build.id, cause=cause
+            )
+            return build
 
     def add_within(
         self,
@@ -107,6 +117,7 @@ class Builds:
                 .values(state="cancelled", finished_at=datetime.now(UTC))
             )
             append_log(connection, build_id, "Cancelled.\n")
+            record(connection, "build_cancelled", build.model, build.version, build=build_id)
             return fetch_build(connection, build_id)
 
     def record_verification(self, build_id: str, verification: Verification) -> None:
@@ -146,12 +157,16 @@ class Builds:
 
 
 def fetch_build(connection: Connection, build_id: str) -> BuildRecord:
-    query = select(builds).filter_by(id=build_id)
+    query = _visible_builds().filter_by(id=build_id)
     row = connection.execute(query).first() if build_id.isalnum() else None
     if row is None:
         message = f"There is no build '{build_id[:64]}'. GET /builds lists them."
         raise NotFound(message, "unknown_build")
     return as_record(BuildRecord, row)
+
+
+def _visible_builds() -> Select[Any]:
+    return select(builds).where(is_visible(builds.c.model))
 
 
 def append_log(connection: Connection, build_id: str, text: str) -> None:

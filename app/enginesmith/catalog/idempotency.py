@@ -3,11 +3,12 @@
 import hashlib
 from dataclasses import dataclass, fields
 
-from sqlalchemy import Connection, select
+from sqlalchemy import ColumnElement, Connection, select
 
 from enginesmith.catalog.records import BuildOrder, BuildRecord, Upload
 from enginesmith.catalog.tables import as_record, builds, versions
 from enginesmith.core.errors import InvalidInput
+from enginesmith.core.keys import CALLER
 from enginesmith.core.options.build import BuildOptions
 
 
@@ -19,7 +20,9 @@ class UploadKey:
 
     @property
     def digest(self) -> str:
-        return hashlib.sha256(self.text.encode()).hexdigest()
+        """Each set of model patterns has keys of its own, so that none tells of another's."""
+        patterns = sorted(CALLER.get().models or ())
+        return hashlib.sha256("\n".join([*patterns, self.text]).encode()).hexdigest()
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,11 @@ class FirstUpload:
 
     def require_same(self, name: str, upload: Upload, order: BuildOrder, key: UploadKey) -> None:
         self.require_route(name if order.refit else None)
+        if parts := self.differences(name, upload, order, key.stated_backend):
+            raise self._reused(" and ".join(f"'{part}'" for part in parts))
+
+    def differences(self, name: str, upload: Upload, order: BuildOrder, backend: str) -> list[str]:
+        """`backend` is as the form had it."""
         first = self.upload
         differs = {
             "name": name != self.build.model,
@@ -49,9 +57,8 @@ class FirstUpload:
                 ours, theirs = getattr(order.options, option), getattr(self.build.options, option)
                 differs[option] = ours != theirs
             backends = (self.stated_backend or "auto", self.build.options.backend)
-            differs["backend"] = key.stated_backend not in backends
-        if any(differs.values()):
-            raise self._reused(" and ".join(f"'{part}'" for part in differs if differs[part]))
+            differs["backend"] = backend not in backends
+        return [part for part in differs if differs[part]]
 
     def _reused(self, difference: str) -> InvalidInput:
         return InvalidInput(
@@ -62,11 +69,20 @@ class FirstUpload:
 
 
 def find_first(connection: Connection, key: UploadKey) -> FirstUpload | None:
+    return _first_where(connection, versions.c.idempotency_key == key.digest)
+
+
+def find_newest(connection: Connection, name: str) -> FirstUpload | None:
+    return _first_where(connection, versions.c.model == name)
+
+
+def _first_where(connection: Connection, condition: ColumnElement[bool]) -> FirstUpload | None:
     query = (
         select(builds, versions.c.upload, versions.c.stated_backend)
         .join_from(builds, versions)
-        .where(versions.c.idempotency_key == key.digest)
-        .order_by(builds.c.number)
+        .where(condition)
+        .order_by(versions.c.version.desc(), builds.c.number)
+        .limit(1)
     )
     if row := connection.execute(query).first():
         return FirstUpload(as_record(BuildRecord, row), row.upload, row.stated_backend)

@@ -4,20 +4,34 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
+from typing import NamedTuple
 
 from sqlalchemy import Connection, delete, exists, insert, select, update
 
 from enginesmith.catalog.blobs import record_uses
 from enginesmith.catalog.builds import Builds
 from enginesmith.catalog.database import Database
-from enginesmith.catalog.idempotency import FirstUpload, UploadKey, find_first
+from enginesmith.catalog.events import record
+from enginesmith.catalog.idempotency import FirstUpload, UploadKey, find_first, find_newest
 from enginesmith.catalog.records import BuildOrder, BuildRecord, Model, Upload, Version
 from enginesmith.catalog.succession import next_pin
 from enginesmith.catalog.tables import as_record, builds, models, traffic, versions
-from enginesmith.core.errors import InvalidInput, unknown_model, unknown_version
+from enginesmith.catalog.visibility import is_visible
+from enginesmith.core.errors import Conflict, InvalidInput, unknown_model, unknown_version
+from enginesmith.core.keys import CALLER
 from enginesmith.core.options.build import NAME
+from enginesmith.core.options.version import VersionOptions
 
 _HAS_VERSIONS = exists().where(versions.c.model == models.c.name)
+
+
+_AS_USUAL = VersionOptions()
+
+
+class Added(NamedTuple):
+    build: BuildRecord
+    # False if `if_changed` found the newest version to be the same.
+    changed: bool = True
 
 
 class Models:
@@ -31,7 +45,9 @@ class Models:
 
     def page(self, limit: int, after: str = "") -> list[Model]:
         """By name."""
-        names = select(models.c.name).where(_HAS_VERSIONS, models.c.name > after)
+        names = select(models.c.name).where(
+            _HAS_VERSIONS, is_visible(models.c.name), models.c.name > after
+        )
         with self._database.read() as connection:
             found = connection.scalars(names.order_by(models.c.name).limit(limit)).all()
             return _fetch_models(connection, found)
@@ -41,37 +57,54 @@ class Models:
             return find_first(connection, key)
 
     def add_version(
-        self, name: str, upload: Upload, order: BuildOrder, key: UploadKey | None = None
-    ) -> BuildRecord:
+        self,
+        name: str,
+        upload: Upload,
+        order: BuildOrder,
+        key: UploadKey | None = None,
+        asked: VersionOptions = _AS_USUAL,
+        stated_backend: str = "auto",
+    ) -> Added:
         """Call while the upload's blobs are held."""
-        count_up = (
-            self._database.upsert(models)
-            .values(name=name, last_version=1)
-            .on_conflict_do_update(
-                index_elements=["name"], set_={"last_version": models.c.last_version + 1}
-            )
-            .returning(models.c.last_version)
-        )
         with self._database.change() as connection:
             if key and (first := find_first(connection, key)):
                 first.require_same(name, upload, order, key)
-                return first.build
-            version = connection.execute(count_up).scalar_one()
+                return Added(first.build)
+            newest = find_newest(connection, name) if asked.if_changed else None
+            is_sound = newest and newest.build.state not in ("failed", "cancelled")
+            if newest and is_sound and not newest.differences(name, upload, order, stated_backend):
+                return Added(newest.build, changed=False)
+            version = self._next_version(connection, name, asked.number)
             connection.execute(
                 insert(versions).values(
                     model=name,
                     version=version,
                     upload=upload,
                     idempotency_key=key and key.digest,
-                    stated_backend=key and key.stated_backend,
+                    stated_backend=stated_backend,
                     staged=order.staged,
+                    tags=asked.tags,
                     created_at=datetime.now(UTC),
                 )
             )
             # First, as a refit's sample is not held, and goes if its origin is deleted.
             build = self._builds.add_within(connection, name, version, replace(order, staged=False))
             record_uses(connection, name, version, upload.blobs())
-            return build
+            details = {"sha256": upload.model.sha256, "staged": order.staged, "tags": asked.tags}
+            action = "refitted" if order.refit else "uploaded"
+            record(connection, action, name, version, build=build.id, **details)
+            return Added(build)
+
+    def _next_version(self, connection: Connection, name: str, asked: int | None) -> int:
+        last = connection.scalar(select(models.c.last_version).filter_by(name=name)) or 0
+        if (version := asked or last + 1) <= last:
+            message = f"'{name}' has had version {last}, and numbers only go up. Ask for a higher."
+            raise Conflict(message, "version_taken")
+        row = self._database.upsert(models).values(name=name, last_version=version)
+        connection.execute(
+            row.on_conflict_do_update(index_elements=["name"], set_={"last_version": version})
+        )
+        return int(version)
 
     def delete(
         self, name: str, version: int | None = None, unloadable: Collection[int] = ()
@@ -87,6 +120,7 @@ class Models:
                 find_version(model, version)
                 doomed = doomed.filter_by(version=version)
             connection.execute(doomed)
+            record(connection, "deleted", name, version)
             row = update(models).filter_by(name=name)
             if version is None or len(model.versions) == 1:
                 cleared = dict.fromkeys(("pinned_version", "canary", "shadow", "failed_canary"))
@@ -116,7 +150,11 @@ def find_build(model: Model, build_id: str) -> BuildRecord:
 
 
 def fetch_model(connection: Connection, name: str) -> Model:
-    found = _fetch_models(connection, [name]) if NAME.fullmatch(name) else []
+    found = (
+        _fetch_models(connection, [name])
+        if NAME.fullmatch(name) and CALLER.get().sees(name)
+        else []
+    )
     if not found:
         raise unknown_model(name)
     return found[0]

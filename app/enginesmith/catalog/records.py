@@ -137,6 +137,7 @@ class Version:
     upload: Upload
     active_build: str | None
     staged: bool
+    tags: dict[str, str] | None
     created_at: datetime
 
 

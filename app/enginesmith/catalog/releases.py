@@ -8,6 +8,7 @@ from typing import Any
 from sqlalchemy import Connection, update
 
 from enginesmith.catalog.database import Database
+from enginesmith.catalog.events import record
 from enginesmith.catalog.models import fetch_model, find_version
 from enginesmith.catalog.records import BuildRecord, Model
 from enginesmith.catalog.succession import live_build, serving_build
@@ -23,7 +24,7 @@ class Releases:
         self._database = database
 
     def update(self, name: str, changes: Mapping[str, Any]) -> None:
-        """`changes` may hold pinned_version, keep_loaded, canary and shadow."""
+        """`changes` may hold pinned_version, keep_loaded, replicas, isolated and the trials."""
         with self._database.change() as connection:
             model = fetch_model(connection, name)
             if (pinned := changes.get("pinned_version")) is not None:
@@ -35,6 +36,8 @@ class Releases:
                 if role in changes:
                     _set_trial(connection, model, role, changes[role])
             _end_trials_of_live(connection, name)
+            if stated := {k.replace("pinned_", "live_"): v for k, v in changes.items()}:
+                record(connection, "model_changed", name, **stated)
 
     def pin_build(self, name: str, version: int, build_id: str | None) -> None:
         with self._database.change() as connection:
@@ -43,6 +46,7 @@ class Releases:
             if build_id is not None:
                 _unstage(connection, model, find_engine(model, version, build_id))
             _set_version(connection, name, version, active_build=build_id)
+            record(connection, "version_changed", name, version, active_build=build_id)
             _end_trials_of_live(connection, name)
 
     def promote(self, name: str, version: int, build_id: str) -> None:
@@ -65,6 +69,7 @@ class Releases:
                 _set_model(connection, name, pinned_version=version)
             if model.canary and model.canary.version == version:
                 _set_model(connection, name, canary=None)
+            record(connection, "promoted", name, version, build=build_id)
             _end_trials_of_live(connection, name)
 
     def end_failed_canary(self, name: str, canary: Trial, reason: str) -> None:
@@ -73,6 +78,7 @@ class Releases:
             if fetch_model(connection, name).canary == canary:
                 ending = FailedCanary(canary.version, canary.build, reason, datetime.now(UTC))
                 _set_model(connection, name, canary=None, failed_canary=ending)
+                record(connection, "canary_failed", name, canary.version, reason=reason)
 
 
 def find_engine(model: Model, version: int, build_id: str) -> BuildRecord:

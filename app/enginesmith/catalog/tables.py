@@ -118,6 +118,7 @@ versions = Table(
     Column("active_build", String(32)),
     Column("idempotency_key", String(64), unique=True),
     Column("stated_backend", String(16)),
+    Column("tags", Typed(dict[str, str])),
     Column("staged", Boolean, nullable=False, server_default=false()),
     Column("created_at", Time, nullable=False),
 )
@@ -211,4 +212,29 @@ traffic = Table(
     metadata,
     Column("model", ForeignKey("models.name"), primary_key=True),
     Column("histogram", Typed(list[Seen]), nullable=False),
+)
+
+keys = Table(
+    "keys",
+    metadata,
+    Column("name", String(64), primary_key=True),
+    Column("digest", String(64), nullable=False),
+    Column("role", String(16), nullable=False),
+    Column("models", Typed(tuple[str, ...])),
+    Column("created_at", Time, nullable=False),
+)
+
+# With no foreign keys, as an event outlives its model and its key.
+events = Table(
+    "events",
+    metadata,
+    Column("id", _Serial, primary_key=True),
+    Column("time", Time, nullable=False),
+    Column("key", String(64)),
+    Column("request_id", String(64)),
+    Column("action", String(32), nullable=False),
+    Column("model", String(64), index=True),
+    Column("version", Integer),
+    Column("details", Typed(dict[str, Any]), nullable=False),
+    sqlite_autoincrement=True,
 )

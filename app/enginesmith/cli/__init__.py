@@ -6,11 +6,13 @@ import typer
 
 from enginesmith import __version__
 from enginesmith.cli import (
+    apply,
     bench,
     builds,
     check,
     compare,
     infer,
+    keys,
     models,
     releases,
     selftest,
@@ -38,8 +40,17 @@ for remote in (
     models.delete,
 ):
     app.command(rich_help_panel="Use a server")(remote)
-for step in (compare.compare, bench.bench, releases.shadow, releases.canary, releases.promote):
+for step in (
+    apply.apply,
+    compare.compare,
+    bench.bench,
+    releases.shadow,
+    releases.canary,
+    releases.promote,
+):
     app.command(rich_help_panel="Release a version")(step)
+for managing in (keys.keys, keys.add_key, keys.revoke_key, keys.events):
+    app.command(rich_help_panel="Keys")(managing)
 for offline in (check.check, selftest.selftest):
     app.command(rich_help_panel="Work offline")(offline)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import uuid
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, closing
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from enginesmith.cli.exits import Exit, Failure
+from enginesmith.cli.exits import Exit, Failure, mistake
 from enginesmith.cli.flags import AsJson, BuildFlags, ServerFlags, command
 from enginesmith.cli.published import ModelArgument, OnnxChoice, open_source
 from enginesmith.core.errors import ServiceError
@@ -33,6 +34,13 @@ def upload(
     stage: Annotated[
         bool, typer.Option("--stage", help="Keep it from going live until it is promoted.")
     ] = False,
+    if_changed: Annotated[
+        bool, typer.Option("--if-changed", help="Only if it differs from the newest version.")
+    ] = False,
+    tags: Annotated[
+        list[str] | None, typer.Option("--tag", "--tags", help="NAME=VALUE, or a JSON object.")
+    ] = None,
+    version: Annotated[int | None, typer.Option(min=1, help="Ask for this number.")] = None,
     wait: Annotated[bool, typer.Option(help="Follow the build until it serves.")] = True,
     verbose: Annotated[bool, typer.Option("--verbose", help="Keep the log on screen.")] = False,
     as_json: AsJson = False,
@@ -56,8 +64,13 @@ def upload(
             "data": data,
         }
         options |= {"name": name or source.name or None, "stage": stage or None}
+        options |= {"if_changed": if_changed or None, "tags": read_tags(tags), "version": version}
         reply: Mapping[str, Any] = send_with_bar(server, source.model, key, options)
     title, build_id = f"{reply['name']} version {reply['version']}", reply["build"]["id"]
+    if not reply.get("changed", True):
+        if wait:
+            reply = {**reply, "build": wait_for_unchanged(server, reply["build"], verbose)}
+        return show_json(reply) if as_json else say(f"{title} is the same, so nothing changed.")
     if not wait:
         return show_json(reply) if as_json else say(f"Uploaded {title}. Its build is {build_id}.")
 
@@ -93,6 +106,33 @@ def upload(
         pin = f"It is not live, as version {entry['live_version']} is pinned."
         say(f"{pin} Undo that with: enginesmith rollback {entry['name']} --latest", "yellow", err)
     return None
+
+
+def read_tags(given: list[str] | None) -> dict[str, str] | None:
+    from enginesmith.core.options.version import parse_tags
+
+    tags: dict[str, str] = {}
+    for text in given or ():
+        name, equals, value = (part.strip() for part in text.partition("="))
+        if not (equals or name.startswith("{")):
+            raise mistake(f"Write a tag as NAME=VALUE, not '{text[:80]}'.")
+        tags |= parse_tags(text if name.startswith("{") else json.dumps({name: value}))
+    return tags or None
+
+
+def wait_for_unchanged(
+    server: Server, build: Mapping[str, Any], verbose: bool
+) -> Mapping[str, Any]:
+    """Another job may have uploaded it a moment ago."""
+    from enginesmith.cli.progress import watch_build
+
+    if build["state"] != "succeeded":
+        watch_build(server, build, verbose)
+        build = server.build(build["id"])
+    if build["state"] != "succeeded":
+        message = build["error"] or "The build was cancelled."
+        raise Failure(Exit.FAILED, message, f"build_{build['state']}", build=build)
+    return build
 
 
 def send_with_bar(server: Server, model: Path, key: str, options: Mapping[str, Any]) -> Accepted:

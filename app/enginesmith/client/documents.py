@@ -78,6 +78,7 @@ class Accepted(TypedDict):
     name: str
     version: int
     staged: bool
+    changed: bool
     build: Build
 
 
@@ -91,6 +92,11 @@ class Version(TypedDict):
     name: str
     version: int
     file: Blob
+    data: dict[str, Blob]
+    sample: Blob | None
+    labels: Blob | None
+    tokenizer: Blob | None
+    tags: dict[str, str]
     created_at: str
     staged: bool
     active_build: str | None

@@ -124,6 +124,24 @@ class Client(InferenceMethods):
             downloads.save(response, response.iter_bytes(), file)
         return file
 
+    def keys(self) -> list[Document]:
+        return list(self.items("/keys"))
+
+    def add_key(
+        self, name: str, role: str = "infer", models: Sequence[str] | None = None
+    ) -> Document:
+        """Its secret is in `key`, this once."""
+        patterns = [models] if isinstance(models, str) else models
+        body = {"name": name, "role": role, "models": patterns}
+        return cast(Document, self.call("POST", "/keys", json=body))
+
+    def revoke_key(self, name: str) -> None:
+        self.call("DELETE", f"/keys/{segment(name)}")
+
+    def events(self, model: str | None = None, key: str | None = None) -> Iterator[Document]:
+        """Newest first."""
+        return self.items("/events", model=model or None, key=key or None)
+
     def system(self) -> Document:
         return cast(Document, self.get("/system"))
 

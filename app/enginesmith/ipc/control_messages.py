@@ -5,6 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from enginesmith.core.keys import Key
 from enginesmith.core.targets import Host
 from enginesmith.core.traffic import Seen
 from enginesmith.ipc.routes import ModelRoutes
@@ -45,6 +46,8 @@ class RouteChanges(Struct, tag=True):
     """None for a model that is gone."""
 
     models: dict[str, ModelRoutes | None]
+    # All the named keys, if they may have changed.
+    keys: list[Key] | None = None
 
 
 class RunnerEnded(Struct, tag=True):

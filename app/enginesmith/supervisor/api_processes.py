@@ -5,6 +5,7 @@ import itertools
 from collections import Counter, defaultdict
 
 from enginesmith.catalog.records import BuildRecord
+from enginesmith.core.keys import Key
 from enginesmith.core.traffic import Seen, merge
 from enginesmith.ipc.channel import Channel
 from enginesmith.ipc.control_messages import Ping, Pong, RouteChanges, RunnerEnded
@@ -19,6 +20,7 @@ class ApiProcesses:
         self._pings = itertools.count()
         self._awaited: dict[int, tuple[Channel, asyncio.Future[bool]]] = {}
         self._traffic: dict[str, list[Seen]] = {}
+        self._keys: list[Key] = []
         self.channels: set[Channel] = set()
         self.usage: dict[str, dict[int, Usage]] = defaultdict(lambda: defaultdict(Usage))
         self.replies: Counter[int] = Counter()
@@ -26,7 +28,7 @@ class ApiProcesses:
     def add(self, channel: Channel, routes: dict[str, ModelRoutes]) -> None:
         self.channels.add(channel)
         channel.closed.add_done_callback(lambda _: self._drop(channel))
-        channel.send(RouteChanges(dict(routes)))
+        channel.send(RouteChanges(dict(routes), self._keys))
 
     def publish(self, changes: dict[str, ModelRoutes | None]) -> None:
         for channel in self.channels:
@@ -35,6 +37,12 @@ class ApiProcesses:
             if routes is None:
                 self.usage.pop(name, None)
                 self._traffic.pop(name, None)
+
+    def publish_keys(self, keys: list[Key]) -> None:
+        if keys != self._keys:
+            self._keys = keys
+            for channel in self.channels:
+                channel.send(RouteChanges({}, keys))
 
     def announce(self, ending: RunnerEnded) -> None:
         for channel in self.channels:

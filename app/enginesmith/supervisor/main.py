@@ -76,6 +76,7 @@ class Supervisor:
         self._canaries = CanaryWatch()
         self._tasks: set[asyncio.Task[None]] = set()
         self._stopping = asyncio.Event()
+        self._reading_keys = asyncio.Lock()
         self._database_away = False
         self._starts_left: float = _STARTS_BEFORE_SERVING * len(listeners)
 
@@ -83,7 +84,7 @@ class Supervisor:
         """Until SIGTERM or SIGINT, after which requests under way are answered."""
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._stopping.set)
-        await self._reconciler.refresh()
+        await self._read_catalog()
         starts = {
             f"API process {index}": partial(self._start_api, api_module, index)
             for index in range(len(self._listeners))
@@ -176,9 +177,15 @@ class Supervisor:
             await self._save_traffic()
         channel.send(Done(question.id, status))
 
+    async def _read_catalog(self) -> None:
+        async with self._reading_keys:
+            if (keys := await asyncio.to_thread(self._catalog.keys.read_if_changed)) is not None:
+                self._apis.publish_keys(keys)
+        await self._reconciler.refresh()
+
     async def _refresh(self) -> None:
         try:
-            await self._reconciler.refresh()
+            await self._read_catalog()
         except DatabaseAway as error:
             if not self._database_away:
                 log.warning("%s Models that are known go on serving.", error)

@@ -18,6 +18,7 @@ from enginesmith.api.services import Services
 from enginesmith.api.text.openai import handle_embeddings, handle_rerank
 from enginesmith.api.text.tei import TEI_PATH, handle_tei
 from enginesmith.core.errors import ServiceError, as_service_error
+from enginesmith.core.keys import CALLER
 from enginesmith.system.logs import REQUEST_ID
 
 log = logging.getLogger(__name__)
@@ -61,7 +62,7 @@ class Middleware:
         method, path, code = scope["method"], scope["path"], None
         handler = inference_handler(path) if method == "POST" else None
         try:
-            self._access.check(method, path, http.headers)
+            CALLER.set(self._access.check(method, path, http.headers, link.keys))
             if handler:
                 http.exchange.task = asyncio.current_task()
                 await handler(self._services, http)

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import socket
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from enginesmith.api.budget import MemoryBudget
@@ -19,6 +19,7 @@ from enginesmith.core.errors import (
     unknown_model,
     unknown_version,
 )
+from enginesmith.core.keys import CALLER, Key, visible
 from enginesmith.core.signature import Signature
 from enginesmith.core.traffic import MAX_SHAPES, Seen, Shapes
 from enginesmith.core.trials import Trial
@@ -53,7 +54,9 @@ class SupervisorClient:
         self.arena = Arena(task.shared_memory_fd, task.index * size, size)
         self.request_budget = MemoryBudget(task.settings.max_queue_bytes, "request data")
         self.reply_budget = MemoryBudget(task.settings.max_queue_bytes, "unread replies")
-        self.models: dict[str, ModelRoutes] = {}
+        self._models: dict[str, ModelRoutes] = {}
+        # The named ones, by digest.
+        self.keys: dict[str, Key] = {}
         # By build, and by address.
         self.endpoints: dict[str, Endpoint] = {}
         self._runners: dict[str, RunnerClient] = {}
@@ -71,6 +74,11 @@ class SupervisorClient:
         # The builds on trial that were asked for since the routes last changed.
         self._demanded: set[str] = set()
         self._busy_poll = BusyPoll(task.settings.busy_poll_ms / 1000)
+
+    @property
+    def models(self) -> Mapping[str, ModelRoutes]:
+        """Those that the current request's key may see."""
+        return visible(self._models)
 
     async def open(self) -> "asyncio.Task[None]":
         """Returns once the first routes are in force, with the task that follows later ones."""
@@ -148,6 +156,9 @@ class SupervisorClient:
         """Counts are current, and cover every API process."""
         status = (await self._ask(Inspect)).status
         assert status is not None
+        caller = CALLER.get()
+        status.engines = [engine for engine in status.engines if caller.sees(engine.model)]
+        status.usage = dict(visible(status.usage))
         return status
 
     def seen(self, model: str, shapes: Shapes) -> Seen:
@@ -175,6 +186,8 @@ class SupervisorClient:
 
     async def _handle(self, message: ToApi) -> None:
         if isinstance(message, RouteChanges):
+            if message.keys is not None:
+                self.keys = {key.digest: key for key in message.keys if key.digest}
             await self._apply(message.models)
         elif isinstance(message, RunnerEnded):
             for address in self._runners.keys() & message.addresses:
@@ -189,7 +202,7 @@ class SupervisorClient:
 
     async def _apply(self, changes: dict[str, ModelRoutes | None]) -> None:
         """New runners are connected before any route points at them."""
-        merged = {name: routes for name, routes in (self.models | changes).items() if routes}
+        merged = {name: routes for name, routes in (self._models | changes).items() if routes}
         ready = [
             (route.build, route.signature, route)
             for routes in merged.values()
@@ -207,7 +220,7 @@ class SupervisorClient:
             endpoints[build].replicas = [runners[address] for address in route.addresses]
         for address in self._runners.keys() - runners.keys():
             self._runners[address].close_when_answered()
-        self.models, self.endpoints, self._runners = merged, endpoints, runners
+        self._models, self.endpoints, self._runners = merged, endpoints, runners
         self._demanded.clear()
         self._changed.set()
         self._changed = asyncio.Event()

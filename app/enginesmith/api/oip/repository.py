@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from enginesmith.api.codecs.json_body import read_as
 from enginesmith.api.routes.parameters import read_object
-from enginesmith.api.services import Provided
+from enginesmith.api.services import Provided, Services
 from enginesmith.catalog.database import DatabaseAway
 from enginesmith.core.errors import Conflict, DeadlinePassed, InvalidInput, unknown_model
 from enginesmith.ipc.routes import ServingState
@@ -74,6 +74,7 @@ async def load_model(services: Provided, request: Request, name: str) -> Outcome
     except TimeoutError:
         raise DeadlinePassed(f"'{name}' did not load within {seconds:g} s.") from None
     await services.link.refresh()  # So that every API process says that it is ready.
+    await _record(services, "loaded", name)
     return Outcome(name=name, state="READY")
 
 
@@ -90,4 +91,10 @@ async def unload_model(services: Provided, request: Request, name: str) -> Outco
                 "kept_loaded",
             )
     await services.link.unload(name, None)
+    await _record(services, "unloaded", name)
     return Outcome(name=name, state="UNAVAILABLE")
+
+
+async def _record(services: Services, action: str, name: str) -> None:
+    with suppress(DatabaseAway):
+        await asyncio.to_thread(services.catalog.events.add, action, name)

@@ -1,5 +1,6 @@
 """Triton's statistics extension: totals of all API processes, since the service started."""
 
+from collections.abc import Mapping
 from typing import Literal
 
 from fastapi import APIRouter
@@ -76,7 +77,7 @@ async def model_statistics(services: Provided, name: str, version: Version) -> S
     return _report(await services.link.status(), models, version)
 
 
-def _report(status: HostStatus, models: dict[str, ModelRoutes], only: int | None) -> Statistics:
+def _report(status: HostStatus, models: Mapping[str, ModelRoutes], only: int | None) -> Statistics:
     return Statistics(
         model_stats=[
             _of_version(status, name, version)

@@ -12,6 +12,7 @@ from enginesmith.api.oip.router import TAG
 from enginesmith.api.openapi import errors, examples, inference, management, text
 from enginesmith.api.openapi.parts import JSON, REFERENCE, TEXT, Json, media, parameter
 from enginesmith.api.routes.infer import InferRequest
+from enginesmith.api.routes.keys import KeyRequest
 from enginesmith.api.routes.models import ModelChanges, VersionChanges
 from enginesmith.api.routes.releases import CompareRequest, Promotion
 from enginesmith.api.text.openai import TAG as TEXT_TAG
@@ -35,6 +36,7 @@ _TAGS = {
     TEXT_TAG: "For the clients of OpenAI and of Text Embeddings Inference.",
     "Builds": "The queue, its logs and its results.",
     TAG: "For Triton's clients, perf_analyzer and KServe.",
+    "Keys": "Keys for teams, and who changed what.",
     "System": "Health, runtimes and metrics.",
     "Pages": "For browsers. The files hold no data, so they need no key.",
 }
@@ -42,7 +44,7 @@ _STRUCTS = (
     *(InferRequest, inference.InferReply, OipRequest, inference.OipReply),
     *(ModelChanges, VersionChanges, IndexRequest, ControlRequest, ImageOptions),
     *text.STRUCTS,
-    *(Promotion, CompareRequest),
+    *(Promotion, CompareRequest, KeyRequest),
 )
 
 

@@ -62,6 +62,8 @@ _FURTHER = {
     "POST tune": (409, 429),
     "POST promote": (409, 504),
     "POST compare": (409, 429, 504),
+    "POST keys": (409,),
+    "DELETE {name}": (409,),
     "POST cancel": (409,),
     "POST load": (409, 504),
     "POST unload": (409,),

@@ -65,9 +65,15 @@ _BUILT = _QUEUED | {
     "finished_at": "2026-01-05T09:00:06Z",
 }
 
-FINISHED = {"name": "classifier", "version": 1, "staged": False, "build": _BUILT}
+FINISHED = {"name": "classifier", "version": 1, "staged": False, "changed": True, "build": _BUILT}
 REPLIES: Json = {
-    "Accepted": {"name": "classifier", "version": 1, "staged": False, "build": _QUEUED},
+    "Accepted": {
+        "name": "classifier",
+        "version": 1,
+        "staged": False,
+        "changed": True,
+        "build": _QUEUED,
+    },
     "Build": _BUILT,
     "Serving": {"state": "ready", "build": _BUILD_ID, "reason": None},
     "InferReply": {

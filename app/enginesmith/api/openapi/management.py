@@ -73,6 +73,11 @@ _FILES = {
     "tokenizer": (FILE, "A Hugging Face tokenizer.json, for a `task` that takes text."),
 }
 _STAGE = {"stage": (_SWITCH, "It answers only requests that name it, until it is promoted.")}
+_VERSION: dict[str, tuple[Json, str]] = {
+    "tags": (TEXT, 'A JSON object of short strings: `{"commit": "3f2a9c"}`.'),
+    "if_changed": (_SWITCH, "If the newest version has the same files and options, give that."),
+    "version": ({"type": "integer", "minimum": 1}, "Above every number that the name has had."),
+}
 _NAME = {"name": (TEXT | {"pattern": f"^{NAME.pattern}$"}, "By default, the file's stem.")}
 
 
@@ -82,8 +87,8 @@ def _fields(fields: dict[str, tuple[Json, str]]) -> Json:
 
 
 SCHEMAS: Json = {
-    "UploadForm": _fields(_FILES | _NAME | _STAGE | _OPTIONS) | {"required": ["file"]},
-    "RefitForm": _fields(_FILES | _STAGE) | {"required": ["file"]},
+    "UploadForm": _fields(_FILES | _NAME | _VERSION | _STAGE | _OPTIONS) | {"required": ["file"]},
+    "RefitForm": _fields(_FILES | _VERSION | _STAGE) | {"required": ["file"]},
     "TuneRequest": _fields(_STAGE),
     "BuildOptions": _fields(
         {
@@ -132,7 +137,9 @@ def _body(schema: str, example: object, kind: str = JSON, required: bool = False
 
 
 def _form(schema: str, example: object) -> Json:
-    return _body(schema, example, _FORM, required=True) | {"responses": _QUEUED}
+    same = {"description": "With `if_changed`: the newest version, which is the same."}
+    responses = _QUEUED | {"200": same | {"content": {JSON: media(ref("Accepted"))}}}
+    return _body(schema, example, _FORM, required=True) | {"responses": responses}
 
 
 _DOWNLOADS = {"responses": {key: reply | {"content": _CONTENT} for key, reply in _DOWNLOAD.items()}}
@@ -151,6 +158,7 @@ ADDITIONS: dict[str, Json] = {
     "PATCH /models/{name}/versions/{version}": _body(
         "VersionChanges", {"active_build": None}, required=True
     ),
+    "POST /keys": _body("KeyRequest", {"name": "team-a", "models": ["team-a-*"]}, required=True),
     "GET /builds/{build_id}/logs": {
         "responses": {"200": {"description": "The log.", "content": _LOG}}
     },

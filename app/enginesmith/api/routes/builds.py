@@ -9,18 +9,16 @@ from fastapi import APIRouter, Header, Query, Request
 from fastapi.responses import FileResponse, PlainTextResponse, Response, StreamingResponse
 
 from enginesmith.api.routes import schemas
-from enginesmith.api.routes.parameters import Limit
+from enginesmith.api.routes.parameters import Limit, Name, Position
 from enginesmith.api.routes.queueing import describe, read_build
 from enginesmith.api.services import Provided, Services
 from enginesmith.catalog.blob_store import checked_path
 from enginesmith.catalog.database import DatabaseAway
 from enginesmith.catalog.records import Artifacts, Blob, BuildRecord, BuildState
 from enginesmith.core.errors import Conflict, NotFound
-from enginesmith.core.options.build import NAME
 
 router = APIRouter(prefix="/builds", tags=["Builds"])
 
-Position = Annotated[int, Query(ge=0, lt=2**63)]
 
 _FOLLOW_SECONDS = 0.2
 _EVENTS = "text/event-stream"
@@ -33,7 +31,7 @@ def list_builds(
     services: Provided,
     limit: Limit = 100,
     cursor: Position | None = None,
-    model: Annotated[str | None, Query(pattern=f"^{NAME.pattern}$")] = None,
+    model: Name = None,
     state: Annotated[list[BuildState] | None, Query()] = None,
 ) -> schemas.Page[schemas.Build]:
     """Newest first."""

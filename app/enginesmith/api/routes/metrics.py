@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import get_args
 
@@ -22,6 +22,7 @@ from enginesmith import __version__
 from enginesmith.api.services import Provided, Services
 from enginesmith.catalog.database import DatabaseAway
 from enginesmith.catalog.records import BuildState
+from enginesmith.core.keys import CALLER
 from enginesmith.core.targets import Gpu
 from enginesmith.ipc.control_messages import HostStatus
 from enginesmith.ipc.routes import ModelRoutes
@@ -63,14 +64,19 @@ async def _count_builds(services: Services) -> dict[str, int] | None:
 @dataclass(frozen=True)
 class _Snapshot(Collector):
     status: HostStatus
-    models: dict[str, ModelRoutes]
+    models: Mapping[str, ModelRoutes]
     gpus: list[Gpu]
     builds: dict[str, int] | None
 
     def collect(self) -> Iterator[Metric]:
         yield _gauge("info", "The service's release.", ["version"], [([__version__], 1)])
-        replies = [([status], count) for status, count in sorted(self.status.replies.items())]
-        yield _counter("http_responses", "Replies of all routes.", ["status"], replies)
+        if CALLER.get().models is None:  # These would tell a limited key of other models.
+            replies = [([status], count) for status, count in sorted(self.status.replies.items())]
+            yield _counter("http_responses", "Replies of all routes.", ["status"], replies)
+            restarts = [((), self.status.runner_restarts)]
+            yield _counter(
+                "runner_restarts", "Runners replaced after a crash or hang.", [], restarts
+            )
         # Zeros from the start, or rate() would miss a version's first requests.
         usage = {
             (name, str(version)): self.status.usage.get(name, {}).get(version) or Usage()
@@ -100,6 +106,10 @@ class _Snapshot(Collector):
             for version, route in sorted(routes.versions.items())
         ]
         yield _gauge("version_state", "1 for a version's state.", [*_VERSION, "state"], states)
+        live = [
+            ([n, r.live_version], r.live_version) for n, r in self.models.items() if r.live_version
+        ]
+        yield _gauge("live_version", "The number of the version that is live.", _VERSION, live)
         # A version has two runners while one replaces the other.
         by_version: Counter[tuple[object, ...]] = Counter()
         by_gpu: Counter[int | None] = Counter()
@@ -114,8 +124,6 @@ class _Snapshot(Collector):
         labels = ["gpu", "uuid"]
         yield _gauge("gpu_memory_engines_bytes", "Held by all engines on a GPU.", labels, used)
         yield _gauge("gpu_memory_total_bytes", "A GPU's capacity.", labels, total)
-        restarts = [((), self.status.runner_restarts)]
-        yield _counter("runner_restarts", "Runners replaced after a crash or hang.", [], restarts)
 
 
 def _request_counts(usage: dict[tuple[str, str], Usage]) -> Iterator[Metric]:

@@ -4,26 +4,31 @@ import asyncio
 from datetime import UTC, datetime
 from typing import Annotated
 
-from fastapi import APIRouter, Query, Request
+from fastapi import APIRouter, Request
 from fastapi.responses import JSONResponse
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from enginesmith.api.codecs.json_body import read_as
 from enginesmith.api.routes import schemas
-from enginesmith.api.routes.parameters import Limit, Wait, read_object, refuse_other_parameters
-from enginesmith.api.routes.queueing import order_for, reply_for, take_stage
+from enginesmith.api.routes.parameters import (
+    Limit,
+    Name,
+    Wait,
+    read_object,
+    refuse_other_parameters,
+)
+from enginesmith.api.routes.queueing import order_for, reply_for
 from enginesmith.api.services import Provided, Services
 from enginesmith.catalog import records
 from enginesmith.catalog.models import find_build, find_version
 from enginesmith.core.errors import InvalidInput
-from enginesmith.core.options.build import NAME, require_files, revise_options
+from enginesmith.core.options.build import require_files, revise_options
+from enginesmith.core.options.version import take_stage
 from enginesmith.core.trials import Trial
 
 router = APIRouter(prefix="/models", tags=["Models"])
 
 MAX_REPLICAS = 16
-
-Cursor = Annotated[str | None, Query(pattern=f"^{NAME.pattern}$")]
 
 
 Share = Annotated[float, Meta(gt=0, le=1, description="Of the requests that name no version.")]
@@ -60,7 +65,7 @@ class VersionChanges(Struct, forbid_unknown_fields=True):
 
 @router.get("")
 def list_models(
-    services: Provided, limit: Limit = 100, cursor: Cursor = None
+    services: Provided, limit: Limit = 100, cursor: Name = None
 ) -> schemas.Page[schemas.Model]:
     found, workers = (
         services.catalog.models.page(limit + 1, cursor or ""),

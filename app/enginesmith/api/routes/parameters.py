@@ -10,10 +10,13 @@ from starlette.requests import ClientDisconnect
 from enginesmith.api.codecs.json_body import read_json
 from enginesmith.api.http.request import BodyTimeout, ClientGone
 from enginesmith.core.errors import InvalidInput, TooLarge
+from enginesmith.core.options.build import NAME
 
 MAX_JSON_BYTES = 2**20
 
 Limit = Annotated[int, Query(ge=1, le=1000, description="The most items on a page.")]
+Position = Annotated[int, Query(ge=0, lt=2**63)]
+Name = Annotated[str | None, Query(pattern=f"^{NAME.pattern}$")]
 Wait = Annotated[bool, Query(description="Answer once the build has ended and loaded.")]
 
 

@@ -5,7 +5,6 @@ import logging
 import time
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from fastapi import Request
 from fastapi.responses import JSONResponse
@@ -14,7 +13,7 @@ from enginesmith.api.routes import schemas
 from enginesmith.api.services import Services
 from enginesmith.catalog.database import DatabaseAway
 from enginesmith.catalog.records import BuildOrder, BuildRecord
-from enginesmith.core.options.build import BuildOptions, parse_switch
+from enginesmith.core.options.build import BuildOptions
 from enginesmith.core.placement import serving_gpu_targets
 
 log = logging.getLogger(__name__)
@@ -22,12 +21,6 @@ log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.1
 # A wait ends early if for this long no worker could take the build, or the database was away.
 _PATIENCE_SECONDS = 30.0
-
-
-def take_stage(given: dict[str, Any]) -> bool:
-    """Removes it, as it is no option of the build: the engine is the same either way."""
-    values = [given.pop(name) for name in list(given) if name.strip().lower() == "stage"]
-    return any(parse_switch("stage", value) for value in values if value not in (None, ""))
 
 
 def order_for(services: Services, options: BuildOptions, staged: bool = False) -> BuildOrder:
@@ -44,7 +37,7 @@ def order_for(services: Services, options: BuildOptions, staged: bool = False) -
 
 
 async def reply_for(
-    services: Services, request: Request, build: BuildRecord, wait: bool
+    services: Services, request: Request, build: BuildRecord, wait: bool, changed: bool = True
 ) -> JSONResponse:
     fields = {"build": build.id, "model": build.model, "version": build.version}
     log.info("Accepted a build", extra={"fields": fields})
@@ -70,7 +63,10 @@ async def reply_for(
     routes = services.link.models.get(build.model)
     route = routes.versions.get(build.version) if routes else None
     staged = shown.staged or bool(route and route.staged)
-    body = schemas.Accepted(name=build.model, version=build.version, staged=staged, build=shown)
+    body = schemas.Accepted(
+        name=build.model, version=build.version, staged=staged, changed=changed, build=shown
+    )
+    status = status if changed or problem else 200
     return JSONResponse(
         problem | body.model_dump(mode="json"), status, {"Location": f"/builds/{build.id}"}
     )

@@ -141,6 +141,7 @@ class Accepted(BaseModel):
     name: str
     version: int
     staged: bool = Field(description="Whether it waits to be promoted.")
+    changed: bool = Field(description="False if if_changed found the newest version the same.")
     build: Build
 
 
@@ -154,6 +155,11 @@ class Version(BaseModel):
     name: str
     version: int
     file: records.Blob
+    data: dict[str, records.Blob] = Field(description="Its external weights, by location.")
+    sample: records.Blob | None
+    labels: records.Blob | None
+    tokenizer: records.Blob | None
+    tags: dict[str, str]
     created_at: datetime
     active_build: str | None = Field(description="The pinned build; null follows the newest.")
     staged: bool = Field(description="It answers only requests that name it.")
@@ -171,6 +177,11 @@ class Version(BaseModel):
             name=version.model,
             version=version.version,
             file=version.upload.model,
+            data=version.upload.data,
+            sample=version.upload.sample,
+            labels=version.upload.labels,
+            tokenizer=version.upload.tokenizer,
+            tags=version.tags or {},
             created_at=version.created_at,
             active_build=version.active_build,
             staged=version.staged,

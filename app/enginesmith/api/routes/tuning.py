@@ -10,12 +10,13 @@ from pydantic import BaseModel, Field
 
 from enginesmith.api.routes import schemas
 from enginesmith.api.routes.parameters import Wait, read_object, refuse_other_parameters
-from enginesmith.api.routes.queueing import order_for, reply_for, take_stage
+from enginesmith.api.routes.queueing import order_for, reply_for
 from enginesmith.api.routes.suggestions import suggest_profiles
 from enginesmith.api.services import Provided, Services
 from enginesmith.catalog.models import find_version
 from enginesmith.catalog.records import BuildRecord
 from enginesmith.core.errors import Conflict, InvalidInput
+from enginesmith.core.options.version import take_stage
 from enginesmith.core.profiles import Profile
 from enginesmith.core.traffic import Seen
 

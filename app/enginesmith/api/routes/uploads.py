@@ -12,15 +12,17 @@ from fastapi.responses import JSONResponse
 from enginesmith.api.codecs.upload_form import UploadForm, model_name, receive_form
 from enginesmith.api.routes import schemas
 from enginesmith.api.routes.parameters import Wait, refuse_other_parameters
-from enginesmith.api.routes.queueing import order_for, reply_for, take_stage
+from enginesmith.api.routes.queueing import order_for, reply_for
 from enginesmith.api.services import Provided, Services
 from enginesmith.builder.intake.check import check_upload
 from enginesmith.catalog.idempotency import FirstUpload, UploadKey
-from enginesmith.catalog.models import find_version
-from enginesmith.catalog.records import BuildOrder, BuildRecord, RefitOrigin, Upload
+from enginesmith.catalog.models import Added, find_version
+from enginesmith.catalog.records import BuildOrder, RefitOrigin, Upload
 from enginesmith.core.errors import Conflict, InvalidInput
+from enginesmith.core.keys import CALLER
 from enginesmith.core.labels import read_labels
 from enginesmith.core.options.build import parse_options, require_files, require_task
+from enginesmith.core.options.version import VersionOptions, take_stage, take_version_options
 from enginesmith.system.scratch import scratch_folder_off_loop
 
 router = APIRouter(tags=["Models"])
@@ -43,8 +45,10 @@ async def upload_model(
 ) -> JSONResponse:
     """Store an ONNX model as a new version, and queue its build."""
     first = await _first_upload(services, idempotency_key, refit_of=None)
-    build = await _accept(services, request, first, partial(_add_upload, services, idempotency_key))
-    return await reply_for(services, request, build, wait)
+    build, changed = await _accept(
+        services, request, first, partial(_add_upload, services, idempotency_key)
+    )
+    return await reply_for(services, request, build, wait, changed)
 
 
 @router.post("/models/{name}/refit", status_code=202, response_model=schemas.Accepted)
@@ -62,8 +66,8 @@ async def refit_model(
     else:
         order = await asyncio.to_thread(_refit_order, services, name)
     add = partial(_add_refit, services, name, order, idempotency_key)
-    build = await _accept(services, request, first, add)
-    return await reply_for(services, request, build, wait)
+    build, changed = await _accept(services, request, first, add)
+    return await reply_for(services, request, build, wait, changed)
 
 
 async def _first_upload(
@@ -80,13 +84,13 @@ async def _accept(
     services: Services,
     request: Request,
     first: FirstUpload | None,
-    add: Callable[[UploadForm], BuildRecord],
-) -> BuildRecord:
+    add: Callable[[UploadForm], Added],
+) -> Added:
     refuse_other_parameters(request, ["wait"])
     if not first:
         await asyncio.to_thread(services.catalog.builds.require_room)
     elif not _has_body(request):  # The command line waits for its upload in this way.
-        return first.build
+        return Added(first.build)
     async with scratch_folder_off_loop(services.settings, "upload") as folder:
         form = await receive_form(request, folder, services.settings.max_upload_bytes)
         async with _CHECKS:
@@ -98,31 +102,39 @@ def _has_body(request: Request) -> bool:
     return int(headers.get("content-length") or 0) > 0 or "transfer-encoding" in headers
 
 
-def _add_upload(services: Services, key: str | None, form: UploadForm) -> BuildRecord:
+def _add_upload(services: Services, key: str | None, form: UploadForm) -> Added:
     name = model_name(form.fields.pop("name", None), form.model.name)
-    staged = take_stage(form.fields)
+    CALLER.get().require_own(name)
+    staged, asked = take_stage(form.fields), take_version_options(form.fields)
     options = parse_options(form.fields, services.settings.default_backend)
     require_files(options, form.sample is not None, form.tokenizer is not None)
     require_task(options, form.tokenizer is not None)
-    stated = UploadKey(key, parse_options(form.fields).backend) if key else None
-    return _store(services, name, form, order_for(services, options, staged), stated)
+    return _store(services, name, form, order_for(services, options, staged), key, asked)
 
 
 def _add_refit(
     services: Services, name: str, order: BuildOrder, key: str | None, form: UploadForm
-) -> BuildRecord:
+) -> Added:
     order = replace(order, staged=take_stage(form.fields))
+    asked = take_version_options(form.fields)
     if form.fields:
         option = next(iter(form.fields))[:80]
         message = f"A refit keeps the options of its build, so it takes no '{option}'."
         raise InvalidInput(message, "invalid_option")
-    return _store(services, name, form, order, UploadKey(key) if key else None)
+    return _store(services, name, form, order, key, asked)
 
 
 def _store(
-    services: Services, name: str, form: UploadForm, order: BuildOrder, key: UploadKey | None
-) -> BuildRecord:
+    services: Services,
+    name: str,
+    form: UploadForm,
+    order: BuildOrder,
+    key_text: str | None,
+    asked: VersionOptions,
+) -> Added:
     blobs, origin = services.catalog.blobs, order.refit and order.refit.upload
+    backend = parse_options(form.fields).backend
+    key = UploadKey(key_text, backend) if key_text else None
     if form.labels:
         read_labels(form.labels.path)
     locations = check_upload(
@@ -140,10 +152,10 @@ def _store(
     upload = Upload(form.model.blob, weights, sample, labels, tokenizer)
     if key and (first := services.catalog.models.first_upload(key)):  # Before anything is stored.
         first.require_same(name, upload, order, key)
-        return first.build
+        return Added(first.build)
     received = (form.model, form.sample, form.labels, form.tokenizer, *data.values())
     with blobs.storing({file.blob: file.path for file in received if file}):
-        return services.catalog.models.add_version(name, upload, order, key)
+        return services.catalog.models.add_version(name, upload, order, key, asked, backend)
 
 
 def _refit_order(services: Services, name: str) -> BuildOrder:

@@ -114,7 +114,9 @@ class Attempt:
                     checked_path(self._catalog.blobs.store, blob)
             except DamagedBlob:
                 return False
-            self._lease.log(f"Reusing the engine of build {equal.id}, which is equal to this one.")
+            # Another model may be another team's.
+            which = f"build {equal.id}" if equal.model == self._build.model else "an earlier build"
+            self._lease.log(f"Reusing the engine of {which}, which is equal to this one.")
             outcome = Outcome(
                 None,
                 equal.findings,

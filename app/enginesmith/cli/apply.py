@@ -1,0 +1,62 @@
+"""`enginesmith apply`: deploys from a file."""
+
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from enginesmith.cli.exits import mistake
+from enginesmith.cli.flags import AsJson, ServerFlags, command
+from enginesmith.cli.upload import read_tags
+
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Show the plan, and change nothing.")]
+
+
+@command
+def apply(
+    file: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A models.toml.")],
+    *,
+    dry_run: DryRun = False,
+    prune: Annotated[
+        bool, typer.Option("--prune", help="Delete the models that the file does not name.")
+    ] = False,
+    tags: Annotated[
+        list[str] | None, typer.Option("--tag", help="NAME=VALUE, for each new version.")
+    ] = None,
+    as_json: AsJson = False,
+    flags: ServerFlags,
+) -> None:
+    """Bring a server to the models and options that a file declares."""
+    from enginesmith.cli.deployment.manifest import read_manifest
+    from enginesmith.cli.deployment.plan import Step, carry_out, setting_steps, upload_step
+    from enginesmith.cli.server import Server
+    from enginesmith.cli.upload import wait_for_unchanged
+
+    server, steps = Server(flags), list[Step]()
+    with ExitStack() as closing:
+        declared = read_manifest(file, read_tags(tags) or {}, closing)
+        if prune and not declared:
+            raise mistake(f"{file} names no model, so --prune would delete them all.")
+        present = {model["name"]: model for model in server.models()}
+        for name, (upload, settings) in declared.items():
+            model = present.get(name)
+            newest = model["versions"][-1] if model else None
+            if newest is None:
+                steps.append(upload_step(server, name, upload, "it is new"))
+            elif parts := upload.differences(newest):
+                reason = f"version {newest['version']} differs: {', '.join(parts)}"
+                steps.append(upload_step(server, name, upload, reason))
+            else:
+                build = newest["builds"][-1]
+                wait = partial(wait_for_unchanged, server, build, verbose=False)
+                reason = f"version {newest['version']} is the same"
+                steps.append(Step(name, "keep", reason, None if build["finished_at"] else wait))
+            steps += setting_steps(server, name, model, settings)
+        for name in sorted(present.keys() - declared.keys()):
+            if prune:
+                steps.append(Step(name, "delete", "not in the file", partial(server.delete, name)))
+            else:
+                steps.append(Step(name, "leave", "not in the file; --prune would delete it"))
+        carry_out(steps, dry_run, as_json)

@@ -1,0 +1,83 @@
+"""Reads a models.toml."""
+
+import difflib
+import tomllib
+from contextlib import ExitStack
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from enginesmith.cli.deployment.plan import Declared
+from enginesmith.cli.exits import Failure, mistake
+from enginesmith.cli.flags import BuildFlags, read_text
+from enginesmith.cli.published import open_source
+from enginesmith.client.uploads import as_text
+from enginesmith.core.errors import ServiceError
+from enginesmith.core.options.build import parse_switch, require_name
+from enginesmith.core.options.version import parse_tags
+
+_SETTINGS = {"keep_loaded": bool, "isolated": bool, "replicas": int, "live_version": int}
+_FILES = ("sample", "labels", "tokenizer")
+_OPTIONS = [flag.name for flag in fields(BuildFlags)]
+_KEYS = ["file", "onnx", "stage", "tags", *_SETTINGS, *_OPTIONS]
+_EXAMPLE = 'Each model is a table: [models.NAME], with file = "model.onnx" below it.'
+
+
+def read_manifest(
+    path: Path, tags: dict[str, str], closing: ExitStack
+) -> dict[str, tuple[Declared, dict[str, Any]]]:
+    """Each model's upload, and its settings. The files last until `closing` ends."""
+    try:
+        document = tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise mistake(f"{path} is not TOML: {error}.") from None
+    tables = document.pop("models", None)
+    if document or not isinstance(tables, dict):
+        raise mistake(f"{path} must hold 'models', and nothing else. {_EXAMPLE}")
+    declared = {}
+    for name, table in tables.items():
+        try:
+            declared[require_name(name)] = _read_model(table, path.parent, tags, closing)
+        except (Failure, ServiceError, msgspec.ValidationError) as error:
+            raise mistake(f"{path}, [models.{name}]: {error}") from None
+    return declared
+
+
+def _read_model(
+    table: object, folder: Path, tags: dict[str, str], closing: ExitStack
+) -> tuple[Declared, dict[str, Any]]:
+    if not (isinstance(table, dict) and isinstance(table.get("file"), str)):
+        raise mistake(f'It has no file. {_EXAMPLE} Quote a name with a dot: [models."a.b"]')
+    given = {key.strip().lower().replace("-", "_"): value for key, value in table.items()}
+    for key in given.keys() - _KEYS:
+        close = difflib.get_close_matches(key, _KEYS, n=1)
+        raise mistake(
+            f"There is no option '{key}'." + f" Did you mean '{''.join(close)}'?" * bool(close)
+        )
+    flags: dict[str, Any] = {key: as_text(given[key]) for key in given.keys() & _OPTIONS}
+    for key in flags.keys() & {"fp16", "int8"}:
+        flags[key] = parse_switch(key, flags[key])
+    for key, text in flags.items():
+        if key in _FILES:
+            flags[key] = folder / Path(text).expanduser()
+            if not flags[key].is_file():
+                raise mistake(f"Its {key}, {flags[key]}, does not exist.")
+        elif str(text).startswith("@") or str(text).lower().endswith(".json"):
+            flags[key] = f"@{folder / text.removeprefix('@')}"
+    file = given["file"].strip()
+    place = file if file.lower().startswith("hf:") else str(folder / Path(file).expanduser())
+    source = closing.enter_context(
+        open_source(place, str(given.get("onnx", "")), BuildFlags(**flags))
+    )
+    source.build.checked_options()
+    extras = {"stage": parse_switch("stage", given.get("stage", False)), "if_changed": True}
+    declared = Declared(
+        source.model,
+        source.build.form_fields(),
+        source.build.form_files(),
+        extras | {"tags": parse_tags(as_text(given.get("tags", {}))) | tags},
+    )
+    stated = given.keys() & _SETTINGS
+    return declared, {key: msgspec.convert(given[key], _SETTINGS[key]) for key in sorted(stated)}

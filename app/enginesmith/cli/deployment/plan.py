@@ -1,0 +1,111 @@
+"""What differs between declared models and a server's, and the steps that would mend it."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import typer
+
+from enginesmith.cli.exits import Exit, Failure
+from enginesmith.cli.server import Server
+from enginesmith.cli.terminal import err, say, show_json, show_table
+from enginesmith.client.uploads import weights_beside
+from enginesmith.core.errors import ServiceError
+from enginesmith.core.options.build import parse_options
+
+Document = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Declared:
+    """One upload."""
+
+    model: Path
+    # The build's options, as a form spells them.
+    fields: dict[str, str]
+    # By the upload's name for each: sample, labels and tokenizer.
+    files: dict[str, Path] = field(default_factory=dict)
+    # Such as tags. They are sent, and never compared.
+    extras: dict[str, Any] = field(default_factory=dict)
+
+    def differences(self, version: Document) -> list[str]:
+        """As `if_changed` finds them, but with no upload."""
+        build = version["builds"][-1]
+        files = {"file": self.model, "sample": None, "labels": None, "tokenizer": None} | self.files
+        differs = {
+            part: (path and _sha256(path)) != (version[part] or {}).get("sha256")
+            for part, path in files.items()
+        }
+        theirs = {blob["sha256"] for blob in version["data"].values()}
+        differs["data"] = set(map(_sha256, weights_beside(self.model))) != theirs
+        options = msgspec.json.decode(msgspec.json.encode(parse_options(self.fields)))
+        if options["backend"] == "auto":
+            del options["backend"]
+        differs |= {name: value != build["options"].get(name) for name, value in options.items()}
+        differs["its build did not succeed"] = build["state"] in ("failed", "cancelled")
+        return [part for part in differs if differs[part]]
+
+
+@dataclass
+class Step:
+    model: str
+    action: str
+    reason: str
+    # None for a step that only tells.
+    carry_out: Callable[[], object] | None = None
+    error: str | None = None
+
+
+def upload_step(server: Server, name: str, declared: Declared, reason: str) -> Step:
+    def upload() -> None:
+        options: dict[str, Any] = {**declared.fields, **declared.files, **declared.extras}
+        reply = server.upload(declared.model, name=name, **options)
+        if reply["build"]["state"] != "succeeded":
+            waiting = reply["build"]["waiting_for"] or "its end"
+            raise ServiceError(f"Build {reply['build']['id']} still waits for {waiting}")
+
+    return Step(name, "upload", reason, upload)
+
+
+def setting_steps(
+    server: Server, name: str, model: Document | None, wanted: Document
+) -> Iterator[Step]:
+    """`wanted` holds fields of PATCH /models/NAME."""
+    now = {"keep_loaded": False, "replicas": 1, "isolated": False, **(model or {})}
+    now["live_version"] = model["live_version"] if model and model["pinned"] else None
+    if changes := {key: value for key, value in wanted.items() if value != now[key]}:
+        shown = ", ".join(f"{key}={msgspec.json.encode(v).decode()}" for key, v in changes.items())
+        yield Step(name, "set", shown, partial(server.update_model, name, **changes))
+
+
+def carry_out(steps: list[Step], dry_run: bool, as_json: bool) -> None:
+    """A model's failure skips its later steps, and stops no other model."""
+    failed = {step.model for step in steps if step.error}
+    for step in () if dry_run else steps:
+        if step.carry_out and step.model in failed:
+            step.error = "Skipped, as another step for this model failed."
+        elif step.carry_out:
+            say(f"{step.model}: {step.action} ({step.reason})", console=err)
+            try:
+                step.carry_out()
+            except (ServiceError, Failure) as error:
+                step.error = str(error)
+                failed.add(step.model)
+    rows = [{k: v for k, v in vars(step).items() if k != "carry_out"} for step in steps]
+    if as_json:
+        show_json({"dry_run": dry_run, "steps": rows})
+    else:
+        table = [(s.model, "FAILED" if s.error else s.action, s.error or s.reason) for s in steps]
+        show_table(("MODEL", "WOULD" if dry_run else "DID", "WHY"), table)
+    if failed:
+        say(f"Failed: {', '.join(sorted(failed))}", "red", err)
+        raise typer.Exit(Exit.FAILED)
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
