@@ -41,7 +41,8 @@ ENV PATH=/opt/enginesmith/bin:$PATH \
 USER 10001:10001
 WORKDIR /data
 VOLUME /data
-EXPOSE 8000
+# 8001 is for ENGINESMITH_GRPC_PORT.
+EXPOSE 8000 8001
 HEALTHCHECK --interval=15s --timeout=5s --start-period=5m CMD ["python", "/opt/healthcheck.py"]
 ENTRYPOINT ["tini", "--", "enginesmith"]
 CMD ["serve"]

@@ -30,7 +30,11 @@ def config(tmp_path):
 
 @pytest.mark.parametrize(
     ("target", "overrides", "drivers"),
-    [("gpu", [], ["nvidia"]), ("cpu", ["docker/compose.cpu.yaml"], [])],
+    [
+        ("gpu", [], ["nvidia"]),
+        ("cpu", ["docker/compose.cpu.yaml"], []),
+        ("gpu", ["docker/compose.grpc.yaml"], ["nvidia"]),
+    ],
 )
 def test_the_api_and_worker_share_a_database_and_blobs(config, target, overrides, drivers):
     result = config(*overrides)

@@ -94,3 +94,13 @@ def word_classifier(classes='classlabels_strings = ["sad", "glad"]', pad="#"):
                 intercepts = [0.0, 0.0]> (counts)
             output_probability = ai.onnx.ml.ZipMap <{classes}> (scores)
         }}""")
+
+
+def accumulator():
+    """`y` is the sum so far. Its state has the batch on the second axis, as an LSTM's has."""
+    return graph("""
+        g (float[N, 2] x, float[1, N, 2] total) => (float[N, 2] y, float[1, N, 2] next_total)
+        <int64[1] first = {0}> {
+            next_total = Add(total, x)
+            y = Squeeze(next_total, first)
+        }""")

@@ -14,7 +14,7 @@ from enginesmith.system.settings import Settings
 _OPEN = re.compile(r"(GET|HEAD) (/|/console/.*|/docs(/[^/]+)?|(/v2)?/health/(live|ready))")
 _FOR_INFER_KEYS = re.compile(
     r"POST (/infer|/v2/models/[^/]+(/versions/[^/]+)?/infer|/v2/repository/index)"
-    r"|(GET|HEAD|POST) /(v1|tei)/.+"
+    r"|(GET|HEAD|POST) /(v1|tei|v2/(system|cuda)sharedmemory)/.+"
     r"|(GET|HEAD) (/metrics|/v2/?|/v2/models/.+|/models(/[^/]+(/versions/[^/]+)?)?)"
 )
 

@@ -6,6 +6,7 @@ import resource
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import uvloop
 
@@ -28,19 +29,29 @@ async def serve(task: ApiTask) -> None:
     link = SupervisorClient(task)
     catalog = Catalog(task.settings)
     tokenizers = Tokenizers(catalog.blobs.store, link)
-    app = create_app(Services(task.settings, task.host, catalog, link, tokenizers))
+    app = create_app(services := Services(task.settings, task.host, catalog, link, tokenizers))
     stopping = asyncio.Event()
 
     def stop() -> None:
         link.draining = True
         stopping.set()
 
+    grpc = None
+    if task.grpc_address:
+        from enginesmith.api.grpc.server import GrpcServer
+
+        grpc = GrpcServer(services)
     gc.freeze()  # Or a full collection would pause requests for tens of milliseconds.
     following = await link.open()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop)
     server = HttpServer(app, task.settings, link.reply_budget)
-    serving = asyncio.create_task(server.serve(socket.socket(fileno=task.listener_fd), stopping))
+    servers = []
+    if grpc and task.grpc_address:
+        await grpc.start(task.grpc_address)
+        servers.append(grpc.stop_after(stopping))
+    servers.append(server.serve(socket.socket(fileno=task.listener_fd), stopping))
+    serving: asyncio.Future[Any] = asyncio.gather(*servers)
     # Stale routes would give wrong answers, so this process ends if it cannot follow them.
     ended, _ = await asyncio.wait([following, serving], return_when=asyncio.FIRST_COMPLETED)
     ended.pop().result()

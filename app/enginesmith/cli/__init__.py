@@ -17,6 +17,7 @@ from enginesmith.cli import (
     releases,
     selftest,
     service,
+    triton,
     upload,
 )
 
@@ -49,6 +50,7 @@ for step in (
     releases.promote,
 ):
     app.command(rich_help_panel="Release a version")(step)
+app.command("import", rich_help_panel="Use a server")(triton.import_repository)
 for managing in (keys.keys, keys.add_key, keys.revoke_key, keys.events):
     app.command(rich_help_panel="Keys")(managing)
 for offline in (check.check, selftest.selftest):

@@ -59,6 +59,7 @@ class BuildFlags:
     dynamic_batch: Annotated[bool, _option("Free a fixed batch size.", "--dynamic-batch")] = False
     batching: Annotated[str, _option("auto, or off to run each request alone.")] = ""
     pad: Annotated[str, _option("auto, off, or fills like input_ids:0,attention_mask:0.")] = ""
+    state: Annotated[str, _option("Keep state between requests: INPUT=OUTPUT,...")] = ""
     image: Annotated[str, _option("Take pictures: imagenet, yolo, detr, JSON or @FILE.")] = ""
     task: Annotated[str, _option("embed, rerank or classify for text; detect for pictures.")] = ""
     boxes: Annotated[str, _option("For detect: yolo, yolov5, yolo_nms, detr or detr_sigmoid.")] = ""

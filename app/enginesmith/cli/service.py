@@ -29,6 +29,9 @@ def serve(
     port: Annotated[
         int | None, typer.Option(help="0 picks a free one.", show_default="8000")
     ] = None,
+    grpc_port: Annotated[
+        int | None, typer.Option(help="Also serve gRPC there.", show_default="off")
+    ] = None,
     data_dir: DataDir = None,
     database_url: DatabaseUrl = None,
     workers: Annotated[
@@ -47,6 +50,7 @@ def serve(
     from enginesmith.supervisor.listeners import (
         count_api_processes,
         open_listeners,
+        reserve_grpc_port,
         resolve_address,
     )
     from enginesmith.supervisor.main import Supervisor
@@ -55,6 +59,7 @@ def serve(
         settings = load_settings(
             host=host,
             port=port,
+            grpc_port=grpc_port,
             data_dir=data_dir,
             database_url=database_url,
             workers=workers,
@@ -67,11 +72,12 @@ def serve(
         catalog.database.migrate()
         machine = _probe(settings)
         listeners = open_listeners(settings, count_api_processes(settings, machine))
+        grpc = reserve_grpc_port(settings)
         start_worker = partial(
             spawn, "enginesmith.builder.worker.main", WorkerTask(settings, machine)
         )
         with scratch_folder(settings, "serve") as scratch:
-            supervisor = Supervisor(settings, machine, catalog, listeners, scratch)
+            supervisor = Supervisor(settings, machine, catalog, listeners, scratch, grpc)
             asyncio.run(
                 supervisor.run(
                     "enginesmith.api.main", None if settings.no_builder else start_worker

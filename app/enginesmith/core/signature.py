@@ -95,6 +95,10 @@ class Signature:
     defaults: dict[str, StoredTensor] = field(default_factory=dict)
     detector: Detector | None = None
     text: TextModel | None = None
+    # By input: the output that a sequence's next step gets there.
+    states: dict[str, str] = field(default_factory=dict)
+    # The ONNX file's, as a Python literal.
+    metadata: str | None = None
 
     @property
     def batches_first_axis(self) -> bool:

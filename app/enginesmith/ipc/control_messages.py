@@ -21,6 +21,7 @@ class ApiTask:
     listener_fd: int
     control_fd: int
     shared_memory_fd: int
+    grpc_address: str | None = None
 
 
 class LoadedEngine(Struct):
@@ -81,6 +82,8 @@ class Demand(Struct, tag=True):
     build: str
     # A shadow's copy does not wait, and must not cost another engine its place.
     evicts: bool = True
+    # A question of readiness must not undo an unload.
+    insists: bool = True
 
 
 class Refresh(Struct, tag=True):

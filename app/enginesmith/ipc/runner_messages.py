@@ -32,6 +32,14 @@ class RunnerTask:
     journal_fd: int
 
 
+class Step(Struct, array_like=True, gc=False):
+    """A request's place in a sequence."""
+
+    sequence: str
+    starts: bool
+    ends: bool
+
+
 class Request(Struct, array_like=True, gc=False, tag=0):
     # Positive, and unlike those of other API processes.
     id: int
@@ -48,6 +56,8 @@ class Request(Struct, array_like=True, gc=False, tag=0):
     room: tuple[int, int] | None = None
     # It was in a batch that failed, and must now show whether it was at fault.
     alone: bool = False
+    # Unless it starts a sequence, the runner puts the stored state in place of the one sent.
+    step: Step | None = None
 
 
 class Cancel(Struct, array_like=True, gc=False, tag=1):
@@ -71,7 +81,7 @@ class Reply(Struct, array_like=True, gc=False, tag=0):
 
 class Failure(Struct, array_like=True, gc=False, tag=1):
     id: int
-    cause: Literal["deadline", "inputs", "memory", "size"]
+    cause: Literal["deadline", "inputs", "memory", "size", "sequence_lost", "sequences_full"]
     reason: str = ""
 
 

@@ -103,6 +103,8 @@ class RunnerLoop:
                 raise self._stuck(port.slot, "a run has passed ENGINESMITH_BATCH_TIMEOUT_SECONDS")
         if self._loader.since and now - self._loader.since > self._settings.load_timeout_seconds:
             raise Stuck("a load has passed ENGINESMITH_LOAD_TIMEOUT_SECONDS")
+        for port in self._engines:
+            port.sequences.expire()
         if self._host:
             self._host.tidy(self._was_idle)
         self._was_idle = True
@@ -155,7 +157,9 @@ class RunnerLoop:
             if ready.warm
             else CpuScheduler(*common, self._interrupter)
         )
-        self._engines[Port(task, scheduler, self._shared, self._poller, self._stirred)] = ready
+        self._engines[
+            Port(task, self._settings, scheduler, self._shared, self._poller, self._stirred)
+        ] = ready
         size, timings = self._memory_bytes()[task.slot], ready.warm.timings() if ready.warm else []
         self._tell(Loaded(task.slot, size, timings, ready.verification))
         self._stir_retiring()

@@ -9,10 +9,12 @@ from collections.abc import Callable
 import numpy as np
 
 from enginesmith.core.tensor_bytes import from_bytes
-from enginesmith.core.tensors import Array
+from enginesmith.core.tensors import Array, Arrays
 from enginesmith.ipc.runner_messages import Cancel, Failure, Load, Reply, Request
 from enginesmith.runner.scheduler import Scheduler
+from enginesmith.runner.sequences import Answer, Sequences
 from enginesmith.system.frames import FrameReader, append_frame
+from enginesmith.system.settings import Settings
 
 _SOCKET_BUFFER_BYTES = 4 * 2**20
 _CREDENTIALS = struct.Struct("3i")
@@ -45,6 +47,7 @@ class Port:
     def __init__(
         self,
         task: Load,
+        settings: Settings,
         scheduler: Scheduler,
         shared: Array,
         poller: Poller,
@@ -53,7 +56,9 @@ class Port:
         """It enters itself in `stirred` whenever it has something to do."""
         self.slot = task.slot
         self.scheduler = scheduler
+        self.sequences = Sequences(task.signature, settings, self._add_step)
         self.poller = poller
+        self._steps: list[tuple[Request, Arrays, Answer]] = []
         self.clients: set[_Client] = set()
         self.answered: set[_Client] = set()
         self._inputs = [(spec.name, spec.dtype) for spec in task.signature.inputs]
@@ -67,7 +72,7 @@ class Port:
     def stir(self) -> None:
         self._stirred[self] = None
 
-    def queue(self, request: Request, answer: Callable[[Reply | Failure], None]) -> None:
+    def queue(self, request: Request, answer: Answer) -> None:
         inputs = {
             name: np.ndarray(shape, dtype, self._shared, data)
             if isinstance(data, int)
@@ -76,17 +81,23 @@ class Port:
                 self._inputs, request.shapes, request.data, strict=True
             )
         }
-        self.scheduler.add(request, inputs, answer)
+        (self.sequences if request.step else self.scheduler).add(request, inputs, answer)
 
     def advance(self) -> bool:
         """As the scheduler's, and sends what that answers."""
-        is_busy = self.scheduler.advance()
+        while self._steps:
+            self.scheduler.add(*self._steps.pop(0))
+        is_busy = self.scheduler.advance() or bool(self._steps)
         while self.answered:
             self.answered.pop().flush()
         return is_busy
 
     def close(self) -> None:
         self.poller.close(self._listener)
+
+    def _add_step(self, request: Request, inputs: Arrays, answer: Answer) -> None:
+        """Not at once, as the scheduler may be going through its queues."""
+        self._steps.append((request, inputs, answer))
 
     def _accept(self, _events: int) -> None:
         connection, _ = self._listener.accept()

@@ -1,5 +1,6 @@
 """The sockets that API processes accept clients on."""
 
+import importlib.util
 import ipaddress
 import os
 import socket
@@ -50,3 +51,28 @@ def open_listeners(settings: Settings, count: int) -> list[socket.socket]:
             f"Cannot listen on {settings.host}:{settings.port}: {problem}. Try another --port."
         )
         raise SettingsError(message) from None
+
+
+def reserve_grpc_port(settings: Settings) -> socket.socket | None:
+    """Bound, but not listening: each API process opens its own listener there."""
+    if settings.grpc_port is None:
+        return None
+    if not all(map(importlib.util.find_spec, ("grpc", "tritonclient"))):
+        raise SettingsError("gRPC needs the extra 'grpc': pip install 'enginesmith[grpc]'")
+    family, (host, _) = resolve_address(settings)
+    try:
+        with socket.create_server((host, settings.grpc_port), family=family) as sole:
+            port = sole.getsockname()[1]
+        reserved = socket.socket(family)
+        for option in (socket.SO_REUSEADDR, socket.SO_REUSEPORT):
+            reserved.setsockopt(socket.SOL_SOCKET, option, 1)
+        reserved.bind((host, port))
+    except OSError as error:
+        problem = f"Cannot listen on {host}:{settings.grpc_port}: {os.strerror(error.errno or 0)}."
+        raise SettingsError(f"{problem} Try another --grpc-port.") from None
+    return reserved
+
+
+def address_of(bound: socket.socket) -> str:
+    host, port = bound.getsockname()[:2]
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

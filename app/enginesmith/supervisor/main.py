@@ -31,6 +31,7 @@ from enginesmith.supervisor.api_processes import ApiProcesses
 from enginesmith.supervisor.canaries import CanaryWatch
 from enginesmith.supervisor.children import Child, keep_running
 from enginesmith.supervisor.housekeeping import tidy
+from enginesmith.supervisor.listeners import address_of
 from enginesmith.supervisor.reconciler import Reconciler
 from enginesmith.supervisor.runner_process import RunnerSetup
 from enginesmith.supervisor.watchdog import Watchdog
@@ -58,11 +59,13 @@ class Supervisor:
         catalog: Catalog,
         listeners: list[socket.socket],
         scratch: Path,
+        grpc_port: socket.socket | None = None,
     ) -> None:
         self._settings = settings
         self._host = host
         self._catalog = catalog
         self._listeners = listeners
+        self._grpc_address = address_of(grpc_port) if grpc_port else None
         # Unnamed, so nothing is left in /dev/shm, and its size limit does not apply.
         self._shared_memory = memory_file("enginesmith-tensors")
         os.ftruncate(self._shared_memory, len(listeners) * settings.shared_memory_mb * 2**20)
@@ -128,7 +131,7 @@ class Supervisor:
             if self._stopping.is_set():
                 raise OSError("its listener is closed")
             descriptors = (self._listeners[index].fileno(), theirs.fileno(), self._shared_memory)
-            task = ApiTask(self._settings, self._host, index, *descriptors)
+            task = ApiTask(self._settings, self._host, index, *descriptors, self._grpc_address)
             child = spawn(module, task, pass_fds=descriptors)
         stall_seconds = self._settings.stall_seconds
         watchdog = Watchdog(child.pid, stall_seconds, _BUSY_STALLS * stall_seconds)
@@ -141,14 +144,16 @@ class Supervisor:
         return child, Watchdog(child.pid, max(settings.stall_seconds, settings.build_lease_seconds))
 
     async def _announce(self) -> None:
-        address, port = self._listeners[0].getsockname()[:2]
+        address = address_of(self._listeners[0])
         while not (
             len(self._apis.channels) == len(self._listeners)
             and await self._apis.synchronize(_START_SECONDS)
         ):
             await asyncio.sleep(0.05)
         self._starts_left = math.inf
-        log.info("Serving on http://%s:%d", f"[{address}]" if ":" in address else address, port)
+        if self._grpc_address:
+            log.info("Serving gRPC on %s", self._grpc_address)
+        log.info("Serving on http://%s", address)
 
     def _hear(self, channel: Channel, message: ToSupervisor) -> None:
         if isinstance(message, Pong):
@@ -161,7 +166,8 @@ class Supervisor:
     async def _demand(self, demand: Demand) -> None:
         # It may evict an engine, so learn first which were used a moment ago.
         await self._apis.synchronize(_TICK_SECONDS)
-        self._reconciler.demand(demand.build, demand.evicts)
+        if demand.insists or demand.build not in self._reconciler.unloaded_by_hand:
+            self._reconciler.demand(demand.build, demand.evicts)
 
     async def _answer(self, channel: Channel, question: Question) -> None:
         status = None

@@ -18,8 +18,6 @@ from enginesmith.supervisor.routing import is_staged, route_model, standing_by
 from enginesmith.supervisor.runner_pool import RunnerPool, Wishes
 from enginesmith.supervisor.runner_process import RunnerSetup
 
-# After a start, this many of the most recently built live versions load unasked.
-PRELOADED = 8
 # An engine that is not live stays loaded this long after its last request, for a quick rollback.
 LINGER_SECONDS = 60.0
 
@@ -39,9 +37,11 @@ class Reconciler:
         self._gpu_targets = serving_gpu_targets(host, setup.settings.build_gpus, "tensorrt")
         self._stock: dict[str, ModelStock] | None = None
         self._engines: dict[str, BuildRecord] = {}
+        # After a start, the live versions load unasked where they fit. The newest build is last.
         self._preload: list[BuildRecord] = []
         # Builds that serve no version, and are loaded as someone has named them.
         self._named: set[str] = set()
+        self.unloaded_by_hand: set[str] = set()
         self._reading = asyncio.Lock()
         self._closed = False
         self.pool = RunnerPool(setup, host, self._writes, last_request, self._reconcile)
@@ -71,6 +71,7 @@ class Reconciler:
         for build in self._engines.values():
             if build.model == model and version in (None, build.version):
                 self.pool.retire(build.id)
+                self.unloaded_by_hand.add(build.id)
         self._reconcile()
 
     def tick(self) -> None:
@@ -79,9 +80,10 @@ class Reconciler:
             is_idle = time.time() - self.pool.last_used(replica) > LINGER_SECONDS
             if replica.state == "ready" and is_idle and not self._stays(replica.build):
                 self.pool.retire(replica.build.id)
-        if self._preload and not self.pool.is_loading:
+        while self._preload and not self.pool.is_loading:
             build = self._preload.pop()
-            if build.id in self._engines and self.pool.has_room_for(build):
+            is_wanted = build.id in self._engines and build.id not in self.unloaded_by_hand
+            if is_wanted and self.pool.has_room_for(build):
                 self.pool.demand(build)
         self._reconcile()
 
@@ -114,6 +116,7 @@ class Reconciler:
             return False
         if not evicts and not self.pool.has_room_for(build):
             return False
+        self.unloaded_by_hand.discard(build.id)
         routes = self.routes.get(build.model)
         if build.staged or (routes and build.id in routes.spares):
             self._named.add(build.id)
@@ -170,6 +173,7 @@ class Reconciler:
             for version in model.versions.values()
             for build in version.engines
         }
+        self.unloaded_by_hand &= self._engines.keys()
         self.pool.forget_all_but(self._engines)
         for build in () if is_first else self._engines.values():
             if build.id not in known:
@@ -178,7 +182,7 @@ class Reconciler:
         if is_first:
             live = [self._engines[r.live_build] for r in self.routes.values() if r.live_build]
             loadable = [build for build in live if self.pool.state_of(build).state == "unloaded"]
-            self._preload = sorted(loadable, key=lambda build: build.number)[-PRELOADED:]
+            self._preload = sorted(loadable, key=lambda build: build.number)
         else:
             for name, number, _ in self._pins() - pins:
                 self.demand(self.routes[name].versions[number].build or "")

@@ -24,6 +24,8 @@ class SettingsError(Exception):
 class Settings:
     host: str = "127.0.0.1"
     port: Annotated[int, msgspec.Meta(ge=0, le=65535)] = 8000
+    # None serves no gRPC.
+    grpc_port: Annotated[int, msgspec.Meta(ge=0, le=65535)] | None = None
     # API processes. None chooses by the host's cores and GPUs.
     workers: Positive | None = None
     no_builder: bool = False
@@ -51,6 +53,8 @@ class Settings:
     max_request_bytes: Positive = 256 * 2**20
     max_reply_bytes: Annotated[int, msgspec.Meta(gt=0, lt=2**32)] = 2**31
     max_image_pixels: Positive = 50_000_000
+    max_sequences: Positive = 4096
+    sequence_idle_seconds: Positive = 60
     max_texts: Positive = 2048
     max_text_bytes: Positive = 4 * 2**20
     max_log_bytes: Positive = 4 * 2**20

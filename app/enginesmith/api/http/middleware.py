@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 _CLIENT_ID = re.compile(rb"[\w.:-]{1,64}")
 # Never sent. It is counted and logged, as nginx does.
-_CLIENT_HUNG_UP = 499
+CLIENT_HUNG_UP = 499
 
 Handler = Callable[[Services, HttpRequest], Awaitable[None]]
 _BY_PATH: dict[str, Handler] = {
@@ -69,9 +69,9 @@ class Middleware:
             else:
                 await self._framework(scope, receive, send_with_id)
         except asyncio.CancelledError:
-            status = status or _CLIENT_HUNG_UP
+            status = status or CLIENT_HUNG_UP
         except Exception as error:
-            refusal = _as_refusal(error, request_id.decode())
+            refusal = as_refusal(error, request_id.decode())
             code = refusal.code
             if not status:
                 await http.refuse(refusal)
@@ -95,7 +95,7 @@ def inference_handler(path: str) -> Handler | None:
     return handle_tei if TEI_PATH.fullmatch(path) else None
 
 
-def _as_refusal(error: Exception, request_id: str) -> ServiceError:
+def as_refusal(error: Exception, request_id: str) -> ServiceError:
     if type(known := as_service_error(error)) is not ServiceError:
         return known
     log.error("A request failed", exc_info=error)

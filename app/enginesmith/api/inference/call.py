@@ -12,6 +12,7 @@ from enginesmith.api.budget import Holding
 from enginesmith.api.inference.endpoint import Endpoint
 from enginesmith.api.inference.runner_client import RunnerLost, Terms, deadline_passed
 from enginesmith.api.inference.running import Inputs, Result, as_list, run
+from enginesmith.api.inference.sequences import lot_of
 from enginesmith.api.inference.supervisor_client import SupervisorClient
 from enginesmith.api.inference.validation import check_input_names
 from enginesmith.core.errors import (
@@ -24,7 +25,7 @@ from enginesmith.core.errors import (
 from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import Arrays
 from enginesmith.ipc.routes import Route
-from enginesmith.ipc.runner_messages import DEFAULT_PRIORITY, Reply
+from enginesmith.ipc.runner_messages import DEFAULT_PRIORITY, Reply, Step
 from enginesmith.ipc.usage import ANSWERED, DROPPED, Role, Usage
 
 T = TypeVar("T")
@@ -50,6 +51,7 @@ class Call:
     # 1 is the most urgent, and 0 the default.
     priority: int = 0
     build: str | None = None
+    step: Step | None = None
     # False for the service's own runs, which count nowhere.
     is_traffic: bool = True
 
@@ -96,7 +98,7 @@ async def infer(link: SupervisorClient, call: Call, encode: Callable[[Answer], A
     if choice.role:
         usage.record_trial(choice.role, ANSWERED)
     link.shadows.note_answer(answer.run)
-    if call.version is None and call.build is None:
+    if call.version is None and call.build is None and call.step is None:
         _offer_to_shadow(link, call, choice.version, inputs)
     return reply
 
@@ -106,7 +108,7 @@ def _choose(link: SupervisorClient, call: Call) -> _Choice:
     routes = link.models[call.model]
     is_open = call.version is None and call.build is None
     if is_open and routes.canary and (tried := link.route_to_trial(routes, routes.canary)):
-        if random.random() < routes.canary.share:
+        if (lot_of(call.step) if call.step else random.random()) < routes.canary.share:
             return _Choice(routes.canary.version, tried, "canary")
         return _Choice(version, route, "control")
     return _Choice(version, route)
@@ -129,12 +131,15 @@ async def _run_with_resends(
             choice.role = None
             choice.version, choice.route, endpoint = await _wait_for_engine(link, call)
         endpoint.require_room()
-        inputs = await call.read_inputs(endpoint.signature)
-        names, priority = (
-            endpoint.validator.outputs(call.outputs),
-            call.priority or DEFAULT_PRIORITY,
+        inputs = await call.read_inputs(
+            endpoint.step_signature if call.step else endpoint.signature
         )
-        terms = Terms(names, call.profile, priority, call.deadline, alone)
+        names = endpoint.validator.outputs(call.outputs)
+        if call.step and not call.outputs:
+            kept = endpoint.signature.states.values()
+            names = tuple(name for name in names if name not in kept) or names
+        priority = call.priority or DEFAULT_PRIORITY
+        terms = Terms(names, call.profile, priority, call.deadline, alone, call.step)
         try:
             result = await run(
                 link, endpoint, inputs, terms, call.model if call.is_traffic else None

@@ -13,6 +13,7 @@ import numpy as np
 
 from enginesmith.api.inference.busy_poll import BusyPoll
 from enginesmith.core.errors import (
+    Conflict,
     DeadlinePassed,
     InvalidInput,
     Overloaded,
@@ -26,7 +27,7 @@ from enginesmith.core.tensors import Array, TensorSpec
 from enginesmith.ipc.channel import Channel
 from enginesmith.ipc.control_messages import RunnerEnded
 from enginesmith.ipc.journal import IDLE, SEVERAL
-from enginesmith.ipc.runner_messages import Cancel, Failure, Reply, Request
+from enginesmith.ipc.runner_messages import Cancel, Failure, Reply, Request, Step
 from enginesmith.ipc.shared_memory import MIN_SHARED_BYTES, Arena
 from enginesmith.system.settings import Settings
 
@@ -43,6 +44,7 @@ class Terms(NamedTuple):
     priority: int
     deadline: float
     alone: bool
+    step: Step | None = None
 
 
 class RunnerLost(Unavailable):
@@ -67,7 +69,7 @@ class RunnerClient:
         busy_poll: BusyPoll | None,
     ) -> None:
         """`busy_poll` is for an engine on a GPU. One on the CPU has better use for the core."""
-        self._address = address
+        self.address = address
         self._dtypes = {spec.name: spec.dtype for spec in outputs}
         self._arena = arena
         self._settings = settings
@@ -89,7 +91,7 @@ class RunnerClient:
         connection = socket.socket(socket.AF_UNIX)
         connection.setblocking(False)
         try:
-            connection.connect(self._address)
+            connection.connect(self.address)
         except OSError:  # It has ended already, and new routes will follow.
             connection.close()
             return
@@ -109,14 +111,14 @@ class RunnerClient:
         """The outputs, and how they came about. To cancel this cancels the request."""
         if self._is_wound_up:
             raise RunnerLost(may_resend=True)
-        names, profile, priority, deadline, alone = terms
+        names, profile, priority, deadline, alone, step = terms
         shared = [self._arena.share(array) for array in inputs]
         elements = (inputs[0].size or 1) if inputs else 1
-        room, span = self._reserve(names, elements) if self._growth else (None, None)
+        room, span = self._reserve(names, elements) if self._growth and not step else (None, None)
         shapes, data = tuple([one.shape for one in inputs]), tuple([pair[0] for pair in shared])
         number, now, future = next(_IDS), time.monotonic(), self._loop.create_future()
         request = Request(
-            number, shapes, data, names, profile, priority, now, deadline, span, alone
+            number, shapes, data, names, profile, priority, now, deadline, span, alone, step
         )
         if self.pending:  # The runner has work, and need not be woken for each request.
             self._channel.send_soon(request)
@@ -175,6 +177,18 @@ class RunnerClient:
             return out_of_memory(failure.reason)
         if failure.cause == "size":
             return reply_too_large(self._settings.max_reply_bytes)
+        if failure.cause == "sequence_lost":
+            return Conflict(
+                "This sequence has no state here. It was not started, has ended, had a step that "
+                f"failed, was idle for {self._settings.sequence_idle_seconds} s, or its engine was "
+                "replaced. Start it again with sequence_start.",
+                "sequence_lost",
+            )
+        if failure.cause == "sequences_full":
+            message = (
+                f"{self._settings.max_sequences} sequences are open (ENGINESMITH_MAX_SEQUENCES)."
+            )
+            return Overloaded(f"{message} End some with sequence_end.", "too_many_sequences")
         message = f"The model cannot run these inputs: {failure.reason}"
         return InvalidInput(message, "inference_failed")
 
@@ -188,7 +202,7 @@ class RunnerClient:
         if not self.pending:
             self._channel.close()
         elif self._is_wound_up:
-            running = self.ending.running.get(self._address, IDLE) if self.ending else SEVERAL
+            running = self.ending.running.get(self.address, IDLE) if self.ending else SEVERAL
             # The one at fault first, as the pieces of its request end with the first error.
             for number in sorted(self.pending, key=lambda number: number != running):
                 future, _ = self.pending.pop(number)

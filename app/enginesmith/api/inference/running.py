@@ -6,6 +6,7 @@ from enginesmith.api.codecs.threads import off_loop_if
 from enginesmith.api.inference.endpoint import Endpoint
 from enginesmith.api.inference.pieces import Part, join, run_in_turn
 from enginesmith.api.inference.runner_client import Terms
+from enginesmith.api.inference.sequences import with_states
 from enginesmith.api.inference.supervisor_client import SupervisorClient
 from enginesmith.backends.ladder import rows_of
 from enginesmith.core.errors import InvalidInput
@@ -36,6 +37,9 @@ async def run(
     if len(parts) == 1 and not parts[0].pieces:
         outputs, reply = await endpoint.run(parts[0].arrays, terms)
         replies = [reply]
+    elif terms.step:
+        message = "A sequence's step must fit one run of the engine. Send fewer rows."
+        raise InvalidInput(message, "shape_outside_profile")
     else:
         results, replies = await run_in_turn(
             lambda arrays: endpoint.run(arrays, terms),
@@ -64,6 +68,8 @@ def as_list(inputs: Inputs) -> list[Arrays]:
 def _checked(
     link: SupervisorClient, endpoint: Endpoint, inputs: Arrays, terms: Terms, traffic_of: str | None
 ) -> Part:
+    if terms.step:
+        inputs = with_states(endpoint.signature, inputs, terms.step)
     inputs = endpoint.validator.completed(inputs)
     arrays = [inputs[spec.name] for spec in endpoint.signature.inputs]
     shapes = tuple([array.shape for array in arrays])

@@ -130,6 +130,9 @@ class SupervisorClient:
                 self._channel.send(Demand(route.build))
             await self._changed.wait()
 
+    def suggest_load(self, build: str) -> None:
+        self._channel.send(Demand(build, insists=False))
+
     async def settle(self, model: str, build: str | None = None) -> None:
         """After a change to the catalog: wait until it holds in every API process, and until
         that build, or every one of the model, has finished loading."""

@@ -1,21 +1,14 @@
 """POST /v2/models/{name}/infer, with JSON and binary tensors."""
 
-import asyncio
 import re
 from functools import partial
 
-import numpy as np
-
-from enginesmith.api.codecs.detections import BoxFilter
 from enginesmith.api.codecs.json_body import read_as, read_json
-from enginesmith.api.codecs.picture_inputs import PictureReader
 from enginesmith.api.codecs.tensor_output import binary_tensor, json_pieces, json_tensor
 from enginesmith.api.codecs.threads import LARGE_BYTES, LARGE_VALUES, off_loop_if
 from enginesmith.api.http.request import JSON, Headers, HttpRequest
 from enginesmith.api.http.writer import Piece
-from enginesmith.api.inference.call import Answer, Call, infer
-from enginesmith.api.inference.running import Inputs
-from enginesmith.api.oip.classification import classify
+from enginesmith.api.oip.call import NO_PARAMETERS, OipAnswer, answer_request
 from enginesmith.api.oip.compression import (
     MIN_COMPRESSED_BYTES,
     choose_coding,
@@ -24,15 +17,12 @@ from enginesmith.api.oip.compression import (
 )
 from enginesmith.api.oip.request import (
     OipRequest,
-    OutputParameters,
     RequestParameters,
     malformed,
     read_inputs,
     read_raw_input,
 )
-from enginesmith.api.oip.versions import parse_version
 from enginesmith.api.services import Services
-from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import DATATYPES, Array
 
 INFER_PATH = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/infer")
@@ -41,8 +31,6 @@ BINARY = b"application/octet-stream"
 
 _ALIGNMENT = 64
 _EXAMPLE = '{"inputs": [{"name": "x", "shape": [1, 2], "datatype": "FP32", "data": [1, 2]}]}'
-_NO_PARAMETERS = RequestParameters()
-_NO_WISHES = OutputParameters()
 _RAW_REQUEST = OipRequest([], parameters=RequestParameters(binary_data_output=True))
 
 
@@ -71,29 +59,12 @@ async def handle_oip_infer(services: Services, http: HttpRequest) -> None:
         request = await off_loop_if(is_large, _read_request, body[:json_length])
         reader = partial(read_inputs, request.inputs, body[json_length or len(body) :])
 
-    parameters = request.parameters or _NO_PARAMETERS
-    wishes = {output.name: output.parameters or _NO_WISHES for output in request.outputs or ()}
-    deadline = http.started + (parameters.timeout / 1e6 or seconds)
-    wanted = BoxFilter(parameters.threshold, parameters.iou)
-    pictures = PictureReader(settings, http.hold, deadline, wanted)
-
-    async def read(signature: Signature) -> Inputs:
-        return await pictures.read(*await off_loop_if(is_large, reader, signature), signature)
-
-    call = Call(
-        path[1],
-        read,
-        http.started,
-        deadline,
-        parse_version(path[1], path[2]),
-        parameters.profile,
-        list(wishes),
-        parameters.priority,
-        parameters.build,
+    read = partial(off_loop_if, is_large, reader)
+    encode = partial(_encode, path[1], request, http.headers.get(b"accept-encoding"))
+    reply = answer_request(
+        services, path[1], path[2], request, read, encode, http.hold, http.started
     )
-    accepted = http.headers.get(b"accept-encoding")
-    encode = partial(_encode, call.model, request, wishes, pictures, accepted)
-    await http.reply(200, *await infer(services.link, call, encode))
+    await http.reply(200, *await reply)
 
 
 def _read_request(text: Array) -> OipRequest:
@@ -101,23 +72,15 @@ def _read_request(text: Array) -> OipRequest:
 
 
 async def _encode(
-    model: str,
-    request: OipRequest,
-    wishes: dict[str, OutputParameters],
-    pictures: PictureReader,
-    accepted: bytes | None,
-    answer: Answer,
+    model: str, request: OipRequest, accepted: bytes | None, answer: OipAnswer
 ) -> tuple[list[Piece], bytes, Headers]:
-    parameters = request.parameters or _NO_PARAMETERS
+    wishes = {
+        one.name: one.parameters.binary_data for one in request.outputs or () if one.parameters
+    }
     outputs, tensors, values = [], [], 0
     for name, array in answer.outputs.items():
-        wish = wishes.get(name, _NO_WISHES)
-        binary = parameters.binary_data_output if wish.binary_data is None else wish.binary_data
-        if wish.classification:
-            shape, strings = await asyncio.to_thread(
-                classify, array, name, answer.signature, wish.classification
-            )
-            array = np.array(strings, object).reshape(shape)
+        if (binary := wishes.get(name)) is None:
+            binary = (request.parameters or NO_PARAMETERS).binary_data_output
         output: dict[str, object] = {
             "name": name,
             "datatype": DATATYPES[array.dtype],
@@ -131,9 +94,15 @@ async def _encode(
             output["data"], values = json_tensor(array.ravel()), values + array.size
         outputs.append(output)
 
-    document = _document(model, request.id, answer, outputs)
-    if answer.signature.images:
-        document |= await pictures.describe(answer.signature, answer.outputs)
+    document: dict[str, object] = {
+        "model_name": model,
+        "model_version": str(answer.version),
+        "parameters": answer.parameters,
+        "outputs": outputs,
+        **answer.fields,
+    }
+    if request.id is not None:
+        document["id"] = request.id
     reply = await off_loop_if(values > LARGE_VALUES, json_pieces, document)
     content_type, headers = JSON, []
     if tensors:
@@ -151,22 +120,3 @@ def _json_length(http: HttpRequest) -> int | None:
     if text is not None and not (text.isdigit() and len(text) < 19):
         raise malformed("Inference-Header-Content-Length is not a number of bytes")
     return None if text is None else int(text)
-
-
-def _document(
-    model: str, request_id: str | None, answer: Answer, outputs: list[dict[str, object]]
-) -> dict[str, object]:
-    run, route = answer.run, answer.route
-    document: dict[str, object] = {
-        "model_name": model,
-        "model_version": str(answer.version),
-        "parameters": {
-            "build": route.build,
-            "backend": route.backend,
-            "device": route.device,
-            "profile": run.profile,
-            "batch_size": run.batch_size,
-        },
-        "outputs": outputs,
-    }
-    return document if request_id is None else document | {"id": request_id}

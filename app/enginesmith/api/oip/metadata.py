@@ -60,6 +60,10 @@ class ModelConfig(BaseModel):
     instance_group: list[InstanceGroup]
     # Its mere presence tells perf_analyzer that there is batching, so it is never null.
     dynamic_batching: dict[str, int] | None = None
+    parameters: dict[str, dict[str, str]] | None = Field(
+        default=None,
+        description="`metadata.string_value` has the ONNX file's, as a Python literal.",
+    )
 
 
 class ModelReady(BaseModel):
@@ -107,14 +111,19 @@ async def model_config(services: Provided, name: str, version: Version) -> Model
         output=[_configured(spec, batches) for spec in signature.outputs],
         instance_group=[group],
         dynamic_batching={"max_queue_delay_microseconds": 0} if batches else None,
+        parameters={"metadata": {"string_value": signature.metadata}}
+        if signature.metadata
+        else None,
     )
 
 
 @model_router.get("/ready")
 async def model_ready(services: Provided, name: str, version: Version) -> ModelReady:
-    """200 only while the engine is loaded. Asking does not load it."""
+    """200 only while the engine is loaded. Asking starts a load, unless it was unloaded by hand."""
     number, route = services.link.route(name, version)
     if route.state != "ready":
+        if route.state == "unloaded" and route.build:
+            services.link.suggest_load(route.build)
         reason = route.reason or "A request waits for it to load."
         message = f"Version {number} of '{name}' is {route.state}. {reason}"
         raise Unavailable(message, "not_ready", name=name, ready=False)

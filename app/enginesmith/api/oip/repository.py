@@ -1,6 +1,7 @@
 """Triton's model repository extension. Models come by upload, so this only loads and unloads."""
 
 import asyncio
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any, Literal
 
@@ -46,6 +47,10 @@ class Outcome(BaseModel):
 async def repository_index(services: Provided, request: Request) -> list[IndexEntry]:
     """Every version of every model or, with `ready`, those that are loaded."""
     given = read_as(await read_object(request), IndexRequest, '{"ready": true}')
+    return index(services, given.ready)
+
+
+def index(services: Services, only_ready: bool) -> list[IndexEntry]:
     return [
         IndexEntry(
             name=name,
@@ -55,14 +60,19 @@ async def repository_index(services: Provided, request: Request) -> list[IndexEn
         )
         for name, routes in sorted(services.link.models.items())
         for version, route in sorted(routes.versions.items())
-        if route.state == "ready" or not given.ready
+        if route.state == "ready" or not only_ready
     ]
 
 
 @router.post("/models/{name}/load")
 async def load_model(services: Provided, request: Request, name: str) -> Outcome:
     """Answers once the live version is loaded. One that is loaded already stays as it is."""
-    if parameters := read_as(await read_object(request), ControlRequest, "{}").parameters:
+    given = read_as(await read_object(request), ControlRequest, "{}")
+    return await load(services, name, given.parameters or ())
+
+
+async def load(services: Services, name: str, parameters: Collection[str]) -> Outcome:
+    if parameters:
         raise InvalidInput(
             f"Loading takes no '{next(iter(parameters))[:80]}'. Upload files with POST /models, "
             "and change options with POST /models/NAME/versions/N/builds.",
@@ -82,6 +92,10 @@ async def load_model(services: Provided, request: Request, name: str) -> Outcome
 async def unload_model(services: Provided, request: Request, name: str) -> Outcome:
     """Free the memory of every version. The next request loads the engine again."""
     read_as(await read_object(request), ControlRequest, "{}")
+    return await unload(services, name)
+
+
+async def unload(services: Services, name: str) -> Outcome:
     if name not in services.link.models:
         raise unknown_model(name)
     with suppress(DatabaseAway):

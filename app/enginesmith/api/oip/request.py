@@ -14,6 +14,7 @@ from enginesmith.api.codecs.tensor_input import (
     read_shape,
     reshape,
 )
+from enginesmith.api.inference.sequences import SequenceId
 from enginesmith.api.inference.validation import check_input_names
 from enginesmith.api.oip.pictures import picture_files
 from enginesmith.api.routes.infer import MAX_TIMEOUT_MS
@@ -70,14 +71,9 @@ class RequestParameters(Struct):
     build: Annotated[str | None, Meta(description="Any succeeded build of the model.")] = None
     threshold: Annotated[Share | None, Meta(description="For a detector, as in /infer.")] = None
     iou: Annotated[Share | None, Meta(description="For a detector, as in /infer.")] = None
-    sequence_id: Annotated[Any, Meta(description="Not supported.")] = None
+    sequence_id: SequenceId = None
     sequence_start: bool = False
     sequence_end: bool = False
-
-    def __post_init__(self) -> None:
-        if self.sequence_id or self.sequence_start or self.sequence_end:
-            message = "Sequences are not supported. Pass a model's state as inputs and outputs."
-            raise InvalidInput(message, "unsupported_parameter")
 
 
 class OipRequest(Struct):

@@ -6,7 +6,7 @@ from fastapi import APIRouter
 from pydantic import BaseModel
 
 from enginesmith import __version__
-from enginesmith.api.oip import metadata, repository, statistics
+from enginesmith.api.oip import metadata, repository, shared_memory, statistics
 from enginesmith.api.oip.versions import with_and_without_version
 from enginesmith.core.errors import NotFound
 
@@ -19,6 +19,8 @@ _EXTENSIONS = [
     "model_repository",
     "parameters",
     "schedule_policy",
+    "sequence",
+    "sequence(string_id)",
     "statistics",
 ]
 _OTHER_EXTENSIONS = re.compile(
@@ -42,6 +44,7 @@ async def server_metadata() -> ServerMetadata:
 # /models/stats comes first, or it would be taken for a model.
 router.include_router(statistics.router)
 router.include_router(repository.router)
+router.include_router(shared_memory.router)
 router.include_router(with_and_without_version(statistics.model_router))
 router.include_router(with_and_without_version(metadata.model_router))
 

@@ -1,14 +1,16 @@
 """Triton's statistics extension: totals of all API processes, since the service started."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Literal
 
 from fastapi import APIRouter
 from pydantic import BaseModel, Field
 
+from enginesmith.api.oip.metadata import ModelMetadata, model_metadata
 from enginesmith.api.oip.versions import Version
 from enginesmith.api.services import Provided
-from enginesmith.core.errors import unknown_model
+from enginesmith.core.errors import Conflict, NotFound, unknown_model
 from enginesmith.ipc.control_messages import HostStatus
 from enginesmith.ipc.routes import ModelRoutes
 from enginesmith.ipc.usage import Usage
@@ -61,9 +63,23 @@ class Statistics(BaseModel):
     model_stats: list[VersionStatistics]
 
 
-@router.get("/models/stats")
+class StatisticsAndMetadata(Statistics, ModelMetadata):
+    pass
+
+
 async def all_statistics(services: Provided) -> Statistics:
     return _report(await services.link.status(), services.link.models, None)
+
+
+@router.get("/models/stats", name="all_statistics")
+async def statistics_or_model(services: Provided) -> StatisticsAndMetadata | Statistics:
+    """Of every model. If one is named `stats`, this is its metadata too."""
+    report = await all_statistics(services)
+    with suppress(NotFound, Conflict):
+        return StatisticsAndMetadata(
+            **dict(report), **dict(await model_metadata(services, "stats", None))
+        )
+    return report
 
 
 @model_router.get("/stats")

@@ -35,6 +35,7 @@ _OPTIONS: dict[str, tuple[Json, str]] = {
     "batching": (_words("auto", "off"), "`auto`: where rows are shown to be independent."),
     "dynamic_batch": (_SWITCH, "Free the batch size of a model exported with a fixed one."),
     "pad": (TEXT, "Lets unequal lengths share a batch: `auto`, `off`, or fills: `ids:0,mask:0`."),
+    "state": (TEXT, "For sequences, each state input and the output that feeds it: `h=next_h`."),
     "image": (TEXT, "Declares picture inputs: `imagenet`, `yolo`, `detr`, or ImageOptions."),
     "task": (
         _words("embed", "rerank", "classify", "detect"),
@@ -63,6 +64,7 @@ _STRUCTURED = {
     "profiles": [_by_name(_by_name(ref("Range")))],
     "dims": [_by_name({"type": "array", "items": {"type": "integer"}})],
     "pad": [_by_name({"type": "number"})],
+    "state": [_by_name(TEXT)],
     "image": [ref("ImageOptions"), _by_name(ref("ImageOptions"))],
 }
 _FILES = {

@@ -19,6 +19,7 @@ from enginesmith.api.http.request import JSON, Body, Headers, HttpRequest
 from enginesmith.api.http.writer import Piece
 from enginesmith.api.inference.call import Answer, Call, infer
 from enginesmith.api.inference.running import Inputs
+from enginesmith.api.inference.sequences import SequenceId, read_step
 from enginesmith.api.inference.validation import check_input_names
 from enginesmith.api.services import Services
 from enginesmith.api.text.infer import read_texts, sends_text, text_outputs
@@ -52,6 +53,9 @@ class InferRequest(Struct, forbid_unknown_fields=True):
     threshold: Share | None = None
     iou: Share | None = None
     truncate: bool | None = None
+    sequence_id: SequenceId = None
+    sequence_start: bool = False
+    sequence_end: bool = False
 
 
 class _File(bytearray):
@@ -117,6 +121,7 @@ async def handle_infer(services: Services, http: HttpRequest) -> None:
         request.outputs,
         request.priority or 0,
         (request.build or "").strip() or None,
+        read_step(request.sequence_id, request.sequence_start, request.sequence_end),
     )
 
     def write(answer: Answer, fields: dict[str, object]) -> list[Piece]:

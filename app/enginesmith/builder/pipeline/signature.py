@@ -10,6 +10,7 @@ from enginesmith.core.signature import Signature
 from enginesmith.core.tensor_bytes import StoredTensor
 from enginesmith.core.tensors import DATATYPES, FREE, Shape, TensorSpec, fits
 from enginesmith.doctor.diagnosis.boundary import output_types
+from enginesmith.doctor.diagnosis.metadata import metadata_literal
 from enginesmith.doctor.graph.outline import Outline
 from enginesmith.doctor.profiles.agreement import axis_rules, described_inputs
 from enginesmith.doctor.refusal import refusal
@@ -36,6 +37,8 @@ def plain_signature(
         images=served_images(build, space),
         labels=build.labels,
         text=build.text,
+        states=build.job.options.state,
+        metadata=metadata_literal(build.upload.model),
         axis_rules=rules,
         defaults=defaults,
         branches_on_data=_branches_on_data(subject.outline, build.recipe.fixed_values),

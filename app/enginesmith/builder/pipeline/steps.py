@@ -22,6 +22,7 @@ from enginesmith.builder.pipeline.profiles import note_chosen_sizes, settle_prof
 from enginesmith.builder.pipeline.refit import refit
 from enginesmith.builder.pipeline.repair import compile_or_repair
 from enginesmith.builder.pipeline.state import BuildContext, Recipe, Subject
+from enginesmith.builder.pipeline.states import check_states
 from enginesmith.builder.pipeline.text import settle_text
 from enginesmith.builder.pipeline.verify import verify
 from enginesmith.builder.pipeline.wrong_engine import verify_compiled
@@ -144,6 +145,7 @@ def _check(build: BuildContext, outline: Outline) -> Subject:
 
 
 def _settle_outputs(build: BuildContext, subject: Subject) -> None:
+    check_states(build, subject)
     if build.job.options.task == "detect":
         settle_detector(build, subject)
     else:

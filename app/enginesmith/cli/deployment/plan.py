@@ -83,11 +83,11 @@ def setting_steps(
 
 
 def carry_out(steps: list[Step], dry_run: bool, as_json: bool) -> None:
-    """A model's failure skips its later steps, and stops no other model."""
-    failed = {step.model for step in steps if step.error}
+    """A failure stops no other upload."""
+    failed: set[str] = set()
     for step in () if dry_run else steps:
-        if step.carry_out and step.model in failed:
-            step.error = "Skipped, as another step for this model failed."
+        if step.action == "set" and step.model in failed:
+            step.error = "Skipped, as the upload failed."
         elif step.carry_out:
             say(f"{step.model}: {step.action} ({step.reason})", console=err)
             try:
@@ -95,6 +95,7 @@ def carry_out(steps: list[Step], dry_run: bool, as_json: bool) -> None:
             except (ServiceError, Failure) as error:
                 step.error = str(error)
                 failed.add(step.model)
+    failed = {step.model for step in steps if step.error}
     rows = [{k: v for k, v in vars(step).items() if k != "carry_out"} for step in steps]
     if as_json:
         show_json({"dry_run": dry_run, "steps": rows})

@@ -73,6 +73,8 @@ class BuildOptions:
     normalize: bool | None = None
     # In tokens. None is the longest that the model and its profile take.
     max_length: int | None = None
+    # By input: the output that a sequence's next step gets there.
+    state: dict[str, str] = field(default_factory=dict)
 
     @property
     def fills(self) -> dict[str, float]:
@@ -204,6 +206,10 @@ def _parse_value(name: str, value: object) -> object:
             if _is_object(value):
                 return _from_object(name, value, '{"input_ids": 0}', _parse_fill)
             return parse_pairs(name, str(value), ":", "input_ids:0,attention_mask:0", _parse_fill)
+        case "state":
+            if _is_object(value):
+                return _convert(name, value, dict[str, str], '{"state": "next_state"}')
+            return parse_pairs(name, str(value), "=", "h=next_h,c=next_c", str)
         case "image":
             return parse_image(value)
         case _:

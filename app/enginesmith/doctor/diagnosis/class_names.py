@@ -1,10 +1,7 @@
 """The class names that an exporter left in a model's metadata."""
 
-import ast
-import contextlib
-import json
-
 from enginesmith.core.labels import MAX_LABEL_BYTES
+from enginesmith.doctor.diagnosis.metadata import read_literal
 
 # Ultralytics' key, and Hugging Face's.
 NAME_KEYS = ("names", "id2label")
@@ -12,7 +9,7 @@ NAME_KEYS = ("names", "id2label")
 
 def parse_names(text: str) -> list[str] | None:
     """A list, or a map from each index, as JSON or a Python literal. It is never evaluated."""
-    names = _literal(text.lstrip("\ufeff").strip()) if len(text) <= MAX_LABEL_BYTES else None
+    names = read_literal(text.lstrip("\ufeff").strip()) if len(text) <= MAX_LABEL_BYTES else None
     if isinstance(names, dict):
         by_index = {str(index): name for index, name in names.items()}
         names = [by_index.get(str(index)) for index in range(len(names))]
@@ -20,10 +17,3 @@ def parse_names(text: str) -> list[str] | None:
         return None
     # Postgres keeps no NUL, and JSON no half of a surrogate pair.
     return [str(name).replace("\0", "").encode(errors="replace").decode() for name in names] or None
-
-
-def _literal(text: str) -> object:
-    for parse in (json.loads, ast.literal_eval):
-        with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-            return parse(text)
-    return None

@@ -1,0 +1,87 @@
+"""ModelInfer, and its stream."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from functools import partial
+from typing import Any
+
+from tritonclient.grpc import service_pb2
+
+from enginesmith.api.budget import Holding
+from enginesmith.api.codecs.threads import LARGE_BYTES, off_loop_if
+from enginesmith.api.grpc.tensors import read_request, write_reply
+from enginesmith.api.oip.call import OipAnswer, answer_request
+from enginesmith.api.oip.request import read_inputs
+from enginesmith.api.services import Services
+from enginesmith.core.errors import ServiceError
+
+# Reading stops while this many of a stream's replies are owed.
+MOST_IN_STREAM = 256
+_COPIED_INLINE_BYTES = 16 * LARGE_BYTES
+
+
+async def model_infer(services: Services, message: Any) -> Any:
+    started, size = time.monotonic(), message.ByteSize()
+    is_large = size > (_COPIED_INLINE_BYTES if message.raw_input_contents else LARGE_BYTES)
+
+    async def encode(answer: OipAnswer) -> Any:
+        written = sum(array.nbytes for array in answer.outputs.values())
+        return await off_loop_if(written > _COPIED_INLINE_BYTES, write_reply, message, answer)
+
+    with Holding(services.link.request_budget) as held:
+        held.add(size)
+        request, binary = await off_loop_if(is_large, read_request, message)
+        read = partial(off_loop_if, is_large, partial(read_inputs, request.inputs, binary))
+        model, version = message.model_name, message.model_version or None
+        return await answer_request(
+            services, model, version, request, read, encode, held.add, started
+        )
+
+
+async def stream_replies(
+    services: Services, messages: AsyncIterator[Any], infer: Callable[[Any], Awaitable[Any]]
+) -> AsyncGenerator[Any, None]:
+    """Requests run side by side, but for those of one sequence. Replies keep their order."""
+    owed: asyncio.Queue[asyncio.Task[Any] | None] = asyncio.Queue(MOST_IN_STREAM)
+    last_steps: dict[tuple[str, str], asyncio.Task[Any]] = {}
+    running: set[asyncio.Task[Any]] = set()
+
+    async def answer(
+        message: Any, sequence: tuple[str, str], earlier: Awaitable[Any] | None
+    ) -> Any:
+        try:
+            if earlier:
+                await earlier
+            return service_pb2.ModelStreamInferResponse(infer_response=await infer(message))
+        except ServiceError as error:
+            failed = service_pb2.ModelInferResponse(model_name=message.model_name, id=message.id)
+            return service_pb2.ModelStreamInferResponse(
+                error_message=error.message, infer_response=failed
+            )
+        finally:
+            if last_steps.get(sequence) is asyncio.current_task():
+                del last_steps[sequence]
+
+    async def read() -> None:
+        async for message in messages:
+            sequence = (message.model_name, str(message.parameters.get("sequence_id", "")))
+            running.add(
+                task := asyncio.create_task(answer(message, sequence, last_steps.get(sequence)))
+            )
+            task.add_done_callback(running.discard)
+            if sequence[1]:
+                last_steps[sequence] = task
+            await owed.put(task)
+        await owed.put(None)
+
+    running.add(asyncio.create_task(read()))
+    try:
+        while task := await owed.get():
+            reply = await task
+            with Holding(services.link.reply_budget) as unread:
+                unread.count(reply.ByteSize())
+                yield reply
+    finally:
+        for unfinished in running:
+            unfinished.cancel()

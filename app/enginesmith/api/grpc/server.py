@@ -1,0 +1,181 @@
+"""The gRPC service. Each call does what an HTTP route does, with that route's rights."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import aclosing
+from functools import partial
+from typing import Any
+
+import grpc
+from google.protobuf import json_format, message_factory
+from grpc import StatusCode
+from pydantic import BaseModel
+from tritonclient.grpc import service_pb2
+
+from enginesmith.api.access import Access
+from enginesmith.api.grpc.inference import model_infer, stream_replies
+from enginesmith.api.http.middleware import CLIENT_HUNG_UP, as_refusal
+from enginesmith.api.oip import metadata, repository, statistics
+from enginesmith.api.oip.router import server_metadata
+from enginesmith.api.oip.versions import parse_version
+from enginesmith.api.services import Services
+from enginesmith.core.errors import Conflict, NotFound, ServiceError, Unavailable
+from enginesmith.core.keys import CALLER
+from enginesmith.system.logs import REQUEST_ID
+
+Handler = Callable[[Services, Any], Awaitable[Any]]
+
+_SERVICE = service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"]
+_STATUSES = {
+    401: StatusCode.UNAUTHENTICATED,
+    403: StatusCode.PERMISSION_DENIED,
+    404: StatusCode.NOT_FOUND,
+    409: StatusCode.FAILED_PRECONDITION,
+    413: StatusCode.RESOURCE_EXHAUSTED,
+    422: StatusCode.INVALID_ARGUMENT,
+    429: StatusCode.RESOURCE_EXHAUSTED,
+    503: StatusCode.UNAVAILABLE,
+    504: StatusCode.DEADLINE_EXCEEDED,
+}
+# Clients refuse trailers of more than 8 KiB, and a character may take twelve bytes there.
+_MESSAGE_CHARACTERS = 600
+_INFER = "POST /infer"
+_READ = "GET /v2"
+
+
+def _model(message: Any) -> tuple[str, int | None]:
+    return message.name, parse_version(message.name, message.version or None)
+
+
+async def _model_ready(services: Services, message: Any) -> object:
+    try:
+        return {"ready": (await metadata.model_ready(services, *_model(message))).ready}
+    except (NotFound, Conflict, Unavailable):
+        return {"ready": False}
+
+
+async def _config(services: Services, message: Any) -> object:
+    config = await metadata.model_config(services, *_model(message))
+    return {"config": config.model_dump(exclude_none=True)}
+
+
+async def _statistics(services: Services, message: Any) -> object:
+    if not message.name:
+        return await statistics.all_statistics(services)
+    return await statistics.model_statistics(services, *_model(message))
+
+
+async def _index(services: Services, message: Any) -> object:
+    return {"models": [entry.model_dump() for entry in repository.index(services, message.ready)]}
+
+
+def _always(**reply: object) -> Handler:
+    async def answer(_services: Services, _message: Any) -> object:
+        return reply
+
+    return answer
+
+
+# By name: the HTTP request whose rights it needs, and its handler. Others are unimplemented.
+_CALLS: dict[str, tuple[str, Handler]] = {
+    "ServerLive": ("GET /health/live", _always(live=True)),
+    "ServerReady": ("GET /health/ready", _always(ready=True)),
+    "ServerMetadata": (_READ, lambda _services, _message: server_metadata()),
+    "ModelReady": (_READ, _model_ready),
+    "ModelMetadata": (_READ, lambda services, m: metadata.model_metadata(services, *_model(m))),
+    "ModelConfig": (_READ, _config),
+    "ModelStatistics": (_READ, _statistics),
+    "ModelInfer": (_INFER, model_infer),
+    "RepositoryIndex": (_READ, _index),
+    "RepositoryModelLoad": (
+        "POST /v2/repository/models/NAME/load",
+        lambda services, m: repository.load(services, m.model_name, m.parameters),
+    ),
+    "RepositoryModelUnload": (
+        "POST /v2/repository/models/NAME/unload",
+        lambda services, m: repository.unload(services, m.model_name),
+    ),
+    **{
+        f"{kind}SharedMemory{call}": (_READ, _always())
+        for kind in ("System", "Cuda")
+        for call in ("Status", "Unregister")
+    },
+}
+
+
+class GrpcServer:
+    def __init__(self, services: Services) -> None:
+        self._services = services
+        self._access = Access(services.settings)
+        options = [
+            (
+                "grpc.max_receive_message_length",
+                min(services.settings.max_request_bytes, 2**31 - 1),
+            ),
+            ("grpc.so_reuseport", 1),
+            # Or a client that keeps an idle channel alive would be dropped for its pings.
+            ("grpc.keepalive_permit_without_calls", 1),
+            ("grpc.http2.min_ping_interval_without_data_ms", 5000),
+        ]
+        self._server = grpc.aio.server(options=options)
+        handlers = {method.name: self._handler(method) for method in _SERVICE.methods}
+        self._server.add_generic_rpc_handlers(
+            [grpc.method_handlers_generic_handler(_SERVICE.full_name, handlers)]
+        )
+
+    async def start(self, address: str) -> None:
+        self._server.add_insecure_port(address)
+        await self._server.start()
+
+    async def stop_after(self, stopping: asyncio.Event) -> None:
+        await stopping.wait()
+        await self._server.stop(self._services.settings.drain_seconds)
+
+    def _handler(self, method: Any) -> Any:
+        request = message_factory.GetMessageClass(method.input_type)
+        reply = message_factory.GetMessageClass(method.output_type)
+
+        async def unary(message: Any, context: Any) -> Any:
+            if method.name not in _CALLS:
+                await context.abort(StatusCode.UNIMPLEMENTED, f"{method.name} is not supported.")
+            try:
+                result = await self._call(*_CALLS[method.name], context, message)
+            except ServiceError as error:
+                status = _STATUSES.get(error.status, StatusCode.INTERNAL)
+                trailers = (("enginesmith-code", error.code),)
+                await context.abort(status, error.message[:_MESSAGE_CHARACTERS], trailers)
+            if isinstance(result, reply):
+                return result
+            document = result.model_dump() if isinstance(result, BaseModel) else result
+            return json_format.ParseDict(document, reply(), ignore_unknown_fields=True)
+
+        async def stream(messages: AsyncIterator[Any], context: Any) -> AsyncIterator[Any]:
+            infer = partial(self._call, _INFER, model_infer, context)
+            async with aclosing(stream_replies(self._services, messages, infer)) as replies:
+                async for one in replies:
+                    yield one
+
+        codecs = (request.FromString, reply.SerializeToString)
+        if method.client_streaming:
+            return grpc.stream_stream_rpc_method_handler(stream, *codecs)
+        return grpc.unary_unary_rpc_method_handler(unary, *codecs)
+
+    async def _call(self, like: str, handler: Handler, context: Any, message: Any) -> Any:
+        """For each message of a stream too, so that a revoked key ends there as well."""
+        link, status = self._services.link, 200
+        REQUEST_ID.set(request_id := secrets.token_hex(6))
+        key = next((v for name, v in context.invocation_metadata() if name == "authorization"), "")
+        headers = {b"authorization": key.encode()}
+        method, _, path = like.partition(" ")
+        try:
+            CALLER.set(self._access.check(method, path, headers, link.keys))
+            return await handler(self._services, message)
+        except asyncio.CancelledError:
+            status = CLIENT_HUNG_UP
+            raise
+        except Exception as error:
+            status = (refusal := as_refusal(error, request_id)).status
+            raise refusal from None
+        finally:
+            link.replies[status] += 1

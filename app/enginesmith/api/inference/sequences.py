@@ -1,0 +1,69 @@
+"""A request as a step of a sequence, whose state the runner keeps."""
+
+import zlib
+from dataclasses import replace
+from typing import Annotated
+
+import numpy as np
+from msgspec import Meta
+
+from enginesmith.core.errors import InvalidInput
+from enginesmith.core.signature import Signature
+from enginesmith.core.tensors import FREE, Arrays, TensorSpec
+from enginesmith.ipc.runner_messages import Step
+
+SequenceId = Annotated[int, Meta(ge=0)] | Annotated[str, Meta(max_length=128)] | None
+
+
+def read_step(sequence: SequenceId, starts: bool, ends: bool) -> Step | None:
+    """As in Triton, 0 and the empty string stand for no sequence."""
+    if name := str(sequence or "").strip():
+        return Step(name, starts, ends)
+    if starts or ends:
+        raise InvalidInput("sequence_start and sequence_end need a sequence_id.", "invalid_request")
+    return None
+
+
+def lot_of(step: Step) -> float:
+    """From 0 to 1, and the same for all steps of a sequence, in every process."""
+    return zlib.crc32(step.sequence.encode()) * 2654435761 % 2**32 / 2**32
+
+
+def for_steps(signature: Signature) -> Signature:
+    """What a step's inputs are read by."""
+    if not signature.states:
+        raise InvalidInput(
+            "This model keeps no state. Upload it with state=INPUT=OUTPUT, or drop sequence_id.",
+            "unsupported_parameter",
+        )
+    inputs = [
+        replace(s, optional=s.optional or s.name in signature.states) for s in signature.inputs
+    ]
+    return replace(signature, inputs=inputs)
+
+
+def with_states(signature: Signature, given: Arrays, step: Step) -> Arrays:
+    """A first state is the one sent, or the stored default, or zeros."""
+    if not step.starts and (sent := sorted(given.keys() & signature.states)):
+        message = f"The service holds '{sent[0]}'. Send it only with sequence_start."
+        raise InvalidInput(message, "unknown_input")
+    sizes = {
+        dimension: size
+        for spec in signature.inputs
+        if spec.name in given
+        for dimension, size in zip(_dimensions(spec), given[spec.name].shape, strict=False)
+        if dimension
+    }
+    filled = dict(given)
+    for spec in signature.inputs:
+        if spec.name in signature.states and spec.name not in given and not spec.optional:
+            least = signature.profiles[0].inputs[spec.name].min
+            axes = zip(spec.shape, _dimensions(spec), least, strict=True)
+            shape = [sizes.get(name, low) if size == FREE else size for size, name, low in axes]
+            filled[spec.name] = np.full(shape, "" if spec.dtype.hasobject else 0, spec.dtype)
+    return filled
+
+
+def _dimensions(spec: TensorSpec) -> list[str]:
+    names = dict(enumerate(spec.dim_names)) | {spec.batch_axis: "the batch"}
+    return [names.get(axis) or "" for axis in range(len(spec.shape))]

@@ -1,0 +1,121 @@
+"""What a config.pbtxt means for an upload, and what of it is not carried over."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from onnx import ModelProto
+
+from enginesmith.core.tensors import FREE
+from enginesmith.doctor.graph.model_file import read_model
+
+_PRECISIONS = {"FP32": "model", "FP16": "fp16"}
+_SHAPES = {f"trt_profile_{end}_shapes": f"{end}_shapes" for end in ("min", "opt", "max")}
+_USUAL_BATCH = 8
+# By the config's field: what to know or do in its place.
+_NOT_CARRIED = {
+    "instance_group": "one engine keeps a device busy; for more, set the model's replicas",
+    "model_warmup": "engines are warmed by themselves",
+    "response_cache": "there is no cache of answers",
+    "parameters": "they belong to Triton's backend",
+    "batch_input": "there are no ragged batches; lengths are padded where that is proved harmless",
+    "batch_output": "there are no ragged batches",
+    "cc_model_filenames": "an engine is built for each kind of GPU",
+    "metric_tags": "metrics have the labels model and version",
+    "model_operations": "put TensorRT plugins in ENGINESMITH_PLUGIN_DIR",
+    "model_repository_agents": "there are no agents",
+}
+
+
+@dataclass
+class Translation:
+    fields: dict[str, str] = field(default_factory=dict)
+    files: dict[str, Path] = field(default_factory=dict)
+    # Each names a setting that is not carried over, and says what to do.
+    notes: list[str] = field(default_factory=list)
+
+
+def translate(config: Any, has_config: bool, folder: Path, model: Path) -> Translation:
+    found = Translation()
+    _read_accelerator(config, found)
+    if config.max_batch_size and not found.fields.keys() & _SHAPES.values():
+        _read_batch_limit(config, model, found)
+    elif has_config and config.input and not config.max_batch_size:
+        found.fields["batching"] = "off"
+    names = list(dict.fromkeys(one.label_filename for one in config.output if one.label_filename))
+    if names:
+        found.files["labels"] = folder / names[0]
+    if states := {one.input_name: one.output_name for one in config.sequence_batching.state}:
+        found.fields["state"] = msgspec.json.encode(states).decode()
+    found.notes += (f"label_filename {name}: a version has one labels file" for name in names[1:])
+    found.notes += _other_notes(config)
+    return found
+
+
+def _read_accelerator(config: Any, found: Translation) -> None:
+    accelerators = config.optimization.execution_accelerators
+    for one in (*accelerators.gpu_execution_accelerator, *accelerators.cpu_execution_accelerator):
+        if one.name != "tensorrt":
+            found.notes.append(f"the accelerator {one.name}: a GPU runs TensorRT")
+            continue
+        for key, value in sorted(one.parameters.items()):
+            if key == "precision_mode" and value.upper() in _PRECISIONS:
+                found.fields["precision"] = _PRECISIONS[value.upper()]
+            elif key == "precision_mode":
+                advice = "upload it with --int8 and a --sample of real inputs"
+                found.notes.append(f"precision_mode {value}: {advice}")
+            elif key == "max_workspace_size_bytes" and value.isdecimal():
+                found.fields["workspace_mb"] = str(max(int(value) // 2**20, 1))
+            elif key in _SHAPES:
+                found.fields[_SHAPES[key]] = value
+            else:
+                found.notes.append(f"{key}: it belongs to ONNX Runtime's TensorRT provider")
+
+
+def _read_batch_limit(config: Any, model: Path, found: Translation) -> None:
+    """By the batch dimension's name or, where it has none, by whole shapes."""
+    graph, most = read_model(model, ModelProto).graph, config.max_batch_size
+    best = min(max(config.dynamic_batching.preferred_batch_size, default=_USUAL_BATCH), most)
+    weights = {tensor.name for tensor in graph.initializer}
+    stated = {one.name: list(one.dims) for one in config.input if not one.HasField("reshape")}
+    names, shapes = set(), {}
+    for value in (value for value in graph.input if value.name not in weights):
+        dims = value.type.tensor_type.shape.dim
+        if not dims or dims[0].dim_value:
+            problem = f"the first dimension of '{value.name}' is not free; try --dynamic-batch"
+            found.notes.append(f"max_batch_size: {problem}")
+            return
+        names.add(dims[0].dim_param)
+        shapes[value.name] = stated.get(value.name) or [dim.dim_value or FREE for dim in dims[1:]]
+    if all(name.isidentifier() for name in names):
+        found.fields["dims"] = ",".join(f"{name}=1:{best}:{most}" for name in sorted(names))
+    elif any(FREE in shape for shape in shapes.values()):
+        found.notes.append("max_batch_size: the batch has no name; state it in a profile")
+    else:
+        ends = {"min": 1, "opt": best, "max": most}
+        ranges = {
+            name: {end: [n, *rest] for end, n in ends.items()} for name, rest in shapes.items()
+        }
+        found.fields["profiles"] = msgspec.json.encode({"default": ranges}).decode()
+
+
+def _other_notes(config: Any) -> Iterator[str]:
+    for described, _ in config.ListFields():
+        if advice := _NOT_CARRIED.get(described.name):
+            yield f"{described.name}: {advice}"
+    batching, sequences = config.dynamic_batching, config.sequence_batching
+    if batching.max_queue_delay_microseconds:
+        yield "max_queue_delay_microseconds: a batch forms while the last one runs, with no wait"
+    if batching.priority_levels or batching.HasField("default_queue_policy"):
+        yield "queue policies: requests state priority and timeout; see ENGINESMITH_MAX_QUEUE"
+    for tensor in (*config.input, *config.output):
+        if tensor.HasField("reshape"):
+            yield f"reshape of '{tensor.name}': clients must use the ONNX file's own shape"
+    if sequences.control_input:
+        yield "control_input: clients must send these inputs themselves"
+    if any(one.data_file for state in sequences.state for one in state.initial_state):
+        yield "initial_state: send it as an input of the request that starts a sequence"
+    if sequences.max_sequence_idle_microseconds:
+        yield "max_sequence_idle_microseconds: set ENGINESMITH_SEQUENCE_IDLE_SECONDS"

@@ -1,0 +1,90 @@
+"""Reads one model's folder in a Triton model repository."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import text_format
+
+from enginesmith.cli.deployment.plan import Declared
+from enginesmith.cli.deployment.triton_config import translate
+from enginesmith.cli.exits import mistake
+from enginesmith.cli.flags import read_text
+from enginesmith.core.labels import read_labels
+from enginesmith.core.options.build import parse_options, require_name
+
+_ONNX = "model.onnx"
+_ADVICE = {
+    "tensorrt": "A .plan holds no graph to build from. Put its ONNX file beside it, as model.onnx.",
+    "python": "Python models are not served. Move that code into the client, or into the graph.",
+    "ensemble": "Ensembles are not served. Call its models in turn, or use --image or --task.",
+}
+_KINDS_BY_FILE = {"model.plan": "tensorrt", "model.py": "python"}
+
+
+class NotServed(Exception):
+    """The folder is sound, and holds no ONNX model."""
+
+
+@dataclass(frozen=True)
+class TritonModel:
+    # Those that its policy serves, the oldest first.
+    versions: dict[int, Declared]
+    notes: list[str]
+
+
+def read_triton_model(folder: Path) -> TritonModel:
+    config = _read_config(file := folder / "config.pbtxt")
+    if config.name and config.name != folder.name:
+        raise mistake(f"{file} has the name '{config.name}', and Triton needs its folder's.")
+    require_name(folder.name)
+    folders = (one for one in folder.iterdir() if one.is_dir())
+    numbered = {int(one.name): one for one in folders if re.fullmatch(r"[1-9]\d{0,8}", one.name)}
+    kind = config.backend or config.platform.partition("_")[0]
+    if kind in ("python", "ensemble"):
+        raise NotServed(_ADVICE[kind])
+    versions, notes = {}, []
+    for number in _served_versions(config.version_policy, sorted(numbered), file):
+        model = _onnx_file(numbered[number], config.default_model_filename, kind)
+        found = translate(config, file.exists(), folder, model)
+        parse_options(found.fields)
+        if labels := found.files.get("labels"):
+            read_labels(labels)
+        versions[number] = Declared(model, found.fields, found.files, {"version": number})
+        notes += found.notes
+    if left := sorted(numbered.keys() - versions.keys()):
+        notes.append(f"version {', '.join(map(str, left))}: its version_policy leaves that out")
+    return TritonModel(versions, list(dict.fromkeys(notes)))
+
+
+def _read_config(file: Path) -> Any:
+    """Triton completes a missing one from the ONNX file."""
+    from tritonclient.grpc.model_config_pb2 import ModelConfig
+
+    try:
+        return text_format.Parse(read_text(file) if file.exists() else "", ModelConfig())
+    except text_format.ParseError as error:
+        raise mistake(f"{file}:{error}") from None
+
+
+def _served_versions(policy: Any, present: list[int], file: Path) -> list[int]:
+    if not present:
+        raise mistake(f"{file.parent} has no version, such as 1/{_ONNX}.")
+    if policy.HasField("specific"):
+        if absent := set(policy.specific.versions) - set(present):
+            raise mistake(f"{file} asks for version {min(absent)}, which has no folder.")
+        return sorted(set(policy.specific.versions))
+    return present if policy.HasField("all") else present[-(policy.latest.num_versions or 1) :]
+
+
+def _onnx_file(version: Path, stated: str, kind: str) -> Path:
+    names = [stated] if stated and kind in ("", "onnxruntime") else [f"{Path(stated).stem}.onnx"]
+    for path in (version / name for name in (*names, _ONNX)):
+        # A model of several files is a folder of that name.
+        if (path := path / _ONNX if path.is_dir() else path).is_file():
+            return path
+    kind = kind or next((k for name, k in _KINDS_BY_FILE.items() if (version / name).exists()), "")
+    if kind == "onnxruntime":
+        raise mistake(f"{version} has no {stated or _ONNX}.")
+    raise NotServed(_ADVICE.get(kind, f"Only ONNX is served. Export it to {version / _ONNX}."))

@@ -1,0 +1,87 @@
+"""A Triton model repository, as teams have them."""
+
+from tests.cli.test_commands import run_on
+from tests.cli.test_published import write
+from tests.support.models import accumulator, scale
+from tests.support.operations import NO_GPU, factor_of
+from tests.support.service import Service, output
+
+TENSORS = b"""
+input [{ name: "x" data_type: TYPE_FP32 dims: [4] }]
+output [{ name: "y" data_type: TYPE_FP32 dims: [4] label_filename: "labels.txt" }]
+"""
+REPOSITORY = {
+    "bare/1/model.onnx": scale(1),
+    "bare/3/model.onnx/model.onnx": scale(3),
+    "broken/config.pbtxt": b'name: "broken"\nmax_batch_sise: 8',
+    "chain/config.pbtxt": b'platform: "ensemble"',
+    "code/1/model.py": b"",
+    "net/config.pbtxt": b"""\xef\xbb\xbfname: "net"  # A comment.\r
+        platform: "onnxruntime_onnx"
+        max_batch_size: 6
+        default_model_filename: "net.onnx"
+        version_policy: { specific { versions: [2, 5] } }
+        instance_group [{ count: 2 }]
+        optimization { execution_accelerators { gpu_execution_accelerator: [{
+            name: "tensorrt"
+            parameters { key: "precision_mode" value: "FP16" }
+            parameters { key: "max_workspace_size_bytes" value: "1073741824" }
+        }] } }"""
+    + TENSORS,
+    "net/labels.txt": b"a\r\nb\r\nc\r\nd\r\n",
+    **{f"net/{number}/net.onnx": scale(number) for number in (2, 5, 7)},
+    "plan/config.pbtxt": b'platform: "tensorrt_plan"',
+    "plan/1/model.plan": b"",
+    "shaped/config.pbtxt": b"""max_batch_size: 8
+        optimization { execution_accelerators { gpu_execution_accelerator: [{
+            name: "tensorrt"
+            parameters { key: "trt_profile_min_shapes" value: "x:1x2" }
+            parameters { key: "trt_profile_opt_shapes" value: "x:2x4" }
+            parameters { key: "trt_profile_max_shapes" value: "x:8x9" }
+        }] } }""",
+    "shaped/1/model.onnx": scale(2, "N, L"),
+    "stream/config.pbtxt": b"""sequence_batching {
+        state [{ input_name: "total" output_name: "next_total" data_type: TYPE_FP32 }] }""",
+    "stream/1/model.onnx": accumulator(),
+    "unnamed/config.pbtxt": b"max_batch_size: 3",
+    "unnamed/1/model.onnx": scale(2, "?, 4"),
+}
+
+
+def test_a_repository_is_imported_once_with_its_settings(tmp_path):
+    folder = write(tmp_path / "repository", REPOSITORY)
+    with Service(tmp_path / "service", environment=NO_GPU) as service:
+
+        def run(*flags):
+            return run_on(service.url, "import", folder, *flags, "--json", status=1)["steps"]
+
+        def first_build(name):
+            return service.http.get(f"/models/{name}").json()["builds"][-1]
+
+        plan = run("--dry-run")
+        assert service.http.get("/models").json()["items"] == []
+        assert run() == plan
+        assert [f"{step['model']} {step['action']}" for step in plan] == [
+            *("bare upload", "bare omit", "broken read", "chain skip", "code skip"),
+            *("net upload", "net upload", "net omit", "net omit", "plan skip"),
+            *("shaped upload", "stream upload", "unnamed upload"),
+        ]
+        (broken,) = (step["error"] for step in plan if step["error"])
+        assert "broken/config.pbtxt:2:" in broken
+        assert "ONNX file" in plan[9]["reason"]
+
+        assert [factor_of(service, "bare"), factor_of(service, "net")] == [3, 5]
+        assert factor_of(service, "net", version=2) == 2
+        net = first_build("net")
+        assert (net["precision"], net["options"]["workspace_mb"]) == ("fp16", 1024)
+        assert net["labels"] == {"y": 4}
+        for name, most in (("net", [6, 4]), ("shaped", [8, 9]), ("unnamed", [3, 4])):
+            assert first_build(name)["profiles"]["default"]["x"]["max"] == most
+        started = service.infer("stream", {"x": [[2, 0]]}, sequence_id=1, sequence_start=True)
+        assert output(started)[0, 0] == 2
+
+        events = service.http.get("/events").json()
+        assert "upload" not in {step["action"] for step in run()}
+        assert service.http.get("/events").json() == events
+        write(folder, {"bare/3/model.onnx/model.onnx": scale(4)})
+        assert "higher number" in run_on(service.url, "import", folder / "bare", status=1).stdout
