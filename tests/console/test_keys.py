@@ -47,7 +47,7 @@ def test_from_signing_in_to_losing_the_service(locked, open_console, tmp_path):
     expect(console.field("Build log")).to_contain_text("Compiling")
     name, engine = console.download("Download engine")
     assert (name, hashlib.sha256(engine).hexdigest()) == (
-        "double-1.onnx",
+        "double-1-engine.onnx",
         build["engine"]["sha256"],
     )
 

@@ -57,7 +57,7 @@ def test_a_dropped_model_is_built_with_the_profiles_of_the_form(console):
     assert "Compiling" in log
     expect(console.field("Build log")).to_have_text(log)
     name, engine = console.download("Download engine")
-    assert name == f"{build['model']}-1.onnx"
+    assert name == f"{build['model']}-1-engine.onnx"
     assert hashlib.sha256(engine).hexdigest() == build["engine"]["sha256"]
 
 

@@ -25,6 +25,7 @@ from enginesmith.api.routes import (
     tuning,
     uploads,
     usage,
+    version_files,
 )
 from enginesmith.api.services import Services
 from enginesmith.api.text import openai, tei
@@ -49,7 +50,7 @@ def create_framework() -> FastAPI:
         # Or an OpenTelemetry provider in the environment would hear of every request.
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    of_models = (uploads, models, releases, tuning, usage)
+    of_models = (uploads, models, releases, tuning, usage, version_files)
     for module in (*of_models, builds, keys, system, metrics, oip, openai, tei, console, page):
         app.include_router(module.router)
     for kind in (ServiceError, HTTPException, RequestValidationError, Exception):

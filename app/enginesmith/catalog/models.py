@@ -13,7 +13,7 @@ from enginesmith.catalog.builds import Builds
 from enginesmith.catalog.database import Database
 from enginesmith.catalog.events import record
 from enginesmith.catalog.idempotency import FirstUpload, UploadKey, find_first, find_newest
-from enginesmith.catalog.records import BuildOrder, BuildRecord, Model, Upload, Version
+from enginesmith.catalog.records import Blob, BuildOrder, BuildRecord, Model, Upload, Version
 from enginesmith.catalog.succession import next_pin
 from enginesmith.catalog.tables import as_record, builds, models, traffic, versions
 from enginesmith.catalog.visibility import is_visible
@@ -105,6 +105,17 @@ class Models:
             row.on_conflict_do_update(index_elements=["name"], set_={"last_version": version})
         )
         return int(version)
+
+    def set_sample(self, name: str, version: int, sample: Blob) -> None:
+        """Call while it is held."""
+        with self._database.change() as connection:
+            upload = replace(
+                find_version(fetch_model(connection, name), version).upload, sample=sample
+            )
+            row = update(versions).filter_by(model=name, version=version)
+            connection.execute(row.values(upload=upload))
+            record_uses(connection, name, version, [sample])
+            record(connection, "version_changed", name, version, sample=sample.sha256)
 
     def delete(
         self, name: str, version: int | None = None, unloadable: Collection[int] = ()

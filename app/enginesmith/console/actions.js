@@ -38,16 +38,20 @@ export function announce(text, tone = "plain") {
   const notice = h(`div.notice.${tone}`, h("span", text),
     h("button.quiet", { type: "button", "aria-label": "Dismiss", onclick: () => notice.remove() }, "×"));
   document.querySelector("#notices").replaceChildren(notice);
-  if (tone !== "bad") setTimeout(() => notice.remove(), 5000);
+  setTimeout(() => notice.remove(), tone === "bad" ? 15_000 : 5000);
 }
 
-function confirmed(title, text, verb) {
+export const dismissErrors = () => document.querySelector(".notice.bad")?.remove();
+
+export function confirmed(title, text, verb, otherwise = "Keep it") {
   const dialog = h("dialog", { "aria-label": title }, h("h2", title), h("p", text),
     h("div.actions",
-      h("button", { autofocus: true, onclick: () => dialog.close() }, "Keep it"),
+      h("button", { autofocus: true, onclick: () => dialog.close() }, otherwise),
       h("button.destroy", { onclick: () => dialog.close("yes") }, verb)));
   document.body.append(dialog);
   dialog.showModal();
+  // It asks about the page that it was opened on.
+  addEventListener("hashchange", () => dialog.close(), { once: true });
   return new Promise((resolve) => {
     dialog.onclose = () => {
       dialog.remove();

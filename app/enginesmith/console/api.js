@@ -3,6 +3,7 @@
 import { h } from "./dom.js";
 
 const KEY = "enginesmith.key";
+const PATIENCE_MS = 10_000;
 const UNREACHABLE = "The service does not answer. Check that it is running.";
 
 export class ApiError extends Error {
@@ -20,7 +21,12 @@ export const forgetKey = () => sessionStorage.removeItem(KEY);
 /** A template tag that escapes each value as one segment: path`models/${name}`. */
 export const path = (texts, ...values) => String.raw(texts, ...values.map(encodeURIComponent));
 
-export const get = (url, signal) => call("GET", url, undefined, signal);
+export function get(url, signal) {
+  const limit = AbortSignal.timeout(PATIENCE_MS);
+  return call("GET", url, undefined, signal ? AbortSignal.any([signal, limit]) : limit).catch((error) => {
+    throw limit.aborted && !signal?.aborted ? new ApiError(0, { error: UNREACHABLE }) : error;
+  });
+}
 
 export async function call(method, url, value, signal) {
   const response = await send(url, { method, body: JSON.stringify(value), signal });
@@ -28,7 +34,7 @@ export async function call(method, url, value, signal) {
 }
 
 export async function send(url, options) {
-  const headers = authorization();
+  const headers = { ...authorization(), ...options.headers };
   if (typeof options.body === "string") headers["Content-Type"] = "application/json";
   const response = await fetch(url, { ...options, headers, cache: "no-store" }).catch((error) => {
     throw error.name === "AbortError" ? error : new ApiError(0, { error: UNREACHABLE });
@@ -55,12 +61,18 @@ export function upload(url, form, onProgress, signal) {
   });
 }
 
-/** A link cannot carry a key, so with one the file is fetched first. */
-export async function download(url) {
-  if (!hasKey()) return h("a", { href: url, download: true }).click();
+/** As much of a File as reading a model's outline needs. Only the slices are fetched. */
+export function remoteFile(url, size) {
+  const read = (start, end) => send(url, { headers: { Range: `bytes=${start}-${Math.min(end, size) - 1}` } });
+  return { size, slice: (start, end) => ({ arrayBuffer: async () => (await read(start, end)).arrayBuffer() }) };
+}
+
+/** A link can neither carry a key nor rename a file, so for those it is fetched first. */
+export async function download(url, rename) {
+  if (!hasKey() && !rename) return h("a", { href: url, download: true }).click();
   const response = await send(url, {});
   const [, name] = response.headers.get("Content-Disposition").match(/filename="(.+)"/);
-  save(await response.blob(), name);
+  save(await response.blob(), rename ? rename(name) : name);
 }
 
 export function save(blob, name) {

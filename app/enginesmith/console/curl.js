@@ -5,7 +5,7 @@ import { hasKey } from "./api.js";
 const quote = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
 
 /** `body` is JSON text, or @ and a file name. */
-export const jsonCommand = (body) => command([`--json ${quote(body)}`]);
+export const jsonCommand = (body, route) => command([`--json ${quote(body)}`], route);
 
 export function formCommand(form) {
   return command([...form].map(([name, value]) => `-F ${quote(`${name}=${value instanceof File ? attach(value) : value}`)}`));
@@ -16,8 +16,8 @@ function attach({ name }) {
   return /^[\w.-]{2,}$/.test(name) ? `@${name}` : `@"./${name.replace(/["\\]/g, "\\$&")}"`;
 }
 
-function command(options) {
+function command(options, route = "infer") {
   // The key is left to the shell, so that a shared line or screenshot does not hold it.
   const key = hasKey() ? ['-H "Authorization: Bearer $ENGINESMITH_KEY"'] : [];
-  return [`curl ${quote(new URL("infer", document.baseURI).href)}`, ...key, ...options].join(" \\\n  ");
+  return [`curl ${quote(new URL(route, document.baseURI).href)}`, ...key, ...options].join(" \\\n  ");
 }

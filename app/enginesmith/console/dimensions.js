@@ -6,7 +6,9 @@ export function freeDimensions(inputs, freeBatch = false) {
   for (const input of inputs) {
     for (const [axis, size] of (input.shape ?? []).entries()) {
       if (size >= 0 && !(freeBatch && axis === 0)) continue;
-      const label = input.dim_names[axis] ?? (size >= 0 ? "batch" : `${input.name}, axis ${axis}`);
+      // Exporters write "?" or "-1" for an axis that has no name.
+      const name = /\p{L}/u.test(input.dim_names[axis] ?? "") ? input.dim_names[axis] : null;
+      const label = name ?? (size >= 0 ? "batch" : `${input.name}, axis ${axis}`);
       if (!found.has(label)) found.set(label, { label, places: [] });
       found.get(label).places.push({ input, axis });
     }
@@ -17,5 +19,5 @@ export function freeDimensions(inputs, freeBatch = false) {
 /** The [min, opt, max] that a profile gives a dimension, if it gives one. */
 export function spanOf(profile, { places: [{ input, axis }] }) {
   const range = Object.hasOwn(profile, input.name) && profile[input.name];
-  return range && !range.values ? [range.min[axis], range.opt[axis], range.max[axis]] : null;
+  return range && !range.values && Number.isInteger(range.min[axis]) ? [range.min[axis], range.opt[axis], range.max[axis]] : null;
 }

@@ -2,6 +2,8 @@
 
 // Up to this many values, an input has its optimal size, which looks more like real use.
 const READABLE_VALUES = 128;
+// A picture's smallest size may be one pixel.
+const LEAST_SIDE = 32;
 const TEXTS = ["hello world", "an example"];
 
 // The model's own default suits it better than any made-up value.
@@ -44,6 +46,10 @@ function shapesAt(corner, inputs, profile) {
     if (range.values) return [name, shape];
     const sizes = [...range[corner]];
     const rows = batches ? batch_axis : 0;
+    const sides = [...shape.keys()].filter((axis) => axis !== rows && shape[axis] < 0 && sizes[axis] > 0);
+    if (shape.length === 4 && sides.length === 2 && sides[1] === sides[0] + 1) {
+      for (const axis of sides) sizes[axis] = Math.max(sizes[axis], Math.min(LEAST_SIDE, range.opt[axis]));
+    }
     if (rows in sizes) sizes[rows] = Math.min(sizes[rows], Math.max(range.min[rows], 1));
     for (const { axis, multiple_of } of axis_rules) sizes[axis] = Math.ceil(sizes[axis] / multiple_of) * multiple_of;
     return [name, sizes];

@@ -25,9 +25,10 @@ export function seconds(value) {
 }
 
 export function deviation(value) {
-  if (value === null) return "–";
-  return value !== 0 && value < 0.001 ? value.toExponential(1) : number(value);
+  return value === null ? "–" : score(value);
 }
+
+export const score = (value) => (value !== 0 && Math.abs(value) < 0.001 ? value.toExponential(1) : number(value));
 
 /** A free dimension shows its name, or "?". */
 export function shape(sizes, names = []) {

@@ -6,19 +6,42 @@ import { callout, failure, loading } from "./widgets.js";
 
 const CONTROLS = "a, button, input, select, summary, [tabindex]";
 
+// By part of the page: why it is out of date. One warning stands for all.
+const stale = new Map();
+// A redraw between the press and the release of a button would swallow the click.
+let pressed = Promise.resolve();
+addEventListener("pointerdown", () => {
+  pressed = new Promise((resolve) => {
+    const release = () => setTimeout(resolve, 50);
+    for (const name of ["pointerup", "pointercancel"]) addEventListener(name, release, { once: true });
+    setTimeout(resolve, 3000); // The list of a select takes the release for itself.
+  });
+});
+
+function markStale(part, reason) {
+  const [before] = stale.values();
+  if (reason) stale.set(part, reason);
+  else stale.delete(part);
+  const [now] = stale.values();
+  if (now !== before) fill(document.querySelector("#stale"), now && callout("warning", "This may be out of date", `${now} Trying again.`));
+}
+
 /**
  * Calls `load` every `period` ms until `signal` aborts, and `render` when its result has changed.
  * A "changed" event on the window makes it load at once.
  */
 export function live(signal, load, render, period = 2000) {
-  const [warning, content] = [h("div.slot"), h("div.stack", loading())];
+  const content = h("div.stack", loading());
   let shown;
+  signal.addEventListener("abort", () => markStale(content));
 
   async function refresh() {
     try {
       const data = await load();
       const text = JSON.stringify(data);
-      fill(warning);
+      await pressed;
+      if (signal.aborted) return;
+      markStale(content);
       if (text !== shown) redraw(content, render(data));
       shown = text;
     } catch (error) {
@@ -28,8 +51,8 @@ export function live(signal, load, render, period = 2000) {
       if (shown === undefined || shown === error.message || !isPassing) {
         if (shown !== error.message) fill(content, failure(error));
         shown = error.message;
-      } else if (!warning.hasChildNodes()) {
-        fill(warning, callout("warning", "This may be out of date", `${error.message} Trying again.`));
+      } else {
+        markStale(content, error.message);
       }
     }
   }
@@ -44,17 +67,19 @@ export function live(signal, load, render, period = 2000) {
       removeEventListener("changed", pause.resolve);
     }
   })();
-  return h("div.stack", warning, content);
+  return content;
 }
 
-/** Replaces the children, and carries over the focus and what was unfolded. */
+/** Replaces the children, and carries over the focus, the scrolling and what was unfolded. */
 function redraw(element, children) {
   const controls = () => [...element.querySelectorAll(CONTROLS)];
   const twins = (control) => controls().filter((other) => identity(other) === identity(control));
   const locate = (control) => [control, twins(control).indexOf(control)];
   const focused = element.contains(document.activeElement) && locate(document.activeElement);
   const unfolded = [...element.querySelectorAll("details[open] > summary")].map(locate);
+  const scrolled = [...element.querySelectorAll(".scroll")].map(({ scrollLeft }) => scrollLeft);
   replace(element, [children].flat(Infinity).filter(Boolean));
+  element.querySelectorAll(".scroll").forEach((table, place) => (table.scrollLeft = scrolled[place] ?? 0));
   for (const [summary, place] of unfolded) twins(summary)[place]?.parentElement.setAttribute("open", "");
   if (focused && !focused[0].isConnected) {
     (twins(focused[0])[focused[1]] ?? element.closest("main")).focus({ preventScroll: true });

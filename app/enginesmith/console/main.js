@@ -1,11 +1,14 @@
 // Starts the console, and shows the view that the address names.
 
+import { action, dismissErrors } from "./actions.js";
 import { forgetKey, get, hasKey } from "./api.js";
-import { fill } from "./dom.js";
+import { fill, h } from "./dom.js";
 import { offerThemes } from "./theme.js";
 import { buildView } from "./views/build.js";
 import { buildsView } from "./views/builds.js";
+import { eventsView } from "./views/events.js";
 import { keyView } from "./views/key.js";
+import { keysView } from "./views/keys.js";
 import { modelsView } from "./views/models.js";
 import { overviewView } from "./views/overview.js";
 import { rebuildView } from "./views/rebuild.js";
@@ -14,7 +17,7 @@ import { requestView } from "./views/request.js";
 import { systemView } from "./views/system.js";
 import { trafficView } from "./views/traffic.js";
 import { uploadView } from "./views/upload.js";
-import { failure } from "./widgets.js";
+import { empty, failure } from "./widgets.js";
 
 // A view takes a signal that aborts when it is left, then the parts of its address.
 const ROUTES = [
@@ -27,6 +30,8 @@ const ROUTES = [
   [/^builds\/([\w-]+)$/, buildView],
   [/^builds\/([\w-]+)\/again$/, rebuildView],
   [/^builds\/([\w-]+)\/release$/, releaseView],
+  [/^events$/, eventsView],
+  [/^keys$/, keysView],
   [/^system$/, systemView],
 ];
 
@@ -45,7 +50,7 @@ function show(view, ...parts) {
 function route() {
   if (!["admin", "infer"].includes(document.body.dataset.role)) return;
   const address = location.hash.replace(/^#\/?|\/$/g, "");
-  const section = address.match(/^(builds|system)/)?.[0] ?? "models";
+  const section = address.match(/^(builds|events|keys|system)/)?.[0] ?? "models";
   for (const link of document.querySelectorAll(".top nav a")) {
     link.ariaCurrent = link.hash === `#/${section}` ? "page" : null;
   }
@@ -58,9 +63,11 @@ function route() {
 async function enter() {
   const refusal = await get("system").then(() => null, (error) => error);
   if (refusal?.status === 401) return;
-  document.body.dataset.role = refusal?.status === 403 && hasKey() ? "infer" : "admin";
+  const role = refusal ? (refusal.status === 403 && hasKey() ? "infer" : "none") : "admin";
+  document.body.dataset.role = role;
   signOut.hidden = !hasKey();
-  route();
+  if (role !== "none") return route();
+  show(() => h("div.card", { role: "alert" }, empty("The console cannot start", refusal.message, action("Try again", enter))));
 }
 
 function askForKey(wasRefused) {
@@ -70,23 +77,25 @@ function askForKey(wasRefused) {
   show(keyView, wasRefused, enter);
 }
 
-/** Files dropped anywhere start an upload, or join the one that is open. */
+/** A view may take dropped files, by cancelling the event. Any others start an upload. */
 function takeDrop(event) {
   const files = [...event.dataTransfer.files];
   if (!files.length || event.target.type === "file") return;
   event.preventDefault();
-  if (document.body.dataset.role !== "admin") return;
-  if (!location.hash.startsWith("#/upload")) {
-    history.pushState(null, "", "#/upload");
-    route();
-  }
-  dispatchEvent(new CustomEvent("files", { detail: files }));
+  const isTaken = () => !dispatchEvent(new CustomEvent("files", { detail: files, cancelable: true }));
+  if (isTaken() || document.body.dataset.role !== "admin") return;
+  history.pushState(null, "", "#/upload");
+  route();
+  isTaken();
 }
 
 addEventListener("hashchange", () => {
+  dismissErrors();
   main.focus({ preventScroll: true });
   route();
 });
+// The browser cannot point at a field that is folded away.
+addEventListener("invalid", ({ target }) => target.closest("details")?.setAttribute("open", ""), { capture: true });
 addEventListener("unauthorized", () => askForKey(hasKey()));
 addEventListener("dragover", (event) => event.dataTransfer.types.includes("Files") && event.preventDefault());
 addEventListener("drop", takeDrop);

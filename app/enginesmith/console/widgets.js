@@ -1,6 +1,6 @@
 // The parts that every view is made of.
 
-import { h } from "./dom.js";
+import { fill, h } from "./dom.js";
 
 const TONES = {
   ready: "good", succeeded: "good", passed: "good", repaired: "good",
@@ -29,6 +29,11 @@ export function card(title, { note, actions } = {}, ...children) {
 export function callout(tone, title, ...children) {
   return h(`div.callout.${tone}`, { role: tone === "bad" ? "alert" : "status" },
     h("strong", title), h("div", children));
+}
+
+/** For a refusal beside a form's button, which may lie at the edge of the window. */
+export function reveal(slot, ...children) {
+  fill(slot, children).scrollIntoView({ block: "nearest" });
 }
 
 export function failure(error) {

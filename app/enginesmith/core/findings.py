@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from enginesmith.core.fixes import options_in
+
 Severity = Literal["error", "warning", "info"]
 
 
@@ -20,6 +22,11 @@ class Finding:
     input: str | None = None
     # The runtime's own words.
     detail: str | None = None
+    # What a rebuild would take to follow the fix. It is always read from `fix`.
+    options: dict[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "options", options_in(self.fix or ""))
 
 
 @dataclass(frozen=True)

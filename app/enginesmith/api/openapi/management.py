@@ -91,6 +91,7 @@ def _fields(fields: dict[str, tuple[Json, str]]) -> Json:
 SCHEMAS: Json = {
     "UploadForm": _fields(_FILES | _NAME | _VERSION | _STAGE | _OPTIONS) | {"required": ["file"]},
     "RefitForm": _fields(_FILES | _VERSION | _STAGE) | {"required": ["file"]},
+    "SampleForm": _fields({"file": _FILES["sample"]}) | {"required": ["file"]},
     "TuneRequest": _fields(_STAGE),
     "BuildOptions": _fields(
         {
@@ -164,6 +165,10 @@ ADDITIONS: dict[str, Json] = {
     "GET /builds/{build_id}/logs": {
         "responses": {"200": {"description": "The log.", "content": _LOG}}
     },
+    "GET /models/{name}/versions/{version}/file": _DOWNLOADS,
+    "POST /models/{name}/versions/{version}/sample": _body(
+        "SampleForm", {"file": "inputs.npz"}, _FORM, required=True
+    ),
     "GET /builds/{build_id}/engine": _DOWNLOADS,
     "GET /builds/{build_id}/onnx": _DOWNLOADS,
     "GET /builds/{build_id}/reproducer": _DOWNLOADS,

@@ -8,6 +8,7 @@ from fastapi import APIRouter, Request
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel, Field
 
+from enginesmith.api.inference.validation import Validator
 from enginesmith.api.routes import schemas
 from enginesmith.api.routes.parameters import Wait, read_object, refuse_other_parameters
 from enginesmith.api.routes.queueing import order_for, reply_for
@@ -27,6 +28,7 @@ class SeenShapes(BaseModel):
     inputs: dict[str, list[int]]
     requests: int
     refused: int = Field(description="Of those, how many no profile took.")
+    fits: bool = Field(description="Whether the live version takes these shapes now.")
 
 
 class Traffic(BaseModel):
@@ -44,6 +46,8 @@ class Traffic(BaseModel):
 async def get_traffic(services: Provided, name: str) -> Traffic:
     """The shapes and batch sizes seen, refusals included, and the profiles that they suggest."""
     build, histogram, current, suggested = await _survey(services, name)
+    assert build.signature is not None
+    validator = Validator(build.signature)
     sizes = sum((Counter(seen.batch_sizes) for seen in histogram), Counter[int]())
     return Traffic(
         model=name,
@@ -55,6 +59,7 @@ async def get_traffic(services: Provided, name: str) -> Traffic:
                 inputs={tensor: list(shape) for tensor, shape in seen.shapes},
                 requests=seen.requests,
                 refused=seen.refused,
+                fits=_fits(validator, seen),
             )
             for seen in histogram
         ],
@@ -93,6 +98,14 @@ async def tune_model(
     )
     queued = await asyncio.to_thread(services.catalog.builds.add, name, build.version, order)
     return await reply_for(services, request, queued, wait)
+
+
+def _fits(validator: Validator, seen: Seen) -> bool:
+    try:
+        validator.check_extents(dict(seen.shapes))
+    except (InvalidInput, KeyError):  # Another version may have had other inputs.
+        return False
+    return True
 
 
 async def _survey(

@@ -4,7 +4,7 @@ import { h } from "../dom.js";
 import { card } from "../widgets.js";
 import { field, select } from "./fields.js";
 
-const KINDS = [["", "Tensors only"], ["imagenet", "Pictures, as for ImageNet"], ["custom", "Pictures, custom"]];
+const KINDS = [["", "Tensors only"], ["imagenet", "Pictures, as for ImageNet"], ["yolo", "Pictures, as for YOLO"], ["detr", "Pictures, as for DETR"], ["custom", "Pictures, custom"]];
 const CUSTOM = '{"size": 224, "fit": "resize", "mean": [0.5, 0.5, 0.5], "std": [0.5, 0.5, 0.5]}';
 
 export function extras() {
@@ -21,6 +21,7 @@ export function extras() {
         field("Requests send", kind, "The service decodes, resizes and normalises pictures."),
         field("Labels", labels, "A class name on each line, for top-k answers.")),
       customField),
+    sample, labels,
     values: () => ({
       sample: sample.files[0],
       labels: labels.files[0],

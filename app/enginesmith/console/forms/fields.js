@@ -23,10 +23,18 @@ export function select(choices, chosen, attributes = {}) {
     choices.map(([value, text]) => h("option", { value, selected: value === chosen }, text)));
 }
 
-/** Radio buttons that look like one switch. The first is chosen. */
-export function segments(label, choices, onChoose) {
+/** Radio buttons that look like one switch. */
+export function segments(label, choices, onChoose, chosen = choices[0][0]) {
   const name = `field-${++made}`;
   return h("div.segments", { role: "radiogroup", "aria-label": label },
-    choices.map(([value, text], place) =>
-      h("label", h("input", { type: "radio", name, checked: !place, onchange: () => onChoose(value) }), text)));
+    choices.map(([value, text]) =>
+      h("label", h("input", { type: "radio", name, checked: value === chosen, onchange: () => onChoose(value) }), text)));
+}
+
+/** `files` take the place of those that the control has. */
+export function setFiles(control, files) {
+  const transfer = new DataTransfer();
+  for (const file of files) transfer.items.add(file);
+  control.files = transfer.files;
+  for (const name of ["input", "change"]) control.dispatchEvent(new Event(name, { bubbles: true }));
 }

@@ -7,23 +7,44 @@ import { formCommand, jsonCommand } from "../curl.js";
 import { fill, h } from "../dom.js";
 import { exampleSize, exampleText } from "../example.js";
 import * as format from "../format.js";
-import { field } from "./fields.js";
+import { field, setFiles } from "./fields.js";
 
 const EDITABLE_VALUES = 4096;
 const MOST_VALUES = 2 ** 23;
 // Linux refuses an argument of more than 128 KiB.
 const COMMAND_CHARACTERS = 32_000;
 
-export function jsonInputs(build, profile, options) {
+export function jsonInputs(build, profile, options, kept) {
   const size = exampleSize(build.inputs, profile);
   const example = () => exampleText(build.inputs, profile);
   const optional = build.inputs.filter((input) => input.optional).map(({ name }) => name);
   const mayAdd = optional.length ? ` You may add ${optional.join(", ")}.` : "";
-  const editor = size <= EDITABLE_VALUES && h("textarea", { rows: 8, spellcheck: "false" }, example());
+  const isEditable = size <= EDITABLE_VALUES || kept.json !== undefined;
+  const editor = isEditable && h("textarea", { rows: 8, spellcheck: "false", oninput: noteEdit }, kept.json ?? example());
+  const reset = h("button", { type: "button", hidden: kept.json === undefined || size > EDITABLE_VALUES, onclick: undoEdits }, "Use the example");
+
+  function noteEdit() {
+    [kept.json, reset.hidden] = [editor.value, size > EDITABLE_VALUES];
+  }
+
+  function undoEdits() {
+    editor.value = example();
+    editor.dispatchEvent(new Event("input", { bubbles: true }));
+    [kept.json, reset.hidden] = [undefined, true];
+  }
+
+  /** The service would count the bytes of a body that the user has not seen. */
+  function check() {
+    try {
+      if (editor) JSON.parse(editor.value.trimEnd().replace(/^\ufeff/, ""));
+    } catch (error) {
+      throw new Error(`The inputs are not valid JSON: ${error.message}.`);
+    }
+  }
 
   // The text goes as typed, since parsing it here would round 64-bit integers.
   function body() {
-    if (size > MOST_VALUES) throw new Error("These inputs are too large for JSON. Send them as files.");
+    if (!editor && size > MOST_VALUES) throw new Error("These inputs are too large for JSON. Send them as files.");
     const inputs = (editor ? editor.value : example()).trim().replace(/\s*\n\s*/g, " ");
     return `${JSON.stringify(options()).slice(0, -1)},"inputs":${inputs}}`;
   }
@@ -32,24 +53,29 @@ export function jsonInputs(build, profile, options) {
   return {
     element: h("div.stack",
       editor
-        ? field("Inputs", editor, `Made-up values that fit the profile.${mayAdd} Ctrl+Enter sends.`)
+        ? [field("Inputs", editor, `The example has made-up values that fit the profile.${mayAdd} Ctrl+Enter sends.`), h("div", reset)]
         : h("p.muted", `The example has ${format.count(size)} made-up values, too many to edit here.`)),
-    body,
+    body, check,
     command: () => jsonCommand(isInline() ? body() : "@request.json"),
     saveButton: () => !isInline() && action("Save request.json", () => save(new Blob([body()]), "request.json")),
   };
 }
 
-export function fileInputs(build, options) {
+/** `kept` holds the chosen files, by input. */
+export function fileInputs(build, options, kept) {
   const pickers = build.inputs.map((input) => {
     const isPicture = Object.hasOwn(build.images ?? {}, input.name);
     const previews = h("div.previews");
     const control = h("input", { type: "file", required: !input.optional, multiple: isPicture, accept: isPicture ? "image/*,.npy" : ".npy" });
-    control.onchange = () => fill(previews, [...control.files].filter(({ type }) => type.startsWith("image/")).map(preview));
+    control.onchange = () => {
+      kept.set(input.name, [...control.files]);
+      fill(previews, [...control.files].filter(isImage).map(preview));
+    };
+    setFiles(control, kept.get(input.name) ?? []);
     const file = `An ${input.optional ? "optional " : ""}.npy file: ${input.datatype}, ${format.shape(input.shape, input.dim_names)}.`;
     const hint = isPicture ? "One or more pictures." : file;
     const standIns = input.optional ? [] : [new File([], isPicture ? "picture.jpg" : "input.npy")];
-    return { name: input.name, control, standIns, element: [field(input.name, control, hint), previews] };
+    return { name: input.name, isPicture, control, standIns, element: [field(input.name, control, hint), previews] };
   });
 
   function body() {
@@ -61,13 +87,24 @@ export function fileInputs(build, options) {
     return form;
   }
 
+  /** Dropped files. False if they are not a request's. */
+  function take(files) {
+    const [pictures, arrays] = [files.filter(isImage), files.filter(({ name }) => /\.npy$/i.test(name))];
+    if (pictures.length) setFiles((pickers.find(({ isPicture }) => isPicture) ?? pickers[0]).control, pictures);
+    for (const file of arrays) setFiles((pickers.find(({ name }) => file.name === `${name}.npy`) ?? pickers[0]).control, [file]);
+    return pictures.length + arrays.length > 0;
+  }
+
   return {
     element: h("div.stack", pickers.map(({ element }) => element)),
-    body,
+    body, take,
+    pictures: () => [...(pickers.find(({ isPicture }) => isPicture)?.control.files ?? [])].filter(isImage),
     command: () => formCommand(body()),
     saveButton: () => null,
   };
 }
+
+const isImage = ({ type, name }) => type.startsWith("image/") || /\.(jpe?g|png|webp|bmp|gif|tiff?)$/i.test(name);
 
 function preview(file) {
   const src = URL.createObjectURL(file);

@@ -15,22 +15,23 @@ const NOTES = {
 };
 
 /** `value()` is JSON text, null for automatic, or undefined to keep the `earlier` profiles. */
-export function profileEditor(inputs, earlier) {
-  const body = h("div.stack");
-  const json = h("textarea", { rows: 8, spellcheck: "false", required: true });
+export function profileEditor(earlier) {
+  const [body, switches] = [h("div.stack"), h("div")];
+  // What was typed as JSON stays, until the ranges are changed after it.
+  let jsonIsNewer = false;
+  const json = h("textarea", { rows: 8, spellcheck: "false", required: true, oninput: () => (jsonIsNewer = true) });
   const drafts = Object.entries(earlier ?? {}).map(([name, profile]) => draft(name, profile));
   if (!drafts.length) drafts.push(draft("default"));
-  const modes = [
-    earlier && ["keep", "As before"], ["auto", "Automatic"], inputs.length && ["ranges", "Ranges"], ["json", "JSON"],
-  ].filter(Boolean);
-  let mode = modes[0][0];
-  let dimensions = freeDimensions(inputs);
+  let mode = earlier ? "keep" : "auto";
+  let [inputs, dimensions] = [[], []];
 
   function draw() {
+    const unranked = inputs.filter(({ shape }) => !shape).map(({ name }) => name);
+    const unknown = unranked.length > 0 && h("p.muted", `The file gives ${unranked.join(", ")} no shape. State it under JSON, or add a sample.`);
     if (mode === "json") fill(body, field("Profiles as JSON", json, NOTES.json));
     else if (mode !== "ranges") fill(body, h("p.muted", NOTES[mode]));
-    else if (!dimensions.length) fill(body, h("p.muted", NOTES.fixed));
-    else fill(body, drafts.map(rangeForm), drafts.length < MAX_PROFILES && h("div", button("Add a profile", add)));
+    else if (!dimensions.length) fill(body, unknown || h("p.muted", NOTES.fixed));
+    else fill(body, unknown, drafts.map(rangeForm), drafts.length < MAX_PROFILES && h("div", button("Add a profile", add)));
   }
 
   function rangeForm(one) {
@@ -39,7 +40,7 @@ export function profileEditor(inputs, earlier) {
       [h("code", dimension.label), h("p.hint", dimension.places.map(({ input }) => input.name).join(", "))],
       ...one.boxes(dimension),
     ]);
-    return h("div.profile", { role: "group", "aria-label": `Profile ${drafts.indexOf(one) + 1}`, oninput: checkNames },
+    return h("div.profile", { role: "group", "aria-label": `Profile ${drafts.indexOf(one) + 1}`, oninput: noteChange },
       h("div.row", field("Profile name", one.name), drafts.length > 1 && button("Remove", remove)),
       table(["Dimension", "Smallest", "Optimal", "Largest"], rows));
   }
@@ -53,11 +54,12 @@ export function profileEditor(inputs, earlier) {
   function change(edit) {
     edit();
     draw();
-    checkNames();
+    noteChange();
     drafts.at(-1).name.focus();
   }
 
-  function checkNames() {
+  function noteChange() {
+    jsonIsNewer = false;
     const names = drafts.map(({ name }) => name.value.trim());
     drafts.forEach(({ name }, place) =>
       name.setCustomValidity(names.indexOf(names[place]) < place ? "Another profile has this name." : ""));
@@ -68,7 +70,7 @@ export function profileEditor(inputs, earlier) {
   }
 
   function choose(chosen) {
-    if (chosen === "json" && (mode === "ranges" || !json.value)) {
+    if (chosen === "json" && !jsonIsNewer && (mode === "ranges" || !json.value)) {
       const isFromRanges = dimensions.length && (mode === "ranges" || !earlier);
       json.value = isFromRanges ? stated() : profilesText(earlier ?? {});
     }
@@ -76,15 +78,18 @@ export function profileEditor(inputs, earlier) {
     draw();
   }
 
-  draw();
   return {
     element: card("Profiles", {
       note: "The shapes that the engine accepts. It is tuned for the optimal one.",
-      actions: segments("How to state profiles", modes, choose),
+      actions: switches,
     }, body),
-    value: () => ({ auto: null, json: json.value, ranges: dimensions.length ? stated() : null })[mode],
-    freeBatch(isFree) {
-      dimensions = freeDimensions(inputs, isFree);
+    // A finding's fix may be pasted with its option's name.
+    value: () => ({ auto: null, json: json.value.replace(/^\s*(-F\s*)?['"]?profiles=|['".\s]+$/g, ""), ranges: dimensions.length ? stated() : null })[mode],
+    setInputs(given, isBatchFreed) {
+      [inputs, dimensions] = [given, freeDimensions(given, isBatchFreed)];
+      const modes = [earlier && ["keep", "As before"], ["auto", "Automatic"], inputs.length && ["ranges", "Ranges"], ["json", "JSON"]];
+      if (mode === "ranges" && !inputs.length) mode = "auto";
+      fill(switches, segments("How to state profiles", modes.filter(Boolean), choose, mode));
       draw();
     },
   };

@@ -5,12 +5,14 @@ import { save } from "../api.js";
 import { h } from "../dom.js";
 import * as format from "../format.js";
 import { facts, table } from "../widgets.js";
+import { detectionsOf } from "./detections.js";
 
 const SHOWN_CHARACTERS = 1200;
 const SHOWN_ROWS = 8;
 const EXACT_UP_TO_CHARACTERS = 2 ** 20;
 
-export function answerOf(text, seconds) {
+/** `pictures` are the files that were sent. */
+export function answerOf(text, seconds, pictures) {
   const answer = JSON.parse(text, text.length <= EXACT_UP_TO_CHARACTERS ? keepDigits : undefined);
   return [
     facts([
@@ -21,10 +23,11 @@ export function answerOf(text, seconds) {
       ["Compute", format.seconds(answer.timing.compute_ms / 1000)],
       ["Round trip", format.seconds(seconds)],
     ]),
+    answer.detections && detectionsOf(answer, pictures),
     Object.entries(answer.outputs).map(([name, { datatype, shape, data, classes }]) =>
       h("div.output", { role: "group", "aria-label": `Output ${name}` },
         h("div.row", h("code", name), h("span.muted", `${datatype}, ${format.shape(shape)}`)),
-        classes ? classTables(classes) : h("pre", excerpt(data)))),
+        classes ? classTables(classes, pictures) : h("pre", excerpt(data)))),
     h("div", action("Save the answer", () => save(new Blob([text]), "answer.json"))),
   ];
 }
@@ -41,11 +44,13 @@ function excerpt(data) {
   return cut.replace(/"(?:[^"\\]|\\.)*"?|\]?,/g, (part) => ({ "],": "],\n ", ",": ", " })[part] ?? part);
 }
 
-function classTables(classes) {
+function classTables(classes, pictures = []) {
   if (Array.isArray(classes[0])) {
     const hidden = classes.length - SHOWN_ROWS;
-    return [classes.slice(0, SHOWN_ROWS).map(classTables), hidden > 0 && h("p.muted", `And ${format.plural(hidden, "more row")}.`)];
+    const title = (place) => pictures.length === classes.length && h("h3", pictures[place].name);
+    const shown = classes.slice(0, SHOWN_ROWS).map((row, place) => [title(place), classTables(row)]);
+    return [shown, hidden > 0 && h("p.muted", `And ${format.plural(hidden, "more row")}.`)];
   }
-  const written = (score) => (typeof score === "number" ? format.number(score) : score);
+  const written = (score) => (typeof score === "number" ? format.score(score) : score);
   return table(["Class", "Index", "Score"], classes.map(({ label, index, score }) => [h("p.prose", label ?? "–"), index, written(score)]));
 }

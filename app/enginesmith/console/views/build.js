@@ -29,23 +29,25 @@ export function buildView(signal, id) {
     buildHeading(build),
     h("div.card", !build.finished_at && progress(build), summary(build)),
     build.error && !build.findings.some(({ severity }) => severity === "error") && callout("bad", "The build has failed", build.error),
-    build.findings.length > 0 && card("Findings", {}, findingList(build.findings)),
+    build.findings.length > 0 && card("Findings", {}, findingList(build.findings, build)),
     build.verification && verificationCard(build),
     build.speed?.timings.length > 0 && speedCards(build),
     build.precisions && precisionCard(build.precisions),
     build.inputs.length > 0 && card("Inputs, outputs and profiles", {}, tensorTable(build), profileTable(build.profiles)),
-    (log ??= logCard(signal, id)),
+    (log ??= logCard(signal, id)).of(build),
   ], 1000);
 }
 
 function buildHeading(build) {
   const model = path`#/models/${build.model}`;
+  // ONNX Runtime's engine is an ONNX file too.
+  const rename = build.backend === "onnxruntime" && ((name) => name.replace(/\.\w+$/, "-engine$&"));
   return heading(`${build.model} v${build.version}`, {
     trail: [link("#/models", "Models"), " / ", link(model, build.model), ` / Build ${format.shortId(build.id)}`],
     beside: [badge(build.state), build.staged && badge("staged")],
     actions: [
       cancelButton(build),
-      build.engine && action("Download engine", () => download(path`builds/${build.id}/engine`)),
+      build.engine && action("Download engine", () => download(path`builds/${build.id}/engine`, rename)),
       build.engine && action("Download ONNX", () => download(path`builds/${build.id}/onnx`)),
       build.reproducer && action("Download reproducer", () => download(path`builds/${build.id}/reproducer`)),
       build.finished_at && h("a.button", { href: path`#/builds/${build.id}/again` }, "Rebuild"),

@@ -1,13 +1,16 @@
 // What a build has learned: findings, and how the engine compared with the upload.
 
+import { action } from "../actions.js";
 import { h } from "../dom.js";
 import * as format from "../format.js";
 import { badge, card, facts, table } from "../widgets.js";
 import { verdict } from "./builds.js";
+import { queueAgain } from "./rebuild.js";
 
 const SEVERITIES = ["error", "warning", "info"];
 
-export function findingList(findings) {
+/** With the `build` that has them, a fix that is only an option gets a button. */
+export function findingList(findings, build) {
   const rank = ({ severity }) => SEVERITIES.indexOf(severity);
   return h("ul.findings", findings.toSorted((a, b) => rank(a) - rank(b)).map((finding) =>
     h("li",
@@ -17,7 +20,14 @@ export function findingList(findings) {
         ["Place", placeOf(finding)],
         ["Fix", finding.fix],
       ], "explanation"),
+      build?.finished_at && fixButton(finding, build),
       finding.detail && h("details", h("summary", "The runtime's own words"), h("pre", finding.detail)))));
+}
+
+function fixButton({ options }, build) {
+  const [[name, value] = []] = Object.entries(options);
+  const text = name === "profiles" ? "these profiles" : `${name}=${value}`;
+  return name && h("div", action(`Rebuild with ${text}`, () => queueAgain(build, options)));
 }
 
 function placeOf({ node, op, scope, input }) {

@@ -16,7 +16,7 @@ export function keyView(signal, wasRefused, enter) {
   return h("form.card.sign-in", { onsubmit: submit },
     h("h1", "Sign in"),
     h("p.muted", "This service needs a key. An admin key opens everything; an infer key shows the models and sends requests."),
-    wasRefused && callout("bad", "That key was not accepted", "Use one from ENGINESMITH_ADMIN_KEYS or ENGINESMITH_INFER_KEYS."),
+    wasRefused && callout("bad", "That key was not accepted", "Use a named key, or one from ENGINESMITH_ADMIN_KEYS or ENGINESMITH_INFER_KEYS."),
     field("Key", key, "It is kept in this tab until you close it."),
     h("button.primary", "Sign in"));
 }

@@ -1,7 +1,7 @@
 // A model's versions and builds, and what the live one takes.
 
 import { action } from "../actions.js";
-import { call, path } from "../api.js";
+import { call, get, path } from "../api.js";
 import { h } from "../dom.js";
 import * as format from "../format.js";
 import { badge, callout, card, link, table } from "../widgets.js";
@@ -40,12 +40,18 @@ function versions(model) {
   const [keepText, keepOutcome] = model.keep_loaded
     ? ["Allow unloading", "It may be unloaded when memory is short."]
     : ["Keep loaded", "The live version stays loaded."];
+  const replicas = (count) => change(url, { replicas: count }, `Each host loads ${format.plural(count, "replica")}, where there is room.`);
+  const copies = model.replicas > 1 ? ` It has ${model.replicas} replicas.` : "";
   return card("Versions", {
-    note: model.pinned
+    note: (model.pinned
       ? `Pinned to version ${model.live_version}: new uploads do not go live.`
-      : "The newest version that loads is live.",
+      : "The newest version that loads is live.") + copies,
     actions: h("div.actions.admin",
       model.pinned && action("Follow the newest", change(url, { live_version: null }, "The newest version is live.")),
+      action(model.isolated ? "Allow a shared process" : "Isolate", change(url, { isolated: !model.isolated },
+        model.isolated ? "It may share a process with small models." : "It gets a process of its own.")),
+      model.replicas > 1 && action("Fewer replicas", replicas(model.replicas - 1)),
+      action("More replicas", replicas(model.replicas + 1)),
       action(keepText, change(url, { keep_loaded: !model.keep_loaded }, keepOutcome))),
   }, model.versions.toReversed().map((version) => versionBlock(model, version)));
 }
@@ -57,13 +63,13 @@ function afterDeleting({ live_version: live, live_if_deleted: successor, pinned 
   return `No older one can take its pin, so the newer version ${successor} will answer.`;
 }
 
-function versionBlock(model, { version, staged, serving, file, builds, active_build: pinnedBuild }) {
+function versionBlock(model, { version, staged, serving, file, tags, builds, active_build: pinnedBuild }) {
   const url = path`models/${model.name}/versions/${version}`;
   const isLive = version === model.live_version;
   const verb = version < model.live_version ? "Roll back" : "Make live";
   const goLive = change(path`models/${model.name}`, { live_version: version }, `Version ${version} is live.`);
   const ask = [
-    `Delete version ${version}?`,
+    `Delete version ${version} of ${model.name}?`,
     `${isLive ? `It is the live version. ${afterDeleting(model)} ` : ""}Its upload and engines are removed. This cannot be undone.`,
   ];
   async function remove() {
@@ -77,7 +83,18 @@ function versionBlock(model, { version, staged, serving, file, builds, active_bu
     if (state === "succeeded" && (build.staged || (staged && id === serving.build))) return promoteButton(build);
     if (id === pinnedBuild) return action("Unpin", change(url, { active_build: null }, "The newest build serves."));
     if (state !== "succeeded" || id === serving.build) return null;
-    return action("Serve this build", change(url, { active_build: id }, `Build ${format.shortId(id)} serves.`));
+    return action("Serve this build", () => serve(build));
+  }
+
+  async function serve({ id, runtime }) {
+    const { runtimes } = await get("system");
+    if (!runtimes.some(({ name, can_run: canRun }) => canRun && name === runtime.name)) {
+      throw new Error(`This host cannot run ${format.runtimeName(runtime.name)} engines, so nothing was changed.`);
+    }
+    const { state, reason } = (await call("PATCH", url, { active_build: id })).serving;
+    if (state !== "unavailable") return `Build ${format.shortId(id)} serves.`;
+    await call("PATCH", url, { active_build: pinnedBuild });
+    throw new Error(`That build cannot serve here, so the pin was taken back. ${reason}`);
   }
 
   const rows = builds.map((build) => [
@@ -87,7 +104,7 @@ function versionBlock(model, { version, staged, serving, file, builds, active_bu
       build.staged && badge("staged")),
     buildState(build), format.runtime(build), verdict(build), format.moment(build.created_at),
     h("div.actions.admin",
-      build.engine && model.live_version && build !== servingOf(model) && h("a.button", { href: path`#/builds/${build.id}/release` }, "Compare"),
+      build.engine && model.live_version && build.id !== servingOf(model)?.id && h("a.button", { href: path`#/builds/${build.id}/release` }, "Compare"),
       pinButton(build)),
   ]);
   return h("div.version", { role: "group", "aria-label": `Version ${version}` },
@@ -98,6 +115,7 @@ function versionBlock(model, { version, staged, serving, file, builds, active_bu
       ["canary", "shadow"].map((role) => model[role]?.version === version && badge(role, "info")),
       serving.build && badge(serving.state),
       h("span.muted", format.bytes(file.bytes)),
+      Object.entries(tags).map(([name, value]) => h("code.muted", `${name}=${value}`)),
       h("div.actions.admin",
         !isLive && !staged && serving.state !== "unavailable" && action(verb, goLive, { label: `${verb}: version ${version}` }),
         builds.length > 0 && h("a.button", { href: path`#/builds/${builds[0].id}/again` }, "Rebuild"),

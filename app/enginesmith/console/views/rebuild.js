@@ -1,45 +1,72 @@
 // Builds a version again, starting from the options of one of its builds.
 
-import { call, get, path } from "../api.js";
+import { call, get, path, remoteFile, send } from "../api.js";
 import { fill, h } from "../dom.js";
+import { field } from "../forms/fields.js";
 import { buildOptions } from "../forms/options.js";
-import { callout, failure, heading, link, loading } from "../widgets.js";
+import { readOutline } from "../onnx/outline.js";
+import { callout, card, failure, heading, link, loading, reveal } from "../widgets.js";
+
+const versionPath = (build) => path`models/${build.model}/versions/${build.version}`;
+
+/** What `changes` leaves out is as `build` had it, and not as the version's newest build has it. */
+export async function queueAgain(build, changes) {
+  const { profiles, dims, ...others } = build.options;
+  const shapes = changes.profiles === undefined && { profiles, dims };
+  const body = { ...others, stage: build.staged, ...changes, ...shapes };
+  location.hash = path`#/builds/${(await call("POST", `${versionPath(build)}/builds`, body)).build.id}`;
+}
 
 export function rebuildView(signal, id) {
   const page = h("div.stack", loading());
-  get(path`builds/${id}`, signal).then(
-    (build) => fill(page, rebuildForm(build)),
-    (error) => fill(page, failure(error)),
-  );
+  async function load() {
+    const build = await get(path`builds/${id}`, signal);
+    const version = await get(versionPath(build), signal);
+    // A build that failed has no inputs to show.
+    const outline = !build.inputs.length && (await readOutline(remoteFile(`${versionPath(build)}/file`, version.file.bytes)));
+    return rebuildForm(build, outline ? outline.inputs : build.inputs, version.sample);
+  }
+  load().then((form) => fill(page, form), (error) => fill(page, failure(error)));
   return page;
 }
 
-function rebuildForm(build) {
-  const stated = build.options;
-  const options = buildOptions(build.inputs, stated, build.inputs.length ? build.profiles : stated.profiles);
+function rebuildForm(build, inputs, hasSample) {
+  const options = buildOptions(build.options, build.inputs.length ? build.profiles : statedProfiles(build.options, inputs));
+  options.setInputs(inputs);
+  const sample = h("input", { type: "file", accept: ".npz" });
   const [problem, submit] = [h("div.slot"), h("button.primary", "Queue the build")];
 
   async function queue(event) {
     event.preventDefault();
     if (submit.ariaDisabled) return;
     submit.ariaDisabled = "true";
-    const values = options.values();
-    // The service would keep those of the version's newest build, which may be another one.
-    const kept = values.profiles === undefined && { profiles: stated.profiles, dims: stated.dims };
     try {
-      const url = path`models/${build.model}/versions/${build.version}/builds`;
-      location.hash = path`#/builds/${(await call("POST", url, { ...values, ...kept })).build.id}`;
+      if (sample.files.length) {
+        const body = new FormData();
+        body.append("file", sample.files[0]);
+        await send(`${versionPath(build)}/sample`, { method: "POST", body });
+      }
+      await queueAgain(build, options.values());
     } catch (error) {
-      fill(problem, callout("bad", "The build was not queued", error.message));
+      reveal(problem, callout("bad", "The build was not queued", error.message));
       submit.ariaDisabled = null;
     }
   }
 
+  const hint = hasSample ? "It replaces the one that this version has." : "An .npz of real inputs, for verification and INT8.";
   return [
     heading(`Rebuild ${build.model} v${build.version}`, {
       trail: [link("#/models", "Models"), " / ", link(path`#/models/${build.model}`, build.model)],
     }),
-    h("form.stack", { onsubmit: queue }, options.elements, problem,
+    h("form.stack", { onsubmit: queue }, options.elements, card("Sample", {}, h("div.columns", field("Sample inputs", sample, hint))), problem,
       h("div.row", submit, h("span.muted", "The engine in use keeps serving until the new one is ready."))),
   ];
+}
+
+/** `dims` as a profile, with null for the sizes that it leaves to the service. */
+function statedProfiles({ profiles, dims }, inputs) {
+  if (!Object.keys(dims).length) return profiles;
+  const sizes = ({ shape, dim_names: names }, corner) => shape.map((size, axis) => dims[names[axis]]?.[corner] ?? (size < 0 ? null : size));
+  const ranges = inputs.filter(({ shape }) => shape).map((one) => [one.name, { min: sizes(one, 0), opt: sizes(one, 1), max: sizes(one, 2) }]);
+  return { default: Object.fromEntries(ranges) };
 }

@@ -5,57 +5,90 @@ import { send } from "../api.js";
 import { fill, h } from "../dom.js";
 import { field, segments, select } from "../forms/fields.js";
 import { fileInputs, jsonInputs } from "../forms/inputs.js";
+import { textInputs } from "../forms/text.js";
 import { callout, card, empty, loading } from "../widgets.js";
 import { answerOf } from "./answer.js";
 import { modelPage, servingOf } from "./model.js";
-
-const WAYS = [["json", "JSON"], ["files", "Files"]];
+import { askWithText } from "./text.js";
 
 export function requestView(signal, name) {
+  // What the user chose, typed and got. It outlives a change of version, by them or by anyone.
+  const kept = { files: new Map(), answer: h("div.stack", { "aria-live": "polite" }, h("p.muted", "Send a request to see its answer.")) };
+  addEventListener("files", (event) => kept.takeFiles?.(event.detail) && event.preventDefault(), { signal });
   const servable = (model) => model.versions.filter(({ serving }) => serving.state !== "unavailable");
   return modelPage(signal, name, "/try", (model) => {
     const builds = servable(model).map((version) => servingOf(model, version)).filter(Boolean).reverse();
-    if (builds.length) return requestPanel(signal, builds, servingOf(model));
+    if (builds.length) return requestPanel(signal, builds, servingOf(model), kept);
     return h("div.card", empty("Nothing to ask yet", "No version of this model can run on this host. The overview says why."));
   }, (model) => [servingOf(model)?.id, servable(model).map(({ serving }) => serving.build)]);
 }
 
-function requestPanel(signal, builds, liveBuild) {
-  const [panel, answer] = [h("div.stack"), h("div.stack", { "aria-live": "polite" }, h("p.muted", "Send a request to see its answer."))];
+function requestPanel(signal, builds, liveBuild, kept) {
+  const panel = h("div.stack");
   const choices = builds.map(({ version }) => [version, version === liveBuild?.version ? `${version} (live)` : version]);
-  const version = select(choices, liveBuild?.version, { onchange: () => (draw(), version.focus()) });
+  const chosen = builds.find((build) => build.version === kept.version) ?? liveBuild;
+  const version = select(choices, chosen?.version, {
+    onchange() {
+      kept.version = builds[version.selectedIndex].version;
+      draw();
+      version.focus();
+    },
+  });
   function draw() {
     const build = builds[version.selectedIndex];
-    fill(panel, requestForm(signal, build, build === liveBuild, field("Version", version), answer));
+    fill(panel, requestForm(signal, build, build === liveBuild, field("Version", version), kept));
   }
   draw();
-  return h("div.pair", panel, card("Answer", {}, answer));
+  return h("div.pair", panel, card("Answer", {}, kept.answer));
 }
 
-function requestForm(signal, build, isLive, versionField, answer) {
-  const hasPictures = Object.keys(build.images ?? {}).length > 0;
-  const hasLabels = Object.keys(build.labels ?? {}).length > 0;
+/** The request's fields beside its inputs, as far as they suit the build. */
+function requestOptions(build, kept) {
+  const hasLabels = Object.keys(build.labels).length > 0;
+  const isStateful = Object.keys(build.options.state).length > 0;
+  const input = (name, attributes) => (kept[name] ??= h("input", attributes));
+  const topK = input("topK", { type: "number", min: 1, value: hasLabels && 5, placeholder: "All values" });
+  const softmax = !build.detector && input("softmax", { type: "checkbox" });
+  const threshold = build.detector && input("threshold", { type: "number", min: 0, max: 1, step: "any", placeholder: 0.25 });
+  const sequence = isStateful && input("sequence", { placeholder: "None" });
+  const starts = isStateful && input("starts", { type: "checkbox", checked: true });
+  const controls = [
+    [build.detector ? "Most boxes" : "Top classes", topK], ["Softmax", softmax], ["Least score", threshold],
+    ["Sequence", sequence], ["Start it", starts],
+  ];
+  return {
+    fields: controls.filter(([, control]) => control).map(([label, control]) => field(label, control)),
+    values: () => ({
+      top_k: topK.valueAsNumber || undefined,
+      score: topK.value && softmax.checked ? "softmax" : undefined,
+      threshold: threshold?.value ? threshold.valueAsNumber : undefined,
+      ...(sequence.value && { sequence_id: sequence.value, sequence_start: starts.checked }),
+    }),
+  };
+}
+
+function requestForm(signal, build, isLive, versionField, kept) {
   const profileNames = Object.keys(build.profiles);
-  const profile = select([["", "Best fit"], ...profileNames.map((name) => [name, name])], "", { onchange: changeProfile });
-  const topK = h("input", { type: "number", min: 1, value: hasLabels && 5, placeholder: "All values" });
-  const options = () => ({
-    model: build.model,
-    version: isLive ? undefined : build.version,
-    profile: profile.value || undefined,
-    top_k: topK.valueAsNumber || undefined,
-  });
-  const [slot, command, saving] = [h("div"), h("pre.command", { tabindex: 0, role: "group", "aria-label": "curl command" }), h("div.slot")];
-  const offered = hasPictures ? WAYS.toReversed() : WAYS;
-  const ways = { files: fileInputs(build, options) };
-  let way = offered[0][0];
+  const profile = select([["", "Best fit"], ...profileNames.map((name) => [name, name])], kept.profile, { onchange: changeProfile });
+  const more = requestOptions(build, kept);
+  const options = () => ({ model: build.model, version: isLive ? undefined : build.version, profile: profile.value || undefined, ...more.values() });
+  const [slot, switches, saving] = [h("div"), h("div"), h("div.slot")];
+  const command = h("pre.command", { tabindex: 0, role: "group", "aria-label": "curl command" });
+  const tensorFields = [field("Profile", profile), ...more.fields];
+  const ways = { files: fileInputs(build, options, kept.files), text: build.text && textInputs(build, options, kept) };
+  const offered = [build.text && ["text", "Text"], ["json", "JSON"], ["files", "Files"]].filter(Boolean);
+  if (Object.keys(build.images).length) offered.reverse();
+  let way = offered.some(([name]) => name === kept.way) ? kept.way : offered[0][0];
 
   function changeProfile() {
-    ways.json = jsonInputs(build, build.profiles[profile.value || profileNames[0]], options);
+    kept.profile = profile.value;
+    ways.json = jsonInputs(build, build.profiles[profile.value || profileNames[0]], options, kept);
     choose(way);
   }
 
   function choose(chosen) {
-    way = chosen;
+    kept.way = way = chosen;
+    for (const one of tensorFields) one.hidden = way === "text";
     fill(slot, ways[way].element);
     showCommand();
   }
@@ -65,21 +98,24 @@ function requestForm(signal, build, isLive, versionField, answer) {
     fill(saving, ways[way].saveButton());
   }
 
-  let sent = 0;
+  const showSwitches = () => fill(switches, segments("How to give inputs", offered, choose, way));
+  kept.takeFiles = (files) => ways.files.take(files) && (choose("files"), showSwitches());
+
   async function submit(event) {
     event.preventDefault();
-    const number = ++sent;
-    fill(answer, loading("Waiting for the answer…"));
-    const outcome = await ask(signal, ways[way]).catch((error) => callout("bad", "The request has failed", error.message));
-    if (number === sent) fill(answer, outcome);
+    const number = (kept.sent = (kept.sent ?? 0) + 1);
+    fill(kept.answer, loading("Waiting for the answer…"));
+    const asking = (way === "text" ? askWithText : ask)(signal, ways[way]);
+    const outcome = await asking.catch((error) => callout("bad", "The request has failed", error.message));
+    if (number === kept.sent) fill(kept.answer, outcome);
   }
 
   const sendOnEnter = (event) => (event.ctrlKey || event.metaKey) && event.key === "Enter" && event.currentTarget.requestSubmit();
   changeProfile();
   return [
     h("form", { onsubmit: submit, oninput: showCommand, onkeydown: sendOnEnter },
-      card("Request", { actions: segments("How to give inputs", offered, choose) },
-        h("div.columns.tight", versionField, field("Profile", profile), field("Top classes", topK)),
+      card("Request", { actions: showSwitches() },
+        h("div.columns.tight", versionField, tensorFields),
         slot,
         h("div", h("button.primary", "Send")))),
     card("With curl", { actions: [saving, copyButton("Copy the curl command", command)] }, command),
@@ -87,8 +123,9 @@ function requestForm(signal, build, isLive, versionField, answer) {
 }
 
 async function ask(signal, inputs) {
-  const body = inputs.body();
+  inputs.check?.();
+  const [body, pictures] = [inputs.body(), inputs.pictures?.() ?? []];
   const started = performance.now();
   const text = await (await send("infer", { method: "POST", body, signal })).text();
-  return answerOf(text, (performance.now() - started) / 1000);
+  return answerOf(text, (performance.now() - started) / 1000, pictures);
 }

@@ -8,7 +8,7 @@ import * as format from "../format.js";
 import { live } from "../live.js";
 import { legend } from "../plots/frame.js";
 import { shapePlot } from "../plots/shapes.js";
-import { card, table } from "../widgets.js";
+import { card, link, table } from "../widgets.js";
 import { profileTable } from "./signature.js";
 
 const LISTED_SHAPES = 20;
@@ -16,7 +16,15 @@ const COLOURS = [["first", "Requests"], ["refused", "Refused"], ["second", "Prof
 
 export function shapesPanel(signal, build) {
   // Each reading makes the host save its counts, so these come less often than the others.
-  return live(signal, () => get(path`models/${build.model}/traffic`, signal), (traffic) => [
+  async function load() {
+    const [traffic, { builds }] = await Promise.all(["/traffic", ""].map((tail) => get(path`models/${build.model}` + tail, signal)));
+    // What was refused before the profiles changed may fit now.
+    const shapes = traffic.shapes.map((seen) => ({ ...seen, refused: seen.fits ? 0 : seen.requests }));
+    const refused = shapes.reduce((total, seen) => total + seen.refused, 0);
+    const running = builds.find(({ version, finished_at: ended }) => version === traffic.version && !ended);
+    return { ...traffic, shapes, refused, running: running?.id };
+  }
+  return live(signal, load, (traffic) => [
     shapesCard(freeDimensions(build.inputs), traffic),
     Object.keys(traffic.suggested_profiles).length > 0 && suggestions(traffic),
   ], 10_000);
@@ -37,12 +45,12 @@ function shapesCard(dimensions, traffic) {
     h("details", h("summary", "The commonest shapes"), table(["Shapes", "Requests", "Refused"], rows)));
 }
 
-function suggestions({ model, version, suggested_profiles: profiles }) {
+function suggestions({ model, version, running, suggested_profiles: profiles }) {
   async function tune() {
     location.hash = path`#/builds/${(await call("POST", path`models/${model}/tune`)).build.id}`;
   }
   return card("Suggested profiles", {
     note: `They fit the traffic. A new build of version ${version} adds them, and keeps the present ones.`,
-    actions: action("Build with these profiles", tune, { kind: "primary" }),
+    actions: running ? link(path`#/builds/${running}`, "A build of this version is under way") : action("Build with these profiles", tune, { kind: "primary" }),
   }, profileTable(profiles));
 }

@@ -1,43 +1,50 @@
 // Takes a model file, shows what is in it, and uploads it with the options of its build.
 
 import { announce } from "../actions.js";
-import { path, upload } from "../api.js";
+import { call, path, upload } from "../api.js";
 import { fill, h } from "../dom.js";
 import * as format from "../format.js";
 import { extras } from "../forms/extras.js";
-import { field, NAME_PATTERN, NAME_RULE } from "../forms/fields.js";
+import { setFiles } from "../forms/fields.js";
 import { buildOptions } from "../forms/options.js";
+import { versionFields } from "../forms/version.js";
 import { readOutline } from "../onnx/outline.js";
-import { badge, callout, card, heading, link, loading, meter } from "../widgets.js";
+import { badge, callout, card, heading, link, meter, reveal } from "../widgets.js";
 import { findingList } from "./findings.js";
 import { tensorTable } from "./signature.js";
 
+// By the ending of its name: the field that a file belongs in.
+const PARTS = [[/\.npz$/i, "sample"], [/tokenizer.*\.json$/i, "tokenizer"], [/\.(txt|names|labels)$/i, "labels"]];
+
 export function uploadView(signal, name) {
-  const body = h("div.stack");
-  const picker = filePicker("Model file", take);
+  const form = uploadForm(signal, name);
   const prompt = h("div", h("strong", "Drop an ONNX model here"),
-    h("p.muted", "Add its external weight files, if it has any. Nothing is sent until you start the build."),
+    h("p.muted", "Add its weight files, labels, sample or tokenizer, if it has any. Nothing is sent until you start the build."),
     h("span.button", "Choose files"));
-  const zone = h("label.drop", picker, prompt);
-  let model, form;
+  const zone = h("label.drop", filePicker("Model file", take), prompt);
 
   async function take(files) {
-    const next = files.find((file) => /\.onnx$/i.test(file.name)) ?? (form?.needs(files) ? null : files[0]);
-    if (next) {
-      [model, form] = [next, null];
+    const partOf = (file) => PARTS.find(([ending]) => ending.test(file.name))?.[1];
+    const others = files.filter((file) => !partOf(file) && !form.weights.needs(file));
+    // The service says what a lone file of another kind is.
+    const model = others.find((file) => /\.onnx$/i.test(file.name)) ?? (others.length === 1 ? others[0] : null);
+    if (model) {
       zone.classList.add("filled");
-      fill(prompt, h("strong", next.name), h("p.muted", `${format.bytes(next.size)} · Drop or choose another to replace it`));
-      fill(body, loading("Reading the model…"));
-      const outline = await readOutline(next).catch(() => null);
-      if (model !== next) return;
-      form = uploadForm(signal, next, outline, name);
-      fill(body, form.element);
+      fill(prompt, h("strong", model.name), h("p.muted", `${format.bytes(model.size)} · Drop or choose another to replace it`));
+      await form.setModel(model);
     }
-    form.addWeights(files);
+    const [unused, filled] = [[], new Set()];
+    for (const file of files.filter((file) => file !== model)) {
+      if (form.weights.needs(file)) form.weights.add([file]);
+      else if (!partOf(file) || filled.has(partOf(file))) unused.push(file.name);
+      else setFiles(form.pickers[partOf(file)], [file]);
+      filled.add(partOf(file));
+    }
+    if (unused.length) announce(`Not used: ${unused.join(", ")}. An upload is one model, with its own files.`, "bad");
   }
 
-  addEventListener("files", (event) => take(event.detail), { signal });
-  return [heading(name ? `New version of ${name}` : "Upload a model", { trail: link("#/models", "Models") }), zone, body];
+  addEventListener("files", (event) => (event.preventDefault(), take(event.detail)), { signal });
+  return [heading(name ? `New version of ${name}` : "Upload a model", { trail: link("#/models", "Models") }), zone, form.element];
 }
 
 function filePicker(label, take) {
@@ -50,42 +57,51 @@ function filePicker(label, take) {
   });
 }
 
-function uploadForm(signal, model, outline, givenName) {
-  const name = h("input", { value: givenName, placeholder: "From the file's name", pattern: NAME_PATTERN, title: NAME_RULE });
-  const weights = weightFiles(outline?.externalFiles ?? []);
-  const [options, more] = [buildOptions(outline?.inputs ?? []), extras()];
-  const [status, submit] = [h("div.slot"), h("button.primary", "Upload and build")];
+/** It outlives the choice of a model, and so does what was typed. */
+function uploadForm(signal, givenName) {
+  const [version, options, more, weights] = [versionFields(givenName), buildOptions(), extras(), weightFiles()];
+  const [contents, status, submit] = [h("div"), h("div.slot"), h("button.primary", "Upload and build")];
+  const element = h("form.stack", { onsubmit: start, hidden: true },
+    contents, weights.element, version.element, options.elements, more.element, status, h("div", submit));
+  let model;
 
   async function start(event) {
     event.preventDefault();
     if (submit.ariaDisabled) return;
     if (weights.missing().length) {
-      return fill(status, callout("bad", "Weight files are missing", `Add ${weights.missing().join(", ")}.`));
+      return reveal(status, callout("bad", "Weight files are missing", `Add ${weights.missing().join(", ")}.`));
     }
-    const form = new FormData();
-    const fields = { name: name.value.trim(), ...options.values(), ...more.values(), file: model };
-    for (const [key, value] of Object.entries(fields)) if (value) form.append(key, value);
-    for (const [fileName, file] of weights.given) form.append("data", file, fileName);
     submit.ariaDisabled = "true";
-    await sendForm(signal, form, status);
+    if (await version.isMeant()) {
+      const form = new FormData();
+      const fields = { ...version.values(), ...options.values(), ...more.values(), file: model };
+      for (const [key, value] of Object.entries(fields)) if (value) form.append(key, value);
+      for (const [fileName, file] of weights.given) form.append("data", file, fileName);
+      await sendForm(signal, form, status);
+    }
     submit.ariaDisabled = null;
   }
 
-  const contents = outline
-    ? card("Inputs and outputs", { note: `${format.plural(outline.nodes, "node")}, read in your browser.` }, tensorTable(outline))
-    : callout("warning", "This does not look like an ONNX model", "Upload it all the same, and the service will say what it is and what to do.");
-  return {
-    element: h("form.stack", { onsubmit: start },
-      contents, weights.element,
-      h("div.card", h("div.columns", field("Model name", name, "An existing name gets a new version."))),
-      options.elements, more.element, status, h("div", submit)),
-    addWeights: weights.add,
-    needs: weights.needs,
-  };
+  async function setModel(file) {
+    model = file;
+    const outline = await readOutline(file).catch(() => null);
+    if (model !== file) return;
+    fill(status);
+    fill(contents, outline
+      ? card("Inputs and outputs", { note: `${format.plural(outline.nodes, "node")}, read in your browser.` }, tensorTable(outline))
+      : callout("warning", "This does not look like an ONNX model", "Upload it all the same, and the service will say what it is and what to do."));
+    version.setModel(file);
+    weights.ask(outline?.externalFiles ?? []);
+    options.setInputs(outline?.inputs ?? []);
+    element.hidden = false;
+  }
+
+  return { element, weights, setModel, pickers: { sample: more.sample, labels: more.labels, tokenizer: options.tokenizer } };
 }
 
-function weightFiles(names) {
-  const [given, list] = [new Map(), h("ul.files")];
+function weightFiles() {
+  const [given, list, element] = [new Map(), h("ul.files"), h("div.slot")];
+  let names = [];
   // macOS stores accents apart from their letters.
   const nameOf = (file) => names.find((name) => name.normalize() === file.name.normalize());
   function add(files) {
@@ -93,35 +109,50 @@ function weightFiles(names) {
     fill(list, names.map((name) => h("li.row", h("code", name),
       given.has(name) ? badge(format.bytes(given.get(name).size), "good") : badge("missing", "warning"))));
   }
-  return {
-    element: names.length > 0 && card("Weight files", {
+  /** Another model's weights may well have the same names, so none is kept. */
+  function ask(wanted) {
+    names = wanted;
+    given.clear();
+    add([]);
+    fill(element, names.length > 0 && card("Weight files", {
       note: "The model keeps its weights in these files.",
       actions: h("label.button", filePicker("Add weight files", add), "Add weight files"),
-    }, list),
-    given, add,
-    needs: (files) => files.some(nameOf),
-    missing: () => names.filter((name) => !given.has(name)),
-  };
+    }, list));
+  }
+  return { element, given, add, ask, needs: nameOf, missing: () => names.filter((name) => !given.has(name)) };
 }
 
 async function sendForm(signal, form, status) {
   const stopping = new AbortController();
   const [text, bar] = [h("strong", "Uploading…"), meter("Upload progress", 0)];
-  const stop = h("button", { type: "button", onclick: () => stopping.abort() }, "Stop");
-  fill(status, h("div.card.progress", h("div.row", text, h("div.actions", stop)), bar));
-  function report(sent, total) {
-    text.textContent = sent < total ? `Uploading: ${format.bytes(sent)} of ${format.bytes(total)}` : "Checking the upload…";
-    bar.value = sent / total;
+  let [isSent, isUnwanted] = [false, false];
+  // Once the service has it all, hanging up would not stop it. Its version is deleted in that case.
+  function stop() {
+    [isUnwanted, text.textContent] = [true, "Stopping…"];
+    if (!isSent) stopping.abort();
   }
+  function report(sent, total) {
+    [isSent, bar.value] = [sent === total, sent / total];
+    if (!isUnwanted) text.textContent = isSent ? "Checking the upload…" : `Uploading: ${format.bytes(sent)} of ${format.bytes(total)}`;
+  }
+  reveal(status, h("div.card.progress", h("div.row", text, h("div.actions", h("button", { type: "button", onclick: stop }, "Stop"))), bar));
   addEventListener("beforeunload", (event) => event.preventDefault(), { signal: stopping.signal });
+  const stopped = () => reveal(status, callout("warning", "The upload was stopped"));
   try {
-    const { build } = await upload("models", form, report, stopping.signal);
-    if (signal.aborted) announce(`Uploaded ${build.model}. Its build is queued.`);
-    else location.hash = path`#/builds/${build.id}`;
+    const { build, changed } = await upload("models", form, report, stopping.signal);
+    if (isUnwanted) {
+      const undoing = changed ? call("DELETE", path`models/${build.model}/versions/${build.version}`) : Promise.resolve();
+      await undoing.then(stopped, ({ message }) =>
+        reveal(status, callout("bad", `Version ${build.version} of ${build.model} was stored, and could not be deleted`, message)));
+    } else {
+      if (!changed) announce(`Version ${build.version} is the same, so nothing changed.`);
+      else if (signal.aborted) announce(`Uploaded ${build.model}. Its build is queued.`);
+      if (!signal.aborted) location.hash = path`#/builds/${build.id}`;
+    }
   } catch (error) {
-    if (error.name === "AbortError") fill(status, callout("warning", "The upload was stopped"));
+    if (error.name === "AbortError") stopped();
     else if (signal.aborted) announce(error.message, "bad");
-    else fill(status, callout("bad", "The upload was refused", error.findings.length ? findingList(error.findings) : error.message));
+    else reveal(status, callout("bad", "The upload was refused", error.findings.length ? findingList(error.findings) : error.message));
   }
   stopping.abort();
 }

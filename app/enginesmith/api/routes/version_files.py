@@ -1,0 +1,53 @@
+"""Routes for the files of a version."""
+
+import asyncio
+from pathlib import PurePosixPath
+
+from fastapi import APIRouter, Request
+from fastapi.responses import FileResponse
+
+from enginesmith.api.codecs.upload_form import ReceivedFile, receive_form
+from enginesmith.api.services import Provided, Services
+from enginesmith.builder.intake.check import check_upload
+from enginesmith.catalog.models import find_version
+from enginesmith.catalog.records import Upload
+from enginesmith.system.scratch import scratch_folder_off_loop
+
+router = APIRouter(prefix="/models/{name}/versions/{version}", tags=["Models"])
+
+
+@router.get("/file", response_class=FileResponse)
+def download_upload(services: Provided, name: str, version: int) -> FileResponse:
+    """The ONNX file as it was uploaded, without any external weights."""
+    blob = _upload_of(services, name, version).model
+    return FileResponse(
+        services.catalog.blobs.store.local_path(blob),
+        media_type="application/octet-stream",
+        filename=f"{name}-{version}-uploaded.onnx",
+        headers={"ETag": f'"{blob.sha256}"'},
+    )
+
+
+@router.post("/sample", status_code=204)
+async def replace_sample(services: Provided, request: Request, name: str, version: int) -> None:
+    """The version's later builds use it. No engine changes."""
+    upload = await asyncio.to_thread(_upload_of, services, name, version)
+    async with scratch_folder_off_loop(services.settings, "upload") as folder:
+        form = await receive_form(request, folder, services.settings.max_upload_bytes)
+        await asyncio.to_thread(_store_sample, services, name, version, upload, form.model)
+
+
+def _upload_of(services: Services, name: str, version: int) -> Upload:
+    return find_version(services.catalog.models.get(name), version).upload
+
+
+def _store_sample(
+    services: Services, name: str, version: int, upload: Upload, sample: ReceivedFile
+) -> None:
+    blobs = services.catalog.blobs
+    weights = {
+        PurePosixPath(at).name: blobs.store.local_path(blob) for at, blob in upload.data.items()
+    }
+    check_upload(blobs.store.local_path(upload.model), weights, sample.path)
+    with blobs.storing({sample.blob: sample.path}):
+        services.catalog.models.set_sample(name, version, sample.blob)

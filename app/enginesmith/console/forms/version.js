@@ -1,0 +1,56 @@
+// The name that an upload goes under, and what else concerns its version.
+
+import { confirmed } from "../actions.js";
+import { call } from "../api.js";
+import { fill, h } from "../dom.js";
+import { callout } from "../widgets.js";
+import { field, NAME_PATTERN, NAME_RULE } from "./fields.js";
+
+/** As the service makes one. */
+function nameFor(file) {
+  const stem = file.name.replace(/(?<=.)\.[^.]+$/, "").normalize("NFKD").replace(/[^\0-\x7f]/g, "");
+  return stem.replace(/[^\w.-]+/g, "-").replace(/^[._-]+|[._-]+$/g, "").slice(0, 64) || "model";
+}
+
+export function versionFields(givenName) {
+  const name = h("input", { value: givenName, pattern: NAME_PATTERN, title: NAME_RULE, oninput: warn });
+  const tags = h("input", { placeholder: '{"commit": "3f2a9c"}', spellcheck: "false" });
+  const number = h("input", { type: "number", min: 1, placeholder: "The next" });
+  const ifChanged = h("input", { type: "checkbox" });
+  const warning = h("div.slot");
+  const chosen = () => name.value.trim() || name.placeholder;
+  let taken = new Set();
+
+  async function lookUp() {
+    const index = await call("POST", "v2/repository/index", {}).catch(() => []);
+    taken = new Set(index.map((entry) => entry.name));
+    warn();
+  }
+
+  function warn() {
+    const isNews = taken.has(chosen()) && chosen() !== givenName;
+    fill(warning, isNews && callout("warning", `There is already a model named ${chosen()}`,
+      "This upload becomes its newest version, and takes its requests unless it is staged."));
+  }
+
+  return {
+    element: h("div.card",
+      h("div.columns", field("Model name", name, "An existing name gets a new version.")), warning,
+      h("details", h("summary", "Tags and version"), h("div.columns",
+        field("Tags", tags, "A JSON object of short strings."),
+        field("Version number", number),
+        field("Only if changed", ifChanged, "If the newest version has the same files and options, it stays.")))),
+    values: () => ({ name: chosen(), tags: tags.value.trim(), version: number.value, if_changed: ifChanged.checked }),
+    setModel(file) {
+      name.placeholder = nameFor(file);
+      lookUp();
+    },
+    /** Many unrelated files are called model.onnx. */
+    async isMeant() {
+      if (name.value.trim()) return true;
+      await lookUp();
+      return !taken.has(chosen()) || confirmed(`Add a version to ${chosen()}?`,
+        "The name comes from the file, and a model already has it. For another model, type a name.", "Add a version", "Go back");
+    },
+  };
+}

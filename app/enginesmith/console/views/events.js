@@ -1,0 +1,27 @@
+// Who changed what, and when.
+
+import { path } from "../api.js";
+import { h } from "../dom.js";
+import * as format from "../format.js";
+import { empty, heading, link, table } from "../widgets.js";
+import { pagedList } from "./pages.js";
+
+export function eventsView(signal) {
+  const columns = ["When", "Key", "Action", "Model", "Details"];
+  const none = () => empty("No events yet", "Each change to a model or a key adds one.");
+  return [
+    heading("Events"),
+    pagedList(signal, "events", (events) => (events.length ? table(columns, events.map(row)) : none())),
+  ];
+}
+
+function row({ time, key, request_id: request, action, model, version, details }) {
+  const brief = (value) => (typeof value === "string" ? value : JSON.stringify(value));
+  return [
+    format.moment(time),
+    key ?? h("span.muted", request ? "No key" : "The service"),
+    action.replaceAll("_", " "),
+    model ? [link(path`#/models/${model}`, h("strong", model)), version && ` v${version}`] : "–",
+    h("p.prose.muted", Object.entries(details).map(([name, value]) => `${name}: ${brief(value)}`).join(", ")),
+  ];
+}

@@ -1,0 +1,61 @@
+// Named keys: lists, makes and revokes them.
+
+import { action, copyButton } from "../actions.js";
+import { call, hasKey, path, setKey } from "../api.js";
+import { fill, h } from "../dom.js";
+import * as format from "../format.js";
+import { field, NAME_PATTERN, NAME_RULE, select } from "../forms/fields.js";
+import { badge, callout, card, empty, heading, table } from "../widgets.js";
+import { pagedList } from "./pages.js";
+
+const ROLES = [["infer", "Infer: run models and read their metadata"], ["admin", "Admin: also upload, release and delete"]];
+
+export function keysView(signal) {
+  const none = () => empty("No named keys", "Those from the environment are not listed here.");
+  return [
+    heading("Keys"),
+    keyForm(),
+    pagedList(signal, "keys", (keys) => (keys.length ? table(["Key", "Role", "Models", "Made", ""], keys.map(row)) : none())),
+  ];
+}
+
+function keyForm() {
+  const name = h("input", { required: true, pattern: NAME_PATTERN, title: NAME_RULE });
+  const role = select(ROLES, "infer");
+  const models = h("input", { placeholder: "All", spellcheck: "false" });
+  const outcome = h("div.slot");
+
+  async function submit(event) {
+    event.preventDefault();
+    const patterns = models.value.trim() ? models.value.split(/[\s,]+/).filter(Boolean) : null;
+    try {
+      const made = await call("POST", "keys", { name: name.value, role: role.value, models: patterns });
+      // The first key closes an open service, and would sign this tab out before it is copied.
+      if (!hasKey()) setKey(made.key);
+      const secret = h("code", { "aria-label": "Secret" }, made.key);
+      fill(outcome, callout("info", `Copy the secret of ${made.name}. It is not shown again.`,
+        h("div.row", secret, copyButton("Copy the secret", secret))));
+      event.target.reset();
+      dispatchEvent(new Event("changed"));
+    } catch (error) {
+      fill(outcome, callout("bad", "The key was not made", error.message));
+    }
+  }
+
+  return h("form", { onsubmit: submit }, card("New key", {},
+    h("div.columns",
+      field("Name", name, "Events show it."),
+      field("Role", role),
+      field("Models", models, "Such as team-a-*, shared. It learns nothing of the others.")),
+    outcome,
+    h("div", h("button.primary", "Make the key"))));
+}
+
+function row({ name, role, models, created_at: made }) {
+  const revoke = () => call("DELETE", path`keys/${name}`).then(() => `Revoked ${name}.`);
+  const ask = [`Revoke ${name}?`, "Its requests will be refused on every host. This cannot be undone."];
+  return [
+    h("strong", name), badge(role), models ? h("code", models.join(", ")) : "All", format.moment(made),
+    h("div.actions", action("Revoke", revoke, { kind: "danger", ask, label: `Revoke ${name}` })),
+  ];
+}

@@ -1,0 +1,58 @@
+// Sends texts to a model, and shows their similarities, their ranking or their classes.
+
+import { action } from "../actions.js";
+import { save, send } from "../api.js";
+import { h } from "../dom.js";
+import * as format from "../format.js";
+import { facts, meter, table } from "../widgets.js";
+
+// With more texts, each is compared with the first alone.
+const MATRIX_TEXTS = 6;
+const SHOWN_TEXTS = 50;
+const SHOWN_CLASSES = 5;
+
+export async function askWithText(signal, inputs) {
+  const [texts, started] = [inputs.texts(), performance.now()];
+  const response = await send(inputs.route(), { method: "POST", body: inputs.body(), signal });
+  const content = await response.text();
+  const seconds = (performance.now() - started) / 1000;
+  const answer = JSON.parse(content);
+  const [label, draw] = { embed: ["Similarity", similarity], rerank: ["Ranking", ranking], classify: ["Classes", classes] }[inputs.task];
+  return [
+    facts([
+      ["Version", response.headers.get("Enginesmith-Version")],
+      ["Tokens", answer.usage?.total_tokens],
+      ["Dimensions", answer.data?.[0].embedding.length],
+      ["Round trip", format.seconds(seconds)],
+    ]),
+    h("div.output", { role: "group", "aria-label": label }, draw(answer, texts),
+      texts.length > SHOWN_TEXTS && h("p.muted", `And ${format.plural(texts.length - SHOWN_TEXTS, "more text")}.`)),
+    h("div", action("Save the answer", () => save(new Blob([content]), "answer.json"))),
+  ];
+}
+
+const prose = (text) => h("p.prose", text);
+const share = (score) => h("div.row", score.toFixed(4), meter("Score", score));
+
+function similarity({ data }, texts) {
+  const vectors = data.slice(0, SHOWN_TEXTS).map(({ embedding }) => embedding);
+  const dot = (a, b) => a.reduce((sum, value, place) => sum + value * b[place], 0);
+  const cosine = (a, b) => dot(a, b) / (Math.sqrt(dot(a, a) * dot(b, b)) || 1);
+  const others = vectors.length <= MATRIX_TEXTS ? vectors : vectors.slice(0, 1);
+  return [
+    h("p.muted", "The cosine of each text's vector with the others'. 1 is the same direction."),
+    table(["Index", "Text", ...others.map((_, index) => `To ${index}`)],
+      vectors.map((vector, index) => [index, prose(texts[index]), ...others.map((other) => cosine(vector, other).toFixed(3))])),
+  ];
+}
+
+function ranking({ results }, texts) {
+  const rows = results.slice(0, SHOWN_TEXTS).map(({ index, relevance_score }) => [index, prose(texts[index]), share(relevance_score)]);
+  return table(["Index", "Document", "Relevance"], rows);
+}
+
+function classes(predictions, texts) {
+  const rows = predictions.slice(0, SHOWN_TEXTS).flatMap((ranked, index) =>
+    ranked.slice(0, SHOWN_CLASSES).map(({ label, score }, place) => [!place && prose(texts[index]), label, share(score)]));
+  return table(["Text", "Class", "Score"], rows);
+}

@@ -1,0 +1,48 @@
+"""A model that takes text, from its upload to similarities and a ranking."""
+
+import numpy as np
+
+from tests.console.browsing import as_file, expect
+from tests.support import text
+from tests.support.service import unique_name
+
+TEXTS = ["a cat", "<b>the dog</b> ran", "a big car"]
+
+
+def send(console, name, field, answer):
+    console.visit(f"models/{name}/try")
+    console.field(field).fill("\n\n".join(TEXTS))
+    console.button("Send").click()
+    expect(console.field(answer)).to_contain_text(TEXTS[1])
+    rows = console.field(answer).locator("tbody tr").all()
+    return [row.locator("td").all_inner_texts() for row in rows]
+
+
+def test_an_embedder_is_uploaded_and_shows_similarities(console, tmp_path):
+    name = unique_name()
+    console.visit(f"upload/{name}")
+    console.field("Model file").set_input_files(as_file("model.onnx", text.encoder()))
+    console.field("Tokenizer").set_input_files(as_file("tokenizer.json", text.tokenizer_json()))
+    console.field("Pooling").select_option("cls")
+    console.field("Unit vectors").uncheck()
+    console.field("Most tokens").fill("20")
+    console.button("Upload and build").click()
+    settled = console.ended_build()["text"]
+    assert [settled[key] for key in ("pooling", "normalize", "max_length")] == ["cls", False, 20]
+    console.link("Rebuild").click()
+    expect(console.field("Pooling")).to_have_value("cls")
+
+    vectors = np.array([text.states(text.encoding(one).ids)[0] for one in TEXTS])
+    shown = [
+        [float(cell) for cell in row[2:]] for row in send(console, name, "Texts", "Similarity")
+    ]
+    np.testing.assert_allclose(shown, text.unit(vectors) @ text.unit(vectors).T, atol=1e-3)
+    answer = console.run_curl(tmp_path)["data"]
+    np.testing.assert_allclose([one["embedding"] for one in answer], vectors, atol=1e-5)
+
+
+def test_a_reranker_shows_its_ranking(console, service):
+    name = service.deploy(text.encoder(1), files=[text.tokenizer_part()], task="rerank")["model"]
+    rows = send(console, name, "Documents", "Ranking")
+    scores = text.logits([(console.field("Query").input_value(), one) for one in TEXTS], 1)[:, 0]
+    assert [row[1] for row in rows] == [TEXTS[index] for index in np.argsort(-scores)]
