@@ -1,7 +1,5 @@
 """From text to vector over HTTP with the real all-MiniLM-L6-v2, against two servers on PyTorch.
 
-The part `text` of the GPU suite. Alone:
-
 python -m benchmarks.text.speed [--python PEERS_PYTHON] [--cpu] [--onnx FOLDER] [--weights FOLDER]
 """
 

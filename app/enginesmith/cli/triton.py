@@ -63,7 +63,10 @@ def _steps(server: Server, folder: Path, present: Mapping[str, Any] | None) -> I
     there = {one["version"]: one for one in present["versions"]} if present else {}
     for number, declared in model.versions.items():
         if number not in there:
-            options = " ".join(f"{key}={value}" for key, value in declared.fields.items())
+            options = " ".join(
+                f"{key}={value:.48}{'...' * (len(value) > 48)}"
+                for key, value in declared.fields.items()
+            )
             yield upload_step(server, name, declared, f"version {number} {options}".strip())
         elif parts := declared.differences(there[number]):
             problem = f"The server's version {number} differs: {', '.join(parts)}."
