@@ -21,11 +21,19 @@ SECRETS = (ADMIN, OTHER_ADMIN, INFER, CLOUD)
 
 STATIC = {"/", "/console/_", "/docs", "/docs/_"}
 OPEN = STATIC | {f"{v2}/health/{k}" for v2 in ("", "/v2") for k in ("live", "ready")}
-INFERENCE = {"/infer", "/v2/models/_/infer", "/v2/models/_/versions/_/infer"}
+TEXT = {"/v1/embeddings", "/v1/rerank", "/tei/_", "/tei/_/embed", "/tei/_/rerank", "/tei/_/predict"}
+INFERENCE = TEXT | {"/infer", "/v2/models/_/infer", "/v2/models/_/versions/_/infer"}
 FOR_INFER_KEYS = {
     *(("POST", path) for path in (*INFERENCE, "/v2/repository/index")),
     *(("GET", path) for path in ("/metrics", "/models", "/models/_", "/models/_/versions/_")),
     *(("GET", path) for path in ("/v2", "/v2/models/stats")),
+    *(("GET", path) for path in ("/v1/models", "/v1/models/_", "/tei/_/info", "/tei/_/health")),
+    *(
+        (method, f"/v2/{kind}sharedmemory{region}/{action}")
+        for kind in ("system", "cuda")
+        for region in ("", "/region/_")
+        for method, action in [("GET", "status"), ("POST", "unregister")]
+    ),
     *(
         ("GET", f"/v2/models/_{version}{part}")
         for version in ("", "/versions/_")

@@ -73,9 +73,8 @@ def test_every_route_is_described(operations):
 
 
 def test_every_body_is_described_with_an_example(operations):
-    bodiless = {"POST /builds/{build_id}/cancel"}
     for name, operation in operations.items():
-        if name.startswith(("POST", "PATCH")) and name not in bodiless:
+        if name.startswith(("POST", "PATCH")) and not name.endswith(("/cancel", "/unregister")):
             assert "example" in next(iter(operation["requestBody"]["content"].values())), name
 
 

@@ -37,11 +37,11 @@ def total(residents):
 
 
 def assert_oldest_and_fewest(victims, residents, room):
-    gone = [resident for resident in residents if resident.build in victims]
-    stay = [resident for resident in residents if resident.build not in victims]
+    gone = [resident for resident in residents if resident.engine in victims]
+    stay = [resident for resident in residents if resident.engine not in victims]
     assert all(victim.evictable for victim in gone)
     assert all(v.last_used <= r.last_used for v in gone for r in stay if r.evictable)
-    assert not gone or total(stay) + next(r.size for r in gone if r.build == victims[-1]) > room
+    assert not gone or total(stay) + next(r.size for r in gone if r.engine == victims[-1]) > room
     return stay
 
 

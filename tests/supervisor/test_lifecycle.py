@@ -36,7 +36,13 @@ def test_engines_load_on_demand_and_the_least_recently_used_makes_room(tmp_path)
         for name in "abc":
             service.deploy(scale(), name=name)
             service.http.patch(f"/models/{name}", json={"isolated": True})
-        size = service.http.get("/system").json()["engines"][0]["memory_bytes"] // 2**20
+
+        def alone():
+            engines = service.http.get("/system").json()["engines"]
+            processes = {engine["pid"] for engine in engines if engine["state"] == "ready"}
+            return len(processes) == len(engines) == 3 and engines
+
+        size = max(engine["memory_bytes"] for engine in eventually(alone)) // 2**20
         # Room for two, although an engine that has never loaded is guessed at 64 MiB or more.
         budget = (size + max(size, 65) + 3 * size) // 2
         service.environment["ENGINESMITH_MEMORY_BUDGET_MB"] = str(budget)

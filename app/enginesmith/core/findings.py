@@ -23,7 +23,7 @@ class Finding:
     # The runtime's own words.
     detail: str | None = None
     # What a rebuild would take to follow the fix. It is always read from `fix`.
-    options: dict[str, str] = field(default_factory=dict)
+    options: dict[str, str] = field(default_factory=dict, compare=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "options", options_in(self.fix or ""))

@@ -120,11 +120,11 @@ def test_what_is_not_supported_is_refused(triton, client, tensor, doubler):
     shared_output = triton.InferRequestedOutput("y")
     shared_output.set_shared_memory("region", 16)
     for reason, attempt in [
-        ("Sequences", lambda: client.infer(doubler, [tensor(ROWS)], sequence_id=7)),
+        ("keeps no state", lambda: client.infer(doubler, [tensor(ROWS)], sequence_id=7)),
         ("Shared memory", lambda: client.infer(doubler, [shared_input])),
         ("Shared memory", lambda: client.infer(doubler, [tensor(ROWS)], outputs=[shared_output])),
         ("systemsharedmemory", lambda: client.register_system_shared_memory("a", "/a", 16)),
-        ("cudasharedmemory", client.get_cuda_shared_memory_status),
+        ("cudasharedmemory", lambda: client.register_cuda_shared_memory("a", b"", 0, 16)),
         ("'trace' extension", lambda: client.get_trace_settings(doubler)),
         ("'logging' extension", client.get_log_settings),
         ("takes no 'config'", lambda: client.load_model(doubler, config="{}")),

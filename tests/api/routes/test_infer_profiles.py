@@ -70,8 +70,8 @@ def test_tuning_adds_profiles_for_common_and_refused_shapes_under_load(service):
     traffic = service.http.get(f"/models/{name}/traffic").json()
     assert (traffic["requests"], traffic["refused"], traffic["batch_sizes"]) == (23, 2, {"1": 21})
     assert traffic["shapes"][:2] == [
-        {"inputs": {"x": [1, 7]}, "requests": 20, "refused": 0},
-        {"inputs": {"x": [1, 100]}, "requests": 2, "refused": 2},
+        {"inputs": {"x": [1, 7]}, "requests": 20, "refused": 0, "fits": True},
+        {"inputs": {"x": [1, 100]}, "requests": 2, "refused": 2, "fits": False},
     ]
     assert traffic["suggested_profiles"] == {
         "tuned-1": {"x": {"min": [1, 1], "opt": [1, 100], "max": [4, 100]}},

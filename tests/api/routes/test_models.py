@@ -122,7 +122,7 @@ def test_a_version_that_is_not_built_yet_says_so(service):
 
 def test_equal_builds_share_an_engine_that_goes_with_the_last_of_them(each_service):
     first, second = each_service.deploy(scale(41)), each_service.deploy(scale(41))
-    assert f"Reusing the engine of build {first['id']}" in log_of(each_service, second)
+    assert "Reusing the engine of an earlier build" in log_of(each_service, second)
     for field in ("engine", "profiles", "findings", "verification"):
         assert second[field] == first[field]
     version = each_service.http.get(f"/models/{first['model']}/versions/1").json()

@@ -66,7 +66,7 @@ def test_a_shape_that_cudnn_lacks_runs_on_the_cpu(tmp_path, monkeypatch):
     result = built(tmp_path, save_graph(tmp_path, "(float[n] x) => (float[n] y) { y = Neg(x) }"))
     engine = open_engine(result, tmp_path)
 
-    def refuse(_):
+    def refuse(*_):
         raise RunError("OP not supported by CUDNN Frontend: HEURISTIC_QUERY_FAILED")
 
     monkeypatch.setattr(engine._session, "run", refuse)

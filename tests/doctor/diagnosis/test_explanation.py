@@ -7,6 +7,7 @@ import pytest
 import enginesmith
 from enginesmith.backends.interface import CompileError, Problem
 from enginesmith.backends.messages import without_noise
+from enginesmith.core.compatibility import INTERFACE_CHANGED
 from enginesmith.core.targets import Target
 from enginesmith.doctor.diagnosis.explanation import explain
 from enginesmith.doctor.graph.outline import Outline
@@ -104,9 +105,12 @@ def test_the_page_of_findings_lists_exactly_the_codes_in_use():
         package / "core/targets.py",
     ]
     codes = {code for path in files for found in made.findall(path.read_text()) for code in found}
+    codes |= {INTERFACE_CHANGED, "invalid_tokenizer"}  # Found while the upload is read.
     page = (Path(__file__).parents[3] / "docs" / "findings.md").read_text()
     page = page[page.index("\n## ") :]
-    assert set(re.findall(r"^\| `([a-z0-9_]+)` \|", page, re.MULTILINE)) == codes - {""}
+    assert set(re.findall(r"^\| `([a-z0-9_]+)` \|", page, re.MULTILINE)) == codes - {""} | {
+        INTERFACE_CHANGED
+    }
 
 
 def test_a_fused_range_is_reported_as_a_range(outline):

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Annotated
 
 import numpy as np
-from msgspec import Meta
+from msgspec import Meta, ValidationError, convert
 
 from enginesmith.core.errors import InvalidInput
 from enginesmith.core.signature import Signature
@@ -15,9 +15,13 @@ from enginesmith.ipc.runner_messages import Step
 SequenceId = Annotated[int, Meta(ge=0)] | Annotated[str, Meta(max_length=128)] | None
 
 
-def read_step(sequence: SequenceId, starts: bool, ends: bool) -> Step | None:
+def read_step(sequence: object, starts: bool, ends: bool) -> Step | None:
     """As in Triton, 0 and the empty string stand for no sequence."""
-    if name := str(sequence or "").strip():
+    try:
+        name = str(convert(sequence or "", SequenceId)).strip()
+    except ValidationError as error:
+        raise InvalidInput(f"sequence_id: {error}.", "invalid_request") from None
+    if name:
         return Step(name, starts, ends)
     if starts or ends:
         raise InvalidInput("sequence_start and sequence_end need a sequence_id.", "invalid_request")

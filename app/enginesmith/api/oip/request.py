@@ -14,7 +14,6 @@ from enginesmith.api.codecs.tensor_input import (
     read_shape,
     reshape,
 )
-from enginesmith.api.inference.sequences import SequenceId
 from enginesmith.api.inference.validation import check_input_names
 from enginesmith.api.oip.pictures import picture_files
 from enginesmith.api.routes.infer import MAX_TIMEOUT_MS
@@ -71,7 +70,7 @@ class RequestParameters(Struct):
     build: Annotated[str | None, Meta(description="Any succeeded build of the model.")] = None
     threshold: Annotated[Share | None, Meta(description="For a detector, as in /infer.")] = None
     iou: Annotated[Share | None, Meta(description="For a detector, as in /infer.")] = None
-    sequence_id: SequenceId = None
+    sequence_id: Annotated[Any, Meta(description="A whole number or a string.")] = None
     sequence_start: bool = False
     sequence_end: bool = False
 
