@@ -108,9 +108,7 @@ def test_the_page_of_findings_lists_exactly_the_codes_in_use():
     codes |= {INTERFACE_CHANGED, "invalid_tokenizer"}  # Found while the upload is read.
     page = (Path(__file__).parents[3] / "docs" / "findings.md").read_text()
     page = page[page.index("\n## ") :]
-    assert set(re.findall(r"^\| `([a-z0-9_]+)` \|", page, re.MULTILINE)) == codes - {""} | {
-        INTERFACE_CHANGED
-    }
+    assert set(re.findall(r"^\| `([a-z0-9_]+)` \|", page, re.MULTILINE)) == codes - {""}
 
 
 def test_a_fused_range_is_reported_as_a_range(outline):
