@@ -24,6 +24,7 @@ FP16_TOLERANCE = 0.02
 SECONDS = 2
 CONNECTIONS = (1, 8, 32, 64, 128, 256)
 TRITON_CONNECTIONS = (1, 32, 256)
+GRPC_CONNECTIONS = (1, 16)
 TRITON_INSTANCES = (1, 2, 3, 4)
 # Requests a second that leave every process asleep between two of them.
 SPARSE = 50
@@ -65,7 +66,7 @@ class Workloads:
 
 
 def run(report, folder, peers, wanted):
-    with ThreadPoolExecutor() as pool, Enginesmith(folder / "ours") as ours:
+    with ThreadPoolExecutor() as pool, Enginesmith(folder / "ours", wanted("grpc")) as ours:
         resnet, encoder = pool.map(exported, ("resnet50", "encoder"))
         uploads = {
             "encoder": partial(ours.deploy, encoder, pad=PAD, **ENCODER),
@@ -134,6 +135,9 @@ def _second_opinions(report, name, server, model, requests, peers):
     """Sparse requests, which gain nothing from polling, and a client that is not ours."""
     report.add("ResNet-50, sparse", name, measure(server, requests, 1, SECONDS, rate=SPARSE))
     report.add("ResNet-50, perf_analyzer", name, perf_analyzer(peers, server, model))
+    for count in GRPC_CONNECTIONS if server.grpc_port else ():
+        figures = perf_analyzer(peers, server, model, grpc=True, connections=count)
+        report.add("ResNet-50, perf_analyzer over gRPC", name, figures)
 
 
 def _beside_a_build(report, ours, requests, peak):

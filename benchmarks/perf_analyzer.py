@@ -8,18 +8,19 @@ from pathlib import Path
 WINDOW_MS = 1000
 
 
-def perf_analyzer(site_packages, server, model):
-    """Lone requests only: with 64 connections and images, it was killed within 45 s."""
+def perf_analyzer(site_packages, server, model, grpc=False, connections=1):
+    """Few connections only: with 64 and images, it was killed within 45 s."""
     program = Path(site_packages, "perf_analyzer", "bin", "perf_analyzer")
     program.chmod(0o755)
     with tempfile.NamedTemporaryFile("r", suffix=".csv") as table:
-        command = [program, "--sync", "-u", f"127.0.0.1:{server.port}", "-m", model]
-        command += ["-f", table.name]
+        protocol, port = ("grpc", server.grpc_port) if grpc else ("http", server.port)
+        command = [program, "--sync", "-i", protocol, "-u", f"127.0.0.1:{port}", "-m", model]
+        command += ["--concurrency-range", str(connections), "-f", table.name]
         command += ["--measurement-interval", str(WINDOW_MS), "--stability-percentage", "50"]
         subprocess.run(command, check=True, timeout=60)
         (row,) = csv.DictReader(table)
     return {
-        "connections": 1,
+        "connections": connections,
         "per_second": float(row["Inferences/Second"]),
         "p50_ms": int(row["p50 latency"]) / 1000,
         "p99_ms": int(row["p99 latency"]) / 1000,

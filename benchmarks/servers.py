@@ -27,8 +27,9 @@ class _Tree:
 
 
 class Enginesmith(_Tree, Service):
-    def __init__(self, folder, **settings):
-        super().__init__(folder, **{"workers": None, **settings})
+    def __init__(self, folder, grpc=False, **settings):
+        self.grpc_port = free_port() if grpc else None
+        super().__init__(folder, **{"workers": None, "grpc_port": self.grpc_port, **settings})
 
     def __exit__(self, *_):
         self.stop()
@@ -97,6 +98,8 @@ def triton(site_packages, folder, models, http_threads=8):
         _write_triton_model(folder / "models" / name, **model)
     libraries = [sysconfig.get_config_var("LIBDIR"), os.environ.get("LD_LIBRARY_PATH")]
 
+    grpc_port = free_port()
+
     def command(port):
         return [
             home / "bin" / "tritonserver",
@@ -105,12 +108,16 @@ def triton(site_packages, folder, models, http_threads=8):
             "--http-address=127.0.0.1",
             f"--http-port={port}",
             f"--http-thread-count={http_threads}",
-            *(f"--allow-{other}=false" for other in ("grpc", "metrics", "vertex-ai", "sagemaker")),
+            "--grpc-address=127.0.0.1",
+            f"--grpc-port={grpc_port}",
+            *(f"--allow-{other}=false" for other in ("metrics", "vertex-ai", "sagemaker")),
             "--backend-config=python,shm-default-byte-size=134217728",
         ]
 
     environment = {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, libraries))}
-    return Peer(folder, command, "/v2/health/ready", environment)
+    peer = Peer(folder, command, "/v2/health/ready", environment)
+    peer.grpc_port = grpc_port
+    return peer
 
 
 def _write_triton_model(folder, service, build, instances):
