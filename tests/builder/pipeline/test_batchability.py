@@ -22,13 +22,16 @@ from tests.support.pipeline import (
 )
 
 CONSTANTS = """<float tiny = {1e-6}, float tinier = {1e-20}, float ten = {10}, float zero = {0},
-    int64[1] rows = {0}, int64 first = {0}>"""
+    int64[1] rows = {0}, int64 first = {0}, int64 one = {1}, int64 four = {4},
+    float huge = {1e30}>"""
 DEPENDENT = {
     "slight mean": "m = ReduceMean(x, rows) s = Mul(m, tiny) y = Add(x, s)",
     "mean below rounding": "m = ReduceMean(x, rows) s = Mul(m, tinier) y = Add(x, s)",
     "max past a threshold": "m = ReduceMax(x, rows) s = Max(m, ten) y = Div(x, s)",
     "min past a threshold": "m = ReduceMin(x, rows) t = Neg(ten) s = Min(m, t) y = Div(x, s)",
     "only through NaN": "m = ReduceSum(x, rows) s = Mul(m, zero) y = Add(x, s)",
+    "a rare value, only past 4 rows": """s = Shape(x) k = Gather(s, first) r = Range(first, k, one)
+        i = Mod(r, four) p = Gather(x, i) c = Greater(p, huge) y = Where(c, p, x)""",
     "earlier rows": "y = CumSum(x, first)",
     "softmax over rows": "y = Softmax<axis = 0>(x)",
     "dynamic quantization": "q, s, z = DynamicQuantizeLinear(x) y = DequantizeLinear(q, s, z)",

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from enginesmith.backends.onnxruntime import Session, session_options
-from enginesmith.doctor.proofs.row_flow import crossing
+from enginesmith.doctor.proofs.row_flow import MOST_ROWS, crossing
 from tests.support.pipeline import CASES, normal, save_graph
 
 CONSTANTS = """<float zero = {0}, float huge = {1e30}, int64 i0 = {0}, int64 i1 = {1},
@@ -101,6 +101,20 @@ def test_rows_that_can_reach_each_other(tmp_path, kind):
 @pytest.mark.parametrize("kind", APART)
 def test_rows_that_cannot(tmp_path, kind):
     assert follow(saved(tmp_path, APART[kind]), normal(3, 4, 4)) is None
+
+
+@pytest.mark.parametrize("kind", [kind for kind in APART if "loop" not in kind])
+def test_rows_stay_apart_in_the_largest_batch(tmp_path, kind):
+    assert follow(saved(tmp_path, APART[kind]), normal(MOST_ROWS, 4, 4)) is None
+
+
+@pytest.mark.parametrize("period", [4, 8, 64, MOST_ROWS - 1])
+def test_rows_far_from_each_other_are_told_apart(tmp_path, period):
+    path = saved(
+        tmp_path, f"{COUNT} p = Constant<value_int = {period}>() j = Mod(r, p) y = Gather(x, j)"
+    )
+    assert follow(path, normal(period, 4, 4)) is None
+    assert "can depend on the other rows" in follow(path, normal(period + 1, 4, 4))
 
 
 def test_an_assignment_through_a_mask_keeps_rows_apart():

@@ -75,17 +75,26 @@ def rows_are_apart(build: BuildContext, subject: Subject, sizes: Sizes) -> bool:
 
 
 def _follow_rows(
-    build: BuildContext, subject: Subject, graph: Path, sizes: Sizes, axes: dict[str, int]
+    build: BuildContext,
+    subject: Subject,
+    graph: Path,
+    sizes: Sizes,
+    axes: dict[str, int],
+    largest: int = _ROWS,
 ) -> None:
-    from enginesmith.doctor.proofs.row_flow import crossing
+    """In a small batch and in the `largest`, as x[i % 4] stays within its row up to 4 rows."""
+    from enginesmith.doctor.proofs.row_flow import MOST_ROWS, crossing
 
     if subject.precision == "bf16":  # Nodes are run on numpy's arrays, which lack that type.
         widen = partial(compute_in_float32, types=[TensorProto.BFLOAT16])
         graph = edited_copy(graph, build.job.work_dir, widen)
     space = subject.prober.space
-    inputs = subject.prober.inputs(resized(sizes, space.batch, _ROWS), 0)
-    if found := crossing(graph, inputs, space.batch_axes(), axes):
-        raise RowsDepend(found)
+    # A loop is followed for only a few steps, and one over many rows would not end in them.
+    has_loop = any(node.op == "Loop" for node in subject.outline.nodes)
+    for rows in sorted({_ROWS, _ROWS if has_loop else min(largest, MOST_ROWS)}):
+        inputs = subject.prober.inputs(resized(sizes, space.batch, rows), 0)
+        if found := crossing(graph, inputs, space.batch_axes(), axes):
+            raise RowsDepend(found)
 
 
 class _Tests:
@@ -119,7 +128,7 @@ class _Tests:
         else:
             # A repair may have made plain what the upload does by data-dependent indices.
             graph = subject.graph if self._build.recipe.repairs else subject.prober.model
-            _follow_rows(self._build, subject, graph, sizes, axes)
+            _follow_rows(self._build, subject, graph, sizes, axes, batches[-1])
         for batch in batches:
             test.compare(sizes, fewest, batch, axes, is_followed=not self._engine)
         return axes

@@ -27,21 +27,24 @@ from enginesmith.doctor.graph.editing import (
 from enginesmith.doctor.graph.evaluation import Data, run_node, sources
 from enginesmith.doctor.graph.shape_inference import infer, tidy
 from enginesmith.doctor.proofs.row_marks import (
+    ROW_CODES,
     UNMARKED,
     Marks,
     Site,
     Unknown,
     along,
     either,
+    is_mixed,
     result_marks,
     union,
 )
 from enginesmith.doctor.repairs import masks
 
-# Enough for a loop over the rows to end, and for any state to have met all that it will.
+MOST_ROWS = len(ROW_CODES)
+# Enough for a loop over a few rows to end, and for any state to have met all that it will.
 _STEPS = 6
-# Values up to this size are kept, as they may be the parts of an index.
-_KEPT_ELEMENTS = 4096
+# Values up to this size for each row are kept, as they may be the parts of an index.
+_KEPT_ELEMENTS = 2048
 _SHAPE_ONLY = ("Shape", "Size", "SequenceLength", "EyeLike")
 _RESHAPING = ("Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Flatten")
 
@@ -49,7 +52,7 @@ _RESHAPING = ("Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Flatten")
 def crossing(
     path: Path, inputs: Arrays, input_axes: Mapping[str, int], output_axes: Mapping[str, int]
 ) -> str | None:
-    """How one row can change another's answer. None if none can. It takes 2 to 8 rows."""
+    """How one row can change another's answer. None if none can. It takes up to MOST_ROWS."""
     model = graph_files.load(path)
     if model.functions:
         InlinePass()(model)
@@ -58,7 +61,8 @@ def crossing(
         infer(model)
         masks.as_where(model, ["NonZero"])
         tidy(model)
-    flow = _Flow(model)
+    rows = max(inputs[name].shape[axis] for name, axis in input_axes.items())
+    flow = _Flow(model, rows * _KEPT_ELEMENTS)
     for value in model.graph.inputs:
         array = inputs[str(value.name)].astype(type_of(value).numpy())
         axis = input_axes.get(str(value.name))
@@ -77,13 +81,14 @@ def crossing(
 
 
 def _own_rows(shape: Shape, axis: int) -> Array:
-    bits = np.uint8(1) << np.arange(shape[axis], dtype=np.uint8)
-    return bits.reshape([-1 if index == axis else 1 for index in range(len(shape))])
+    codes = ROW_CODES[: shape[axis]]
+    return codes.reshape([-1 if index == axis else 1 for index in range(len(shape))])
 
 
 class _Flow:
-    def __init__(self, model: ir.Model) -> None:
+    def __init__(self, model: ir.Model, kept_elements: int) -> None:
         self._model = model
+        self._kept_elements = kept_elements
         self._values: dict[ir.Value, Data] = {}
         self._marks: dict[ir.Value | None, Marks] = {}
         # The rows whose data a value's shape depends on.
@@ -110,7 +115,7 @@ class _Flow:
             self._step(node)
             for value in sources(node):
                 data: Data = self._values.get(value)
-                is_large = isinstance(data, np.ndarray) and data.size > _KEPT_ELEMENTS
+                is_large = isinstance(data, np.ndarray) and data.size > self._kept_elements
                 is_done = last_user[value] is node and value.graph is graph
                 if is_large and is_done and not value.is_graph_output():
                     self._values[value] = np.broadcast_to(UNMARKED, np.shape(data))
@@ -140,7 +145,7 @@ class _Flow:
             if data is not None:
                 self.set(value, data, own, shape_marks)
                 parts = found if isinstance(found := self._marks[value], list) else [found]
-                if any((np.bitwise_count(part) > 1).any() for part in parts):
+                if any(is_mixed(part).any() for part in parts):
                     self.mixed_at[value] = earlier or node
 
     def _through(self, node: ir.Node, outputs: list[Data]) -> tuple[Sequence[Marks], int]:
@@ -234,7 +239,7 @@ def _merged(left: Marks, right: Marks) -> Marks:
     if left.ndim == right.ndim:
         with suppress(ValueError):
             return left | right
-    return left | np.uint8(union(right[np.bitwise_count(right) > 1]))
+    return left | np.uint8(union(right[is_mixed(right)]))
 
 
 def _fitted(marks: Marks, data: Data, everywhere: int) -> Marks:

@@ -1,6 +1,7 @@
 """For each operator: which rows of the batch each element of its results can depend on.
 
-Marks are an array with a bit for each row. They broadcast against the tensor that they describe.
+Marks are an array of bytes: the union of those rows' codes. They broadcast against the tensor
+that they describe.
 """
 
 import functools
@@ -19,6 +20,9 @@ from enginesmith.doctor.graph.evaluation import Data, run_node, sources
 Marks = Any
 
 UNMARKED = np.zeros((), np.uint8)
+# Every code has four bits, so none holds another, and one byte tells 70 rows apart.
+_CODE_BITS = 4
+ROW_CODES = np.array([code for code in range(256) if code.bit_count() == _CODE_BITS], np.uint8)
 
 
 class Unknown(Exception):
@@ -48,6 +52,11 @@ class Site:
 def union(marks: Marks) -> int:
     parts = marks if isinstance(marks, list) else [marks]
     return int(np.bitwise_or.reduce([np.bitwise_or.reduce(part, None) for part in parts] or [0]))
+
+
+def is_mixed(marks: Array) -> Array:
+    """Where more than one row is marked."""
+    return np.asarray(np.bitwise_count(marks) > _CODE_BITS)
 
 
 def either(marks: Iterable[Marks]) -> Array:
@@ -154,7 +163,7 @@ def _einsum(site: Site) -> Marks:
     equation, result = attribute(site.node, "equation"), UNMARKED
     for index, marks in enumerate(site.marks):
         operands = [np.ones([1] * other.ndim, bool) for other in site.marks]
-        for bit in (1 << row for row in range(union(marks).bit_length())):
+        for bit in (1 << place for place in range(union(marks).bit_length())):
             operands[index] = (marks & bit) > 0
             result = result | np.einsum(equation, *operands) * np.uint8(bit)
     return result
