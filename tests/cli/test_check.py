@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 from enginesmith.api.routes.tensor_schemas import Input
 from enginesmith.cli.check import check
 from tests.support import faults
-from tests.support.pipeline import CASES, needs_rtx
+from tests.support.pipeline import CASES, needs_rtx, save_graph
 
 
 def run(*arguments):
@@ -73,6 +73,15 @@ def test_reduce_writes_the_smallest_model_that_fails(tmp_path, monkeypatch):
     report = json.loads(done.stdout)
     assert (done.exit_code, report["findings"][0]["node"]) == (1, "fault")
     assert faults.Reproducer((tmp_path / report["reproducer"]).read_bytes()).nodes == ["fault"]
+
+
+@needs_rtx
+def test_a_reproducer_names_the_operator_and_a_node_with_no_name(tmp_path):
+    model = save_graph(tmp_path, "(float[2, 3, 3] x) => (float[2] y) { y = Det(x) }")
+    assert run(model, "--reduce", "--output", tmp_path / "small.zip").exit_code == 1
+    readme = faults.Reproducer((tmp_path / "small.zip").read_bytes()).files["README.txt"].decode()
+    assert "Its compile fails at Det, with the error" in readme
+    assert "\n  Det y\n" in readme
 
 
 @needs_rtx

@@ -43,8 +43,12 @@ def by_compiling(trials: Trials, failure: Failure, stall_seconds: float) -> CutJ
             return Evidence(f"Its compile makes no progress for {silence:.0f} s.")
         if found.kind == "crashed":
             return Evidence(f"The process that compiles it {found.problems[0].text}.")
-        same = [one.text for one in found.problems if _is_alike(one, failure.problems[0])]
-        return Evidence(f"Its compile fails with: {without_noise(same[0])}") if same else None
+        same = next((one for one in found.problems if _is_alike(one, failure.problems[0])), None)
+        if same is None:
+            return None
+        # For an operator that it lacks, TensorRT says only "false".
+        where = f" at {same.op}" if same.op else ""
+        return Evidence(f'Its compile fails{where}, with the error "{without_noise(same.text)}".')
 
     return judge
 

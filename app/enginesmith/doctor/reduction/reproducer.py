@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from enginesmith.core.tensors import DTYPES, Arrays
+from enginesmith.doctor.graph.editing import label
 from enginesmith.doctor.reduction.cuts import Cut
 from enginesmith.doctor.reduction.judges import Evidence
 
@@ -24,7 +25,7 @@ def write_reproducer(path: Path, cut: Cut, evidence: Evidence, runtime: str, fla
     }
     flags += " --profiles @profiles.json" * bool(profiles)
     flags += " --sample inputs.npz" * bool(evidence.expected)
-    nodes = "".join(f"  {node.op_type} {node.name or ''}\n" for node in cut.part.nodes[-50:])
+    nodes = "".join(f"  {node.op_type} {label(node)}\n" for node in cut.part.nodes[-50:])
     readme = (
         f"model.onnx fails on {runtime}. {evidence.what_happens}\n\nIts last nodes:\n{nodes}\n"
         "The runtime got it exactly so. This command may repair it first:\n"
