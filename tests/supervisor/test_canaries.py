@@ -58,6 +58,16 @@ def test_an_earlier_canarys_failures_are_not_held_against_it():
     assert not failing()
 
 
+def test_sequences_that_it_took_over_midway_are_not_held_against_it():
+    usage, failing = watched(0.1)
+    failing()
+    usage[1].record_trial("control", ANSWERED, 90)
+    usage[2].record_trial("canary", "sequence_lost", 10)
+    assert failing() == {}
+    usage[2].record_trial("canary", "runner_lost", 6)
+    assert "failed 6 of 6 requests" in failing()["m"]
+
+
 def test_one_that_takes_every_request_is_held_against_the_live_versions_record():
     usage, failing = watched(1)
     assert not failing()

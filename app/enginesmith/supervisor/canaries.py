@@ -100,6 +100,9 @@ def _log_choose(total: int, chosen: int) -> float:
 
 def _read(usage: Mapping[int, Usage]) -> _Reading:
     def outcomes(role: Role) -> Outcomes:
-        return sum((Counter(one.trials.get(role, {})) for one in usage.values()), Counter())
+        counts = sum((Counter(one.trials.get(role, {})) for one in usage.values()), Counter[str]())
+        # A canary that begins takes over sequences under way, whose state it never had.
+        del counts["sequence_lost"]
+        return counts
 
     return _Reading(time.monotonic(), outcomes("canary"), outcomes("control"))
