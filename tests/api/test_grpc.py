@@ -185,6 +185,20 @@ def test_a_stream_keeps_its_order_and_its_sequences_and_outlives_an_error(server
     client.stop_stream()
 
 
+def test_a_message_that_cannot_be_parsed_is_refused_and_ends_its_stream(server):
+    service, terms = "/inference.GRPCInferenceService", {"metadata": [*KEY.items()], "timeout": 30}
+    sound = service_pb2.ModelInferRequest(model_name="nobody").SerializeToString()
+    with grpc.insecure_channel(server.grpc, DIRECT) as channel:
+        with pytest.raises(grpc.RpcError) as alone:
+            channel.unary_unary(f"{service}/ModelInfer")(b"\xff", **terms)
+        stream = channel.stream_stream(f"{service}/ModelStreamInfer")
+        replies = stream(iter([sound, b"\xff"]), **terms)
+        assert b"no model 'nobody'" in next(replies)
+        with pytest.raises(grpc.RpcError) as streamed:
+            next(replies)
+    assert alone.value.code() == streamed.value.code() == grpc.StatusCode.INVALID_ARGUMENT
+
+
 def test_the_asyncio_client(server):
     async def requests():
         for factor in range(5):

@@ -73,15 +73,26 @@ async def stream_replies(
             if sequence[1]:
                 last_steps[sequence] = task
             await owed.put(task)
-        await owed.put(None)
 
-    running.add(asyncio.create_task(read()))
+    async def read_to_end() -> Exception | None:
+        """What stopped the reading ends the stream, after the replies that are owed."""
+        failure = None
+        try:
+            await read()
+        except Exception as error:
+            failure = error
+        await owed.put(None)
+        return failure
+
+    running.add(reader := asyncio.create_task(read_to_end()))
     try:
         while task := await owed.get():
             reply = await task
             with Holding(services.link.reply_budget) as unread:
                 unread.count(reply.ByteSize())
                 yield reply
+        if failure := await reader:
+            raise failure
     finally:
         for unfinished in running:
             unfinished.cancel()

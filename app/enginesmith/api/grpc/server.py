@@ -9,6 +9,7 @@ from typing import Any
 
 import grpc
 from google.protobuf import json_format, message_factory
+from google.protobuf.message import DecodeError
 from grpc import StatusCode
 from pydantic import BaseModel
 from tritonclient.grpc import service_pb2
@@ -17,6 +18,7 @@ from enginesmith.api.access import Access
 from enginesmith.api.grpc.inference import model_infer, stream_replies
 from enginesmith.api.http.middleware import CLIENT_HUNG_UP, as_refusal
 from enginesmith.api.oip import metadata, repository, statistics
+from enginesmith.api.oip.request import malformed
 from enginesmith.api.oip.router import server_metadata
 from enginesmith.api.oip.versions import parse_version
 from enginesmith.api.services import Services
@@ -104,6 +106,12 @@ _CALLS: dict[str, tuple[str, Handler]] = {
 }
 
 
+async def _abort(context: Any, error: ServiceError) -> None:
+    status = _STATUSES.get(error.status, StatusCode.INTERNAL)
+    trailers = (("enginesmith-code", error.code),)
+    await context.abort(status, error.message[:_MESSAGE_CHARACTERS], trailers)
+
+
 class GrpcServer:
     def __init__(self, services: Services) -> None:
         self._services = services
@@ -136,27 +144,36 @@ class GrpcServer:
         request = message_factory.GetMessageClass(method.input_type)
         reply = message_factory.GetMessageClass(method.output_type)
 
-        async def unary(message: Any, context: Any) -> Any:
+        def parse(data: bytes) -> Any:
+            """Not left to gRPC, which would log a traceback and answer UNKNOWN."""
+            try:
+                return request.FromString(data)
+            except DecodeError:
+                raise malformed(f"it is not a {method.input_type.name}") from None
+
+        async def unary(data: bytes, context: Any) -> Any:
             if method.name not in _CALLS:
                 await context.abort(StatusCode.UNIMPLEMENTED, f"{method.name} is not supported.")
             try:
-                result = await self._call(*_CALLS[method.name], context, message)
+                result = await self._call(*_CALLS[method.name], context, parse(data))
             except ServiceError as error:
-                status = _STATUSES.get(error.status, StatusCode.INTERNAL)
-                trailers = (("enginesmith-code", error.code),)
-                await context.abort(status, error.message[:_MESSAGE_CHARACTERS], trailers)
+                await _abort(context, error)
             if isinstance(result, reply):
                 return result
             document = result.model_dump() if isinstance(result, BaseModel) else result
             return json_format.ParseDict(document, reply(), ignore_unknown_fields=True)
 
-        async def stream(messages: AsyncIterator[Any], context: Any) -> AsyncIterator[Any]:
+        async def stream(sent: AsyncIterator[bytes], context: Any) -> AsyncIterator[Any]:
             infer = partial(self._call, _INFER, model_infer, context)
-            async with aclosing(stream_replies(self._services, messages, infer)) as replies:
-                async for one in replies:
-                    yield one
+            messages = (parse(data) async for data in sent)
+            try:
+                async with aclosing(stream_replies(self._services, messages, infer)) as replies:
+                    async for one in replies:
+                        yield one
+            except ServiceError as error:
+                await _abort(context, error)
 
-        codecs = (request.FromString, reply.SerializeToString)
+        codecs = (None, reply.SerializeToString)
         if method.client_streaming:
             return grpc.stream_stream_rpc_method_handler(stream, *codecs)
         return grpc.unary_unary_rpc_method_handler(unary, *codecs)
