@@ -93,6 +93,25 @@ def test_apply_plans_changes_once_and_deletes_only_when_asked(tmp_path):
         refusal(service.http.get("/models/old"), 404)
 
 
+def test_a_deployment_says_when_its_version_is_not_live(service, tmp_path):
+    name = service.deploy(scale(2))["model"]
+    service.deploy(scale(3), name=name, stage="true")
+    onnx.save(scale(3), file := tmp_path / "a.onnx")
+    (manifest := tmp_path / "models.toml").write_text(f'[models."{name}"]\nfile = "a.onnx"')
+
+    def notes():
+        steps = run_on(service.url, "apply", manifest, "--dry-run", "--json")["steps"]
+        return [step["reason"].split(";")[0] for step in steps if step["action"] == "note"]
+
+    assert notes() == ["it is not live, as it is staged"]
+    again = run_on(service.url, "upload", file, "--name", name, "--if-changed")
+    assert "It is staged" in again.stderr
+    service.http.patch(f"/models/{name}", json={"live_version": 2})
+    assert notes() == []
+    onnx.save(scale(4), file)
+    assert notes() == ["it is not live, as version 2 is pinned"]
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
@@ -102,7 +121,9 @@ def test_apply_plans_changes_once_and_deletes_only_when_asked(tmp_path):
         ('[models.a]\nfile = "missing.onnx"', "does not exist"),
         ('[models.a]\nfile = "a.onnx"\nprecison = "fp16"', "Did you mean 'precision'"),
         ('[models.a]\nfile = "a.onnx"\nprecision = "int8"', "sample"),
-        ('[models.a]\nfile = "a.onnx"\nreplicas = "two"', "Expected `int`"),
+        ('[models.a]\nfile = "a.onnx"\nreplicas = "two"', "'replicas': Expected `int`"),
+        ('[models.a]\nFile = "a.onnx"\nreplicas = 0', "'replicas': Expected `int` >= 1"),
+        ('[models.a]\nfile = "a.onnx"\nlabels = ["a"]', "'labels' takes the path"),
         ("[models]", "delete them all"),
     ],
 )

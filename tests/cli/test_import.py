@@ -85,3 +85,8 @@ def test_a_repository_is_imported_once_with_its_settings(tmp_path):
         assert service.http.get("/events").json() == events
         write(folder, {"bare/3/model.onnx/model.onnx": scale(4)})
         assert "higher number" in run_on(service.url, "import", folder / "bare", status=1).stdout
+        write(
+            folder, {"bare/2/model.onnx": scale(2), "bare/config.pbtxt": b"version_policy {all{}}"}
+        )
+        late = run_on(service.url, "import", folder / "bare", "--dry-run", "--json", status=1)
+        assert "has version 3, so it cannot take version 2" in late["steps"][1]["error"]

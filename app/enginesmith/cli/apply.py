@@ -30,7 +30,13 @@ def apply(
 ) -> None:
     """Bring a server to the models and options that a file declares."""
     from enginesmith.cli.deployment.manifest import read_manifest
-    from enginesmith.cli.deployment.plan import Step, carry_out, setting_steps, upload_step
+    from enginesmith.cli.deployment.plan import (
+        Step,
+        carry_out,
+        not_live_steps,
+        setting_steps,
+        upload_step,
+    )
     from enginesmith.cli.server import Server
     from enginesmith.cli.upload import wait_for_unchanged
 
@@ -43,9 +49,10 @@ def apply(
         for name, (upload, settings) in declared.items():
             model = present.get(name)
             newest = model["versions"][-1] if model else None
+            parts = upload.differences(newest) if newest else []
             if newest is None:
                 steps.append(upload_step(server, name, upload, "it is new"))
-            elif parts := upload.differences(newest):
+            elif parts:
                 reason = f"version {newest['version']} differs: {', '.join(parts)}"
                 steps.append(upload_step(server, name, upload, reason))
             else:
@@ -54,6 +61,8 @@ def apply(
                 reason = f"version {newest['version']} is the same"
                 steps.append(Step(name, "keep", reason, None if build["finished_at"] else wait))
             steps += setting_steps(server, name, model, settings)
+            if model and not (upload.extras["stage"] or "live_version" in settings):
+                steps += not_live_steps(model, is_replaced=bool(parts))
         for name in sorted(present.keys() - declared.keys()):
             if prune:
                 steps.append(Step(name, "delete", "not in the file", partial(server.delete, name)))

@@ -62,7 +62,10 @@ def _steps(server: Server, folder: Path, present: Mapping[str, Any] | None) -> I
         return
     there = {one["version"]: one for one in present["versions"]} if present else {}
     for number, declared in model.versions.items():
-        if number not in there:
+        if number not in there and number < (highest := max(there, default=0)):
+            problem = f"The server has version {highest}, so it cannot take version {number}."
+            yield Step(name, "upload", "", error=f"{problem} Give its folder a higher number.")
+        elif number not in there:
             options = " ".join(
                 f"{key}={value:.48}{'...' * (len(value) > 48)}"
                 for key, value in declared.fields.items()

@@ -70,7 +70,8 @@ def upload(
     if not reply.get("changed", True):
         if wait:
             reply = {**reply, "build": wait_for_unchanged(server, reply["build"], verbose)}
-        return show_json(reply) if as_json else say(f"{title} is the same, so nothing changed.")
+        show_json(reply) if as_json else say(f"{title} is the same, so nothing changed.")
+        return _say_if_not_live(server, reply)
     if not wait:
         return show_json(reply) if as_json else say(f"Uploaded {title}. Its build is {build_id}.")
 
@@ -98,14 +99,21 @@ def upload(
         if not any(finding["severity"] == "error" for finding in outcome["findings"]):
             say(reply["error"], "red", err)
         raise typer.Exit(Exit.FAILED)
+    return _say_if_not_live(server, reply)
+
+
+def _say_if_not_live(server: Server, reply: Mapping[str, Any]) -> None:
+    from enginesmith.cli.terminal import err, say
+
     if reply.get("staged"):
         staged = f"{reply['name']}:{reply['version']}"
         steps = f"enginesmith compare {staged}, then enginesmith promote {staged}"
         say(f"It is staged, and answers only requests that name it. Next: {steps}", "yellow", err)
-    elif (entry := server.model(str(reply["name"])))["pinned"]:
+        return
+    entry = server.model(reply["name"])
+    if entry["pinned"] and entry["live_version"] != reply["version"]:
         pin = f"It is not live, as version {entry['live_version']} is pinned."
         say(f"{pin} Undo that with: enginesmith rollback {entry['name']} --latest", "yellow", err)
-    return None
 
 
 def read_tags(given: list[str] | None) -> dict[str, str] | None:

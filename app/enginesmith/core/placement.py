@@ -8,6 +8,8 @@ from enginesmith.core.targets import Backend, Gpu, Host, Runtime, Target
 
 T = TypeVar("T")
 
+MAX_REPLICAS = 16
+
 
 @dataclass(frozen=True)
 class BuildSlot:

@@ -24,12 +24,10 @@ from enginesmith.catalog.models import find_build, find_version
 from enginesmith.core.errors import InvalidInput
 from enginesmith.core.options.build import require_files, revise_options
 from enginesmith.core.options.version import take_stage
+from enginesmith.core.placement import MAX_REPLICAS
 from enginesmith.core.trials import Trial
 
 router = APIRouter(prefix="/models", tags=["Models"])
-
-MAX_REPLICAS = 16
-
 
 Share = Annotated[float, Meta(gt=0, le=1, description="Of the requests that name no version.")]
 

@@ -5,7 +5,7 @@ import tomllib
 from contextlib import ExitStack
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -17,8 +17,14 @@ from enginesmith.client.uploads import as_text
 from enginesmith.core.errors import ServiceError
 from enginesmith.core.options.build import parse_switch, require_name
 from enginesmith.core.options.version import parse_tags
+from enginesmith.core.placement import MAX_REPLICAS
 
-_SETTINGS = {"keep_loaded": bool, "isolated": bool, "replicas": int, "live_version": int}
+_SETTINGS: dict[str, Any] = {
+    "keep_loaded": bool,
+    "isolated": bool,
+    "replicas": Annotated[int, msgspec.Meta(ge=1, le=MAX_REPLICAS)],
+    "live_version": Annotated[int, msgspec.Meta(ge=1)],
+}
 _FILES = ("sample", "labels", "tokenizer")
 _OPTIONS = [flag.name for flag in fields(BuildFlags)]
 _KEYS = ["file", "onnx", "stage", "tags", *_SETTINGS, *_OPTIONS]
@@ -40,7 +46,7 @@ def read_manifest(
     for name, table in tables.items():
         try:
             declared[require_name(name)] = _read_model(table, path.parent, tags, closing)
-        except (Failure, ServiceError, msgspec.ValidationError) as error:
+        except (Failure, ServiceError) as error:
             raise mistake(f"{path}, [models.{name}]: {error}") from None
     return declared
 
@@ -48,9 +54,10 @@ def read_manifest(
 def _read_model(
     table: object, folder: Path, tags: dict[str, str], closing: ExitStack
 ) -> tuple[Declared, dict[str, Any]]:
-    if not (isinstance(table, dict) and isinstance(table.get("file"), str)):
+    entries = table.items() if isinstance(table, dict) else ()
+    given = {key.strip().lower().replace("-", "_"): value for key, value in entries}
+    if not isinstance(given.get("file"), str):
         raise mistake(f'It has no file. {_EXAMPLE} Quote a name with a dot: [models."a.b"]')
-    given = {key.strip().lower().replace("-", "_"): value for key, value in table.items()}
     for key in given.keys() - _KEYS:
         close = difflib.get_close_matches(key, _KEYS, n=1)
         raise mistake(
@@ -61,6 +68,8 @@ def _read_model(
         flags[key] = parse_switch(key, flags[key])
     for key, text in flags.items():
         if key in _FILES:
+            if not isinstance(given[key], str):
+                raise mistake(f"Option '{key}' takes the path of a file.")
             flags[key] = folder / Path(text).expanduser()
             if not flags[key].is_file():
                 raise mistake(f"Its {key}, {flags[key]}, does not exist.")
@@ -80,4 +89,11 @@ def _read_model(
         extras | {"tags": parse_tags(as_text(given.get("tags", {}))) | tags},
     )
     stated = given.keys() & _SETTINGS
-    return declared, {key: msgspec.convert(given[key], _SETTINGS[key]) for key in sorted(stated)}
+    return declared, {key: _read_setting(key, given[key]) for key in sorted(stated)}
+
+
+def _read_setting(key: str, value: object) -> Any:
+    try:
+        return msgspec.convert(value, _SETTINGS[key])
+    except msgspec.ValidationError as error:
+        raise mistake(f"Setting '{key}': {error}.") from None

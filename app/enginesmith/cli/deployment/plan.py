@@ -82,6 +82,17 @@ def setting_steps(
         yield Step(name, "set", shown, partial(server.update_model, name, **changes))
 
 
+def not_live_steps(model: Document, is_replaced: bool) -> Iterator[Step]:
+    """A pin or a staged version is someone's decision, so it is told and not undone."""
+    name, live, newest = model["name"], model["live_version"], model["versions"][-1]
+    if not is_replaced and newest.get("staged"):
+        fix = f"enginesmith promote {name}:{newest['version']}"
+        yield Step(name, "note", f"it is not live, as it is staged; to end that: {fix}")
+    elif model["pinned"] and (is_replaced or live != newest["version"]):
+        fix = f"enginesmith rollback {name} --latest"
+        yield Step(name, "note", f"it is not live, as version {live} is pinned; to end that: {fix}")
+
+
 def carry_out(steps: list[Step], dry_run: bool, as_json: bool) -> None:
     """A failure stops no other upload."""
     failed: set[str] = set()
