@@ -140,6 +140,18 @@ def test_inputs_as_people_have_them(client, saved):
     assert reply["outputs"]["y"]["data"] == [["NaN", 2]]
 
 
+def test_inputs_take_the_types_of_the_build_that_is_named(client, saved):
+    name = client.upload(saved(models.scale(2)))["name"]
+    whole = models.graph("g (int32[N, 4] x) => (int32[N, 4] y) { y = Add(x, x) }")
+    build = client.upload(saved(whole), name=name, stage=True)["build"]["id"]
+    x = {"x": [[1, 2, 3, 4]]}
+    for asked, dtype in ((None, np.float32), (build, np.int32)):
+        y = client.infer(name, x, build=asked)["y"]
+        assert (y.dtype, y.tolist()) == (dtype, [[2, 4, 6, 8]])
+    with pytest.raises(TypeError, match="'verison'"):
+        client.infer(name, x, verison=2)
+
+
 def test_strings(client, saved):
     name = client.upload(saved(models.repeating()))["name"]
     assert client.infer(name, {"text": ["é", "", "a\0"]})["y"].tolist() == ["éé", "", "a\0a\0"]

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack, cast
 
 from enginesmith.client.connection import Connection, Document, model_path
 from enginesmith.core.errors import InvalidInput
@@ -11,10 +11,18 @@ if TYPE_CHECKING:
     from enginesmith.core.tensors import Arrays
 
 
+class Parameters(TypedDict, total=False):
+    threshold: float
+    iou: float
+    sequence_id: int | str
+    sequence_start: bool
+    sequence_end: bool
+
+
 class InferenceMethods(Connection):
     @functools.cached_property
-    def _datatypes(self) -> dict[str, dict[str, str]]:
-        """Of the inputs, by path. Learnt only when a request's own types are refused."""
+    def _datatypes(self) -> dict[tuple[str, str | None], dict[str, str]]:
+        """Of the inputs, by path and build. Learnt only when a request's own types are refused."""
         return {}
 
     def infer(
@@ -27,22 +35,26 @@ class InferenceMethods(Connection):
         profile: str | None = None,
         priority: int | None = None,
         timeout_ms: float | None = None,
-        **parameters: Any,
+        build: str | None = None,
+        **parameters: Unpack[Parameters],
     ) -> "Arrays":
         """Arrays in and out by name, as binary tensors. Lists and other types are converted."""
         from enginesmith.client import tensors
 
+        # The protocol ignores unknown parameters, so a misspelt `version` would ask the live one.
+        for name in parameters.keys() - Parameters.__optional_keys__:
+            raise TypeError(f"infer() got an unexpected keyword argument '{name}'")
         path = f"/v2{model_path(model, version)}"
         given = {name: tensors.as_array(name, value) for name, value in arrays.items()}
         timeout = None if timeout_ms is None else max(round(timeout_ms * 1000), 1)
-        parameters |= stated(profile=profile, priority=priority, timeout=timeout)
-        fields: Document = {"parameters": parameters | {"binary_data_output": True}}
+        terms = stated(profile=profile, priority=priority, timeout=timeout, build=build)
+        fields: Document = {"parameters": {**parameters, **terms, "binary_data_output": True}}
         if outputs:
             names = [outputs] if isinstance(outputs, str) else outputs
             fields["outputs"] = [{"name": name} for name in names]
 
         def send() -> "Arrays":
-            types = self._datatypes.get(path, {})
+            types = self._datatypes.get((path, build), {})
             typed = {name: tensors.converted(a, types.get(name)) for name, a in given.items()}
             body, headers = tensors.encode_request(typed, fields)
             with self.stream("POST", f"{path}/infer", content=body, headers=headers) as response:
@@ -53,7 +65,9 @@ class InferenceMethods(Connection):
         except InvalidInput as error:
             if error.code != "wrong_type":
                 raise
-        self._datatypes[path] = {one["name"]: one["datatype"] for one in self.get(path)["inputs"]}
+        builds = self.get(model_path(model))["builds"] if build else ()
+        described = next((one for one in builds if one["id"] == build), None) or self.get(path)
+        self._datatypes[path, build] = {one["name"]: one["datatype"] for one in described["inputs"]}
         return send()
 
     def infer_json(self, model: str, inputs: Mapping[str, Any], **options: Any) -> Document:
