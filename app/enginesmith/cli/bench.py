@@ -51,7 +51,7 @@ def bench(
 
     from enginesmith.cli.load import measure
     from enginesmith.cli.server import Server, model_path, serving_build
-    from enginesmith.cli.terminal import err, show_json
+    from enginesmith.cli.terminal import err, say, show_json
     from enginesmith.client.tensors import encode_request
 
     levels, server = _parse_levels(concurrency), Server(flags)
@@ -59,6 +59,9 @@ def bench(
     model = server.get(model_path(name))
     named = [build for build in model["builds"] if build["id"] == build_id]
     build = named[0] if named else serving_build(model, version)
+    if version is None and (canary := model.get("canary")):
+        mixed = f"The canary, version {canary['version']}, answers {canary['share'] * 100:g}%"
+        say(f"{mixed} of these requests. To measure one, name {name}:VERSION.", "yellow", err)
     arrays, rows = _inputs(build, batch_size, sample)
     parameters = {"binary_data_output": True} | ({"build": build_id} if build_id else {})
     body, headers = encode_request(arrays, {"parameters": parameters})

@@ -102,6 +102,8 @@ def _output_breaches(
         value = output[field]
         if output["reason"]:
             yield f"'{name}' cannot be held against {flag}. {output['reason']}"
+        elif value is None and field == "relative_error" and output["max_abs_error"]:
+            yield f"'{name}' was all zeros and is not now, which is past any {flag}."
         elif value is not None and not (value <= limit if "max" in flag else value >= limit):
             yield f"'{name}' has a {field} of {value:.6g}, past {flag} {limit:g}."
 

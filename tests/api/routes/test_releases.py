@@ -177,6 +177,13 @@ def test_bench_sends_real_requests(service, name):
     assert rows() - before > 5 * sum(one["requests"] for one in report["results"]) > 0
 
 
+def test_bench_says_when_a_canary_shares_its_requests(service, name):
+    patch(service, name, canary={"version": 2, "share": 0.25})
+    done = run_on(service.url, "bench", name, "--seconds", 0.1, "--concurrency", 1)
+    patch(service, name, canary=None)
+    assert "The canary, version 2, answers 25% of these requests." in done.stderr
+
+
 def test_a_first_version_and_a_rebuild_wait_for_their_promotion(service):
     reply = service.upload(models.scale(2), stage="true").json()
     name, first = reply["name"], reply["build"]["id"]
