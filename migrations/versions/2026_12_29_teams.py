@@ -9,6 +9,7 @@ down_revision = "0006"
 
 def upgrade() -> None:
     op.add_column("versions", sa.Column("tags", sa.JSON(), nullable=True))
+    op.add_column("versions", sa.Column("stated_stage", sa.Boolean(), nullable=True))
     op.create_table(
         "keys",
         sa.Column("name", sa.String(length=64), nullable=False),

@@ -10,6 +10,7 @@ from enginesmith.catalog.tables import as_record, builds, versions
 from enginesmith.core.errors import InvalidInput
 from enginesmith.core.keys import CALLER
 from enginesmith.core.options.build import BuildOptions
+from enginesmith.core.options.version import VersionOptions
 
 
 @dataclass(frozen=True)
@@ -31,14 +32,25 @@ class FirstUpload:
     upload: Upload
     # None if the release that took the upload did not record it.
     stated_backend: str | None
+    # A promotion does not change it.
+    stated_stage: bool
+    tags: dict[str, str]
 
     def require_route(self, refit_of: str | None) -> None:
         if refit_of != (self.build.model if self.build.refit else None):
             raise self._reused("route")
 
-    def require_same(self, name: str, upload: Upload, order: BuildOrder, key: UploadKey) -> None:
+    def require_same(
+        self, name: str, upload: Upload, order: BuildOrder, key: UploadKey, asked: VersionOptions
+    ) -> None:
         self.require_route(name if order.refit else None)
-        if parts := self.differences(name, upload, order, key.stated_backend):
+        differs = {
+            "stage": order.staged != self.stated_stage,
+            "tags": asked.tags != self.tags,
+            "version": asked.number not in (None, self.build.version),
+        }
+        parts = self.differences(name, upload, order, key.stated_backend)
+        if parts := parts + [part for part in differs if differs[part]]:
             raise self._reused(" and ".join(f"'{part}'" for part in parts))
 
     def differences(self, name: str, upload: Upload, order: BuildOrder, backend: str) -> list[str]:
@@ -78,12 +90,13 @@ def find_newest(connection: Connection, name: str) -> FirstUpload | None:
 
 def _first_where(connection: Connection, condition: ColumnElement[bool]) -> FirstUpload | None:
     query = (
-        select(builds, versions.c.upload, versions.c.stated_backend)
+        select(builds, versions.c["upload", "stated_backend", "stated_stage", "tags"])
         .join_from(builds, versions)
         .where(condition)
         .order_by(versions.c.version.desc(), builds.c.number)
         .limit(1)
     )
     if row := connection.execute(query).first():
-        return FirstUpload(as_record(BuildRecord, row), row.upload, row.stated_backend)
+        stated = (row.stated_backend, bool(row.stated_stage), row.tags or {})
+        return FirstUpload(as_record(BuildRecord, row), row.upload, *stated)
     return None

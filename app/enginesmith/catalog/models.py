@@ -68,7 +68,7 @@ class Models:
         """Call while the upload's blobs are held."""
         with self._database.change() as connection:
             if key and (first := find_first(connection, key)):
-                first.require_same(name, upload, order, key)
+                first.require_same(name, upload, order, key, asked)
                 return Added(first.build)
             newest = find_newest(connection, name) if asked.if_changed else None
             is_sound = newest and newest.build.state not in ("failed", "cancelled")
@@ -82,6 +82,7 @@ class Models:
                     upload=upload,
                     idempotency_key=key and key.digest,
                     stated_backend=stated_backend,
+                    stated_stage=order.staged,
                     staged=order.staged,
                     tags=asked.tags,
                     created_at=datetime.now(UTC),

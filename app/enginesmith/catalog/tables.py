@@ -118,6 +118,7 @@ versions = Table(
     Column("active_build", String(32)),
     Column("idempotency_key", String(64), unique=True),
     Column("stated_backend", String(16)),
+    Column("stated_stage", Boolean),
     Column("tags", Typed(dict[str, str])),
     Column("staged", Boolean, nullable=False, server_default=false()),
     Column("created_at", Time, nullable=False),

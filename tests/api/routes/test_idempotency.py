@@ -47,6 +47,9 @@ def test_a_key_with_another_upload_is_refused_and_stores_nothing(each_service):
         "labels": {"files": [weights, ("labels", ("l.txt", b"a\nb\nc\nd"))]},
         "dims": {"dims": None},
         "backend": {"backend": "tensorrt"},
+        "stage": {"stage": "true"},
+        "tags": {"tags": "commit=4f2a"},
+        "version": {"version": "7"},
     }
     for part, change in changes.items():
         assert f"differs in its '{part}'." in refusal(
@@ -60,6 +63,14 @@ def test_a_key_with_another_upload_is_refused_and_stores_nothing(each_service):
     assert each_service.deploy(**first | respelled)["id"] == build["id"]
     assert each_service.http.post("/models", headers=key).json()["build"]["id"] == build["id"]
     assert len(each_service.http.get(f"/models/{name}").json()["versions"]) == 1
+
+
+def test_a_staged_upload_may_be_repeated_after_its_promotion(service):
+    upload = {"name": unique_name(), "headers": new_key(), "stage": "true", "version": "3"}
+    build = service.deploy(scale(), **upload)
+    promotion = service.http.post(f"/models/{build['model']}/versions/3/promote")
+    assert promotion.status_code == 200, promotion.text
+    assert service.deploy(scale(), **upload)["id"] == build["id"]
 
 
 def test_of_two_uploads_at_once_under_one_key_one_is_refused(each_service):
