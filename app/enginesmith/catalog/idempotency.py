@@ -89,11 +89,12 @@ def find_newest(connection: Connection, name: str) -> FirstUpload | None:
 
 
 def _first_where(connection: Connection, condition: ColumnElement[bool]) -> FirstUpload | None:
+    version = versions.c
     query = (
-        select(builds, versions.c["upload", "stated_backend", "stated_stage", "tags"])
+        select(builds, version.upload, version.stated_backend, version.stated_stage, version.tags)
         .join_from(builds, versions)
         .where(condition)
-        .order_by(versions.c.version.desc(), builds.c.number)
+        .order_by(version.version.desc(), builds.c.number)
         .limit(1)
     )
     if row := connection.execute(query).first():

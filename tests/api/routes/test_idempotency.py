@@ -48,7 +48,7 @@ def test_a_key_with_another_upload_is_refused_and_stores_nothing(each_service):
         "dims": {"dims": None},
         "backend": {"backend": "tensorrt"},
         "stage": {"stage": "true"},
-        "tags": {"tags": "commit=4f2a"},
+        "tags": {"tags": '{"commit": "4f2a"}'},
         "version": {"version": "7"},
     }
     for part, change in changes.items():

@@ -151,7 +151,7 @@ def _store(
     weights = {location: file.blob for location, file in data.items()}
     upload = Upload(form.model.blob, weights, sample, labels, tokenizer)
     if key and (first := services.catalog.models.first_upload(key)):  # Before anything is stored.
-        first.require_same(name, upload, order, key)
+        first.require_same(name, upload, order, key, asked)
         return Added(first.build)
     received = (form.model, form.sample, form.labels, form.tokenizer, *data.values())
     with blobs.storing({file.blob: file.path for file in received if file}):
