@@ -140,6 +140,18 @@ def test_inputs_as_people_have_them(client, saved):
     assert reply["outputs"]["y"]["data"] == [["NaN", 2]]
 
 
+def test_numpy_sizes_are_options_like_any_other(client, saved):
+    name = client.upload(saved(models.scale()), dims={"N": np.array([1, 2, 6])})["name"]
+    build = client.rebuild(name, 1, dims={"N": [1, 2, np.int64(7)]})["build"]
+    assert build["profiles"]["default"]["x"]["max"] == [7, 4]
+
+
+@pytest.mark.parametrize("method", ["infer", "infer_json"])
+def test_a_bare_array_is_told_to_have_a_name(client, method):
+    with pytest.raises(TypeError, match="by name"):
+        getattr(client, method)("any", np.ones((1, 4)))
+
+
 def test_inputs_take_the_types_of_the_build_that_is_named(client, saved):
     name = client.upload(saved(models.scale(2)))["name"]
     whole = models.graph("g (int32[N, 4] x) => (int32[N, 4] y) { y = Add(x, x) }")

@@ -1,6 +1,7 @@
 """Requests to one server: its JSON or its error comes back, after any waits that it asks for."""
 
 import itertools
+import json
 import random
 import re
 import time
@@ -96,6 +97,9 @@ class Connection:
 
     def call(self, method: str, path: str, **options: Any) -> Any:
         """The JSON of any route."""
+        if "json" in options:
+            options["content"] = to_json(options.pop("json"))
+            options["headers"] = {"Content-Type": "application/json", **options.get("headers", {})}
         with self.stream(method, path, **options) as response:
             response.read()
         with suppress(ValueError):
@@ -131,6 +135,17 @@ class Connection:
             "enginesmith does. Check the URL, and any proxy in front of the server."
         )
         return Unreachable(message, "unexpected_reply")
+
+
+def to_json(value: object) -> str:
+    """Sizes often come from NumPy, whose numbers and arrays `json` does not know."""
+
+    def plain(unknown: Any) -> Any:
+        if not hasattr(unknown, "tolist"):
+            raise TypeError(f"A {type(unknown).__name__} cannot be sent as JSON.")
+        return unknown.tolist()
+
+    return json.dumps(value, default=plain)
 
 
 def segment(name: str) -> str:

@@ -1,7 +1,7 @@
 """The client's methods that run a model."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import ItemsView, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack, cast
 
 from enginesmith.client.connection import Connection, Document, model_path
@@ -45,7 +45,7 @@ class InferenceMethods(Connection):
         for name in parameters.keys() - Parameters.__optional_keys__:
             raise TypeError(f"infer() got an unexpected keyword argument '{name}'")
         path = f"/v2{model_path(model, version)}"
-        given = {name: tensors.as_array(name, value) for name, value in arrays.items()}
+        given = {name: tensors.as_array(name, value) for name, value in _by_name(arrays)}
         timeout = None if timeout_ms is None else max(round(timeout_ms * 1000), 1)
         terms = stated(profile=profile, priority=priority, timeout=timeout, build=build)
         fields: Document = {"parameters": {**parameters, **terms, "binary_data_output": True}}
@@ -74,9 +74,15 @@ class InferenceMethods(Connection):
         """The whole reply of POST /infer, for `top_k`, timings, and which build answered."""
         from enginesmith.client import tensors
 
-        values = {name: tensors.as_json(name, value) for name, value in inputs.items()}
+        values = {name: tensors.as_json(name, value) for name, value in _by_name(inputs)}
         body = {"model": model, "inputs": values, **stated(**options)}
         return cast(Document, self.call("POST", "/infer", json=body))
+
+
+def _by_name(inputs: Mapping[str, Any]) -> ItemsView[str, Any]:
+    if not hasattr(inputs, "items"):
+        raise TypeError("Give the inputs by name, such as {'x': array}.")
+    return inputs.items()
 
 
 def stated(**values: Any) -> Document:

@@ -1,7 +1,6 @@
 """An upload's form: its files, which stream from disk, and its options."""
 
 import io
-import json
 import mmap
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -11,6 +10,8 @@ from pathlib import Path
 from typing import IO, Any
 
 import httpx
+
+from enginesmith.client.connection import to_json
 
 FilePath = str | PathLike[str]
 # Takes a body's chunks and its size, and gives the same chunks, as a progress bar does.
@@ -57,7 +58,7 @@ def open_form(
 
 
 def as_text(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value)
+    return value if isinstance(value, str) else to_json(value)
 
 
 def weights_beside(model: Path) -> list[Path]:
