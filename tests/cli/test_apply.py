@@ -112,6 +112,20 @@ def test_a_deployment_says_when_its_version_is_not_live(service, tmp_path):
     assert notes() == ["it is not live, as version 2 is pinned"]
 
 
+def test_the_plan_fails_for_a_live_version_that_cannot_exist(service, tmp_path):
+    name = service.deploy(scale(2))["model"]
+    onnx.save(scale(2), file := tmp_path / "a.onnx")
+    manifest = tmp_path / "models.toml"
+    manifest.write_text(f'[models."{name}"]\nfile = "a.onnx"\nlive_version = 2')
+    plan = run_on(service.url, "apply", manifest, "--dry-run", "--json", status=1)
+    errors = [step["error"] for step in plan["steps"] if step["error"]]
+    assert errors == ["It has no version 2 to make live."]
+    onnx.save(scale(3), file)
+    run_on(service.url, "apply", manifest)
+    model = service.http.get(f"/models/{name}").json()
+    assert (model["live_version"], model["pinned"]) == (2, True)
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [

@@ -60,7 +60,7 @@ def apply(
                 wait = partial(wait_for_unchanged, server, build, verbose=False)
                 reason = f"version {newest['version']} is the same"
                 steps.append(Step(name, "keep", reason, None if build["finished_at"] else wait))
-            steps += setting_steps(server, name, model, settings)
+            steps += setting_steps(server, name, model, settings, bool(parts) or not model)
             if model and not (upload.extras["stage"] or "live_version" in settings):
                 steps += not_live_steps(model, is_replaced=bool(parts))
         for name in sorted(present.keys() - declared.keys()):

@@ -72,14 +72,20 @@ def upload_step(server: Server, name: str, declared: Declared, reason: str) -> S
 
 
 def setting_steps(
-    server: Server, name: str, model: Document | None, wanted: Document
+    server: Server, name: str, model: Document | None, wanted: Document, is_uploaded: bool
 ) -> Iterator[Step]:
     """`wanted` holds fields of PATCH /models/NAME."""
     now = {"keep_loaded": False, "replicas": 1, "isolated": False, **(model or {})}
     now["live_version"] = model["live_version"] if model and model["pinned"] else None
     if changes := {key: value for key, value in wanted.items() if value != now[key]}:
         shown = ", ".join(f"{key}={msgspec.json.encode(v).decode()}" for key, v in changes.items())
-        yield Step(name, "set", shown, partial(server.update_model, name, **changes))
+        stored = [version["version"] for version in model["versions"]] if model else []
+        pin = changes.get("live_version")
+        # An upload's number is above the stored ones, and known only when it is made.
+        if pin is None or pin in stored or (is_uploaded and pin > max(stored, default=0)):
+            yield Step(name, "set", shown, partial(server.update_model, name, **changes))
+        else:
+            yield Step(name, "set", shown, error=f"It has no version {pin} to make live.")
 
 
 def not_live_steps(model: Document, is_replaced: bool) -> Iterator[Step]:
