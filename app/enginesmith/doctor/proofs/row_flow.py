@@ -35,9 +35,9 @@ from enginesmith.doctor.proofs.row_marks import (
     along,
     either,
     is_mixed,
-    result_marks,
     union,
 )
+from enginesmith.doctor.proofs.row_rules import result_marks
 from enginesmith.doctor.repairs import masks
 
 MOST_ROWS = len(ROW_CODES)
