@@ -58,7 +58,7 @@ def new_key(hosts, role="admin", models=("team-a.*", "shared")):
 
 def every_request(model, build):
     """One for each operation, from its example, and others that name that model or build."""
-    values = {"name": model, "version": "1", "build_id": build, "path": "docs.js"}
+    values = {"name": model, "version": "1", "build_id": build, "path": "docs.js", "region": "r"}
     file = {"file": ("model.onnx", scale(2).SerializeToString())}
     for path, operations in build_document(create_framework())["paths"].items():
         for method, operation in operations.items():
