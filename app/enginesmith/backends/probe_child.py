@@ -105,7 +105,3 @@ def main() -> None:
     except Exception as error:  # Whatever stops the trial is its answer.
         sys.exit(" ".join(str(error).split()))
     task.report.touch()
-
-
-if __name__ == "__main__":
-    main()

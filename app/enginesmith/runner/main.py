@@ -32,7 +32,3 @@ def main() -> None:
         log.exception("The runner failed")
     # Native objects may crash when the interpreter frees them in its own order.
     os._exit(status)
-
-
-if __name__ == "__main__":
-    main()

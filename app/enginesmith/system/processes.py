@@ -18,6 +18,8 @@ _MFD_CLOEXEC = 1
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 _PARENT = "ENGINESMITH_PARENT_PID"
+# Or importing NumPy starts a spinning thread for each core, which no child has work for.
+_DEFAULTS = {"OPENBLAS_NUM_THREADS": "1"}
 # What native code needs in order to find its libraries and GPUs. Keys and URLs stay behind.
 _PLAIN_NAMES = ("PATH", "HOME", "LANG", "TMPDIR", "TZ", "LD_LIBRARY_PATH", "VIRTUAL_ENV")
 _PLAIN_PREFIXES = ("PYTHON", "LC_", "CUDA_", "NVIDIA_VISIBLE", "NVIDIA_DRIVER", "OMP_", "OPENBLAS_")
@@ -42,7 +44,7 @@ def spawn(
     stdout: int | IO[bytes] | None = None,
     stderr: int | IO[bytes] | None = None,
 ) -> "subprocess.Popen[bytes]":
-    """Run `module`, which reads `task` with `begin_child`.
+    """Run the `main` of `module`, which reads `task` with `begin_child`.
 
     The child leads a process group, and is killed when the calling *thread* ends.
     """
@@ -51,11 +53,11 @@ def spawn(
         stdin.write(frame(task))
         stdin.seek(0)
         return subprocess.Popen(
-            [sys.executable, "-P", "-m", module],
+            [sys.executable, "-P", "-m", "enginesmith.system.launch", module],
             stdin=stdin,
             stdout=stdout,
             stderr=stderr,
-            env={**environment, _PARENT: str(os.getpid())},
+            env={**_DEFAULTS, **environment, _PARENT: str(os.getpid())},
             pass_fds=pass_fds,
             process_group=0,
         )

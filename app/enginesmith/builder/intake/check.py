@@ -50,7 +50,7 @@ def check_upload(
 
 
 def _parse_in_child(upload: UploadedFiles) -> dict[str, str]:
-    environment = environment_without_secrets() | {"OPENBLAS_NUM_THREADS": "1"}
+    environment = environment_without_secrets()
     module = "enginesmith.builder.intake.child"
     with spawn(module, upload, environment=environment, stdout=subprocess.PIPE) as child:
         try:

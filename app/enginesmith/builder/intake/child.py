@@ -61,7 +61,3 @@ def main() -> None:
     except MemoryError:
         verdict = Verdict(errors=unreadable("ran out of memory").findings)
     sys.stdout.buffer.write(frame(verdict))
-
-
-if __name__ == "__main__":
-    main()

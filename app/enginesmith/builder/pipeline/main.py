@@ -52,7 +52,3 @@ def main() -> None:
         reporter.send(Finished(run_build(task.job, reporter, reporter.send)))
     # Native objects may crash when the interpreter frees them in its own order.
     os._exit(0)
-
-
-if __name__ == "__main__":
-    main()

@@ -113,7 +113,3 @@ def main() -> None:
     task = begin_child(WorkerTask)
     configure_logging(task.settings, "worker")
     BuildWorker(task.settings, task.host).run()
-
-
-if __name__ == "__main__":
-    main()

@@ -21,7 +21,7 @@ _GRACE_SECONDS = 20.0
 RUN_BYTES = 6 * 2**30
 _COPIES_OF_WEIGHTS = 6
 # A newer opset mostly adds types, and a reference is better than none.
-_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "ALLOW_RELEASED_ONNX_OPSET_ONLY": "0"}
+_ENVIRONMENT = {"ALLOW_RELEASED_ONNX_OPSET_ONLY": "0"}
 
 
 class Exhausted(RunError):

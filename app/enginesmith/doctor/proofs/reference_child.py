@@ -51,7 +51,3 @@ def main() -> None:
     with socket.socket(fileno=begin_child(int)) as connection, suppress(EOFError):
         while True:
             connection.sendall(frame(answer(receive(connection, ReferenceRun))))
-
-
-if __name__ == "__main__":
-    main()

@@ -80,7 +80,3 @@ def main() -> None:
             request = receive(connection, Compile | Run)
             is_run = isinstance(request, Run)
             server.send(server.run(request) if is_run else server.compile(request))
-
-
-if __name__ == "__main__":
-    main()
