@@ -8,7 +8,7 @@ run: install
 	$(BIN)/enginesmith serve $(ARGS)
 
 test: install-dev
-	$(BIN)/python -m pytest -n 3 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # The images, in real containers. It takes minutes and gigabytes, so `test` leaves it out.
 DOCKER ?= docker

@@ -25,7 +25,8 @@ class Console:
         # Chromium logs every refused request as an error. A test names those that it causes.
         self.expected_errors = []
         self._errors, self._addresses = [], []
-        self._context = browser.new_context(**options)
+        # With no GPU, drawing an animation takes a core from the build that it waits for.
+        self._context = browser.new_context(reduced_motion="reduce", **options)
         self._context.set_default_timeout(PATIENCE * 1000)
         self._context.on("request", lambda request: self._addresses.append(request.url))
         self.page = self._context.new_page()
