@@ -4,7 +4,6 @@ import shutil
 import sqlite3
 import subprocess
 import sys
-import tarfile
 from contextlib import closing, contextmanager
 
 import pytest
@@ -64,8 +63,7 @@ def test_a_file_that_is_no_database_is_not_taken_for_a_misplaced_one(tmp_path):
 )
 def test_a_misplaced_database_is_named_and_the_advice_brings_it_back(tmp_path, name, misplaced):
     folder, stray, written = tmp_path / name, tmp_path / misplaced, tmp_path / "written.db"
-    with tarfile.open(RELEASES / "0.1.0.tar.xz") as archive:
-        archive.extractall(folder, filter="data")
+    shutil.unpack_archive(RELEASES / "0.1.0.tar.xz", folder)
     stray.parent.mkdir(exist_ok=True)
     # As a killed service leaves it, with its last write only in the log.
     with closing(sqlite3.connect((folder / "enginesmith.db").rename(written))) as database:

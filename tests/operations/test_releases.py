@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-import tarfile
+import shutil
 
 import pytest
 
@@ -49,8 +49,7 @@ def test_a_removal_is_noticed(offer, removed, broken):
 
 @pytest.mark.parametrize("release", sorted(RELEASES.glob("*.tar.xz")), ids=lambda path: path.name)
 def test_a_data_folder_opens_and_serves(tmp_path, release):
-    with tarfile.open(release) as archive:
-        archive.extractall(tmp_path / "data", filter="data")
+    shutil.unpack_archive(release, tmp_path / "data")
     with Service(tmp_path, environment=NO_GPU) as service:
         models = {model["name"]: model for model in service.http.get("/models").json()["items"]}
         assert list(models) == ["external", "failed", "plan", "queued", "scale"]
