@@ -37,7 +37,7 @@ def load(nodes):
 
     def ask(place):
         with nodes[place].client() as client:
-            while not stop.wait(0.04):
+            while not stop.wait(0.01):
                 reply = nodes[place].infer(NAME, {"x": [[1, 1, 1, 1]]}, client)
                 assert output(reply)[0, 0] == FACTORS[reply.json()["version"]]
                 answered[place].append(reply.json()["build"])

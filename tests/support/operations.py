@@ -156,7 +156,7 @@ class Load:
 
     def _run(self):
         with self._service.client() as client:
-            while not self._stopping.wait(0.06):
+            while not self._stopping.wait(0.02):
                 number = next(self._numbers)
                 rows = [[number, -number, row, 1] for row in range(1 + number % 3)]
                 try:
