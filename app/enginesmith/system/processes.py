@@ -19,7 +19,7 @@ _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 _PARENT = "ENGINESMITH_PARENT_PID"
 # Or importing NumPy starts a spinning thread for each core, which no child has work for.
-_DEFAULTS = {"OPENBLAS_NUM_THREADS": "1"}
+_ONE_BLAS_THREAD = {"OPENBLAS_NUM_THREADS": "1"}
 # What native code needs in order to find its libraries and GPUs. Keys and URLs stay behind.
 _PLAIN_NAMES = ("PATH", "HOME", "LANG", "TMPDIR", "TZ", "LD_LIBRARY_PATH", "VIRTUAL_ENV")
 _PLAIN_PREFIXES = ("PYTHON", "LC_", "CUDA_", "NVIDIA_VISIBLE", "NVIDIA_DRIVER", "OMP_", "OPENBLAS_")
@@ -57,7 +57,7 @@ def spawn(
             stdin=stdin,
             stdout=stdout,
             stderr=stderr,
-            env={**_DEFAULTS, **environment, _PARENT: str(os.getpid())},
+            env={**environment, **_ONE_BLAS_THREAD, _PARENT: str(os.getpid())},
             pass_fds=pass_fds,
             process_group=0,
         )
