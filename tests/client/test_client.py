@@ -144,6 +144,8 @@ def test_numpy_sizes_are_options_like_any_other(client, saved):
     name = client.upload(saved(models.scale()), dims={"N": np.array([1, 2, 6])})["name"]
     build = client.rebuild(name, 1, dims={"N": [1, 2, np.int64(7)]})["build"]
     assert build["profiles"]["default"]["x"]["max"] == [7, 4]
+    with pytest.raises(ValueError, match="not JSON compliant"):
+        client.rebuild(name, 1, tolerance=np.float32("nan"))
 
 
 @pytest.mark.parametrize("method", ["infer", "infer_json"])

@@ -98,7 +98,7 @@ class Connection:
     def call(self, method: str, path: str, **options: Any) -> Any:
         """The JSON of any route."""
         if "json" in options:
-            options["content"] = to_json(options.pop("json"))
+            options["content"] = _ENCODER.encode(options.pop("json"))
             options["headers"] = {"Content-Type": "application/json", **options.get("headers", {})}
         with self.stream(method, path, **options) as response:
             response.read()
@@ -137,15 +137,17 @@ class Connection:
         return Unreachable(message, "unexpected_reply")
 
 
-def to_json(value: object) -> str:
+def from_numpy(value: Any) -> Any:
     """Sizes often come from NumPy, whose numbers and arrays `json` does not know."""
+    if not hasattr(value, "tolist"):
+        raise TypeError(f"A {type(value).__name__} cannot be sent as JSON.")
+    return value.tolist()
 
-    def plain(unknown: Any) -> Any:
-        if not hasattr(unknown, "tolist"):
-            raise TypeError(f"A {type(unknown).__name__} cannot be sent as JSON.")
-        return unknown.tolist()
 
-    return json.dumps(value, default=plain)
+# As httpx writes JSON, which takes no `default`.
+_ENCODER = json.JSONEncoder(
+    ensure_ascii=False, separators=(",", ":"), allow_nan=False, default=from_numpy
+)
 
 
 def segment(name: str) -> str:

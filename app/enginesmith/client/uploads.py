@@ -1,6 +1,7 @@
 """An upload's form: its files, which stream from disk, and its options."""
 
 import io
+import json
 import mmap
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -11,7 +12,7 @@ from typing import IO, Any
 
 import httpx
 
-from enginesmith.client.connection import to_json
+from enginesmith.client.connection import from_numpy
 
 FilePath = str | PathLike[str]
 # Takes a body's chunks and its size, and gives the same chunks, as a progress bar does.
@@ -58,7 +59,7 @@ def open_form(
 
 
 def as_text(value: object) -> str:
-    return value if isinstance(value, str) else to_json(value)
+    return value if isinstance(value, str) else json.dumps(value, default=from_numpy)
 
 
 def weights_beside(model: Path) -> list[Path]:
