@@ -1,6 +1,7 @@
 """A model for Triton's Python backend that runs our engine, on our warm ladder and CUDA graphs,
 copying straight from Triton's own shared memory, pinned."""
 
+import ctypes
 import json
 import sys
 from functools import partial
@@ -27,6 +28,7 @@ class TritonPythonModel:
         import numpy as np
 
         from enginesmith.backends import ladder, load_engine
+        from enginesmith.backends.cuda import open_cuda
         from enginesmith.backends.interface import BackendConfig
         from enginesmith.core.signature import Signature
         from enginesmith.runner import shape_selection, stacking, warmup
@@ -35,9 +37,10 @@ class TritonPythonModel:
         config = BackendConfig(Path(setup["cache_dir"]), gpu=setup["backend"] == "tensorrt")
         self.engine = load_engine(setup["backend"], Path(setup["engine"]), self.signature, config)
         for line in Path("/proc/self/maps").read_text().splitlines():
-            if "triton_python_backend_shm_region" in line:
+            if config.gpu and "triton_python_backend_shm_region" in line:
                 start, end = (int(address, 16) for address in line.split()[0].split("-"))
-                self.engine.share(start, end - start)
+                region = (ctypes.c_uint8 * (end - start)).from_address(start)
+                open_cuda("cuda-bindings").pin(np.ctypeslib.as_array(region))
         ladder.LANES = 1  # An instance runs one batch at a time; several instances overlap.
         warm = warmup.WarmLadder(self.engine, self.signature, 2**34)
         warm.fill()

@@ -10,6 +10,7 @@ import pytest
 
 from benchmarks.exports import exported
 from enginesmith.backends import load_engine, open_compiler
+from enginesmith.backends.cuda import open_cuda
 from enginesmith.backends.interface import BackendConfig
 from enginesmith.core.profiles import Profile, Range
 from enginesmith.core.signature import Signature
@@ -34,7 +35,7 @@ def count_answers(folder):
     signature = Signature(parsed.inputs, parsed.outputs, profiles)
     engine = load_engine("tensorrt", plan, signature, config)
     pictures = np.random.default_rng(0).standard_normal((PICTURES, *SHAPE), np.float32)
-    engine.share(pictures.ctypes.data, pictures.nbytes)
+    open_cuda("cuda-bindings").pin(pictures)
     warm = WarmLadder(engine, signature, cap=2**32)
     warm.fill()
     assert len(warm.lanes) == 2

@@ -1,9 +1,6 @@
 """What only a GPU can show of the runner and the TensorRT adapter."""
 
 import json
-import os
-import signal
-import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -73,15 +70,6 @@ def test_shapes_off_the_ladder_run_as_graphs_while_buffers_grow(tmp_path):
     assert "no graph" not in service.log
 
 
-def test_a_runners_memory_is_what_the_driver_counts(gpu):
-    name = gpu.deploy(models.scale())["model"]
-    (engine,) = [one for one in gpu.http.get("/system").json()["engines"] if one["model"] == name]
-    query = ["nvidia-smi", "--query-compute-apps=used_memory", "--format=csv,noheader,nounits"]
-    listed = subprocess.run(query, check=True, capture_output=True, text=True).stdout.split()
-    print(engine["memory_bytes"] / 2**20, listed)
-    assert min(abs(int(size) - engine["memory_bytes"] / 2**20) for size in listed) <= 1
-
-
 def test_a_bf16_graph_builds_as_it_is(gpu):
     model = models.graph("g (bfloat16[N, 4] x) => (bfloat16[N, 4] y) { y = Add(x, x) }")
     assert output(gpu.infer(gpu.deploy(model)["model"], X)).tolist() == [[2, 4, 6, 8]]
@@ -96,21 +84,3 @@ def test_an_engine_from_a_worker_with_no_gpu_is_verified_before_it_serves(tmp_pa
         served = reply.json()["build"]
         assert eventually(lambda: service.build(served)["verification"]["passed"], 30)
         print("rebuilt for this GPU" if served != build["id"] else "loaded as it was")
-
-
-def test_a_sticky_cuda_error_replaces_one_runner(tmp_path):
-    paths = [str(Path(__file__).with_name("fault")), os.environ.get("PYTHONPATH")]
-    with Service(
-        tmp_path, environment={"PYTHONPATH": os.pathsep.join(filter(None, paths))}
-    ) as service:
-        hit, spared = (service.deploy(models.scale(factor))["model"] for factor in (2, 3))
-        before = {name: service.runner(name) for name in (hit, spared)}
-        assert list((service.data_dir / "cache").glob("*/*.cache"))
-        before[hit].send_signal(signal.SIGUSR1)
-        eventually(lambda: "fault: CUDA_ERROR_ILLEGAL_ADDRESS" in service.log, 20)
-
-        assert refusal(service.infer(hit, X), 503, "runner_lost")
-        assert output(service.infer(spared, X)).tolist() == [[3, 6, 9, 12]]
-        assert output(service.infer(hit, X)).tolist() == [[2, 4, 6, 8]]
-        assert service.runner(hit) != before[hit]
-        assert service.runner(spared) == before[spared]

@@ -44,7 +44,7 @@ class StandInLane(Lane):
     def forget(self, run_shape):
         self.shapes.discard(run_shape)
 
-    def start(self, run_shape, parts, wanted=None):
+    def start(self, run_shape, parts, wanted=None, urgent=False):
         assert run_shape in self.shapes
         assert not self.is_held
         (shape,), rows = run_shape.shapes, np.concatenate([part["x"] for part in parts])
@@ -54,7 +54,7 @@ class StandInLane(Lane):
         if (self.engine.lanes.index(self), shape) in self.engine.wrong:
             self.result["y"][-1, -1] += 1
         self.engine.runs.append(("lane", shape))
-        self.is_held = self.engine.holds_lanes
+        self.is_held, self.is_urgent = self.engine.holds_lanes, urgent
 
     def done(self):
         return not self.is_held

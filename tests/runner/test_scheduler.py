@@ -166,3 +166,16 @@ def test_every_request_gets_its_own_answer_once(bursts, room):
             else:
                 assert answer.data == [np.full((rows, width), 2 * value, np.float32).tobytes()]
         assert len(runner.warm.seconds) <= room
+
+
+def test_only_an_engine_with_no_other_work_goes_ahead_of_other_engines():
+    runner = Runner(engine := StandInEngine(), ONE_WIDTH)
+    engine.holds_lanes = True
+    for value in range(2):
+        runner.send(value)
+        runner.scheduler.advance()
+    assert [lane.is_urgent for lane in engine.lanes] == [False, True]
+
+    runner = Runner(engine := StandInEngine(), ONE_WIDTH)
+    runner.values(*(runner.send(value) for value in range(33)))
+    assert [lane.is_urgent for lane in engine.lanes] == [False, False]

@@ -26,4 +26,4 @@ def load_engine(
         return TensorRTEngine(path, signature, config)
     from enginesmith.backends.onnxruntime import OrtEngine
 
-    return OrtEngine(path, signature, config.gpu, config.cpu_models)
+    return OrtEngine(path, signature, config.gpu, config.cpu_models, config.gpu_run_bytes)

@@ -32,6 +32,8 @@ class BackendConfig:
     plugin_dir: Path | None = None
     # The models that share the container's CPU limit, this one included.
     cpu_models: int = 1
+    # The most working memory that ONNX Runtime may take on a GPU.
+    gpu_run_bytes: int | None = None
 
     @classmethod
     def of(cls, settings: Settings, gpu: bool) -> "BackendConfig":
@@ -148,11 +150,16 @@ class Lane(ABC):
 
     @abstractmethod
     def start(
-        self, run_shape: RunShape, parts: Sequence[Arrays], wanted: Container[str] | None = None
+        self,
+        run_shape: RunShape,
+        parts: Sequence[Arrays],
+        wanted: Container[str] | None = None,
+        urgent: bool = False,
     ) -> None:
         """Stack `parts` along axis 0 and run them. Rows left over hold old data.
 
-        With `wanted`, only those outputs leave the device."""
+        With `wanted`, only those outputs leave the device. An `urgent` run goes ahead of the
+        others in this process."""
 
     @abstractmethod
     def done(self) -> bool: ...
@@ -190,12 +197,12 @@ class Engine(ABC):
         """A lane with room for each of `run_shapes`. They share buffers, so the largest counts."""
         raise NotImplementedError
 
-    def share(self, address: int, size: int) -> None:  # noqa: B027
-        """Inputs will often lie in this host memory."""
-
     def device_bytes(self) -> int:
-        """The GPU memory that this process holds, as far as the engine can count it."""
+        """The GPU memory that it holds, as far as it can count that."""
         return 0
 
     def save_cache(self) -> None:  # noqa: B027
         """Keep what was compiled so far for the next load."""
+
+    def close(self) -> None:  # noqa: B027
+        """Free what Python's collector would not. No run may be under way, or follow."""

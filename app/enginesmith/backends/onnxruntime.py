@@ -14,7 +14,6 @@ import onnx
 import onnxruntime as ort
 
 from enginesmith.backends.interface import (
-    PROCESS_BYTES,
     CompileError,
     Compiler,
     DeviceError,
@@ -75,13 +74,16 @@ def has_cuda() -> bool:
     return _CUDA in ort.get_available_providers()
 
 
-def open_session(model: Path | bytes, options: Any, on_gpu: bool = False) -> Any:
+def open_session(
+    model: Path | bytes, options: Any, on_gpu: bool = False, gpu_bytes: int | None = None
+) -> Any:
     # Stored files have no suffix to tell the format by.
     options.add_session_config_entry("session.load_model_format", "ONNX")
     providers: list[Any] = ["CPUExecutionProvider"]
     if on_gpu:
         ort.preload_dlls()
-        providers.insert(0, (_CUDA, _CUDA_OPTIONS))
+        limit = {"gpu_mem_limit": str(gpu_bytes)} if gpu_bytes else {}
+        providers.insert(0, (_CUDA, _CUDA_OPTIONS | limit))
     session = ort.InferenceSession(model, options, providers=providers, enable_fallback=False)
     # It only logs that, and goes on with the CPU.
     if on_gpu and _CUDA not in session.get_providers():
@@ -92,8 +94,10 @@ def open_session(model: Path | bytes, options: Any, on_gpu: bool = False) -> Any
 class Session:
     """Runs a graph on arrays by name, which it casts to the graph's own types."""
 
-    def __init__(self, model: Path, options: Any, on_gpu: bool = False) -> None:
-        self._native = open_session(model, options, on_gpu)
+    def __init__(
+        self, model: Path, options: Any, on_gpu: bool = False, gpu_bytes: int | None = None
+    ) -> None:
+        self._native = open_session(model, options, on_gpu, gpu_bytes)
         inputs, outputs = self._native.get_inputs(), self._native.get_outputs()
         self._input_dtypes = {tensor.name: _spec(tensor).dtype for tensor in inputs}
         self._output_names = [tensor.name for tensor in outputs]
@@ -149,12 +153,19 @@ class OrtCompiler(Compiler):
 
 class OrtEngine(Engine):
     def __init__(
-        self, path: Path, signature: Signature, on_gpu: bool = False, cpu_models: int = 1
+        self,
+        path: Path,
+        signature: Signature,
+        on_gpu: bool = False,
+        cpu_models: int = 1,
+        gpu_run_bytes: int | None = None,
     ) -> None:
         self.is_on_gpu, self._graph_bytes = on_gpu, path.stat().st_size
         options = session_options(cpu_models=cpu_models)
         use_arena(options)
-        self._session = _load(path, options, on_gpu)
+        # The weights count against the pool's limit.
+        gpu_bytes = gpu_run_bytes and gpu_run_bytes + self._graph_bytes
+        self._session = _load(path, options, on_gpu, gpu_bytes)
         self._run_options = ort.RunOptions()
         self._on_cpu = functools.cache(lambda: _load(path, session_options(), on_gpu=False))
         self._output_dtypes = [(spec.name, spec.dtype) for spec in signature.outputs]
@@ -181,13 +192,13 @@ class OrtEngine(Engine):
         self._run_options.terminate = False
 
     def device_bytes(self) -> int:
-        return PROCESS_BYTES + self._graph_bytes
+        return self._graph_bytes
 
 
-def _load(path: Path, options: Any, on_gpu: bool) -> Session:
+def _load(path: Path, options: Any, on_gpu: bool, gpu_bytes: int | None = None) -> Session:
     try:
         with tempfile.TemporaryDirectory() as folder:
-            return Session(unpack(path, Path(folder)), options, on_gpu)
+            return Session(unpack(path, Path(folder)), options, on_gpu, gpu_bytes)
     except Exception as error:  # Its exceptions share no other base.
         raise LoadError(f"ONNX Runtime cannot load the engine: {error}") from None
 

@@ -25,6 +25,7 @@ class RunnerTask:
     # Only those that hold no secret.
     settings: Settings
     on_gpu: bool
+    is_shared: bool
     # On the CPU: for all runs together.
     run_memory_bytes: int
     control_fd: int

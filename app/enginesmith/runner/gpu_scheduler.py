@@ -78,7 +78,9 @@ class GpuScheduler(Scheduler):
             elif signature.padding:
                 filled = ladder.with_rows(signature, run_shape.shapes, batch.rows)
                 parts = [stack(signature, parts, filled)]
-            self._free_lanes[-1].start(run_shape, parts, wanted)
+            # So a model with little traffic does not wait behind one that fills the GPU.
+            is_urgent = not (self._on_lanes or self._batcher)
+            self._free_lanes[-1].start(run_shape, parts, wanted, is_urgent)
         except (RunError, MemoryError) as error:
             self._fail(batch, error)
         else:

@@ -2,13 +2,12 @@
 
 import hashlib
 import logging
-from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 from enginesmith.backends import load_engine
 from enginesmith.backends.interface import DeviceError, Engine, LoadError, RunError
 from enginesmith.core.findings import Verification
-from enginesmith.core.tensors import Array
 from enginesmith.ipc.runner_messages import Load, LoadFailed
 from enginesmith.runner.memory import GpuMemory, HostMemory
 from enginesmith.runner.warmup import WarmLadder
@@ -21,49 +20,50 @@ log = logging.getLogger(__name__)
 @dataclass
 class ReadyEngine:
     engine: Engine
-    # On a GPU.
-    warm: WarmLadder | None
     verification: Verification | None
-    memory_bytes: Callable[[], int]
+    # On a GPU.
+    warm: WarmLadder | None = None
+    # On the CPU.
+    host_bytes: int = 0
 
 
-def load(task: Load, shared: Array, host: HostMemory | None) -> ReadyEngine | LoadFailed:
-    """`host` is None on a GPU."""
+def load(task: Load, memory: HostMemory | GpuMemory, is_shared: bool) -> ReadyEngine | LoadFailed:
     try:
         with task.engine.open("rb") as file:
             if hashlib.file_digest(file, "sha256").hexdigest() != task.engine_sha256:
                 reason = "Its stored engine is corrupt: the SHA-256 has changed."
                 return LoadFailed(task.slot, reason, damaged=True)
-        return _load(task, shared, host)
+        return _load(task, memory)
     except LaneMismatch as error:
         return LoadFailed(task.slot, f"It failed verification: {error}")
     except (LoadError, RunError, DeviceError, MemoryError) as error:
+        if isinstance(error, DeviceError) and is_shared:
+            raise  # Or the next request for another engine would meet it, and be blamed.
         return LoadFailed(task.slot, f"It cannot be loaded: {error}")
     except Exception as error:
         log.exception("An engine could not be loaded")
         return LoadFailed(task.slot, f"It cannot be loaded: {error!r:.300}")
 
 
-def _load(task: Load, shared: Array, host: HostMemory | None) -> ReadyEngine | LoadFailed:
-    before = host.trim() if host else 0
+def _load(task: Load, memory: HostMemory | GpuMemory) -> ReadyEngine | LoadFailed:
+    before = memory.trim() if isinstance(memory, HostMemory) else memory.measure()
     engine = load_engine(task.backend, task.engine, task.signature, task.config)
-    verification = None
-    if task.reference and task.awaits_verification:
-        verification = verify_engine(engine, task.signature, task.reference)
-        if verification.passed is False:
-            reason = f"It failed verification: {verification.reason}"
-            return LoadFailed(task.slot, reason, verification=verification)
-    if host:
-        size = max(host.trim() - before, task.engine.stat().st_size)
-        return ReadyEngine(engine, None, verification, lambda: size)
-
-    try:
-        engine.share(shared.ctypes.data, shared.size)
-    except (DeviceError, MemoryError) as error:
-        log.warning("Shared memory cannot be pinned, so copies will be slower: %s", error)
-    memory = GpuMemory(engine, task.config.cuda)
-    warm = WarmLadder(engine, task.signature, task.ladder_bytes, task.reference, memory.measure)
-    warm.fill()
-    engine.save_cache()
-    memory.follow()
-    return ReadyEngine(engine, warm, verification, memory.size)
+    with ExitStack() as on_failure:
+        on_failure.callback(engine.close)
+        verification = None
+        if task.reference and task.awaits_verification:
+            verification = verify_engine(engine, task.signature, task.reference)
+            if verification.passed is False:
+                reason = f"It failed verification: {verification.reason}"
+                return LoadFailed(task.slot, reason, verification=verification)
+        ready = ReadyEngine(engine, verification)
+        if isinstance(memory, HostMemory):
+            ready.host_bytes = max(memory.trim() - (before or 0), task.engine.stat().st_size)
+        else:
+            cap, measure = task.ladder_bytes, memory.measure
+            ready.warm = WarmLadder(engine, task.signature, cap, task.reference, measure)
+            ready.warm.fill()
+            engine.save_cache()
+            memory.add(task.slot, engine, before)
+        on_failure.pop_all()
+    return ready

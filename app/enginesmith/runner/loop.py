@@ -26,7 +26,7 @@ from enginesmith.ipc.runner_messages import (
 from enginesmith.runner.cpu_scheduler import INTERRUPT_SECONDS, CpuScheduler
 from enginesmith.runner.gpu_scheduler import GpuScheduler
 from enginesmith.runner.loading import ReadyEngine, load
-from enginesmith.runner.memory import HostMemory
+from enginesmith.runner.memory import GpuMemory, HostMemory
 from enginesmith.runner.ports import Poller, Port
 from enginesmith.runner.stacking import Outlet
 from enginesmith.runner.threads import Interrupter, WorkThread
@@ -48,7 +48,12 @@ class RunnerLoop:
         self._busy_poll = settings.busy_poll_ms / 1000 if task.on_gpu else 0.0
         self._shared = np.frombuffer(mmap.mmap(task.shared_memory_fd, 0), np.uint8)
         self._journal = open_journal(task.journal_fd)
-        self._host = None if task.on_gpu else HostMemory(task.run_memory_bytes)
+        self._is_shared = task.is_shared
+        self._memory = (
+            GpuMemory(settings.cuda, self._shared)
+            if task.on_gpu
+            else HostMemory(task.run_memory_bytes)
+        )
         self._interrupter = Interrupter(INTERRUPT_SECONDS)
         self._control = socket.socket(fileno=task.control_fd)
         self._orders = FrameReader(Load | Retire)
@@ -58,7 +63,8 @@ class RunnerLoop:
         self._poller.add(task.control_fd, self._read_orders)
         self._poller.add(self._wake_up, self._take_wake_up)
         self._loader = WorkThread("loads", self._wake)
-        self._to_load: deque[Load] = deque()
+        # Loads and unloads, in the order in which they get the loader.
+        self._chores: deque[Callable[[], None]] = deque()
         self._retiring: set[int] = set()
         # The oldest first.
         self._engines: dict[Port, ReadyEngine] = {}
@@ -90,7 +96,7 @@ class RunnerLoop:
                         self._unload(port)
 
     def _waits_long_for_gpu(self, now: float) -> bool:
-        return not self._host and all(
+        return isinstance(self._memory, GpuMemory) and all(
             port.scheduler.lane_seconds(now) > _SPIN_SECONDS for port in self._stirred
         )
 
@@ -105,8 +111,10 @@ class RunnerLoop:
             raise Stuck("a load has passed ENGINESMITH_LOAD_TIMEOUT_SECONDS")
         for port in self._engines:
             port.sequences.expire()
-        if self._host:
-            self._host.tidy(self._was_idle)
+        if isinstance(self._memory, HostMemory):
+            self._memory.tidy(self._was_idle)
+        elif self._loader.since is None:
+            self._loader.start(self._memory.refresh, lambda get_result: get_result())
         self._was_idle = True
         self._tell(Alive(self._memory_bytes()))
 
@@ -122,26 +130,28 @@ class RunnerLoop:
         for order in self._orders.feed(data):
             if isinstance(order, Load):
                 self._retiring.discard(order.slot)
-                self._to_load.append(order)
+                self._chores.append(partial(self._load, order))
             else:
                 self._retiring.add(order.slot)
                 self._stir_retiring()
-        self._advance_loads()
+        self._advance_chores()
 
     def _take_wake_up(self, _events: int) -> None:
         os.eventfd_read(self._wake_up)
-        self._advance_loads()
+        self._advance_chores()
 
-    def _advance_loads(self) -> None:
-        while self._loader.is_free() and self._to_load:
-            task = self._to_load.popleft()
-            self._journal[task.slot] = SEVERAL
-            work = partial(load, task, self._shared, self._host)
-            if self._engines:
-                self._loader.start(work, partial(self._serve, task))
-            else:  # It holds up no request, and a load that hangs stops the heartbeat.
-                self._serve(task, work)
-                gc.freeze()  # Or a full collection would pause a batch for tens of milliseconds.
+    def _advance_chores(self) -> None:
+        while self._loader.is_free() and self._chores:
+            self._chores.popleft()()
+
+    def _load(self, task: Load) -> None:
+        self._journal[task.slot] = SEVERAL
+        work = partial(load, task, self._memory, self._is_shared)
+        if self._engines:
+            self._loader.start(work, partial(self._serve, task))
+        else:  # It holds up no request, and a load that hangs stops the heartbeat.
+            self._serve(task, work)
+            gc.freeze()  # Or a full collection would pause a batch for tens of milliseconds.
 
     def _serve(self, task: Load, get_engine: Callable[[], ReadyEngine | LoadFailed]) -> None:
         ready = get_engine()
@@ -173,14 +183,33 @@ class RunnerLoop:
         port.close()
         self._engines[port].engine.save_cache()
         self._retiring.remove(port.slot)
-        if self._host:  # TensorRT's objects may crash when they are freed in Python's order.
-            del self._engines[port], port.scheduler
-            self._host.trim()
-        self._tell(Unloaded(port.slot))
+        if not self._is_shared:  # The end of the process frees everything.
+            self._tell(Unloaded(port.slot))
+            return
+        del self._engines[port], port.scheduler
+        if isinstance(self._memory, HostMemory):
+            self._memory.trim()
+            self._tell(Unloaded(port.slot))
+        else:
+            self._chores.append(partial(self._close, port.slot, self._memory))
+            self._advance_chores()
+
+    def _close(self, slot: int, memory: GpuMemory) -> None:
+        """On the loader, as freeing GPU memory waits for the runs of all engines."""
+
+        def follow(get_result: Callable[[], None]) -> None:
+            get_result()
+            self._journal[slot] = IDLE
+            self._tell(Unloaded(slot))
+
+        self._journal[slot] = SEVERAL
+        self._loader.start(partial(memory.close, slot), follow)
 
     def _memory_bytes(self) -> dict[int, int]:
-        sizes = {port.slot: ready.memory_bytes() for port, ready in self._engines.items()}
-        return self._host.by_slot(sizes) if self._host else sizes
+        if isinstance(self._memory, GpuMemory):
+            return {port.slot: self._memory.by_slot[port.slot] for port in self._engines}
+        sizes = {port.slot: ready.host_bytes for port, ready in self._engines.items()}
+        return self._memory.by_slot(sizes)
 
     def _tell(self, message: FromRunner) -> None:
         with suppress(ConnectionError):

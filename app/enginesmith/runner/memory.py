@@ -1,18 +1,21 @@
 """What a runner's engines hold, on the host or on its GPU."""
 
 import ctypes
-import threading
+import logging
 import time
+from functools import cached_property
 
 import psutil
 
 from enginesmith.backends.cuda import open_cuda
 from enginesmith.backends.cuda.usage import ProcessMemory
-from enginesmith.backends.interface import Engine
+from enginesmith.backends.interface import PROCESS_BYTES, DeviceError, Engine
+from enginesmith.core.tensors import Array
 from enginesmith.system.settings import CudaBinding
 
+log = logging.getLogger(__name__)
+
 _M_ARENA_MAX = -8
-_MEASURING_SECONDS = 2.0
 _SPARE_BYTES = 16 * 2**20
 # Memory that is given back must be faulted in again, so a busy runner does that seldom.
 _BUSY_TRIM_SECONDS = 10.0
@@ -62,23 +65,47 @@ class HostMemory:
 
 
 class GpuMemory:
-    """Of a process with one engine."""
+    """All but `by_slot` take turns with loads, so no engine's memory is counted as another's."""
 
-    def __init__(self, engine: Engine, binding: CudaBinding) -> None:
-        self._engine = engine
-        self.measure = ProcessMemory(open_cuda(binding)).measure
-        self._measured: int | None = None
+    def __init__(self, binding: CudaBinding, shared: Array) -> None:
+        self._binding, self._shared = binding, shared
+        # By slot, the oldest first: an engine, and what it took beyond its own count.
+        self._engines: dict[int, tuple[Engine, int]] = {}
+        self.by_slot: dict[int, int] = {}
 
-    def follow(self) -> None:
-        self._measured = self.measure()
-        if self._measured:
-            threading.Thread(target=self._follow, daemon=True).start()
+    def measure(self) -> int | None:
+        """Of the whole process. The driver can take milliseconds to answer."""
+        return self._process.measure()
 
-    def size(self) -> int:
-        return self._measured or self._engine.device_bytes()
+    def add(self, slot: int, engine: Engine, before: int | None) -> None:
+        after = self.measure()
+        uncounted = after - before - engine.device_bytes() if before and after else 0
+        self._engines[slot] = engine, uncounted
+        self.refresh()
 
-    def _follow(self) -> None:
-        """On a thread, as the driver can take milliseconds to answer."""
-        while True:
-            time.sleep(_MEASURING_SECONDS)
-            self._measured = self.measure()
+    def close(self, slot: int) -> None:
+        engine, _ = self._engines.pop(slot)
+        engine.close()
+        self.refresh()
+
+    def refresh(self) -> None:
+        """The oldest engine counts with all that the others do not explain."""
+        sizes = {
+            slot: max(engine.device_bytes() + uncounted, 0)
+            for slot, (engine, uncounted) in self._engines.items()
+        }
+        if sizes:
+            oldest, total = next(iter(sizes)), self.measure()
+            rest = total - sum(sizes.values()) if total else PROCESS_BYTES
+            sizes[oldest] = max(sizes[oldest] + rest, 0)
+        self.by_slot = sizes
+
+    @cached_property
+    def _process(self) -> ProcessMemory:
+        """Opened by the first load, which can then say why CUDA does not start."""
+        self._cuda = open_cuda(self._binding)
+        try:
+            self._cuda.pin(self._shared)
+        except (DeviceError, MemoryError) as error:
+            log.warning("Shared memory cannot be pinned, so copies will be slower: %s", error)
+        return ProcessMemory(self._cuda)

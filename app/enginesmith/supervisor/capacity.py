@@ -13,7 +13,7 @@ from enginesmith.system.settings import Settings
 
 _CPU = -1
 _CPU_PROCESS_BYTES = 64 * 2**20
-# A load can pause the other engines of its runner, so only small ones share.
+# A load can pause the other engines of its runner, so on the CPU only small ones share.
 _SHARED_ENGINE_BYTES = 16 * 2**20
 _LEAST_RUN_BYTES = 512 * 2**20
 
@@ -25,6 +25,7 @@ def device_of(gpu: Gpu | None) -> int:
 class Capacity:
     def __init__(self, settings: Settings, host: Host) -> None:
         self._host = host
+        self._shares_gpus = settings.cuda != "pycuda"
         self._runtimes = serving_runtimes(host, settings.build_gpus)
         self._ladder_bytes = settings.ladder_memory_mb * 2**20
         self._run_bytes = (settings.run_memory_mb or 0) * 2**20
@@ -50,10 +51,14 @@ class Capacity:
         return self._run_bytes or max(budget // 2, _LEAST_RUN_BYTES)
 
     def suits_shared_runner(self, build: BuildRecord) -> bool:
-        """Small, on the CPU, and already run by its build, in a process of its own."""
+        """Its build has run it, in a process of its own."""
         assert build.artifacts is not None
-        is_small = build.artifacts.engine.bytes <= _SHARED_ENGINE_BYTES
-        return is_small and _CPU in self.budgets_for(build) and not awaits_verification(build)
+        if _CPU in self.budgets_for(build):
+            is_small = build.artifacts.engine.bytes <= _SHARED_ENGINE_BYTES
+            return is_small and not awaits_verification(build)
+        # On CUDA, each session of ONNX Runtime keeps a pool that only the driver can count.
+        has_run = build.verification is not None and build.verification.passed is True
+        return self._shares_gpus and build.backend == "tensorrt" and has_run
 
     def expected_bytes(self, build: BuildRecord, joins: bool) -> int:
         """With `joins`, in a runner that is there already."""
@@ -63,11 +68,12 @@ class Capacity:
         if (build.id, joins) in self._measured_bytes:
             # What has once run here may do so again, if need be alone.
             return min(self._measured_bytes[build.id, joins], budget)
+        process = _CPU_PROCESS_BYTES if _CPU in self.budgets_for(build) else PROCESS_BYTES
+        size = (0 if joins else process) + build.artifacts.engine.bytes
         if build.backend == "onnxruntime":
-            process = _CPU_PROCESS_BYTES if _CPU in self.budgets_for(build) else PROCESS_BYTES
-            return (0 if joins else process) + build.artifacts.engine.bytes
+            return size
         warm = ladder.ladder_bytes(0, len(ladder.wanted_shapes(build.signature)))
-        return PROCESS_BYTES + build.artifacts.engine.bytes + min(warm, self.ladder_cap(budget))
+        return size + min(warm, self.ladder_cap(budget))
 
     def record_loaded(self, build: BuildRecord, has_joined: bool, size: int) -> None:
         self._measured_bytes[build.id, has_joined] = size

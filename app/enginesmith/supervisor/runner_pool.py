@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 
+from enginesmith.backends.interface import BackendConfig
 from enginesmith.catalog.records import BuildRecord
 from enginesmith.core.placement import Resident, excess, place
 from enginesmith.core.targets import Host
@@ -172,14 +173,20 @@ class RunnerPool:
         return True
 
     def _start(self, build: BuildRecord, device: int) -> None:
-        size, budget = self._expected_bytes(build), self._capacity.budgets[device]
-        if (runner := self._runner_to_join(build)) is None:
+        runner, budget = self._runner_to_join(build, [device]), self._capacity.budgets[device]
+        size = self._capacity.expected_bytes(build, joins=runner is not None)
+        if runner is None:
             gpu, is_shared = self._capacity.gpus[device], self._may_share(build)
             runner = RunnerProcess(self._setup, gpu, is_shared, self._ready, self._gone)
             self._runners[runner] = asyncio.create_task(self._attend(runner, budget))
         # By model, as a new version takes over the requests of the old one.
         on_cpu = {one.build.model for one in self._loaded() if not one.runner.gpu} | {build.model}
-        replica = runner.add(build, size, self._capacity.ladder_cap(budget), len(on_cpu))
+        config = replace(
+            BackendConfig.of(self._setup.settings, gpu=runner.gpu is not None),
+            cpu_models=len(on_cpu),
+            gpu_run_bytes=self._capacity.run_memory_bytes(budget),
+        )
+        replica = runner.add(build, size, self._capacity.ladder_cap(budget), config)
         self._current.setdefault(build.id, []).append(replica)
 
     def _may_share(self, build: BuildRecord) -> bool:
@@ -187,12 +194,13 @@ class RunnerPool:
         is_single = self._wishes.replicas.get(build.id, 1) == 1
         return is_single and not is_apart and self._capacity.suits_shared_runner(build)
 
-    def _runner_to_join(self, build: BuildRecord) -> RunnerProcess | None:
-        shared = (runner for runner in self._runners if runner.takes_more)
+    def _runner_to_join(self, build: BuildRecord, devices: Collection[int]) -> RunnerProcess | None:
+        shared = (one for one in self._runners if one.takes_more and device_of(one.gpu) in devices)
         return next(shared, None) if self._may_share(build) else None
 
     def _expected_bytes(self, build: BuildRecord) -> int:
-        return self._capacity.expected_bytes(build, joins=bool(self._runner_to_join(build)))
+        runner = self._runner_to_join(build, self._capacity.budgets_for(build))
+        return self._capacity.expected_bytes(build, joins=runner is not None)
 
     def _devices_with_room(self, build: BuildRecord) -> list[int]:
         """The emptiest first. An engine that is retiring still holds its memory."""
@@ -243,6 +251,10 @@ class RunnerPool:
         lost = [replica for replica in runner.replicas.values() if replica.state != "retiring"]
         self.restarts += any(not replica.failure for replica in lost)
         self._setup.announce(ending)
+        for replica in runner.replicas.values():
+            # One that retires may crash as it is freed, but is also killed on purpose.
+            if replica.address in ending.running and (replica in lost or ending.kind != "killed"):
+                self._suspects.add(replica.build.id)
         for replica in lost:
             self._lose(replica, ending)
         self._on_change()
@@ -252,8 +264,6 @@ class RunnerPool:
         build, gpu, failure = replica.build, replica.runner.gpu, replica.failure
         self._backoffs[build.id] = backoff = self._back_off(replica, ending)
         log.warning("%s version %d is not serving. %s", build.model, build.version, backoff.reason)
-        if ending and replica.address in ending.running:
-            self._suspects.add(build.id)
         if not backoff.unloadable and build.id not in self._current:
             self._demanded[build.id] = build
         if failure and failure.damaged:

@@ -9,7 +9,7 @@ import subprocess
 import time
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -124,14 +124,12 @@ class RunnerProcess:
         return self.is_shared and is_alive and len(self.replicas) < SLOTS
 
     def add(
-        self, build: BuildRecord, expected_bytes: int, ladder_bytes: int, cpu_models: int
+        self, build: BuildRecord, expected_bytes: int, ladder_bytes: int, config: BackendConfig
     ) -> Replica:
         slot = min(set(range(SLOTS)) - self.replicas.keys())
         replica = Replica(build, self, slot, expected_bytes, has_joined=bool(self.replicas))
         self.replicas[slot] = replica
-        config = BackendConfig.of(self._setup.settings, gpu=self.gpu is not None)
-        loading = self._load(replica, replace(config, cpu_models=cpu_models), ladder_bytes)
-        self._fetches[replica] = asyncio.create_task(loading)
+        self._fetches[replica] = asyncio.create_task(self._load(replica, config, ladder_bytes))
         return replica
 
     def retire(self, replica: Replica) -> None:
@@ -195,7 +193,7 @@ class RunnerProcess:
         settings, on_gpu = setup.settings.without_secrets(), self.gpu is not None
         return spawn(
             "enginesmith.runner.main",
-            RunnerTask(name, settings, on_gpu, run_memory_bytes, *descriptors),
+            RunnerTask(name, settings, on_gpu, self.is_shared, run_memory_bytes, *descriptors),
             environment=environment_without_secrets(self.gpu) | {"TMPDIR": str(setup.scratch)},
             pass_fds=descriptors,
         )

@@ -8,6 +8,7 @@ from cuda.bindings import driver
 from enginesmith.backends.cuda.interface import Cuda
 from enginesmith.backends.interface import DeviceError
 from enginesmith.core.targets import Gpu
+from enginesmith.core.tensors import Array
 
 _RESULT = driver.CUresult
 _NO_DRIVER = "no NVIDIA driver is installed (libcuda.so.1 is missing)"
@@ -25,6 +26,9 @@ class CudaBindings(Cuda):
         _initialize()
         self._device = checked(driver.cuDeviceGet(0))
         self._context = checked(driver.cuDevicePrimaryCtxRetain(self._device))
+        self._allocations: set[int] = set()
+        self._pinned: list[Array] = []
+        self._streams: list[int] = []
         self.bind_thread()
 
     def bind_thread(self) -> None:
@@ -37,16 +41,22 @@ class CudaBindings(Cuda):
         return _name(self._device)
 
     def allocate(self, size: int) -> int:
-        return int(checked(driver.cuMemAlloc(size)))
+        self._allocations.add(address := int(checked(driver.cuMemAlloc(size))))
+        return address
 
     def free(self, address: int) -> None:
+        self._allocations.remove(address)
         checked(driver.cuMemFree(address))
 
-    def pin(self, address: int, size: int) -> None:
-        checked(driver.cuMemHostRegister(address, size, 0))
+    def pin(self, memory: Array) -> None:
+        checked(driver.cuMemHostRegister(memory.ctypes.data, memory.nbytes, 0))
+        self._pinned.append(memory)
 
-    def create_stream(self) -> int:
-        return int(checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)))
+    def create_stream(self, urgent: bool = False) -> int:
+        flags = driver.CUstream_flags.CU_STREAM_NON_BLOCKING
+        stream = int(checked(driver.cuStreamCreateWithPriority(flags, -1 if urgent else 0)))
+        self._streams.append(stream)
+        return stream
 
     def upload(self, device: int, host: int, size: int, stream: int) -> None:
         checked(driver.cuMemcpyHtoDAsync(device, host, size, stream))
@@ -63,6 +73,16 @@ class CudaBindings(Cuda):
 
     def wait(self, stream: int) -> None:
         checked(driver.cuStreamSynchronize(stream))
+
+    def release(self) -> None:
+        while self._streams:
+            self.wait(stream := self._streams.pop())
+            checked(driver.cuStreamDestroy(stream))
+        for address in list(self._allocations):
+            self.free(address)
+        while self._pinned:
+            checked(driver.cuMemHostUnregister(self._pinned[-1].ctypes.data))
+            self._pinned.pop()
 
 
 def checked(result: tuple[Any, ...]) -> Any:

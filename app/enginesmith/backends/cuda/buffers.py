@@ -9,9 +9,6 @@ from enginesmith.core.tensors import Array
 
 ALIGNMENT = 256
 
-# CUDA would go on treating the addresses of collected memory as pinned.
-_PINNED: list[Array] = []
-
 
 def aligned(size: int) -> int:
     """Never 0: TensorRT wants an address even for an empty tensor."""
@@ -38,8 +35,7 @@ class DeviceBuffer:
 
 
 def pinned_bytes(cuda: Cuda, size: int) -> Array:
-    """Zeroed host memory, pinned for the life of the process."""
+    """Zeroed host memory, pinned until `cuda` is released."""
     memory = np.frombuffer(mmap.mmap(-1, aligned(size), flags=mmap.MAP_PRIVATE), np.uint8)
-    cuda.pin(memory.ctypes.data, memory.size)
-    _PINNED.append(memory)
+    cuda.pin(memory)
     return memory

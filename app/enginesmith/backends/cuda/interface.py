@@ -2,6 +2,8 @@
 
 from abc import ABC, abstractmethod
 
+from enginesmith.core.tensors import Array
+
 
 class Cuda(ABC):
     """Every failure is a DeviceError, or a MemoryError when the GPU is full."""
@@ -24,11 +26,14 @@ class Cuda(ABC):
     def free(self, address: int) -> None: ...
 
     @abstractmethod
-    def pin(self, address: int, size: int) -> None:
-        """Lock host memory, so that copies from and to it run at full speed and overlap."""
+    def pin(self, memory: Array) -> None:
+        """Lock host memory, so that copies from and to it run at full speed and overlap.
+
+        It is kept until `release`, as CUDA would go on treating its addresses as pinned."""
 
     @abstractmethod
-    def create_stream(self) -> int: ...
+    def create_stream(self, urgent: bool = False) -> int:
+        """The kernels of an urgent stream start before those that wait on others."""
 
     @abstractmethod
     def upload(self, device: int, host: int, size: int, stream: int) -> None: ...
@@ -41,3 +46,7 @@ class Cuda(ABC):
 
     @abstractmethod
     def wait(self, stream: int) -> None: ...
+
+    @abstractmethod
+    def release(self) -> None:
+        """Free the streams, memory and pins that were made through this object."""

@@ -1,4 +1,7 @@
-"""CUDA by pycuda."""
+"""CUDA by pycuda.
+
+It aborts the process when a thread that has used it ends, so its engines never share a runner.
+"""
 
 import atexit
 import ctypes
@@ -23,6 +26,7 @@ class PyCuda(Cuda):
         # pycuda releases what its objects own when they are collected.
         self._allocations: dict[int, Any] = {}
         self._streams: dict[int, Any] = {}
+        self._pinned: list[Array] = []
         self.bind_thread()
         # It aborts a process that exits with a context on its stack.
         atexit.register(driver.Context.pop)
@@ -46,13 +50,17 @@ class PyCuda(Cuda):
     def free(self, address: int) -> None:
         _call(self._allocations.pop(address).free)
 
-    def pin(self, address: int, size: int) -> None:
+    def pin(self, memory: Array) -> None:
         # pycuda's own register_host_memory raises on every array, from 2024.1 on.
         register = ctypes.CDLL("libcuda.so.1").cuMemHostRegister_v2
-        if status := register(ctypes.c_void_p(address), ctypes.c_size_t(size), 0):
+        if status := register(
+            ctypes.c_void_p(memory.ctypes.data), ctypes.c_size_t(memory.nbytes), 0
+        ):
             raise DeviceError(f"cuMemHostRegister failed with status {status}")
+        self._pinned.append(memory)
 
-    def create_stream(self) -> int:
+    def create_stream(self, urgent: bool = False) -> int:
+        """pycuda has no priorities, which only order the engines of one process."""
         non_blocking = 1
         stream = _call(driver.Stream, non_blocking)
         self._streams[stream.handle] = stream
@@ -69,6 +77,9 @@ class PyCuda(Cuda):
 
     def wait(self, stream: int) -> None:
         _call(self._streams[stream].synchronize)
+
+    def release(self) -> None:
+        """Its process ends with its engine."""
 
 
 def _call(function: Callable[..., Any], *arguments: object) -> Any:

@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 
@@ -46,11 +47,19 @@ class Plan:
         self.factory = factory
         self.branches_on_data = signature.branches_on_data
         self.cuda = cuda
+        self.contexts: WeakSet[Context] = WeakSet()
         names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
         outputs = {n: n for n in names if engine.get_tensor_mode(n) == trt.TensorIOMode.OUTPUT}
         inputs = {graph_name(name, outputs): name for name in names if name not in outputs}
         self.inputs = _bind(engine, signature.inputs, inputs)
         self.outputs = _bind(engine, signature.outputs, outputs)
+
+    def close(self) -> None:
+        """TensorRT's objects may crash when they are freed in Python's order."""
+        for context in self.contexts:
+            context.native = None
+        self.factory.close()
+        del self.engine
 
 
 class Context:
@@ -63,6 +72,7 @@ class Context:
         self._is_set_up = False
         self._is_capturable: bool | None = None
         self.native = plan.factory.create()
+        plan.contexts.add(self)
         if self.native is None:
             raise run_error(f"no execution context: {MESSAGES.take_errors()}")
         if profile:

@@ -89,6 +89,10 @@ class ContextFactory:
         if self._cache is not None:
             _write(self._cache_path, self._cache.serialize())
 
+    def close(self) -> None:
+        """Each of these must outlive the one before it."""
+        del self._config, self._cache, self._engine
+
 
 def _read(path: Path) -> bytes:
     try:

@@ -7,7 +7,6 @@ from pathlib import Path
 from enginesmith.backends.cuda import open_cuda
 from enginesmith.backends.interface import (
     CONTEXT_BYTES,
-    PROCESS_BYTES,
     BackendConfig,
     Engine,
     Lane,
@@ -68,13 +67,19 @@ class TensorRTEngine(Engine):
         self._lanes.append(lane)
         return lane
 
-    def share(self, address: int, size: int) -> None:
-        self._cuda.pin(address, size)
-
     def device_bytes(self) -> int:
         lanes = sum(lane.room.total + len(lane.run_shapes) * CONTEXT_BYTES for lane in self._lanes)
         buffers = self._any_shape.device_bytes() + self._for_new_shapes.device_bytes()
-        return PROCESS_BYTES + self._plan_bytes + buffers + lanes
+        return self._plan_bytes + buffers + lanes
 
     def save_cache(self) -> None:
         self._plan.factory.save_cache()
+
+    def close(self) -> None:
+        self._cuda.bind_thread()
+        for lane in self._lanes:
+            for run_shape in list(lane.run_shapes):
+                lane.forget(run_shape)
+        self._plan.close()
+        del self._runtime
+        self._cuda.release()

@@ -65,7 +65,8 @@ class TensorRTLane(Lane):
     def __init__(self, plan: Plan, room: Room) -> None:
         self._plan = plan
         self._cuda = plan.cuda
-        self.stream = plan.cuda.create_stream()
+        self.stream = self._last_stream = plan.cuda.create_stream()
+        self._urgent_stream = plan.cuda.create_stream(urgent=True)
         self.room = room
         self._scratch = DeviceBuffer(plan.cuda)
         self._scratch.reserve(room.scratch)
@@ -103,12 +104,16 @@ class TensorRTLane(Lane):
             warm.graph.destroy()
 
     def start(
-        self, run_shape: RunShape, parts: Sequence[Arrays], wanted: Container[str] | None = None
+        self,
+        run_shape: RunShape,
+        parts: Sequence[Arrays],
+        wanted: Container[str] | None = None,
+        urgent: bool = False,
     ) -> None:
-        self._enqueue(self.run_shapes[run_shape], parts, wanted)
+        self._enqueue(self.run_shapes[run_shape], parts, wanted, urgent)
 
     def done(self) -> bool:
-        return self._cuda.idle(self.stream)
+        return self._cuda.idle(self._last_stream)
 
     def outputs(self) -> Arrays:
         return {
@@ -117,15 +122,21 @@ class TensorRTLane(Lane):
         }
 
     def _enqueue(
-        self, warm: _WarmShape, parts: Sequence[Arrays], wanted: Container[str] | None = None
+        self,
+        warm: _WarmShape,
+        parts: Sequence[Arrays],
+        wanted: Container[str] | None = None,
+        urgent: bool = False,
     ) -> None:
+        # A graph takes the priority of the stream that launches it. A context keeps its own stream.
+        stream = self._last_stream = self._urgent_stream if urgent and warm.graph else self.stream
         for slot, staging in zip(self._inputs, warm.inputs, strict=True):
             name = slot.binding.spec.name
-            self._upload(slot, staging, [part[name] for part in parts])
+            self._upload(slot, staging, [part[name] for part in parts], stream)
         if warm.graph is None:
             warm.context.enqueue()
         else:
-            warm.graph.launch(self.stream)
+            warm.graph.launch(stream)
         self._results = [
             (slot, result)
             for slot, result in zip(self._outputs, warm.outputs, strict=True)
@@ -133,14 +144,14 @@ class TensorRTLane(Lane):
         ]
         for slot, result in self._results:
             if result.nbytes:
-                self._cuda.download(slot.host, slot.device, result.nbytes, self.stream)
+                self._cuda.download(slot.host, slot.device, result.nbytes, stream)
 
-    def _upload(self, slot: _Slot, staging: Array, arrays: list[Array]) -> None:
+    def _upload(self, slot: _Slot, staging: Array, arrays: list[Array], stream: int) -> None:
         first = arrays[0]
         if first.nbytes >= DIRECT_COPY_BYTES and first.dtype == staging.dtype:
             device = slot.device
             for array in arrays:
-                self._cuda.upload(device, array.ctypes.data, array.nbytes, self.stream)
+                self._cuda.upload(device, array.ctypes.data, array.nbytes, stream)
                 device += array.nbytes
             return
         if first.ndim == 0:
@@ -149,4 +160,4 @@ class TensorRTLane(Lane):
             staging = staging[: sum(map(len, arrays))]
             np.concatenate(arrays, out=staging, casting="unsafe")
         if staging.nbytes:
-            self._cuda.upload(slot.device, slot.host, staging.nbytes, self.stream)
+            self._cuda.upload(slot.device, slot.host, staging.nbytes, stream)

@@ -1,6 +1,7 @@
 """TensorRT's one logger. A failed call returns None or False, and its reason arrives here."""
 
 import logging
+import threading
 from collections import deque
 from collections.abc import Callable
 
@@ -10,6 +11,13 @@ _SEVERITY = trt.ILogger.Severity
 _KEPT = 200
 
 
+class _Untaken(threading.local):
+    """By thread, so that one model's error never reaches the client of another."""
+
+    def __init__(self) -> None:
+        self.errors: deque[str] = deque(maxlen=_KEPT)
+
+
 class Messages(trt.ILogger):  # type: ignore[misc]
     def __init__(self) -> None:
         trt.ILogger.__init__(self)
@@ -17,6 +25,7 @@ class Messages(trt.ILogger):  # type: ignore[misc]
         self.warnings: deque[str] = deque(maxlen=_KEPT)
         self.listener: Callable[[str], None] | None = None
         self.has_gpu = True
+        self._untaken = _Untaken()
 
     def log(self, severity: int, text: str) -> None:
         if severity == _SEVERITY.VERBOSE or self.is_noise(text):
@@ -25,6 +34,7 @@ class Messages(trt.ILogger):  # type: ignore[misc]
         if severity in (_SEVERITY.INTERNAL_ERROR, _SEVERITY.ERROR):
             level = "error"
             self.errors.append(text)
+            self._untaken.errors.append(text)
         elif severity == _SEVERITY.WARNING:
             level = "warning"
             self.warnings.append(text)
@@ -42,8 +52,8 @@ class Messages(trt.ILogger):  # type: ignore[misc]
         self.warnings.clear()
 
     def take_errors(self) -> str:
-        text = " ".join(self.errors) or "TensorRT gave no reason"
-        self.errors.clear()
+        text = " ".join(self._untaken.errors) or "TensorRT gave no reason"
+        self._untaken.errors.clear()
         return text
 
 

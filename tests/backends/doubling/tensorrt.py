@@ -1,0 +1,80 @@
+"""TensorRT-RTX's builder under the standard name, with engines that all compute y = 2x.
+
+They run on the stand-in for CUDA, which the value -1234 ruins. It is no GPU run.
+"""
+
+import ctypes
+import math
+
+import numpy as np
+import tensorrt_rtx as real
+from cuda.bindings import enqueue, fail_for_good, hold, let_go
+
+__version__ = "11.4.0"
+
+
+def __getattr__(name):
+    return getattr(real, name)
+
+
+class _Held:
+    def __init__(self, _parent):
+        _, self._handle = hold(type(self).__name__)
+
+    def __del__(self):
+        let_go(self._handle)
+
+
+class Runtime(_Held):
+    def deserialize_cuda_engine(self, _plan):
+        return Engine(self)
+
+
+class Engine(_Held):
+    num_io_tensors = 2
+
+    def get_tensor_name(self, index):
+        return "xy"[index]
+
+    def get_tensor_mode(self, name):
+        return real.TensorIOMode.INPUT if name == "x" else real.TensorIOMode.OUTPUT
+
+    def get_tensor_dtype(self, _name):
+        return real.float32
+
+    def get_tensor_location(self, _name):
+        return real.TensorLocation.DEVICE
+
+    def create_execution_context(self, _strategy):
+        return Context(self)
+
+
+class Context(_Held):
+    def set_optimization_profile_async(self, *_):
+        return True
+
+    def set_input_shape(self, _name, shape):
+        self._shape = shape
+        return True
+
+    def get_tensor_shape(self, _name):
+        return self._shape
+
+    def set_tensor_address(self, name, address):
+        setattr(self, name, address)
+        return True
+
+    def infer_shapes(self):
+        return []
+
+    def update_device_memory_size_for_shapes(self):
+        return 0
+
+    def set_device_memory(self, *_):
+        pass
+
+    def execute_async_v3(self, stream):
+        floats = ctypes.c_float * math.prod(self._shape)
+        x, y = (np.ctypeslib.as_array(floats.from_address(one)) for one in (self.x, self.y))
+        enqueue(stream, lambda: fail_for_good() if -1234 in x else np.multiply(x, 2, out=y))
+        return True
