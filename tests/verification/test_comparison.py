@@ -117,6 +117,13 @@ def test_detections_are_compared_as_sets(change, same):
     assert (comparer.first_flaw([Pair(found, change(found))]) is None) == same
 
 
+@pytest.mark.parametrize("value", [INF, -INF, NAN])
+@pytest.mark.parametrize("other", [INF, -INF, NAN, 5.0])
+def test_a_box_that_is_not_finite_matches_only_its_like(value, other):
+    want, have = [[1, 2, 3, value], [4, 5, 6, 7.0]], [[4, 5, 6, 7.0], [1, 2, 3, other]]
+    assert (compare(want, have, Rule("detections")).flaw is None) == (str(value) == str(other))
+
+
 def test_a_random_output_may_have_any_length_but_no_nan():
     assert compare([0.1, 0.2], [0.5, 0.6, 0.7], Rule("random")).flaw is None
     assert compare([0.1, 0.2], [NAN], Rule("random")).flaw

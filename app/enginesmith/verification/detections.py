@@ -11,6 +11,8 @@ from enginesmith.core.tensors import Array, Arrays
 _MOST_DETECTIONS = 10_000
 # Of each output, for one detection. A mask has far more values than it takes to tell two apart.
 _MOST_VALUES = 64
+# Values of one sign past it count as equal, as they do where outputs are compared in order.
+_HUGE = 1e30
 
 
 def at_picked_anchors(expected: Arrays, actual: Arrays) -> Arrays:
@@ -64,10 +66,11 @@ def _listed(want: Array, have: Array) -> tuple[Array, Array]:
 
 
 def _table(array: Array, depth: int) -> Array:
-    """As [pictures, detections, values]."""
+    """As [pictures, detections, values], all finite: NaN matches NaN, and an infinity its like."""
     shape, width = array.shape, math.prod(array.shape[depth:])
     table = array.reshape(math.prod(shape[: depth - 1]), shape[depth - 1], width)
-    return table[..., :: -(-width // _MOST_VALUES) or 1].astype(np.float64)
+    table = table[..., :: -(-width // _MOST_VALUES) or 1].astype(np.float64)
+    return np.nan_to_num(table.clip(-_HUGE, _HUGE), nan=2 * _HUGE)
 
 
 def _count_matches(want: Array, have: Array, limit: Array) -> int:

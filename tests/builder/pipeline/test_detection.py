@@ -80,6 +80,14 @@ def test_a_layout_is_never_guessed(shapes, stated, labels, words):
         find_boxes(tables(*shapes), stated, labels, {})
 
 
+@pytest.mark.parametrize("layout", ["yolo", "yolov5"])
+def test_infinite_boxes_are_expected_as_the_head_gives_them(layout):
+    outputs = tables((9, 100))
+    outputs["t0"][:, :4, 7] = np.inf
+    head = Head(find_boxes(outputs, layout, 0, {}))
+    assert flaw(outputs, head, run_head(outputs, head, 17)) is None
+
+
 def test_ties_may_fall_either_way_but_a_wrong_candidate_is_caught():
     outputs = tables((9, 2100))
     head = Head(find_boxes(outputs, None, 0, {}))

@@ -81,6 +81,7 @@ def add_head(model: ModelProto, head: Head) -> None:
         model.graph.output.append(helper.make_tensor_value_info(name, kind, shape))
 
 
+@np.errstate(invalid="ignore", over="ignore")  # A model may give infinite boxes.
 def expected_outputs(outputs: Arrays, head: Head) -> Arrays:
     """Worked out apart from the nodes. Every anchor is kept, as near ties turn an engine's pick."""
     source = head.source
