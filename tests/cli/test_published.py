@@ -40,6 +40,10 @@ EMBEDDER = {
 }
 
 
+def named(architecture, **config):
+    return {"config.json": {"architectures": [architecture], **config}}
+
+
 def scorer(*labels):
     config = {
         "architectures": ["BertForSequenceClassification"],
@@ -147,6 +151,32 @@ def test_what_cannot_be_served_is_explained(tmp_path, changes, cause):
     with pytest.raises(Failure) as raised:
         chosen(tmp_path, EMBEDDER | changes)
     assert cause in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("files", "packages", "options", "flags"),
+    [
+        (scorer("a"), "", "--task text-classification --library-name transformers", ""),
+        (EMBEDDER, "sentence-transformers", "--task feature-extraction", "--max-length 32"),
+        (
+            {"modules.json": modules("Transformer", "Pooling")},
+            "sentence-transformers",
+            "--task feature-extraction",
+            "--normalize false",
+        ),
+        (named("DetrForObjectDetection"), "pillow timm", "--task object-detection", ""),
+        (named("ViTForImageClassification"), "pillow", "--task image-classification", ""),
+        ({"config.json": {"pretrained_cfg": {}}}, "pillow timm", "--task image-classification", ""),
+        (named("Dinov2Model") | {"preprocessor_config.json": {}}, "pillow", "", ""),
+    ],
+)
+def test_the_export_command_suits_the_model(tmp_path, files, packages, options, flags):
+    with pytest.raises(Failure) as raised:
+        chosen(tmp_path / "m", {n: file for n, file in files.items() if not n.endswith(".onnx")})
+    right = f"""pip install 'optimum-onnx[onnxruntime]' {packages} &&
+        optimum-cli export onnx --model {tmp_path / "m"} {options} m-onnx &&
+        enginesmith upload m-onnx {flags}"""
+    assert str(raised.value).endswith(" ".join(right.split()))
 
 
 @pytest.fixture

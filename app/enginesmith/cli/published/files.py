@@ -15,6 +15,8 @@ from enginesmith.cli.terminal import err
 
 # Beside them there often lie quantized and optimized variants.
 _USUAL_GRAPHS = ("model.onnx", "onnx/model.onnx")
+# A default profile reaches this far, unless the model's table of positions ends sooner.
+SURE_LENGTH = 512
 
 
 @dataclass(frozen=True)
@@ -42,12 +44,52 @@ class Files:
 
     def export(self) -> str:
         folder = shlex.quote(f"{self.name}-onnx")
-        extra = " sentence-transformers" * ("modules.json" in self.paths)
-        return (
-            f"Export it, and upload the result: pip install 'optimum-onnx[onnxruntime]'{extra} && "
-            f"optimum-cli export onnx --model {shlex.quote(self.location)} {folder} && "
-            f"enginesmith upload {folder}"
+        packages, options, flags = self._export_arguments()
+        steps = (
+            f"pip install 'optimum-onnx[onnxruntime]' {packages}",
+            f"optimum-cli export onnx --model {shlex.quote(self.location)} {options}",
+            f"enginesmith upload {folder} {flags}",
         )
+        install, export, upload = (step.rstrip() for step in steps)
+        return f"Export it, and upload the result: {install} && {export} {folder} && {upload}"
+
+    def _export_arguments(self) -> tuple[str, str, str]:
+        """For pip, Optimum and `upload`. Optimum guesses no task for a folder or a reranker."""
+        with self.usual_form("Export it to ONNX, and upload that file."):
+            config = self.document(self.beside(_USUAL_GRAPHS[0], "config.json"))
+            kind = architecture(config)
+            if kind.endswith("ForSequenceClassification"):
+                return "", "--task text-classification --library-name transformers", ""
+            if "modules.json" in self.paths:
+                return "sentence-transformers", "--task feature-extraction", self._lost_settings()
+            # Without Pillow, Optimum leaves out the picture settings and does not say so.
+            if kind.endswith("ForObjectDetection"):
+                return "pillow timm", "--task object-detection", ""
+            if "pretrained_cfg" in config:
+                return "pillow timm", "--task image-classification", ""
+            if "ForImageClassification" in kind:
+                return "pillow", "--task image-classification", ""
+            return "pillow" * ("preprocessor_config.json" in self.paths), "", ""
+
+    def _lost_settings(self) -> str:
+        """As flags, those of sentence-transformers, whose files an export leaves behind."""
+        modules = self.document("modules.json")
+        is_normalized = any(module["type"].endswith(".Normalize") for module in modules)
+        path = self.beside(_USUAL_GRAPHS[0], "sentence_bert_config.json")
+        length = self.document(path).get("max_seq_length")
+        flags = [] if is_normalized else ["--normalize false"]
+        if length and length < SURE_LENGTH:
+            flags.append(f"--max-length {int(length)}")
+        return " ".join(flags)
+
+    @contextmanager
+    def usual_form(self, fix: str) -> Iterator[None]:
+        """Around code that takes the settings' form on trust."""
+        try:
+            yield
+        except (AttributeError, LookupError, TypeError, ValueError, ArithmeticError) as error:
+            problem = f"The settings in {self.location} have an unusual form ({error!r})."
+            raise mistake(f"{problem} {fix}") from None
 
     def beside(self, graph: str, name: str) -> str | None:
         """In the graph's own folder, or in the nearest one above it."""
@@ -59,6 +101,11 @@ class Files:
             return json.loads(read_text(self.fetch(path))) if path else {}
         except (ValueError, RecursionError) as error:
             raise mistake(f"{path} of {self.location} is not JSON ({error}).") from None
+
+
+def architecture(config: dict[str, Any]) -> str:
+    """The class that a config.json names, such as BertForSequenceClassification."""
+    return str((config.get("architectures") or [""])[0])
 
 
 def in_folder(folder: Path) -> Files:

@@ -10,7 +10,7 @@ from onnx import ModelProto
 
 from enginesmith.cli.exits import mistake
 from enginesmith.cli.flags import BuildFlags
-from enginesmith.cli.published.files import Files
+from enginesmith.cli.published.files import SURE_LENGTH, Files, architecture
 from enginesmith.cli.published.pictures import from_preprocessor, from_timm
 from enginesmith.core.options.build import parse_options
 from enginesmith.core.text import SENTENCE_OUTPUT, TEXT_TASKS
@@ -22,8 +22,6 @@ from enginesmith.doctor.refusal import Refusal
 _POOLINGS = {"mean_tokens": "mean", "cls_token": "cls", "lasttoken": "last"}
 _STATES = {"last_hidden_state", "token_embeddings", SENTENCE_OUTPUT}
 _TOKEN_INPUTS = {"input_ids", "attention_mask", "token_type_ids", "position_ids"}
-# A default profile reaches this far, unless the model's table of positions ends sooner.
-_SURE_LENGTH = 512
 _DEFAULT = "the default, as no file states it"
 
 
@@ -54,13 +52,8 @@ def read_settings(
         raise mistake(f"{graph}: {refused}") from None
     for weight in set(weights) & set(files.paths):
         files.fetch(weight)
-    try:
+    with files.usual_form(f"Upload {path} itself, and state them as flags."):
         found = list(_Reader(files, graph, model, stated).choices(folder))
-    except (AttributeError, LookupError, TypeError, ValueError, ZeroDivisionError) as error:
-        raise mistake(
-            f"The settings in {files.location} have an unusual form ({error!r}). Upload {path} "
-            "itself, and state them as flags."
-        ) from None
     chosen = [choice for choice in found if not getattr(stated, choice.flag)]
     return path, [Choice("onnx", None, graph, files.location), *chosen]
 
@@ -99,14 +92,14 @@ class _Reader:
         return path, self._files.document(path)
 
     def _task(self) -> str | None:
-        architecture = (self._config.get("architectures") or [""])[0]
-        if architecture.endswith("ForObjectDetection"):
+        kind = architecture(self._config)
+        if kind.endswith("ForObjectDetection"):
             return "detect"
         if not self._inputs.keys() <= _TOKEN_INPUTS:
             return None
         if self._outputs & _STATES and "logits" not in self._outputs:
             return "embed"
-        if architecture.endswith("ForSequenceClassification"):
+        if kind.endswith("ForSequenceClassification"):
             classes = len(self._config.get("id2label") or ()) or self._config.get("num_labels")
             return "rerank" if classes == 1 else "classify"
         return None
@@ -126,7 +119,7 @@ class _Reader:
         taken = self._longest_taken()
         # Some tokenizers state 10 ** 30.
         length = length and min(length, self._config.get("max_position_embeddings") or length)
-        if length and length <= (taken or _SURE_LENGTH):
+        if length and length <= (taken or SURE_LENGTH):
             yield _chosen("max_length", int(length), path)
         else:
             yield Choice("max_length", None, "the longest that the profile takes", "the default")
