@@ -13,12 +13,21 @@ _UNCROPPED_SIDE = 384
 def from_preprocessor(config: Settings) -> Settings:
     """A preprocessor_config.json. Older ones give a size as one number."""
     settings = _fit(config) | {"resample": _RESAMPLES.get(config.get("resample", 2), "bilinear")}
-    if not config.get("do_rescale", True):
-        settings["scale"] = 1
-    elif abs((scale := config.get("rescale_factor") or 1 / 255) * 255 - 1) > 1e-6:
-        settings["scale"] = scale
+    is_rescaled = config.get("do_rescale", True)
+    scale = (config.get("rescale_factor") or 1 / 255) if is_rescaled else 1
+    means, stds = [0.0], [1.0]
     if config.get("do_normalize", True) and config.get("image_mean") is not None:
-        settings |= {"mean": config["image_mean"], "std": config["image_std"]}
+        means, stds = _each(config["image_mean"]), _each(config["image_std"])
+    # EfficientNet's processor may subtract 1 first, and divide by std a second time.
+    if is_rescaled and config.get("rescale_offset"):
+        means = [mean + 1 for mean in means]
+    if config.get("include_top"):
+        again = _each(config["image_std"])
+        stds = again if stds == [1] else [round(std * std, 9) for std in again]
+    if (means, stds) != ([0], [1]):
+        settings |= {"mean": means, "std": stds}
+    if abs(scale * 255 - 1) > 1e-6 or max(*means, *stds) > 1:
+        settings["scale"] = scale
     return settings | ({"channels": "bgr"} if config.get("do_flip_channel_order") else {})
 
 
@@ -35,11 +44,19 @@ def _fit(config: Settings) -> Settings:
     size = config.get("size") or {}
     named = size if isinstance(size, dict) else {}
     shortest = size if isinstance(size, int) else named.get("shortest_edge")
-    if shortest and (longest := named.get("longest_edge") or config.get("max_size")):
-        return {"fit": "limit", "short_side": shortest, "max_side": longest}
+    longest = named.get("longest_edge") or config.get("max_size")
+    processor = str(config.get("image_processor_type") or config.get("feature_extractor_type"))
+    if "max_height" in named:
+        shortest = longest = min(named["max_height"], named["max_width"])
+    if shortest and longest:
+        # YOLOS sees only whole patches, and its boxes are shares of those.
+        step = {"multiple_of": 16} if processor.startswith("Yolos") else {}
+        return {"fit": "limit", "short_side": shortest, "max_side": longest} | step
     if config.get("do_center_crop") and config.get("crop_size"):
         crop = _sides(config["crop_size"])
-        fraction = min(min(crop) / (shortest or min(_sides(size or crop))), 1)
+        # LeViT's and PoolFormer's processors scale a picture to more than its stated size.
+        share = 0.875 if processor.startswith("Levit") else config.get("crop_pct") or 1
+        fraction = min(share * min(crop) / (shortest or min(_sides(size or crop))), 1)
         return {"size": crop, "fit": "crop", "crop_fraction": round(fraction, 6)}
     if shortest and shortest < _UNCROPPED_SIDE and config.get("crop_pct"):
         return {"size": shortest, "fit": "crop", "crop_fraction": config["crop_pct"]}
@@ -52,3 +69,7 @@ def _sides(size: Any) -> list[int]:
     if isinstance(size, dict):
         return [size["height"], size["width"]]
     return [size, size] if isinstance(size, int) else list(size)
+
+
+def _each(numbers: Any) -> list[float]:
+    return numbers if isinstance(numbers, list) else [numbers]
