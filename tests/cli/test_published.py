@@ -17,7 +17,7 @@ from enginesmith.cli.flags import BuildFlags
 from enginesmith.cli.published import open_source
 from enginesmith.core.options.build import parse_options
 from tests.cli.test_commands import run_on
-from tests.support import text
+from tests.support import detectors, text
 from tests.support.models import graph
 from tests.support.service import unique_name
 
@@ -94,6 +94,14 @@ def test_one_class_reranks_and_more_classify(tmp_path):
     assert chosen(tmp_path / "a", scorer("LABEL_0")) == {"task": "rerank"}
     labels = ["sad", "very glad"]
     assert chosen(tmp_path, scorer("sad", "very\nglad")) == {"task": "classify", "labels": labels}
+
+
+@pytest.mark.parametrize(
+    ("family", "boxes"), [("Yolos", "detr"), ("RTDetr", "detr_sigmoid"), ("Unknown", None)]
+)
+def test_a_detectors_class_tells_its_layout(tmp_path, family, boxes):
+    found = chosen(tmp_path, named(f"{family}ForObjectDetection") | {"a.onnx": detectors.detr()})
+    assert (found["task"], found.get("boxes")) == ("detect", boxes)
 
 
 NORMAL = {"image_mean": [0.5, 0.4, 0.3], "image_std": [0.2, 0.2, 0.2]}

@@ -22,6 +22,11 @@ from enginesmith.doctor.refusal import Refusal
 _POOLINGS = {"mean_tokens": "mean", "cls_token": "cls", "lasttoken": "last"}
 _STATES = {"last_hidden_state", "token_embeddings", SENTENCE_OUTPUT}
 _TOKEN_INPUTS = {"input_ids", "attention_mask", "token_type_ids", "position_ids"}
+# Their shapes are alike, and only the first three have a class for "no object".
+_BOXES = dict.fromkeys(("Detr", "TableTransformer", "Yolos"), "detr") | dict.fromkeys(
+    ("ConditionalDetr", "DabDetr", "DeformableDetr", "Deta", "DFine", "RTDetr", "RTDetrV2"),
+    "detr_sigmoid",
+)
 _DEFAULT = "the default, as no file states it"
 
 
@@ -82,6 +87,9 @@ class _Reader:
             yield pictures
         elif not task:
             yield Choice("task", None, "none: requests send tensors", _DEFAULT)
+        boxes = _BOXES.get(architecture(self._config).removesuffix("ForObjectDetection"))
+        if task == "detect" and boxes and {"logits", "pred_boxes"} <= self._outputs:
+            yield _chosen("boxes", boxes, self._config_path)
         if task == "embed":
             yield from self._pooling()
         elif task == "detect" or "logits" in self._outputs or "pretrained_cfg" in self._config:
