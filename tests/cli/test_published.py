@@ -16,6 +16,7 @@ from enginesmith.cli.exits import Failure
 from enginesmith.cli.flags import BuildFlags
 from enginesmith.cli.published import open_source
 from enginesmith.core.options.build import parse_options
+from enginesmith.core.tokenizer import Tokenizer
 from tests.cli.test_commands import run_on
 from tests.support import detectors, text
 from tests.support.models import graph
@@ -88,6 +89,16 @@ def test_an_embedders_settings(tmp_path, changes, flags, differences):
     usual = {"task": "embed", "pooling": "cls", "normalize": "true", "max_length": "32"}
     right = {name: value for name, value in (usual | differences).items() if value}
     assert chosen(tmp_path, EMBEDDER | changes, **flags) == right
+
+
+@pytest.mark.parametrize("lowers", [False, True])
+@pytest.mark.parametrize("normalizer", [None, {"type": "NFC"}])
+def test_text_is_lowered_where_sentence_transformers_does_so(tmp_path, lowers, normalizer):
+    cased = json.loads(text.tokenizer_json()) | {"normalizer": normalizer}
+    changes = {"tokenizer.json": cased, "sentence_bert_config.json": {"do_lower_case": lowers}}
+    with open_source(str(write(tmp_path, EMBEDDER | changes)), "", BuildFlags()) as source:
+        (row,) = Tokenizer(source.build.tokenizer).encode(["a CAT"], 9, None)
+    assert row.ids == text.encoding("a cat" if lowers else "a unknown").ids
 
 
 def test_one_class_reranks_and_more_classify(tmp_path):

@@ -81,7 +81,7 @@ class _Reader:
         if task:
             yield _chosen("task", task, self._config_path)
         if task in TEXT_TASKS:
-            yield from self._tokenizer()
+            yield from self._tokenizer(folder / "tokenizer.json")
             yield from self._length()
         elif pictures := self._pictures():
             yield pictures
@@ -112,12 +112,20 @@ class _Reader:
             return "rerank" if classes == 1 else "classify"
         return None
 
-    def _tokenizer(self) -> Iterator[Choice]:
+    def _tokenizer(self, copy: Path) -> Iterator[Choice]:
         if self._stated.tokenizer:
             return
         if not (path := self._files.beside(self._graph, "tokenizer.json")):
             raise mistake(f"{self._files.location} has no tokenizer.json. {HOW_TO_SAVE}")
-        yield Choice("tokenizer", self._files.fetch(path), path, self._files.location)
+        origin, config = self._read("sentence_bert_config.json")
+        if not config.get("do_lower_case"):
+            yield Choice("tokenizer", self._files.fetch(path), path, self._files.location)
+            return
+        tokenizer = self._files.document(path)
+        steps = [step for step in ({"type": "Lowercase"}, tokenizer.get("normalizer")) if step]
+        tokenizer["normalizer"] = {"type": "Sequence", "normalizers": steps}
+        copy.write_text(json.dumps(tokenizer), encoding="utf-8")
+        yield Choice("tokenizer", copy, f"{path}, on text in lower case", str(origin))
 
     def _length(self) -> Iterator[Choice]:
         path, config = self._read("sentence_bert_config.json")
