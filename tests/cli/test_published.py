@@ -101,6 +101,30 @@ def test_text_is_lowered_where_sentence_transformers_does_so(tmp_path, lowers, n
     assert row.ids == text.encoding("a cat" if lowers else "a unknown").ids
 
 
+PROMPTS = {"prompts": {"query": "ask: "}, "default_prompt_name": "query"}
+
+
+@pytest.mark.parametrize(
+    ("files", "remark"),
+    [
+        (
+            EMBEDDER | {"config.json": {}, "sentence_bert_config.json": {"max_seq_length": 8192}},
+            "add --dims length=1:128:8192",
+        ),
+        (EMBEDDER | {"config_sentence_transformers.json": PROMPTS}, "put 'ask: ' before each"),
+        (
+            scorer("a", "b")
+            | named("BertForSequenceClassification", problem_type="multi_label_classification"),
+            "take the sigmoid",
+        ),
+    ],
+    ids=["length", "prompt", "several labels"],
+)
+def test_what_differs_from_the_models_own_library_is_told(tmp_path, capsys, files, remark):
+    chosen(tmp_path, files)
+    assert remark in capsys.readouterr().err
+
+
 def test_one_class_reranks_and_more_classify(tmp_path):
     assert chosen(tmp_path / "a", scorer("LABEL_0")) == {"task": "rerank"}
     labels = ["sad", "very glad"]

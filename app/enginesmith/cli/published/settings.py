@@ -27,11 +27,14 @@ _BOXES = dict.fromkeys(("Detr", "TableTransformer", "Yolos"), "detr") | dict.fro
     ("ConditionalDetr", "DabDetr", "DeformableDetr", "Deta", "DFine", "RTDetr", "RTDetrV2"),
     "detr_sigmoid",
 )
+# A tokenizer that knows no limit states 10 ** 30.
+_NO_LENGTH = 10**9
 _DEFAULT = "the default, as no file states it"
 
 
 @dataclass(frozen=True)
 class Choice:
+    # Or what a remark is about, where no flag serves.
     flag: str
     # For the flag. None leaves it to the service.
     value: Any
@@ -59,7 +62,7 @@ def read_settings(
         files.fetch(weight)
     with files.usual_form(f"Upload {path} itself, and state them as flags."):
         found = list(_Reader(files, graph, model, stated).choices(folder))
-    chosen = [choice for choice in found if not getattr(stated, choice.flag)]
+    chosen = [choice for choice in found if not getattr(stated, choice.flag, None)]
     return path, [Choice("onnx", None, graph, files.location), *chosen]
 
 
@@ -83,6 +86,7 @@ class _Reader:
         if task in TEXT_TASKS:
             yield from self._tokenizer(folder / "tokenizer.json")
             yield from self._length()
+            yield from self._left_to_clients(task)
         elif pictures := self._pictures():
             yield pictures
         elif not task:
@@ -133,17 +137,36 @@ class _Reader:
             path, config = self._read("tokenizer_config.json")
             length = config.get("model_max_length")
         taken = self._longest_taken()
-        # Some tokenizers state 10 ** 30.
+        is_real = length and length < _NO_LENGTH
         length = length and min(length, self._config.get("max_position_embeddings") or length)
         if length and length <= (taken or SURE_LENGTH):
             yield _chosen("max_length", int(length), path)
-        else:
-            yield Choice("max_length", None, "the longest that the profile takes", "the default")
+            return
+        shown = "the longest that the profile takes"
+        if is_real and not taken and (axis := self._length_axis()):
+            shown += f". For the model's {length}, add --dims {axis}=1:128:{length}"
+        yield Choice("max_length", None, shown, "the default")
+
+    def _left_to_clients(self, task: str) -> Iterator[Choice]:
+        """What the model's own library does, and the service does not."""
+        path, config = self._read("config_sentence_transformers.json")
+        if prompt := (config.get("prompts") or {}).get(config.get("default_prompt_name")):
+            yield Choice("prompt", None, f"none: put {prompt!r} before each text", str(path))
+        is_multiple = self._config.get("problem_type") == "multi_label_classification"
+        if task == "classify" and is_multiple:
+            shown = "a softmax. For several labels to a text, take the sigmoid of raw scores"
+            yield Choice("scores", None, shown, str(self._config_path))
+
+    def _ids(self) -> str:
+        return "input_ids" if "input_ids" in self._inputs else next(iter(self._inputs))
+
+    def _length_axis(self) -> int | str:
+        """Its size or its name."""
+        return (self._inputs[self._ids()] or [""])[-1]
 
     def _longest_taken(self) -> int | None:
         """By the graph, or by the profiles that were stated."""
-        name = "input_ids" if "input_ids" in self._inputs else next(iter(self._inputs))
-        size = self._inputs[name][-1] if self._inputs[name] else ""
+        name, size = self._ids(), self._length_axis()
         if isinstance(size, int):
             return size
         shapes = ("profiles", "dims", "min_shapes", "opt_shapes", "max_shapes")
