@@ -15,6 +15,7 @@ import pytest
 from enginesmith.cli.exits import Failure
 from enginesmith.cli.flags import BuildFlags
 from enginesmith.cli.published import open_source
+from enginesmith.cli.published.files import in_folder
 from enginesmith.core.options.build import parse_options
 from enginesmith.core.tokenizer import Tokenizer
 from tests.cli.test_commands import run_on
@@ -279,6 +280,22 @@ def hub(tmp_path):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield run
         server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("argument", "reference"),
+    [
+        (" HF: team/tiny@refs/pr/1 ", "team/tiny@refs/pr/1"),
+        ("hf://team/tiny/", "team/tiny"),
+        ("hf:https://hf.co/team/tiny", "team/tiny"),
+        ("https://huggingface.co/team/tiny/tree/main", "team/tiny"),
+    ],
+)
+def test_a_repository_is_named_as_people_paste_it(tmp_path, monkeypatch, argument, reference):
+    repositories = {reference: in_folder(write(tmp_path / "tiny", EMBEDDER))}
+    monkeypatch.setattr("enginesmith.cli.published.files.on_hub", repositories.__getitem__)
+    with open_source(argument, "", BuildFlags()) as source:
+        assert source.name == "tiny"
 
 
 def test_a_repository_is_uploaded_and_compares_texts(hub, service, tmp_path):

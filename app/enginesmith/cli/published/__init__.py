@@ -23,6 +23,10 @@ OnnxChoice = Annotated[
     str, typer.Option("--onnx", help="Which file of a folder or repository.", show_default=False)
 ]
 
+# Besides hf:REPO, people write hf://REPO, or paste the address of a model's page.
+_PAGE = r"https?://(huggingface|hf)\.co/"
+_ON_HUB = re.compile(rf"(hf:\s*(//|{_PAGE})?|{_PAGE})(?P<reference>.*?)(/tree/main)?/?", re.I)
+
 
 @dataclass(frozen=True)
 class Source:
@@ -35,13 +39,13 @@ class Source:
 @contextmanager
 def open_source(argument: str, onnx: str, build: BuildFlags) -> Iterator[Source]:
     """A file is taken as it is. A folder's or a repository's settings fill the flags left open."""
-    path, is_hub = Path(os.path.expanduser(argument)), argument.strip().lower().startswith("hf:")
+    path, hub = Path(os.path.expanduser(argument)), _ON_HUB.fullmatch(argument.strip())
     if path.exists() and not path.is_dir():
         if onnx:
             raise mistake("--onnx chooses a file in a folder or a repository. Drop it.")
         yield Source(path, build)
         return
-    if not path.is_dir() and not is_hub:
+    if not path.is_dir() and not hub:
         hint = f" For a model on the Hugging Face Hub, write hf:{argument}"
         is_like_repository = re.fullmatch(r"\w[\w.-]*/[\w.-]+", argument) and path.suffix != ".onnx"
         raise mistake(f"{argument} does not exist.{hint if is_like_repository else ''}")
@@ -50,7 +54,7 @@ def open_source(argument: str, onnx: str, build: BuildFlags) -> Iterator[Source]
     from enginesmith.cli.published.settings import read_settings
     from enginesmith.cli.terminal import err, show_table
 
-    files = in_folder(path) if path.is_dir() else on_hub(argument.strip()[3:].strip())
+    files = on_hub(hub["reference"]) if hub and not path.is_dir() else in_folder(path)
     with tempfile.TemporaryDirectory(prefix="enginesmith-") as folder:
         model, choices = read_settings(files, onnx.strip(), build, Path(folder))
         rows = [(choice.flag, choice.shown, choice.origin) for choice in choices]
