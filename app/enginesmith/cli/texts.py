@@ -2,9 +2,9 @@
 
 import json
 import os
+import re
 import sys
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,9 @@ _SHOWN_CLASSES = 5
 _SHOWN_VALUES = 6
 # With more texts, each is compared with the first alone.
 _MATRIX_TEXTS = 8
+# A text may well start with @ or [, so only these are taken for a mistyped file or list.
+_FILE_NAME = re.compile(r"(?!text=)\S+\.txt", re.I)
+_LIST_OF_TEXTS = re.compile(r"""[\s\[]*\[\s*["']""")
 
 
 def read_texts(arguments: list[str]) -> list[str]:
@@ -27,19 +30,35 @@ def read_texts(arguments: list[str]) -> list[str]:
     texts: list[str] = []
     for argument in arguments:
         path = os.path.expanduser(argument.removeprefix("@"))
-        # A text may well start with @.
         is_file = os.path.isfile(path) and (argument[0] == "@" or path.lower().endswith(".txt"))
         if argument == "-" or is_file:
-            content = read_text(Path(path)) if is_file else sys.stdin.read().removeprefix("\ufeff")
-            texts += [line.strip() for line in content.split("\n") if line.strip()]
+            content = read_text(Path(path)) if is_file else _standard_input()
+            texts += [line.strip() for line in re.split("[\r\n]", content) if line.strip()]
+        elif _FILE_NAME.fullmatch(argument):
+            raise mistake(f"There is no file {path}. To send it as a text, write text={argument}")
         elif argument.startswith("text="):
-            value = argument.removeprefix("text=")
-            with suppress(ValueError):
-                value = json.loads(value) if value.lstrip().startswith(("[", '"')) else value
-            texts += value if isinstance(value, list) else [value]
+            texts += _stated(argument.removeprefix("text="))
         else:
             texts.append(argument)
     return texts
+
+
+def _standard_input() -> str:
+    try:
+        return sys.stdin.buffer.read().decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise mistake("Standard input is not UTF-8 text. Convert it to UTF-8.") from None
+
+
+def _stated(value: str) -> list[str]:
+    try:
+        parsed = json.loads(value) if value.lstrip().startswith(("[", '"')) else value
+    except ValueError as error:
+        if _LIST_OF_TEXTS.match(value):
+            message = f"""text= holds no JSON list ({error}). Write 'text=["a cat", "a dog"]'"""
+            raise mistake(message) from None
+        parsed = value
+    return parsed if isinstance(parsed, list) else [parsed]
 
 
 def text_input(texts: list[str], query: str | None, model: Mapping[str, Any]) -> list[Any]:
