@@ -178,6 +178,16 @@ def test_documents_are_ranked_best_first(service, reranker):
     assert "/v1/rerank" in refusal(wrong, 422, "wrong_task")
 
 
+def test_raw_scores_of_two_classes_keep_the_order(service):
+    name, documents = deploy(service, text.encoder(2), task="rerank"), text.sentences(12)
+    odds = np.diff(text.logits([(QUERY, one) for one in documents], 2))[:, 0]
+    for raw, right in ((False, sigmoid(odds)), (True, odds)):
+        body = {"query": QUERY, "texts": documents, "raw_scores": raw}
+        ranks = service.http.post(f"/tei/{name}/rerank", json=body).json()
+        close([one["score"] for one in ranks], np.sort(right)[::-1])
+        assert [one["index"] for one in ranks] == np.argsort(-odds).tolist()
+
+
 def test_infer_takes_text_or_tokens(service, embedder, classifier, reranker):
     texts = [LONG, *TEXTS]
     reply = service.infer(embedder, {"text": texts})

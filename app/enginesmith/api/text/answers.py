@@ -37,7 +37,10 @@ def scores(answer: Answer, raw: bool = False) -> Array:
 
 def ranking(answer: Answer, raw: bool = False) -> list[tuple[int, float]]:
     """Each document's place and score, best first. Of two classes, the second means relevant."""
-    return sorted(enumerate(scores(answer, raw)[:, -1].tolist()), key=lambda pair: -pair[1])
+    rows, text = scores(answer, raw), answer.signature.text
+    if raw and text and text.activation == "softmax":
+        rows = np.diff(rows)  # The log odds. The second logit alone would give another order.
+    return sorted(enumerate(rows[:, -1].tolist()), key=lambda pair: -pair[1])
 
 
 async def json_list(items: Iterable[object]) -> orjson.Fragment:
