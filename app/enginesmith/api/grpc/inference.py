@@ -11,6 +11,7 @@ from tritonclient.grpc import service_pb2
 from enginesmith.api.budget import Holding
 from enginesmith.api.codecs.threads import LARGE_BYTES, off_loop_if
 from enginesmith.api.grpc.tensors import read_request, write_reply
+from enginesmith.api.grpc.wire import InferRequest, Piece, delimited
 from enginesmith.api.oip.call import OipAnswer, answer_request
 from enginesmith.api.oip.request import read_inputs
 from enginesmith.api.services import Services
@@ -19,19 +20,24 @@ from enginesmith.core.errors import ServiceError
 # Reading stops while this many of a stream's replies are owed.
 MOST_IN_STREAM = 256
 _COPIED_INLINE_BYTES = 16 * LARGE_BYTES
+_STREAMED = service_pb2.ModelStreamInferResponse
 
 
-async def model_infer(services: Services, message: Any) -> Any:
-    started, size = time.monotonic(), message.ByteSize()
-    is_large = size > (_COPIED_INLINE_BYTES if message.raw_input_contents else LARGE_BYTES)
+async def model_infer(services: Services, sent: InferRequest, in_stream: bool = False) -> bytes:
+    started, message = time.monotonic(), sent.message
+    is_large = sent.size > (_COPIED_INLINE_BYTES if sent.raw else LARGE_BYTES)
 
-    async def encode(answer: OipAnswer) -> Any:
+    def serialize(answer: OipAnswer) -> bytes:
+        reply = write_reply(message, answer)
+        return _streamed(reply) if in_stream else b"".join(reply)
+
+    async def encode(answer: OipAnswer) -> bytes:
         written = sum(array.nbytes for array in answer.outputs.values())
-        return await off_loop_if(written > _COPIED_INLINE_BYTES, write_reply, message, answer)
+        return await off_loop_if(written > _COPIED_INLINE_BYTES, serialize, answer)
 
     with Holding(services.link.request_budget) as held:
-        held.add(size)
-        request, binary = await off_loop_if(is_large, read_request, message)
+        held.add(sent.size)
+        request, binary = await off_loop_if(is_large, read_request, sent)
         read = partial(off_loop_if, is_large, partial(read_inputs, request.inputs, binary))
         model, version = message.model_name, message.model_version or None
         return await answer_request(
@@ -40,34 +46,36 @@ async def model_infer(services: Services, message: Any) -> Any:
 
 
 async def stream_replies(
-    services: Services, messages: AsyncIterator[Any], infer: Callable[[Any], Awaitable[Any]]
-) -> AsyncGenerator[Any, None]:
+    services: Services,
+    requests: AsyncIterator[InferRequest],
+    infer: Callable[[InferRequest], Awaitable[bytes]],
+) -> AsyncGenerator[bytes, None]:
     """Requests run side by side, but for those of one sequence. Replies keep their order."""
     owed: asyncio.Queue[asyncio.Task[Any] | None] = asyncio.Queue(MOST_IN_STREAM)
     last_steps: dict[tuple[str, str], asyncio.Task[Any]] = {}
     running: set[asyncio.Task[Any]] = set()
 
     async def answer(
-        message: Any, sequence: tuple[str, str], earlier: Awaitable[Any] | None
-    ) -> Any:
+        sent: InferRequest, sequence: tuple[str, str], earlier: Awaitable[Any] | None
+    ) -> bytes:
         try:
             if earlier:
                 await earlier
-            return service_pb2.ModelStreamInferResponse(infer_response=await infer(message))
+            return await infer(sent)
         except ServiceError as error:
+            message = sent.message
             failed = service_pb2.ModelInferResponse(model_name=message.model_name, id=message.id)
-            return service_pb2.ModelStreamInferResponse(
-                error_message=error.message, infer_response=failed
-            )
+            return _streamed([failed.SerializeToString()], error.message)
         finally:
             if last_steps.get(sequence) is asyncio.current_task():
                 del last_steps[sequence]
 
     async def read() -> None:
-        async for message in messages:
+        async for sent in requests:
+            message = sent.message
             sequence = (message.model_name, str(message.parameters.get("sequence_id", "")))
             running.add(
-                task := asyncio.create_task(answer(message, sequence, last_steps.get(sequence)))
+                task := asyncio.create_task(answer(sent, sequence, last_steps.get(sequence)))
             )
             task.add_done_callback(running.discard)
             if sequence[1]:
@@ -89,10 +97,15 @@ async def stream_replies(
         while task := await owed.get():
             reply = await task
             with Holding(services.link.reply_budget) as unread:
-                unread.count(reply.ByteSize())
+                unread.count(len(reply))
                 yield reply
         if failure := await reader:
             raise failure
     finally:
         for unfinished in running:
             unfinished.cancel()
+
+
+def _streamed(reply: list[Piece], error: str = "") -> bytes:
+    head = _STREAMED(error_message=error).SerializeToString()
+    return b"".join([head, *delimited(_STREAMED.INFER_RESPONSE_FIELD_NUMBER, reply)])

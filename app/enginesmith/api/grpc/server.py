@@ -9,16 +9,15 @@ from typing import Any
 
 import grpc
 from google.protobuf import json_format, message_factory
-from google.protobuf.message import DecodeError
 from grpc import StatusCode
 from pydantic import BaseModel
 from tritonclient.grpc import service_pb2
 
 from enginesmith.api.access import Access
 from enginesmith.api.grpc.inference import model_infer, stream_replies
+from enginesmith.api.grpc.wire import parse, parse_infer_request
 from enginesmith.api.http.middleware import CLIENT_HUNG_UP, as_refusal
 from enginesmith.api.oip import metadata, repository, statistics
-from enginesmith.api.oip.request import malformed
 from enginesmith.api.oip.router import server_metadata
 from enginesmith.api.oip.versions import parse_version
 from enginesmith.api.services import Services
@@ -143,29 +142,24 @@ class GrpcServer:
     def _handler(self, method: Any) -> Any:
         request = message_factory.GetMessageClass(method.input_type)
         reply = message_factory.GetMessageClass(method.output_type)
-
-        def parse(data: bytes) -> Any:
-            """Not left to gRPC, which would log a traceback and answer UNKNOWN."""
-            try:
-                return request.FromString(data)
-            except DecodeError:
-                raise malformed(f"it is not a {method.input_type.name}") from None
+        read = parse_infer_request if method.name == "ModelInfer" else partial(parse, request)
 
         async def unary(data: bytes, context: Any) -> Any:
             if method.name not in _CALLS:
                 await context.abort(StatusCode.UNIMPLEMENTED, f"{method.name} is not supported.")
             try:
-                result = await self._call(*_CALLS[method.name], context, parse(data))
+                result = await self._call(*_CALLS[method.name], context, read(data))
             except ServiceError as error:
                 await _abort(context, error)
-            if isinstance(result, reply):
+            if isinstance(result, bytes):
                 return result
             document = result.model_dump() if isinstance(result, BaseModel) else result
-            return json_format.ParseDict(document, reply(), ignore_unknown_fields=True)
+            message = json_format.ParseDict(document, reply(), ignore_unknown_fields=True)
+            return message.SerializeToString()
 
-        async def stream(sent: AsyncIterator[bytes], context: Any) -> AsyncIterator[Any]:
-            infer = partial(self._call, _INFER, model_infer, context)
-            messages = (parse(data) async for data in sent)
+        async def stream(sent: AsyncIterator[bytes], context: Any) -> AsyncIterator[bytes]:
+            infer = partial(self._call, _INFER, partial(model_infer, in_stream=True), context)
+            messages = (parse_infer_request(data) async for data in sent)
             try:
                 async with aclosing(stream_replies(self._services, messages, infer)) as replies:
                     async for one in replies:
@@ -173,10 +167,9 @@ class GrpcServer:
             except ServiceError as error:
                 await _abort(context, error)
 
-        codecs = (None, reply.SerializeToString)
         if method.client_streaming:
-            return grpc.stream_stream_rpc_method_handler(stream, *codecs)
-        return grpc.unary_unary_rpc_method_handler(unary, *codecs)
+            return grpc.stream_stream_rpc_method_handler(stream)
+        return grpc.unary_unary_rpc_method_handler(unary)
 
     async def _call(self, like: str, handler: Handler, context: Any, message: Any) -> Any:
         """For each message of a stream too, so that a revoked key ends there as well."""

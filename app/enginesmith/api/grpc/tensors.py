@@ -7,9 +7,10 @@ from tritonclient.grpc import service_pb2
 
 from enginesmith.api.codecs.json_body import read_as
 from enginesmith.api.codecs.tensor_output import to_json
+from enginesmith.api.grpc.wire import InferRequest, Piece, delimited
 from enginesmith.api.oip.call import OipAnswer
 from enginesmith.api.oip.request import OipRequest, malformed
-from enginesmith.core.tensor_bytes import to_bytes
+from enginesmith.core.tensor_bytes import pack_strings
 from enginesmith.core.tensors import DATATYPES, Array
 
 # By datatype: its field among the typed contents. FP16 and BF16 have none.
@@ -22,29 +23,32 @@ _CONTENTS = {
 _EXAMPLE = "the protocol's ModelInferRequest"
 
 
-def read_request(message: Any) -> tuple[OipRequest, Array]:
+def read_request(sent: InferRequest) -> tuple[OipRequest, Array]:
     """With the binary data that its inputs declare."""
-    raw = list(message.raw_input_contents)
+    message, raw = sent.message, sent.raw
     if raw and len(raw) != len(message.inputs):
         raise malformed(f"it has {len(message.inputs)} inputs and {len(raw)} raw_input_contents")
     inputs, binary = [], []
     for index, tensor in enumerate(message.inputs):
-        if raw and tensor.contents.ByteSize():
+        if raw and tensor.contents.ListFields():
             raise malformed(f"input '{tensor.name[:80]}' has both raw and typed contents")
         data = raw[index] if raw else _typed_contents(tensor)
         entry = {"name": tensor.name, "datatype": tensor.datatype, "shape": list(tensor.shape)}
         parameters = _values(tensor.parameters)
-        if isinstance(data, bytes):
+        if isinstance(data, np.ndarray):
+            entry["data"] = data
+        else:
             binary.append(data)
-            parameters["binary_data_size"], data = len(data), None
-        inputs.append(entry | {"parameters": parameters, "data": data})
+            parameters["binary_data_size"] = len(data)
+        inputs.append(entry | {"parameters": parameters})
     outputs = [{"name": one.name, "parameters": _values(one.parameters)} for one in message.outputs]
     request = {"inputs": inputs, "outputs": outputs, "parameters": _values(message.parameters)}
-    return read_as(request, OipRequest, _EXAMPLE), np.frombuffer(b"".join(binary), np.uint8)
+    joined = binary[0] if len(binary) == 1 else b"".join(binary)
+    return read_as(request, OipRequest, _EXAMPLE), np.frombuffer(joined, np.uint8)
 
 
-def write_reply(message: Any, answer: OipAnswer) -> Any:
-    """Outputs are always raw, as Triton's are."""
+def write_reply(message: Any, answer: OipAnswer) -> list[Piece]:
+    """A serialized ModelInferResponse. Outputs are always raw, as Triton's are."""
     reply = service_pb2.ModelInferResponse(
         model_name=message.model_name, model_version=str(answer.version), id=message.id
     )
@@ -54,10 +58,12 @@ def write_reply(message: Any, answer: OipAnswer) -> Any:
         )
     for name, value in answer.fields.items():
         reply.parameters[name].string_param = to_json(value).decode()
+    raw = []
     for name, array in answer.outputs.items():
         reply.outputs.add(name=name, datatype=DATATYPES[array.dtype], shape=array.shape)
-        reply.raw_output_contents.append(to_bytes(array))
-    return reply
+        data = pack_strings(array.flat) if array.dtype.hasobject else array.ravel().view("u1").data
+        raw += delimited(reply.RAW_OUTPUT_CONTENTS_FIELD_NUMBER, [data])
+    return [reply.SerializeToString(), *raw]
 
 
 def _values(parameters: Any) -> dict[str, object]:
