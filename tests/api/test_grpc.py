@@ -211,7 +211,10 @@ def test_the_asyncio_client(server):
             )
             firsts = [result.as_numpy("y")[0, 0] for result in await asyncio.gather(*calls)]
             streamed = client.stream_infer(requests(), headers=KEY)
-            return firsts, [result.as_numpy("y")[0, 1] async for result, _ in streamed]
+            results = [result async for result, _ in streamed]
+            for result in results:
+                assert result.get_response().parameters["triton_final_response"].bool_param
+            return firsts, [result.as_numpy("y")[0, 1] for result in results]
 
     with ThreadPoolExecutor() as pool:  # A browser's tests may have left a loop on this thread.
         answers = pool.submit(asyncio.run, scenario()).result()

@@ -21,6 +21,10 @@ from enginesmith.core.errors import ServiceError
 MOST_IN_STREAM = 256
 _COPIED_INLINE_BYTES = 16 * LARGE_BYTES
 _STREAMED = service_pb2.ModelStreamInferResponse
+# Clients read a stream until a reply says this, as a model of Triton's may give several.
+_FINAL = service_pb2.ModelInferResponse(
+    parameters={"triton_final_response": {"bool_param": True}}
+).SerializeToString()
 
 
 async def model_infer(services: Services, sent: InferRequest, in_stream: bool = False) -> bytes:
@@ -108,4 +112,4 @@ async def stream_replies(
 
 def _streamed(reply: list[Piece], error: str = "") -> bytes:
     head = _STREAMED(error_message=error).SerializeToString()
-    return b"".join([head, *delimited(_STREAMED.INFER_RESPONSE_FIELD_NUMBER, reply)])
+    return b"".join([head, *delimited(_STREAMED.INFER_RESPONSE_FIELD_NUMBER, [_FINAL, *reply])])
