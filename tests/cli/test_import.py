@@ -1,5 +1,9 @@
 """A Triton model repository, as teams have them."""
 
+import pytest
+
+from enginesmith.cli.deployment.triton_repository import read_triton_model
+from enginesmith.cli.exits import Failure
 from tests.cli.test_commands import run_on
 from tests.cli.test_published import write
 from tests.support.models import accumulator, scale
@@ -90,3 +94,26 @@ def test_a_repository_is_imported_once_with_its_settings(tmp_path):
         )
         late = run_on(service.url, "import", folder / "bare", "--dry-run", "--json", status=1)
         assert "has version 3, so it cannot take version 2" in late["steps"][1]["error"]
+
+
+@pytest.mark.parametrize(
+    ("files", "problem"),
+    [
+        ({"1/model.onnx": b""}, "1/model.onnx: .*empty"),
+        ({"1/model.onnx": b"version https://git-lfs.github.com/spec/v1"}, "1/model.onnx: .*LFS"),
+        ({"1/model.onnx": scale()}, "labels.txt is missing"),
+        ({"1/model.onnx": scale(), "labels.txt": b""}, "labels.txt: .*empty"),
+        ({"1/model.onnx": scale(), "1700000000/model.onnx": scale()}, "1700000000: versions go"),
+    ],
+)
+def test_a_broken_file_is_named(tmp_path, files, problem):
+    write(tmp_path, {"config.pbtxt": b"max_batch_size: 8" + TENSORS, **files})
+    with pytest.raises(Failure, match=problem):
+        read_triton_model(tmp_path)
+
+
+def test_an_old_plan_does_not_hide_the_onnx_file_after_it(tmp_path):
+    files = {"config.pbtxt": b"version_policy {all{}}", "1/model.plan": b""}
+    model = read_triton_model(write(tmp_path, files | {"2/model.onnx": scale()}))
+    assert list(model.versions) == [2]
+    assert [note[:18] for note in model.notes] == ["version 1: A .plan"]

@@ -1,6 +1,7 @@
 """Reads one model's folder in a Triton model repository."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,12 @@ from enginesmith.cli.deployment.plan import Declared
 from enginesmith.cli.deployment.triton_config import translate
 from enginesmith.cli.exits import mistake
 from enginesmith.cli.flags import read_text
+from enginesmith.core.errors import ServiceError
 from enginesmith.core.labels import read_labels
 from enginesmith.core.options.build import parse_options, require_name
+from enginesmith.core.options.version import MAX_VERSION
+from enginesmith.doctor.graph.file_kinds import check_kind
+from enginesmith.doctor.refusal import Refusal
 
 _ONNX = "model.onnx"
 _ADVICE = {
@@ -40,22 +45,40 @@ def read_triton_model(folder: Path) -> TritonModel:
         raise mistake(f"{file} has the name '{config.name}', and Triton needs its folder's.")
     require_name(folder.name)
     folders = (one for one in folder.iterdir() if one.is_dir())
-    numbered = {int(one.name): one for one in folders if re.fullmatch(r"[1-9]\d{0,8}", one.name)}
+    numbered = {int(one.name): one for one in folders if re.fullmatch("[1-9][0-9]*", one.name)}
     kind = config.backend or config.platform.partition("_")[0]
     if kind in ("python", "ensemble"):
         raise NotServed(_ADVICE[kind])
     versions, notes = {}, []
-    for number in _served_versions(config.version_policy, sorted(numbered), file):
-        model = _onnx_file(numbered[number], config.default_model_filename, kind)
+    for number in (served := _served_versions(config.version_policy, sorted(numbered), file)):
+        try:
+            model = _onnx_file(numbered[number], config.default_model_filename, kind)
+        except NotServed as advice:
+            if number == served[-1]:
+                raise
+            notes.append(f"version {number}: {advice}")
+            continue
+        if number > MAX_VERSION:
+            raise mistake(f"{numbered[number]}: versions go up to {MAX_VERSION}. Rename it.")
+        _check(model, check_kind)
         found = translate(config, file.exists(), folder, model)
         parse_options(found.fields)
         if labels := found.files.get("labels"):
-            read_labels(labels)
+            _check(labels, read_labels)
         versions[number] = Declared(model, found.fields, found.files, {"version": number})
         notes += found.notes
-    if left := sorted(numbered.keys() - versions.keys()):
+    if left := sorted(numbered.keys() - served):
         notes.append(f"version {', '.join(map(str, left))}: its version_policy leaves that out")
     return TritonModel(versions, list(dict.fromkeys(notes)))
+
+
+def _check(file: Path, read: Callable[[Path], object]) -> None:
+    if not file.is_file():
+        raise mistake(f"{file} is missing, and config.pbtxt names it.")
+    try:
+        read(file)
+    except (Refusal, ServiceError) as error:
+        raise mistake(f"{file}: {error}") from None
 
 
 def _read_config(file: Path) -> Any:
