@@ -4,6 +4,8 @@ import pytest
 
 from enginesmith.cli.deployment.triton_repository import read_triton_model
 from enginesmith.cli.exits import Failure
+from enginesmith.core.options.build import parse_options
+from enginesmith.core.profiles import Range
 from tests.cli.test_commands import run_on
 from tests.cli.test_published import write
 from tests.support.models import accumulator, scale
@@ -117,3 +119,27 @@ def test_an_old_plan_does_not_hide_the_onnx_file_after_it(tmp_path):
     model = read_triton_model(write(tmp_path, files | {"2/model.onnx": scale()}))
     assert list(model.versions) == [2]
     assert [note[:18] for note in model.notes] == ["version 1: A .plan"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "most", "dims", "profile", "note"),
+    [
+        ("N, 3, H, W", 4, [3, 1536, -1], {"N": (1, 4, 4), "H": (1536,) * 3}, ""),
+        ("N, L", 0, [1, 1024], {"N": (1, 1, 1), "L": (1024,) * 3}, ""),
+        ("N, ?", 2, [1024], Range((1, 1024), (2, 1024), (2, 1024)), ""),
+        ("N, L, L", 2, [5, 7], Range((1, 5, 7), (2, 5, 7), (2, 5, 7)), ""),
+        ("N, ?, ?", 2, [5, -1], {"N": (1, 2, 2)}, "no name of its own"),
+        ("N, L, L", 2, [5, -1], {"N": (1, 2, 2)}, "no name of its own"),
+        ("N, 4", 2, [-1, 4], {"N": (1, 2, 2)}, ""),
+        ("N, 4", 0, [-1, 4], {}, "up to 32 rows"),
+    ],
+)
+def test_the_sizes_that_a_config_fixes_are_in_the_profile(
+    tmp_path, shape, most, dims, profile, note
+):
+    config = f'max_batch_size: {most} input {{ name: "x" dims: {dims} }}'.encode()
+    write(tmp_path, {"config.pbtxt": config, "1/model.onnx": scale(2, shape)})
+    model = read_triton_model(tmp_path)
+    options = parse_options(model.versions[1].fields)
+    assert (options.profiles["default"]["x"] if options.profiles else options.dims) == profile
+    assert [note in one for one in model.notes] == [True] * bool(note)

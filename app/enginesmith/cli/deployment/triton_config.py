@@ -11,8 +11,11 @@ from onnx import ModelProto
 from enginesmith.core.tensors import FREE
 from enginesmith.doctor.graph.model_file import read_model
 
+Span = tuple[int, int, int]
+
 _PRECISIONS = {"FP32": "model", "FP16": "fp16"}
-_SHAPES = {f"trt_profile_{end}_shapes": f"{end}_shapes" for end in ("min", "opt", "max")}
+_ENDS = ("min", "opt", "max")
+_SHAPES = {f"trt_profile_{end}_shapes": f"{end}_shapes" for end in _ENDS}
 _USUAL_BATCH = 8
 # By the config's field: what to know or do in its place.
 _NOT_CARRIED = {
@@ -37,13 +40,17 @@ class Translation:
     notes: list[str] = field(default_factory=list)
 
 
-def translate(config: Any, has_config: bool, folder: Path, model: Path) -> Translation:
+def translate(config: Any, folder: Path, model: Path) -> Translation:
     found = Translation()
     _read_accelerator(config, found)
-    if config.max_batch_size and not found.fields.keys() & _SHAPES.values():
-        _read_batch_limit(config, model, found)
-    elif has_config and config.input and not config.max_batch_size:
+    has_profile = found.fields.keys() & _SHAPES.values()
+    if (config.max_batch_size or config.input) and not has_profile:
+        _read_sizes(config, model, found)
+    if config.input and not config.max_batch_size:
         found.fields["batching"] = "off"
+        if not has_profile and any(one.dims[:1] == [FREE] for one in config.input):
+            advice = "a free batch takes up to 32 rows; set a size, and larger requests are split"
+            found.notes.append(f"max_batch_size 0: {advice}")
     names = list(dict.fromkeys(one.label_filename for one in config.output if one.label_filename))
     if names:
         found.files["labels"] = folder / names[0]
@@ -74,31 +81,48 @@ def _read_accelerator(config: Any, found: Translation) -> None:
                 found.notes.append(f"{key}: it belongs to ONNX Runtime's TensorRT provider")
 
 
-def _read_batch_limit(config: Any, model: Path, found: Translation) -> None:
-    """By the batch dimension's name or, where it has none, by whole shapes."""
+def _read_sizes(config: Any, model: Path, found: Translation) -> None:
+    """By the names of the free dimensions or, where those do not tell them apart, by shapes."""
     graph, most = read_model(model, ModelProto).graph, config.max_batch_size
     best = min(max(config.dynamic_batching.preferred_batch_size, default=_USUAL_BATCH), most)
     weights = {tensor.name for tensor in graph.initializer}
     stated = {one.name: list(one.dims) for one in config.input if not one.HasField("reshape")}
-    names, shapes = set(), {}
+    shapes: dict[str, list[Span]] = {}
+    free: set[tuple[str, Span]] = set()
     for value in (value for value in graph.input if value.name not in weights):
         dims = value.type.tensor_type.shape.dim
-        if not dims or dims[0].dim_value:
+        if most and (not dims or dims[0].dim_value > 0):
             problem = f"the first dimension of '{value.name}' is not free; try --dynamic-batch"
             found.notes.append(f"max_batch_size: {problem}")
             return
-        names.add(dims[0].dim_param)
-        shapes[value.name] = stated.get(value.name) or [dim.dim_value or FREE for dim in dims[1:]]
-    if all(name.isidentifier() for name in names):
-        found.fields["dims"] = ",".join(f"{name}=1:{best}:{most}" for name in sorted(names))
-    elif any(FREE in shape for shape in shapes.values()):
-        found.notes.append("max_batch_size: the batch has no name; state it in a profile")
-    else:
-        ends = {"min": 1, "opt": best, "max": most}
+        spans = [(1, best, most)] if most else []
+        sizes = stated.get(value.name, [])
+        if len(spans) + len(sizes) != len(dims):
+            sizes = [FREE] * (len(dims) - len(spans))
+        shapes[value.name] = spans = spans + [(size, size, size) for size in sizes]
+        for axis, dim in enumerate(dims):
+            if dim.dim_value > 0:
+                spans[axis] = (dim.dim_value,) * 3
+            else:
+                free.add((dim.dim_param, spans[axis]))
+    names = [name for name, _ in free]
+    settled = [(name, span) for name, span in free if FREE not in span]
+    named = sorted((n, span) for n, span in settled if n.isidentifier() and names.count(n) == 1)
+    is_whole = not any(FREE in span for spans in shapes.values() for span in spans)
+    if len(named) < len(settled) and is_whole:
         ranges = {
-            name: {end: [n, *rest] for end, n in ends.items()} for name, rest in shapes.items()
+            name: {end: [span[place] for span in spans] for place, end in enumerate(_ENDS)}
+            for name, spans in shapes.items()
+            if spans
         }
         found.fields["profiles"] = msgspec.json.encode({"default": ranges}).decode()
+        return
+    if named:
+        found.fields["dims"] = ",".join("{}={}:{}:{}".format(name, *span) for name, span in named)
+    if len(named) < len(settled):
+        found.notes.append(
+            "max_batch_size and dims: a free size has no name of its own; state it in a profile"
+        )
 
 
 def _other_notes(config: Any) -> Iterator[str]:

@@ -61,7 +61,7 @@ def read_triton_model(folder: Path) -> TritonModel:
         if number > MAX_VERSION:
             raise mistake(f"{numbered[number]}: versions go up to {MAX_VERSION}. Rename it.")
         _check(model, check_kind)
-        found = translate(config, file.exists(), folder, model)
+        found = translate(config, folder, model)
         parse_options(found.fields)
         if labels := found.files.get("labels"):
             _check(labels, read_labels)
