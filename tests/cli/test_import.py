@@ -143,3 +143,12 @@ def test_the_sizes_that_a_config_fixes_are_in_the_profile(
     options = parse_options(model.versions[1].fields)
     assert (options.profiles["default"]["x"] if options.profiles else options.dims) == profile
     assert [note in one for one in model.notes] == [True] * bool(note)
+
+
+@pytest.mark.parametrize(
+    ("config", "falls_back"),
+    [(b"", True), (b'backend: "onnxruntime"', True), (b'platform: "tensorrt_plan"', False)],
+)
+def test_what_ran_on_onnx_runtime_may_stay_there(tmp_path, config, falls_back):
+    write(tmp_path, {"config.pbtxt": config, "1/model.onnx": scale()})
+    assert parse_options(read_triton_model(tmp_path).versions[1].fields).fallback == falls_back

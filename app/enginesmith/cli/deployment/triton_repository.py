@@ -62,6 +62,8 @@ def read_triton_model(folder: Path) -> TritonModel:
             raise mistake(f"{numbered[number]}: versions go up to {MAX_VERSION}. Rename it.")
         _check(model, check_kind)
         found = translate(config, folder, model)
+        if kind != "tensorrt":  # ONNX Runtime may have run what TensorRT refuses.
+            found.fields["fallback"] = "true"
         parse_options(found.fields)
         if labels := found.files.get("labels"):
             _check(labels, read_labels)
