@@ -69,8 +69,9 @@ def _table(array: Array, depth: int) -> Array:
     """As [pictures, detections, values], all finite: NaN matches NaN, and an infinity its like."""
     shape, width = array.shape, math.prod(array.shape[depth:])
     table = array.reshape(math.prod(shape[: depth - 1]), shape[depth - 1], width)
-    table = table[..., :: -(-width // _MOST_VALUES) or 1].astype(np.float64)
-    return np.nan_to_num(table.clip(-_HUGE, _HUGE), nan=2 * _HUGE)
+    table = table[..., :: -(-width // _MOST_VALUES) or 1].astype(np.float64).clip(-_HUGE, _HUGE)
+    table[np.isnan(table)] = 2 * _HUGE
+    return table
 
 
 def _count_matches(want: Array, have: Array, limit: Array) -> int:
