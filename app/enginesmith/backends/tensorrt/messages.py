@@ -49,6 +49,7 @@ class Messages(trt.ILogger):  # type: ignore[misc]
 
     def clear(self) -> None:
         self.errors.clear()
+        self._untaken.errors.clear()
         self.warnings.clear()
 
     def take_errors(self) -> str:
