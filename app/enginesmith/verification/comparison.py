@@ -7,13 +7,11 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from enginesmith.core.tensors import Array, Arrays, is_float
-from enginesmith.verification.detections import count_unmatched
+from enginesmith.verification.detections import HUGE, count_unmatched
 
 # Outputs smaller than this are rounding noise, and are measured against it.
 _SMALLEST_SCALE = 1e-4
-# Masks are filled with the lowest float, which would hide every other error.
-_HUGE = 1e30
-# Others are filled with -10,000 or -1e9, far below any of the real values beside them.
+# Some masks are filled with -10,000 or -1e9, far below any of the real values beside them.
 _MASK_FILL, _BESIDE_FILL = -5e3, 100
 # With fewer values, a column may lie between 0 and 1 by chance.
 _SHORTEST_COLUMN = 16
@@ -202,7 +200,7 @@ def _overflows(want: Array, have: Array) -> bool:
     """No near tie and no random draw explains that, in however few values."""
     if not is_float(want.dtype) or np.isfinite(have).all():
         return False
-    return bool((np.abs(want.astype(np.float64)) < _HUGE).all())
+    return bool((np.abs(want.astype(np.float64)) < HUGE).all())
 
 
 def _moved_by_logits(probabilities: Array, tolerance: float) -> Array:
@@ -216,7 +214,7 @@ def _magnitude(array: Array) -> float:
     if array.dtype.hasobject:
         return 1.0
     values = array.astype(np.float64).ravel()
-    values = values[np.abs(values) < _HUGE]
+    values = values[np.abs(values) < HUGE]
     fills, rest = values[values < _MASK_FILL], values[values >= _MASK_FILL]
     beside = np.abs(rest).max(initial=0)
     is_masked = fills.size and np.ptp(fills) < 2 * _BESIDE_FILL and 0 < beside < _BESIDE_FILL
@@ -243,7 +241,7 @@ def _errors(want: Array, have: Array) -> Array:
         if not is_float(want.dtype):
             # Integers past 2**53 can differ and still be the same float.
             return np.asarray(np.maximum(errors, (want != have).ravel()))
-        huge = (np.abs(left) >= _HUGE) & (np.abs(right) >= _HUGE) & (left * right > 0)
+        huge = (np.abs(left) >= HUGE) & (np.abs(right) >= HUGE) & (left * right > 0)
     errors[np.isnan(errors)] = np.inf
     errors[huge | (np.isnan(left) & np.isnan(right))] = 0
     return errors

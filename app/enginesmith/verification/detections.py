@@ -11,8 +11,9 @@ from enginesmith.core.tensors import Array, Arrays
 _MOST_DETECTIONS = 10_000
 # Of each output, for one detection. A mask has far more values than it takes to tell two apart.
 _MOST_VALUES = 64
-# Values of one sign past it count as equal, as they do where outputs are compared in order.
-_HUGE = 1e30
+# Masks are filled with the lowest float, which would hide every other error. So values of one
+# sign past this count as equal.
+HUGE = 1e30
 
 
 def at_picked_anchors(expected: Arrays, actual: Arrays) -> Arrays:
@@ -69,8 +70,8 @@ def _table(array: Array, depth: int) -> Array:
     """As [pictures, detections, values], all finite: NaN matches NaN, and an infinity its like."""
     shape, width = array.shape, math.prod(array.shape[depth:])
     table = array.reshape(math.prod(shape[: depth - 1]), shape[depth - 1], width)
-    table = table[..., :: -(-width // _MOST_VALUES) or 1].astype(np.float64).clip(-_HUGE, _HUGE)
-    table[np.isnan(table)] = 2 * _HUGE
+    table = table[..., :: -(-width // _MOST_VALUES) or 1].astype(np.float64).clip(-HUGE, HUGE)
+    table[np.isnan(table)] = 2 * HUGE
     return table
 
 

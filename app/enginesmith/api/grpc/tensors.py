@@ -6,11 +6,10 @@ import numpy as np
 from tritonclient.grpc import service_pb2
 
 from enginesmith.api.codecs.json_body import read_as
-from enginesmith.api.codecs.tensor_output import to_json
+from enginesmith.api.codecs.tensor_output import binary_tensor, to_json
 from enginesmith.api.grpc.wire import InferRequest, Piece, delimited
 from enginesmith.api.oip.call import OipAnswer
 from enginesmith.api.oip.request import OipRequest, malformed
-from enginesmith.core.tensor_bytes import pack_strings
 from enginesmith.core.tensors import DATATYPES, Array
 
 # By datatype: its field among the typed contents. FP16 and BF16 have none.
@@ -61,8 +60,7 @@ def write_reply(message: Any, answer: OipAnswer) -> list[Piece]:
     raw = []
     for name, array in answer.outputs.items():
         reply.outputs.add(name=name, datatype=DATATYPES[array.dtype], shape=array.shape)
-        data = pack_strings(array.flat) if array.dtype.hasobject else array.ravel().view("u1").data
-        raw += delimited(reply.RAW_OUTPUT_CONTENTS_FIELD_NUMBER, [data])
+        raw += delimited(reply.RAW_OUTPUT_CONTENTS_FIELD_NUMBER, [binary_tensor(array)])
     return [reply.SerializeToString(), *raw]
 
 

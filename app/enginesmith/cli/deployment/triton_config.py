@@ -10,12 +10,10 @@ from onnx import ModelProto
 
 from enginesmith.core.tensors import FREE
 from enginesmith.doctor.graph.model_file import read_model
-
-Span = tuple[int, int, int]
+from enginesmith.doctor.profiles.space import CORNERS, Span
 
 _PRECISIONS = {"FP32": "model", "FP16": "fp16"}
-_ENDS = ("min", "opt", "max")
-_SHAPES = {f"trt_profile_{end}_shapes": f"{end}_shapes" for end in _ENDS}
+_SHAPES = {f"trt_profile_{end}_shapes": f"{end}_shapes" for end in CORNERS}
 _USUAL_BATCH = 8
 # By the config's field: what to know or do in its place.
 _NOT_CARRIED = {
@@ -111,7 +109,7 @@ def _read_sizes(config: Any, model: Path, found: Translation) -> None:
     is_whole = not any(FREE in span for spans in shapes.values() for span in spans)
     if len(named) < len(settled) and is_whole:
         ranges = {
-            name: {end: [span[place] for span in spans] for place, end in enumerate(_ENDS)}
+            name: {end: [span[place] for span in spans] for place, end in enumerate(CORNERS)}
             for name, spans in shapes.items()
             if spans
         }
