@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from benchmarks.perf_analyzer import perf_analyzer
 from benchmarks.servers import ROOT, Enginesmith, http_alone, triton
 from benchmarks.wire import Binary, checked_requests
 from tests.support.reference import Reference
-from tests.support.service import eventually, npy
+from tests.support.service import Worker, eventually, npy
 
 measure = partial(load.measure, processes=4)
 
@@ -76,10 +77,14 @@ def run(report, folder, peers, wanted):
                 ours.deploy, encoder, precision="fp16", dims="batch=1:8:16,length=1:128:256"
             ),
         }
+        uploads |= dict.fromkeys(limits.COPIES, uploads["resnet50"])
         needed = [n for n in uploads if wanted(n) or (wanted("limits") and n != "skewed")]
-        deploying = {name: pool.submit(uploads[name], name=name) for name in needed}
-        work = Workloads()
-        builds = {name: build.result() for name, build in deploying.items()}
+        with ExitStack() as builders:
+            for _ in needed[1:]:
+                builders.enter_context(Worker(folder / "builder", data_dir=ours.data_dir))
+            deploying = {name: pool.submit(uploads[name], name=name) for name in needed}
+            work = Workloads()
+            builds = {name: build.result() for name, build in deploying.items()}
         system = ours.http.get("/system").json()
         report.add("host", "enginesmith", {key: system[key] for key in ("runtimes", "gpus")})
         report.add("host", "enginesmith", {"api_processes": len(ours.children("api.main"))})
@@ -118,8 +123,7 @@ def _limits(report, ours, work, builds):
     limits.beside_a_busy_model(report, ours, texts, images)
     limits.large_replies(report, ours, work.texts, texts, FP16_TOLERANCE)
     limits.jpegs(report, ours, pixels)
-    deploy = partial(ours.deploy, exported("resnet50"), **RESNET)
-    limits.spread_over_four(report, ours, deploy, work.of_images)
+    limits.spread_over_four(report, ours, work.of_images)
     limits.further_tiny_models(report, ours)
 
 

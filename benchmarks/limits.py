@@ -24,6 +24,8 @@ measure = partial(load.measure, seconds=2, processes=4)
 ROUNDS = 3
 P99_MS = 15
 TINY_MODELS = 4
+# Of ResNet-50.
+COPIES = ("second", "third", "fourth")
 
 
 def ratio(report, title, take, against):
@@ -69,15 +71,10 @@ def against_the_bare_engine(report, ours, build, requests):
     ratio(report, f"uint8 with p99 under {P99_MS} ms, against the bare engine", best, lambda: bare)
 
 
-def spread_over_four(report, ours, deploy, requests_for):
-    names = ["resnet50", "second", "third", "fourth"]
-    for name in names[1:]:
-        deploy(name=name)
-    each = [requests_for(ours, name) for name in names]
+def spread_over_four(report, ours, requests_for):
+    each = [requests_for(ours, name) for name in ("resnet50", *COPIES)]
     every = [request for requests in each for request in requests]
     ratio(report, "Four ResNet-50s, against one", rate(ours, every, 16), rate(ours, each[0], 16))
-    for name in names[1:]:
-        ours.http.delete(f"/models/{name}")
 
 
 def beside_a_busy_model(report, ours, texts, images):

@@ -66,11 +66,11 @@ class StandInLane(Lane):
 class StandInEngine(Engine):
     is_on_gpu = True
 
-    def __init__(self, has_lanes=True, wrong=(), unwarmable=()):
+    def __init__(self, has_lanes=True, wrong=(), unwarmable=(), seconds=lambda shape: 0.001):
         """`wrong` lists a lane's index and a shape at which that lane gives a wrong answer."""
         self.has_lanes, self.wrong, self.unwarmable = has_lanes, wrong, unwarmable
         self.lanes, self.runs, self.compiled = [], [], set()
-        self.holds_lanes = False
+        self.holds_lanes, self.seconds = False, seconds
         self.may_compile = threading.Event()
         self.may_compile.set()
 
@@ -90,6 +90,12 @@ class StandInEngine(Engine):
         return self.lanes[-1]
 
 
+class TimedLadder(WarmLadder):
+    def warm(self, lane, run_shape, inputs):
+        lane.warm(run_shape, inputs)
+        return lane.engine.seconds(run_shape.shapes[0])
+
+
 class Runner:
     """A scheduler whose loop the test turns."""
 
@@ -102,7 +108,7 @@ class Runner:
             return context_bytes and 1 + context_bytes * sum(len(n.shapes) for n in engine.lanes)
 
         cap = ladder.LANES * (room * CONTEXT_BYTES + 1)
-        self.warm = WarmLadder(engine, described, cap, reference, measure)
+        self.warm = TimedLadder(engine, described, cap, reference, measure)
         self.warm.fill()
         engine.runs.clear()
         self.woken = threading.Event()

@@ -1,5 +1,7 @@
 """Lanes, warm-up, promotion and failed batches, on a stand-in engine."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -179,3 +181,19 @@ def test_only_an_engine_with_no_other_work_goes_ahead_of_other_engines():
     runner = Runner(engine := StandInEngine(), ONE_WIDTH)
     runner.values(*(runner.send(value) for value in range(33)))
     assert [lane.is_urgent for lane in engine.lanes] == [False, False]
+
+
+def test_a_tiny_engine_keeps_one_context_and_still_reports_each_batch_size():
+    tiny = Runner(StandInEngine(seconds=lambda shape: 20e-6), ONE_WIDTH)
+    assert [tiny.ask(value) for value in range(6)] == [0, 2, 4, 6, 8, 10]
+    assert (len(tiny.engine.lanes), tiny.warm_shapes()) == (1, [(32, 4)])
+    assert set(tiny.engine.runs) == {("lane", (32, 4))}
+    assert [timing.batch_size for timing in tiny.warm.timings()] == [1, 2, 4, 8, 12, 16, 24, 32]
+
+
+def test_a_slow_shape_after_quick_ones_brings_the_second_lane():
+    two = signature(widths=(4, 4, 4))
+    two.profiles.append(replace(signature(widths=(8, 8, 8)).profiles[0], name="wide"))
+    runner = Runner(StandInEngine(seconds=lambda shape: 20e-6 if shape[1] == 4 else 1e-3), two)
+    assert [lane.shapes for lane in runner.engine.lanes] == [set(runner.warm.seconds)] * 2
+    assert [shape for shape in runner.warm_shapes() if shape[1] == 4] == [(32, 4)]

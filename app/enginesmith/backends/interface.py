@@ -197,6 +197,9 @@ class Engine(ABC):
         """A lane with room for each of `run_shapes`. They share buffers, so the largest counts."""
         raise NotImplementedError
 
+    def drop_plain_contexts(self) -> None:  # noqa: B027
+        """Give back what runs off the lanes hold, until the next such run."""
+
     def device_bytes(self) -> int:
         """The GPU memory that it holds, as far as it can count that."""
         return 0

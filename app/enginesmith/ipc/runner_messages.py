@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from enginesmith.backends.interface import BackendConfig
 from enginesmith.core.findings import Verification
+from enginesmith.core.resizing import Resize
 from enginesmith.core.signature import Signature
 from enginesmith.core.speed import BatchTiming
 from enginesmith.core.targets import Backend
@@ -67,6 +68,18 @@ class Cancel(Struct, array_like=True, gc=False, tag=1):
     id: int
 
 
+class Jpeg(Struct, array_like=True, gc=False, tag=2):
+    """A file to decode on the GPU. The reply's one output is its pixels."""
+
+    id: int
+    # Its bytes, or their offset in shared memory.
+    file: bytes | int
+    size: int
+    resize: Resize
+    deadline: float
+    room: tuple[int, int] | None
+
+
 class Reply(Struct, array_like=True, gc=False, tag=0):
     id: int
     shapes: list[Shape]
@@ -82,7 +95,9 @@ class Reply(Struct, array_like=True, gc=False, tag=0):
 
 class Failure(Struct, array_like=True, gc=False, tag=1):
     id: int
-    cause: Literal["deadline", "inputs", "memory", "size", "sequence_lost", "sequences_full"]
+    cause: Literal[
+        "deadline", "inputs", "memory", "size", "jpeg", "sequence_lost", "sequences_full"
+    ]
     reason: str = ""
 
 

@@ -25,6 +25,7 @@ from enginesmith.ipc.runner_messages import (
 )
 from enginesmith.runner.cpu_scheduler import INTERRUPT_SECONDS, CpuScheduler
 from enginesmith.runner.gpu_scheduler import GpuScheduler
+from enginesmith.runner.jpegs import Jpegs
 from enginesmith.runner.loading import ReadyEngine, load
 from enginesmith.runner.memory import GpuMemory, HostMemory
 from enginesmith.runner.ports import Poller, Port
@@ -63,6 +64,7 @@ class RunnerLoop:
         self._poller.add(task.control_fd, self._read_orders)
         self._poller.add(self._wake_up, self._take_wake_up)
         self._loader = WorkThread("loads", self._wake)
+        self._jpegs = Jpegs(settings.cuda, self._shared, self._wake)
         # Loads and unloads, in the order in which they get the loader.
         self._chores: deque[Callable[[], None]] = deque()
         self._retiring: set[int] = set()
@@ -86,6 +88,7 @@ class RunnerLoop:
             else:
                 self._poller.poll(0 if now < awake_until else next_beat - now)
             is_busy = False
+            self._jpegs.advance()
             for port in list(self._stirred):
                 self._was_idle = False
                 if port.advance():
@@ -109,6 +112,8 @@ class RunnerLoop:
                 raise self._stuck(port.slot, "a run has passed ENGINESMITH_BATCH_TIMEOUT_SECONDS")
         if self._loader.since and now - self._loader.since > self._settings.load_timeout_seconds:
             raise Stuck("a load has passed ENGINESMITH_LOAD_TIMEOUT_SECONDS")
+        if self._jpegs.busy_seconds(now) > self._settings.batch_timeout_seconds:
+            raise Stuck("the decoding of a JPEG has passed ENGINESMITH_BATCH_TIMEOUT_SECONDS")
         for port in self._engines:
             port.sequences.expire()
         if isinstance(self._memory, HostMemory):
@@ -167,9 +172,12 @@ class RunnerLoop:
             if ready.warm
             else CpuScheduler(*common, self._interrupter)
         )
-        self._engines[
-            Port(task, self._settings, scheduler, self._shared, self._poller, self._stirred)
-        ] = ready
+        if ready.warm and task.signature.images and self._settings.decodes_on_gpu:
+            self._jpegs.open()
+        port = Port(
+            task, self._settings, scheduler, self._jpegs, self._shared, self._poller, self._stirred
+        )
+        self._engines[port] = ready
         size, timings = self._memory_bytes()[task.slot], ready.warm.timings() if ready.warm else []
         self._tell(Loaded(task.slot, size, timings, ready.verification))
         self._stir_retiring()

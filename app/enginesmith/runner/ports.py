@@ -10,7 +10,8 @@ import numpy as np
 
 from enginesmith.core.tensor_bytes import from_bytes
 from enginesmith.core.tensors import Array, Arrays
-from enginesmith.ipc.runner_messages import Cancel, Failure, Load, Reply, Request
+from enginesmith.ipc.runner_messages import Cancel, Failure, Jpeg, Load, Reply, Request
+from enginesmith.runner.jpegs import Jpegs
 from enginesmith.runner.scheduler import Scheduler
 from enginesmith.runner.sequences import Answer, Sequences
 from enginesmith.system.frames import FrameReader, append_frame
@@ -49,6 +50,7 @@ class Port:
         task: Load,
         settings: Settings,
         scheduler: Scheduler,
+        jpegs: Jpegs,
         shared: Array,
         poller: Poller,
         stirred: dict["Port", None],
@@ -57,6 +59,7 @@ class Port:
         self.slot = task.slot
         self.scheduler = scheduler
         self.sequences = Sequences(task.signature, settings, self._add_step)
+        self.jpegs = jpegs
         self.poller = poller
         self._steps: list[tuple[Request, Arrays, Answer]] = []
         self.clients: set[_Client] = set()
@@ -118,8 +121,8 @@ class _Client:
     def __init__(self, port: Port, connection: socket.socket) -> None:
         self._port = port
         self._connection = connection
-        self._reader = FrameReader(Request | Cancel)
-        self._unanswered: dict[int, Request] = {}
+        self._reader = FrameReader(Request | Jpeg | Cancel)
+        self._unanswered: dict[int, Request | Jpeg] = {}
         self._unsent = bytearray()
         self._is_blocked = False
 
@@ -148,6 +151,11 @@ class _Client:
             events = select.EPOLLIN | (select.EPOLLOUT if self._is_blocked else 0)
             self._port.poller.modify(self._connection, events)
 
+    def _answer_jpeg(self, answer: Reply | Failure) -> None:
+        if self in self._port.clients:  # Or its engine may be unloaded by now.
+            self.answer(answer)
+            self._port.stir()
+
     def _read(self) -> None:
         # Read to the end, so that all that has arrived can join the next batch.
         while True:
@@ -163,6 +171,9 @@ class _Client:
                 if isinstance(message, Request):
                     self._unanswered[message.id] = message
                     self._port.queue(message, self.answer)
+                elif isinstance(message, Jpeg):
+                    self._unanswered[message.id] = message
+                    self._port.jpegs.add(message, self._answer_jpeg)
                 elif request := self._unanswered.get(message.id):
                     request.deadline = 0
             if size < len(_RECEIVED):

@@ -80,6 +80,9 @@ class ShapeUse:
         warm, uses = self._warm, self._counts[run_shape]
         if run_shape in warm.seconds or run_shape in self._given_up:
             return None
+        if warm.quick_cover(run_shape):
+            self.give_up(run_shape)
+            return None
         lanes, evicted = list(warm.lanes) if uses >= RUNS_BEFORE_WARMING else [], None
         if lanes and not warm.has_room_for_more():
             evicted = min(warm.seconds, key=self._counts.__getitem__, default=None)

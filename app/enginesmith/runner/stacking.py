@@ -78,7 +78,7 @@ def split(
             Reply(
                 request.id,
                 [array.shape for array in arrays],
-                _pack(arrays, request.room, outlet.shared_memory),
+                pack(arrays, request.room, outlet.shared_memory),
                 profile,
                 batch.rows,
                 max(batch.started - request.sent, 0.0),
@@ -89,7 +89,7 @@ def split(
     return answers
 
 
-def _pack(arrays: list[Array], room: tuple[int, int] | None, shared: Array) -> list[bytes | int]:
+def pack(arrays: list[Array], room: tuple[int, int] | None, shared: Array) -> list[bytes | int]:
     if room is None:
         return [to_bytes(array) for array in arrays]
     packed: list[bytes | int] = []

@@ -16,6 +16,8 @@ log = logging.getLogger(__name__)
 
 # However little of the GPU a context takes, it takes host memory too.
 _LEAST_SHAPE_BYTES = 32 * 2**20
+# A run this quick gains nothing from a smaller batch or a second lane, which cost a context each.
+QUICK_SECONDS = 100e-6
 
 
 class WarmLadder:
@@ -39,12 +41,11 @@ class WarmLadder:
         self.check = LaneCheck(engine, signature, reference)
         self.lanes: list[Lane] = []
         self.seconds: dict[RunShape, float] = {}
+        self._wanted = ladder.wanted_shapes(signature)
 
     def fill(self) -> None:
         """Raises LaneMismatch."""
-        run_shapes = ladder.fit_ladder(
-            ladder.wanted_shapes(self._signature), self._lane_bytes, self._cap
-        )
+        run_shapes = ladder.fit_ladder(self._wanted, self._lane_bytes, self._cap)
         if not run_shapes:
             return
         # Leave room for each profile's largest shapes, so that any shape can join later.
@@ -60,16 +61,16 @@ class WarmLadder:
             or ladder.ladder_bytes(size, len(run_shapes)) <= self._cap // 2
         }
         self._room = max(covered.values())
-        self.lanes = [self._engine.open_lane(list(covered)) for _ in range(ladder.LANES)]
+        self.lanes = [self._engine.open_lane(list(covered))]
         costs: list[int] = []
         for run_shape in run_shapes:
             if self.seconds and not self.has_room_for_more():
                 break
+            if self.quick_cover(run_shape):
+                continue
             try:
-                inputs, before = self.check.inputs(run_shape), self._measure()
-                for lane in self.lanes:
-                    seconds = self.warm(lane, run_shape, inputs)
-                self.seconds[run_shape] = seconds
+                before = self._measure()
+                self._add(run_shape, list(covered))
                 if before and (after := self._measure()):
                     costs.append(after - before)
                     self._shape_bytes = max(sum(costs) // len(costs), _LEAST_SHAPE_BYTES)
@@ -81,6 +82,22 @@ class WarmLadder:
         # Only now, as the shapes share their buffers and working memory.
         for run_shape in self.seconds:
             self.check.compare(self.lanes, run_shape, self.check.expect(run_shape))
+        if len(self.lanes) < ladder.LANES:
+            self._engine.drop_plain_contexts()
+
+    def quick_cover(self, run_shape: RunShape) -> RunShape | None:
+        """A warm shape with more rows, whose run is as good as its own."""
+        signature, profiles = self._signature, self._signature.profiles
+        rows = ladder.rows_of(signature, run_shape.shapes)
+        for warm, seconds in list(self.seconds.items()) if signature.batchable else ():
+            if (
+                seconds < QUICK_SECONDS
+                and profiles[warm.profile].name == profiles[run_shape.profile].name
+                and ladder.rows_of(signature, warm.shapes) > rows
+                and ladder.with_rows(signature, warm.shapes, rows) == run_shape.shapes
+            ):
+                return warm
+        return None
 
     def has_room_for_more(self) -> bool:
         contexts = (len(self.seconds) + 1) * self._shape_bytes
@@ -91,7 +108,21 @@ class WarmLadder:
         return warm_and_time(lane, run_shape, inputs)
 
     def timings(self) -> list[BatchTiming]:
-        return as_timings(self._signature, self.seconds)
+        covers = {shape: cover for shape in self._wanted if (cover := self.quick_cover(shape))}
+        padded_up = {shape: self.seconds[cover] for shape, cover in covers.items()}
+        return as_timings(self._signature, padded_up | self.seconds)
+
+    def _add(self, run_shape: RunShape, room_for: list[RunShape]) -> None:
+        inputs = self.check.inputs(run_shape)
+        seconds = self.warm(self.lanes[0], run_shape, inputs)
+        while seconds >= QUICK_SECONDS and len(self.lanes) < ladder.LANES:
+            lane = self._engine.open_lane(room_for)
+            for earlier in self.seconds:
+                self.warm(lane, earlier, self.check.inputs(earlier))
+            self.lanes.append(lane)
+        for lane in self.lanes[1:]:
+            self.warm(lane, run_shape, inputs)
+        self.seconds[run_shape] = seconds
 
     def _lane_bytes(self, run_shape: RunShape) -> int | None:
         try:

@@ -1,6 +1,7 @@
 """The operator's settings. Each has an ENGINESMITH_* variable; docs/operations.md lists them."""
 
 import difflib
+import importlib.util
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
@@ -77,6 +78,8 @@ class Settings:
     plugin_dir: str | None = None
 
     cuda: CudaBinding = "cuda-bindings"
+    # Where the extra `jpeg` is installed.
+    gpu_jpeg: bool = True
     # GPUs, by index, that only build. By default all of them both build and serve.
     build_gpus: tuple[int, ...] = ()
     # For the engines on each device. None allows 80% of its memory.
@@ -93,6 +96,11 @@ class Settings:
 
     def without_secrets(self) -> "Settings":
         return replace(self, database_url=None, blob_url=None, admin_keys=(), infer_keys=())
+
+    @property
+    def decodes_on_gpu(self) -> bool:
+        find = importlib.util.find_spec
+        return bool(self.gpu_jpeg and find("nvidia") and find("nvidia.nvimgcodec"))
 
     @property
     def data_path(self) -> Path:

@@ -1,6 +1,7 @@
 """The pictures of one request: their pixels on the way in, and what its reply says of them."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
@@ -9,6 +10,8 @@ import numpy as np
 from enginesmith.api.codecs.detections import CANDIDATES, BoxFilter, detect
 from enginesmith.api.codecs.fitting import Placement
 from enginesmith.api.codecs.pictures import PictureFile, read_pictures
+from enginesmith.api.inference.endpoint import Endpoint
+from enginesmith.api.inference.runner_client import JpegRefused, RunnerClient, RunnerLost
 from enginesmith.core.errors import InvalidInput, TooLarge
 from enginesmith.core.labels import is_classifier
 from enginesmith.core.signature import Signature
@@ -27,9 +30,10 @@ class PictureReader:
         self._settings, self._hold, self._deadline, self._wanted = settings, hold, deadline, wanted
         self._placements: dict[str, list[Placement]] = {}
         self._arrays: Arrays = {}
+        self._tries_gpu = True
 
     async def read(
-        self, arrays: Arrays, pictures: Pictures, signature: Signature
+        self, arrays: Arrays, pictures: Pictures, signature: Signature, endpoint: Endpoint | None
     ) -> Arrays | list[Arrays]:
         """`arrays` with the pictures' pixels, as a Call's `read_inputs` gives them."""
         self._wanted.check(signature.detector)
@@ -47,7 +51,12 @@ class PictureReader:
                 "(ENGINESMITH_MAX_REQUEST_BYTES). Send fewer at a time."
             )
         self._hold(size)
-        return await self._decode(dict(arrays), pictures, signature)
+        if self._tries_gpu and endpoint and (runner := endpoint.least_busy()).decodes_jpegs:
+            # Once only, as one of these files may be what ended the runner.
+            self._tries_gpu = False
+            with suppress(JpegRefused, RunnerLost):
+                return await self._decode(dict(arrays), pictures, signature, runner)
+        return await self._decode(dict(arrays), pictures, signature, None)
 
     def fitted(self) -> list[dict[str, object]]:
         several = len(self._placements) > 1
@@ -72,11 +81,11 @@ class PictureReader:
         return fields
 
     async def _decode(
-        self, arrays: Arrays, pictures: Pictures, signature: Signature
+        self, arrays: Arrays, pictures: Pictures, signature: Signature, gpu: RunnerClient | None
     ) -> Arrays | list[Arrays]:
         for name, files in pictures.items():
             image, limit = signature.images[name], self._settings.max_image_pixels
-            rows, placements = await read_pictures(name, files, image, limit, self._deadline)
+            rows, placements = await read_pictures(name, files, image, limit, self._deadline, gpu)
             self._placements[name] = placements
             if len(files) > 1 and _can_run_apart(signature):
                 return [{name: part} for part in _parts(rows, placements, signature.batchable)]

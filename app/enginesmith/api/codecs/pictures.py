@@ -10,13 +10,16 @@ import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
+from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL.JpegImagePlugin import JpegImageFile
 
 from enginesmith.api.codecs.fitting import Placement, place
-from enginesmith.api.inference.runner_client import deadline_passed
+from enginesmith.api.inference.runner_client import RunnerClient, deadline_passed
 from enginesmith.core.errors import InvalidInput, ServiceError, TooLarge
+from enginesmith.core.resizing import MOST_PIXELS, Resize
 from enginesmith.core.signature import ImageInput
 from enginesmith.core.tensors import Array
 from enginesmith.system.resources import core_count
@@ -40,36 +43,54 @@ _DECODERS = ThreadPoolExecutor(_THREADS, thread_name_prefix="pictures")
 warnings.filterwarnings("ignore", module=r"PIL\.")
 
 
+class _ForGpu(NamedTuple):
+    file: bytes | bytearray
+    resize: Resize
+    placement: Placement
+
+
 def is_picture(data: bytes | bytearray) -> bool:
     return _MAGIC.match(data) is not None
 
 
 async def read_pictures(
-    name: str, files: Sequence[PictureFile], image: ImageInput, max_pixels: int, deadline: float
+    name: str,
+    files: Sequence[PictureFile],
+    image: ImageInput,
+    max_pixels: int,
+    deadline: float,
+    gpu: RunnerClient | None,
 ) -> tuple[Array, list[Placement]]:
     """Each fills the top left of a row of the largest size. A batch takes turns with others."""
     batch = np.empty((len(files), image.height, image.width, image.depth), np.uint8)
     placements: list[Placement] = []
     Image.MAX_IMAGE_PIXELS = max_pixels  # Some formats allocate while they open.
 
-    def fill(row: int) -> Placement:
+    async def fill(row: int) -> Placement:
         which = f"Picture {row + 1}" if len(files) > 1 else "The picture"
-        return _decode(f"{which} of input '{name}'", files[row], image, max_pixels, batch[row])
+        arguments = f"{which} of input '{name}'", files[row], image, max_pixels, batch[row]
+        done = await run(_DECODERS, _decode, *arguments, gpu is not None)
+        if isinstance(done, Placement):
+            return done
+        assert gpu
+        pixels = await gpu.decode(done.file, done.resize, deadline)
+        _draw(pixels, done.placement, image.fill, batch[row])
+        return done.placement
 
     run = asyncio.get_running_loop().run_in_executor
     try:
         async with asyncio.timeout(deadline - time.monotonic()):
             for start in range(0, len(files), _THREADS):
                 rows = range(len(files))[start : start + _THREADS]
-                placements += await asyncio.gather(*(run(_DECODERS, fill, row) for row in rows))
+                placements += await asyncio.gather(*map(fill, rows))
     except TimeoutError:
         raise deadline_passed() from None
     return batch, placements
 
 
 def _decode(
-    title: str, file: PictureFile, image: ImageInput, max_pixels: int, row: Array
-) -> Placement:
+    title: str, file: PictureFile, image: ImageInput, max_pixels: int, row: Array, has_gpu: bool
+) -> Placement | _ForGpu:
     data = _from_base64(title, file) if isinstance(file, str) else file
     try:
         with Image.open(io.BytesIO(data), formats=FORMATS) as picture:
@@ -77,6 +98,8 @@ def _decode(
                 raise _too_large(title, max_pixels)
             if picture.mode in ("I", "F"):
                 raise ValueError("its 32-bit or signed values have no set range")
+            if has_gpu and (left := _for_gpu(picture, data, image)):
+                return left
             is_large = picture.width * picture.height > _LARGE_PIXELS
             with _LARGE_TURNS if is_large else nullcontext():
                 part, placement = _fit_any(picture, image)
@@ -91,6 +114,26 @@ def _decode(
     except Exception as error:  # Its decoders raise many kinds.
         problem = f"cannot be read: {str(error)[:200]}"
     raise InvalidInput(f"{title} {problem}.", "invalid_image")
+
+
+def _for_gpu(picture: Image.Image, file: bytes | bytearray, image: ImageInput) -> _ForGpu | None:
+    """Only where the GPU gives the CPU's pixels: a whole JPEG in YCbCr or grey, made into RGB."""
+    resample = image.resample
+    if (
+        not isinstance(picture, JpegImageFile)
+        or [layer[0] for layer in picture.layer] not in ([1], [1, 2, 3])
+        or picture.info.get("adobe_transform") == 0
+        or not file.endswith(b"\xff\xd9")
+        or image.depth != 3
+        or resample not in ("bilinear", "bicubic")
+    ):
+        return None
+    stated = picture.getexif().get(ExifTags.Base.Orientation)
+    orientation = next((known for known in range(2, 9) if known == stated), 1)
+    width, height = picture.size
+    placement = place((width, height) if orientation < 5 else (height, width), image)
+    resize = Resize(placement.picture, orientation, placement.kept, placement.shown, resample)
+    return _ForGpu(file, resize, placement) if resize.pixels <= MOST_PIXELS else None
 
 
 def _from_base64(title: str, text: str) -> bytes:

@@ -54,6 +54,8 @@ class Call:
     step: Step | None = None
     # False for the service's own runs, which count nowhere.
     is_traffic: bool = True
+    # Set before `read_inputs` is called.
+    endpoint: Endpoint | None = None
 
 
 @dataclass(slots=True)
@@ -131,6 +133,7 @@ async def _run_with_resends(
             choice.role = None
             choice.version, choice.route, endpoint = await _wait_for_engine(link, call)
         endpoint.require_room()
+        call.endpoint = endpoint
         inputs = await call.read_inputs(
             endpoint.step_signature if call.step else endpoint.signature
         )

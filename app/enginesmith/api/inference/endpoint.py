@@ -21,14 +21,14 @@ class Endpoint:
 
     @property
     def is_open(self) -> bool:
-        return self._least_busy().is_open
+        return self.least_busy().is_open
 
     @functools.cached_property
     def step_signature(self) -> Signature:
         return for_steps(self.signature)
 
     def require_room(self) -> None:
-        self._least_busy().require_room()
+        self.least_busy().require_room()
 
     def run(self, inputs: Sequence[Array], terms: Terms) -> Awaitable[tuple[list[Array], Reply]]:
         """A request that has begun here ends here, even if another version has taken over."""
@@ -37,13 +37,13 @@ class Endpoint:
             return ordered[zlib.crc32(terms.step.sequence.encode()) % len(ordered)].run(
                 inputs, terms
             )
-        replica = self._least_busy()
+        replica = self.least_busy()
         if len(self.replicas) > 1:  # Equals take turns, as other API processes choose too.
             self.replicas.remove(replica)
             self.replicas.append(replica)
         return replica.run(inputs, terms)
 
-    def _least_busy(self) -> RunnerClient:
+    def least_busy(self) -> RunnerClient:
         """By the requests of this process."""
         if len(self.replicas) == 1:
             return self.replicas[0]

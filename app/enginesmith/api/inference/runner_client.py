@@ -22,12 +22,13 @@ from enginesmith.core.errors import (
     Unavailable,
     out_of_memory,
 )
+from enginesmith.core.resizing import Resize
 from enginesmith.core.tensor_bytes import from_bytes
 from enginesmith.core.tensors import Array, TensorSpec
 from enginesmith.ipc.channel import Channel
 from enginesmith.ipc.control_messages import RunnerEnded
 from enginesmith.ipc.journal import IDLE, SEVERAL
-from enginesmith.ipc.runner_messages import Cancel, Failure, Reply, Request, Step
+from enginesmith.ipc.runner_messages import Cancel, Failure, Jpeg, Reply, Request, Step
 from enginesmith.ipc.shared_memory import MIN_SHARED_BYTES, Arena
 from enginesmith.system.settings import Settings
 
@@ -59,6 +60,10 @@ class RunnerLost(Unavailable):
         self.may_resend, self.alone = may_resend, alone
 
 
+class JpegRefused(ServiceError):
+    """The GPU cannot decode it now. The CPU may."""
+
+
 class RunnerClient:
     def __init__(
         self,
@@ -74,6 +79,7 @@ class RunnerClient:
         self._arena = arena
         self._settings = settings
         self._busy_poll = busy_poll
+        self.decodes_jpegs = busy_poll is not None and settings.decodes_on_gpu
         # What the last request took, if it ran alone. Under load, polling would only waste a core.
         self._lone_seconds = math.inf
         # Where the last reply was large: its bytes for each element of the first input.
@@ -109,31 +115,16 @@ class RunnerClient:
 
     async def run(self, inputs: Sequence[Array], terms: Terms) -> tuple[list[Array], Reply]:
         """The outputs, and how they came about. To cancel this cancels the request."""
-        if self._is_wound_up:
-            raise RunnerLost(may_resend=True)
         names, profile, priority, deadline, alone, step = terms
         shared = [self._arena.share(array) for array in inputs]
         elements = (inputs[0].size or 1) if inputs else 1
         room, span = self._reserve(names, elements) if self._growth and not step else (None, None)
         shapes, data = tuple([one.shape for one in inputs]), tuple([pair[0] for pair in shared])
-        number, now, future = next(_IDS), time.monotonic(), self._loop.create_future()
+        number, now = next(_IDS), time.monotonic()
         request = Request(
             number, shapes, data, names, profile, priority, now, deadline, span, alone, step
         )
-        if self.pending:  # The runner has work, and need not be woken for each request.
-            self._channel.send_soon(request)
-        else:
-            self._channel.send(request)
-            if self._busy_poll:
-                self._busy_poll.extend(self._lone_seconds)
-        self.pending[number] = (future, (shared, room))
-        timer = self._loop.call_later(deadline - now, _expire, future)
-        try:
-            reply: Reply = await future
-        finally:
-            timer.cancel()
-            if number in self.pending:
-                self._channel.send_soon(Cancel(number))
+        reply = await self._ask(request, (shared, room), now)
         outputs = [
             np.ndarray(shape, self._dtypes[name], room, place)
             if isinstance(place, int)
@@ -142,6 +133,36 @@ class RunnerClient:
         ]
         self._expect(names, sum([output.nbytes for output in outputs]), elements)
         return outputs, reply
+
+    async def decode(self, file: bytes | bytearray, resize: Resize, deadline: float) -> Array:
+        """A JPEG's pixels. Raises JpegRefused."""
+        data, kept = self._arena.share(np.frombuffer(file, np.uint8))
+        size = 3 * math.prod(resize.size)
+        start, room = self._arena.reserve(size) or (0, None)
+        span = None if room is None else (start, start + size)
+        jpeg = Jpeg(next(_IDS), data, len(file), resize, deadline, span)
+        reply = await self._ask(jpeg, (kept, room), time.monotonic())
+        (shape,), (place,) = reply.shapes, reply.data
+        return np.ndarray(shape, np.uint8, room if isinstance(place, int) else place)
+
+    async def _ask(self, request: Request | Jpeg, memory: object, now: float) -> Reply:
+        if self._is_wound_up:
+            raise RunnerLost(may_resend=True)
+        if self.pending:  # The runner has work, and need not be woken for each request.
+            self._channel.send_soon(request)
+        else:
+            self._channel.send(request)
+            if self._busy_poll:
+                self._busy_poll.extend(self._lone_seconds)
+        future: asyncio.Future[Reply] = self._loop.create_future()
+        self.pending[request.id] = (future, memory)
+        timer = self._loop.call_later(request.deadline - now, _expire, future)
+        try:
+            return await future
+        finally:
+            timer.cancel()
+            if request.id in self.pending:
+                self._channel.send_soon(Cancel(request.id))
 
     def _reserve(
         self, names: tuple[str, ...], elements: int
@@ -177,6 +198,8 @@ class RunnerClient:
             return out_of_memory(failure.reason)
         if failure.cause == "size":
             return reply_too_large(self._settings.max_reply_bytes)
+        if failure.cause == "jpeg":
+            return JpegRefused("")
         if failure.cause == "sequence_lost":
             return Conflict(
                 "This sequence has no state here. It was not started, has ended, had a step that "

@@ -50,7 +50,7 @@ async def answer_request(
     asked = {output.name: output.parameters for output in request.outputs or ()}
 
     async def read_inputs(signature: Signature) -> Inputs:
-        return await pictures.read(*await read(signature), signature)
+        return await pictures.read(*await read(signature), signature, call.endpoint)
 
     async def finish(answer: Answer) -> T:
         signature, run, route = answer.signature, answer.run, answer.route

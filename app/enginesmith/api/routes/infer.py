@@ -106,7 +106,7 @@ async def handle_infer(services: Services, http: HttpRequest) -> None:
             call.outputs = [*(request.outputs or ()), *CANDIDATES]
         read = read_files if has_files else _read_values
         given = await off_loop_if(is_large, read, request.inputs, signature)
-        return await pictures.read(*given, signature)
+        return await pictures.read(*given, signature, call.endpoint)
 
     deadline = http.started + (request.timeout_ms or settings.request_timeout_ms) / 1000
     wanted = BoxFilter(request.threshold, request.iou, request.top_k)

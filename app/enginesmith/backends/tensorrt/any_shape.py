@@ -47,6 +47,9 @@ class AnyShape:
             self._contexts[profile] = Context(self._plan, profile, self._stream)
         return self._contexts[profile]
 
+    def drop_contexts(self) -> None:
+        self._contexts.clear()
+
     def run(self, inputs: Arrays, profile: int) -> Arrays:
         arrays = [np.asarray(inputs[b.spec.name], b.dtype, order="C") for b in self._plan.inputs]
         shapes = tuple(array.shape for array in arrays)

@@ -67,6 +67,10 @@ class TensorRTEngine(Engine):
         self._lanes.append(lane)
         return lane
 
+    def drop_plain_contexts(self) -> None:
+        self._any_shape.drop_contexts()
+        self._for_new_shapes.drop_contexts()
+
     def device_bytes(self) -> int:
         lanes = sum(lane.room.total + len(lane.run_shapes) * CONTEXT_BYTES for lane in self._lanes)
         buffers = self._any_shape.device_bytes() + self._for_new_shapes.device_bytes()

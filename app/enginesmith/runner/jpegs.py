@@ -1,0 +1,103 @@
+"""Decodes the JPEGs of all of a runner's engines on its GPU, in batches, off its loop."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+from enginesmith.backends.cuda import open_cuda
+from enginesmith.core.resizing import MOST_PIXELS
+from enginesmith.core.tensors import Array
+from enginesmith.ipc.runner_messages import Failure, Jpeg, Reply
+from enginesmith.runner.sequences import Answer
+from enginesmith.runner.stacking import pack
+from enginesmith.runner.threads import WorkThread
+from enginesmith.system.settings import CudaBinding
+
+if TYPE_CHECKING:
+    from enginesmith.backends.cuda.jpeg import JpegDecoder
+
+log = logging.getLogger(__name__)
+
+# One prepares its batch while the GPU works for the other.
+_THREADS = 2
+_LARGEST_BATCH = 64
+
+_Jobs = list[tuple[Jpeg, Answer]]
+
+
+class Jpegs:
+    """What it refuses, the API process decodes."""
+
+    def __init__(self, binding: CudaBinding, shared: Array, wake: Callable[[], None]) -> None:
+        self._binding, self._shared, self._wake = binding, shared, wake
+        self._threads: list[WorkThread] = []
+        self._decoders: dict[WorkThread, JpegDecoder] = {}
+        self._queue: deque[tuple[Jpeg, Answer]] = deque()
+
+    def open(self) -> None:
+        while len(self._threads) < _THREADS:
+            self._threads.append(thread := WorkThread("jpegs", self._wake))
+            thread.start(self._new_decoder, partial(self._keep, thread))
+
+    def add(self, jpeg: Jpeg, answer: Answer) -> None:
+        if self._decoders:
+            self._queue.append((jpeg, answer))
+        else:
+            answer(Failure(jpeg.id, "jpeg"))
+
+    def advance(self) -> None:
+        for thread in self._threads:
+            if thread.is_free() and thread in self._decoders and (jobs := self._take()):
+                files, resizes = [self._file(j) for j, _ in jobs], [j.resize for j, _ in jobs]
+                work = partial(self._decoders[thread].decode, files, resizes)
+                thread.start(work, partial(self._answer, jobs))
+
+    def busy_seconds(self, now: float) -> float:
+        return max((now - (thread.since or now) for thread in self._decoders), default=0)
+
+    def _new_decoder(self) -> "JpegDecoder":
+        from enginesmith.backends.cuda.jpeg import JpegDecoder  # It needs an extra.
+
+        return JpegDecoder(open_cuda(self._binding))
+
+    def _keep(self, thread: WorkThread, get_decoder: Callable[[], "JpegDecoder"]) -> None:
+        try:
+            self._decoders[thread] = get_decoder()
+        except Exception as error:
+            log.warning("nvImageCodec does not start, so the CPU decodes JPEGs: %r", error)
+
+    def _take(self) -> _Jobs:
+        jobs: _Jobs = []
+        room, now = MOST_PIXELS, time.monotonic()
+        while self._queue and len(jobs) < _LARGEST_BATCH:
+            if (room := room - self._queue[0][0].resize.pixels) < 0:
+                break
+            jpeg, answer = self._queue.popleft()
+            if jpeg.deadline > now:
+                jobs.append((jpeg, answer))
+            else:
+                answer(Failure(jpeg.id, "deadline"))
+                room += jpeg.resize.pixels
+        return jobs
+
+    def _file(self, jpeg: Jpeg) -> bytes:
+        """A copy, as its sender may end meanwhile, and leave that memory to another."""
+        if isinstance(jpeg.file, bytes):
+            return jpeg.file
+        return self._shared[jpeg.file : jpeg.file + jpeg.size].tobytes()
+
+    def _answer(self, jobs: _Jobs, get_results: Callable[[], list[Array | None]]) -> None:
+        try:
+            results = get_results()
+        except (RuntimeError, ValueError, MemoryError) as error:
+            log.warning("nvImageCodec failed, so the CPU decodes %d JPEGs: %r", len(jobs), error)
+            results = [None] * len(jobs)
+        for (jpeg, answer), pixels in zip(jobs, results, strict=True):
+            if pixels is None:
+                answer(Failure(jpeg.id, "jpeg"))
+            else:
+                data = pack([pixels], jpeg.room, self._shared)
+                answer(Reply(jpeg.id, [pixels.shape], data, "", len(jobs), 0, 0, leads=False))
