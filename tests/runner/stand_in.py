@@ -40,6 +40,7 @@ class StandInLane(Lane):
         if run_shape.shapes[0] in self.engine.unwarmable:
             raise RunError("no room")
         self.shapes.add(run_shape)
+        return inputs
 
     def forget(self, run_shape):
         self.shapes.discard(run_shape)

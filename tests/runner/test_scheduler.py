@@ -197,3 +197,11 @@ def test_a_slow_shape_after_quick_ones_brings_the_second_lane():
     runner = Runner(StandInEngine(seconds=lambda shape: 20e-6 if shape[1] == 4 else 1e-3), two)
     assert [lane.shapes for lane in runner.engine.lanes] == [set(runner.warm.seconds)] * 2
     assert [shape for shape in runner.warm_shapes() if shape[1] == 4] == [(32, 4)]
+
+
+@pytest.mark.parametrize(("requests", "runs"), [(17, [16, 1]), (23, [24]), (5, [8])])
+def test_a_batch_just_over_a_warm_size_leaves_the_rest_for_the_next_run(requests, runs):
+    runner = Runner(StandInEngine(seconds=lambda shape: 1e-3 + 1e-4 * shape[0]), ONE_WIDTH)
+    numbers = [runner.send(n) for n in range(requests)]
+    assert runner.values(*numbers) == [2 * n for n in range(requests)]
+    assert runner.engine.runs == [("lane", (rows, 4)) for rows in runs]

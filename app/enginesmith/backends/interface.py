@@ -141,8 +141,10 @@ class Lane(ABC):
     """Runs warm shapes, one batch at a time, without blocking. Lanes overlap on the device."""
 
     @abstractmethod
-    def warm(self, run_shape: RunShape, inputs: Arrays) -> None:
-        """Prepare `run_shape` by running `inputs` at it. RunError if it has no room."""
+    def warm(self, run_shape: RunShape, inputs: Arrays) -> Arrays:
+        """Prepare `run_shape` by running `inputs` at it. RunError if it has no room.
+
+        Returns them in pinned memory, as a request's are, until other inputs run."""
 
     @abstractmethod
     def forget(self, run_shape: RunShape) -> None:

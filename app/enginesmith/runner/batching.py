@@ -4,6 +4,7 @@ import bisect
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import accumulate
 
 from enginesmith.core.tensors import Arrays
 from enginesmith.ipc.runner_messages import Failure, Reply, Request
@@ -93,6 +94,13 @@ class Batcher:
                 jobs.append(job)
                 rows += job.rows
         waiting_rows = rows
+        if readiness == Readiness.WARM and rows > jobs[0].rows > 0:
+            # Only if whole requests make up that size.
+            fewer = self._selector.efficient_rows(key, rows)
+            if fewer < rows and fewer in accumulate(job.rows for job in jobs):
+                while rows > fewer:
+                    queue.appendleft(jobs.pop())
+                    rows -= queue[0].rows
         # Profiles may leave gaps, and the ladder may end early. The first job always fits.
         while (choice := self._selector.choose(key, rows)) is None or choice.readiness < readiness:
             queue.appendleft(jobs.pop())

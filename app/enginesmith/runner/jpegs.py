@@ -1,6 +1,7 @@
 """Decodes the JPEGs of all of a runner's engines on its GPU, in batches, off its loop."""
 
 import logging
+import os
 import time
 from collections import deque
 from collections.abc import Callable
@@ -59,6 +60,7 @@ class Jpegs:
         return max((now - (thread.since or now) for thread in self._decoders), default=0)
 
     def _new_decoder(self) -> "JpegDecoder":
+        os.environ.setdefault("PYNVIMGCODEC_VERBOSITY", "0")  # Or it logs each refused file.
         from enginesmith.backends.cuda.jpeg import JpegDecoder  # It needs an extra.
 
         return JpegDecoder(open_cuda(self._binding))

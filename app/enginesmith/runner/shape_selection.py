@@ -15,6 +15,8 @@ from enginesmith.core.tensors import FREE, Shape
 
 # Another profile wins over the tightest only if it takes less than this part of its time.
 CLEARLY_FASTER = 0.85
+# A batch leaves rows for the next one, if each of the others then takes less than this part.
+WORTH_CUTTING = 0.95
 # A CPU pays for every padded position, so its buckets are narrow.
 CPU_BUCKET_STEP = 16
 
@@ -74,12 +76,13 @@ class ShapeSelector:
         self._seen: dict[RunShape, None] = {}
         self.key = functools.lru_cache(_CACHED)(self._key)
         self.choose = functools.lru_cache(_CACHED)(self._choose)
+        self.efficient_rows = functools.lru_cache(_CACHED)(self._efficient_rows)
         self.best_fit = functools.lru_cache(_CACHED)(self._best_fit)
         self.row_limit = functools.lru_cache(_CACHED)(self._row_limit)
 
     def record_warm(self, run_shape: RunShape, seconds: float) -> None:
         self._seconds[run_shape] = seconds
-        self.choose.cache_clear()
+        self._forget_choices()
 
     def record_seen(self, run_shape: RunShape) -> None:
         """It has run, and is not warm, or no longer."""
@@ -87,12 +90,16 @@ class ShapeSelector:
         self._seen[run_shape] = None
         if len(self._seen) > _CACHED:
             del self._seen[next(iter(self._seen))]
-        self.choose.cache_clear()
+        self._forget_choices()
 
     def readiness(self, run_shape: RunShape) -> Readiness:
         if run_shape in self._seconds:
             return Readiness.WARM
         return Readiness.SEEN if run_shape in self._seen else Readiness.NEW
+
+    def _forget_choices(self) -> None:
+        self.choose.cache_clear()
+        self.efficient_rows.cache_clear()
 
     def _key(
         self, profile: str | None, shapes: tuple[Shape, ...], values: tuple[Shape, ...]
@@ -132,6 +139,17 @@ class ShapeSelector:
         tightest, fastest = max(options, key=self.readiness), min(options, key=seconds.__getitem__)
         best = fastest if seconds[fastest] < CLEARLY_FASTER * seconds[tightest] else tightest
         return Choice(best, self.readiness(best))
+
+    def _efficient_rows(self, key: Key, rows: int) -> int:
+        """The warm batch size just below, if to round up would waste much of the run."""
+        sizes = {ladder.rows_of(self._signature, warm.shapes) for warm in self._seconds}
+        fewer = max((size for size in sizes if size < rows), default=rows)
+        cut, whole = (self._seconds_for(key, count) for count in (fewer, rows))
+        return fewer if cut / fewer < WORTH_CUTTING * whole / rows < math.inf else rows
+
+    def _seconds_for(self, key: Key, rows: int) -> float:
+        choice = self.choose(key, rows)
+        return self._seconds.get(choice.run_shape, math.inf) if choice else math.inf
 
     def _best_fit(self, key: Key, rows: int) -> RunShape | None:
         """What `choose` would start from, if every shape were warm."""

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 # However little of the GPU a context takes, it takes host memory too.
 _LEAST_SHAPE_BYTES = 32 * 2**20
 # A run this quick gains nothing from a smaller batch or a second lane, which cost a context each.
-QUICK_SECONDS = 100e-6
+QUICK_SECONDS = 200e-6
 
 
 class WarmLadder:

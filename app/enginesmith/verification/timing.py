@@ -23,11 +23,10 @@ _LANE_BYTES = 2**30
 
 def warm_and_time(lane: Lane, run_shape: RunShape, inputs: Arrays) -> float:
     """The seconds that a run takes, copies included."""
-    lane.warm(run_shape, inputs)
-    timings = []
+    pinned, timings = lane.warm(run_shape, inputs), []
     for _ in range(TIMED_RUNS):
-        lane.start(run_shape, [inputs])
         started = time.perf_counter()
+        lane.start(run_shape, [pinned])
         while not lane.done():
             pass
         timings.append(time.perf_counter() - started)

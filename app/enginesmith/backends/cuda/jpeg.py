@@ -1,6 +1,8 @@
 """JPEGs to pixels of a model's size, by nvImageCodec. Only those pixels leave the GPU."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
 
 from nvidia import nvimgcodec
 
@@ -18,28 +20,36 @@ class JpegDecoder:
     def __init__(self, cuda: Cuda) -> None:
         self._stream = cuda.create_stream(urgent=True)
         self._resizer = Resizer(cuda, self._stream)
-        kinds = nvimgcodec.BackendKind
-        self._decoder = nvimgcodec.Decoder(
-            max_num_cpu_threads=_CPU_THREADS,
-            backends=[
-                nvimgcodec.Backend(kind) for kind in (kinds.HW_GPU_ONLY, kinds.HYBRID_CPU_GPU)
-            ],
-            options=":fancy_upsampling=1",  # As libjpeg does.
-        )
+        # Given both, one decoder takes the second way for whole batches, at a third of the speed.
+        self._decoders = []
+        with suppress(RuntimeError):  # Few GPUs have units for JPEG.
+            self._decoders.append(_decoder(nvimgcodec.BackendKind.HW_GPU_ONLY))
+        self._decoders.append(_decoder(nvimgcodec.BackendKind.HYBRID_CPU_GPU))
         self._options = nvimgcodec.DecodeParams(apply_exif_orientation=False)
 
     def decode(self, files: Sequence[bytes], resizes: Sequence[Resize]) -> list[Array | None]:
         """None for a file that it cannot read. The results last until the next call."""
-        streams = [nvimgcodec.CodeStream(file) for file in files]
-        images = self._decoder.decode(streams, params=self._options, cuda_stream=self._stream)
-        decoded = {
-            index: (image.__cuda_array_interface__["data"][0], resize)
-            for index, (image, resize) in enumerate(zip(images, resizes, strict=True))
-            if image is not None and image.shape == _stored_shape(resize)
-        }
-        results = self._resizer.resize(list(decoded.values())) if decoded else []
-        by_index = dict(zip(decoded, results, strict=True))
-        return [by_index.get(index) for index in range(len(files))]
+        images: dict[int, Any] = {}
+        for decoder in self._decoders:
+            if left := [index for index in range(len(files)) if index not in images]:
+                streams = [nvimgcodec.CodeStream(files[index]) for index in left]
+                decoded = decoder.decode(streams, params=self._options, cuda_stream=self._stream)
+                for index, image in zip(left, decoded, strict=True):
+                    if image is not None and image.shape == _stored_shape(resizes[index]):
+                        images[index] = image
+        pictures = [
+            (one.__cuda_array_interface__["data"][0], resizes[i]) for i, one in images.items()
+        ]
+        results = dict(zip(images, self._resizer.resize(pictures) if images else (), strict=True))
+        return [results.get(index) for index in range(len(files))]
+
+
+def _decoder(kind: Any) -> Any:
+    return nvimgcodec.Decoder(
+        max_num_cpu_threads=_CPU_THREADS,
+        backends=[nvimgcodec.Backend(kind)],
+        options=":fancy_upsampling=1",  # As libjpeg does.
+    )
 
 
 def _stored_shape(resize: Resize) -> tuple[int, ...]:

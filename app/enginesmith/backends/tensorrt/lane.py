@@ -76,7 +76,7 @@ class TensorRTLane(Lane):
         self.run_shapes: dict[RunShape, _WarmShape] = {}
         self._results: list[tuple[_Slot, Array]] = []
 
-    def warm(self, run_shape: RunShape, inputs: Arrays) -> None:
+    def warm(self, run_shape: RunShape, inputs: Arrays) -> Arrays:
         self._cuda.bind_thread()
         context = Context(self._plan, run_shape.profile, self.stream)
         if Room.covering([self.room, Room.measure(self._plan, context, run_shape)]) != self.room:
@@ -92,12 +92,16 @@ class TensorRTLane(Lane):
                 for s, shape in zip(self._outputs, context.output_shapes(), strict=True)
             ],
         )
-        self._enqueue(warm, [inputs])
+        pinned = {s.binding.spec.name: a for s, a in zip(self._inputs, warm.inputs, strict=True)}
+        for name, staging in pinned.items():
+            staging[...] = inputs[name]
+        self._enqueue(warm, [pinned])
         self._cuda.wait(self.stream)
         warm.graph = context.capture()
-        self._enqueue(warm, [inputs])
+        self._enqueue(warm, [pinned])
         self._cuda.wait(self.stream)
         self.run_shapes[run_shape] = warm
+        return pinned
 
     def forget(self, run_shape: RunShape) -> None:
         if (warm := self.run_shapes.pop(run_shape, None)) and warm.graph:
