@@ -22,11 +22,14 @@ def test_a_refused_file_and_dropped_files_leave_the_form_as_it_was(open_console,
 
     console.field("Model file").set_input_files(as_file("model.onnx", scale()))
     expect(console.card("Inputs and outputs")).to_be_visible()
+    console.drop(as_file("labels.json", b"[]"))
+    expect(console.page.locator(".notice")).to_contain_text("Not used: labels.json")
     sample = as_file("inputs.npz", npz(x=np.ones((4, 4), np.float32)))
     console.drop(
         as_file("labels.txt", b"a\nb\nc\nd"), sample, as_file("a.md", b""), as_file("b.md", b"")
     )
     expect(console.page.locator(".notice")).to_contain_text("Not used: a.md, b.md")
+    expect(console.page.locator(".notice")).to_contain_text("Added labels.txt as the labels.")
     console.page.get_by_text("More options").click()
     console.field("Workspace, MB").fill("0")
     console.page.get_by_text("More options").click()
@@ -77,7 +80,7 @@ def test_a_failed_build_is_rebuilt_with_its_ranges_and_a_sample(console, service
     console.field("State between requests").fill("")
     console.field("Precision").select_option("int8")
     rows = np.random.default_rng(0).random((64, 4), np.float32)
-    console.field("Sample inputs").set_input_files(as_file("inputs.npz", npz(x=rows)))
+    console.drop(as_file("inputs.npz", npz(x=rows)))
     console.button("Queue the build").click()
     options = console.ended_build()["options"]
     assert (options["precision"], options["dims"]) == ("int8", {"N": [1, 3, 5]})
@@ -89,6 +92,8 @@ def test_a_request_outlives_other_versions_and_profiles(console, service):
     typed = '{"x": [[1e-9, 0, 0, 7]]}'
     console.field("Inputs").fill(typed)
     console.field("Profile").select_option("default")
+    console.drop(as_file("notes.txt", b""))
+    expect(console.page.locator(".notice")).to_contain_text("Not used: notes.txt")
     service.deploy(scale(3), name=name)
     expect(console.field("Version")).to_contain_text("2 (live)")
     console.field("Version").select_option("1")

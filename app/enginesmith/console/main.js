@@ -1,6 +1,6 @@
 // Starts the console, and shows the view that the address names.
 
-import { action, dismissErrors } from "./actions.js";
+import { action, announce, dismissErrors } from "./actions.js";
 import { forgetKey, get, hasKey } from "./api.js";
 import { fill, h } from "./dom.js";
 import { offerThemes } from "./theme.js";
@@ -16,7 +16,7 @@ import { releaseView } from "./views/release.js";
 import { requestView } from "./views/request.js";
 import { systemView } from "./views/system.js";
 import { trafficView } from "./views/traffic.js";
-import { uploadView } from "./views/upload.js";
+import { isOnnx, uploadView } from "./views/upload.js";
 import { empty, failure } from "./widgets.js";
 
 // A view takes a signal that aborts when it is left, then the parts of its address.
@@ -77,13 +77,16 @@ function askForKey(wasRefused) {
   show(keyView, wasRefused, enter);
 }
 
-/** A view may take dropped files, by cancelling the event. Any others start an upload. */
+/** A view may take dropped files, by cancelling the event. Any others start an upload, but only a model may end a form. */
 function takeDrop(event) {
   const files = [...event.dataTransfer.files];
   if (!files.length || event.target.type === "file") return;
   event.preventDefault();
   const isTaken = () => !dispatchEvent(new CustomEvent("files", { detail: files, cancelable: true }));
   if (isTaken() || document.body.dataset.role !== "admin") return;
+  if (main.querySelector("form") && !files.some(isOnnx)) {
+    return announce(`Not used: ${files.map(({ name }) => name).join(", ")}. This form has no field for it.`, "bad");
+  }
   history.pushState(null, "", "#/upload");
   route();
   isTaken();

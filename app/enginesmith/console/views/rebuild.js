@@ -1,8 +1,9 @@
 // Builds a version again, starting from the options of one of its builds.
 
+import { announce } from "../actions.js";
 import { call, get, path, remoteFile, send } from "../api.js";
 import { fill, h } from "../dom.js";
-import { field } from "../forms/fields.js";
+import { field, setFiles } from "../forms/fields.js";
 import { buildOptions } from "../forms/options.js";
 import { readOutline } from "../onnx/outline.js";
 import { callout, card, failure, heading, link, loading, reveal } from "../widgets.js";
@@ -24,17 +25,24 @@ export function rebuildView(signal, id) {
     const version = await get(versionPath(build), signal);
     // A build that failed has no inputs to show.
     const outline = !build.inputs.length && (await readOutline(remoteFile(`${versionPath(build)}/file`, version.file.bytes)));
-    return rebuildForm(build, outline ? outline.inputs : build.inputs, version.sample);
+    return rebuildForm(signal, build, outline ? outline.inputs : build.inputs, version.sample);
   }
   load().then((form) => fill(page, form), (error) => fill(page, failure(error)));
   return page;
 }
 
-function rebuildForm(build, inputs, hasSample) {
+function rebuildForm(signal, build, inputs, hasSample) {
   const options = buildOptions(build.options, build.inputs.length ? build.profiles : statedProfiles(build.options, inputs));
   options.setInputs(inputs);
   const sample = h("input", { type: "file", accept: ".npz" });
   const [problem, submit] = [h("div.slot"), h("button.primary", "Queue the build")];
+  addEventListener("files", (event) => {
+    const file = event.detail.find(({ name }) => /\.npz$/i.test(name));
+    if (!file) return;
+    event.preventDefault();
+    setFiles(sample, [file]);
+    announce(`Added ${file.name} as the sample.`);
+  }, { signal });
 
   async function queue(event) {
     event.preventDefault();

@@ -16,31 +16,38 @@ import { tensorTable } from "./signature.js";
 // By the ending of its name: the field that a file belongs in.
 const PARTS = [[/\.npz$/i, "sample"], [/tokenizer.*\.json$/i, "tokenizer"], [/\.(txt|names|labels)$/i, "labels"]];
 
+export const isOnnx = (file) => /\.onnx$/i.test(file.name);
+
 export function uploadView(signal, name) {
   const form = uploadForm(signal, name);
   const prompt = h("div", h("strong", "Drop an ONNX model here"),
     h("p.muted", "Add its weight files, labels, sample or tokenizer, if it has any. Nothing is sent until you start the build."),
     h("span.button", "Choose files"));
   const zone = h("label.drop", filePicker("Model file", take), prompt);
+  let hasOnnx = false;
 
   async function take(files) {
     const partOf = (file) => PARTS.find(([ending]) => ending.test(file.name))?.[1];
     const others = files.filter((file) => !partOf(file) && !form.weights.needs(file));
-    // The service says what a lone file of another kind is.
-    const model = others.find((file) => /\.onnx$/i.test(file.name)) ?? (others.length === 1 ? others[0] : null);
+    // The service says what a lone file of another kind is, but it never replaces an ONNX file.
+    const model = others.find(isOnnx) ?? (others.length === 1 && !hasOnnx ? others[0] : null);
     if (model) {
+      hasOnnx = isOnnx(model);
       zone.classList.add("filled");
       fill(prompt, h("strong", model.name), h("p.muted", `${format.bytes(model.size)} · Drop or choose another to replace it`));
       await form.setModel(model);
     }
-    const [unused, filled] = [[], new Set()];
+    const [unused, placed] = [[], new Map()];
     for (const file of files.filter((file) => file !== model)) {
       if (form.weights.needs(file)) form.weights.add([file]);
-      else if (!partOf(file) || filled.has(partOf(file))) unused.push(file.name);
-      else setFiles(form.pickers[partOf(file)], [file]);
-      filled.add(partOf(file));
+      else if (!partOf(file) || placed.has(partOf(file))) unused.push(file.name);
+      else placed.set(partOf(file), file);
     }
-    if (unused.length) announce(`Not used: ${unused.join(", ")}. An upload is one model, with its own files.`, "bad");
+    for (const [part, file] of placed) setFiles(form.pickers[part], [file]);
+    // Their fields lie below the fold, or are hidden until there is a model.
+    const notes = [...placed].map(([part, file]) => `Added ${file.name} as the ${part}.`);
+    if (unused.length) notes.push(`Not used: ${unused.join(", ")}. Choose each in its own field, if it belongs to this model.`);
+    if (notes.length) announce(notes.join(" "), unused.length ? "bad" : "plain");
   }
 
   addEventListener("files", (event) => (event.preventDefault(), take(event.detail)), { signal });
