@@ -4,7 +4,7 @@ import { ApiError } from "./api.js";
 import { fill, h } from "./dom.js";
 import { callout, failure, loading } from "./widgets.js";
 
-const CONTROLS = "a, button, input, select, summary, [tabindex]";
+const CONTROLS = "a, button, input, select, textarea, summary, [tabindex]";
 
 // By part of the page: why it is out of date. One warning stands for all.
 const stale = new Map();
@@ -42,7 +42,7 @@ export function live(signal, load, render, period = 2000) {
       await pressed;
       if (signal.aborted) return;
       markStale(content);
-      if (text !== shown) redraw(content, render(data));
+      if (text !== shown) redraw(content, () => render(data));
       shown = text;
     } catch (error) {
       if (signal.aborted) return;
@@ -70,19 +70,22 @@ export function live(signal, load, render, period = 2000) {
   return content;
 }
 
-/** Replaces the children, and carries over the focus, the scrolling and what was unfolded. */
-function redraw(element, children) {
+/** Replaces the children, and carries over the focus, the caret, the scrolling and what was unfolded. */
+function redraw(element, render) {
   const controls = () => [...element.querySelectorAll(CONTROLS)];
   const twins = (control) => controls().filter((other) => identity(other) === identity(control));
   const locate = (control) => [control, twins(control).indexOf(control)];
   const focused = element.contains(document.activeElement) && locate(document.activeElement);
   const unfolded = [...element.querySelectorAll("details[open] > summary")].map(locate);
   const scrolled = [...element.querySelectorAll(".scroll")].map(({ scrollLeft }) => scrollLeft);
-  replace(element, [children].flat(Infinity).filter(Boolean));
+  // Only now, as a view may move the controls that it keeps, which takes their focus.
+  replace(element, [render()].flat(Infinity).filter(Boolean));
   element.querySelectorAll(".scroll").forEach((table, place) => (table.scrollLeft = scrolled[place] ?? 0));
   for (const [summary, place] of unfolded) twins(summary)[place]?.parentElement.setAttribute("open", "");
-  if (focused && !focused[0].isConnected) {
-    (twins(focused[0])[focused[1]] ?? element.closest("main")).focus({ preventScroll: true });
+  if (focused && focused[0] !== document.activeElement) {
+    const [[old], twin] = [focused, twins(focused[0])[focused[1]]];
+    (twin ?? element.closest("main")).focus({ preventScroll: true });
+    if (twin?.type === "textarea") twin.setSelectionRange(old.selectionStart, old.selectionEnd);
   }
 }
 
@@ -95,5 +98,6 @@ function replace(element, children) {
 }
 
 function identity(control) {
-  return control.tagName + (control.ariaLabel ?? control.getAttribute("href") ?? control.textContent);
+  const label = control.closest(".field")?.querySelector("label") ?? control;
+  return control.tagName + (control.ariaLabel ?? control.getAttribute("href") ?? label.textContent);
 }
