@@ -11,6 +11,10 @@ TEXTS = ["a cat", "<b>the dog</b> ran", "a big car"]
 
 def send(console, name, field, answer):
     console.visit(f"models/{name}/try")
+    # A field that is wrong but hidden must not stop Send.
+    console.switch_to("JSON")
+    console.field("Top classes").fill("0")
+    console.switch_to("Text")
     console.field(field).fill("\n\n".join(TEXTS))
     console.button("Send").click()
     expect(console.field(answer)).to_contain_text(TEXTS[1])

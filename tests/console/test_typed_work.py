@@ -104,6 +104,7 @@ def test_a_request_outlives_other_versions_and_profiles(console, service):
     console.field("Top classes").fill("2")
     console.button("Send").click()
     expect(console.field("Output y")).to_contain_text("2.0e-9")
+    console.field("Top classes").fill("")
     console.field("Softmax").check()
     console.button("Send").click()
     expect(console.field("Output y")).to_contain_text("8.3e-7")

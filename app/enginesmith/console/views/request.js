@@ -11,6 +11,8 @@ import { answerOf } from "./answer.js";
 import { modelPage, servingOf } from "./model.js";
 import { askWithText } from "./text.js";
 
+const TOP_CLASSES = 5;
+
 export function requestView(signal, name) {
   // What the user chose, typed and got. It outlives a change of version, by them or by anyone.
   const kept = { files: new Map(), answer: h("div.stack", { "aria-live": "polite" }, h("p.muted", "Send a request to see its answer.")) };
@@ -47,8 +49,13 @@ function requestOptions(build, kept) {
   const hasLabels = Object.keys(build.labels).length > 0;
   const isStateful = Object.keys(build.options.state).length > 0;
   const input = (name, attributes) => (kept[name] ??= h("input", attributes));
-  const topK = input("topK", { type: "number", min: 1, value: hasLabels && 5, placeholder: "All values" });
+  const topK = input("topK", { type: "number", min: 1, value: hasLabels && TOP_CLASSES, placeholder: "All" });
   const softmax = !build.detector && input("softmax", { type: "checkbox" });
+  if (softmax) {
+    // The service applies it only to top classes.
+    softmax.oninput = () => softmax.checked && (topK.value ||= TOP_CLASSES);
+    topK.onchange = () => (softmax.checked &&= Boolean(topK.value));
+  }
   const threshold = build.detector && input("threshold", { type: "number", min: 0, max: 1, step: "any", placeholder: 0.25 });
   const sequence = isStateful && input("sequence", { placeholder: "None" });
   const starts = isStateful && input("starts", { type: "checkbox", checked: true });
@@ -88,7 +95,7 @@ function requestForm(signal, build, isLive, versionField, kept) {
 
   function choose(chosen) {
     kept.way = way = chosen;
-    for (const one of tensorFields) one.hidden = way === "text";
+    for (const one of tensorFields) one.hidden = one.querySelector("input, select").disabled = way === "text";
     fill(slot, ways[way].element);
     showCommand();
   }
