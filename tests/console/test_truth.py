@@ -162,3 +162,32 @@ def test_a_key_is_made_and_revoked_and_both_are_events(open_console, tmp_path):
         console.link("Events").click()
         expect(console.page.locator("tbody tr").first).to_contain_text("key revoked")
         console.page.goto("about:blank")
+
+
+def test_a_staged_upload_says_so_and_is_the_one_that_is_tried(console, service):
+    name = unique_name()
+    service.upload(scale(2), name=name, stage="true")
+    console.visit(f"models/{name}")
+    expect(console.page.locator(".heading")).to_contain_text("staged")
+    console.page.get_by_role("button", name="Promote").click()
+    build = service.upload(scale(3), name=name, stage="true").json()["build"]
+    console.visit(f"builds/{build['id']}")
+    expect(console.page.locator(".heading")).to_contain_text("staged")
+    console.link("Try a request").click()
+    expect(console.field("Version")).to_have_value("2")
+
+    console.page.go_back()
+    console.link("Compare").click()
+    expect(console.card("Compatibility")).to_contain_text("With version 1")
+    service.deploy(scale(2), name=name)
+    expect(console.card("Compatibility")).to_contain_text("With version 3")
+
+
+def test_a_staged_rebuild_stays_staged_and_offers_no_other_engine_to_try(console, service):
+    name = service.deploy(scale())["model"]
+    again = service.http.post(f"/models/{name}/versions/1/builds?wait=true", json={"stage": True})
+    console.visit(f"builds/{again.json()['build']['id']}")
+    expect(console.link("Compare")).to_be_visible()
+    expect(console.link("Try a request")).to_have_count(0)
+    console.link("Rebuild").click()
+    expect(console.field("Stage it")).to_be_checked()

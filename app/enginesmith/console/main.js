@@ -25,7 +25,7 @@ const ROUTES = [
   [/^upload(?:\/([\w.-]+))?$/, uploadView],
   [/^models\/(\w[\w.-]*)$/, overviewView],
   [/^models\/(\w[\w.-]*)\/traffic$/, trafficView],
-  [/^models\/(\w[\w.-]*)\/try$/, requestView],
+  [/^models\/(\w[\w.-]*)\/try(?:\/(\d+))?$/, requestView],
   [/^builds$/, buildsView],
   [/^builds\/([\w-]+)$/, buildView],
   [/^builds\/([\w-]+)\/again$/, rebuildView],

@@ -25,7 +25,7 @@ export function buildOptions(earlier, earlierProfiles) {
     dynamic_batch: checkbox(was.dynamic_batch),
     fallback: checkbox(was.fallback),
     refit: checkbox(was.refit),
-    stage: checkbox(false),
+    stage: checkbox(was.stage),
     pad: h("input", { value: fills.join(","), placeholder: "auto", spellcheck: "false" }),
     state: h("input", { value: Object.entries(was.state ?? {}).map((pair) => pair.join("=")).join(","), spellcheck: "false" }),
     workspace_mb: h("input", { type: "number", min: 1, value: was.workspace_mb }),

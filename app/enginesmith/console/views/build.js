@@ -9,6 +9,7 @@ import { badge, callout, card, facts, heading, link, meter } from "../widgets.js
 import { cancelButton, took } from "./builds.js";
 import { findingList, verificationCard } from "./findings.js";
 import { logCard } from "./log.js";
+import { compareLink } from "./release.js";
 import { profileTable, tensorTable } from "./signature.js";
 import { precisionCard, precisionName, speedCards } from "./speed.js";
 
@@ -25,8 +26,12 @@ const PHASES = {
 
 export function buildView(signal, id) {
   let log;
-  return live(signal, () => get(path`builds/${id}`, signal), (build) => [
-    buildHeading(build),
+  async function load() {
+    const build = await get(path`builds/${id}`, signal);
+    return [build, await get(path`models/${build.model}`, signal)];
+  }
+  return live(signal, load, ([build, model]) => [
+    buildHeading(build, model),
     h("div.card", !build.finished_at && progress(build), summary(build)),
     build.error && !build.findings.some(({ severity }) => severity === "error") && callout("bad", "The build has failed", build.error),
     build.findings.length > 0 && card("Findings", {}, findingList(build.findings, build)),
@@ -38,20 +43,23 @@ export function buildView(signal, id) {
   ], 1000);
 }
 
-function buildHeading(build) {
-  const model = path`#/models/${build.model}`;
+function buildHeading(build, model) {
+  const address = path`#/models/${build.model}`;
+  const { staged, serving } = model.versions.find(({ version }) => version === build.version) ?? {};
+  const answers = serving?.build === build.id && serving.state !== "unavailable";
   // ONNX Runtime's engine is an ONNX file too.
   const rename = build.backend === "onnxruntime" && ((name) => name.replace(/\.\w+$/, "-engine$&"));
   return heading(`${build.model} v${build.version}`, {
-    trail: [link("#/models", "Models"), " / ", link(model, build.model), ` / Build ${format.shortId(build.id)}`],
-    beside: [badge(build.state), build.staged && badge("staged")],
+    trail: [link("#/models", "Models"), " / ", link(address, build.model), ` / Build ${format.shortId(build.id)}`],
+    beside: [badge(build.state), (build.staged || staged) && badge("staged")],
     actions: [
       cancelButton(build),
       build.engine && action("Download engine", () => download(path`builds/${build.id}/engine`, rename)),
       build.engine && action("Download ONNX", () => download(path`builds/${build.id}/onnx`)),
       build.reproducer && action("Download reproducer", () => download(path`builds/${build.id}/reproducer`)),
       build.finished_at && h("a.button", { href: path`#/builds/${build.id}/again` }, "Rebuild"),
-      build.engine && h("a.button.primary", { href: `${model}/try` }, "Try a request"),
+      compareLink(model, build),
+      answers && h("a.button.primary", { href: `${address}/try/${build.version}` }, "Try a request"),
     ],
   });
 }

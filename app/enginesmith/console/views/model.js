@@ -19,7 +19,9 @@ export function servingOf(model, version = liveVersion(model)) {
 export function stateOf(model) {
   const newest = model.builds[0]?.state ?? "succeeded";
   const serving = liveVersion(model)?.serving;
-  return serving?.build ? serving.state : newest === "succeeded" ? "unavailable" : newest;
+  if (serving?.build) return serving.state;
+  if (newest !== "succeeded") return newest;
+  return model.versions.some(({ staged, serving }) => staged && serving.state !== "unavailable") ? "staged" : "unavailable";
 }
 
 /** `render` is called again only when what `pick` takes from the model has changed. */

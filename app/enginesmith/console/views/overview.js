@@ -7,7 +7,7 @@ import * as format from "../format.js";
 import { badge, callout, card, link, table } from "../widgets.js";
 import { buildState, verdict } from "./builds.js";
 import { liveVersion, modelPage, servingOf } from "./model.js";
-import { promoteButton, trialNotices } from "./release.js";
+import { compareLink, promoteButton, trialNotices } from "./release.js";
 import { profileTable, tensorTable } from "./signature.js";
 
 export function overviewView(signal, name) {
@@ -45,7 +45,7 @@ function versions(model) {
   return card("Versions", {
     note: (model.pinned
       ? `Pinned to version ${model.live_version}: new uploads do not go live.`
-      : "The newest version that loads is live.") + copies,
+      : "The newest version that loads is live, unless it is staged.") + copies,
     actions: h("div.actions.admin",
       model.pinned && action("Follow the newest", change(url, { live_version: null }, "The newest version is live.")),
       action(model.isolated ? "Allow a shared process" : "Isolate", change(url, { isolated: !model.isolated },
@@ -103,9 +103,7 @@ function versionBlock(model, { version, staged, serving, file, tags, builds, act
       builds.length > 1 && build.id === serving.build && badge(pinnedBuild ? "pinned" : "in use"),
       build.staged && badge("staged")),
     buildState(build), format.runtime(build), verdict(build), format.moment(build.created_at),
-    h("div.actions.admin",
-      build.engine && model.live_version && build.id !== servingOf(model)?.id && h("a.button", { href: path`#/builds/${build.id}/release` }, "Compare"),
-      pinButton(build)),
+    h("div.actions.admin", compareLink(model, build), pinButton(build)),
   ]);
   return h("div.version", { role: "group", "aria-label": `Version ${version}` },
     h("div.row",

@@ -32,7 +32,7 @@ export function rebuildView(signal, id) {
 }
 
 function rebuildForm(signal, build, inputs, hasSample) {
-  const options = buildOptions(build.options, build.inputs.length ? build.profiles : statedProfiles(build.options, inputs));
+  const options = buildOptions({ ...build.options, stage: build.staged }, build.inputs.length ? build.profiles : statedProfiles(build.options, inputs));
   options.setInputs(inputs);
   const sample = h("input", { type: "file", accept: ".npz" });
   const [problem, submit] = [h("div.slot"), h("button.primary", "Queue the build")];

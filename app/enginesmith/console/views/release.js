@@ -16,7 +16,9 @@ const percent = (share) => `${format.number(share * 100)}%`;
 const named = ({ version, build }) => (build ? `Build ${format.shortId(build)} of version ${version}` : `Version ${version}`);
 
 export function releaseView(signal, id) {
-  let build, steps, comparison;
+  let build, steps;
+  // By the live build that each is with.
+  const comparisons = {};
   async function load() {
     build ??= await get(path`builds/${id}`, signal);
     const url = path`models/${build.model}`;
@@ -35,9 +37,14 @@ export function releaseView(signal, id) {
       trialNotices(model),
       !isLive && model.live_version && (steps ??= trialForm(build, model)),
       countsCard(counts),
-      !isLive && model.live_version && (comparison ??= compared(signal, build)),
+      !isLive && model.live_version && (comparisons[servingOf(model)?.id] ??= compared(signal, build)),
     ];
   });
+}
+
+export function compareLink(model, build) {
+  const differs = build.engine && model.live_version && build.id !== servingOf(model)?.id;
+  return differs && h("a.button", { href: path`#/builds/${build.id}/release` }, "Compare");
 }
 
 export function promoteButton({ model, version, id }, kind = "plain") {

@@ -13,9 +13,9 @@ import { askWithText } from "./text.js";
 
 const TOP_CLASSES = 5;
 
-export function requestView(signal, name) {
+export function requestView(signal, name, version) {
   // What the user chose, typed and got. It outlives a change of version, by them or by anyone.
-  const kept = { files: new Map(), answer: h("div.stack", { "aria-live": "polite" }, h("p.muted", "Send a request to see its answer.")) };
+  const kept = { version: Number(version), files: new Map(), answer: h("div.stack", { "aria-live": "polite" }, h("p.muted", "Send a request to see its answer.")) };
   addEventListener("files", (event) => kept.takeFiles?.(event.detail) && event.preventDefault(), { signal });
   const servable = (model) => model.versions.filter(({ serving }) => serving.state !== "unavailable");
   return modelPage(signal, name, "/try", (model) => {
