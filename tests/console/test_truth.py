@@ -191,3 +191,10 @@ def test_a_staged_rebuild_stays_staged_and_offers_no_other_engine_to_try(console
     expect(console.link("Try a request")).to_have_count(0)
     console.link("Rebuild").click()
     expect(console.field("Stage it")).to_be_checked()
+
+
+def test_the_default_profile_leads_to_its_ranges(console, service):
+    console.visit(f"builds/{service.deploy(scale())['id']}")
+    console.link("Choose other ranges").click()
+    console.switch_to("Ranges")
+    expect(console.field("N: largest")).to_have_value("32")

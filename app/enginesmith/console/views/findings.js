@@ -1,6 +1,7 @@
 // What a build has learned: findings, and how the engine compared with the upload.
 
 import { action } from "../actions.js";
+import { path } from "../api.js";
 import { h } from "../dom.js";
 import * as format from "../format.js";
 import { badge, card, facts, table } from "../widgets.js";
@@ -24,7 +25,9 @@ export function findingList(findings, build) {
       finding.detail && h("details", h("summary", "The runtime's own words"), h("pre", finding.detail)))));
 }
 
-function fixButton({ options }, build) {
+function fixButton({ code, options }, build) {
+  // Its fix only repeats the profile that the build has.
+  if (code === "default_profile") return h("div", h("a.button", { href: path`#/builds/${build.id}/again` }, "Choose other ranges"));
   const [[name, value] = []] = Object.entries(options);
   const text = name === "profiles" ? "these profiles" : `${name}=${value}`;
   return name && h("div", action(`Rebuild with ${text}`, () => queueAgain(build, options)));
@@ -44,6 +47,6 @@ export function verificationCard(build) {
   ]);
   return card("Verification", { note, actions: verdict(build) },
     passed !== null && reason && h("p", reason),
-    passed !== null && facts([["Largest absolute error", format.deviation(largest)], ["Tolerance", format.deviation(tolerance)]]),
+    passed !== null && facts([["Largest absolute error", format.deviation(largest)], ["Tolerance, of the relative error", format.deviation(tolerance)]]),
     rows.length > 0 && table(["Profile", "Output", "Absolute error", "Relative error", "Result"], rows));
 }
