@@ -1,5 +1,6 @@
 // The parts that every view is made of.
 
+import { path } from "./api.js";
 import { fill, h } from "./dom.js";
 
 const TONES = {
@@ -10,6 +11,7 @@ const TONES = {
 
 export const badge = (word, tone = TONES[word] ?? "plain") => h(`span.badge.${tone}`, word);
 export const link = (href, ...children) => h("a", { href }, children);
+export const modelLink = (name, version) => h("p.name", link(path`#/models/${name}`, h("strong", name)), version && ` v${version}`);
 export const loading = (text = "Loading…") => h("p.loading", { role: "status" }, text);
 export const empty = (title, text, ...more) => h("div.empty", h("h2", title), h("p", text), more);
 

@@ -4,7 +4,7 @@ import { action } from "../actions.js";
 import { call, path } from "../api.js";
 import { h } from "../dom.js";
 import * as format from "../format.js";
-import { badge, empty, heading, link, table } from "../widgets.js";
+import { badge, empty, heading, link, modelLink, table } from "../widgets.js";
 import { pagedList } from "./pages.js";
 
 export function buildsView(signal) {
@@ -19,7 +19,7 @@ export function buildsView(signal) {
 function row(build) {
   return [
     link(path`#/builds/${build.id}`, h("code", format.shortId(build.id))),
-    [link(path`#/models/${build.model}`, h("strong", build.model)), ` v${build.version}`],
+    modelLink(build.model, build.version),
     buildState(build), format.runtime(build), verdict(build), format.moment(build.created_at), took(build) ?? "–",
     h("div.actions", cancelButton(build)),
   ];

@@ -1,9 +1,8 @@
 // Who changed what, and when.
 
-import { path } from "../api.js";
 import { h } from "../dom.js";
 import * as format from "../format.js";
-import { empty, heading, link, table } from "../widgets.js";
+import { empty, heading, modelLink, table } from "../widgets.js";
 import { pagedList } from "./pages.js";
 
 export function eventsView(signal) {
@@ -16,12 +15,12 @@ export function eventsView(signal) {
 }
 
 function row({ time, key, request_id: request, action, model, version, details }) {
-  const brief = (value) => (typeof value === "string" ? value : JSON.stringify(value));
+  const brief = (value) => (typeof value === "string" ? value : JSON.stringify(value)).replace(/\b[\da-f]{32,}\b/g, format.shortId);
   return [
     format.moment(time),
     key ?? h("span.muted", request ? "No key" : "The service"),
     action.replaceAll("_", " "),
-    model ? [link(path`#/models/${model}`, h("strong", model)), version && ` v${version}`] : "–",
+    model ? modelLink(model, version) : "–",
     h("p.prose.muted", Object.entries(details).map(([name, value]) => `${name}: ${brief(value)}`).join(", ")),
   ];
 }

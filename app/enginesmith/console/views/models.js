@@ -1,9 +1,8 @@
 // The list of models.
 
-import { path } from "../api.js";
 import { h } from "../dom.js";
 import * as format from "../format.js";
-import { badge, empty, heading, link, table } from "../widgets.js";
+import { badge, empty, heading, modelLink, table } from "../widgets.js";
 import { servingOf, stateOf } from "./model.js";
 import { pagedList } from "./pages.js";
 
@@ -24,7 +23,7 @@ function row(model) {
   const build = servingOf(model) ?? newest;
   const isNews = !["succeeded", stateOf(model)].includes(newest?.state);
   return [
-    link(path`#/models/${model.name}`, h("strong", model.name)),
+    modelLink(model.name),
     badge(stateOf(model)),
     model.live_version ? h("span.row", `v${model.live_version}`, model.pinned && badge("pinned")) : "–",
     build ? format.runtime(build) : "–",

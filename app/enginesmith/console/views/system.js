@@ -4,7 +4,7 @@ import { get, path } from "../api.js";
 import { h } from "../dom.js";
 import * as format from "../format.js";
 import { live } from "../live.js";
-import { badge, callout, card, heading, link, table } from "../widgets.js";
+import { badge, callout, card, heading, link, modelLink, table } from "../widgets.js";
 
 export function systemView(signal) {
   return live(signal, () => get("system", signal), (system) => [
@@ -36,7 +36,7 @@ function runtimeRow(runtime) {
 
 function engineRow(engine) {
   return [
-    [link(path`#/models/${engine.model}`, h("strong", engine.model)), ` v${engine.version}`],
+    modelLink(engine.model, engine.version),
     link(path`#/builds/${engine.build}`, h("code", format.shortId(engine.build))),
     badge(engine.state),
     engine.gpu === null ? "CPU" : `GPU ${engine.gpu}`,
