@@ -198,3 +198,17 @@ def test_the_default_profile_leads_to_its_ranges(console, service):
     console.link("Choose other ranges").click()
     console.switch_to("Ranges")
     expect(console.field("N: largest")).to_have_value("32")
+
+
+def test_the_first_key_is_said_to_close_the_service(open_console, tmp_path):
+    with Service(tmp_path, "--no-builder", environment=NO_GPU) as service:
+        console = open_console(service)
+        console.visit("keys")
+        warning = console.page.get_by_text("This service needs no key yet")
+        expect(warning).to_be_visible()
+        console.field("Name").fill("first")
+        console.button("Make the key").click()
+        expect(console.button("Revoke first")).to_be_visible()
+        expect(console.button("Sign out")).to_be_visible()
+        expect(warning).to_have_count(0)
+        console.page.goto("about:blank")

@@ -21,9 +21,11 @@ export function keysView(signal) {
 
 function keyForm() {
   const name = h("input", { required: true, pattern: NAME_PATTERN, title: NAME_RULE });
-  const role = select(ROLES, "infer");
+  const role = select(ROLES, hasKey() ? "infer" : "admin");
   const models = h("input", { placeholder: "All", spellcheck: "false" });
   const outcome = h("div.slot");
+  const open = callout("warning", "This service needs no key yet",
+    "Once there is one, clients with no key are refused. The first must be an admin key for all models.");
 
   async function submit(event) {
     event.preventDefault();
@@ -32,6 +34,8 @@ function keyForm() {
       const made = await call("POST", "keys", { name: name.value, role: role.value, models: patterns });
       // The first key closes an open service, and would sign this tab out before it is copied.
       if (!hasKey()) setKey(made.key);
+      open.remove();
+      document.querySelector("#sign-out").hidden = false;
       const secret = h("code", { "aria-label": "Secret" }, made.key);
       fill(outcome, callout("info", `Copy the secret of ${made.name}. It is not shown again.`,
         h("div.row", secret, copyButton("Copy the secret", secret))));
@@ -43,6 +47,7 @@ function keyForm() {
   }
 
   return h("form", { onsubmit: submit }, card("New key", {},
+    !hasKey() && open,
     h("div.columns",
       field("Name", name, "Events show it."),
       field("Role", role),
