@@ -27,8 +27,6 @@ CONNECTIONS = (1, 8, 32, 64, 128, 256)
 TRITON_CONNECTIONS = (1, 32, 256)
 GRPC_CONNECTIONS = (1, 16)
 TRITON_INSTANCES = (1, 2, 3, 4)
-# Requests a second that leave every process asleep between two of them.
-SPARSE = 50
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 RESNET = {"precision": "fp16", "dims": "batch=1:32:64"}
 ENCODER = {"precision": "fp16", "dims": "batch=1:16:64,length=1:128:256"}
@@ -99,10 +97,10 @@ def run(report, folder, peers, wanted):
             requests = requests_for(ours, name)
             peaks[name] = requests, _sweep(report, title, ours, requests)
             if name == "resnet50":
-                _second_opinions(report, "enginesmith", ours, name, requests, peers)
-            ours.http.post(f"/v2/repository/models/{name}/unload").raise_for_status()
+                _second_opinions(report, "enginesmith", ours, name, peers)
             if wanted("triton"):
                 _triton(report, folder / name, peers, ours, builds[name], title, requests_for)
+            ours.http.post(f"/v2/repository/models/{name}/unload").raise_for_status()
         if wanted("uint8"):
             _uint8(report, ours, work, builds["uint8"])
         for name, (requests, peak) in peaks.items():
@@ -120,7 +118,7 @@ def _limits(report, ours, work, builds):
     pixels = work.of_images(ours, "uint8", uint8=True)
     limits.over_the_floor(report, ours, builds["resnet50"], images)
     limits.against_the_bare_engine(report, ours, builds["uint8"], pixels)
-    limits.beside_a_busy_model(report, ours, texts, images)
+    limits.beside_a_busy_model(report, ours, texts, pixels)
     limits.large_replies(report, ours, work.texts, texts, FP16_TOLERANCE)
     limits.jpegs(report, ours, pixels)
     limits.spread_over_four(report, ours, work.of_images)
@@ -135,9 +133,8 @@ def _sweep(report, title, server, requests):
     return max(report.add(title, "enginesmith", point).per_second for point in points)
 
 
-def _second_opinions(report, name, server, model, requests, peers):
-    """Sparse requests, which gain nothing from polling, and a client that is not ours."""
-    report.add("ResNet-50, sparse", name, measure(server, requests, 1, SECONDS, rate=SPARSE))
+def _second_opinions(report, name, server, model, peers):
+    """By a client that is not ours."""
     report.add("ResNet-50, perf_analyzer", name, perf_analyzer(peers, server, model))
     for count in GRPC_CONNECTIONS if server.grpc_port else ():
         figures = perf_analyzer(peers, server, model, grpc=True, connections=count)
@@ -224,5 +221,7 @@ def _triton(report, folder, peers, ours, build, title, requests_for):
             requests, label = requests_for(peer, name), f"Triton x{model['instances']}"
             for count in TRITON_CONNECTIONS:
                 report.add(title, label, measure(peer, requests, count, SECONDS))
-            if build["model"] == "resnet50" and model["instances"] == 1:
-                _second_opinions(report, label, peer, name, requests, peers)
+            if build["model"] == "resnet50":
+                _second_opinions(report, label, peer, name, peers)
+                if model["instances"] == 1:
+                    limits.sparse(report, ours, requests_for(ours, "resnet50"), peer, requests)

@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 
 import httpx
@@ -23,6 +24,8 @@ measure = partial(load.measure, seconds=2, processes=4)
 
 ROUNDS = 3
 P99_MS = 15
+# Requests a second that leave every process asleep between two of them.
+SPARSE = 50
 TINY_MODELS = 4
 # Of ResNet-50.
 COPIES = ("second", "third", "fourth")
@@ -49,6 +52,25 @@ def lone(server, requests, **options):
     return lambda: sound(measure(server, requests, 1, **options)).p50_ms
 
 
+@contextmanager
+def stages(report, ours, model, title):
+    """Where the mean request to `model` spends its time meanwhile, by the service's statistics."""
+
+    def totals():
+        (stats,) = ours.http.get(f"/v2/models/{model}/stats").json()["model_stats"]
+        times = [stats["inference_stats"][n]["ns"] for n in ("success", "queue", "compute_infer")]
+        groups = (ours.children("api.main"), [ours.runner(model)])
+        cpu = [1e9 * sum(sum(one.cpu_times()[:2]) for one in group) for group in groups]
+        return np.array([stats["inference_count"], stats["execution_count"], *times, *cpu])
+
+    before = totals()
+    yield
+    rows, runs, *nanoseconds = totals() - before
+    names = ("until_outputs_ms", "queue_ms", "run_ms", "api_cpu_ms", "runner_cpu_ms")
+    means = dict(zip(names, (np.array(nanoseconds) / rows / 1e6).round(3).tolist(), strict=True))
+    report.add("Stages", title, means | {"batch": round(float(rows / runs), 1)})
+
+
 def over_the_floor(report, ours, build, requests):
     """The floor is a run of one row with its copies, and a server that only reads the body."""
     timings = ours.build(build["id"])["speed"]["timings"]
@@ -56,7 +78,13 @@ def over_the_floor(report, ours, build, requests):
     with http_alone(ours.folder / "alone", len(ours.children("api.main"))) as alone:
         floor = lone(alone, requests)
         title = "ResNet-50, lone p50, over the floor"
-        ratio(report, title, lone(ours, requests), lambda: run_ms + floor())
+        with stages(report, ours, build["model"], title):
+            ratio(report, title, lone(ours, requests), lambda: run_ms + floor())
+
+
+def sparse(report, ours, requests, peer, its_requests):
+    title = f"ResNet-50 at {SPARSE} requests a second, p50, against Triton"
+    ratio(report, title, lone(ours, requests, rate=SPARSE), lone(peer, its_requests, rate=SPARSE))
 
 
 def against_the_bare_engine(report, ours, build, requests):
@@ -68,7 +96,9 @@ def against_the_bare_engine(report, ours, build, requests):
         points = [sound(measure(ours, requests, count)) for count in (96, 128, 160, 192)]
         return max((one.per_second for one in points if one.p99_ms < P99_MS), default=0)
 
-    ratio(report, f"uint8 with p99 under {P99_MS} ms, against the bare engine", best, lambda: bare)
+    title = f"uint8 with p99 under {P99_MS} ms, against the bare engine"
+    with stages(report, ours, build["model"], title):
+        ratio(report, title, best, lambda: bare)
 
 
 def spread_over_four(report, ours, requests_for):
@@ -77,16 +107,21 @@ def spread_over_four(report, ours, requests_for):
     ratio(report, "Four ResNet-50s, against one", rate(ours, every, 16), rate(ours, each[0], 16))
 
 
-def beside_a_busy_model(report, ours, texts, images):
+def beside_a_busy_model(report, ours, texts, pixels):
+    """With uint8, as float images would saturate the API processes before the GPU."""
+
     def beside():
         with ThreadPoolExecutor() as pool:
-            busy = pool.submit(measure, ours, images, 128, seconds=4)
-            p50 = lone(ours, texts, warm_up=1.5)()
+            busy = pool.submit(measure, ours, pixels, 128, seconds=3)
+            with stages(report, ours, "encoder", title):
+                p50 = lone(ours, texts, warm_up=0.7)()
             sound(busy.result())
         return p50
 
     title = "A lone encoder request beside a saturated ResNet-50, against alone"
     ratio(report, title, beside, lone(ours, texts))
+    with stages(report, ours, "encoder", "A lone encoder request"):
+        lone(ours, texts)()
 
 
 def large_replies(report, ours, feeds, pooled, tolerance):
@@ -95,6 +130,8 @@ def large_replies(report, ours, feeds, pooled, tolerance):
     hidden = checked_requests(ours, Binary("encoder", "hidden"), feeds, expected, tolerance)
     title = "The encoder's hidden states, against its pooled output"
     ratio(report, title, rate(ours, hidden, 256), rate(ours, pooled, 256))
+    with stages(report, ours, "encoder", "The encoder's hidden states"):
+        rate(ours, hidden, 256)()
 
 
 def jpegs(report, ours, pixels):
