@@ -179,3 +179,22 @@ def test_a_model_that_cannot_batch_keeps_its_first_dimension(service):
     assert (config["max_batch_size"], config["input"][0]["dims"]) == (0, [2, 4])
     assert "dynamic_batching" not in config
     refusal(service.http.get(f"/v2/models/{model}/versions/v1"), 404, "unknown_version")
+
+
+@pytest.mark.parametrize(
+    ("shape", "sizes", "dims", "layout"),
+    [
+        ("N, 3, H, W", "N=1:1:2,H=4,W=5", [3, 4, 5], "FORMAT_NCHW"),
+        ("N, H, W, 1", "N=1:1:2,H=4,W=4:5:6", [4, -1, 1], "FORMAT_NHWC"),
+        ("N, 2, H, W", "N=1:1:2,H=4,W=5", [2, 4, 5], "FORMAT_NONE"),
+    ],
+)
+def test_clients_learn_the_layout_and_the_sizes_that_the_profile_fixes(
+    service, shape, sizes, dims, layout
+):
+    route = f"/v2/models/{service.deploy(models.scale(shape=shape), dims=sizes)['model']}"
+    (config,) = service.http.get(f"{route}/config").json()["input"]
+    assert service.http.get(route).json()["inputs"][0]["shape"] == [-1, *dims]
+    assert (config["dims"], config["format"]) == (dims, layout)
+    body = np.ones([5 if size == -1 else size for size in dims], np.float32).tobytes()
+    assert service.http.post(f"{route}/infer", content=body, headers={LENGTH: "0"}).is_success

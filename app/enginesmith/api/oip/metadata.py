@@ -1,10 +1,12 @@
 """A model's metadata, configuration and readiness."""
 
+from dataclasses import replace
 from typing import Literal
 
 from fastapi import APIRouter
 from pydantic import BaseModel, Field
 
+from enginesmith.api.oip.request import input_shape
 from enginesmith.api.oip.versions import Version
 from enginesmith.api.services import Provided, Services
 from enginesmith.backends.ladder import batch_span
@@ -14,6 +16,8 @@ from enginesmith.core.targets import Backend
 from enginesmith.core.tensors import TensorSpec
 
 model_router = APIRouter()
+
+Format = Literal["FORMAT_NONE", "FORMAT_NHWC", "FORMAT_NCHW"]
 
 _PLATFORMS = {"tensorrt": "tensorrt_plan", "onnxruntime": "onnxruntime_onnx"}
 
@@ -40,7 +44,7 @@ class TensorConfig(BaseModel):
 
 
 class InputConfig(TensorConfig):
-    format: Literal["FORMAT_NONE", "FORMAT_NHWC"]
+    format: Format
     optional: bool = Field(description="It has a stored default, so a request may leave it out.")
 
 
@@ -79,7 +83,7 @@ async def model_metadata(services: Provided, name: str, version: Version) -> Mod
         name=name,
         versions=[str(number) for number in sorted(versions) if versions[number].build],
         platform=_PLATFORMS[backend],
-        inputs=[_tensor(spec) for spec in signature.inputs],
+        inputs=[_tensor(spec) for spec in _inputs(signature)],
         outputs=[_tensor(spec) for spec in signature.outputs],
     )
 
@@ -103,10 +107,10 @@ async def model_config(services: Provided, name: str, version: Version) -> Model
         input=[
             InputConfig(
                 **dict(_configured(spec, batches)),
-                format="FORMAT_NHWC" if spec.name in signature.images else "FORMAT_NONE",
+                format=_format(spec, signature),
                 optional=spec.optional,
             )
-            for spec in signature.inputs
+            for spec in _inputs(signature)
         ],
         output=[_configured(spec, batches) for spec in signature.outputs],
         instance_group=[group],
@@ -135,6 +139,20 @@ def _engine(services: Services, name: str, version: int | None) -> tuple[Backend
     assert route.backend is not None
     assert route.signature is not None
     return route.backend, route.signature
+
+
+def _inputs(signature: Signature) -> list[TensorSpec]:
+    return [replace(spec, shape=input_shape(spec, signature)) for spec in signature.inputs]
+
+
+def _format(spec: TensorSpec, signature: Signature) -> Format:
+    """Clients that size pictures themselves need one, and an ONNX file states none."""
+    if spec.name in signature.images:
+        return "FORMAT_NHWC"
+    dims = spec.shape[1:] if signature.batches_first_axis else spec.shape
+    if len(dims) != 3 or (dims[0] in (1, 3)) == (dims[2] in (1, 3)):
+        return "FORMAT_NONE"
+    return "FORMAT_NCHW" if dims[0] in (1, 3) else "FORMAT_NHWC"
 
 
 def _tensor(spec: TensorSpec) -> TensorMetadata:

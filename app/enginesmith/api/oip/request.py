@@ -120,6 +120,17 @@ def read_inputs(
     return arrays, pictures
 
 
+def input_shape(spec: TensorSpec, signature: Signature) -> Shape:
+    """With the sizes that every profile fixes, which clients make their tensors by."""
+    ranges = [profile.inputs[spec.name] for profile in signature.profiles]
+    ends = [end for one in ranges if not one.values for end in (one.min, one.max)]
+    shape = list(spec.shape)
+    for axis, sizes in enumerate(zip(*ends, strict=True)):
+        if len(set(sizes)) == 1 and not (signature.batchable and axis == spec.batch_axis):
+            shape[axis] = sizes[0]
+    return tuple(shape)
+
+
 def read_raw_input(body: Array, signature: Signature) -> tuple[Arrays, Pictures]:
     """The body is one tensor and nothing else, so its size must settle its shape."""
     required = [spec for spec in signature.inputs if not spec.optional]
@@ -128,7 +139,7 @@ def read_raw_input(body: Array, signature: Signature) -> tuple[Arrays, Pictures]
     spec = required[0]
     if spec.datatype == "BYTES":
         raise malformed("a raw body cannot hold strings. State their shape in JSON")
-    shape = list(spec.shape)
+    shape = list(input_shape(spec, signature))
     if signature.batches_first_axis and FREE in shape[1:]:
         shape[0] = 1
     if shape.count(FREE) > 1:
