@@ -152,3 +152,30 @@ def test_the_sizes_that_a_config_fixes_are_in_the_profile(
 def test_what_ran_on_onnx_runtime_may_stay_there(tmp_path, config, falls_back):
     write(tmp_path, {"config.pbtxt": config, "1/model.onnx": scale()})
     assert parse_options(read_triton_model(tmp_path).versions[1].fields).fallback == falls_back
+
+
+@pytest.mark.parametrize(
+    ("model", "config", "dims"),
+    [
+        (
+            scale(2, "N, H, W"),
+            b'max_batch_size: 1 input { name: "x" dims: [6] reshape { shape: [2, 3] } }',
+            "H=2:2:2,N=1:1:1,W=3:3:3",
+        ),
+        (
+            accumulator(),
+            b"""input { name: "x" dims: [1, 2] } sequence_batching {
+                state { input_name: "total" output_name: "next_total" dims: [1, 1, 2] } }""",
+            "N=1:1:1",
+        ),
+    ],
+    ids=["reshape", "state"],
+)
+def test_a_reshape_and_a_state_fix_sizes_too(tmp_path, model, config, dims):
+    write(tmp_path, {"config.pbtxt": config, "1/model.onnx": model})
+    assert read_triton_model(tmp_path).versions[1].fields["dims"] == dims
+
+
+def test_sequences_with_no_state_are_told(tmp_path):
+    write(tmp_path, {"config.pbtxt": b"sequence_batching {}", "1/model.onnx": scale()})
+    assert "no sequence_id" in read_triton_model(tmp_path).notes[0]

@@ -84,7 +84,9 @@ def _read_sizes(config: Any, model: Path, found: Translation) -> None:
     graph, most = read_model(model, ModelProto).graph, config.max_batch_size
     best = min(max(config.dynamic_batching.preferred_batch_size, default=_USUAL_BATCH), most)
     weights = {tensor.name for tensor in graph.initializer}
-    stated = {one.name: list(one.dims) for one in config.input if not one.HasField("reshape")}
+    stated = {one.input_name: list(one.dims) for one in config.sequence_batching.state}
+    for one in config.input:
+        stated[one.name] = list(one.reshape.shape if one.HasField("reshape") else one.dims)
     shapes: dict[str, list[Span]] = {}
     free: set[tuple[str, Span]] = set()
     for value in (value for value in graph.input if value.name not in weights):
@@ -135,6 +137,8 @@ def _other_notes(config: Any) -> Iterator[str]:
     for tensor in (*config.input, *config.output):
         if tensor.HasField("reshape"):
             yield f"reshape of '{tensor.name}': clients must use the ONNX file's own shape"
+    if config.HasField("sequence_batching") and not sequences.state:
+        yield "sequence_batching: it has no state, so clients must send no sequence_id"
     if sequences.control_input:
         yield "control_input: clients must send these inputs themselves"
     if any(one.data_file for state in sequences.state for one in state.initial_state):
