@@ -315,6 +315,8 @@ def test_a_repository_is_uploaded_and_compares_texts(hub, service, tmp_path):
     np.testing.assert_allclose(shown, vectors @ vectors.T, atol=1e-3)
     answer = run_on(service.url, "infer", name, f"text={json.dumps(texts)}", "--json")
     np.testing.assert_allclose(answer["outputs"]["embedding"]["data"], vectors, atol=1e-5)
+    chosen_output = run_on(service.url, "infer", name, "a cat", "--outputs", "embedding_norm")
+    assert chosen_output.stdout.startswith("embedding_norm")
 
 
 def test_check_reads_a_repository_too(hub):
@@ -339,3 +341,6 @@ def test_a_folder_is_uploaded_and_ranks_or_classifies(service, tmp_path):
     margins = np.diff(text.logits([("a pet", one) for one in texts], 2))[:, 0]
     order = [int(line.split()[0]) for line in shown.splitlines()[1:]]
     assert order == np.argsort(-margins).tolist()
+    assert [line.split(maxsplit=2)[2].strip() for line in shown.splitlines()[1:]] == [
+        texts[n] for n in order
+    ]

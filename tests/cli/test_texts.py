@@ -8,6 +8,13 @@ from enginesmith.cli.exits import Failure
 from enginesmith.cli.texts import read_texts
 
 
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("rows.csv", "cat"):
+        (tmp_path / name).write_text("a\nb")
+
+
 def read(monkeypatch, argument, piped=b""):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(piped), errors="surrogateescape"))
     return read_texts([argument])
@@ -24,6 +31,14 @@ def read(monkeypatch, argument, piped=b""):
         ("text=[1] a note", ["[1] a note"]),
         ('text="Yes," I said', ['"Yes," I said']),
         ('text=["a", ["b", "c"]]', ["a", ["b", "c"]]),
+        ('["a", "b"]', ["a", "b"]),
+        ("[1] a note", ["[1] a note"]),
+        ("@rows.csv", ["a", "b"]),
+        ("text=@rows.csv", ["a", "b"]),
+        ("text=rows.csv", ["rows.csv"]),
+        ("text=@home", ["@home"]),
+        ('text="@jo.doe"', ["@jo.doe"]),
+        ("cat", ["cat"]),
     ],
 )
 def test_texts_are_read(monkeypatch, argument, right):
@@ -36,6 +51,9 @@ def test_texts_are_read(monkeypatch, argument, right):
         ("-", "not UTF-8"),
         ("@missing.txt", "no file missing.txt"),
         ("data/missing.TXT", "no file data/missing.TXT"),
+        ("@missing.csv", "no file missing.csv"),
+        ("rows.csv", "Write @rows.csv"),
+        ("['a', 'b']", "no JSON list"),
         ("text=['a', 'b']", "no JSON list"),
         ('text=[["a", "b"]', "no JSON list"),
     ],

@@ -76,8 +76,10 @@ def infer(
     options = {"model": name, "version": version, "profile": profile, "outputs": outputs}
     options |= {"top_k": top_k, "score": "softmax" if softmax else None, "priority": priority}
     options["build"] = build and serving["id"]
-    if text and not (as_json or output):  # Shares are worked out here, from all the classes.
-        options |= {"top_k": text["width"] if text["task"] == "classify" else None, "score": None}
+    summed_up = None if as_json or output or outputs else text
+    if summed_up:  # Shares are worked out here, from all the classes.
+        options["top_k"] = summed_up["width"] if summed_up["task"] == "classify" else None
+        options["score"] = None
     request = _request(
         options | {"timeout_ms": timeout_ms, "threshold": threshold, "iou": iou}, given
     )
@@ -88,8 +90,8 @@ def infer(
             draw_boxes(files, reply["detections"], draw)
         if as_json:
             return show_json(reply)
-        if text:
-            return show_answer(reply["outputs"][text["output"]], texts, text, top_k)
+        if summed_up:
+            return show_answer(reply["outputs"][summed_up["output"]], texts, summed_up, top_k)
         return show_reply(reply, [source for source, _ in files])
     with server.stream("POST", "/infer", headers={"Accept": "application/x-npz"}, **request) as npz:
         size = output.write_bytes(npz.read())

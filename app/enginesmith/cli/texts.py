@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,22 +22,29 @@ _SHOWN_VALUES = 6
 # With more texts, each is compared with the first alone.
 _MATRIX_TEXTS = 8
 # A text may well start with @ or [, so only these are taken for a mistyped file or list.
-_FILE_NAME = re.compile(r"(?!text=)\S+\.txt", re.I)
+_FILE_NAME = re.compile(r"(?!text=)(\S+\.txt|@\S+\.\w+)", re.I)
 _LIST_OF_TEXTS = re.compile(r"""[\s\[]*\[\s*["']""")
 
 
 def read_texts(arguments: list[str]) -> list[str]:
-    """Each is a text, or @FILE or - with a text on each line, or text= and a JSON list."""
+    """Each is a text, a JSON list of them, or @FILE or - with a text on each line."""
     texts: list[str] = []
-    for argument in arguments:
+    for given in arguments:
+        argument = given.removeprefix("text=") if given.startswith("text=@") else given
         path = os.path.expanduser(argument.removeprefix("@"))
         is_file = os.path.isfile(path) and (argument[0] == "@" or path.lower().endswith(".txt"))
         if argument == "-" or is_file:
             content = read_text(Path(path)) if is_file else _standard_input()
             texts += [line.strip() for line in re.split("[\r\n]", content) if line.strip()]
         elif _FILE_NAME.fullmatch(argument):
-            raise mistake(f"There is no file {path}. To send it as a text, write text={argument}")
-        elif argument.startswith("text="):
+            literal = shlex.quote(f"text={json.dumps(argument)}")
+            raise mistake(f"There is no file {path}. To send it as a text, write {literal}")
+        elif os.path.isfile(path) and Path(path).suffix:
+            raise mistake(
+                f"{path} is a file, and this model takes text. Write @{argument} to read a text "
+                f"from each line, or text={argument} to send its name."
+            )
+        elif argument.startswith("text=") or _LIST_OF_TEXTS.match(argument):
             texts += _stated(argument.removeprefix("text="))
         else:
             texts.append(argument)
@@ -55,7 +63,7 @@ def _stated(value: str) -> list[str]:
         parsed = json.loads(value) if value.lstrip().startswith(("[", '"')) else value
     except ValueError as error:
         if _LIST_OF_TEXTS.match(value):
-            message = f"""text= holds no JSON list ({error}). Write 'text=["a cat", "a dog"]'"""
+            message = f"""The texts are no JSON list ({error}). Write '["a cat", "a dog"]'"""
             raise mistake(message) from None
         parsed = value
     return parsed if isinstance(parsed, list) else [parsed]
@@ -80,7 +88,10 @@ def show_answer(
         logits = np.array(output["data"], float).reshape(len(texts), -1)
         scores = shares(logits, model["activation"])[:, -1]
         order = np.argsort(-scores, kind="stable")[:top_k]
-        ranked = [(n, f"{scores[n]:.4g}", _excerpt(texts[n])) for n in order]
+        # A long query would fill every row.
+        is_one_query = len({query for query, _ in texts}) == 1
+        shown = [pair[1] if is_one_query else pair for pair in texts]
+        ranked = [(n, f"{scores[n]:.4g}", _excerpt(shown[n])) for n in order]
         return show_table(("INDEX", "SCORE", "TEXT"), ranked)
     rows = []
     lists = output["classes"] if isinstance(output["classes"][0], list) else [output["classes"]]
