@@ -288,7 +288,9 @@ def hub(tmp_path):
         (" HF: team/tiny@refs/pr/1 ", "team/tiny@refs/pr/1"),
         ("hf://team/tiny/", "team/tiny"),
         ("hf:https://hf.co/team/tiny", "team/tiny"),
-        ("https://huggingface.co/team/tiny/tree/main", "team/tiny"),
+        ("https://huggingface.co/team/tiny/tree/main", "team/tiny@main"),
+        ("huggingface.co/team/tiny?library=onnx#usage", "team/tiny"),
+        ("https://www.huggingface.co/team/tiny/tree/refs%2Fpr%2F1/onnx/", "team/tiny@refs/pr/1"),
     ],
 )
 def test_a_repository_is_named_as_people_paste_it(tmp_path, monkeypatch, argument, reference):
@@ -296,6 +298,23 @@ def test_a_repository_is_named_as_people_paste_it(tmp_path, monkeypatch, argumen
     monkeypatch.setattr("enginesmith.cli.published.files.on_hub", repositories.__getitem__)
     with open_source(argument, "", BuildFlags()) as source:
         assert source.name == "tiny"
+
+
+@pytest.mark.parametrize(
+    ("page", "onnx", "graph_path"),
+    [
+        ("blob/main/small/a.onnx", "", "small/a.onnx"),
+        ("resolve/main/small/a.onnx?download=true", "", "small/a.onnx"),
+        ("tree/main/small", "", "small/a.onnx"),
+        ("tree/main/onnx", "", "onnx/model.onnx"),
+        ("tree/main/onnx", "a.onnx", "small/a.onnx"),
+    ],
+)
+def test_an_address_chooses_its_file(tmp_path, monkeypatch, page, onnx, graph_path):
+    files = in_folder(write(tmp_path, EMBEDDER | {"small/a.onnx": text.encoder()}))
+    monkeypatch.setattr("enginesmith.cli.published.files.on_hub", {"team/tiny@main": files}.get)
+    with open_source(f"https://huggingface.co/team/tiny/{page}", onnx, BuildFlags()) as source:
+        assert source.model == tmp_path / graph_path
 
 
 def test_a_repository_is_uploaded_and_compares_texts(hub, service, tmp_path):

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated
+from urllib.parse import unquote
 
 import typer
 
@@ -23,9 +24,12 @@ OnnxChoice = Annotated[
     str, typer.Option("--onnx", help="Which file of a folder or repository.", show_default=False)
 ]
 
-# Besides hf:REPO, people write hf://REPO, or paste the address of a model's page.
-_PAGE = r"https?://(huggingface|hf)\.co/"
-_ON_HUB = re.compile(rf"(hf:\s*(//|{_PAGE})?|{_PAGE})(?P<reference>.*?)(/tree/main)?/?", re.I)
+# Besides hf:REPO, people write hf://REPO, or paste the address of a model, its folder or its file.
+_SITE = r"(https?://)?(www\.)?(huggingface|hf)\.co/"
+_WITHIN = r"/(tree|blob|resolve)/(?P<revision>[^/?#]+)(/(?P<path>.*?))?"
+_ON_HUB = re.compile(
+    rf"(hf:\s*(//|{_SITE})?|{_SITE})(?P<reference>.*?)({_WITHIN})?/?([?#].*)?", re.I
+)
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,11 @@ def open_source(argument: str, onnx: str, build: BuildFlags) -> Iterator[Source]
     from enginesmith.cli.published.settings import read_settings
     from enginesmith.cli.terminal import err, show_table
 
-    files = on_hub(hub["reference"]) if hub and not path.is_dir() else in_folder(path)
+    if hub and not path.is_dir():
+        revision = f"@{unquote(hub['revision'])}" if hub["revision"] else ""
+        files, onnx = on_hub(hub["reference"] + revision), onnx or unquote(hub["path"] or "")
+    else:
+        files = in_folder(path)
     with tempfile.TemporaryDirectory(prefix="enginesmith-") as folder:
         model, choices = read_settings(files, onnx.strip(), build, Path(folder))
         rows = [(choice.flag, choice.shown, choice.origin) for choice in choices]

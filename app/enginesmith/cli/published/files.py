@@ -33,11 +33,10 @@ class Files:
             raise Failure(
                 Exit.MISTAKE, f"{self.location} has no ONNX file. {self.export()}", "no_onnx_file"
             )
-        if stated:
-            path = str(PurePosixPath(stated))
-            found = [path] if path in graphs else [g for g in graphs if g.endswith(f"/{path}")]
-        else:
-            found = [path for path in _USUAL_GRAPHS if path in graphs][:1] or graphs
+        path = PurePosixPath(stated)  # A file, the end of its path, or a folder.
+        within = [graph for graph in graphs if PurePosixPath(graph).is_relative_to(path)]
+        usual = [graph for name in _USUAL_GRAPHS if (graph := str(path / name)) in graphs]
+        found = usual[:1] or within or [graph for graph in graphs if graph.endswith(f"/{path}")]
         if len(found) != 1:
             raise mistake(f"Choose one of its ONNX files with --onnx: {', '.join(graphs[:40])}")
         return found[0]
@@ -142,7 +141,8 @@ def _explained(reference: str) -> Iterator[None]:
     try:
         yield
     except errors.HFValidationError:
-        raise mistake(f"'{reference}' is no repository's name. Write hf:OWNER/NAME.") from None
+        fix = "Write hf:OWNER/NAME, and choose a file in it with --onnx."
+        raise mistake(f"'{reference}' is no repository's name. {fix}") from None
     except errors.GatedRepoError:
         message = f"{reference} is gated. Accept its terms on the Hub, and set HF_TOKEN."
         raise Failure(Exit.NOT_ALLOWED, message, "repository_gated") from None
