@@ -78,8 +78,9 @@ async def _render_error(request: Request, error: Exception) -> Response:
         status, headers = HTTPStatus.METHOD_NOT_ALLOWED, {"Allow": allowed}
         advice = f"It takes {allowed}."
     message = f"{status.phrase}: {request.method} {path[:200]}. {advice}"
-    body = error_body(ServiceError(message, status.name.lower()), path)
-    return Response(body, status, headers, "application/json")
+    refusal = ServiceError(message, status.name.lower())
+    refusal.status = status
+    return Response(error_body(refusal, path), status, headers, "application/json")
 
 
 def _allowed_methods(request: Request) -> list[str]:

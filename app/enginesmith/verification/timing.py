@@ -67,7 +67,9 @@ def _runs(signature: Signature, cases: Sequence[Case]) -> Iterator[tuple[int, Ru
         own = [case for case in cases if number in case.profiles]
         span = ladder.batch_span(signature, profile) if signature.batchable else None
         if own and span:
-            own = [case_for(signature, own, ladder.corner(signature, number, "opt")) or own[0]]
+            row = ladder.with_rows(signature, ladder.corner(signature, number, "opt").shapes, 1)
+            middle = sorted(own, key=lambda case: case.nbytes)[len(own) // 2]
+            own = [case_for(signature, own, RunShape(number, row)) or middle]
         for shapes, case in {_shapes(signature, case): case for case in own}.items():
             if span is None:
                 yield ladder.rows_of(signature, shapes), RunShape(number, shapes), case

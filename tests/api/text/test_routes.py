@@ -231,3 +231,8 @@ def test_a_rebuild_and_a_refit_keep_the_tokenizer(service, embedder):
     assert service.http.post(route, json=changes).json()["build"]["text"]["pooling"] == "cls"
     service.deploy(text.encoder(), path=f"/models/{embedder}/refit")
     close([embed(1), embed(2)], [text.states(text.encoding("a cat").ids)[0]] * 2)
+
+
+def test_a_wrong_route_is_the_clients_error_in_each_form(service):
+    assert service.http.get("/v1/embeddings").json()["error"]["type"] == "invalid_request_error"
+    assert service.http.get("/tei/any/unheard").json()["error_type"] == "Validation"

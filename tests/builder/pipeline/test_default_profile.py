@@ -9,6 +9,7 @@ from enginesmith.api.inference.validation import Validator
 from enginesmith.core.errors import InvalidInput
 from enginesmith.core.profiles import Range
 from enginesmith.doctor.profiles import prober
+from enginesmith.doctor.proofs import reference
 from tests.support.pipeline import (
     BACKENDS,
     CASES,
@@ -128,6 +129,26 @@ def test_one_sampled_value_is_repeated_to_any_length_and_slow_runs_are_logged(
     model, log = save_graph(tmp_path, "(float[1, l] x) => (y) { y = Relu(x) }"), Recorder()
     built(tmp_path, model, sample=save_sample(tmp_path, x=normal(1, 1)), reporter=log)
     assert any(line.startswith("Trying 'x' [1, 480000] took") for line in log.lines)
+
+
+@pytest.mark.parametrize(("ever_ends", "size"), [(True, 500), (False, 224)])
+def test_on_a_slow_cpu_more_than_the_smallest_picture_is_verified(
+    tmp_path, monkeypatch, ever_ends, size
+):
+    run = reference.Reference.run
+
+    def slow(self, model, inputs, rows=None, seconds=None):
+        if inputs["x"].size > 2 * 3 * 224 * 224 and (seconds or not ever_ends):
+            raise reference.TimedOut("stopped")
+        return run(self, model, inputs, rows, seconds)
+
+    monkeypatch.setattr(reference.Reference, "run", slow)
+    graph, log = "(float[n, 3, h, w] x) => (y) { y = GlobalAveragePool(x) }", Recorder()
+    dims = "n=1:8:8,h=1:224:500,w=1:224:500"
+    result = built(tmp_path, save_graph(tmp_path, graph), dims=dims, reporter=log)
+    cases = [line for line in log.lines if line.startswith("Case")]
+    assert any(line.endswith(f"{size}]") for line in cases), cases
+    assert all(timing.shapes["x"][2] > 1 for timing in result.speed.timings)
 
 
 def decoder(folder, new="s", positions=64):

@@ -60,7 +60,7 @@ def settle_profiles(build: BuildContext, subject: Subject) -> None:
             errors.append(error)
     if errors:
         raise Refusal(*errors)
-    prober.patience = None
+    prober.take_time()
     space.adopt(loosened(space, recipe.profiles))
     recipe.style, recipe.rows, recipe.case_cap = prober.style, prober.rows, planner.case_cap
     recipe.structure, recipe.misleading_axes = space.structure, misleading_axes(space)

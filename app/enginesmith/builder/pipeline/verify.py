@@ -191,7 +191,7 @@ def _load(build: BuildContext, signature: Signature) -> Engine:
 def _cases(build: BuildContext, subject: Subject, profiles: list[Profile]) -> list[Case]:
     """Each shape is run once, on every profile that has it as a corner."""
     recipe, prober, space = build.recipe, subject.prober, subject.prober.space
-    if recipe.base is None or subject.no_reference:
+    if (base := recipe.base) is None or subject.no_reference:
         return []
     planned = {one.name: one for one in recipe.profiles}
     wanted: dict[tuple[Sizes, int], list[int]] = {}
@@ -201,6 +201,8 @@ def _cases(build: BuildContext, subject: Subject, profiles: list[Profile]) -> li
             spans = tuple((1, 1, 1) if i in space.batch else s for i, s in enumerate(plan.spans))
             plan = replace(plan, spans=spans)
         shapes = plan.cases(space, recipe.case_cap)
+        if any(map(prober.failure, shapes)) and plan.profile(space).holds(space.extents(base)):
+            shapes.append(base)  # Or the smallest corner might be all that is compared.
         if prober.sample is not None:
             own = space.sizes_of(prober.sample)
             own = resized(own, space.batch, shapes[0][space.batch[0]] if space.batch else 0)

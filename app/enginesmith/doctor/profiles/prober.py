@@ -15,7 +15,7 @@ from enginesmith.doctor.profiles.inputs import (
     generate,
 )
 from enginesmith.doctor.profiles.space import Sizes, Space
-from enginesmith.doctor.proofs.reference import Exhausted, FixedBatch, Reference
+from enginesmith.doctor.proofs.reference import Exhausted, FixedBatch, Reference, TimedOut
 from enginesmith.verification.cases import Case
 
 # In the units of `Space.cost`. A batch of 32 pictures of 224 x 224 fits, as do 4,096 tokens.
@@ -58,6 +58,11 @@ class Prober:
         if isinstance(result, RunError):
             raise result
         return result
+
+    def take_time(self) -> None:
+        """Runs get the reference's own limit from now on, and so do those that were cut short."""
+        self.patience = None
+        self._results = {k: one for k, one in self._results.items() if type(one) is not TimedOut}
 
     def failure(self, sizes: Sizes, seed: int = 0) -> RunError | None:
         try:
