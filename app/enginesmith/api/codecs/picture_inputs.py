@@ -1,7 +1,6 @@
 """The pictures of one request: their pixels on the way in, and what its reply says of them."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
@@ -11,7 +10,6 @@ from enginesmith.api.codecs.detections import CANDIDATES, BoxFilter, detect
 from enginesmith.api.codecs.fitting import Placement
 from enginesmith.api.codecs.pictures import PictureFile, read_pictures
 from enginesmith.api.inference.endpoint import Endpoint
-from enginesmith.api.inference.runner_client import JpegRefused, RunnerClient, RunnerLost
 from enginesmith.core.errors import InvalidInput, TooLarge
 from enginesmith.core.labels import is_classifier
 from enginesmith.core.signature import Signature
@@ -51,12 +49,19 @@ class PictureReader:
                 "(ENGINESMITH_MAX_REQUEST_BYTES). Send fewer at a time."
             )
         self._hold(size)
+        gpu = None
         if self._tries_gpu and endpoint and (runner := endpoint.least_busy()).decodes_jpegs:
             # Once only, as one of these files may be what ended the runner.
-            self._tries_gpu = False
-            with suppress(JpegRefused, RunnerLost):
-                return await self._decode(dict(arrays), pictures, signature, runner)
-        return await self._decode(dict(arrays), pictures, signature, None)
+            gpu, self._tries_gpu = runner, False
+        arrays, most = dict(arrays), self._settings.max_image_pixels
+        for name, files in pictures.items():
+            image = images[name]
+            rows, placements = await read_pictures(name, files, image, most, self._deadline, gpu)
+            self._placements[name] = placements
+            if len(files) > 1 and _can_run_apart(signature):
+                return [{name: part} for part in _parts(rows, placements, signature.batchable)]
+            arrays[name], self._placements[name] = _one_tensor(rows, placements, image.fill)
+        return arrays
 
     def fitted(self) -> list[dict[str, object]]:
         several = len(self._placements) > 1
@@ -79,18 +84,6 @@ class PictureReader:
                 signature.detector, outputs, placements, self._wanted
             )
         return fields
-
-    async def _decode(
-        self, arrays: Arrays, pictures: Pictures, signature: Signature, gpu: RunnerClient | None
-    ) -> Arrays | list[Arrays]:
-        for name, files in pictures.items():
-            image, limit = signature.images[name], self._settings.max_image_pixels
-            rows, placements = await read_pictures(name, files, image, limit, self._deadline, gpu)
-            self._placements[name] = placements
-            if len(files) > 1 and _can_run_apart(signature):
-                return [{name: part} for part in _parts(rows, placements, signature.batchable)]
-            arrays[name], self._placements[name] = _one_tensor(rows, placements, image.fill)
-        return arrays
 
 
 def json_pictures(name: str, value: Any, signature: Signature) -> list[str] | None:

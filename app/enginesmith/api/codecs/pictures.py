@@ -17,7 +17,12 @@ from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
 
 from enginesmith.api.codecs.fitting import Placement, place
-from enginesmith.api.inference.runner_client import RunnerClient, deadline_passed
+from enginesmith.api.inference.runner_client import (
+    JpegRefused,
+    RunnerClient,
+    RunnerLost,
+    deadline_passed,
+)
 from enginesmith.core.errors import InvalidInput, ServiceError, TooLarge
 from enginesmith.core.resizing import MOST_PIXELS, Resize
 from enginesmith.core.signature import ImageInput
@@ -66,23 +71,25 @@ async def read_pictures(
     placements: list[Placement] = []
     Image.MAX_IMAGE_PIXELS = max_pixels  # Some formats allocate while they open.
 
-    async def fill(row: int) -> Placement:
+    async def fill(row: int, gpu: RunnerClient | None) -> Placement:
         which = f"Picture {row + 1}" if len(files) > 1 else "The picture"
         arguments = f"{which} of input '{name}'", files[row], image, max_pixels, batch[row]
         done = await run(_DECODERS, _decode, *arguments, gpu is not None)
         if isinstance(done, Placement):
             return done
         assert gpu
-        pixels = await gpu.decode(done.file, done.resize, deadline)
-        _draw(pixels, done.placement, image.fill, batch[row])
-        return done.placement
+        with suppress(JpegRefused, RunnerLost):
+            pixels = await gpu.decode(done.file, done.resize, deadline)
+            _draw(pixels, done.placement, image.fill, batch[row])
+            return done.placement
+        return await fill(row, None)
 
     run = asyncio.get_running_loop().run_in_executor
     try:
         async with asyncio.timeout(deadline - time.monotonic()):
             for start in range(0, len(files), _THREADS):
                 rows = range(len(files))[start : start + _THREADS]
-                placements += await asyncio.gather(*map(fill, rows))
+                placements += await asyncio.gather(*[fill(row, gpu) for row in rows])
     except TimeoutError:
         raise deadline_passed() from None
     return batch, placements

@@ -1,0 +1,1 @@
+"""Its presence turns decoding on the GPU on."""
