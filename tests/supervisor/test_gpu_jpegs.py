@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from tests.support.models import scale
+from tests.support.operations import factor_of
 from tests.support.pictures import echo, encoded, noise, send_pictures
 from tests.support.pipeline import needs_rtx
 from tests.support.service import Service, eventually, output
@@ -64,3 +65,13 @@ def test_each_file_gets_its_own_pixels_by_socket_or_shared_memory(server, shape)
         assert list(pool.map(send, range(16))) == [["gpu", "gpu"]] * 16
     files = photo(1), photo(2, comment="refuse"), encoded(noise(9, 9, 3)), photo(3)
     assert decoders_of(server, name, *files) == ["gpu", "cpu", "cpu", "gpu"]
+
+
+@pytest.mark.parametrize("fault", ["crash", "hang"])
+def test_a_file_that_ends_the_runner_moves_its_model_and_is_left_to_the_cpu(server, fault):
+    deploy(server, fault)
+    shared = server.runner("neighbour")
+    assert server.runner(fault) == shared
+    assert decoders_of(server, fault, photo(comment=fault)) == ["cpu"]
+    assert factor_of(server, "neighbour") == 2
+    assert len({shared, server.runner("neighbour"), server.runner(fault)}) == 3

@@ -6,7 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from enginesmith.backends.cuda import open_cuda
 from enginesmith.core.resizing import MOST_PIXELS
@@ -26,33 +26,44 @@ log = logging.getLogger(__name__)
 _THREADS = 2
 _LARGEST_BATCH = 64
 
-_Jobs = list[tuple[Jpeg, Answer]]
+
+class _Job(NamedTuple):
+    jpeg: Jpeg
+    slot: int
+    answer: Answer
 
 
 class Jpegs:
     """What it refuses, the API process decodes."""
 
-    def __init__(self, binding: CudaBinding, shared: Array, wake: Callable[[], None]) -> None:
-        self._binding, self._shared, self._wake = binding, shared, wake
+    def __init__(
+        self,
+        binding: CudaBinding,
+        shared: Array,
+        counts: "memoryview[int]",
+        wake: Callable[[], None],
+    ) -> None:
+        """`counts` is the journal's part for JPEGs, by slot."""
+        self._binding, self._shared, self._counts, self._wake = binding, shared, counts, wake
         self._threads: list[WorkThread] = []
         self._decoders: dict[WorkThread, JpegDecoder] = {}
-        self._queue: deque[tuple[Jpeg, Answer]] = deque()
+        self._queue: deque[_Job] = deque()
 
     def open(self) -> None:
         while len(self._threads) < _THREADS:
             self._threads.append(thread := WorkThread("jpegs", self._wake))
             thread.start(self._new_decoder, partial(self._keep, thread))
 
-    def add(self, jpeg: Jpeg, answer: Answer) -> None:
+    def add(self, jpeg: Jpeg, slot: int, answer: Answer) -> None:
         if self._decoders:
-            self._queue.append((jpeg, answer))
+            self._queue.append(_Job(jpeg, slot, answer))
         else:
             answer(Failure(jpeg.id, "jpeg"))
 
     def advance(self) -> None:
         for thread in self._threads:
             if thread.is_free() and thread in self._decoders and (jobs := self._take()):
-                files, resizes = [self._file(j) for j, _ in jobs], [j.resize for j, _ in jobs]
+                files, resizes = [self._file(j.jpeg) for j in jobs], [j.jpeg.resize for j in jobs]
                 work = partial(self._decoders[thread].decode, files, resizes)
                 thread.start(work, partial(self._answer, jobs))
 
@@ -71,15 +82,16 @@ class Jpegs:
         except Exception as error:
             log.warning("nvImageCodec does not start, so the CPU decodes JPEGs: %r", error)
 
-    def _take(self) -> _Jobs:
-        jobs: _Jobs = []
+    def _take(self) -> list[_Job]:
+        jobs: list[_Job] = []
         room, now = MOST_PIXELS, time.monotonic()
         while self._queue and len(jobs) < _LARGEST_BATCH:
-            if (room := room - self._queue[0][0].resize.pixels) < 0:
+            if (room := room - self._queue[0].jpeg.resize.pixels) < 0:
                 break
-            jpeg, answer = self._queue.popleft()
+            jpeg, slot, answer = job = self._queue.popleft()
             if jpeg.deadline > now:
-                jobs.append((jpeg, answer))
+                jobs.append(job)
+                self._counts[slot] += 1
             else:
                 answer(Failure(jpeg.id, "deadline"))
                 room += jpeg.resize.pixels
@@ -91,13 +103,14 @@ class Jpegs:
             return jpeg.file
         return self._shared[jpeg.file : jpeg.file + jpeg.size].tobytes()
 
-    def _answer(self, jobs: _Jobs, get_results: Callable[[], list[Array | None]]) -> None:
+    def _answer(self, jobs: list[_Job], get_results: Callable[[], list[Array | None]]) -> None:
         try:
             results = get_results()
         except (RuntimeError, ValueError, MemoryError) as error:
             log.warning("nvImageCodec failed, so the CPU decodes %d JPEGs: %r", len(jobs), error)
             results = [None] * len(jobs)
-        for (jpeg, answer), pixels in zip(jobs, results, strict=True):
+        for (jpeg, slot, answer), pixels in zip(jobs, results, strict=True):
+            self._counts[slot] -= 1
             if pixels is None:
                 answer(Failure(jpeg.id, "jpeg"))
             else:

@@ -6,13 +6,13 @@ import os
 import socket
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from functools import partial
 
 import numpy as np
 
-from enginesmith.ipc.journal import IDLE, SEVERAL, open_journal
+from enginesmith.ipc.journal import IDLE, SEVERAL, SLOTS, open_journal
 from enginesmith.ipc.runner_messages import (
     Alive,
     FromRunner,
@@ -64,7 +64,7 @@ class RunnerLoop:
         self._poller.add(task.control_fd, self._read_orders)
         self._poller.add(self._wake_up, self._take_wake_up)
         self._loader = WorkThread("loads", self._wake)
-        self._jpegs = Jpegs(settings.cuda, self._shared, self._wake)
+        self._jpegs = Jpegs(settings.cuda, self._shared, self._journal[SLOTS:], self._wake)
         # Loads and unloads, in the order in which they get the loader.
         self._chores: deque[Callable[[], None]] = deque()
         self._retiring: set[int] = set()
@@ -107,13 +107,14 @@ class RunnerLoop:
         for port in self._stirred:
             scheduler = port.scheduler
             if scheduler.is_stuck(now):
-                raise self._stuck(port.slot, "a run that nobody waits for cannot be stopped")
+                raise self._stuck([port.slot], "a run that nobody waits for cannot be stopped")
             if scheduler.busy_seconds(now) > self._settings.batch_timeout_seconds:
-                raise self._stuck(port.slot, "a run has passed ENGINESMITH_BATCH_TIMEOUT_SECONDS")
+                raise self._stuck([port.slot], "a run has passed ENGINESMITH_BATCH_TIMEOUT_SECONDS")
         if self._loader.since and now - self._loader.since > self._settings.load_timeout_seconds:
             raise Stuck("a load has passed ENGINESMITH_LOAD_TIMEOUT_SECONDS")
         if self._jpegs.busy_seconds(now) > self._settings.batch_timeout_seconds:
-            raise Stuck("the decoding of a JPEG has passed ENGINESMITH_BATCH_TIMEOUT_SECONDS")
+            reason = "the decoding of a JPEG has passed ENGINESMITH_BATCH_TIMEOUT_SECONDS"
+            raise self._stuck(range(SLOTS, len(self._journal)), reason)
         for port in self._engines:
             port.sequences.expire()
         if isinstance(self._memory, HostMemory):
@@ -123,10 +124,10 @@ class RunnerLoop:
         self._was_idle = True
         self._tell(Alive(self._memory_bytes()))
 
-    def _stuck(self, slot: int, reason: str) -> Stuck:
-        """The others that happen to run are cleared of the blame."""
-        for other in range(len(self._journal)):
-            self._journal[other] *= other == slot
+    def _stuck(self, blamed: Container[int], reason: str) -> Stuck:
+        """The journal's other places are cleared, as their engines only happen to run."""
+        for place in range(len(self._journal)):
+            self._journal[place] *= place in blamed
         return Stuck(reason)
 
     def _read_orders(self, _events: int) -> None:

@@ -173,7 +173,7 @@ class _Client:
                     self._port.queue(message, self.answer)
                 elif isinstance(message, Jpeg):
                     self._unanswered[message.id] = message
-                    self._port.jpegs.add(message, self._answer_jpeg)
+                    self._port.jpegs.add(message, self._port.slot, self._answer_jpeg)
                 elif request := self._unanswered.get(message.id):
                     request.deadline = 0
             if size < len(_RECEIVED):

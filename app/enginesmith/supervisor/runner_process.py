@@ -23,7 +23,7 @@ from enginesmith.core.speed import Speed
 from enginesmith.core.targets import Gpu
 from enginesmith.ipc.channel import Channel
 from enginesmith.ipc.control_messages import RunnerEnded
-from enginesmith.ipc.journal import IDLE, SLOTS, open_journal
+from enginesmith.ipc.journal import IDLE, SLOTS, open_journal, read_entry
 from enginesmith.ipc.runner_messages import (
     FAILED,
     STUCK,
@@ -154,7 +154,7 @@ class RunnerProcess:
             self._end()
             for fetch in self._fetches.values():
                 fetch.cancel()
-        entries = {replica.address: journal[slot] for slot, replica in self.replicas.items()}
+        entries = {one.address: read_entry(journal, one.slot) for one in self.replicas.values()}
         running = {address: entry for address, entry in entries.items() if entry != IDLE}
         return RunnerEnded(*_describe_ending(code), list(entries), running)
 
