@@ -4,6 +4,7 @@ import os
 import select
 import socket
 import struct
+import time
 from collections.abc import Callable
 
 import numpy as np
@@ -18,6 +19,10 @@ from enginesmith.system.frames import FrameReader, append_frame
 from enginesmith.system.settings import Settings
 
 _SOCKET_BUFFER_BYTES = 4 * 2**20
+# Past this, an engine waits for its answers to be read, as no budget counts them here.
+_MOST_UNSENT_BYTES = 32 * 2**20
+# But not for long, as an API process that hangs must not hold up the others.
+_WAIT_SECONDS = 1.0
 _CREDENTIALS = struct.Struct("3i")
 # All connections share it, as each read is parsed before the next.
 _RECEIVED = memoryview(bytearray(2**20))
@@ -64,6 +69,8 @@ class Port:
         self._steps: list[tuple[Request, Arrays, Answer]] = []
         self.clients: set[_Client] = set()
         self.answered: set[_Client] = set()
+        # A client with too much to read, and until when it is waited for.
+        self.behind: tuple[_Client, float] | None = None
         self._inputs = [(spec.name, spec.dtype) for spec in task.signature.inputs]
         self._shared = shared
         self._stirred = stirred
@@ -90,13 +97,24 @@ class Port:
         """As the scheduler's, and sends what that answers."""
         while self._steps:
             self.scheduler.add(*self._steps.pop(0))
+        if self.behind and self._waits_for(*self.behind):
+            return False
+        self.behind = None
         is_busy = self.scheduler.advance() or bool(self._steps)
-        while self.answered:
-            self.answered.pop().flush()
+        self._flush()
         return is_busy
 
     def close(self) -> None:
         self.poller.close(self._listener)
+
+    def _flush(self) -> None:
+        while self.answered:
+            self.answered.pop().flush()
+
+    def _waits_for(self, client: "_Client", until: float) -> bool:
+        self._flush()
+        is_behind = client in self.clients and len(client.unsent) > _MOST_UNSENT_BYTES
+        return is_behind and time.monotonic() < until
 
     def _add_step(self, request: Request, inputs: Arrays, answer: Answer) -> None:
         """Not at once, as the scheduler may be going through its queues."""
@@ -123,7 +141,7 @@ class _Client:
         self._connection = connection
         self._reader = FrameReader(Request | Jpeg | Cancel)
         self._unanswered: dict[int, Request | Jpeg] = {}
-        self._unsent = bytearray()
+        self.unsent = bytearray()
         self._is_blocked = False
 
     def handle(self, events: int) -> None:
@@ -135,19 +153,20 @@ class _Client:
 
     def answer(self, answer: Reply | Failure) -> None:
         del self._unanswered[answer.id]
-        append_frame(self._unsent, answer)
+        if len(append_frame(self.unsent, answer)) > _MOST_UNSENT_BYTES:
+            self._port.behind = self, time.monotonic() + _WAIT_SECONDS
         self._port.answered.add(self)
 
     def flush(self) -> None:
         try:
-            del self._unsent[: self._connection.send(self._unsent)]
+            del self.unsent[: self._connection.send(self.unsent)]
         except BlockingIOError:
             pass
         except OSError:  # It has hung up.
-            self._unsent.clear()
+            self.unsent.clear()
             return
-        if self._is_blocked != bool(self._unsent):
-            self._is_blocked = bool(self._unsent)
+        if self._is_blocked != bool(self.unsent):
+            self._is_blocked = bool(self.unsent)
             events = select.EPOLLIN | (select.EPOLLOUT if self._is_blocked else 0)
             self._port.poller.modify(self._connection, events)
 
