@@ -65,7 +65,7 @@ class StandInLane(Lane):
 
 
 class StandInEngine(Engine):
-    is_on_gpu = True
+    is_on_gpu, buffer_bytes = True, 1
 
     def __init__(self, has_lanes=True, wrong=(), unwarmable=(), seconds=lambda shape: 0.001):
         """`wrong` lists a lane's index and a shape at which that lane gives a wrong answer."""
@@ -84,7 +84,7 @@ class StandInEngine(Engine):
         return doubled(inputs["x"])
 
     def lane_bytes(self, run_shape):
-        return 1 if self.has_lanes else None
+        return self.buffer_bytes if self.has_lanes else None
 
     def open_lane(self, run_shapes):
         self.lanes.append(StandInLane(self))
@@ -106,9 +106,10 @@ class Runner:
         self.engine, self.answers, self.sent = engine, {}, 0
 
         def measure():
-            return context_bytes and 1 + context_bytes * sum(len(n.shapes) for n in engine.lanes)
+            lanes = engine.lanes if context_bytes else ()
+            return sum(engine.buffer_bytes + context_bytes * len(lane.shapes) for lane in lanes)
 
-        cap = ladder.LANES * (room * CONTEXT_BYTES + 1)
+        cap = ladder.LANES * (room * CONTEXT_BYTES + engine.buffer_bytes)
         self.warm = TimedLadder(engine, described, cap, reference, measure)
         self.warm.fill()
         engine.runs.clear()

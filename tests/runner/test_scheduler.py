@@ -47,6 +47,12 @@ def test_the_ladder_goes_by_what_contexts_really_take():
     assert small.warm.has_room_for_more()
 
 
+def test_a_lanes_buffers_are_no_part_of_a_shapes_cost():
+    engine = StandInEngine()
+    engine.buffer_bytes = 7 * CONTEXT_BYTES
+    assert len(Runner(engine, ONE_WIDTH, room=8, context_bytes=CONTEXT_BYTES).warm_shapes()) == 8
+
+
 def test_a_shape_that_cannot_be_warmed_stays_off_the_ladder():
     runner = Runner(StandInEngine(unwarmable=[(12, 4)]), ONE_WIDTH)
     assert (12, 4) not in runner.warm_shapes()

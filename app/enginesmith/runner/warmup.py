@@ -69,10 +69,10 @@ class WarmLadder:
             if self.quick_cover(run_shape):
                 continue
             try:
-                before = self._measure()
+                before, lanes = self._measure(), len(self.lanes)
                 self._add(run_shape, list(covered))
                 if before and (after := self._measure()):
-                    costs.append(after - before)
+                    costs.append(after - before - (len(self.lanes) - lanes) * self._room)
                     self._shape_bytes = max(sum(costs) // len(costs), _LEAST_SHAPE_BYTES)
             except RunError as error:
                 # A model may take only some of its profile's shapes, such as even ones.
@@ -93,8 +93,9 @@ class WarmLadder:
             if (
                 seconds < QUICK_SECONDS
                 and profiles[warm.profile].name == profiles[run_shape.profile].name
-                and ladder.rows_of(signature, warm.shapes) > rows
+                and (more := ladder.rows_of(signature, warm.shapes)) > rows
                 and ladder.with_rows(signature, warm.shapes, rows) == run_shape.shapes
+                and more in ladder.batch_sizes(signature, profiles[warm.profile])
             ):
                 return warm
         return None
@@ -116,10 +117,12 @@ class WarmLadder:
         inputs = self.check.inputs(run_shape)
         seconds = self.warm(self.lanes[0], run_shape, inputs)
         while seconds >= QUICK_SECONDS and len(self.lanes) < ladder.LANES:
-            lane = self._engine.open_lane(room_for)
-            for earlier in self.seconds:
-                self.warm(lane, earlier, self.check.inputs(earlier))
-            self.lanes.append(lane)
+            self.lanes.append(lane := self._engine.open_lane(room_for))
+            # Until they are warm on this lane too, which may fail.
+            earlier, self.seconds = self.seconds, {}
+            for shape, taken in earlier.items():
+                self.warm(lane, shape, self.check.inputs(shape))
+                self.seconds[shape] = taken
         for lane in self.lanes[1:]:
             self.warm(lane, run_shape, inputs)
         self.seconds[run_shape] = seconds

@@ -18,6 +18,7 @@ class JpegDecoder:
     """For one thread."""
 
     def __init__(self, cuda: Cuda) -> None:
+        self._cuda = cuda
         self._stream = cuda.create_stream(urgent=True)
         self._resizer = Resizer(cuda, self._stream)
         # Given both, one decoder takes the second way for whole batches, at a third of the speed.
@@ -29,6 +30,12 @@ class JpegDecoder:
 
     def decode(self, files: Sequence[bytes], resizes: Sequence[Resize]) -> list[Array | None]:
         """None for a file that it cannot read. The results last until the next call."""
+        try:
+            return self._decode(files, resizes)
+        finally:
+            self._cuda.wait(self._stream)  # Tells a dead device from a bad file.
+
+    def _decode(self, files: Sequence[bytes], resizes: Sequence[Resize]) -> list[Array | None]:
         images: dict[int, Any] = {}
         for decoder in self._decoders:
             if left := [index for index in range(len(files)) if index not in images]:
