@@ -23,7 +23,7 @@ lint: install-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmark-gpu: NEEDS = torch torchvision transformers
+benchmark-gpu: NEEDS = torch torchvision transformers '.[jpeg]'
 benchmark-gpu: .venv-peers/.perf-analyzer
 benchmark-cpu benchmark-gpu: benchmark-%: install-dev .venv-peers/.installed
 	$(BIN)/pip install --quiet --editable '.[benchmarks]' $(NEEDS)

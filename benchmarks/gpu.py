@@ -65,7 +65,8 @@ class Workloads:
 
 
 def run(report, folder, peers, wanted):
-    with ThreadPoolExecutor() as pool, Enginesmith(folder / "ours", wanted("grpc")) as ours:
+    ours = Enginesmith(folder / "ours", wanted("grpc"), gpu_jpeg=True)
+    with ThreadPoolExecutor() as pool, ours:
         resnet, encoder = pool.map(exported, ("resnet50", "encoder"))
         uploads = {
             "encoder": partial(ours.deploy, encoder, pad=PAD, **ENCODER),

@@ -26,7 +26,7 @@ def server(tmp_path_factory):
         "CUDA_VISIBLE_DEVICES": "0",
     }
     folder = tmp_path_factory.mktemp("gpu-jpegs")
-    with Service(folder, environment=environment, batch_timeout_seconds=5) as one:
+    with Service(folder, environment=environment, gpu_jpeg=True, batch_timeout_seconds=5) as one:
         one.deploy(scale(), name="neighbour")
         yield one
         assert "Traceback" not in one.log

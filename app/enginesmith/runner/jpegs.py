@@ -80,7 +80,7 @@ class Jpegs:
         try:
             self._decoders[thread] = get_decoder()
         except Exception as error:
-            log.warning("nvImageCodec does not start, so the CPU decodes JPEGs: %r", error)
+            log.warning("The CPU decodes JPEGs. Is the extra 'jpeg' installed? %r", error)
 
     def _take(self) -> list[_Job]:
         jobs: list[_Job] = []
@@ -107,7 +107,7 @@ class Jpegs:
         try:
             results = get_results()
         except (RuntimeError, ValueError, MemoryError) as error:
-            log.warning("nvImageCodec failed, so the CPU decodes %d JPEGs: %r", len(jobs), error)
+            log.warning("The CPU decodes %d JPEGs, as nvImageCodec failed: %r", len(jobs), error)
             results = [None] * len(jobs)
         for (jpeg, slot, answer), pixels in zip(jobs, results, strict=True):
             self._counts[slot] -= 1

@@ -173,7 +173,7 @@ class RunnerLoop:
             if ready.warm
             else CpuScheduler(*common, self._interrupter)
         )
-        if ready.warm and task.signature.images and self._settings.decodes_on_gpu:
+        if ready.warm and task.signature.images and self._settings.gpu_jpeg:
             self._jpegs.open()
         port = Port(
             task, self._settings, scheduler, self._jpegs, self._shared, self._poller, self._stirred

@@ -121,10 +121,10 @@ class WarmLadder:
             # Until they are warm on this lane too, which may fail.
             earlier, self.seconds = self.seconds, {}
             for shape, taken in earlier.items():
-                self.warm(lane, shape, self.check.inputs(shape))
+                lane.warm(shape, self.check.inputs(shape))
                 self.seconds[shape] = taken
         for lane in self.lanes[1:]:
-            self.warm(lane, run_shape, inputs)
+            lane.warm(run_shape, inputs)
         self.seconds[run_shape] = seconds
 
     def _lane_bytes(self, run_shape: RunShape) -> int | None:

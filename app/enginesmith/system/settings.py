@@ -1,7 +1,6 @@
 """The operator's settings. Each has an ENGINESMITH_* variable; docs/operations.md lists them."""
 
 import difflib
-import importlib.util
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
@@ -78,8 +77,8 @@ class Settings:
     plugin_dir: str | None = None
 
     cuda: CudaBinding = "cuda-bindings"
-    # Where the extra `jpeg` is installed.
-    gpu_jpeg: bool = True
+    # Never by itself, as a damaged file can come out with parts of other clients' pictures.
+    gpu_jpeg: bool = False
     # GPUs, by index, that only build. By default all of them both build and serve.
     build_gpus: tuple[int, ...] = ()
     # For the engines on each device. None allows 80% of its memory.
@@ -96,11 +95,6 @@ class Settings:
 
     def without_secrets(self) -> "Settings":
         return replace(self, database_url=None, blob_url=None, admin_keys=(), infer_keys=())
-
-    @property
-    def decodes_on_gpu(self) -> bool:
-        find = importlib.util.find_spec
-        return bool(self.gpu_jpeg and find("nvidia") and find("nvidia.nvimgcodec"))
 
     @property
     def data_path(self) -> Path:

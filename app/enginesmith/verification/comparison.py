@@ -178,7 +178,10 @@ class Comparer:
 
     def _count_in_order(self, name: str, pair: Pair) -> _Count:
         rule, want, have = self.rules[name], pair.expected[name], pair.actual[name]
-        if scores := self._scores(name, [pair]):
+        scores = self._scores(name, [pair])
+        if not scores and np.array_equal(want, have):  # Quick, for a gigabyte of logits.
+            return _Count(0, want.size)
+        if scores:
             want, have = (_picked(pair.expected[scores], x, rule.axis) for x in (want, have))
         errors = _errors(want, have)
         limit = 0.0 if rule.kind == "exact" else self.tolerance * self.scales[scores or name]
@@ -213,6 +216,9 @@ def _moved_by_logits(probabilities: Array, tolerance: float) -> Array:
 def _magnitude(array: Array) -> float:
     if array.dtype.hasobject:
         return 1.0
+    low, high = float(array.min(initial=0)), float(array.max(initial=0))
+    if low >= _MASK_FILL and high < HUGE:
+        return max(-low, high)
     values = array.astype(np.float64).ravel()
     values = values[np.abs(values) < HUGE]
     fills, rest = values[values < _MASK_FILL], values[values >= _MASK_FILL]

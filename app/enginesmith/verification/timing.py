@@ -17,20 +17,21 @@ TIMED_RUNS = 5
 _BATCH_SIZES = [2**power for power in range(7)]
 # A quick run is repeated for this long, and a slow one stops after it.
 _LEAST_SECONDS, _MOST_SECONDS = 0.02, 0.5
+_LANE_SECONDS = 0.01
 _BUILD_SECONDS = 5.0
 _LANE_BYTES = 2**30
 
 
 def warm_and_time(lane: Lane, run_shape: RunShape, inputs: Arrays) -> float:
-    """The seconds that a run takes, copies included."""
-    pinned, timings = lane.warm(run_shape, inputs), []
-    for _ in range(TIMED_RUNS):
+    """The seconds of its quickest run, copies included. Others may wait for a busy GPU."""
+    pinned, timings = lane.warm(run_shape, inputs), list[float]()
+    while len(timings) < TIMED_RUNS or sum(timings) < _LANE_SECONDS:
         started = time.perf_counter()
         lane.start(run_shape, [pinned])
         while not lane.done():
             pass
         timings.append(time.perf_counter() - started)
-    return statistics.median(timings)
+    return min(timings)
 
 
 def time_engine(

@@ -131,10 +131,10 @@ def test_one_sampled_value_is_repeated_to_any_length_and_slow_runs_are_logged(
     assert any(line.startswith("Trying 'x' [1, 480000] took") for line in log.lines)
 
 
-@pytest.mark.parametrize(("ever_ends", "size"), [(True, 500), (False, 224)])
-def test_on_a_slow_cpu_more_than_the_smallest_picture_is_verified(
-    tmp_path, monkeypatch, ever_ends, size
-):
+POOLING = "(float[n, 3, h, w] x) => (y) { y = GlobalAveragePool(x) }"
+
+
+def slow_down(monkeypatch, ever_ends=True):
     run = reference.Reference.run
 
     def slow(self, model, inputs, rows=None, seconds=None):
@@ -143,9 +143,21 @@ def test_on_a_slow_cpu_more_than_the_smallest_picture_is_verified(
         return run(self, model, inputs, rows, seconds)
 
     monkeypatch.setattr(reference.Reference, "run", slow)
-    graph, log = "(float[n, 3, h, w] x) => (y) { y = GlobalAveragePool(x) }", Recorder()
-    dims = "n=1:8:8,h=1:224:500,w=1:224:500"
-    result = built(tmp_path, save_graph(tmp_path, graph), dims=dims, reporter=log)
+
+
+def test_a_range_that_a_slow_cpu_has_cut_short_says_so(tmp_path, monkeypatch):
+    slow_down(monkeypatch)
+    result = built(tmp_path, save_graph(tmp_path, POOLING))
+    assert "took too long" in finding(result, "default_profile").message
+
+
+@pytest.mark.parametrize(("ever_ends", "size"), [(True, 500), (False, 224)])
+def test_on_a_slow_cpu_more_than_the_smallest_picture_is_verified(
+    tmp_path, monkeypatch, ever_ends, size
+):
+    slow_down(monkeypatch, ever_ends)
+    dims, log = "n=1:8:8,h=1:224:500,w=1:224:500", Recorder()
+    result = built(tmp_path, save_graph(tmp_path, POOLING), dims=dims, reporter=log)
     cases = [line for line in log.lines if line.startswith("Case")]
     assert any(line.endswith(f"{size}]") for line in cases), cases
     assert all(timing.shapes["x"][2] > 1 for timing in result.speed.timings)

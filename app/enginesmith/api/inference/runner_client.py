@@ -79,7 +79,7 @@ class RunnerClient:
         self._arena = arena
         self._settings = settings
         self._busy_poll = busy_poll
-        self.decodes_jpegs = busy_poll is not None and settings.decodes_on_gpu
+        self.decodes_jpegs = busy_poll is not None and settings.gpu_jpeg
         # What the last request took, if it ran alone. Under load, polling would only waste a core.
         self._lone_seconds = math.inf
         # Where the last reply was large: its bytes for each element of the first input.

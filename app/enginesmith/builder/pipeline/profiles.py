@@ -171,6 +171,8 @@ def note_chosen_sizes(build: BuildContext, subject: Subject) -> None:
         sizes = ", ".join(_spell(space, planned, place) for place in sorted(shown.values()))
         checked = "and ran the model at them" if recipe.base is not None else "unchecked"
         message = f"{given}, so the service chose {sizes} (min:opt:max), {checked}."
+        if subject.prober.was_too_slow:
+            message += " Larger sizes may work, but took too long on this host's CPU."
         fix = f"To choose others, edit and send {as_option(planned.profile(space))}"
         build.note(Finding("info", "default_profile", message, fix))
     if subject.prober.sample is None and (doubtful := _implausible(build, subject)):

@@ -9,7 +9,7 @@ from enginesmith.doctor.profiles.limits import DimensionProbe, Flaws, Limits
 from enginesmith.doctor.profiles.prober import COST_CAP, Prober
 from enginesmith.doctor.profiles.space import Role, Sizes, Space, Span, Spans, corners, resized
 from enginesmith.doctor.profiles.stated_profiles import Stated
-from enginesmith.doctor.proofs.reference import Exhausted
+from enginesmith.doctor.proofs.reference import Exhausted, TimedOut
 
 BATCH: Span = (1, 8, 32)
 
@@ -131,6 +131,8 @@ class SizeChooser:
             ]
             if tuple(lower) == high:
                 break
+            if space.cost(at(high)) <= 2 * COST_CAP:
+                self._prober.was_too_slow |= isinstance(self._prober.failure(at(high)), TimedOut)
             high = tuple(lower)
         return summed(space, stated, tuple(zip(low, best, high, strict=True)))
 

@@ -38,6 +38,8 @@ class Prober:
         self.rows: FixedBatch | None = None
         # For one run. None is the reference's own limit.
         self.patience: float | None = None
+        # A range ends lower than it might, as a run was cut short.
+        self.was_too_slow = False
         self.log: Callable[[str], None] = lambda _: None
         self._results: dict[tuple[Sizes, int, Style, bool], Case | RunError] = {}
         self._kept_bytes = 0

@@ -1,1 +1,0 @@
-"""Its presence turns decoding on the GPU on."""
