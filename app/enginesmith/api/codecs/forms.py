@@ -86,6 +86,9 @@ class FormReader:
         if not self._ended:
             raise _malformed("it ends before its closing boundary")
 
+    def close(self) -> None:
+        del self._parser  # It refers back to this, and so would keep the files in memory.
+
     def _on_header_name(self, data: bytes, start: int, end: int) -> None:
         self._header_name += data[start:end]
 

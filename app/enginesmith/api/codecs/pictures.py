@@ -71,25 +71,25 @@ async def read_pictures(
     placements: list[Placement] = []
     Image.MAX_IMAGE_PIXELS = max_pixels  # Some formats allocate while they open.
 
-    async def fill(row: int, gpu: RunnerClient | None) -> Placement:
+    async def fill(row: int) -> Placement:
         which = f"Picture {row + 1}" if len(files) > 1 else "The picture"
         arguments = f"{which} of input '{name}'", files[row], image, max_pixels, batch[row]
         done = await run(_DECODERS, _decode, *arguments, gpu is not None)
-        if isinstance(done, Placement):
-            return done
-        assert gpu
-        with suppress(JpegRefused, RunnerLost):
-            pixels = await gpu.decode(done.file, done.resize, deadline)
-            _draw(pixels, done.placement, image.fill, batch[row])
-            return done.placement
-        return await fill(row, None)
+        if gpu and isinstance(done, _ForGpu):
+            with suppress(JpegRefused, RunnerLost):
+                pixels = await gpu.decode(done.file, done.resize, deadline)
+                _draw(pixels, done.placement, image.fill, batch[row])
+                return done.placement
+            done = await run(_DECODERS, _decode, *arguments, False)
+        assert isinstance(done, Placement)
+        return done
 
     run = asyncio.get_running_loop().run_in_executor
     try:
         async with asyncio.timeout(deadline - time.monotonic()):
             for start in range(0, len(files), _THREADS):
                 rows = range(len(files))[start : start + _THREADS]
-                placements += await asyncio.gather(*[fill(row, gpu) for row in rows])
+                placements += await asyncio.gather(*map(fill, rows))
     except TimeoutError:
         raise deadline_passed() from None
     return batch, placements

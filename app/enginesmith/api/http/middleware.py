@@ -72,7 +72,8 @@ class Middleware:
             status = status or CLIENT_HUNG_UP
         except Exception as error:
             refusal = as_refusal(error, request_id.decode())
-            code = refusal.code
+            # Frames refer back to their error, and so would keep the request's body.
+            code, error.__traceback__, error.__context__ = refusal.code, None, None
             if not status:
                 await http.refuse(refusal)
         finally:

@@ -95,6 +95,8 @@ async def infer(link: SupervisorClient, call: Call, encode: Callable[[Answer], A
         if isinstance(error, Overloaded | DeadlinePassed):
             link.shadows.note_overload()
         raise
+    finally:
+        del call.read_inputs  # It refers back to the call, and so would keep the request's body.
     usage = _usage(link, call, choice)
     usage.record_answer(answer.run, result.rows, seconds)
     if choice.role:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import closing
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
@@ -167,9 +168,9 @@ def _read_form(content_type: bytes, body: Array) -> InferRequest:
         files.setdefault(name, []).append(file := _File())
         return file
 
-    form = FormReader(content_type, open_file)
-    form.feed(body.tobytes())
-    form.finish()
+    with closing(FormReader(content_type, open_file)) as form:
+        form.feed(body.tobytes())
+        form.finish()
     options: dict[str, Any] = {name: text for name, text in form.fields.items() if text}
     if not files and (unknown := sorted(options.keys() - InferRequest.__struct_fields__)):
         name = unknown[0][:80]
