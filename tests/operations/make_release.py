@@ -1,6 +1,6 @@
 """Saves a release's data folder and what it offers: python -m tests.operations.make_release
 
-It keeps the files that exist. For an earlier release, put that checkout's app/ on PYTHONPATH.
+It keeps the files that exist.
 """
 
 import json
@@ -16,12 +16,15 @@ import numpy as np
 
 from enginesmith import __version__
 from tests.operations.offer import read_offer
-from tests.support.models import graph, scale
+from tests.support import text
+from tests.support.models import accumulator, graph, scale
 from tests.support.operations import NO_GPU, with_weights_at
+from tests.support.pictures import colour_classifier, labels_file
 from tests.support.service import Service, npz
 
 RELEASES = Path(__file__).with_name("releases")
 KEY = {"Idempotency-Key": "first-upload"}
+ADMIN = "an-admin-key-for-the-fixture"
 
 
 def fill(service):
@@ -37,9 +40,21 @@ def fill(service):
     assert service.upload(unknown, name="failed").status_code == 422
     service.deploy(scale(2), name="deleted")
     service.http.delete("/models/deleted")
+    fill_since_0_2(service)
     service.environment["ENGINESMITH_NO_BUILDER"] = "true"
     service.restart()
     service.upload(scale(5), name="queued", wait=False)
+
+
+def fill_since_0_2(service):
+    service.deploy(text.encoder(), name="text", task="embed", files=[text.tokenizer_part()])
+    service.deploy(colour_classifier(), name="picture", image="imagenet", files=[labels_file()])
+    service.deploy(accumulator(), name="sums", state="total=next_total")
+    service.deploy(scale(2), name="released", tags='{"team": "search"}', precision="auto")
+    service.deploy(scale(3), name="released", stage="true")
+    changes = {"shadow": {"version": 2}, "replicas": 2, "isolated": True}
+    service.http.patch("/models/released", json=changes).raise_for_status()
+    service.http.post("/keys", json={"name": "team", "models": ["text"]}).raise_for_status()
 
 
 def save_offer(path):
@@ -57,7 +72,7 @@ def save_offer(path):
 
 def save_data(path):
     with tempfile.TemporaryDirectory() as folder:
-        with Service(folder, environment=NO_GPU) as service:
+        with Service(folder, environment=NO_GPU, admin_keys=ADMIN) as service:
             fill(service)
         data = service.data_dir
         with closing(sqlite3.connect(data / "enginesmith.db")) as database:

@@ -4,13 +4,16 @@ import hashlib
 import json
 import shutil
 
+import numpy as np
 import pytest
 
 from enginesmith import __version__
-from tests.operations.make_release import KEY, RELEASES
+from tests.operations.make_release import ADMIN, KEY, RELEASES
 from tests.operations.offer import promises, read_offer
+from tests.support import text
 from tests.support.models import scale
 from tests.support.operations import NO_GPU, ONES, factor_of, log_of
+from tests.support.pictures import best_labels, plain, send_pictures
 from tests.support.service import Service, output, refusal
 
 
@@ -47,12 +50,38 @@ def test_a_removal_is_noticed(offer, removed, broken):
     assert broken in promises(offer) - promises(poorer)
 
 
+def check_since_0_2(service, released):
+    vectors = service.http.post("/v1/embeddings", json={"model": "text", "input": "a cat"}).json()
+    assert np.allclose(vectors["data"][0]["embedding"], text.unit(text.means(["a cat"])), atol=1e-5)
+    assert best_labels(send_pictures(service, "picture", plain("red"), top_k=1)) == ["red"]
+    for start in (True, False):
+        step = service.infer("sums", {"x": [[1, 0]]}, sequence_id=1, sequence_start=start)
+    assert output(step).tolist() == [[2, 0]]
+
+    first, second = released["versions"]
+    assert (first["tags"], second["staged"]) == ({"team": "search"}, True)
+    assert (released["shadow"]["version"], released["replicas"], released["isolated"]) == (
+        2,
+        2,
+        True,
+    )
+    assert (factor_of(service, "released"), factor_of(service, "released", version=2)) == (2, 3)
+    assert len(released["builds"][1]["precisions"]) == 3
+    (key,) = service.http.get("/keys").json()["items"]
+    assert (key["name"], key["models"]) == ("team", ["text"])
+    assert service.http.get("/events", params={"model": "released"}).json()["items"]
+
+
 @pytest.mark.parametrize("release", sorted(RELEASES.glob("*.tar.xz")), ids=lambda path: path.name)
 def test_a_data_folder_opens_and_serves(tmp_path, release):
     shutil.unpack_archive(release, tmp_path / "data")
-    with Service(tmp_path, environment=NO_GPU) as service:
+    with Service(tmp_path, environment=NO_GPU, admin_keys=ADMIN) as service:
         models = {model["name"]: model for model in service.http.get("/models").json()["items"]}
-        assert list(models) == ["external", "failed", "plan", "queued", "scale"]
+        names = ["external", "failed", "plan", "queued", "scale"]
+        if not release.name.startswith("0.1."):
+            names += ["picture", "released", "sums", "text"]
+            check_since_0_2(service, models["released"])
+        assert list(models) == sorted(names)
         newest = {name: model["builds"][0] for name, model in models.items()}
 
         assert (models["scale"]["live_version"], models["scale"]["keep_loaded"]) == (1, True)

@@ -114,6 +114,3 @@ class Host:
 
     def running(self, backend: Backend) -> list[Runtime]:
         return [r for r in self.runtimes if r.can_run and r.target.backend == backend]
-
-    def able_to_run(self, engine: Target) -> list[Runtime]:
-        return [r for r in self.runtimes if r.can_run and r.target.runs(engine)]
