@@ -33,7 +33,7 @@ class PictureReader:
     async def read(
         self, arrays: Arrays, pictures: Pictures, signature: Signature, endpoint: Endpoint | None
     ) -> Arrays | list[Arrays]:
-        """`arrays` with the pictures' pixels, as a Call's `read_inputs` gives them."""
+        """`arrays` with the pictures' pixels, as `infer` wants them from `read_inputs`."""
         self._wanted.check(signature.detector)
         self._placements, self._arrays = {}, arrays
         if not pictures:

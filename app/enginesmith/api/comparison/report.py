@@ -101,9 +101,9 @@ class _Engine:
             return answer
 
         now = time.monotonic()
-        call = Call(self.build.model, read_inputs, now, now + self._seconds)
+        call = Call(self.build.model, now, now + self._seconds)
         call.build, call.is_traffic = self.build.id, False
-        return await infer(self._link, call, keep)
+        return await infer(self._link, call, read_inputs, keep)
 
     def rows(self, batch: Arrays) -> int:
         shapes = [batch[s.name].shape if s.name in batch else () for s in self.signature.inputs]

@@ -67,7 +67,7 @@ async def stream_replies(
                 await earlier
             return await infer(sent)
         except ServiceError as error:
-            message = sent.message
+            message, error.__traceback__ = sent.message, None
             failed = service_pb2.ModelInferResponse(model_name=message.model_name, id=message.id)
             return _streamed([failed.SerializeToString()], error.message)
         finally:

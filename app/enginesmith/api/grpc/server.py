@@ -105,10 +105,12 @@ _CALLS: dict[str, tuple[str, Handler]] = {
 }
 
 
-async def _abort(context: Any, error: ServiceError) -> None:
-    status = _STATUSES.get(error.status, StatusCode.INTERNAL)
-    trailers = (("enginesmith-code", error.code),)
-    await context.abort(status, error.message[:_MESSAGE_CHARACTERS], trailers)
+def _refuse(context: Any, error: ServiceError) -> None:
+    """`context.abort` would keep its exception in a reference cycle, and the request with it."""
+    context.set_code(_STATUSES.get(error.status, StatusCode.INTERNAL))
+    context.set_details(error.message[:_MESSAGE_CHARACTERS])
+    context.set_trailing_metadata((("enginesmith-code", error.code),))
+    error.__traceback__ = None
 
 
 class GrpcServer:
@@ -150,7 +152,8 @@ class GrpcServer:
             try:
                 result = await self._call(*_CALLS[method.name], context, read(data))
             except ServiceError as error:
-                await _abort(context, error)
+                _refuse(context, error)
+                return b""
             if isinstance(result, bytes):
                 return result
             document = result.model_dump() if isinstance(result, BaseModel) else result
@@ -165,7 +168,7 @@ class GrpcServer:
                     async for one in replies:
                         yield one
             except ServiceError as error:
-                await _abort(context, error)
+                _refuse(context, error)
 
         if method.client_streaming:
             return grpc.stream_stream_rpc_method_handler(stream)

@@ -69,7 +69,9 @@ class Connection(asyncio.BufferedProtocol):
         for exchange in self.exchanges:
             exchange.lose()
         self.writer.unblock()
-        del self._parser  # It refers back to this.
+        # Both refer back to this.
+        self._incoming = None
+        del self._parser
 
     def pause_writing(self) -> None:
         self.writer.block()

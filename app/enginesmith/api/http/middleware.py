@@ -72,8 +72,7 @@ class Middleware:
             status = status or CLIENT_HUNG_UP
         except Exception as error:
             refusal = as_refusal(error, request_id.decode())
-            # Frames refer back to their error, and so would keep the request's body.
-            code, error.__traceback__, error.__context__ = refusal.code, None, None
+            code = refusal.code
             if not status:
                 await http.refuse(refusal)
         finally:
@@ -97,7 +96,10 @@ def inference_handler(path: str) -> Handler | None:
 
 
 def as_refusal(error: Exception, request_id: str) -> ServiceError:
-    if type(known := as_service_error(error)) is not ServiceError:
-        return known
-    log.error("A request failed", exc_info=error)
-    return ServiceError(f"The service failed. Its log tells why, under request id {request_id}.")
+    if type(refusal := as_service_error(error)) is ServiceError:
+        log.error("A request failed", exc_info=error)
+        message = f"The service failed. Its log tells why, under request id {request_id}."
+        refusal = ServiceError(message)
+    # Frames refer back to their error, and so would keep the request's body.
+    error.__traceback__ = error.__context__ = None
+    return refusal

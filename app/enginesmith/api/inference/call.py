@@ -29,6 +29,8 @@ from enginesmith.ipc.runner_messages import DEFAULT_PRIORITY, Reply, Step
 from enginesmith.ipc.usage import ANSWERED, DROPPED, Role, Usage
 
 T = TypeVar("T")
+# Gives arrays of the signature's types for all but optional inputs, or raises InvalidInput.
+ReadInputs = Callable[[Signature], Awaitable[Inputs]]
 
 # For a request whose runner ended through no known fault of its own.
 _MOST_RESENDS = 3
@@ -40,8 +42,6 @@ _LOWEST_PRIORITY = 2**31
 @dataclass(slots=True)
 class Call:
     model: str
-    # Gives arrays of the signature's types for all but optional inputs, or raises InvalidInput.
-    read_inputs: Callable[[Signature], Awaitable[Inputs]]
     # Both on the monotonic clock.
     started: float
     deadline: float
@@ -75,11 +75,16 @@ class _Choice:
     role: Role | None = None
 
 
-async def infer(link: SupervisorClient, call: Call, encode: Callable[[Answer], Awaitable[T]]) -> T:
+async def infer(
+    link: SupervisorClient,
+    call: Call,
+    read_inputs: ReadInputs,
+    encode: Callable[[Answer], Awaitable[T]],
+) -> T:
     """A request counts as answered only once `encode` has made its reply."""
     choice = _choose(link, call)
     try:
-        signature, inputs, result = await _run_with_resends(link, call, choice)
+        signature, inputs, result = await _run_with_resends(link, call, read_inputs, choice)
         seconds = time.monotonic() - call.started
         _usage(link, call, choice).record_runs(result.runs)
         answer = Answer(choice.version, choice.route, signature, result.outputs, result.runs[-1])
@@ -95,8 +100,6 @@ async def infer(link: SupervisorClient, call: Call, encode: Callable[[Answer], A
         if isinstance(error, Overloaded | DeadlinePassed):
             link.shadows.note_overload()
         raise
-    finally:
-        del call.read_inputs  # It refers back to the call, and so would keep the request's body.
     usage = _usage(link, call, choice)
     usage.record_answer(answer.run, result.rows, seconds)
     if choice.role:
@@ -125,7 +128,7 @@ def _usage(link: SupervisorClient, call: Call, choice: _Choice) -> Usage:
 
 
 async def _run_with_resends(
-    link: SupervisorClient, call: Call, choice: _Choice
+    link: SupervisorClient, call: Call, read_inputs: ReadInputs, choice: _Choice
 ) -> tuple[Signature, Inputs, Result]:
     """Changes `choice` if another engine has taken over."""
     resends, alone = 0, False
@@ -136,9 +139,7 @@ async def _run_with_resends(
             choice.version, choice.route, endpoint = await _wait_for_engine(link, call)
         endpoint.require_room()
         call.endpoint = endpoint
-        inputs = await call.read_inputs(
-            endpoint.step_signature if call.step else endpoint.signature
-        )
+        inputs = await read_inputs(endpoint.step_signature if call.step else endpoint.signature)
         names = endpoint.validator.outputs(call.outputs)
         if call.step and not call.outputs:
             kept = endpoint.signature.states.values()

@@ -71,7 +71,6 @@ async def answer_request(
 
     call = Call(
         model,
-        read_inputs,
         started,
         deadline,
         parse_version(model, version),
@@ -81,4 +80,4 @@ async def answer_request(
         given.build,
         read_step(given.sequence_id, given.sequence_start, given.sequence_end),
     )
-    return await infer(services.link, call, finish)
+    return await infer(services.link, call, read_inputs, finish)

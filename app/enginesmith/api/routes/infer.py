@@ -114,7 +114,6 @@ async def handle_infer(services: Services, http: HttpRequest) -> None:
     pictures = PictureReader(settings, http.hold, deadline, wanted)
     call = Call(
         request.model.strip(),
-        read_inputs,
         http.started,
         deadline,
         request.version,
@@ -138,7 +137,7 @@ async def handle_infer(services: Services, http: HttpRequest) -> None:
         fields = await pictures.describe(signature, answer.outputs) if signature.images else {}
         return await off_loop_if(values > LARGE_VALUES, write, answer, fields), JSON, ()
 
-    await http.reply(200, *await infer(services.link, call, encode))
+    await http.reply(200, *await infer(services.link, call, read_inputs, encode))
 
 
 def _read_json(_content_type: bytes, body: Array) -> InferRequest:

@@ -83,7 +83,7 @@ async def answer_texts(
         return to_json(await write(answer, reader.put_in_order(answer))), answer.version
 
     deadline = http.started + services.settings.request_timeout_ms / 1000
-    call = Call(name, read_inputs, http.started, deadline, version)
+    call = Call(name, http.started, deadline, version)
     reader = TextReader(services, call, texts)
-    body, answered = await infer(services.link, call, encode)
+    body, answered = await infer(services.link, call, read_inputs, encode)
     await http.reply(200, body, JSON, [(b"enginesmith-version", b"%d" % answered)])
