@@ -183,12 +183,19 @@ def test_a_staged_upload_says_so_and_is_the_one_that_is_tried(console, service):
     expect(console.card("Compatibility")).to_contain_text("With version 3")
 
 
-def test_a_staged_rebuild_stays_staged_and_offers_no_other_engine_to_try(console, service):
+def test_a_staged_rebuild_is_the_one_that_is_tried_and_stays_staged(console, service):
     name = service.deploy(scale())["model"]
     again = service.http.post(f"/models/{name}/versions/1/builds?wait=true", json={"stage": True})
-    console.visit(f"builds/{again.json()['build']['id']}")
+    staged = again.json()["build"]["id"]
+    console.visit(f"builds/{staged}")
     expect(console.link("Compare")).to_be_visible()
-    expect(console.link("Try a request")).to_have_count(0)
+    console.link("Try a request").click()
+    with console.page.expect_response("**/infer") as answered:
+        console.button("Send").click()
+    assert answered.value.json()["build"] == staged
+    expect(console.card("With curl")).to_contain_text(staged)
+
+    console.page.go_back()
     console.link("Rebuild").click()
     expect(console.field("Stage it")).to_be_checked()
 

@@ -86,7 +86,7 @@ def test_a_failed_build_is_rebuilt_with_its_ranges_and_a_sample(console, service
     assert (options["precision"], options["dims"]) == ("int8", {"N": [1, 3, 5]})
 
 
-def test_a_request_outlives_other_versions_and_profiles(console, service):
+def test_a_request_outlives_other_versions_profiles_and_pages(console, service):
     name = service.deploy(scale(2))["model"]
     console.visit(f"models/{name}/try")
     typed = '{"x": [[1e-9, 0, 0, 7]]}'
@@ -99,6 +99,8 @@ def test_a_request_outlives_other_versions_and_profiles(console, service):
     service.deploy(scale(3), name=name)
     expect(console.field("Version")).to_contain_text("2 (live)")
     console.page.keyboard.type("}")
+    console.link("Overview").click()
+    console.link("Try a request").click()
     console.field("Version").select_option("1")
     expect(console.field("Inputs")).to_have_value(typed)
     console.field("Top classes").fill("2")

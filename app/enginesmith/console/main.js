@@ -13,7 +13,7 @@ import { modelsView } from "./views/models.js";
 import { overviewView } from "./views/overview.js";
 import { rebuildView } from "./views/rebuild.js";
 import { releaseView } from "./views/release.js";
-import { requestView } from "./views/request.js";
+import { drafts, requestView } from "./views/request.js";
 import { systemView } from "./views/system.js";
 import { trafficView } from "./views/traffic.js";
 import { isOnnx, uploadView } from "./views/upload.js";
@@ -25,7 +25,7 @@ const ROUTES = [
   [/^upload(?:\/([\w.-]+))?$/, uploadView],
   [/^models\/(\w[\w.-]*)$/, overviewView],
   [/^models\/(\w[\w.-]*)\/traffic$/, trafficView],
-  [/^models\/(\w[\w.-]*)\/try(?:\/(\d+))?$/, requestView],
+  [/^models\/(\w[\w.-]*)\/try(?:\/([\w-]+))?$/, requestView],
   [/^builds$/, buildsView],
   [/^builds\/([\w-]+)$/, buildView],
   [/^builds\/([\w-]+)\/again$/, rebuildView],
@@ -72,6 +72,7 @@ async function enter() {
 
 function askForKey(wasRefused) {
   forgetKey();
+  drafts.clear();
   document.body.dataset.role = "none";
   signOut.hidden = true;
   show(keyView, wasRefused, enter);

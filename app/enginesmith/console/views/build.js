@@ -10,6 +10,7 @@ import { cancelButton, took } from "./builds.js";
 import { findingList, verificationCard } from "./findings.js";
 import { logCard } from "./log.js";
 import { compareLink } from "./release.js";
+import { askable, tryLink } from "./request.js";
 import { profileTable, tensorTable } from "./signature.js";
 import { precisionCard, precisionName, speedCards } from "./speed.js";
 
@@ -45,8 +46,7 @@ export function buildView(signal, id) {
 
 function buildHeading(build, model) {
   const address = path`#/models/${build.model}`;
-  const { staged, serving } = model.versions.find(({ version }) => version === build.version) ?? {};
-  const answers = serving?.build === build.id && serving.state !== "unavailable";
+  const { staged } = model.versions.find(({ version }) => version === build.version) ?? {};
   // ONNX Runtime's engine is an ONNX file too.
   const rename = build.backend === "onnxruntime" && ((name) => name.replace(/\.\w+$/, "-engine$&"));
   return heading(`${build.model} v${build.version}`, {
@@ -59,7 +59,7 @@ function buildHeading(build, model) {
       build.reproducer && action("Download reproducer", () => download(path`builds/${build.id}/reproducer`)),
       build.finished_at && h("a.button", { href: path`#/builds/${build.id}/again` }, "Rebuild"),
       compareLink(model, build),
-      answers && h("a.button.primary", { href: `${address}/try/${build.version}` }, "Try a request"),
+      askable(model).some(({ id }) => id === build.id) && tryLink(build),
     ],
   });
 }

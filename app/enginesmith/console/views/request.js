@@ -1,11 +1,12 @@
 // Sends a request to a model, and shows the same request for curl.
 
 import { copyButton } from "../actions.js";
-import { send } from "../api.js";
+import { path, send } from "../api.js";
 import { fill, h } from "../dom.js";
 import { field, segments, select } from "../forms/fields.js";
 import { fileInputs, jsonInputs } from "../forms/inputs.js";
 import { textInputs } from "../forms/text.js";
+import * as format from "../format.js";
 import { callout, card, empty, loading } from "../widgets.js";
 import { answerOf } from "./answer.js";
 import { modelPage, servingOf } from "./model.js";
@@ -13,25 +14,41 @@ import { askWithText } from "./text.js";
 
 const TOP_CLASSES = 5;
 
-export function requestView(signal, name, version) {
-  // What the user chose, typed and got. It outlives a change of version, by them or by anyone.
-  const kept = { version: Number(version), files: new Map(), answer: h("div.stack", { "aria-live": "polite" }, h("p.muted", "Send a request to see its answer.")) };
+// By model, what the user chose and typed. It outlives a visit to another page, and a change of version.
+export const drafts = new Map();
+
+/** A staged rebuild shares its version with the build that serves it. */
+const addressOf = (build) => (build.staged ? build.id : String(build.version));
+
+export const tryLink = (build) => h("a.button.primary", { href: path`#/models/${build.model}/try/${addressOf(build)}` }, "Try a request");
+
+export function requestView(signal, name, address) {
+  if (!drafts.has(name)) drafts.set(name, { files: new Map() });
+  const kept = Object.assign(drafts.get(name), { address, answer: h("div.stack", { "aria-live": "polite" }, h("p.muted", "Send a request to see its answer.")) });
   addEventListener("files", (event) => kept.takeFiles?.(event.detail) && event.preventDefault(), { signal });
-  const servable = (model) => model.versions.filter(({ serving }) => serving.state !== "unavailable");
   return modelPage(signal, name, "/try", (model) => {
-    const builds = servable(model).map((version) => servingOf(model, version)).filter(Boolean).reverse();
+    const builds = askable(model);
     if (builds.length) return requestPanel(signal, builds, servingOf(model), kept);
     return h("div.card", empty("Nothing to ask yet", "No version of this model can run on this host. The overview says why."));
-  }, (model) => [servingOf(model)?.id, servable(model).map(({ serving }) => serving.build)]);
+  }, (model) => [servingOf(model)?.id, askable(model).map((build) => [build.id, build.staged])]);
+}
+
+/** The newest version first, each with its staged rebuilds. */
+export function askable(model) {
+  return model.versions.toReversed().flatMap((version) => [
+    version.serving.state !== "unavailable" && servingOf(model, version),
+    ...model.builds.filter((build) => build.version === version.version && build.staged && build.state === "succeeded" && build.id !== version.serving.build),
+  ]).filter(Boolean);
 }
 
 function requestPanel(signal, builds, liveBuild, kept) {
   const panel = h("div.stack");
-  const choices = builds.map(({ version }) => [version, version === liveBuild?.version ? `${version} (live)` : version]);
-  const chosen = builds.find((build) => build.version === kept.version) ?? liveBuild;
-  const version = select(choices, chosen?.version, {
+  const note = (build) => (build === liveBuild ? " (live)" : build.staged ? ` (staged build ${format.shortId(build.id)})` : "");
+  const choices = builds.map((build) => [addressOf(build), build.version + note(build)]);
+  const chosen = builds.find((build) => addressOf(build) === kept.address) ?? liveBuild ?? builds[0];
+  const version = select(choices, addressOf(chosen), {
     onchange() {
-      kept.version = builds[version.selectedIndex].version;
+      kept.address = version.value;
       draw();
       version.focus();
     },
@@ -78,12 +95,14 @@ function requestForm(signal, build, isLive, versionField, kept) {
   const profileNames = Object.keys(build.profiles);
   const profile = select([["", "Best fit"], ...profileNames.map((name) => [name, name])], kept.profile, { onchange: changeProfile });
   const more = requestOptions(build, kept);
-  const options = () => ({ model: build.model, version: isLive ? undefined : build.version, profile: profile.value || undefined, ...more.values() });
+  const target = isLive ? {} : build.staged ? { build: build.id } : { version: build.version };
+  const options = () => ({ model: build.model, ...target, profile: profile.value || undefined, ...more.values() });
   const [slot, switches, saving] = [h("div"), h("div"), h("div.slot")];
   const command = h("pre.command", { tabindex: 0, role: "group", "aria-label": "curl command" });
   const tensorFields = [field("Profile", profile), ...more.fields];
-  const ways = { files: fileInputs(build, options, kept.files), text: build.text && textInputs(build, options, kept) };
-  const offered = [build.text && ["text", "Text"], ["json", "JSON"], ["files", "Files"]].filter(Boolean);
+  // The routes for text cannot name a build.
+  const ways = { files: fileInputs(build, options, kept.files), text: build.text && !target.build && textInputs(build, options, kept) };
+  const offered = [ways.text && ["text", "Text"], ["json", "JSON"], ["files", "Files"]].filter(Boolean);
   if (Object.keys(build.images).length) offered.reverse();
   let way = offered.some(([name]) => name === kept.way) ? kept.way : offered[0][0];
 
@@ -114,7 +133,7 @@ function requestForm(signal, build, isLive, versionField, kept) {
     fill(kept.answer, loading("Waiting for the answer…"));
     const asking = (way === "text" ? askWithText : ask)(signal, ways[way]);
     const outcome = await asking.catch((error) => callout("bad", "The request has failed", error.message));
-    if (number === kept.sent) fill(kept.answer, outcome);
+    if (number === kept.sent && !signal.aborted) fill(kept.answer, outcome);
   }
 
   const sendOnEnter = (event) => (event.ctrlKey || event.metaKey) && event.key === "Enter" && event.currentTarget.requestSubmit();
