@@ -6,6 +6,7 @@ import json
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
+from tokenizers import AddedToken, normalizers
 
 from enginesmith.core.errors import InvalidInput
 from enginesmith.core.tokenizer import Tokenizer, TooLong
@@ -32,6 +33,38 @@ def test_rows_are_cut_as_the_library_cuts_them(tokenizer, given_text, length, si
     right = text.encoding(given_text, length, side)
     ((ids, types),) = tokenizer.encode([given_text], length, side)
     assert (ids, types or [0] * len(ids)) == (right.ids, right.type_ids)
+
+
+@pytest.fixture(scope="module", params=[True, False], ids=["uncased", "cased"])
+def with_added_tokens(request, tmp_path_factory):
+    letters = [chr(code) for code in range(33, 127)]
+    made = text.tokenizer([*text.VOCABULARY[:4], *letters, *(f"##{one}" for one in letters)])
+    made.normalizer = normalizers.BertNormalizer(lowercase=request.param, strip_accents=True)
+    made.add_special_tokens(["[SEP]", "<s>"])
+    made.add_tokens(["Éa", AddedToken("Zz", normalized=False), "猫"])
+    made.save(str(path := tmp_path_factory.mktemp("tokenizer") / "tokenizer.json"))
+    return Tokenizer(path), type(made).from_file(str(path))
+
+
+@given(
+    st.lists(
+        st.lists(
+            st.sampled_from(["[SEP]", "[sep]", "<s>", "ea", "EA", "Zz", "zz", "A Cat", "É", "猫"])
+            | st.text(st.characters(max_codepoint=128), max_size=6),
+            max_size=4,
+        ).map("".join),
+        min_size=1,
+        max_size=2,
+    )
+)
+@example(["A Cat", "A Dog!"])
+@example(["Ea"])
+@example(["Zz"])
+@example(["a\x7fb\x0bc"])
+def test_plain_texts_get_the_library_s_own_tokens(with_added_tokens, texts):
+    ours, library = with_added_tokens
+    right = [one.ids for one in library.encode_batch(texts)]
+    assert [row.ids for row in ours.encode(texts, 99, None)] == right
 
 
 def test_a_long_text_is_named_where_none_may_be_cut(tokenizer):

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from enginesmith.core.errors import InvalidInput, TooLarge
 
@@ -63,6 +63,8 @@ class Tokenizer:
         # A post-processor's special tokens need not be in the vocabulary.
         ids = [*self._library.get_vocab().values(), *self.example_pair.ids]
         self.highest_id: int = max(ids, default=0)
+        is_bert = isinstance(self._library.normalizer, tokenizers.normalizers.BertNormalizer)
+        self._plain = _PlainTexts(self._library) if is_bert else None
 
     def special_count(self, is_pair: bool) -> int:
         return int(self._library.num_special_tokens_to_add(is_pair))
@@ -85,8 +87,35 @@ class Tokenizer:
         return rows
 
     def _encode(self, texts: Sequence[Text]) -> list["Encoding"]:
+        library = self._library
+        if self._plain and (normalized := self._plain.normalized(texts)):
+            library, texts = self._plain.library, normalized
         with _explained("tokenizer_failed", "The model's tokenizer fails on this text"):
-            return list(self._library.encode_batch_fast(texts))
+            return list(library.encode_batch_fast(texts))
+
+
+class _PlainTexts:
+    """BERT's normalizer takes 40% of the time, and at most lowers the case of printable ASCII."""
+
+    def __init__(self, whole: Any) -> None:
+        self._lowers = whole.normalizer.lowercase
+        # It shares the vocabulary, and has no normalizer.
+        self.library = type(whole)(whole.model)
+        self.library.pre_tokenizer = whole.pre_tokenizer
+        self.library.post_processor = whole.post_processor
+        # A text that may hold an added token, such as [MASK], is not plain.
+        added = [token.content for token in whole.get_added_tokens_decoder().values()]
+        added += [whole.normalizer.normalize_str(content) for content in added]
+        openers = "".join(content[:1] for content in added).lower()
+        plain = {chr(code) for code in range(32, 127) if chr(code).lower() not in openers}
+        self._is_plain = plain.issuperset
+
+    def normalized(self, texts: Sequence[Text]) -> list[str] | None:
+        """None unless all are plain."""
+        plain = [text for text in texts if isinstance(text, str) and self._is_plain(text)]
+        if len(plain) < len(texts):
+            return None
+        return [text.lower() for text in plain] if self._lowers else plain
 
 
 def _tokens(encoding: "Encoding") -> Tokens:

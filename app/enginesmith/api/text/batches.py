@@ -43,6 +43,10 @@ class TokenBatcher:
         self._step = max((rule.multiple_of for rule in rules), default=1)
         self._fit = functools.lru_cache(_CACHED)(self._find_fit)
 
+    def alone(self, row: Tokens, profile: str | None) -> Arrays:
+        fit = self._fit(len(row.ids), profile)
+        return self._arrays([row] * fit.fewest_rows, fit.length)
+
     def batches(
         self, rows: list[Tokens], profile: str | None, tokens: int
     ) -> tuple[list[Arrays], list[int]]:

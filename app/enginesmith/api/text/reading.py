@@ -41,11 +41,6 @@ class Texts:
                 "too_many_texts",
             )
 
-    @property
-    def size(self) -> int:
-        """In characters or token ids."""
-        return sum(map(_characters, self.items))
-
     def tokenize(self, tokenizer: Tokenizer, text: TextModel, deadline: float) -> list[Tokens]:
         items: Any = self.items
         rows: list[Tokens] = []
@@ -93,23 +88,27 @@ class TextReader:
     def __init__(self, services: Services, call: Call, texts: Texts) -> None:
         texts.check_size(services.settings)
         self._services, self._call, self._texts = services, call, texts
-        self._places: list[int] = []
+        self._places: list[int] | slice = slice(1)
         self._tokens = 0
 
     async def read(self, signature: Signature) -> Arrays | list[Arrays]:
         call, text = self._call, signature.text
         assert text is not None
         tokenizer, batcher = await self._services.tokenizers.of(signature)
+        texts = self._texts
+        if len(texts.items) == 1 and _characters(texts.items[0]) <= _INLINE_CHARACTERS:
+            (row,) = texts.tokenize(tokenizer, text, call.deadline)
+            self._tokens = len(row.ids)
+            return batcher.alone(row, call.profile)
         device = self._services.link.route(call.model, call.version, call.build)[1].device or "cpu"
 
         def prepare() -> list[Arrays]:
-            rows = self._texts.tokenize(tokenizer, text, call.deadline)
+            rows = texts.tokenize(tokenizer, text, call.deadline)
             batches, self._places = batcher.batches(rows, call.profile, BATCH_TOKENS[device])
             self._tokens = sum(len(row.ids) for row in rows)
             return batches
 
-        is_short = len(self._texts.items) == 1 and self._texts.size <= _INLINE_CHARACTERS
-        batches = prepare() if is_short else await asyncio.to_thread(prepare)
+        batches = await asyncio.to_thread(prepare)
         return batches if len(batches) > 1 else batches[0]
 
     def put_in_order(self, answer: Answer) -> int:
