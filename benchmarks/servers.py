@@ -114,7 +114,11 @@ def triton(site_packages, folder, models, http_threads=8):
             "--backend-config=python,shm-default-byte-size=134217728",
         ]
 
-    environment = {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, libraries))}
+    environment = {
+        "LD_LIBRARY_PATH": os.pathsep.join(filter(None, libraries)),
+        # Triton imports NumPy from the first Python on the path, and ignores PYTHONPATH.
+        "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
+    }
     peer = Peer(folder, command, "/v2/health/ready", environment)
     peer.grpc_port = grpc_port
     return peer
