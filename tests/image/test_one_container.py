@@ -3,10 +3,15 @@
 import hashlib
 import json
 
+import numpy as np
+import onnx
 import psutil
 import pytest
+import tritonclient.grpc
 
 from tests.image.containers import KEY, Container, docker
+from tests.support import text
+from tests.support.models import graph
 from tests.support.programs import free_ports
 from tests.support.service import unique_name
 
@@ -51,10 +56,32 @@ def test_it_serves_stops_cleanly_and_keeps_its_models(start, image, flags):
     assert start(image).infer()["outputs"] == outputs
 
 
+def test_it_embeds_text_and_speaks_grpc(start):
+    (port,) = free_ports(1)
+    container = start("cpu", f"--publish=127.0.0.1:{port}:8001", "--env=ENGINESMITH_GRPC_PORT=8001")
+    files = [("file", ("text.onnx", text.encoder().SerializeToString())), text.tokenizer_part()]
+    container.request("POST", "/models?wait=true", files=files, data={"task": "embed"})
+    reply = container.request("POST", "/v1/embeddings", json={"model": "text", "input": "a cat"})
+    (right,) = text.unit(text.means(["a cat"]))
+    np.testing.assert_allclose(reply.json()["data"][0]["embedding"], right, atol=1e-5)
+
+    direct = [("grpc.enable_http_proxy", 0)]
+    with tritonclient.grpc.InferenceServerClient(
+        f"127.0.0.1:{port}", channel_args=direct
+    ) as client:
+        assert client.is_model_ready("text", headers={"authorization": f"Bearer {KEY}"})
+
+
 @pytest.mark.skipif(psutil.cpu_count(logical=False) < 2, reason="needs two cores")
 def test_the_models_share_the_cpu_limit(start):
+    # Too large to share a runner, so the threads of its process are its own.
+    model = graph("g (int64[N] x) => (y) { y = Gather(table, x) }")
+    table = onnx.numpy_helper.from_array(np.arange(5 * 2**20, dtype=np.float32), "table")
+    model.graph.initializer.append(table)
+
     def threads(container, name):
-        build = container.upload("-F", f"name={name}")["build"]
+        files = {"file": (f"{name}.onnx", model.SerializeToString())}
+        build = container.request("POST", "/models?wait=true", files=files).json()["build"]
         engines = container.request("GET", "/system").json()["engines"]
         (pid,) = [engine["pid"] for engine in engines if engine["build"] == build["id"]]
         return len(container.run("ls", f"/proc/{pid}/task").stdout.split())
