@@ -124,3 +124,17 @@ def test_a_picture_of_a_free_size_has_an_example_of_more_than_one_pixel(console,
     expect(console.card("Answer")).to_contain_text(
         " \N{MULTIPLICATION SIGN} ".join(["1", "3", "32", "32"])
     )
+
+
+def test_a_request_goes_with_its_deleted_model(console, service):
+    name = service.deploy(scale())["model"]
+    console.visit(f"models/{name}/try")
+    console.field("Inputs").fill('{"x": [[1, 2, 3, 4]]}')
+    console.field("Top classes").fill("2")
+    console.link("Models").first.click()
+    expect(console.field("Inputs")).to_have_count(0)
+    service.http.delete(f"/models/{name}").raise_for_status()
+    service.deploy(graph("g (float[N, 2] other) => (y) { y = Relu(other) }"), name=name)
+    console.visit(f"models/{name}/try")
+    assert "other" in console.field("Inputs").input_value()
+    assert console.field("Top classes").input_value() == ""

@@ -22,11 +22,22 @@ const addressOf = (build) => (build.staged ? build.id : String(build.version));
 
 export const tryLink = (build) => h("a.button.primary", { href: path`#/models/${build.model}/try/${addressOf(build)}` }, "Try a request");
 
+/** A model that shares no upload with the one last seen is another one, which has taken its name. */
+function draftOf({ name, versions }) {
+  const uploads = versions.map(({ created_at }) => created_at);
+  if (!drafts.get(name)?.uploads.some((upload) => uploads.includes(upload))) drafts.set(name, { files: new Map() });
+  return Object.assign(drafts.get(name), { uploads });
+}
+
 export function requestView(signal, name, address) {
-  if (!drafts.has(name)) drafts.set(name, { files: new Map() });
-  const kept = Object.assign(drafts.get(name), { address, answer: h("div.stack", { "aria-live": "polite" }, h("p.muted", "Send a request to see its answer.")) });
-  addEventListener("files", (event) => kept.takeFiles?.(event.detail) && event.preventDefault(), { signal });
+  let kept;
+  addEventListener("files", (event) => kept?.takeFiles?.(event.detail) && event.preventDefault(), { signal });
   return modelPage(signal, name, "/try", (model) => {
+    const draft = draftOf(model);
+    if (draft !== kept) {
+      const answer = h("div.stack", { "aria-live": "polite" }, h("p.muted", "Send a request to see its answer."));
+      kept = Object.assign(draft, { address, answer });
+    }
     const builds = askable(model);
     if (builds.length) return requestPanel(signal, builds, servingOf(model), kept);
     return h("div.card", empty("Nothing to ask yet", "No version of this model can run on this host. The overview says why."));
