@@ -138,3 +138,19 @@ def test_a_request_goes_with_its_deleted_model(console, service):
     console.visit(f"models/{name}/try")
     assert "other" in console.field("Inputs").input_value()
     assert console.field("Top classes").input_value() == ""
+
+
+def test_a_chosen_version_outlives_other_pages_unless_it_was_live(console, service):
+    name = service.deploy(scale(2))["model"]
+    console.visit(f"models/{name}/try/1")
+    expect(console.field("Version")).to_have_value("1")
+    console.link("Overview").click()
+    service.deploy(scale(3), name=name)
+    console.link("Try a request").click()
+    assert console.field("Version").input_value() == "2"
+
+    console.field("Version").select_option("1")
+    console.link("Overview").click()
+    expect(console.field("Version")).to_have_count(0)
+    console.link("Try a request").click()
+    assert console.field("Version").input_value() == "1"

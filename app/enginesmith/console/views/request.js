@@ -36,7 +36,7 @@ export function requestView(signal, name, address) {
     const draft = draftOf(model);
     if (draft !== kept) {
       const answer = h("div.stack", { "aria-live": "polite" }, h("p.muted", "Send a request to see its answer."));
-      kept = Object.assign(draft, { address, answer });
+      kept = Object.assign(draft, { address: address ?? draft.lastAddress, answer });
     }
     const builds = askable(model);
     if (builds.length) return requestPanel(signal, builds, servingOf(model), kept);
@@ -66,6 +66,8 @@ function requestPanel(signal, builds, liveBuild, kept) {
   });
   function draw() {
     const build = builds[version.selectedIndex];
+    // Whoever left the page on the live version comes back to the one that is live then.
+    kept.lastAddress = build === liveBuild ? undefined : addressOf(build);
     fill(panel, requestForm(signal, build, build === liveBuild, field("Version", version), kept));
   }
   draw();
