@@ -41,7 +41,8 @@ def with_added_tokens(request, tmp_path_factory):
     made = text.tokenizer([*text.VOCABULARY[:4], *letters, *(f"##{one}" for one in letters)])
     made.normalizer = normalizers.BertNormalizer(lowercase=request.param, strip_accents=True)
     made.add_special_tokens(["[SEP]", "<s>"])
-    made.add_tokens(["Éa", AddedToken("Zz", normalized=False), "猫"])
+    # A token that began with 猫 would be normalized to " 猫 ", and no text with a space be plain.
+    made.add_tokens(["Éa", AddedToken("Zz", normalized=False), "é猫"])
     made.save(str(path := tmp_path_factory.mktemp("tokenizer") / "tokenizer.json"))
     return Tokenizer(path), type(made).from_file(str(path))
 
