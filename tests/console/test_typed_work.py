@@ -154,3 +154,16 @@ def test_a_chosen_version_outlives_other_pages_unless_it_was_live(console, servi
     expect(console.field("Version")).to_have_count(0)
     console.link("Try a request").click()
     assert console.field("Version").input_value() == "1"
+
+
+def test_a_build_that_ends_leaves_a_request_scrolled_as_it_was(open_console, service):
+    console = open_console(service, viewport={"width": 1100, "height": 500})
+    name = service.deploy(scale())["model"]
+    console.visit(f"models/{name}/try")
+    editor, places = console.field("Inputs"), "(editor) => [editor.scrollTop, scrollY]"
+    editor.fill("{" + "\n" * 60 + '"x": [[1, 2, 3, 4]]}')
+    editor.evaluate("(editor) => { editor.scrollTop = 300; scrollTo(0, 150); }")
+    assert editor.evaluate(places) == [300, 150]
+    service.http.post(f"/models/{name}/versions/1/builds?wait=true", json={"stage": True})
+    expect(console.field("Version")).to_contain_text("staged build")
+    assert editor.evaluate(places) == [300, 150]

@@ -77,11 +77,15 @@ function redraw(element, render) {
   const locate = (control) => [control, twins(control).indexOf(control)];
   const focused = element.contains(document.activeElement) && locate(document.activeElement);
   const unfolded = [...element.querySelectorAll("details[open] > summary")].map(locate);
-  const scrolled = [...element.querySelectorAll(".scroll")].map(({ scrollLeft }) => scrollLeft);
+  const scrollers = () => [...element.querySelectorAll(".scroll, textarea")];
+  const scrolled = scrollers().map(({ scrollLeft, scrollTop }) => [scrollLeft, scrollTop]);
+  // Removing the focused control lays the page out, which would scroll up if it were short by then.
+  element.style.minHeight = `${element.offsetHeight}px`;
   // Only now, as a view may move the controls that it keeps, which takes their focus.
   replace(element, [render()].flat(Infinity).filter(Boolean));
-  element.querySelectorAll(".scroll").forEach((table, place) => (table.scrollLeft = scrolled[place] ?? 0));
+  scrollers().forEach((scroller, place) => scroller.scrollTo(...(scrolled[place] ?? [0, 0])));
   for (const [summary, place] of unfolded) twins(summary)[place]?.parentElement.setAttribute("open", "");
+  element.style.minHeight = "";
   if (focused && focused[0] !== document.activeElement) {
     const [[old], twin] = [focused, twins(focused[0])[focused[1]]];
     (twin ?? element.closest("main")).focus({ preventScroll: true });
