@@ -3,7 +3,6 @@
 import ast
 import asyncio
 import queue
-import re
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -18,12 +17,12 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 from tests.support import hostile
 from tests.support.models import accumulator, graph, scale
 from tests.support.operations import NO_GPU
-from tests.support.service import Service, eventually
+from tests.support.service import GRPC_DIRECT, Service, eventually
 
 ADMIN = "admin-90c1"
 KEY = {"authorization": f"Bearer {ADMIN}"}
 ROWS = np.arange(8, dtype=np.float32).reshape(2, 4)
-DIRECT = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1)]
+DIRECT = [*GRPC_DIRECT, ("grpc.max_receive_message_length", -1)]
 HOSTILE = "__import__('os').getcwd()"
 
 
@@ -36,7 +35,6 @@ def server(tmp_path_factory):
         for key, value in metadata.items():
             model.metadata_props.add(key=key, value=value)
         running.deploy(model, name="double", files=[("labels", ("l.txt", "a\nb\nc\nd"))])
-        running.grpc = re.search(r"Serving gRPC on ([\d.:]+)", running.log)[1]
         yield running
         assert "Traceback" not in running.log
 

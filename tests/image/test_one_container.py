@@ -13,7 +13,7 @@ from tests.image.containers import KEY, Container, docker
 from tests.support import text
 from tests.support.models import graph
 from tests.support.programs import free_ports
-from tests.support.service import unique_name
+from tests.support.service import GRPC_DIRECT, unique_name
 
 ON_CPU = ("-F", "backend=onnxruntime")
 
@@ -65,9 +65,8 @@ def test_it_embeds_text_and_speaks_grpc(start):
     (right,) = text.unit(text.means(["a cat"]))
     np.testing.assert_allclose(reply.json()["data"][0]["embedding"], right, atol=1e-5)
 
-    direct = [("grpc.enable_http_proxy", 0)]
     with tritonclient.grpc.InferenceServerClient(
-        f"127.0.0.1:{port}", channel_args=direct
+        f"127.0.0.1:{port}", channel_args=GRPC_DIRECT
     ) as client:
         assert client.is_model_ready("text", headers={"authorization": f"Bearer {KEY}"})
 

@@ -18,6 +18,8 @@ import psutil
 # Generous, as CI is slow. No test depends on how much of it is used.
 PATIENCE = 120
 
+GRPC_DIRECT = [("grpc.enable_http_proxy", 0)]
+
 
 def eventually(condition, seconds=PATIENCE):
     """Poll until `condition` returns something true, and return that."""
@@ -69,6 +71,10 @@ class Process:
                 stdout=log,
                 stderr=subprocess.STDOUT,
             )
+
+    @property
+    def grpc(self):
+        return re.search(r"Serving gRPC on ([\d.:]+)", self.log)[1]
 
     @property
     def log(self):

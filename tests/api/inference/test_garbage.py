@@ -17,7 +17,7 @@ from tests.support.detectors import scene, yolo
 from tests.support.models import accumulator, scale
 from tests.support.operations import NO_GPU, ONES, begin_request
 from tests.support.pictures import colour_classifier, plain, send_pictures
-from tests.support.service import Service, eventually
+from tests.support.service import GRPC_DIRECT, Service, eventually
 
 REPEATS = 30
 # Small objects that grpcio itself leaves of each call.
@@ -81,8 +81,7 @@ def server(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def stub(server):
-    address = re.search(r"Serving gRPC on ([\d.:]+)", server.log)[1]
-    with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+    with grpc.insecure_channel(server.grpc, GRPC_DIRECT) as channel:
         yield service_pb2_grpc.GRPCInferenceServiceStub(channel)
 
 

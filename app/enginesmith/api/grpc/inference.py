@@ -67,7 +67,8 @@ async def stream_replies(
                 await earlier
             return await infer(sent)
         except ServiceError as error:
-            message, error.__traceback__ = sent.message, None
+            error.__traceback__ = None  # Its frames refer back to it, and keep the request.
+            message = sent.message
             failed = service_pb2.ModelInferResponse(model_name=message.model_name, id=message.id)
             return _streamed([failed.SerializeToString()], error.message)
         finally:

@@ -88,7 +88,7 @@ class TextReader:
     def __init__(self, services: Services, call: Call, texts: Texts) -> None:
         texts.check_size(services.settings)
         self._services, self._call, self._texts = services, call, texts
-        self._places: list[int] | slice = slice(1)
+        self._places: list[int] | slice = []
         self._tokens = 0
 
     async def read(self, signature: Signature) -> Arrays | list[Arrays]:
@@ -98,7 +98,7 @@ class TextReader:
         texts = self._texts
         if len(texts.items) == 1 and _characters(texts.items[0]) <= _INLINE_CHARACTERS:
             (row,) = texts.tokenize(tokenizer, text, call.deadline)
-            self._tokens = len(row.ids)
+            self._places, self._tokens = slice(1), len(row.ids)
             return batcher.alone(row, call.profile)
         device = self._services.link.route(call.model, call.version, call.build)[1].device or "cpu"
 
