@@ -3,6 +3,7 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
+from itertools import product
 
 import numpy as np
 import pytest
@@ -71,15 +72,21 @@ def test_other_pictures_are_left_to_the_cpu(pair):
     refusal(send_pictures(pair[0], "crop", photo((500, 375))[:-999]), 422, "invalid_image")
 
 
-SHOWS_OLD_PIXELS = pytest.mark.xfail(strict=False, reason="an H100's JPEG units do: docs/images.md")
+DAMAGE = {
+    "short": lambda head, _: head + b"\xff\xd9",
+    "marker": lambda head, tail: head + b"\xff\xd9" + tail,
+    "junk": lambda head, tail: head + b"\xff\x00" * 200 + tail[400:],
+}
 
 
-@pytest.mark.parametrize("progressive", [pytest.param(False, marks=SHOWS_OLD_PIXELS), True])
-def test_a_file_that_ends_early_shows_nothing_of_earlier_pictures(pair, progressive):
-    whole = photo((640, 480), progressive=progressive)
-    short, seen = whole[: len(whole) // 3] + b"\xff\xd9", set()
-    for seed in range(1, 7):
-        others = [photo((640, 480), seed, progressive=progressive)] * 8
-        assert differences(pair, "crop", *others).max() <= 4
-        seen.add(output(send_pictures(pair[0], "crop", short)).tobytes())
-    assert len(seen) == 1
+@pytest.mark.parametrize("size", [(640, 480), (1920, 1080)])
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"restart_marker_rows": 1}])
+def test_a_damaged_file_shows_nothing_of_earlier_pictures(pair, size, options):
+    whole = photo(size, **options)
+    parts, seen = (whole[: len(whole) // 3], whole[len(whole) // 3 :]), set()
+    for seed, kind in product(range(1, 4), DAMAGE):
+        others = send_pictures(pair[0], "crop", *[photo(size, seed, **options)] * 16)
+        assert others.status_code == 200
+        reply = send_pictures(pair[0], "crop", DAMAGE[kind](*parts))
+        seen.add((kind, reply.text if reply.status_code == 422 else output(reply).tobytes()))
+    assert len(seen) == len(DAMAGE)
