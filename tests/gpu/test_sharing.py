@@ -5,13 +5,32 @@ import signal
 import subprocess
 from pathlib import Path
 
+import numpy as np
+import onnx
 import pytest
 
-from tests.support.models import scale
+from tests.support.models import graph, scale
 from tests.support.operations import ONES, Load, factor_of
 from tests.support.service import Service, eventually, refusal
 
 pytestmark = pytest.mark.gpu
+
+WEIGHTS_MIB = 64
+
+
+def heavy_scale(factor):
+    """y = x * factor, which it looks up in a large table."""
+    model = graph("""
+        g (float[N, 4] x) => (float[N, 4] y) <int64 size = {1000}> {
+            whole = Cast<to = 7>(x)
+            index = Mod(whole, size)
+            k = Gather(table, index)
+            y = Mul(x, k)
+        }""")
+    table = np.random.default_rng(0).random(WEIGHTS_MIB * 2**18, np.float32)
+    table[:1000] = factor
+    model.graph.initializer.append(onnx.numpy_helper.from_array(table, "table"))
+    return model
 
 
 def held_mib(service):
@@ -28,22 +47,23 @@ def is_what_the_driver_counts(mib):
 def test_engines_join_and_leave_under_load_and_return_their_memory(tmp_path):
     with Service(tmp_path) as service:
         name = service.deploy(scale(2))["model"]
-        runner, alone = service.runner(name), held_mib(service)
+        runner, left = service.runner(name), []
         with Load(service, name) as load:
             for factor in (3, 4, 5):
-                other = service.deploy(scale(factor))["model"]
+                other = service.deploy(heavy_scale(factor))["model"]
                 assert (service.runner(other), factor_of(service, other)) == (runner, factor)
                 eventually(lambda: is_what_the_driver_counts(held_mib(service)), 20)
                 both = held_mib(service)
                 service.http.delete(f"/models/{other}")
                 eventually(lambda: len(service.http.get("/system").json()["engines"]) == 1, 20)
                 eventually(lambda: is_what_the_driver_counts(held_mib(service)), 20)
-                print(
-                    f"MiB: {alone:.0f} alone, {both:.0f} with both, {held_mib(service):.0f} after"
-                )
+                left.append(held_mib(service))
+                print(f"MiB: {both:.0f} with both, {left[-1]:.0f} after")
+                assert both - left[-1] > 0.9 * WEIGHTS_MIB
             load.wait_for_answers()
         assert (load.failures, load.wrong, service.runner(name)) == ({}, [], runner)
-        assert held_mib(service) < alone + 64
+        # RTX keeps what its contexts took, and gives it to the next ones.
+        assert left[-1] < left[0] + 16
 
 
 def test_a_sticky_cuda_error_moves_the_engine_that_met_it_to_its_own_runner(tmp_path):
