@@ -87,6 +87,8 @@ def run(report, folder, peers, wanted):
         system = ours.http.get("/system").json()
         report.add("host", "enginesmith", {key: system[key] for key in ("runtimes", "gpus")})
         report.add("host", "enginesmith", {"api_processes": len(ours.children("api.main"))})
+        if wanted("limits"):
+            _limits(report, ours, work, builds)
 
         peaks = {}
         for name, title, requests_for in (
@@ -110,8 +112,6 @@ def run(report, folder, peers, wanted):
             _beside_a_build(report, ours, *peaks["resnet50"])
         if "skewed" in builds:
             _skewed(report, ours, work)
-        if wanted("limits"):
-            _limits(report, ours, work, builds)
 
 
 def _limits(report, ours, work, builds):

@@ -90,10 +90,11 @@ def sparse(report, ours, requests, peer, its_requests):
 def against_the_bare_engine(report, ours, build, requests):
     command = [sys.executable, "-m", "benchmarks.bare_engine", ours.data_dir, build["id"]]
     lines = subprocess.run(command, check=True, stdout=subprocess.PIPE, cwd=ROOT).stdout
-    bare = max(json.loads(line)["per_second"] for line in lines.splitlines())
+    sizes = [report.add("uint8", "bare engine", json.loads(line)) for line in lines.splitlines()]
+    bare = max(size["per_second"] for size in sizes)
 
     def best():
-        points = [sound(measure(ours, requests, count)) for count in (96, 128, 160, 192)]
+        points = [sound(measure(ours, requests, count)) for count in (64, 96, 128, 160, 192)]
         return max((one.per_second for one in points if one.p99_ms < P99_MS), default=0)
 
     title = f"uint8 with p99 under {P99_MS} ms, against the bare engine"
@@ -139,6 +140,8 @@ def jpegs(report, ours, pixels):
         requests = [_checked_jpeg(ours, size, seed) for seed in range(4)]
         title = f"{size[0]}x{size[1]} JPEGs, against uint8 tensors"
         ratio(report, title, rate(ours, requests, 128), rate(ours, pixels, 128))
+        with stages(report, ours, "uint8", title):
+            rate(ours, requests, 128)()
 
 
 def further_tiny_models(report, ours):
