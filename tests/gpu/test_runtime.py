@@ -1,6 +1,7 @@
 """What only a GPU can show of the runner and the TensorRT adapter."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +35,28 @@ def test_the_rows_that_fill_up_a_warm_shape_reach_no_client(gpu):
     assert [(reply.json()["batch_size"], output(reply)[0, 0]) for reply in replies] == [
         (11, 2 * n) for n in range(11)
     ]
+
+
+@both_bindings
+def test_large_outputs_of_a_shared_run_reach_their_own_clients(gpu):
+    """The transposed one lies apart in a batch, and the others in one piece."""
+    model = models.graph("""
+        g (float[N, 2, 8192] x) => (float[N, 2, 8192] y, float[2, N, 8192] z, float[N, 2, 8192] w) {
+            y = Add(x, x)
+            z = Transpose<perm = [1, 0, 2]>(x)
+            w = Neg(x)
+        }""")
+    name = gpu.deploy(model, dims="N=1:8:16")["model"]
+
+    def batch_size_for(seed):
+        x = np.random.default_rng(seed).random((1 + seed % 3, 2, 8192), np.float32)
+        found, headers = gpu.infer_arrays(name, {"x": x})
+        for tensor, expected in {"y": 2 * x, "z": x.swapaxes(0, 1), "w": -x}.items():
+            assert np.array_equal(found[tensor], expected)
+        return int(headers["enginesmith-batch-size"])
+
+    with ThreadPoolExecutor(32) as pool:
+        assert max(pool.map(batch_size_for, range(1000))) > 3
 
 
 @both_bindings

@@ -34,7 +34,7 @@ def doubled(x):
 
 class StandInLane(Lane):
     def __init__(self, engine):
-        self.engine, self.shapes, self.is_held = engine, set(), False
+        self.engine, self.shapes, self.is_held, self.copies = engine, set(), False, []
 
     def warm(self, run_shape, inputs):
         if run_shape.shapes[0] in self.engine.unwarmable:
@@ -48,6 +48,7 @@ class StandInLane(Lane):
     def start(self, run_shape, parts, wanted=None, urgent=False):
         assert run_shape in self.shapes
         assert not self.is_held
+        assert not self.copies
         (shape,), rows = run_shape.shapes, np.concatenate([part["x"] for part in parts])
         x = np.full(shape, np.nan, np.float32)
         x[: len(rows)] = rows
@@ -57,7 +58,14 @@ class StandInLane(Lane):
         self.engine.runs.append(("lane", shape))
         self.is_held, self.is_urgent = self.engine.holds_lanes, urgent
 
+    def copy(self, place, part):
+        self.copies.append((place, part))
+
     def done(self):
+        """One copy ends each time that it is asked."""
+        if self.copies:
+            np.copyto(*self.copies.pop())
+            return False
         return not self.is_held
 
     def outputs(self):
@@ -114,7 +122,8 @@ class Runner:
         self.warm.fill()
         engine.runs.clear()
         self.woken = threading.Event()
-        self.journal, outlet = [], Outlet(np.empty(0, np.uint8), 2**20)
+        self.shared = np.zeros(1024, np.uint8)
+        self.journal, outlet = [], Outlet(self.shared, 2**20)
         self.scheduler = GpuScheduler(
             engine, described, outlet, self.journal.append, self.woken.set, self.warm
         )
@@ -122,9 +131,10 @@ class Runner:
     def take(self, answer):
         assert self.answers.setdefault(answer.id, answer) is answer
 
-    def send(self, value, width=4, rows=1):
+    def send(self, value, width=4, rows=1, room=None):
         self.sent += 1
         request = Request(self.sent, ((rows, width),), (), ("y",), None, 1, self.sent, math.inf)
+        request.room = room
         self.scheduler.add(request, {"x": np.full((rows, width), value, np.float32)}, self.take)
         return self.sent
 

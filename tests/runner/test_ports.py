@@ -28,6 +28,9 @@ class LargeAnswers:
             answer(Reply(number, [], [bytes(20 * 2**20)], "", 1, 0, 0, leads=True))
         del self.waiting[:1]
 
+    def finish_copies(self):
+        pass
+
 
 @pytest.mark.parametrize("relief", ["reads", "hangs up", "hangs"])
 def test_an_engine_waits_while_its_answers_pile_up(relief, monkeypatch):

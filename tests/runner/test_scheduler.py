@@ -211,3 +211,22 @@ def test_a_batch_just_over_a_warm_size_leaves_the_rest_for_the_next_run(requests
     numbers = [runner.send(n) for n in range(requests)]
     assert runner.values(*numbers) == [2 * n for n in range(requests)]
     assert runner.engine.runs == [("lane", (rows, 4)) for rows in runs]
+
+
+def test_an_answer_waits_until_its_lane_has_written_its_outputs():
+    runner = Runner(StandInEngine(), ONE_WIDTH)
+    for value in range(1, 4):
+        number = runner.send(value, room=(64, 128))
+        runner.until(lambda number=number: number in runner.answers)
+        assert runner.shared[64:80].view(np.float32).tolist() == [2 * value] * 4
+
+
+def test_copies_can_be_finished_before_their_memory_goes_to_another_process():
+    runner = Runner(StandInEngine(), ONE_WIDTH)
+    for place in range(4):
+        runner.send(5, room=(64 * place, 64 * place + 64))
+    runner.until(runner.shared.any)
+    written = runner.shared.view(np.float32)[:64:16]
+    assert (written.all(), runner.scheduler.is_idle()) == (False, False)
+    runner.scheduler.finish_copies()
+    assert written.tolist() == [10] * 4

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from enginesmith.core.profiles import Profile
 from enginesmith.core.targets import Target
-from enginesmith.core.tensors import Arrays, Shape, TensorSpec
+from enginesmith.core.tensors import Array, Arrays, Shape, TensorSpec
 from enginesmith.system.settings import CudaBinding, Settings
 
 # GPU memory that CUDA and TensorRT take for themselves: for a process, and for each warm
@@ -169,6 +169,10 @@ class Lane(ABC):
     @abstractmethod
     def outputs(self) -> Arrays:
         """Valid until the next `start`."""
+
+    def copy(self, place: Array, part: Array) -> None:
+        """Write a part of `outputs` to `place`. That may go on until the lane is `done` again."""
+        place[...] = part
 
 
 class Engine(ABC):

@@ -52,7 +52,7 @@ class CpuScheduler(Scheduler):
             self._thread.start(partial(self._timed_run, batch), partial(self._follow, batch))
             return False
         self._interrupter.begin(self._engine.stop)
-        self._conclude(batch, partial(self._timed_run, batch))
+        self._hand_out(self._conclude(batch, partial(self._timed_run, batch)))
         self._interrupter.end()
         if self._seconds > QUICK_SECONDS:
             self._quick.discard(batch.choice.run_shape)
@@ -75,8 +75,8 @@ class CpuScheduler(Scheduler):
             self._seconds = time.monotonic() - started
 
     def _follow(self, batch: Batch, get_outputs: Callable[[], Arrays]) -> None:
-        is_quick = self._conclude(batch, get_outputs) and self._seconds <= QUICK_SECONDS
-        if is_quick and batch.started > self._wary_until:
+        self._hand_out(answers := self._conclude(batch, get_outputs))
+        if answers and self._seconds <= QUICK_SECONDS and batch.started > self._wary_until:
             if len(self._quick) == _MOST_QUICK_SHAPES:
                 self._quick.clear()
             self._quick.add(batch.choice.run_shape)

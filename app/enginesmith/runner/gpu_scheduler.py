@@ -13,7 +13,7 @@ from enginesmith.core.tensors import Arrays
 from enginesmith.ipc.journal import SEVERAL
 from enginesmith.runner.batching import Batch
 from enginesmith.runner.promotion import Promotion, ShapeUse
-from enginesmith.runner.scheduler import Scheduler
+from enginesmith.runner.scheduler import Answers, Scheduler
 from enginesmith.runner.shape_selection import Readiness
 from enginesmith.runner.stacking import Outlet, stack
 from enginesmith.runner.threads import WorkThread
@@ -38,6 +38,8 @@ class GpuScheduler(Scheduler):
         self._lanes_can_stack = signature.batches_first_axis or not signature.batchable
         self._free_lanes = list(warm.lanes)
         self._on_lanes: dict[Lane, Batch] = {}
+        # Answers wait here until their lane has written their outputs to shared memory.
+        self._copying: dict[Lane, Answers] = {}
         self._for_seen = WorkThread("seen-shapes", wake)
         self._for_new = WorkThread("new-shapes", wake)
         self._use = ShapeUse(signature, warm)
@@ -45,15 +47,24 @@ class GpuScheduler(Scheduler):
 
     def advance(self) -> bool:
         for lane in [lane for lane in self._on_lanes if lane.done()]:
-            self._follow(self._on_lanes.pop(lane), lane.outputs)
+            ended = self._on_lanes.pop(lane)
+            self._copying[lane] = answers = self._conclude(ended, lane.outputs, lane.copy)
+            if answers:
+                self._learn_from(ended)
+        for lane in [lane for lane in self._copying if lane.done()]:
+            self._hand_out(self._copying.pop(lane))
             self._free_lanes.append(lane)
         self._advance_threads()
         while self._free_lanes and (batch := self._take(Readiness.WARM)):
             self._start(batch)
-        return bool(self._on_lanes)
+        return bool(self._on_lanes or self._copying)
 
     def is_idle(self) -> bool:
-        return super().is_idle() and self._promotion is None
+        return super().is_idle() and self._promotion is None and not self._copying
+
+    def finish_copies(self) -> None:
+        while not all(lane.done() for lane in self._copying):
+            pass
 
     def busy_seconds(self, now: float) -> float:
         return max(super().busy_seconds(now), now - (self._for_new.since or now))
@@ -131,9 +142,12 @@ class GpuScheduler(Scheduler):
             self._selector.record_warm(promotion.run_shape, self._warm.seconds[promotion.run_shape])
 
     def _follow(self, batch: Batch, get_outputs: Callable[[], Arrays]) -> None:
-        """Answers are only sent later, so the requests' inputs are still their own here."""
-        if not self._conclude(batch, get_outputs):
-            return
+        if answers := self._conclude(batch, get_outputs):
+            self._learn_from(batch)
+            self._hand_out(answers)
+
+    def _learn_from(self, batch: Batch) -> None:
+        """Before its answers are sent, as the requests' inputs must still be their own."""
         ran, first = batch.choice.run_shape, batch.jobs[0]
         if batch.choice.readiness == Readiness.NEW and ran not in self._warm.seconds:
             self._selector.record_seen(ran)

@@ -202,5 +202,7 @@ class _Client:
         for request in self._unanswered.values():
             # The next API process takes over that shared memory.
             request.deadline, request.room = 0, None
+        if self._unanswered:
+            self._port.scheduler.finish_copies()
         self._port.clients.remove(self)
         self._port.poller.close(self._connection)

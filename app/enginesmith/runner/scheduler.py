@@ -4,6 +4,8 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
+import numpy as np
+
 from enginesmith.backends import ladder
 from enginesmith.backends.interface import Engine, OutOfMemory, RunError, Stopped, run_error
 from enginesmith.backends.messages import without_noise
@@ -14,7 +16,9 @@ from enginesmith.ipc.journal import IDLE, SEVERAL
 from enginesmith.ipc.runner_messages import Failure, Reply, Request
 from enginesmith.runner.batching import Batch, Batcher, Job
 from enginesmith.runner.shape_selection import Readiness, ShapeSelector
-from enginesmith.runner.stacking import Outlet, split, stack
+from enginesmith.runner.stacking import Copy, Outlet, split, stack
+
+Answers = list[tuple[Job, Reply | Failure]]
 
 # Times the longest run that the engine has finished.
 _OVERLONG_FACTOR = 4
@@ -68,6 +72,9 @@ class Scheduler(ABC):
         """How long the oldest batch on a GPU's lane has been running."""
         return 0.0
 
+    def finish_copies(self) -> None:  # noqa: B027
+        """Return once nothing more is being written to the shared memory of past requests."""
+
     def is_stuck(self, now: float) -> bool:
         """Whether requests wait behind a run that nobody wants, and that does not stop."""
         return bool(self._batcher) and any(
@@ -99,18 +106,22 @@ class Scheduler(ABC):
             shapes = ladder.with_length(self._signature, shapes, longest)
         return run(stack(self._signature, [job.inputs for job in jobs], shapes), run_shape.profile)
 
-    def _conclude(self, batch: Batch, get_outputs: Callable[[], Arrays]) -> bool:
-        """True if it gave outputs."""
+    def _conclude(
+        self, batch: Batch, get_outputs: Callable[[], Arrays], copy: Copy = np.copyto
+    ) -> Answers:
+        """The answers to hand out. A batch that has failed has none."""
         try:
-            answers = split(self._signature, batch, get_outputs(), self._outlet)
+            answers = split(self._signature, batch, get_outputs(), self._outlet, copy)
         except (RunError, MemoryError) as error:
             self._fail(batch, error)
-            return False
+            return []
         self._end(batch)
         self._longest_seconds = max(self._longest_seconds, time.monotonic() - batch.started)
-        for job, answer in zip(batch.jobs, answers, strict=True):
+        return list(zip(batch.jobs, answers, strict=True))
+
+    def _hand_out(self, answers: Answers) -> None:
+        for job, answer in answers:
             job.answer(answer)
-        return True
 
     def _fail(self, batch: Batch, error: Exception) -> None:
         """Each request of a failed batch runs again alone, so only the one at fault fails."""

@@ -1,7 +1,7 @@
 """Joins requests into one set of inputs, and cuts each one's answer out of the outputs."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +12,9 @@ from enginesmith.core.tensor_bytes import to_bytes
 from enginesmith.core.tensors import Array, Arrays, Shape
 from enginesmith.ipc.runner_messages import Failure, Reply
 from enginesmith.runner.batching import Batch
+
+# Writes its second array to its first.
+Copy = Callable[[Array, Array], None]
 
 _ALIGNMENT = 64
 
@@ -51,7 +54,7 @@ def stack(signature: Signature, parts: Sequence[Arrays], shapes: Sequence[Shape]
 
 
 def split(
-    signature: Signature, batch: Batch, outputs: Arrays, outlet: Outlet
+    signature: Signature, batch: Batch, outputs: Arrays, outlet: Outlet, copy: Copy = np.copyto
 ) -> list[Reply | Failure]:
     """An answer for each job of `batch`, which has just ended."""
     compute_seconds = time.monotonic() - batch.started
@@ -78,7 +81,7 @@ def split(
             Reply(
                 request.id,
                 [array.shape for array in arrays],
-                pack(arrays, request.room, outlet.shared_memory),
+                pack(arrays, request.room, outlet.shared_memory, copy),
                 profile,
                 batch.rows,
                 max(batch.started - request.sent, 0.0),
@@ -89,7 +92,9 @@ def split(
     return answers
 
 
-def pack(arrays: list[Array], room: tuple[int, int] | None, shared: Array) -> list[bytes | int]:
+def pack(
+    arrays: list[Array], room: tuple[int, int] | None, shared: Array, copy: Copy = np.copyto
+) -> list[bytes | int]:
     if room is None:
         return [to_bytes(array) for array in arrays]
     packed: list[bytes | int] = []
@@ -98,7 +103,7 @@ def pack(arrays: list[Array], room: tuple[int, int] | None, shared: Array) -> li
         if array.dtype.hasobject or start + array.nbytes > room[1]:
             packed.append(to_bytes(array))
         else:
-            np.ndarray(array.shape, array.dtype, shared, start)[...] = array
+            copy(np.ndarray(array.shape, array.dtype, shared, start), array)
             packed.append(start - room[0])
             start += -(-array.nbytes // _ALIGNMENT) * _ALIGNMENT
     return packed

@@ -125,6 +125,17 @@ class TensorRTLane(Lane):
             for slot, result in self._results
         }
 
+    def copy(self, place: Array, part: Array) -> None:
+        """The GPU writes a large part again, several times faster than this thread could."""
+        if part.nbytes >= DIRECT_COPY_BYTES and part.flags.c_contiguous:
+            address = part.ctypes.data
+            for slot, result in self._results:
+                if 0 <= (offset := address - slot.host) < result.nbytes:
+                    source = slot.device + offset
+                    self._cuda.download(place.ctypes.data, source, part.nbytes, self._last_stream)
+                    return
+        place[...] = part
+
     def _enqueue(
         self,
         warm: _WarmShape,
