@@ -85,8 +85,7 @@ def test_a_damaged_file_shows_nothing_of_earlier_pictures(pair, size, options):
     whole = photo(size, **options)
     parts, seen = (whole[: len(whole) // 3], whole[len(whole) // 3 :]), set()
     for seed, kind in product(range(1, 4), DAMAGE):
-        others = send_pictures(pair[0], "crop", *[photo(size, seed, **options)] * 16)
-        assert others.status_code == 200
+        assert differences(pair, "crop", *[photo(size, seed, **options)] * 16).max() <= 4
         reply = send_pictures(pair[0], "crop", DAMAGE[kind](*parts))
         seen.add((kind, reply.text if reply.status_code == 422 else output(reply).tobytes()))
     assert len(seen) == len(DAMAGE)

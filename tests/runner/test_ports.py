@@ -18,7 +18,7 @@ class LargeAnswers:
     """A scheduler that gives 20 MiB at each turn."""
 
     def __init__(self):
-        self.waiting = []
+        self.waiting, self.is_copying = [], True
 
     def add(self, request, _inputs, answer):
         self.waiting.append((request.id, answer))
@@ -29,7 +29,7 @@ class LargeAnswers:
         del self.waiting[:1]
 
     def finish_copies(self):
-        pass
+        self.is_copying = False
 
 
 @pytest.mark.parametrize("relief", ["reads", "hangs up", "hangs"])
@@ -62,4 +62,5 @@ def test_an_engine_waits_while_its_answers_pile_up(relief, monkeypatch):
             clock.monotonic = lambda: 2
             assert left_after_turns() == left - 1
     assert left_after_turns() == 0
+    assert scheduler.is_copying == (relief == "reads")
     port.close()

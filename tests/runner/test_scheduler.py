@@ -1,5 +1,6 @@
 """Lanes, warm-up, promotion and failed batches, on a stand-in engine."""
 
+import time
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from enginesmith.backends.interface import CONTEXT_BYTES
+from enginesmith.runner import stacking
 from enginesmith.runner.promotion import RUNS_BEFORE_WARMING
 from enginesmith.verification.cases import Case, write_cases
 from enginesmith.verification.comparison import Comparer, Rule
@@ -228,5 +230,20 @@ def test_copies_can_be_finished_before_their_memory_goes_to_another_process():
     runner.until(runner.shared.any)
     written = runner.shared.view(np.float32)[:64:16]
     assert (written.all(), runner.scheduler.is_idle()) == (False, False)
+    assert runner.scheduler.busy_seconds(time.monotonic() + 99) > 99
     runner.scheduler.finish_copies()
     assert written.tolist() == [10] * 4
+
+
+def test_a_failure_is_not_sent_while_outputs_are_being_written(monkeypatch):
+    def pack_and_fail(*arguments, pack=stacking.pack):
+        pack(*arguments)
+        pack(*arguments)
+        raise MemoryError
+
+    monkeypatch.setattr(stacking, "pack", pack_and_fail)
+    runner = Runner(StandInEngine(), ONE_WIDTH)
+    number = runner.send(1, room=(0, 64))
+    runner.until(lambda: number in runner.answers)
+    assert runner.answers[number].cause == "memory"
+    assert not any(lane.copies for lane in runner.engine.lanes)

@@ -170,9 +170,9 @@ class Lane(ABC):
     def outputs(self) -> Arrays:
         """Valid until the next `start`."""
 
+    @abstractmethod
     def copy(self, place: Array, part: Array) -> None:
         """Write a part of `outputs` to `place`. That may go on until the lane is `done` again."""
-        place[...] = part
 
 
 class Engine(ABC):

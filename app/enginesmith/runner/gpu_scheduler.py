@@ -39,7 +39,7 @@ class GpuScheduler(Scheduler):
         self._free_lanes = list(warm.lanes)
         self._on_lanes: dict[Lane, Batch] = {}
         # Answers wait here until their lane has written their outputs to shared memory.
-        self._copying: dict[Lane, Answers] = {}
+        self._copying: dict[Lane, tuple[Batch, Answers]] = {}
         self._for_seen = WorkThread("seen-shapes", wake)
         self._for_new = WorkThread("new-shapes", wake)
         self._use = ShapeUse(signature, warm)
@@ -48,11 +48,14 @@ class GpuScheduler(Scheduler):
     def advance(self) -> bool:
         for lane in [lane for lane in self._on_lanes if lane.done()]:
             ended = self._on_lanes.pop(lane)
-            self._copying[lane] = answers = self._conclude(ended, lane.outputs, lane.copy)
+            answers = self._conclude(ended, lane.outputs, lane.copy)
+            self._copying[lane] = ended, answers
             if answers:
                 self._learn_from(ended)
+            else:  # Before its failure is sent, which frees the memory.
+                self.finish_copies()
         for lane in [lane for lane in self._copying if lane.done()]:
-            self._hand_out(self._copying.pop(lane))
+            self._hand_out(self._copying.pop(lane)[1])
             self._free_lanes.append(lane)
         self._advance_threads()
         while self._free_lanes and (batch := self._take(Readiness.WARM)):
@@ -67,7 +70,8 @@ class GpuScheduler(Scheduler):
             pass
 
     def busy_seconds(self, now: float) -> float:
-        return max(super().busy_seconds(now), now - (self._for_new.since or now))
+        starts = [batch.started for batch, _ in self._copying.values()]
+        return max(super().busy_seconds(now), now - min([self._for_new.since or now, *starts]))
 
     def lane_seconds(self, now: float) -> float:
         oldest = next(iter(self._on_lanes.values()), None)

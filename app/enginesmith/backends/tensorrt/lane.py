@@ -13,6 +13,8 @@ from enginesmith.core.tensors import Array, Arrays, Shape
 
 # Below this, gathering parts on the host and copying once beats a copy for each.
 DIRECT_COPY_BYTES = 32 * 1024
+# From here on, a call to CUDA takes less of this thread than to copy an output from cold memory.
+DIRECT_OUTPUT_BYTES = 64 * 1024
 
 
 @dataclass(frozen=True)
@@ -126,8 +128,7 @@ class TensorRTLane(Lane):
         }
 
     def copy(self, place: Array, part: Array) -> None:
-        """The GPU writes a large part again, several times faster than this thread could."""
-        if part.nbytes >= DIRECT_COPY_BYTES and part.flags.c_contiguous:
+        if part.nbytes >= DIRECT_OUTPUT_BYTES and part.flags.c_contiguous:
             address = part.ctypes.data
             for slot, result in self._results:
                 if 0 <= (offset := address - slot.host) < result.nbytes:
