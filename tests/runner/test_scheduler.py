@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from enginesmith.backends.interface import CONTEXT_BYTES
+from enginesmith.ipc.journal import IDLE, SEVERAL
 from enginesmith.runner import stacking
 from enginesmith.runner.promotion import RUNS_BEFORE_WARMING
 from enginesmith.verification.cases import Case, write_cases
@@ -231,8 +232,11 @@ def test_copies_can_be_finished_before_their_memory_goes_to_another_process():
     written = runner.shared.view(np.float32)[:64:16]
     assert (written.all(), runner.scheduler.is_idle()) == (False, False)
     assert runner.scheduler.busy_seconds(time.monotonic() + 99) > 99
+    assert runner.journal[-1] == SEVERAL
     runner.scheduler.finish_copies()
     assert written.tolist() == [10] * 4
+    runner.until(runner.scheduler.is_idle)
+    assert runner.journal[-1] == IDLE
 
 
 def test_a_failure_is_not_sent_while_outputs_are_being_written(monkeypatch):

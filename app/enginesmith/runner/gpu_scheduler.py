@@ -50,12 +50,14 @@ class GpuScheduler(Scheduler):
             ended = self._on_lanes.pop(lane)
             answers = self._conclude(ended, lane.outputs, lane.copy)
             self._copying[lane] = ended, answers
+            self._note_running()
             if answers:
                 self._learn_from(ended)
             else:  # Before its failure is sent, which frees the memory.
                 self.finish_copies()
         for lane in [lane for lane in self._copying if lane.done()]:
             self._hand_out(self._copying.pop(lane)[1])
+            self._note_running()
             self._free_lanes.append(lane)
         self._advance_threads()
         while self._free_lanes and (batch := self._take(Readiness.WARM)):
@@ -78,7 +80,7 @@ class GpuScheduler(Scheduler):
         return now - oldest.started if oldest else 0.0
 
     def _note_running(self) -> None:
-        if self._promotion:  # It runs the inputs of an earlier request.
+        if self._promotion or self._copying:  # Both work for earlier requests.
             self._note(SEVERAL)
         else:
             super()._note_running()

@@ -77,7 +77,6 @@ class Settings:
     plugin_dir: str | None = None
 
     cuda: CudaBinding = "cuda-bindings"
-    # Never by itself, as a damaged file can come out with parts of other clients' pictures.
     gpu_jpeg: bool = False
     # GPUs, by index, that only build. By default all of them both build and serve.
     build_gpus: tuple[int, ...] = ()
