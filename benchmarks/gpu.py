@@ -1,8 +1,5 @@
 """The GPU suite: enginesmith and Triton's Python backend, on the very same engines."""
 
-import json
-import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -14,7 +11,7 @@ import numpy as np
 from benchmarks import limits, load
 from benchmarks.exports import VOCABULARY, exported
 from benchmarks.perf_analyzer import perf_analyzer
-from benchmarks.servers import ROOT, Enginesmith, http_alone, triton
+from benchmarks.servers import Enginesmith, http_alone, triton
 from benchmarks.wire import Binary, checked_requests
 from tests.support.reference import Reference
 from tests.support.service import Worker, eventually, npy
@@ -163,11 +160,7 @@ def _beside_a_build(report, ours, requests, peak):
 
 def _uint8(report, ours, work, build):
     _sweep(report, "ResNet-50, uint8 input", ours, work.of_images(ours, "uint8", uint8=True))
-    command = [sys.executable, "-m", "benchmarks.bare_engine", ours.data_dir, build["id"]]
-    for line in subprocess.run(
-        command, check=True, stdout=subprocess.PIPE, cwd=ROOT
-    ).stdout.splitlines():
-        report.add("ResNet-50, uint8 input", "bare engine", json.loads(line))
+    limits.bare_engine(report, "ResNet-50, uint8 input", ours, build)
 
 
 def _from_ready(report, ours, model, requests, peak):

@@ -87,11 +87,16 @@ def sparse(report, ours, requests, peer, its_requests):
     ratio(report, title, lone(ours, requests, rate=SPARSE), lone(peer, its_requests, rate=SPARSE))
 
 
-def against_the_bare_engine(report, ours, build, requests):
+def bare_engine(report, title, ours, build):
+    """Reports each batch size, and gives the best rate."""
     command = [sys.executable, "-m", "benchmarks.bare_engine", ours.data_dir, build["id"]]
     lines = subprocess.run(command, check=True, stdout=subprocess.PIPE, cwd=ROOT).stdout
-    sizes = [report.add("uint8", "bare engine", json.loads(line)) for line in lines.splitlines()]
-    bare = max(size["per_second"] for size in sizes)
+    sizes = [report.add(title, "bare engine", json.loads(line)) for line in lines.splitlines()]
+    return max(size["per_second"] for size in sizes)
+
+
+def against_the_bare_engine(report, ours, build, requests):
+    bare = bare_engine(report, "uint8", ours, build)
 
     def best():
         points = [sound(measure(ours, requests, count)) for count in (64, 96, 128, 160, 192)]
