@@ -38,10 +38,12 @@ def held_mib(service):
     return sum(engine["memory_bytes"] for engine in engines) / 2**20
 
 
-def is_what_the_driver_counts(mib):
-    query = ["nvidia-smi", "--query-compute-apps=used_memory", "--format=csv,noheader,nounits"]
-    listed = subprocess.run(query, check=True, capture_output=True, text=True).stdout.split()
-    return any(abs(int(size) - mib) <= 1 for size in listed)
+def processes_holding(mib):
+    """By the driver's ids, which in a container are not ours."""
+    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+    listed = subprocess.run(query, check=True, capture_output=True, text=True).stdout
+    rows = (line.split(",") for line in listed.splitlines())
+    return {pid for pid, size in rows if abs(int(size) - mib) <= 1}
 
 
 def test_engines_join_and_leave_under_load_and_return_their_memory(tmp_path):
@@ -49,21 +51,23 @@ def test_engines_join_and_leave_under_load_and_return_their_memory(tmp_path):
         name = service.deploy(scale(2))["model"]
         runner, left = service.runner(name), []
         with Load(service, name) as load:
-            for factor in (3, 4, 5):
+            for factor in (3, 4, 5, 6):
                 other = service.deploy(heavy_scale(factor))["model"]
                 assert (service.runner(other), factor_of(service, other)) == (runner, factor)
-                eventually(lambda: is_what_the_driver_counts(held_mib(service)), 20)
+                ours = eventually(lambda: processes_holding(held_mib(service)), 20)
                 both = held_mib(service)
                 service.http.delete(f"/models/{other}")
                 eventually(lambda: len(service.http.get("/system").json()["engines"]) == 1, 20)
-                eventually(lambda: is_what_the_driver_counts(held_mib(service)), 20)
+                # The count lags by a heartbeat, and another process may match the old one.
+                eventually(lambda ours=ours: ours & processes_holding(held_mib(service)), 20)
                 left.append(held_mib(service))
                 print(f"MiB: {both:.0f} with both, {left[-1]:.0f} after")
                 assert both - left[-1] > 0.9 * WEIGHTS_MIB
             load.wait_for_answers()
         assert (load.failures, load.wrong, service.runner(name)) == ({}, [], runner)
-        # RTX keeps what its contexts took, and gives it to the next ones.
-        assert left[-1] < left[0] + 16
+        # RTX keeps what its contexts took, and gives it to the next ones. A leak would grow in
+        # every round. One round may, as an engine timed on a busy GPU gets more contexts.
+        assert np.median(np.diff(left)) < 8
 
 
 def test_a_sticky_cuda_error_moves_the_engine_that_met_it_to_its_own_runner(tmp_path):
