@@ -19,9 +19,9 @@ WEIGHTS_MIB = 64
 
 
 def heavy_scale(factor):
-    """y = x * factor, which it looks up in a large table."""
+    """y = x * factor, which it looks up in a large table. One shape keeps its contexts few."""
     model = graph("""
-        g (float[N, 4] x) => (float[N, 4] y) <int64 size = {1000}> {
+        g (float[1, 4] x) => (float[1, 4] y) <int64 size = {1000}> {
             whole = Cast<to = 7>(x)
             index = Mod(whole, size)
             k = Gather(table, index)
@@ -66,7 +66,7 @@ def test_engines_join_and_leave_under_load_and_return_their_memory(tmp_path):
             load.wait_for_answers()
         assert (load.failures, load.wrong, service.runner(name)) == ({}, [], runner)
         # RTX keeps what its contexts took, and gives it to the next ones. A leak would grow in
-        # every round. One round may, as an engine timed on a busy GPU gets more contexts.
+        # every round. One round may, as an engine timed on a busy GPU gets a second lane.
         assert np.median(np.diff(left)) < 8
 
 
