@@ -13,9 +13,9 @@ from PIL import Image
 
 from tests.cli.test_published import EMBEDDER, write
 from tests.support import detectors
+from tests.support.builds import needs_rtx
 from tests.support.models import graph, scale
 from tests.support.pictures import colour_classifier, plain
-from tests.support.pipeline import needs_rtx
 from tests.support.programs import ROOT
 from tests.support.service import Service, npz
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from enginesmith.backends.interface import BackendConfig
 from enginesmith.builder.job import BuildJob
-from enginesmith.builder.pipeline import steps
+from enginesmith.builder.steps import run as steps
 from enginesmith.core.options.build import parse_options
 from enginesmith.doctor.proofs.reference import Reference
 

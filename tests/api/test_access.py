@@ -129,7 +129,7 @@ def test_an_upload_with_no_key_is_refused_before_its_body(guarded, monkeypatch):
 def test_processes_that_touch_uploads_are_given_no_secret(guarded):
     with held_build(guarded):
         eventually(lambda: guarded.children("reference_child"))
-        modules = ("pipeline.main", "reference_child", "runner.main")
+        modules = ("steps.main", "reference_child", "runner.main")
         for module in modules:
             (child,) = guarded.children(module)
             with open(f"/proc/{child.pid}/fd/0", "rb") as task:

@@ -6,7 +6,7 @@ import pytest
 
 from enginesmith.backends.cuda.graphs import NotCaptured
 from enginesmith.backends.interface import RunError
-from tests.support.pipeline import needs_rtx
+from tests.support.builds import needs_rtx
 
 pytestmark = needs_rtx
 

@@ -1,6 +1,6 @@
 """TensorRT's logger."""
 
-from tests.support.pipeline import needs_rtx
+from tests.support.builds import needs_rtx
 
 
 @needs_rtx

@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 from enginesmith.api.routes.tensor_schemas import Input
 from enginesmith.cli.check import check
 from tests.support import faults
-from tests.support.pipeline import CASES, needs_rtx, save_graph
+from tests.support.builds import CASES, needs_rtx, save_graph
 
 
 def run(*arguments):

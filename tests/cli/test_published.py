@@ -17,7 +17,7 @@ from enginesmith.cli.flags import BuildFlags
 from enginesmith.cli.published import open_source
 from enginesmith.cli.published.files import in_folder
 from enginesmith.core.options.build import parse_options
-from enginesmith.core.tokenizer import Tokenizer
+from enginesmith.tasks.text.tokenizer import Tokenizer
 from tests.cli.test_commands import run_on
 from tests.support import detectors, text
 from tests.support.models import graph

@@ -6,9 +6,9 @@ from PIL import Image
 
 from tests.console.browsing import as_file, expect
 from tests.support import detectors
+from tests.support.builds import needs_rtx
 from tests.support.models import graph, scale
 from tests.support.operations import NO_GPU, factor_of, held_build
-from tests.support.pipeline import needs_rtx
 from tests.support.service import Service, eventually, unique_name
 
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from enginesmith.core.errors import InvalidInput
 from enginesmith.core.options.build import OPTION_NAMES, BuildOptions, parse_options, revise_options
-from enginesmith.core.options.images import ImageOptions
 from enginesmith.core.options.shapes import parse_dims, parse_shapes
+from enginesmith.tasks.pictures.options import ImageOptions
 
 PIECES = [*",:=x'\" \n\t{}[]-.*\\\0\ufeff\ud800\u00d7\u0663", "1", "0", "8", "9" * 12, "9" * 5000]
 PIECES += ["a", "nan", "inf", "1e999", "true", "null", "scalar", "imagenet", '"\\u0000"']

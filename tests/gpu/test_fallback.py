@@ -5,7 +5,7 @@ import pytest
 
 from enginesmith.backends.onnxruntime import has_cuda
 from tests.support.batches import together
-from tests.support.pipeline import normal, save_graph
+from tests.support.builds import normal, save_graph
 from tests.support.reference import Reference, relative_error
 from tests.support.service import Service, eventually, output
 

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support import faults, models
-from tests.support.pipeline import normal
+from tests.support.builds import normal
 from tests.support.reference import Reference, relative_error
 
 pytestmark = pytest.mark.gpu

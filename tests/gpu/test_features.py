@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from tests.support import models, text
+from tests.support.builds import normal, save_graph
 from tests.support.operations import Load
-from tests.support.pipeline import normal, save_graph
 from tests.support.reference import Reference, relative_error
 from tests.support.service import eventually, output
 

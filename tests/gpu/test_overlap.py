@@ -18,7 +18,7 @@ from enginesmith.ipc.runner_messages import Request
 from enginesmith.runner.gpu_scheduler import GpuScheduler
 from enginesmith.runner.stacking import Outlet
 from enginesmith.runner.warmup import WarmLadder
-from tests.support.pipeline import Recorder
+from tests.support.builds import Recorder
 
 pytestmark = pytest.mark.gpu
 

@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks.exports import exported
 from tests.support import models
-from tests.support.pipeline import CASES
+from tests.support.builds import CASES
 from tests.support.reference import Reference, relative_error
 from tests.support.service import Service, refusal
 

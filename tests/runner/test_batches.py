@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import models
 from tests.support.batches import together
-from tests.support.pipeline import CASES
+from tests.support.builds import CASES
 from tests.support.reference import Reference
 from tests.support.service import output, refusal
 

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests.support.builds import needs_rtx
 from tests.support.models import scale
 from tests.support.operations import factor_of
 from tests.support.pictures import echo, encoded, noise, send_pictures
-from tests.support.pipeline import needs_rtx
 from tests.support.service import Service, eventually, output
 
 pytestmark = needs_rtx

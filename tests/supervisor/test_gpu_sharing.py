@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.builds import needs_rtx
 from tests.support.models import scale
 from tests.support.operations import Load, factor_of
-from tests.support.pipeline import needs_rtx
 from tests.support.service import Service, eventually, refusal
 
 pytestmark = needs_rtx

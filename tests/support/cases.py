@@ -9,7 +9,7 @@ import json
 
 import numpy as np
 
-from tests.support.pipeline import CASES
+from tests.support.builds import CASES
 
 ALL = {case["name"]: case for case in json.loads((CASES / "cases.json").read_text())}
 

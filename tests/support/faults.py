@@ -7,7 +7,7 @@ import zipfile
 import numpy as np
 import onnx
 
-from tests.support.pipeline import normal, save_graph
+from tests.support.builds import normal, save_graph
 
 
 def unexplained(folder):

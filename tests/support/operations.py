@@ -63,7 +63,7 @@ def held_build(service):
 
 def frozen_child(process):
     """Of the build that a worker takes next, which then cannot end."""
-    child = eventually(lambda: process.children("pipeline.main"))[0]
+    child = eventually(lambda: process.children("steps.main"))[0]
     child.suspend()
     return child
 

@@ -4,7 +4,7 @@ import pytest
 from enginesmith.doctor.graph.outline import Outline
 from enginesmith.doctor.proofs.tolerances import output_rules
 from enginesmith.verification.comparison import Comparer, Pair, Rule
-from tests.support.pipeline import save_graph
+from tests.support.builds import save_graph
 
 NAN, INF = np.nan, np.inf
 

@@ -14,11 +14,11 @@ from enginesmith.api.app import create_app
 from enginesmith.api.http.server import HttpServer
 from enginesmith.api.inference.supervisor_client import SupervisorClient
 from enginesmith.api.services import Services
-from enginesmith.api.text.tokenizers import Tokenizers
 from enginesmith.catalog import Catalog
 from enginesmith.ipc.control_messages import ApiTask
 from enginesmith.system.logs import configure_logging
 from enginesmith.system.processes import begin_child, keep_freed_memory
+from enginesmith.tasks.text.serve.tokenizers import Tokenizers
 
 # Most of them wait for the database, and must not hold up those that work for an inference.
 _THREADS = 64

@@ -6,10 +6,10 @@ from typing import Annotated
 from fastapi import Depends, Request
 
 from enginesmith.api.inference.supervisor_client import SupervisorClient
-from enginesmith.api.text.tokenizers import Tokenizers
 from enginesmith.catalog import Catalog
 from enginesmith.core.targets import Host
 from enginesmith.system.settings import Settings
+from enginesmith.tasks.text.serve.tokenizers import Tokenizers
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ import numpy as np
 from enginesmith.cli.exits import mistake
 from enginesmith.cli.flags import read_text
 from enginesmith.cli.terminal import say, show_table
-from enginesmith.core.text import shares
+from enginesmith.tasks.text.spec import shares
 
 _SHOWN_CHARACTERS = 60
 _SHOWN_CLASSES = 5

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from enginesmith.core.detection import Detector
 from enginesmith.core.profiles import Profile
 from enginesmith.core.tensor_bytes import StoredTensor
 from enginesmith.core.tensors import TensorSpec
-from enginesmith.core.text import TextModel
+from enginesmith.tasks.detection.spec import Detector
+from enginesmith.tasks.text.spec import TextModel
 
 Fit = Literal["resize", "crop", "letterbox", "limit"]
 Resample = Literal["nearest", "bilinear", "bicubic", "lanczos"]

@@ -5,8 +5,15 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from enginesmith.core.detection import ANCHOR_SCORES, ANCHORS, BOXES, CLASS_SCORES, CLASSES, SCORES
 from enginesmith.core.tensors import Array, Arrays
+from enginesmith.tasks.detection.spec import (
+    ANCHOR_SCORES,
+    ANCHORS,
+    BOXES,
+    CLASS_SCORES,
+    CLASSES,
+    SCORES,
+)
 
 _MOST_DETECTIONS = 10_000
 # Of each output, for one detection. A mask has far more values than it takes to tell two apart.

@@ -6,6 +6,7 @@ import json
 
 import onnx
 
+from tests.support.builds import CASES
 from tests.support.models import scale
 from tests.support.operations import (
     ONES,
@@ -19,7 +20,6 @@ from tests.support.operations import (
     scratch_folders,
     serving,
 )
-from tests.support.pipeline import CASES
 from tests.support.service import eventually, refusal
 
 EVENTS = {"Accept": "text/event-stream"}
@@ -35,7 +35,7 @@ def read_until(lines, words):
 def test_builds_are_listed_newest_first_and_can_be_cancelled(each_service):
     http = each_service.http
     with held_build(each_service) as running:
-        name, child = running["model"], each_service.children("pipeline.main")[0]
+        name, child = running["model"], each_service.children("steps.main")[0]
         again = f"/models/{name}/versions/1/builds"
         second, third = (http.post(again).json()["build"] for _ in range(2))
 
@@ -60,7 +60,7 @@ def test_builds_are_listed_newest_first_and_can_be_cancelled(each_service):
 
 def test_deleting_a_model_ends_its_running_build(each_service):
     with held_build(each_service) as build:
-        child = each_service.children("pipeline.main")[0]
+        child = each_service.children("steps.main")[0]
         each_service.http.delete(f"/models/{build['model']}")
         eventually(lambda: is_gone(child) and not scratch_folders(each_service))
 

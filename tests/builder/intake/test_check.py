@@ -17,7 +17,7 @@ from enginesmith.doctor.graph import sample_file
 from enginesmith.doctor.graph.file_kinds import check_kind
 from enginesmith.doctor.graph.model_file import MAX_NESTING, external_files, read_model
 from enginesmith.doctor.refusal import Refusal
-from tests.support.pipeline import CASES, normal, save_graph
+from tests.support.builds import CASES, normal, save_graph
 
 GOOD = CASES / "refit_conv_pool.onnx"
 POINTER = "version https://git-lfs.github.com/spec/v1\r\noid sha256:77\r\nsize 5\r\n"

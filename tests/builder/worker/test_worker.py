@@ -65,7 +65,7 @@ def test_an_abort_fails_that_build_alone_with_its_last_log_lines(each_service):
     (worker,) = each_service.children("worker.main")
     with held_build(each_service) as doomed:
         behind = each_service.upload(scale(), wait=False).json()["build"]
-        (child,) = each_service.children("pipeline.main")
+        (child,) = each_service.children("steps.main")
         family = child.children(recursive=True)
         child.send_signal(signal.SIGABRT)
         failed = each_service.finished(doomed["id"])

@@ -11,7 +11,7 @@ from enginesmith.core.compatibility import INTERFACE_CHANGED
 from enginesmith.core.targets import Target
 from enginesmith.doctor.diagnosis.explanation import explain
 from enginesmith.doctor.graph.outline import Outline
-from tests.support.pipeline import CASES, build, finding, needs_rtx, normal, save_graph
+from tests.support.builds import CASES, build, finding, needs_rtx, normal, save_graph
 
 RTX = Target("tensorrt-rtx", "1.7")
 STANDARD = Target("tensorrt", "11.1", "8.0")

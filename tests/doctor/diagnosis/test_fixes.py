@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 from tests.support import cases
-from tests.support.pipeline import (
+from tests.support.builds import (
     CASES,
     build,
     built,

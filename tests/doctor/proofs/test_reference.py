@@ -6,7 +6,7 @@ import pytest
 
 from enginesmith.doctor.proofs import reference
 from enginesmith.doctor.proofs.reference import Exhausted, FixedBatch, Reference, TimedOut
-from tests.support.pipeline import save_graph
+from tests.support.builds import save_graph
 
 FILL = "(int64[1] size) => (float[1] y) { big = ConstantOfShape(size) y = ReduceSum(big) }"
 LOOP = """(int64 steps) => (float y) <float start = {0}, bool go = {1}> {

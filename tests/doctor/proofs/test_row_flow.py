@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from enginesmith.backends.onnxruntime import Session, session_options
 from enginesmith.doctor.proofs.row_flow import MOST_ROWS, crossing
-from tests.support.pipeline import CASES, normal, save_graph
+from tests.support.builds import CASES, normal, save_graph
 
 CONSTANTS = """<float zero = {0}, float huge = {1e30}, int64 i0 = {0}, int64 i1 = {1},
     int64 i4 = {4}, int64[1] a0 = {0}, int64[1] a1 = {1}, int64[1] a2 = {2}, int64[1] back = {-1},

@@ -14,7 +14,7 @@ from enginesmith.doctor.graph.outline import Outline
 from enginesmith.doctor.proofs.reference import Reference
 from enginesmith.doctor.reduction.cuts import Cutter
 from enginesmith.doctor.reduction.parts import Parts
-from tests.support.pipeline import normal, save_graph
+from tests.support.builds import normal, save_graph
 
 GRAPH = """(float[n, 4] x) => (float[m] y) <int64[1] zero = {0}, int64[1] rest = {-1}> {
     [double] a = Concat <axis = 0> (x, x)

@@ -9,7 +9,7 @@ import pytest
 from enginesmith.doctor.repairs.catalog import BY_CODE
 from tests.doctor.repairs.graphs import LEVELS, ops, optimized, write
 from tests.support import cases
-from tests.support.pipeline import built, needs_rtx
+from tests.support.builds import built, needs_rtx
 
 EXAMPLES = {
     "axes_merged": """(float[n,256] x) => (float[n,256] y)

@@ -7,7 +7,7 @@ import pytest
 from enginesmith.doctor.proofs.stand_in import compute_in_float32
 from enginesmith.doctor.repairs import repair_model
 from tests.doctor.repairs.graphs import build, difference, random_inputs, run, write
-from tests.support.pipeline import built, finding, needs_rtx
+from tests.support.builds import built, finding, needs_rtx
 
 BODIES = {
     "half_first": "a = Add(x, full) r = Relu(a) y = MatMul(r, half)",

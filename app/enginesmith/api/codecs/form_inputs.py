@@ -1,12 +1,12 @@
 """The files of an inference form, by input: .npy for any input, pictures for an image input."""
 
-from enginesmith.api.codecs.picture_inputs import Pictures, not_an_image
-from enginesmith.api.codecs.pictures import is_picture
 from enginesmith.api.codecs.tensor_input import NPY_MAGIC, from_npy
 from enginesmith.api.inference.validation import check_input_names
 from enginesmith.core.errors import InvalidInput
 from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import Array, Arrays, TensorSpec
+from enginesmith.tasks.pictures.serve.decoding import is_picture
+from enginesmith.tasks.pictures.serve.inputs import Pictures, not_an_image
 
 Files = dict[str, list[bytearray]]
 

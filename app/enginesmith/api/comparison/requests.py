@@ -16,7 +16,7 @@ from enginesmith.core.errors import InvalidInput
 from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import FREE, Array, Arrays, Shape, TensorSpec, is_float
 from enginesmith.core.traffic import Seen
-from enginesmith.doctor.graph.image_input import to_pixels
+from enginesmith.tasks.pictures.build.pixels import to_pixels
 
 MOST_ROWS = 1024
 

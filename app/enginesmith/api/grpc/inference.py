@@ -9,13 +9,13 @@ from typing import Any
 from tritonclient.grpc import service_pb2
 
 from enginesmith.api.budget import Holding
-from enginesmith.api.codecs.threads import LARGE_BYTES, off_loop_if
 from enginesmith.api.grpc.tensors import read_request, write_reply
 from enginesmith.api.grpc.wire import InferRequest, Piece, delimited
 from enginesmith.api.oip.call import OipAnswer, answer_request
 from enginesmith.api.oip.request import read_inputs
 from enginesmith.api.services import Services
 from enginesmith.core.errors import ServiceError
+from enginesmith.system.threads import LARGE_BYTES, off_loop_if
 
 # Reading stops while this many of a stream's replies are owed.
 MOST_IN_STREAM = 256

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from enginesmith.api.codecs.threads import off_loop_if
 from enginesmith.api.inference.endpoint import Endpoint
 from enginesmith.api.inference.pieces import Part, join, run_in_turn
 from enginesmith.api.inference.runner_client import Terms
@@ -14,6 +13,7 @@ from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import Array, Arrays
 from enginesmith.core.traffic import Shapes
 from enginesmith.ipc.runner_messages import Reply
+from enginesmith.system.threads import off_loop_if
 
 # A list holds rows that cannot share a tensor. They run apart, and their outputs are joined.
 Inputs = Arrays | list[Arrays]

@@ -7,8 +7,6 @@ from typing import TypeVar
 
 import numpy as np
 
-from enginesmith.api.codecs.detections import BoxFilter
-from enginesmith.api.codecs.picture_inputs import PictureReader, Pictures
 from enginesmith.api.inference.call import Answer, Call, infer
 from enginesmith.api.inference.running import Inputs
 from enginesmith.api.inference.sequences import read_step
@@ -18,6 +16,8 @@ from enginesmith.api.oip.versions import parse_version
 from enginesmith.api.services import Services
 from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import Arrays
+from enginesmith.tasks.detection.serve.boxes import BoxFilter
+from enginesmith.tasks.pictures.serve.inputs import PictureReader, Pictures
 
 T = TypeVar("T")
 

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from enginesmith.api.codecs.threads import off_loop_if
 from enginesmith.api.http.request import HttpRequest, request_too_large
 from enginesmith.api.http.writer import Piece
 from enginesmith.core.errors import InvalidInput, ServiceError
 from enginesmith.core.tensors import Array
+from enginesmith.system.threads import off_loop_if
 
 # A smaller reply fits in a packet anyway.
 MIN_COMPRESSED_BYTES = 1024

@@ -5,7 +5,6 @@ from functools import partial
 
 from enginesmith.api.codecs.json_body import read_as, read_json
 from enginesmith.api.codecs.tensor_output import binary_tensor, json_pieces, json_tensor
-from enginesmith.api.codecs.threads import LARGE_BYTES, LARGE_VALUES, off_loop_if
 from enginesmith.api.http.request import JSON, Headers, HttpRequest
 from enginesmith.api.http.writer import Piece
 from enginesmith.api.oip.call import NO_PARAMETERS, OipAnswer, answer_request
@@ -24,6 +23,7 @@ from enginesmith.api.oip.request import (
 )
 from enginesmith.api.services import Services
 from enginesmith.core.tensors import DATATYPES, Array
+from enginesmith.system.threads import LARGE_BYTES, LARGE_VALUES, off_loop_if
 
 INFER_PATH = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/infer")
 JSON_LENGTH = b"inference-header-content-length"

@@ -3,11 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
-from enginesmith.api.codecs.pictures import PictureFile, is_picture
 from enginesmith.api.codecs.tensor_input import MAX_STRINGS, from_values, reshape
 from enginesmith.core.errors import InvalidInput
 from enginesmith.core.tensor_bytes import unpack_strings
 from enginesmith.core.tensors import Shape, TensorSpec
+from enginesmith.tasks.pictures.serve.decoding import PictureFile, is_picture
 
 
 def picture_files(data: Any, shape: Shape, spec: TensorSpec) -> list[PictureFile]:

@@ -6,8 +6,6 @@ from typing import Annotated, Any, NoReturn
 import numpy as np
 from msgspec import Meta, Struct
 
-from enginesmith.api.codecs.detections import Share
-from enginesmith.api.codecs.picture_inputs import Pictures
 from enginesmith.api.codecs.tensor_input import (
     from_binary_strings,
     from_values,
@@ -20,6 +18,8 @@ from enginesmith.api.routes.infer import MAX_TIMEOUT_MS
 from enginesmith.core.errors import InvalidInput
 from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import FREE, Array, Arrays, Shape, TensorSpec
+from enginesmith.tasks.detection.serve.boxes import Share
+from enginesmith.tasks.pictures.serve.inputs import Pictures
 
 
 class TensorParameters(Struct):

@@ -16,7 +16,7 @@ from enginesmith.api.routes.keys import KeyRequest
 from enginesmith.api.routes.models import ModelChanges, VersionChanges
 from enginesmith.api.routes.releases import CompareRequest, Promotion
 from enginesmith.api.text.openai import TAG as TEXT_TAG
-from enginesmith.core.options.images import ImageOptions
+from enginesmith.tasks.pictures.options import ImageOptions
 
 _DESCRIPTION = """\
 Upload an ONNX model, get a fast, verified TensorRT endpoint.

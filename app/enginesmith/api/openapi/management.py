@@ -4,8 +4,8 @@ from typing import get_args
 
 from enginesmith.api.openapi.examples import FINISHED
 from enginesmith.api.openapi.parts import FILE, JSON, TEXT, Json, header, media, ref
-from enginesmith.core.detection import BoxLayout
 from enginesmith.core.options.build import MAX_WORKSPACE_MB, NAME
+from enginesmith.tasks.detection.spec import BoxLayout
 
 _FORM = "multipart/form-data"
 _SWITCH: Json = {"type": "boolean"}

@@ -7,14 +7,11 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from enginesmith.api.codecs.detections import CANDIDATES, BoxFilter, Share
 from enginesmith.api.codecs.form_inputs import Files, read_files
 from enginesmith.api.codecs.forms import FormReader, is_form
 from enginesmith.api.codecs.json_body import read_as, read_json
-from enginesmith.api.codecs.picture_inputs import PictureReader, Pictures, json_pictures
 from enginesmith.api.codecs.tensor_input import from_json
 from enginesmith.api.codecs.tensor_output import json_pieces, json_tensor, to_npz, value_count
-from enginesmith.api.codecs.threads import LARGE_BYTES, LARGE_VALUES, off_loop_if
 from enginesmith.api.codecs.top_k import Score, ranked_outputs, top_classes
 from enginesmith.api.http.request import JSON, Body, Headers, HttpRequest
 from enginesmith.api.http.writer import Piece
@@ -24,10 +21,13 @@ from enginesmith.api.inference.sequences import SequenceId, read_step
 from enginesmith.api.inference.validation import check_input_names
 from enginesmith.api.services import Services
 from enginesmith.api.text.infer import read_texts, sends_text, text_outputs
-from enginesmith.api.text.reading import TextReader
 from enginesmith.core.errors import InvalidInput
 from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import DATATYPES, Array, Arrays
+from enginesmith.system.threads import LARGE_BYTES, LARGE_VALUES, off_loop_if
+from enginesmith.tasks.detection.serve.boxes import CANDIDATES, BoxFilter, Share
+from enginesmith.tasks.pictures.serve.inputs import PictureReader, Pictures, json_pictures
+from enginesmith.tasks.text.serve.reading import TextReader
 
 NPZ = b"application/x-npz"
 MAX_TIMEOUT_MS = 3_600_000

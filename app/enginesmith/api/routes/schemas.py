@@ -12,15 +12,15 @@ from enginesmith.api.routes.release_schemas import serving_warnings
 from enginesmith.api.routes.tensor_schemas import Input, Tensor
 from enginesmith.catalog import records
 from enginesmith.catalog.succession import successor
-from enginesmith.core.detection import Detector
 from enginesmith.core.findings import Finding, Verification
 from enginesmith.core.profiles import Profile
 from enginesmith.core.signature import ImageInput
 from enginesmith.core.speed import PrecisionCandidate, Speed
 from enginesmith.core.targets import Backend, Device, Target
-from enginesmith.core.text import TextModel
 from enginesmith.core.trials import FailedCanary, Trial
 from enginesmith.ipc.routes import ModelRoutes, ServingState
+from enginesmith.tasks.detection.spec import Detector
+from enginesmith.tasks.text.spec import TextModel
 
 T = TypeVar("T")
 

@@ -6,15 +6,15 @@ from typing import TypeVar
 
 from enginesmith.api.codecs.json_body import read_as, read_json
 from enginesmith.api.codecs.tensor_output import to_json
-from enginesmith.api.codecs.threads import LARGE_BYTES, off_loop_if
 from enginesmith.api.http.request import JSON, HttpRequest
 from enginesmith.api.inference.call import Answer, Call, infer
 from enginesmith.api.inference.running import Inputs
 from enginesmith.api.services import Services
-from enginesmith.api.text.reading import TextReader, Texts, text_too_large
 from enginesmith.core.errors import InvalidInput, TooLarge
 from enginesmith.core.signature import Signature
-from enginesmith.core.text import NORM, TextModel, TextTask
+from enginesmith.system.threads import LARGE_BYTES, off_loop_if
+from enginesmith.tasks.text.serve.reading import TextReader, Texts, text_too_large
+from enginesmith.tasks.text.spec import NORM, TextModel, TextTask
 
 T = TypeVar("T")
 

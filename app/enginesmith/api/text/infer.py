@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from enginesmith.api.text.reading import Texts, text_too_large, texts_or_pairs
 from enginesmith.core.errors import InvalidInput
 from enginesmith.core.signature import Signature
-from enginesmith.core.text import NORM, TextModel
+from enginesmith.tasks.text.serve.reading import Texts, text_too_large, texts_or_pairs
+from enginesmith.tasks.text.spec import NORM, TextModel
 
 
 def sends_text(inputs: dict[str, Any], signature: Signature) -> bool:

@@ -12,12 +12,12 @@ from pydantic import BaseModel
 from enginesmith.api.http.request import HttpRequest
 from enginesmith.api.inference.call import Answer
 from enginesmith.api.services import Provided, Services
-from enginesmith.api.text.answers import json_list, ranking, vectors
 from enginesmith.api.text.calls import answer_texts, read_request, split_version, text_model
-from enginesmith.api.text.reading import Texts, texts_or_tokens
 from enginesmith.core.errors import NotFound
 from enginesmith.core.tensors import Array
-from enginesmith.core.text import TEXT_TASKS
+from enginesmith.tasks.text.serve.answers import json_list, ranking, vectors
+from enginesmith.tasks.text.serve.reading import Texts, texts_or_tokens
+from enginesmith.tasks.text.spec import TEXT_TASKS
 
 TAG = "Text"
 router = APIRouter(prefix="/v1", tags=[TAG])

@@ -12,16 +12,16 @@ from enginesmith import __version__
 from enginesmith.api.http.request import HttpRequest
 from enginesmith.api.inference.call import Answer
 from enginesmith.api.services import Provided, Services
-from enginesmith.api.text.answers import json_list, ranking, scores, vectors
-from enginesmith.api.text.batches import BATCH_TOKENS
 from enginesmith.api.text.calls import answer_texts, read_request, split_version, text_model
 from enginesmith.api.text.openai import TAG, Count
-from enginesmith.api.text.reading import Texts, texts_or_pairs, texts_or_tokens
 from enginesmith.core.errors import InvalidInput, Unavailable
 from enginesmith.core.signature import Signature
-from enginesmith.core.text import TEXT_TASKS, TextModel, TextTask
-from enginesmith.core.tokenizer import Side
 from enginesmith.ipc.routes import Route
+from enginesmith.tasks.text.serve.answers import json_list, ranking, scores, vectors
+from enginesmith.tasks.text.serve.batches import BATCH_TOKENS
+from enginesmith.tasks.text.serve.reading import Texts, texts_or_pairs, texts_or_tokens
+from enginesmith.tasks.text.spec import TEXT_TASKS, TextModel, TextTask
+from enginesmith.tasks.text.tokenizer import Side
 
 # The bare path serves the model's own task, which Hugging Face's clients rely on.
 TEI_PATH = re.compile(r"/tei/(?P<model>[^/]+)(/(?P<route>embed|rerank|predict))?/?")

@@ -36,7 +36,7 @@ def examine(upload: UploadedFiles) -> dict[str, str]:
 
         check_sample(upload.sample)
     if upload.tokenizer:
-        from enginesmith.doctor.graph.tokenizer_file import read_tokenizer
+        from enginesmith.tasks.text.build.tokenizer_file import read_tokenizer
 
         read_tokenizer(upload.tokenizer)
     return locations

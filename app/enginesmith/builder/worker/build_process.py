@@ -68,7 +68,7 @@ def run_in_child(
     events, events_end = os.pipe()
     with open(events, "rb", buffering=0), open(events_end, "wb") as child_end:
         child = spawn(
-            "enginesmith.builder.pipeline.main",
+            "enginesmith.builder.steps.main",
             ChildTask(job, events_end, failed),
             environment=environment_without_secrets(gpu) | {"TMPDIR": str(job.work_dir)},
             pass_fds=[events_end],

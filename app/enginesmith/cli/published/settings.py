@@ -11,13 +11,13 @@ from onnx import ModelProto
 from enginesmith.cli.exits import mistake
 from enginesmith.cli.flags import BuildFlags
 from enginesmith.cli.published.files import SURE_LENGTH, Files, architecture
-from enginesmith.cli.published.pictures import from_preprocessor, from_timm
 from enginesmith.core.options.build import parse_options
-from enginesmith.core.text import SENTENCE_OUTPUT, TEXT_TASKS
-from enginesmith.core.tokenizer import HOW_TO_SAVE
 from enginesmith.doctor.graph.file_kinds import check_kind
 from enginesmith.doctor.graph.model_file import external_files, read_model
 from enginesmith.doctor.refusal import Refusal
+from enginesmith.tasks.pictures.published import from_preprocessor, from_timm
+from enginesmith.tasks.text.spec import SENTENCE_OUTPUT, TEXT_TASKS
+from enginesmith.tasks.text.tokenizer import HOW_TO_SAVE
 
 _POOLINGS = {"mean_tokens": "mean", "cls_token": "cls", "lasttoken": "last"}
 _STATES = {"last_hidden_state", "token_embeddings", SENTENCE_OUTPUT}

@@ -10,9 +10,7 @@ from typing import Any, Literal, get_args
 
 import msgspec
 
-from enginesmith.core.detection import BoxLayout
 from enginesmith.core.errors import InvalidInput
-from enginesmith.core.options.images import ImageOptions, parse_image
 from enginesmith.core.options.shapes import (
     MAX_DIMENSION,
     MAX_RANK,
@@ -25,7 +23,9 @@ from enginesmith.core.options.shapes import (
 )
 from enginesmith.core.profiles import DEFAULT_PROFILE, Range
 from enginesmith.core.tensors import FREE
-from enginesmith.core.text import TEXT_TASKS, Pooling, TextTask
+from enginesmith.tasks.detection.spec import BoxLayout
+from enginesmith.tasks.pictures.options import ImageOptions, parse_image
+from enginesmith.tasks.text.spec import TEXT_TASKS, Pooling, TextTask
 
 Task = Literal["embed", "rerank", "classify", "detect"]
 

@@ -10,11 +10,11 @@ import numpy as np
 from enginesmith.core.defaults import with_defaults
 from enginesmith.core.findings import Finding
 from enginesmith.core.tensors import FREE, Array, Arrays, Shape, TensorSpec, fits, is_float
-from enginesmith.doctor.graph.image_input import TO_NHWC, permuted
 from enginesmith.doctor.graph.sample_file import SAVE_HINT
 from enginesmith.doctor.profiles import signals
 from enginesmith.doctor.profiles.space import Sizes, Space
 from enginesmith.doctor.refusal import Refusal, listed
+from enginesmith.tasks.pictures.build.pixels import TO_NHWC, permuted
 
 # From the most telling to the most likely to be accepted. They differ for inputs whose valid
 # values the graph does not show, such as divisors, lengths and the arguments of logarithms.

@@ -1,0 +1,54 @@
+"""The inside of a build's child process."""
+
+import os
+import resource
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+from enginesmith.builder.job import ChildTask, Event, Finished, PhaseProgress
+from enginesmith.system.frames import frame
+from enginesmith.system.processes import begin_child
+
+# Serving comes first when they share cores.
+_NICENESS = 5
+
+
+class _PipeReporter:
+    def __init__(self, events_fd: int) -> None:
+        self._events = os.fdopen(events_fd, "wb")
+        self._lock = threading.Lock()  # TensorRT calls from its own threads.
+
+    def log(self, line: str) -> None:
+        with self._lock:
+            sys.stdout.buffer.write(line.encode(errors="replace") + b"\n")
+            sys.stdout.buffer.flush()
+
+    def progress(self, phase: str, fraction: float) -> None:
+        self.send(PhaseProgress(phase, fraction))
+
+    def send(self, event: Event) -> None:
+        with self._lock:
+            self._events.write(frame(event))
+            self._events.flush()
+
+
+def main() -> None:
+    task = begin_child(ChildTask)
+    os.nice(_NICENESS)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with suppress(OSError):  # If the host runs out of memory, the kernel should end this first.
+        Path("/proc/self/oom_score_adj").write_text("1000")
+
+    reporter = _PipeReporter(task.events_fd)
+    if task.failed:
+        from enginesmith.builder.steps.fault import find_fault
+
+        reporter.send(Finished(find_fault(task.job, task.failed, reporter)))
+    else:
+        from enginesmith.builder.steps.run import run_build
+
+        reporter.send(Finished(run_build(task.job, reporter, reporter.send)))
+    # Native objects may crash when the interpreter frees them in its own order.
+    os._exit(0)

@@ -1,0 +1,197 @@
+"""Whether requests may share a run of the engine: batching and padding must be earned."""
+
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+
+from onnx import TensorProto
+
+from enginesmith.backends.interface import Engine
+from enginesmith.builder.steps.context import BuildContext, Subject
+from enginesmith.core.findings import Finding
+from enginesmith.core.signature import Padding, Signature
+from enginesmith.core.tensors import FREE, Arrays
+from enginesmith.doctor.graph.outline import Outline, edited_copy, with_outputs
+from enginesmith.doctor.profiles.space import Sizes, Spans, corners, resized
+from enginesmith.doctor.proofs.padding import PaddingTest, length_axes, likely_fills
+from enginesmith.doctor.proofs.rows import (
+    RowsDepend,
+    RowTest,
+    require_batch_layout,
+    require_no_reduction,
+)
+from enginesmith.doctor.proofs.saturation import saturated_values
+from enginesmith.doctor.proofs.stand_in import compute_in_float32
+from enginesmith.doctor.proofs.tolerances import TOLERANCES
+from enginesmith.doctor.refusal import Refusal, listed, refusal
+from enginesmith.tasks.pictures.build.steps import pixel_inputs
+
+_ROWS = 3
+_SMALL_SIZES = {"length": 24, "spatial": 64}
+# The largest batch is tried too, if it costs no more than this.
+_CHEAP = 2**19
+
+
+def with_batching(
+    build: BuildContext, subject: Subject, signature: Signature, engine: Engine | None
+) -> Signature:
+    """Tests the graph on ONNX Runtime or, with no reference, `engine` itself."""
+    options, space = build.job.options, subject.prober.space
+    if options.batching == "off":
+        return signature
+    try:
+        require_batch_layout(space, subject.rules)
+        if subject.no_reference and engine is None:
+            raise RowsDepend("neither the model nor its engine can run on this host, to test them")
+        tests = _Tests(build, subject, engine if subject.no_reference else None)
+        axes = tests.rows()
+    except RowsDepend as obstacle:
+        if options.fills:
+            message = f"Padding lets requests share a batch, and these cannot: {obstacle}."
+            raise refusal("padding_impossible", message, "Drop pad.") from None
+        fixed = not space.batch and all(spec.shape[:1] != (FREE,) for spec in space.specs)
+        fix = "If that axis is the batch, free it with dynamic_batch=true."
+        message = f"Requests run one at a time, never batched together: {obstacle}."
+        build.note(Finding("info", "not_batchable", message, fix if fixed else None))
+        return signature
+
+    build.reporter.log("Rows are independent, so requests can share a batch")
+    outputs = [replace(spec, batch_axis=axes[spec.name]) for spec in signature.outputs]
+    padding = None if options.pad == "off" else tests.padding()
+    return replace(signature, outputs=outputs, batchable=True, padding=padding)
+
+
+def rows_are_apart(build: BuildContext, subject: Subject, sizes: Sizes) -> bool:
+    """Along the axes that the prober's space now takes for the batch."""
+    prober = subject.prober
+    test = RowTest(
+        lambda inputs: build.reference.run(prober.model, inputs), prober, subject.rules, 0
+    )
+    try:
+        _follow_rows(build, subject, prober.model, sizes, test.output_axes(sizes, 2, _ROWS))
+    except RowsDepend:
+        return False
+    return True
+
+
+def _follow_rows(
+    build: BuildContext,
+    subject: Subject,
+    graph: Path,
+    sizes: Sizes,
+    axes: dict[str, int],
+    largest: int = _ROWS,
+) -> None:
+    """In a small batch and in the `largest`, as x[i % 4] stays within its row up to 4 rows."""
+    from enginesmith.doctor.proofs.row_flow import MOST_ROWS, crossing
+
+    if subject.precision == "bf16":  # Nodes are run on numpy's arrays, which lack that type.
+        widen = partial(compute_in_float32, types=[TensorProto.BFLOAT16])
+        graph = edited_copy(graph, build.job.work_dir, widen)
+    space = subject.prober.space
+    # A loop is followed for only a few steps, and one over many rows would not end in them.
+    has_loop = any(node.op == "Loop" for node in subject.outline.nodes)
+    for rows in sorted({_ROWS, _ROWS if has_loop else min(largest, MOST_ROWS)}):
+        inputs = subject.prober.inputs(resized(sizes, space.batch, rows), 0)
+        if found := crossing(graph, inputs, space.batch_axes(), axes):
+            raise RowsDepend(found)
+
+
+class _Tests:
+    def __init__(self, build: BuildContext, subject: Subject, engine: Engine | None) -> None:
+        self._build, self._subject, self._engine = build, subject, engine
+        self._space = subject.prober.space
+        profiles, batch = build.recipe.profiles, self._space.batch[0]
+        self._profile = max(range(len(profiles)), key=lambda i: profiles[i].spans[batch][2])
+        self._spans: Spans = profiles[self._profile].spans
+        # An engine picks other kernels for other shapes.
+        tolerance = TOLERANCES[subject.precision].tensorrt if engine else subject.proof_tolerance
+        self._graph = subject.graph if subject.prober.rows else subject.prober.model
+        self._arguments = (subject.prober, subject.rules, tolerance)
+        self._sizes = self._small_sizes()
+
+    def rows(self) -> dict[str, int]:
+        """The batch axis of each output. Raises RowsDepend."""
+        space, subject, sizes = self._space, self._subject, self._sizes
+        low, _, high = self._spans[space.batch[0]]
+        fewest = max(low, 1)
+        # The graph, unlike an engine, also runs batches past the profile, which get split.
+        batches = [min(max(_ROWS, fewest + 1), high) if self._engine else max(_ROWS, fewest + 1)]
+        if batches[0] <= fewest:
+            raise RowsDepend("its profiles allow only one batch size")
+        if high > batches[0] and space.cost(resized(sizes, space.batch, high)) <= _CHEAP:
+            batches.append(high)
+        test = RowTest(partial(self._run, self._graph), *self._arguments)
+        axes = test.output_axes(sizes, fewest, batches[0])
+        if self._engine:
+            require_no_reduction(subject.outline, space)
+        else:
+            # A repair may have made plain what the upload does by data-dependent indices.
+            graph = subject.graph if self._build.recipe.repairs else subject.prober.model
+            _follow_rows(self._build, subject, graph, sizes, axes, batches[-1])
+        for batch in batches:
+            test.compare(sizes, fewest, batch, axes, is_followed=not self._engine)
+        return axes
+
+    def padding(self) -> Padding | None:
+        build, fills = self._build, self._build.job.options.fills
+        if fills:
+            return self._prove(fills, is_asked=True)
+        if self._engine and saturated_values(self._subject.outline):
+            return None  # An engine does not show its inner values.
+        published = [planned.published for planned in build.recipe.profiles]
+        refused = []
+        for guess in likely_fills(self._space, published):
+            try:
+                return self._prove(guess, is_asked=False)
+            except Refusal as error:
+                refused += error.findings
+        if refused:
+            message = f"Only requests of one length share a run. {refused[0].message}"
+            fix = "If other fills hide the padded places, name them, as in pad=ids:2,mask:0."
+            build.note(Finding("info", "not_padded", message, fix))
+        return None
+
+    def _prove(self, fills: dict[str, float], is_asked: bool) -> Padding:
+        build, space = self._build, self._space
+        profiles = build.recipe.profiles
+        places = length_axes(space, fills, [planned.published for planned in profiles])
+        spans = [self._spans] if self._engine else [planned.spans for planned in profiles]
+        low = max(min(one[places[0]][0] for one in spans), 1)
+        high = max(low + 1, *(one[places[0]][2] for one in spans))
+        fewest, _, most = self._spans[space.batch[0]]
+        sizes = resized(self._sizes, space.batch, min(max(fewest, 2), most))
+        test = PaddingTest(partial(self._run, self._opened_graph), *self._arguments)
+        padding = test.prove(fills, places, sizes, (low, high), is_asked)
+        used = ",".join(f"{name}:{fill:g}" for name, fill in padding.fills.items())
+        message = f"Padding with {used} leaves the answers unchanged, at lengths from {low}."
+        if defaulted := [name for name in padding.fills if name not in fills]:
+            message += f" The option pad had no fill for {listed(defaulted)}, so 0 is used."
+        build.note(Finding("info", "padding_proved", message))
+        return padding
+
+    @cached_property
+    def _opened_graph(self) -> Path:
+        """It also returns the values that its last steps flatten."""
+        if self._engine:
+            return self._graph
+        is_rewritten = self._subject.prober.rows
+        inner = saturated_values(Outline(self._graph) if is_rewritten else self._subject.outline)
+        return with_outputs(self._graph, self._build.job.work_dir, inner)
+
+    def _run(self, graph: Path, inputs: Arrays) -> Arrays:
+        if self._engine:
+            return self._engine.run(pixel_inputs(self._build, inputs), self._profile)
+        return self._build.reference.run(graph, inputs)
+
+    def _small_sizes(self) -> Sizes:
+        space, base = self._space, self._build.recipe.base
+        if base is None:
+            return space.shrink(corners(self._spans)[1], corners(self._spans)[0], _CHEAP)
+        small = tuple(
+            min(size, _SMALL_SIZES.get(axis.role, size))
+            for axis, size in zip(space.axes, base, strict=True)
+        )
+        # An empty past would hide what becomes of its rows.
+        options = (space.moved(sizes, space.of_role("past"), 2) for sizes in (small, base))
+        return next(filter(self._subject.prober.is_sound, options), base)

@@ -1,0 +1,89 @@
+"""The names, types and shapes that an engine shows to its clients."""
+
+from collections.abc import Container, Sequence
+
+from enginesmith.builder.steps.context import BuildContext, Subject
+from enginesmith.core.profiles import Profile
+from enginesmith.core.signature import Signature
+from enginesmith.core.tensor_bytes import StoredTensor
+from enginesmith.core.tensors import DATATYPES, FREE, Shape, TensorSpec, fits
+from enginesmith.doctor.diagnosis.boundary import output_types
+from enginesmith.doctor.diagnosis.metadata import metadata_literal
+from enginesmith.doctor.graph.outline import Outline
+from enginesmith.doctor.profiles.agreement import axis_rules, described_inputs
+from enginesmith.doctor.refusal import refusal
+from enginesmith.tasks.pictures.build.sizes import served_images
+from enginesmith.tasks.pictures.build.steps import pixel_rule, pixel_specs
+from enginesmith.verification.cases import Case
+
+
+def plain_signature(
+    build: BuildContext,
+    subject: Subject,
+    profiles: list[Profile],
+    outputs: Sequence[TensorSpec],
+    cases: Sequence[Case],
+) -> Signature:
+    """Without batching or padding, which have yet to be earned, or a detector's outputs."""
+    space = subject.prober.space
+    inputs = pixel_specs(build, described_inputs(space, build.recipe.misleading_axes))
+    rules = [pixel_rule(build, rule) for rule in axis_rules(space)]
+    specs = [] if build.head else _outputs(build, subject, outputs, cases)
+    defaults = {name: StoredTensor.of(array) for name, array in build.defaults.items()}
+    return Signature(
+        inputs,
+        specs,
+        profiles,
+        images=served_images(build, space),
+        labels=build.labels,
+        text=build.text,
+        states=build.job.options.state,
+        metadata=metadata_literal(build.upload.model),
+        axis_rules=rules,
+        defaults=defaults,
+        branches_on_data=_branches_on_data(subject.outline, build.recipe.fixed_values),
+        fixed_values=build.recipe.fixed_values,
+    )
+
+
+def _branches_on_data(outline: Outline, fixed: Container[str]) -> bool:
+    data = outline.downstream(v.name for v in outline.model.graph.input if v.name not in fixed)
+    return any(node.op == "If" and node.input(0) in data for node in outline.nodes)
+
+
+def _outputs(
+    build: BuildContext, subject: Subject, reported: Sequence[TensorSpec], cases: Sequence[Case]
+) -> list[TensorSpec]:
+    """The runtime's shapes, where the runs bear them out. Declared ones are often wrong."""
+    by_name = {spec.name: spec for spec in reported}
+    specs = []
+    for name, datatype in output_types(subject.outline).items():
+        if name not in by_name:
+            message = f"The runtime dropped or renamed output '{name}'."
+            raise refusal("wrong_output", message, "Give it an Identity node of its own.")
+        seen = [case.outputs[name].shape for case in cases]
+        shape = by_name[name].shape
+        wrong = [one for one in seen if not fits(one, shape)]
+        if wrong and build.backend == "tensorrt":
+            raise refusal(
+                "wrong_output",
+                f"TensorRT gives output '{name}' the shape {list(shape)}, but the model "
+                f"returns {list(wrong[0])}.",
+                "Export it with that axis dynamic. Or use fallback=true.",
+            )
+        if wrong:
+            shape = _widened(seen, (shape, subject.outline.shape(name)))
+        if datatype is None:
+            datatype = DATATYPES[cases[0].outputs[name].dtype] if cases else by_name[name].datatype
+        specs.append(TensorSpec(name, datatype, shape))
+    return specs
+
+
+def _widened(seen: Sequence[Shape], claims: Sequence[Shape | None]) -> Shape:
+    """The first claim of the right rank, free wherever a run contradicts it."""
+    rank = max(map(len, seen))
+    claim = next((one for one in claims if one and len(one) == rank), (FREE,) * rank)
+    return tuple(
+        size if all(len(one) == rank and one[axis] == size for one in seen) else FREE
+        for axis, size in enumerate(claim)
+    )

@@ -1,0 +1,79 @@
+"""What a build tries before it refuses an engine whose answers differ."""
+
+from pathlib import Path
+
+from enginesmith.builder.steps.compile.graph import Compilation
+from enginesmith.builder.steps.compile.retreat import drop_added_profiles, drop_smallest_sizes
+from enginesmith.builder.steps.context import BuildContext, Subject
+from enginesmith.builder.steps.verify.engine import WrongEngine, verify
+from enginesmith.core.findings import Finding
+from enginesmith.doctor.reduction.suspect import Answers, Failure, Suspect
+from enginesmith.tasks.pictures.build.steps import pixel_graph
+
+
+def verify_compiled(build: BuildContext, subject: Subject, compiled: Compilation) -> Path | None:
+    """A wrong engine is compiled again with more nodes in fp32, and then without the profiles and
+    the tiny sizes that nobody asked for."""
+    remedies = [_raise_precision, drop_added_profiles, drop_smallest_sizes]
+    while True:
+        noted = len(build.findings)
+        try:
+            cases = verify(build, subject, compiled.profiles, compiled.parsed.outputs)
+        except WrongEngine as wrong:
+            del build.findings[noted:]
+            build.reporter.log(wrong.findings[0].message)
+            while remedies:
+                if remedies.pop(0)(build, subject, compiled, wrong.findings[0]):
+                    break
+            else:
+                build.suspect = _wrong_engine(build, subject, compiled, wrong.findings[0])
+                raise
+        else:
+            _note_amplified_rounding(build, subject)
+            return cases
+
+
+def _note_amplified_rounding(build: BuildContext, subject: Subject) -> None:
+    """Verification allows what rounding alone does, which a higher precision would avoid."""
+    precision, result = build.job.options.precision, build.verification
+    if precision == "model" or not (result and result.passed and result.tolerance):
+        return
+    plain = {name for name, rule in subject.rules.items() if rule.kind == "close"}
+    errors = [
+        (one.relative_error or 0, one.output) for one in result.outputs if one.output in plain
+    ]
+    error, output = max(errors, default=(0, ""))
+    if error > result.tolerance:
+        message = (
+            f"With precision={precision}, output '{output}' is off by {error:.2g} of its largest "
+            f"value, where {result.tolerance:g} is usual. It passes because this model amplifies "
+            "any rounding."
+        )
+        fix = (
+            f"To hold the engine to that, set tolerance={result.tolerance:g}. The build then keeps "
+            f"the nodes that {precision} harms at a higher precision."
+        )
+        build.note(Finding("warning", "rounding_amplified", message, fix))
+
+
+def _raise_precision(
+    build: BuildContext, subject: Subject, compiled: Compilation, error: Finding
+) -> bool:
+    if build.job.options.precision == "model" or error.code != "verification_failed":
+        return False
+    from enginesmith.builder.steps.verify.fp32_retry import keep_more_in_fp32
+
+    if finding := keep_more_in_fp32(build, subject, compiled):
+        build.note(finding)
+    return finding is not None
+
+
+def _wrong_engine(
+    build: BuildContext, subject: Subject, compiled: Compilation, error: Finding
+) -> Suspect:
+    assert build.signature is not None
+    is_lowered = build.job.options.precision != "model"
+    unlowered = pixel_graph(build, subject.graph) if is_lowered else None
+    failure = Failure("wrong" if error.code == "verification_failed" else "cannot_run")
+    answers = Answers(build.signature, build.cases, unlowered)
+    return Suspect(build.backend, compiled.compiled, compiled.profiles, failure, answers)

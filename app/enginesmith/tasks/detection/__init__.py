@@ -1,0 +1,1 @@
+"""The task detect answers each picture with labelled boxes."""

@@ -1,0 +1,104 @@
+"""From an engine's candidate boxes to labelled boxes in each picture's own pixels."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated
+
+import numpy as np
+from msgspec import Meta
+
+from enginesmith.core.errors import InvalidInput
+from enginesmith.core.tensors import Array, Arrays
+from enginesmith.tasks.detection.spec import BOXES, CLASSES, SCORES, Detector
+from enginesmith.tasks.pictures.serve.fitting import Placement
+
+Share = Annotated[float, Meta(ge=0, le=1)]
+Detections = list[list[dict[str, object]]]
+
+CANDIDATES = (BOXES, SCORES, CLASSES)
+THRESHOLD, IOU = 0.25, 0.45
+# Over the threshold, in one request. Each may become a Python object.
+MAX_BOXES = 100_000
+# More than this would hold up the event loop.
+_FEW_BOXES = 256
+
+
+@dataclass(frozen=True, slots=True)
+class BoxFilter:
+    """As a request stated it."""
+
+    threshold: float | None = None
+    iou: float | None = None
+    top_k: int | None = None
+
+    def check(self, detector: Detector | None) -> None:
+        if detector is None and (self.threshold is not None or self.iou is not None):
+            message = "threshold and iou only serve a model built with task=detect. Drop them."
+            raise InvalidInput(message, "invalid_request")
+
+
+async def detect(
+    detector: Detector, outputs: Arrays, placements: Sequence[Placement], wanted: BoxFilter
+) -> Detections:
+    threshold = THRESHOLD if wanted.threshold is None else wanted.threshold
+    passing = (outputs[SCORES] > threshold) & np.isfinite(outputs[SCORES])
+    if (count := np.count_nonzero(passing)) > MAX_BOXES:
+        message = f"Over {MAX_BOXES} boxes pass the threshold. Raise it, or send fewer pictures."
+        raise InvalidInput(message, "too_many_classes")
+
+    def for_each() -> Detections:
+        rows = zip(passing, *(outputs[name] for name in CANDIDATES), placements, strict=True)
+        return [
+            _of_picture(detector, boxes[kept], scores[kept], classes[kept], placement, wanted)
+            for kept, boxes, scores, classes, placement in rows
+        ]
+
+    is_quick = count + len(placements) <= _FEW_BOXES
+    return for_each() if is_quick else await asyncio.to_thread(for_each)
+
+
+def suppress_overlaps(boxes: Array, classes: Array, iou: float) -> list[int]:
+    """Greedy NMS within each class, of boxes that come best first. Gives those that stay."""
+    starts, ends = boxes[:, :2], boxes[:, 2:]
+    areas = (ends - starts).prod(1)
+    kept, left = [], np.arange(len(boxes))
+    while left.size:
+        best, left = left[0], left[1:]
+        kept.append(int(best))
+        sides = np.minimum(ends[best], ends[left]) - np.maximum(starts[best], starts[left])
+        shared = np.maximum(sides, 0).prod(1)
+        overlaps = shared > iou * (areas[best] + areas[left] - shared)
+        left = left[~overlaps | (classes[left] != classes[best])]
+    return kept
+
+
+def _of_picture(
+    detector: Detector,
+    boxes: Array,
+    scores: Array,
+    classes: Array,
+    placement: Placement,
+    wanted: BoxFilter,
+) -> list[dict[str, object]]:
+    order = np.argsort(-scores, kind="stable")
+    order = order[np.isfinite(boxes[order]).all(1)]
+    boxes = boxes[order].astype(np.float64)
+    if wanted.iou is not None or detector.repeats_objects:
+        kept = suppress_overlaps(boxes, classes[order], IOU if wanted.iou is None else wanted.iou)
+        order, boxes = order[kept], boxes[kept]
+    corners = boxes.reshape(-1, 2, 2) * (placement.canvas if detector.gives_fractions else 1)
+    corners = ((corners - placement.offset) / placement.scale).clip(0, placement.picture)
+    # A box that lies wholly in the padding shows nothing of the picture.
+    shown = np.flatnonzero((corners[:, 1] > corners[:, 0]).all(1))[: wanted.top_k]
+    labels, order = detector.labels, order[shown]
+    found = zip(classes[order].tolist(), scores[order], corners[shown].round(2), strict=True)
+    return [
+        {
+            "index": index,
+            "label": labels[index] if 0 <= index < len(labels) else None,
+            "score": score,
+            "box": box.ravel().tolist(),
+        }
+        for index, score, box in found
+    ]

@@ -1,0 +1,1 @@
+"""Image inputs take picture files, which are fitted to the model's size."""

@@ -1,0 +1,196 @@
+"""From picture files to the uint8 NHWC pixels that an image input takes."""
+
+import asyncio
+import base64
+import io
+import re
+import threading
+import time
+import warnings
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext, suppress
+from typing import NamedTuple
+
+import numpy as np
+from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL.JpegImagePlugin import JpegImageFile
+
+from enginesmith.api.inference.runner_client import (
+    JpegRefused,
+    RunnerClient,
+    RunnerLost,
+    deadline_passed,
+)
+from enginesmith.core.errors import InvalidInput, ServiceError, TooLarge
+from enginesmith.core.resizing import MOST_PIXELS, Resize
+from enginesmith.core.signature import ImageInput
+from enginesmith.core.tensors import Array
+from enginesmith.system.resources import core_count
+from enginesmith.tasks.pictures.serve.fitting import Placement, place
+
+# Its bytes, or those in base64.
+PictureFile = bytes | bytearray | str
+
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF")
+# JPEG's own limit. Resampling a longer line takes far more memory than its pixels do.
+MAX_SIDE = 65_535
+
+_MAGIC = re.compile(rb"\xff\xd8\xff|\x89PNG|RIFF....WEBP|BM|GIF8|II\*\0|MM\0\*", re.DOTALL)
+_DATA_URL = re.compile(r"\s*data:[^,]{0,200},", re.IGNORECASE)
+# The decoders let go of the GIL.
+_THREADS = min(core_count(), 16)
+# A thread holds a few copies of its picture, so only a few work on large ones at once.
+_LARGE_PIXELS, _LARGE_TURNS = 2**22, threading.Semaphore(4)
+_DECODERS = ThreadPoolExecutor(_THREADS, thread_name_prefix="pictures")
+
+# A damaged or oversized picture is its sender's business, not the log's.
+warnings.filterwarnings("ignore", module=r"PIL\.")
+
+
+class _ForGpu(NamedTuple):
+    file: bytes | bytearray
+    resize: Resize
+    placement: Placement
+
+
+def is_picture(data: bytes | bytearray) -> bool:
+    return _MAGIC.match(data) is not None
+
+
+async def read_pictures(
+    name: str,
+    files: Sequence[PictureFile],
+    image: ImageInput,
+    max_pixels: int,
+    deadline: float,
+    gpu: RunnerClient | None,
+) -> tuple[Array, list[Placement]]:
+    """Each fills the top left of a row of the largest size. A batch takes turns with others."""
+    batch = np.empty((len(files), image.height, image.width, image.depth), np.uint8)
+    placements: list[Placement] = []
+    Image.MAX_IMAGE_PIXELS = max_pixels  # Some formats allocate while they open.
+
+    async def fill(row: int) -> Placement:
+        which = f"Picture {row + 1}" if len(files) > 1 else "The picture"
+        arguments = f"{which} of input '{name}'", files[row], image, max_pixels, batch[row]
+        done = await run(_DECODERS, _decode, *arguments, gpu is not None)
+        if gpu and isinstance(done, _ForGpu):
+            with suppress(JpegRefused, RunnerLost):
+                pixels = await gpu.decode(done.file, done.resize, deadline)
+                _draw(pixels, done.placement, image.fill, batch[row])
+                return done.placement
+            done = await run(_DECODERS, _decode, *arguments, False)
+        assert isinstance(done, Placement)
+        return done
+
+    run = asyncio.get_running_loop().run_in_executor
+    try:
+        async with asyncio.timeout(deadline - time.monotonic()):
+            for start in range(0, len(files), _THREADS):
+                rows = range(len(files))[start : start + _THREADS]
+                placements += await asyncio.gather(*map(fill, rows))
+    except TimeoutError:
+        raise deadline_passed() from None
+    return batch, placements
+
+
+def _decode(
+    title: str, file: PictureFile, image: ImageInput, max_pixels: int, row: Array, has_gpu: bool
+) -> Placement | _ForGpu:
+    data = _from_base64(title, file) if isinstance(file, str) else file
+    try:
+        with Image.open(io.BytesIO(data), formats=FORMATS) as picture:
+            if picture.width * picture.height > max_pixels or max(picture.size) > MAX_SIDE:
+                raise _too_large(title, max_pixels)
+            if picture.mode in ("I", "F"):
+                raise ValueError("its 32-bit or signed values have no set range")
+            if has_gpu and (left := _for_gpu(picture, data, image)):
+                return left
+            is_large = picture.width * picture.height > _LARGE_PIXELS
+            with _LARGE_TURNS if is_large else nullcontext():
+                part, placement = _fit_any(picture, image)
+            _draw(part, placement, image.fill, row)
+            return placement
+    except ServiceError:
+        raise
+    except Image.DecompressionBombError:
+        raise _too_large(title, max_pixels) from None
+    except UnidentifiedImageError:
+        problem = "is damaged, or of another format. Send JPEG, PNG, WebP, BMP, GIF, TIFF or .npy"
+    except Exception as error:  # Its decoders raise many kinds.
+        problem = f"cannot be read: {str(error)[:200]}"
+    raise InvalidInput(f"{title} {problem}.", "invalid_image")
+
+
+def _for_gpu(picture: Image.Image, file: bytes | bytearray, image: ImageInput) -> _ForGpu | None:
+    """Only where the GPU gives the CPU's pixels: a whole JPEG in YCbCr or grey, made into RGB."""
+    resample = image.resample
+    if (
+        not isinstance(picture, JpegImageFile)
+        or [layer[0] for layer in picture.layer] not in ([1], [1, 2, 3])
+        or picture.info.get("adobe_transform") == 0
+        or not file.endswith(b"\xff\xd9")
+        or image.depth != 3
+        or resample not in ("bilinear", "bicubic")
+    ):
+        return None
+    stated = picture.getexif().get(ExifTags.Base.Orientation)
+    orientation = next((known for known in range(2, 9) if known == stated), 1)
+    width, height = picture.size
+    placement = place((width, height) if orientation < 5 else (height, width), image)
+    resize = Resize(placement.picture, orientation, placement.kept, placement.shown, resample)
+    return _ForGpu(file, resize, placement) if resize.pixels <= MOST_PIXELS else None
+
+
+def _from_base64(title: str, text: str) -> bytes:
+    """Also as a data: URL, in lines, URL-safe or unpadded."""
+    prefix = _DATA_URL.match(text)
+    digits = "".join(text[prefix.end() if prefix else 0 :].split()).rstrip("=")
+    try:
+        return base64.b64decode(digits + "=" * (-len(digits) % 4), altchars="-_", validate=True)
+    except ValueError:
+        message = f"{title} is not base64. Encode the file's bytes; a path or URL is not fetched."
+        raise InvalidInput(message, "invalid_image") from None
+
+
+def _plain(picture: Image.Image, depth: int) -> Image.Image:
+    """8-bit RGB or grey, as a viewer would show it on a white page."""
+    if picture.mode.startswith("I;16"):
+        # Pillow's own conversion clips, which turns nearly everything white.
+        levels = np.asarray(picture)
+        grey = (levels >> 8).astype(np.uint8)
+        grey[levels == picture.info.get("transparency", -1)] = 255
+        picture = Image.fromarray(grey)
+    elif picture.mode == "CMYK" and (inks := picture.info.get("icc_profile")):
+        with suppress(ImageCms.PyCMSError):  # Viewers pass over a broken profile too.
+            screen = ImageCms.createProfile("sRGB")
+            shown = ImageCms.profileToProfile(picture, io.BytesIO(inks), screen, outputMode="RGB")
+            picture = shown or picture
+    elif picture.has_transparency_data:
+        page = Image.new("RGBA", picture.size, "white")
+        picture = Image.alpha_composite(page, picture.convert("RGBA"))
+    mode = "L" if depth == 1 else "RGB"
+    return picture if picture.mode == mode else picture.convert(mode)
+
+
+def _fit_any(picture: Image.Image, image: ImageInput) -> tuple[Array, Placement]:
+    ImageOps.exif_transpose(picture, in_place=True)
+    placement, resample = place(picture.size, image), Image.Resampling[image.resample.upper()]
+    part = _plain(picture, image.depth).resize(placement.shown, resample, placement.kept)
+    return np.atleast_3d(np.asarray(part)), placement
+
+
+def _draw(part: Array, placement: Placement, fill: int, row: Array) -> None:
+    (width, height), (left, top) = placement.shown, (max(edge, 0) for edge in placement.offset)
+    if placement.shown != placement.canvas:
+        row.fill(fill)
+    row[top : top + height, left : left + width] = part
+
+
+def _too_large(title: str, max_pixels: int) -> TooLarge:
+    return TooLarge(
+        f"{title} has over {max_pixels} pixels (ENGINESMITH_MAX_IMAGE_PIXELS), or a side over "
+        f"{MAX_SIDE}. Scale it down.",
+        "image_too_large",
+    )

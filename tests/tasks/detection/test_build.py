@@ -1,0 +1,146 @@
+"""A detector's layout, its head, and how an engine with that head is judged."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import onnxruntime
+import pytest
+
+from enginesmith.doctor.refusal import Refusal
+from enginesmith.tasks.detection.build.class_names import parse_names
+from enginesmith.tasks.detection.build.head import Head, add_head, expected_outputs
+from enginesmith.tasks.detection.build.layouts import find_boxes
+from enginesmith.tasks.detection.build.steps import engine_comparer
+from enginesmith.tasks.detection.serve.boxes import suppress_overlaps
+from enginesmith.tasks.detection.spec import ANCHORS, BOXES, CLASSES, SCORES
+from enginesmith.verification.cases import Case
+from enginesmith.verification.comparison import Rule
+from tests.support.detectors import NAMES, yolo
+from tests.support.models import graph
+from tests.support.pictures import colour_classifier, labels_file
+from tests.support.service import refusal
+
+
+def tables(*shapes):
+    generator = np.random.default_rng(0)
+    return {f"t{n}": generator.random((2, *shape), np.float32) for n, shape in enumerate(shapes)}
+
+
+def run_head(outputs, head, opset):
+    declared = [f"float{list(array.shape)} {name}" for name, array in outputs.items()]
+    inputs = ", ".join(f"{one}_given" for one in declared)
+    nodes = " ".join(f"{name} = Identity({name}_given)" for name in outputs)
+    model = graph(f"g ({inputs}) => ({', '.join(declared)}) {{ {nodes} }}", opset)
+    add_head(model, head)
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    results = session.run(None, {f"{name}_given": array for name, array in outputs.items()})
+    return dict(zip(head.outputs, results, strict=True))
+
+
+def flaw(outputs, head, actual):
+    subject = SimpleNamespace(rules=dict.fromkeys(outputs, Rule()))
+    expected = expected_outputs(outputs, head)
+    comparer = engine_comparer(SimpleNamespace(head=head), subject, 1e-4, [expected])
+    return comparer.first_flaw([Case({}, expected).against(actual)])
+
+
+@pytest.mark.parametrize("opset", [11, 18])
+@pytest.mark.parametrize(
+    ("shapes", "stated", "labels", "layout", "classes"),
+    [
+        ([(9, 2100)], None, 0, "yolo", 5),
+        ([(9, 6)], None, 5, "yolo", 5),
+        ([(2100, 9)], "yolo", 0, "yolo", 5),
+        ([(2100, 9)], None, 4, "yolov5", 4),
+        ([(300, 6)], None, 80, "yolo_nms", None),
+        ([(10, 4), (10, 7)], None, 6, "detr", 6),
+        ([(10, 7), (10, 4)], "detr_sigmoid", 7, "detr_sigmoid", 7),
+    ],
+)
+def test_each_layout_gives_its_candidates(shapes, stated, labels, layout, classes, opset):
+    outputs = tables(*shapes)
+    source = find_boxes(outputs, stated, labels, {})
+    assert (source.layout, source.classes) == (layout, classes)
+    for head in {Head(source), Head(source, pads=layout in ("yolo", "yolov5"))}:
+        assert flaw(outputs, head, run_head(outputs, head, opset)) is None
+
+
+@pytest.mark.parametrize(
+    ("shapes", "stated", "labels", "words"),
+    [
+        ([(25200, 85)], None, 0, "boxes=yolov5"),
+        ([(300, 80), (300, 4)], None, 80, "boxes=detr_sigmoid"),
+        ([(84, 8400)], "detr", 0, "do not fit boxes=detr"),
+        ([(84, 8400)], "yolo_nms", 0, "do not fit boxes=yolo_nms"),
+        ([(4, 8400)], None, 0, "4 \\+ classes"),
+    ],
+)
+def test_a_layout_is_never_guessed(shapes, stated, labels, words):
+    with pytest.raises(Refusal, match=words):
+        find_boxes(tables(*shapes), stated, labels, {})
+
+
+@pytest.mark.parametrize("layout", ["yolo", "yolov5"])
+def test_infinite_boxes_are_expected_as_the_head_gives_them(layout):
+    outputs = tables((9, 100))
+    outputs["t0"][:, :4, 7] = np.inf
+    head = Head(find_boxes(outputs, layout, 0, {}))
+    assert flaw(outputs, head, run_head(outputs, head, 17)) is None
+
+
+def test_ties_may_fall_either_way_but_a_wrong_candidate_is_caught():
+    outputs = tables((9, 2100))
+    head = Head(find_boxes(outputs, None, 0, {}))
+    right = run_head(outputs, head, 17)
+    for name, change in ((BOXES, 0.01), (SCORES, -0.01), (CLASSES, 1), (ANCHORS, 5000)):
+        wrong = right | {name: right[name].copy()}
+        wrong[name][1, 2000] += change
+        assert flaw(outputs, head, wrong), name
+    outputs["t0"][:, 4:] = 0.5
+    tied = {name: array[:, ::-1] for name, array in run_head(outputs, head, 17).items()}
+    assert flaw(outputs, head, tied) is None
+
+
+@pytest.mark.parametrize("iou", [0.0, 0.45, 0.8])
+def test_nms_keeps_what_onnx_runtimes_does(iou):
+    generator = np.random.default_rng(0)
+    starts = generator.uniform(0, 60, (400, 2))
+    boxes = np.float32(np.hstack([starts, starts + generator.uniform(5, 40, (400, 2))]))
+    classes = generator.integers(0, 3, 400)
+    scores = np.float32(np.linspace(1, 0.1, 400) * (classes == np.arange(3)[:, None]))
+    model = graph(f"""g (float[1, 400, 4] b, float[1, 3, 400] s) => (int64[K, 3] kept)
+        <int64[1] most = {{400}}, float[1] iou = {{{iou}}}, float[1] least = {{0.01}}>
+        {{ kept = NonMaxSuppression(b, s, most, iou, least) }}""")
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    (kept,) = session.run(None, {"b": boxes[None], "s": scores[None]})
+    assert suppress_overlaps(boxes, classes, iou) == sorted(kept[:, 2])
+
+
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [
+        ("{1: \"dog's bed\", 0: 'cat'}", ["cat", "dog's bed"]),
+        ('\ufeff {"0": "a\\/b", "1": "\\ud83d\\ude00"}\r\n', ["a/b", "😀"]),
+        ("['a\\0', '\\ud800', 7]", ["a", "?", "7"]),
+        ("{0: str(1)}", None),
+        ("{5: 'gap'}", None),
+        ("{[]: 1}", None),
+        pytest.param("[" * 100_000, None, id="deep"),
+    ],
+)
+def test_names_are_read_as_data(text, names):
+    assert parse_names(text) == names
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "words"),
+    [
+        (colour_classifier(), {}, "any layout that task=detect reads"),
+        (yolo(names=NAMES), {"files": [labels_file()]}, "3 labels in the labels file"),
+        (yolo(), {"image": '{"fit": "limit"}'}, "needs both sides free"),
+        (yolo(), {"boxes": "ssd"}, "yolo, yolov5, yolo_nms, detr"),
+        (yolo(), {"boxes": "yolo", "task": None}, "only serves task=detect"),
+    ],
+)
+def test_a_detector_that_does_not_fit_says_why(service, model, options, words):
+    assert words in refusal(service.upload(model, **{"task": "detect"} | options), 422)
