@@ -1,1 +1,25 @@
-"""Tasks let a model take text or pictures, and give answers that are more than tensors."""
+"""Tasks let a model take text or pictures, and give answers that are more than tensors.
+
+Each family of tasks is a folder with the same parts. A process imports only those that it needs:
+
+- `options`: what an upload may state
+- `spec`: the `Family`, with what a build stores and what a request may state
+- `build`: adapts the graph, and judges its outputs
+- `serve`: makes tensors of a request, and an answer of the outputs
+- `published`: reads the files of the model's own library
+"""
+
+import importlib
+from types import ModuleType
+
+# The registry. A model belongs to the first family that claims it.
+FAMILIES = (
+    "detection",
+    "text",
+    "pictures",
+)
+
+
+def import_part(family: str, part: str) -> ModuleType:
+    """Imports one part of a family's folder, such as `serve`."""
+    return importlib.import_module(f"{__name__}.{family}.{part}")
