@@ -39,6 +39,8 @@ class ModelStock:
     isolated: bool = False
     canary: Trial | None = None
     shadow: Trial | None = None
+    # When its oldest version was uploaded, in seconds since the epoch.
+    created: int = 0
 
 
 class Inventory:
@@ -57,7 +59,9 @@ class Inventory:
                 return None
             model_rows = {row.name: row for row in connection.execute(select(models))}
             version_rows = connection.execute(
-                select(*versions.c["model", "version", "active_build", "staged"])
+                select(
+                    *versions.c["model", "version", "active_build", "staged", "created_at"]
+                ).order_by(versions.c.version)
             ).all()
             build_rows = connection.execute(select(*columns).order_by(builds.c.number.desc())).all()
             succeeded = [row.id for row in build_rows if row.state == "succeeded"]
@@ -78,12 +82,14 @@ class Inventory:
             if (engine := self._engines.get(row.id)) and engine.staged != row.staged:
                 self._engines[row.id] = replace(engine, staged=row.staged)
         stock: dict[str, ModelStock] = {}
-        for name, number, active_build, staged in version_rows:
+        for name, number, active_build, staged, uploaded in version_rows:
             model, rows = model_rows[name], builds_of[name, number]
             engines = [self._engines[row.id] for row in rows if row.state == "succeeded"]
             if name not in stock:
                 wishes = (model.replicas, model.isolated, model.canary, model.shadow)
-                stock[name] = ModelStock(model.pinned_version, model.keep_loaded, {}, *wishes)
+                stock[name] = ModelStock(
+                    model.pinned_version, model.keep_loaded, {}, *wishes, int(uploaded.timestamp())
+                )
             newest = (rows[0].id, rows[0].state)
             stock[name].versions[number] = VersionStock(active_build, engines, *newest, staged)
         return stock

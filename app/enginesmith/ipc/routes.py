@@ -26,6 +26,7 @@ class Route:
     device: Device | None = None
     # Of the version. Only a request that names it may reach it.
     staged: bool = False
+    precision: str | None = None
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class ModelRoutes:
     spares: dict[str, tuple[int, Route]] = field(default_factory=dict)
     canary: Trial | None = None
     shadow: Trial | None = None
+    # When its oldest version was uploaded, in seconds since the epoch.
+    created: int = 0
 
     @property
     def live_build(self) -> str | None:

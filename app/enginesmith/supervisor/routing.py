@@ -57,7 +57,7 @@ def route_model(
         if build.id != routes[number].build
     }
     trials = (model.canary, model.shadow)
-    return ModelRoutes(live, routes, loading, failures, spares, *trials), successors
+    return ModelRoutes(live, routes, loading, failures, spares, *trials, model.created), successors
 
 
 def standing_by(model: ModelStock, routes: ModelRoutes) -> set[str]:
@@ -111,4 +111,5 @@ def _route_build(build: BuildRecord, state: EngineState) -> Route:
         build.signature,
         state.addresses,
         device=device,
+        precision=build.precision,
     )

@@ -1,8 +1,6 @@
 """/v1: OpenAI's embeddings and models, and reranking as Cohere, Jina and vLLM spell it."""
 
-import asyncio
 import base64
-from contextlib import suppress
 from typing import Annotated, Literal
 
 from fastapi import APIRouter
@@ -13,7 +11,6 @@ from enginesmith.api.http.request import HttpRequest
 from enginesmith.api.inference.call import Answer
 from enginesmith.api.services import Provided, Services
 from enginesmith.api.text.calls import answer_texts, read_request, split_version, text_model
-from enginesmith.core.errors import NotFound
 from enginesmith.core.tensors import Array
 from enginesmith.tasks.text.serve.answers import json_list, ranking, vectors
 from enginesmith.tasks.text.serve.reading import Texts, texts_or_tokens
@@ -107,11 +104,8 @@ async def list_text_models(services: Provided) -> TextModelList:
         for name, routes in sorted(services.link.models.items())
         if routes.live_version
     }
-    entries = []
-    for name in (name for name, signature in live.items() if signature and signature.text):
-        with suppress(NotFound):  # It was deleted just now.
-            entries.append(await _entry(services, name))
-    return TextModelList(data=entries)
+    names = (name for name, signature in live.items() if signature and signature.text)
+    return TextModelList(data=[_entry(services, name) for name in names])
 
 
 @router.get("/models/{name}")
@@ -119,9 +113,8 @@ async def get_text_model(services: Provided, name: str) -> TextModelEntry:
     """One model that takes text."""
     name, version = split_version(name)
     text_model(name, services.link.route(name, version)[1].signature, *TEXT_TASKS)
-    return await _entry(services, name)
+    return _entry(services, name)
 
 
-async def _entry(services: Services, name: str) -> TextModelEntry:
-    model = await asyncio.to_thread(services.catalog.models.get, name)
-    return TextModelEntry(id=name, created=int(model.versions[0].created_at.timestamp()))
+def _entry(services: Services, name: str) -> TextModelEntry:
+    return TextModelEntry(id=name, created=services.link.models[name].created)

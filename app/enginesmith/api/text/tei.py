@@ -1,6 +1,5 @@
 """/tei/NAME: the routes of Text Embeddings Inference, for one model."""
 
-import asyncio
 import re
 from typing import Any, Literal
 
@@ -151,17 +150,16 @@ async def _predict(services: Services, http: HttpRequest, model: str) -> None:
 async def get_tei_info(services: Provided, name: str) -> TeiInfo:
     """The model and its limits, as Text Embeddings Inference tells them."""
     route, text = _served(services, name)
-    assert route.build is not None
     assert route.signature is not None
-    build = await asyncio.to_thread(services.catalog.builds.get, route.build)
+    model, _ = split_version(name)
     labels = dict(enumerate(_labels(route.signature))) if text.task != "embed" else {}
     classes = {"id2label": labels, "label2id": {label: n for n, label in labels.items()}}
     pooling = {"pooling": "last_token" if text.pooling == "last" else text.pooling or "mean"}
     return TeiInfo(
-        model_id=build.model,
-        model_sha=build.id,
-        model_dtype=_DTYPES[build.precision or "model"],
-        served_model_name=build.model,
+        model_id=model,
+        model_sha=route.build,
+        model_dtype=_DTYPES[route.precision or "model"],
+        served_model_name=model,
         model_type={_KINDS[text.task]: pooling if text.task == "embed" else classes},
         max_concurrent_requests=services.settings.max_queue,
         max_input_length=text.max_length,
