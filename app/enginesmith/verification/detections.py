@@ -6,14 +6,11 @@ from collections.abc import Mapping
 import numpy as np
 
 from enginesmith.core.tensors import Array, Arrays
-from enginesmith.tasks.detection.spec import (
-    ANCHOR_SCORES,
-    ANCHORS,
-    BOXES,
-    CLASS_SCORES,
-    CLASSES,
-    SCORES,
-)
+
+# Where an engine keeps only its best candidates, this output has the place of each among all.
+ANCHORS = "detection_anchors"
+# The scores that they are picked by. Only the reference's answers have them.
+ANCHOR_SCORES = "detection_head/anchor_scores"
 
 _MOST_DETECTIONS = 10_000
 # Of each output, for one detection. A mask has far more values than it takes to tell two apart.
@@ -24,14 +21,14 @@ HUGE = 1e30
 
 
 def at_picked_anchors(expected: Arrays, actual: Arrays) -> Arrays:
-    """Of a reference that holds all of a detector's anchors, those that the engine kept."""
+    """Cuts a reference that holds every anchor down to those that the engine kept."""
     if ANCHOR_SCORES not in expected or ANCHORS not in actual:
         return expected
     pictures, anchors = expected[ANCHOR_SCORES].shape
     if actual[ANCHORS].shape[:-1] != (pictures,):
         return expected
     picked = np.arange(pictures)[:, None], actual[ANCHORS].clip(0, anchors - 1)
-    names = (BOXES, SCORES, CLASSES, CLASS_SCORES)
+    names = expected.keys() - {ANCHORS, ANCHOR_SCORES}
     return expected | {name: expected[name][picked] for name in names}
 
 

@@ -1,20 +1,17 @@
 """A detector's layout, its head, and how an engine with that head is judged."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import onnxruntime
 import pytest
 
 from enginesmith.doctor.refusal import Refusal
 from enginesmith.tasks.detection.build.class_names import parse_names
-from enginesmith.tasks.detection.build.head import Head, add_head, expected_outputs
+from enginesmith.tasks.detection.build.head import KNOWN_SCALES, Head, add_head, expected_outputs
 from enginesmith.tasks.detection.build.layouts import find_boxes
-from enginesmith.tasks.detection.build.steps import engine_comparer
 from enginesmith.tasks.detection.serve.boxes import suppress_overlaps
 from enginesmith.tasks.detection.spec import ANCHORS, BOXES, CLASSES, SCORES
 from enginesmith.verification.cases import Case
-from enginesmith.verification.comparison import Rule
+from enginesmith.verification.comparison import Comparer, Rule
 from tests.support.detectors import NAMES, yolo
 from tests.support.models import graph
 from tests.support.pictures import colour_classifier, labels_file
@@ -38,9 +35,9 @@ def run_head(outputs, head, opset):
 
 
 def flaw(outputs, head, actual):
-    subject = SimpleNamespace(rules=dict.fromkeys(outputs, Rule()))
     expected = expected_outputs(outputs, head)
-    comparer = engine_comparer(SimpleNamespace(head=head), subject, 1e-4, [expected])
+    comparer = Comparer(head.rules(dict.fromkeys(outputs, Rule())), 1e-4, [expected])
+    comparer.scales |= KNOWN_SCALES
     return comparer.first_flaw([Case({}, expected).against(actual)])
 
 

@@ -20,7 +20,7 @@ from enginesmith.builder.steps.check.profiles import note_chosen_sizes, settle_p
 from enginesmith.builder.steps.check.sequence_states import check_states
 from enginesmith.builder.steps.compile.refit import refit
 from enginesmith.builder.steps.compile.repair import compile_or_repair
-from enginesmith.builder.steps.context import BuildContext, Recipe, Subject
+from enginesmith.builder.steps.context import BuildContext
 from enginesmith.builder.steps.verify.engine import verify
 from enginesmith.builder.steps.verify.wrong_engine import verify_compiled
 from enginesmith.core.findings import Finding
@@ -29,9 +29,7 @@ from enginesmith.doctor.graph.file_kinds import check_kind
 from enginesmith.doctor.graph.outline import Outline
 from enginesmith.doctor.proofs.reference import Reference
 from enginesmith.doctor.refusal import Refusal, refusal, summarize
-from enginesmith.tasks.detection.build.steps import settle_detector
-from enginesmith.tasks.pictures.build.sizes import require_picture_sizes
-from enginesmith.tasks.text.build.steps import settle_text
+from enginesmith.doctor.subject import Recipe, Subject
 
 
 def run_build(
@@ -134,7 +132,6 @@ def _check(build: BuildContext, outline: Outline) -> Subject:
         build.reporter.progress("check", 0.4)
         build.reporter.log("Checking the profiles against the model")
         settle_profiles(build, subject)
-        require_picture_sizes(build, subject.prober.space)
         _settle_outputs(build, subject)
     except Refusal as refused:
         more = other_causes(build, outline) if build.backend == "tensorrt" else []
@@ -146,11 +143,9 @@ def _check(build: BuildContext, outline: Outline) -> Subject:
 
 def _settle_outputs(build: BuildContext, subject: Subject) -> None:
     check_states(build, subject)
-    if build.job.options.task == "detect":
-        settle_detector(build, subject)
-    else:
+    if not build.task.reads_labels:
         match_labels(build, subject)
-        settle_text(build, subject)
+    build.task.settle(subject)
 
 
 def _check_options(build: BuildContext) -> None:

@@ -14,7 +14,6 @@ from enginesmith.doctor.graph.sample_file import SAVE_HINT
 from enginesmith.doctor.profiles import signals
 from enginesmith.doctor.profiles.space import Sizes, Space
 from enginesmith.doctor.refusal import Refusal, listed
-from enginesmith.tasks.pictures.build.pixels import TO_NHWC, permuted
 
 # From the most telling to the most likely to be accepted. They differ for inputs whose valid
 # values the graph does not show, such as divisors, lengths and the arguments of logarithms.
@@ -195,8 +194,8 @@ def _lifelike(
     if spec.bounds or is_mask(spec) or not (is_float(spec.dtype) or spec.datatype == "UINT8"):
         return None
     if len(shape) == 4:
-        order = TO_NHWC if shape[1] in (1, 3) else (0, 1, 2, 3)
-        turned = permuted(shape, order)
+        order = (0, 2, 3, 1) if shape[1] in (1, 3) else (0, 1, 2, 3)
+        turned = tuple(shape[axis] for axis in order)
         if turned[3] in (1, 3) and min(turned[1:3]) >= _SMALLEST_PICTURE:
             pixels = signals.pictures(turned, generator).transpose(np.argsort(order))
             return np.ascontiguousarray(pixels / 127.5 - 1 if is_float(spec.dtype) else pixels)

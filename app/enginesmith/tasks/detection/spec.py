@@ -7,10 +7,8 @@ BoxLayout = Literal["yolo", "yolov5", "yolo_nms", "detr", "detr_sigmoid"]
 
 # The engine's outputs, in place of the model's: [N, candidates, 4] as corners, and [N, candidates].
 BOXES, SCORES, CLASSES = "detection_boxes", "detection_scores", "detection_classes"
-# Where the engine keeps only the best candidates: the place of each in the model's output.
-ANCHORS = "detection_anchors"
-# Only in a reference's answers, which hold every anchor. They judge the engine's choices.
-CLASS_SCORES, ANCHOR_SCORES = "detection_head/class_scores", "detection_head/anchor_scores"
+# Only a reference's answers have it. It judges the engine's choice of a class.
+CLASS_SCORES = "detection_head/class_scores"
 # A YOLO finds each object about ten times. TensorRT's TopK ends at 3,840.
 MAX_CANDIDATES = 2048
 

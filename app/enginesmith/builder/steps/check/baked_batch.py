@@ -5,11 +5,11 @@ from pathlib import Path
 
 from enginesmith.backends.interface import CompileError, Problem, RunError
 from enginesmith.builder.steps.check.profiles import corner_error
-from enginesmith.builder.steps.context import Subject
 from enginesmith.core.findings import Finding
 from enginesmith.doctor.diagnosis.explanation import locate
 from enginesmith.doctor.graph.outline import Outline
 from enginesmith.doctor.profiles.flattening import lost_rows
+from enginesmith.doctor.subject import Subject
 
 
 class _BakedBatch(CompileError):

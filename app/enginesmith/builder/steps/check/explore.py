@@ -8,7 +8,7 @@ from functools import partial
 from enginesmith.backends.interface import CompileError, Problem, RunError
 from enginesmith.backends.messages import without_noise
 from enginesmith.builder.steps.check.inspect import batch_not_freed
-from enginesmith.builder.steps.context import BuildContext, Subject
+from enginesmith.builder.steps.context import BuildContext
 from enginesmith.builder.steps.verify.batchability import rows_are_apart
 from enginesmith.core.findings import Finding
 from enginesmith.doctor.diagnosis.explanation import explain
@@ -21,6 +21,7 @@ from enginesmith.doctor.profiles.limits import flaws_at
 from enginesmith.doctor.profiles.space import resized
 from enginesmith.doctor.profiles.stated_profiles import Stated
 from enginesmith.doctor.refusal import Refusal
+from enginesmith.doctor.subject import Subject
 
 _MAX_HINTS = 24
 # A run that looks for a limit may take this long, or a few times what the first one took.

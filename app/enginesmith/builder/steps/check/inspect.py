@@ -12,7 +12,7 @@ from enginesmith.backends.interface import CompileError, RunError
 from enginesmith.backends.messages import without_noise
 from enginesmith.builder.steps.check.interface import with_plain_interface
 from enginesmith.builder.steps.check.switches import with_fixed_switches
-from enginesmith.builder.steps.context import BuildContext, Subject
+from enginesmith.builder.steps.context import BuildContext
 from enginesmith.core.findings import Finding
 from enginesmith.core.tensors import FREE, Arrays, TensorSpec
 from enginesmith.doctor.diagnosis.boundary import (
@@ -30,6 +30,7 @@ from enginesmith.doctor.diagnosis.input_uses import (
 from enginesmith.doctor.diagnosis.wiring import wiring_errors
 from enginesmith.doctor.graph.outline import Outline, edited_copy, shape_of, type_name, with_outputs
 from enginesmith.doctor.graph.sample_file import read_sample
+from enginesmith.doctor.profiles.inputs import fit_sample
 from enginesmith.doctor.profiles.space import Clues, Space
 from enginesmith.doctor.profiles.stated_profiles import valued_inputs, values_needed
 from enginesmith.doctor.profiles.texts import likely_texts
@@ -37,8 +38,7 @@ from enginesmith.doctor.proofs.reference import FixedBatch
 from enginesmith.doctor.proofs.stand_in import compute_in_float32
 from enginesmith.doctor.proofs.tolerances import graph_precision, output_rules
 from enginesmith.doctor.refusal import Refusal, refusal
-from enginesmith.tasks.pictures.build.steps import declare_images, open_prober
-from enginesmith.tasks.text.build.steps import with_text_task
+from enginesmith.doctor.subject import Subject
 
 _IR_TOO_NEW = re.compile(r"max supported IR version: (\d+)")
 
@@ -49,7 +49,7 @@ def examine(build: BuildContext, outline: Outline) -> Subject:
         raise Refusal(*errors)
     sample = read_sample(build.job.sample) if build.job.sample else None
     outline = _with_ranks(build, outline, sample)
-    outline = with_text_task(build, outline)
+    outline = build.task.adapt_upload(outline, build.defaults)
     graph, no_reference = _loadable(build, outline)
     rules = output_rules(outline)
     original = graph
@@ -68,16 +68,26 @@ def examine(build: BuildContext, outline: Outline) -> Subject:
             graph = _free_batch(build, graph)
         recipe.inputs = _mark_shape_tensors(build, graph, recipe.inputs)
         recipe.valued = sorted(_valued(build, recipe.inputs, sample is not None))
-    declare_images(build, outline)
+    options = replace(build.job.options, profiles=build.task.declare_inputs(outline))
+    build.job = replace(build.job, options=options)
     clues = {spec.name: _clues(build, outline, spec) for spec in recipe.inputs}
     space = Space(recipe.inputs, recipe.valued, clues)
     if recipe.structure:
         space.adopt(recipe.structure)
     graph = with_fixed_switches(build, outline, graph, space, sample)
-    prober = open_prober(build, original, space, sample)
+    prober = build.task.open_prober(build.reference, original, space, _fitted(build, sample, space))
     prober.style, prober.rows = recipe.style, recipe.rows
     _note_float64(build, outline)
     return Subject(outline, graph, prober, rules, graph_precision(outline), no_reference)
+
+
+def _fitted(build: BuildContext, sample: Arrays | None, space: Space) -> Arrays | None:
+    if not sample:
+        return None
+    required = [spec.name for spec in space.specs if not spec.optional]
+    if len(required) == 1 and list(sample) == ["arr_0"]:
+        sample = {required[0]: sample["arr_0"]}
+    return fit_sample(build.task.adapt_sample(sample), space)
 
 
 def _clues(build: BuildContext, outline: Outline, spec: TensorSpec) -> Clues:

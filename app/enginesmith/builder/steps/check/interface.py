@@ -10,13 +10,11 @@ from enginesmith.doctor.graph import scikit_learn
 from enginesmith.doctor.graph.outline import Outline, edited_copy
 from enginesmith.doctor.graph.stored_defaults import default_names, fix_own_sizes, take_defaults
 from enginesmith.doctor.refusal import listed
-from enginesmith.tasks.detection.build.steps import without_pixel_mask
 
 
 def with_plain_interface(build: BuildContext, outline: Outline) -> Outline:
     """Sets the build's defaults, and the labels that the graph holds."""
-    outline = without_pixel_mask(build, _without_scikit_habits(build, outline))
-    return _with_optional_inputs(build, outline)
+    return _with_optional_inputs(build, _without_scikit_habits(build, outline))
 
 
 def _without_scikit_habits(build: BuildContext, outline: Outline) -> Outline:

@@ -1,10 +1,11 @@
 """Finds the outputs that the uploaded labels name."""
 
-from enginesmith.builder.steps.context import BuildContext, Subject
+from enginesmith.builder.steps.context import BuildContext
 from enginesmith.core.labels import class_axis, read_labels
 from enginesmith.core.tensors import Shape
 from enginesmith.doctor.diagnosis.boundary import output_types
 from enginesmith.doctor.refusal import refusal
+from enginesmith.doctor.subject import Subject
 
 
 def match_labels(build: BuildContext, subject: Subject) -> None:

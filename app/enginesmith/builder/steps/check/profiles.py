@@ -5,7 +5,7 @@ from dataclasses import replace
 from enginesmith.backends.interface import Problem
 from enginesmith.backends.messages import without_noise
 from enginesmith.builder.steps.check.explore import explore
-from enginesmith.builder.steps.context import BuildContext, Subject
+from enginesmith.builder.steps.context import BuildContext
 from enginesmith.core.findings import Finding
 from enginesmith.core.profiles import SUGGESTED_PREFIX, Profile
 from enginesmith.core.tensors import FREE
@@ -19,7 +19,7 @@ from enginesmith.doctor.profiles.space import Space
 from enginesmith.doctor.profiles.stated_profiles import as_option, read_profiles
 from enginesmith.doctor.proofs.reference import FixedBatch
 from enginesmith.doctor.refusal import Refusal
-from enginesmith.tasks.pictures.build.sizes import up_to_max_side
+from enginesmith.doctor.subject import Subject
 
 # No real sentence, sound or picture is smaller.
 _FEWEST_REAL = 8
@@ -34,7 +34,7 @@ def settle_profiles(build: BuildContext, subject: Subject) -> None:
     planner = ProfilePlanner(prober, recipe.base, chooser, len(stated))
     unbounded, alone = build.backend == "onnxruntime", bool(options.profiles)
     recipe.profiles = [
-        up_to_max_side(build, space, planned)
+        build.task.adapt_profile(space, planned)
         for name, spans in stated.items()
         for planned in planner.plan(name, spans, unbounded, alone)
     ]

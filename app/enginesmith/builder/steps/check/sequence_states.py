@@ -1,8 +1,9 @@
 """Checks that each state's output can be its input in a sequence's next step."""
 
-from enginesmith.builder.steps.context import BuildContext, Subject
+from enginesmith.builder.steps.context import BuildContext
 from enginesmith.doctor.diagnosis.boundary import output_types
 from enginesmith.doctor.refusal import Refusal, listed, refusal
+from enginesmith.doctor.subject import Subject
 
 
 def check_states(build: BuildContext, subject: Subject) -> None:

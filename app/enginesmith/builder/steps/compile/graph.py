@@ -8,11 +8,11 @@ from enginesmith.builder.steps.check.baked_batch import baked_failure
 from enginesmith.builder.steps.check.parsing import parse_failure
 from enginesmith.builder.steps.check.profiles import engine_profiles
 from enginesmith.builder.steps.compile.precision import lower
-from enginesmith.builder.steps.context import BuildContext, Subject
+from enginesmith.builder.steps.context import BuildContext
 from enginesmith.core.findings import Finding
 from enginesmith.core.profiles import Profile
 from enginesmith.doctor.diagnosis.warnings import require_consistent
-from enginesmith.tasks.pictures.build.steps import pixel_graph, pixel_profile
+from enginesmith.doctor.subject import Subject
 
 if TYPE_CHECKING:
     from enginesmith.doctor.precision.result import Choice
@@ -75,7 +75,10 @@ class Compilation:
 
     def _compile_with(self, model: Path, profiles: list[Profile]) -> CompileError | None:
         build, options = self._build, self._build.job.options
-        model, profiles = pixel_graph(build, model), [pixel_profile(build, p) for p in profiles]
+        model, profiles = (
+            build.task.engine_graph(model),
+            [build.task.engine_profile(p) for p in profiles],
+        )
         try:
             with build.watched(model, profiles):
                 parsed = build.compiler.compile(

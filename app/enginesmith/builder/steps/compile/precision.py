@@ -2,11 +2,12 @@
 
 from typing import TYPE_CHECKING
 
-from enginesmith.builder.steps.context import BuildContext, Subject
+from enginesmith.builder.steps.context import BuildContext
 from enginesmith.core.tensors import Arrays
 from enginesmith.doctor.profiles.space import resized
 from enginesmith.doctor.proofs.equality import proof_shapes
 from enginesmith.doctor.refusal import Refusal, refusal
+from enginesmith.doctor.subject import Subject
 
 if TYPE_CHECKING:
     from enginesmith.doctor.precision import Lowered

@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
-from enginesmith.builder.steps.context import BuildContext, Subject
+from enginesmith.builder.steps.context import BuildContext
 from enginesmith.doctor.profiles.space import resized
 from enginesmith.doctor.proofs.equality import proof_shapes, prove_equal
+from enginesmith.doctor.subject import Subject
 from enginesmith.verification.comparison import Rule
 
 

@@ -8,10 +8,10 @@ from enginesmith.builder.job import RefitSource
 from enginesmith.builder.steps.check.profiles import forget_misleading_names
 from enginesmith.builder.steps.compile.precision import lower
 from enginesmith.builder.steps.compile.proof import prove
-from enginesmith.builder.steps.context import BuildContext, Subject
+from enginesmith.builder.steps.context import BuildContext
 from enginesmith.core.findings import Finding
 from enginesmith.doctor.refusal import Refusal, refusal
-from enginesmith.tasks.pictures.build.steps import pixel_graph
+from enginesmith.doctor.subject import Subject
 
 _UPLOAD_ANEW = "Upload it to POST /models, which builds a new engine."
 
@@ -43,7 +43,7 @@ def refit(build: BuildContext, subject: Subject, source: RefitSource) -> Path:
         build.note(*lowered.findings)
         graph = lowered.model
 
-    graph = pixel_graph(build, graph)
+    graph = build.task.engine_graph(graph)
     build.reporter.log("Putting the new weights into the engine")
     try:
         build.compiler.refit(source.engine, graph, build.engine)

@@ -14,7 +14,7 @@ from enginesmith.builder.steps.check.parsing import other_causes, parse_failure
 from enginesmith.builder.steps.compile.graph import Compilation
 from enginesmith.builder.steps.compile.proof import prove
 from enginesmith.builder.steps.compile.retreat import narrow_until_it_builds
-from enginesmith.builder.steps.context import BuildContext, Subject
+from enginesmith.builder.steps.context import BuildContext
 from enginesmith.core.findings import Finding
 from enginesmith.doctor.diagnosis.explanation import explain
 from enginesmith.doctor.diagnosis.hangs import preventive_steps
@@ -22,7 +22,7 @@ from enginesmith.doctor.graph.outline import Outline
 from enginesmith.doctor.profiles.stated_profiles import values_needed
 from enginesmith.doctor.reduction.suspect import Failure, Suspect
 from enginesmith.doctor.refusal import Refusal
-from enginesmith.tasks.pictures.build.steps import pixel_graph, pixel_profile
+from enginesmith.doctor.subject import Subject
 
 if TYPE_CHECKING:
     from enginesmith.doctor.repairs import Repaired
@@ -135,7 +135,7 @@ def _suspect(
 ) -> None:
     if build.backend == "tensorrt" and error.code not in _WHOLE_GRAPH:
         space = subject.prober.space
-        stated = [pixel_profile(build, one.profile(space)) for one in build.recipe.profiles]
+        stated = [build.task.engine_profile(one.profile(space)) for one in build.recipe.profiles]
         problems = sorted(failure.problems, key=lambda p: without_noise(p.text) != error.detail)
         refused = Failure("refused", problems)
-        build.suspect = Suspect("tensorrt", pixel_graph(build, model), stated, refused)
+        build.suspect = Suspect("tensorrt", build.task.engine_graph(model), stated, refused)

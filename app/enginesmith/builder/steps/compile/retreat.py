@@ -8,10 +8,11 @@ from dataclasses import replace
 from enginesmith.builder.steps.check.parsing import parse_failure
 from enginesmith.builder.steps.check.profiles import note_retreat
 from enginesmith.builder.steps.compile.graph import Compilation
-from enginesmith.builder.steps.context import BuildContext, Subject
+from enginesmith.builder.steps.context import BuildContext
 from enginesmith.core.findings import Finding
 from enginesmith.doctor.profiles.base_sizes import guess
 from enginesmith.doctor.profiles.planning import PlannedProfile
+from enginesmith.doctor.subject import Subject
 
 
 def narrow_until_it_builds(

@@ -7,7 +7,7 @@ from pathlib import Path
 from onnx import TensorProto
 
 from enginesmith.backends.interface import Engine
-from enginesmith.builder.steps.context import BuildContext, Subject
+from enginesmith.builder.steps.context import BuildContext
 from enginesmith.core.findings import Finding
 from enginesmith.core.signature import Padding, Signature
 from enginesmith.core.tensors import FREE, Arrays
@@ -24,7 +24,7 @@ from enginesmith.doctor.proofs.saturation import saturated_values
 from enginesmith.doctor.proofs.stand_in import compute_in_float32
 from enginesmith.doctor.proofs.tolerances import TOLERANCES
 from enginesmith.doctor.refusal import Refusal, listed, refusal
-from enginesmith.tasks.pictures.build.steps import pixel_inputs
+from enginesmith.doctor.subject import Subject
 
 _ROWS = 3
 _SMALL_SIZES = {"length": 24, "spatial": 64}
@@ -181,7 +181,7 @@ class _Tests:
 
     def _run(self, graph: Path, inputs: Arrays) -> Arrays:
         if self._engine:
-            return self._engine.run(pixel_inputs(self._build, inputs), self._profile)
+            return self._engine.run(self._build.task.engine_inputs(inputs), self._profile)
         return self._build.reference.run(graph, inputs)
 
     def _small_sizes(self) -> Sizes:

@@ -9,7 +9,7 @@ import numpy as np
 
 from enginesmith.backends import ladder, load_engine
 from enginesmith.backends.interface import Engine, RunError
-from enginesmith.builder.steps.context import BuildContext, Subject
+from enginesmith.builder.steps.context import BuildContext
 from enginesmith.builder.steps.verify.batchability import with_batching
 from enginesmith.builder.steps.verify.device import choose_device, may_use_gpu
 from enginesmith.builder.steps.verify.signature import plain_signature
@@ -23,9 +23,7 @@ from enginesmith.doctor.profiles.planning import REFERENCE_BYTES
 from enginesmith.doctor.profiles.space import Sizes, resized
 from enginesmith.doctor.proofs.tolerances import TOLERANCES, engine_tolerance
 from enginesmith.doctor.refusal import Refusal
-from enginesmith.tasks.detection.build.steps import engine_comparer, engine_outputs, with_candidates
-from enginesmith.tasks.pictures.build.sizes import note_crops
-from enginesmith.tasks.pictures.build.steps import pixel_inputs, upload_inputs
+from enginesmith.doctor.subject import Subject
 from enginesmith.verification.cases import Case, case_for, with_rows, write_cases
 from enginesmith.verification.comparison import Comparer
 from enginesmith.verification.engine import verify_engine
@@ -48,7 +46,7 @@ def verify(
     """Sets the signature and verification. Returns the cases for runners to compare with."""
     build.phase("verify", "Running the original on ONNX Runtime")
     cases = _cases(build, subject, profiles)
-    cases = [replace(case, outputs=engine_outputs(build, case.outputs)) for case in cases]
+    cases = [replace(case, outputs=build.task.engine_outputs(case.outputs)) for case in cases]
     build.signature = signature = plain_signature(build, subject, profiles, outputs, cases)
     build.reporter.progress("verify", 0.3)
     if not cases:
@@ -63,8 +61,9 @@ def verify(
         return None
 
     signature = with_batching(build, subject, signature, None)
-    build.signature = signature = with_candidates(build, signature, outputs)
-    note_crops(build, signature)
+    if own := build.task.own_outputs(outputs):
+        signature = replace(signature, outputs=own, padding=None)
+    build.signature = signature
     _note_new_sizes(build, signature)
     if signature.padding and build.backend == "tensorrt":
         _add_buckets(build, subject, signature, cases)
@@ -74,7 +73,9 @@ def verify(
     # CUDA multiplies fp32 as TF32 under either runtime.
     rounding = "tensorrt" if may_use_gpu(build) else build.backend
     tolerance = options.tolerance or engine_tolerance(rounding, subject.precision, *asked)
-    comparer = engine_comparer(build, subject, tolerance, [case.outputs for case in cases])
+    rules = build.task.engine_rules(subject.rules)
+    comparer = Comparer(rules, tolerance, [case.outputs for case in cases])
+    comparer.scales |= build.task.known_scales()
     # ONNX Runtime on a CPU rounds as the reference does, unless the precision is low.
     if not options.tolerance and tolerance > _FLOAT32_TOLERANCE:
         cases = _with_instability(build, subject, cases, comparer)
@@ -153,8 +154,8 @@ def _measure_instability(
     measured = []
     for case in cases:
         with contextlib.suppress(RunError):  # The usual limits hold then.
-            rounded = build.reference.run(graph, upload_inputs(build, case.inputs), prober.rows)
-            rounded = engine_outputs(build, rounded)
+            rounded = build.reference.run(graph, build.task.upload_inputs(case.inputs), prober.rows)
+            rounded = build.task.engine_outputs(rounded)
             case = replace(case, instability=comparer.instability(case.outputs, rounded))
         measured.append(case)
     return measured
@@ -219,13 +220,13 @@ def _cases(build: BuildContext, subject: Subject, profiles: list[Profile]) -> li
             case = replace(prober.case(sizes, seed), profiles=tuple(numbers))
             covered = {number for one in cases for number in one.profiles}
             if _is_small(case, *cases) or set(numbers) - covered:
-                cases.append(replace(case, inputs=pixel_inputs(build, case.inputs)))
+                cases.append(replace(case, inputs=build.task.engine_inputs(case.inputs)))
                 build.reporter.log(f"Case {len(cases)}: {space.describe(sizes)}")
     if space.switches and cases and not recipe.fixed_values:
         with contextlib.suppress(RunError):  # That branch may be for other sizes.
             inputs = with_other_branch(space, prober.inputs(first, 0))
             outputs = build.reference.run(prober.model, inputs, prober.rows)
-            cases.append(Case(pixel_inputs(build, inputs), outputs, tuple(wanted[first, 0])))
+            cases.append(Case(build.task.engine_inputs(inputs), outputs, tuple(wanted[first, 0])))
     return cases
 
 

@@ -5,7 +5,7 @@ from contextlib import closing
 
 from enginesmith.builder.steps.compile.graph import Compilation
 from enginesmith.builder.steps.compile.precision import convert
-from enginesmith.builder.steps.context import BuildContext, Subject
+from enginesmith.builder.steps.context import BuildContext
 from enginesmith.core.findings import Finding, Verification
 from enginesmith.doctor.graph import graph_files
 from enginesmith.doctor.precision.result import Choice
@@ -14,8 +14,7 @@ from enginesmith.doctor.reduction.trials import Setup, Trials
 from enginesmith.doctor.refusal import Refusal
 from enginesmith.doctor.repairs.repair import Place
 from enginesmith.doctor.repairs.steps import name_places
-from enginesmith.tasks.detection.build.steps import engine_rules
-from enginesmith.tasks.pictures.build.steps import pixel_graph
+from enginesmith.doctor.subject import Subject
 from enginesmith.verification.engine import verify_engine
 
 
@@ -56,7 +55,7 @@ def _search(
             graph = convert(build, subject, [*kept, *(choices[n].key for n in numbers)]).model
         except Refusal:
             return None
-        failure = trials.compile(pixel_graph(build, graph), compilation.profiles)
+        failure = trials.compile(build.task.engine_graph(graph), compilation.profiles)
         graph_files.remove(graph)
         result = None if failure else verify_engine(trials, build.signature, build.cases)
         outcome = "right" if result and result.passed else "wrong"
@@ -66,7 +65,7 @@ def _search(
         return result if result and result.passed else None
 
     def error(result: Verification) -> float:
-        rules = engine_rules(build, subject)
+        rules = build.task.engine_rules(subject.rules)
         smooth = (one for one in result.outputs if rules[one.output].is_continuous)
         return max((one.relative_error or 0 for one in smooth), default=0)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Sequence
 
-from enginesmith.builder.steps.context import BuildContext, Subject
+from enginesmith.builder.steps.context import BuildContext
 from enginesmith.core.profiles import Profile
 from enginesmith.core.signature import Signature
 from enginesmith.core.tensor_bytes import StoredTensor
@@ -12,8 +12,7 @@ from enginesmith.doctor.diagnosis.metadata import metadata_literal
 from enginesmith.doctor.graph.outline import Outline
 from enginesmith.doctor.profiles.agreement import axis_rules, described_inputs
 from enginesmith.doctor.refusal import refusal
-from enginesmith.tasks.pictures.build.sizes import served_images
-from enginesmith.tasks.pictures.build.steps import pixel_rule, pixel_specs
+from enginesmith.doctor.subject import Subject
 from enginesmith.verification.cases import Case
 
 
@@ -24,26 +23,23 @@ def plain_signature(
     outputs: Sequence[TensorSpec],
     cases: Sequence[Case],
 ) -> Signature:
-    """Without batching or padding, which have yet to be earned, or a detector's outputs."""
+    """Describes the engine without what must follow the proofs: batching, and a task's outputs."""
     space = subject.prober.space
-    inputs = pixel_specs(build, described_inputs(space, build.recipe.misleading_axes))
-    rules = [pixel_rule(build, rule) for rule in axis_rules(space)]
-    specs = [] if build.head else _outputs(build, subject, outputs, cases)
+    specs = [] if build.task.own_outputs(outputs) else _outputs(build, subject, outputs, cases)
     defaults = {name: StoredTensor.of(array) for name, array in build.defaults.items()}
-    return Signature(
-        inputs,
+    signature = Signature(
+        described_inputs(space, build.recipe.misleading_axes),
         specs,
         profiles,
-        images=served_images(build, space),
         labels=build.labels,
-        text=build.text,
         states=build.job.options.state,
         metadata=metadata_literal(build.upload.model),
-        axis_rules=rules,
+        axis_rules=axis_rules(space),
         defaults=defaults,
         branches_on_data=_branches_on_data(subject.outline, build.recipe.fixed_values),
         fixed_values=build.recipe.fixed_values,
     )
+    return build.task.describe(signature, space)
 
 
 def _branches_on_data(outline: Outline, fixed: Container[str]) -> bool:

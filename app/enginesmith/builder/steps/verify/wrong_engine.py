@@ -4,11 +4,11 @@ from pathlib import Path
 
 from enginesmith.builder.steps.compile.graph import Compilation
 from enginesmith.builder.steps.compile.retreat import drop_added_profiles, drop_smallest_sizes
-from enginesmith.builder.steps.context import BuildContext, Subject
+from enginesmith.builder.steps.context import BuildContext
 from enginesmith.builder.steps.verify.engine import WrongEngine, verify
 from enginesmith.core.findings import Finding
 from enginesmith.doctor.reduction.suspect import Answers, Failure, Suspect
-from enginesmith.tasks.pictures.build.steps import pixel_graph
+from enginesmith.doctor.subject import Subject
 
 
 def verify_compiled(build: BuildContext, subject: Subject, compiled: Compilation) -> Path | None:
@@ -73,7 +73,7 @@ def _wrong_engine(
 ) -> Suspect:
     assert build.signature is not None
     is_lowered = build.job.options.precision != "model"
-    unlowered = pixel_graph(build, subject.graph) if is_lowered else None
+    unlowered = build.task.engine_graph(subject.graph) if is_lowered else None
     failure = Failure("wrong" if error.code == "verification_failed" else "cannot_run")
     answers = Answers(build.signature, build.cases, unlowered)
     return Suspect(build.backend, compiled.compiled, compiled.profiles, failure, answers)

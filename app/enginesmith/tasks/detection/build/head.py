@@ -12,18 +12,20 @@ from onnx import ModelProto, TensorProto, helper, numpy_helper
 from enginesmith.core.tensors import Array, Arrays, TensorSpec
 from enginesmith.tasks.detection.build.layouts import BoxSource
 from enginesmith.tasks.detection.spec import (
-    ANCHOR_SCORES,
-    ANCHORS,
     BOXES,
     CLASS_SCORES,
     CLASSES,
     MAX_CANDIDATES,
     SCORES,
 )
+from enginesmith.verification.comparison import Rule
+from enginesmith.verification.detections import ANCHOR_SCORES, ANCHORS
 
 # GatherElements came with it.
 OLDEST_OPSET = 11
 PREFIX = "detection_head/"
+# Where nothing is found, the scores say nothing of their range.
+KNOWN_SCALES = {CLASS_SCORES: 1.0, ANCHOR_SCORES: 1.0}
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,19 @@ class Head:
         """Their types, by name."""
         always = {BOXES: "FP32", SCORES: "FP32", CLASSES: "INT32"}
         return always | ({ANCHORS: "INT32"} if self.selects else {})
+
+    def rules(self, rules: dict[str, Rule]) -> dict[str, Rule]:
+        """Returns how each of its outputs may differ, given the rules for the upload's."""
+        kinds = {rules[name].kind for name in self.source.outputs}
+        for kind in ("random", "detections", "jumpy"):
+            if kind in kinds:
+                rule = Rule("jumpy" if self.selects and kind == "detections" else kind)
+                unjudged = {ANCHORS: Rule("random")} if self.selects else {}
+                return dict.fromkeys(self.outputs, rule) | unjudged
+        rules = {BOXES: Rule("close"), SCORES: Rule("sigmoid"), CLASSES: Rule("jumpy")}
+        if self.source.classes is not None:
+            rules[CLASSES] = Rule("indices", CLASS_SCORES, 2)
+        return rules | ({ANCHORS: Rule("indices", ANCHOR_SCORES, 1)} if self.selects else {})
 
     def specs(self, reported: Sequence[TensorSpec]) -> list[TensorSpec]:
         """Exports often leave the number of rows open, though only a model's own NMS varies it."""

@@ -1,5 +1,4 @@
-"""Image inputs in a build. Every check runs in the upload's own terms; only the engine, its
-profiles and its reference cases are in pixels."""
+"""Builds a model with image inputs. Its engine takes pixels, and normalises them itself."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -8,17 +7,21 @@ from pathlib import Path
 import numpy as np
 from onnx import ModelProto
 
-from enginesmith.builder.steps.context import BuildContext
+from enginesmith.core.findings import Finding
+from enginesmith.core.labels import is_classifier
 from enginesmith.core.profiles import Profile, Range
-from enginesmith.core.signature import AxisRule, ImageInput
-from enginesmith.core.tensors import FREE, Array, Arrays, TensorSpec
+from enginesmith.core.signature import AxisRule, ImageInput, Signature
+from enginesmith.core.tensors import Array, Arrays, TensorSpec
 from enginesmith.doctor.graph.outline import Outline, edited_copy
-from enginesmith.doctor.profiles.inputs import fit_sample
+from enginesmith.doctor.profiles.planning import PlannedProfile
 from enginesmith.doctor.profiles.prober import Prober
 from enginesmith.doctor.profiles.signals import pictures
 from enginesmith.doctor.profiles.space import Sizes, Space
+from enginesmith.doctor.proofs.reference import Reference
 from enginesmith.doctor.refusal import refusal
-from enginesmith.tasks.detection.build.head import add_head
+from enginesmith.doctor.subject import Subject
+from enginesmith.tasks.building import TaskBuild, TaskJob
+from enginesmith.tasks.pictures.build import sizes
 from enginesmith.tasks.pictures.build.pixels import (
     TO_NCHW,
     TO_NHWC,
@@ -29,13 +32,8 @@ from enginesmith.tasks.pictures.build.pixels import (
     take_pixels,
     to_pixels,
 )
-from enginesmith.tasks.pictures.build.settings import (
-    AXES,
-    image_finding,
-    image_mismatch,
-    settle_images,
-)
-from enginesmith.tasks.pictures.options import ONLY_IMAGE, ImageOptions
+from enginesmith.tasks.pictures.build.settings import image_finding, image_mismatch, settle_images
+from enginesmith.tasks.pictures.options import ImageOptions
 
 # In pixel values. A smooth resize overshoots a little; another normalisation, by far more.
 _OVERSHOOT = 16
@@ -57,117 +55,124 @@ class PictureProber(Prober):
         return arrays
 
 
-def declare_images(build: BuildContext, outline: Outline) -> None:
-    """Fixes the sizes that nothing states a range for, and reads NHWC profiles."""
-    recipe, options = build.recipe, build.job.options
-    if not build.job.refit:
-        stated = options.image or _for_task(build, outline)
-        recipe.images = settle_images(stated, [s for s in recipe.inputs if not s.optional])
-        outputs = {value.name for value in outline.model.graph.output}
-        for name in recipe.images.keys() & outputs:
-            raise image_mismatch(name, "it is an output too", "Give that output a name of its own.")
-        for name in recipe.images.keys() & options.fills.keys():
-            raise image_mismatch(name, "pictures are not padded", "Take it out of pad.")
-        profiles = {
-            profile: {n: _as_uploaded(r, recipe.images.get(n)) for n, r in ranges.items()}
+class PictureBuild(TaskBuild):
+    @staticmethod
+    def claims(job: TaskJob) -> bool:
+        return bool(job.options.image)
+
+    @property
+    def images(self) -> dict[str, ImageInput]:
+        return self.job.recipe.images
+
+    def stated_images(self, outline: Outline) -> dict[str, ImageOptions]:
+        return self.job.options.image
+
+    def declare_inputs(self, outline: Outline) -> dict[str, dict[str, Range]]:
+        recipe, options = self.job.recipe, self.job.options
+        if not self.job.is_refit:
+            required = [spec for spec in recipe.inputs if not spec.optional]
+            recipe.images = settle_images(self.stated_images(outline), required)
+            outputs = {value.name for value in outline.model.graph.output}
+            for name in self.images.keys() & outputs:
+                fix = "Give that output a name of its own."
+                raise image_mismatch(name, "it is an output too", fix)
+            for name in self.images.keys() & options.fills.keys():
+                raise image_mismatch(name, "pictures are not padded", "Take it out of pad.")
+            recipe.inputs = [
+                sizes.with_fixed_sides(spec, self.images[spec.name], options)
+                if spec.name in self.images
+                else spec
+                for spec in recipe.inputs
+            ]
+        for name, image in self.images.items():
+            self.job.note(image_finding(name, image))
+        return {
+            profile: {
+                name: _as_uploaded(one, self.images.get(name)) for name, one in ranges.items()
+            }
             for profile, ranges in options.profiles.items()
         }
-        build.job = replace(build.job, options=replace(options, profiles=profiles))
-        recipe.inputs = [_with_size(build, spec) for spec in recipe.inputs]
-    build.note(*(image_finding(name, image) for name, image in recipe.images.items()))
 
+    def adapt_sample(self, sample: Arrays) -> Arrays:
+        """Takes pixels too, in place of what the upload takes."""
+        return {name: _from_sample(array, self.images.get(name)) for name, array in sample.items()}
 
-def open_prober(build: BuildContext, model: Path, space: Space, sample: Arrays | None) -> Prober:
-    """An image input's sample may hold pixels, or what the upload takes."""
-    images = build.recipe.images
-    required = [spec.name for spec in space.specs if not spec.optional]
-    if sample and len(required) == 1 and list(sample) == ["arr_0"]:
-        sample = {required[0]: sample["arr_0"]}
-    if sample and images:
-        sample = {name: _from_sample(array, images.get(name)) for name, array in sample.items()}
-    sample = sample and fit_sample(sample, space)
-    if not images:
-        return Prober(build.reference, model, space, sample)
-    for name, image in images.items() if sample else ():
-        _require_pictures(name, (sample or {})[name], image)
-    prober = PictureProber(build.reference, model, space, sample)
-    prober.images = images
-    return prober
+    def open_prober(
+        self, reference: Reference, model: Path, space: Space, sample: Arrays | None
+    ) -> Prober:
+        if sample:
+            for name, image in self.images.items():
+                _require_pictures(name, sample[name], image)
+        prober = PictureProber(reference, model, space, sample)
+        prober.images = self.images
+        return prober
 
+    def adapt_profile(self, space: Space, planned: PlannedProfile) -> PlannedProfile:
+        return sizes.up_to_max_side(self.images, space, planned)
 
-def pixel_graph(build: BuildContext, graph: Path) -> Path:
-    """With pixels in and, for a detector, candidate boxes out."""
-    images = build.recipe.images
+    def settle(self, subject: Subject) -> None:
+        space = subject.prober.space
+        sizes.require_picture_sizes(self.images, space, self._profiles(space))
 
-    def edit(model: ModelProto) -> None:
-        for spec in pixel_specs(build, build.recipe.inputs):
-            if spec.name in images:
-                take_pixels(model, spec.name, spec.shape, images[spec.name])
-        if build.head:
-            add_head(model, build.head)
+    def engine_graph(self, graph: Path) -> Path:
+        return edited_copy(graph, self.job.work_dir, self.edit_for_engine)
 
-    return edited_copy(graph, build.job.work_dir, edit) if images else graph
+    def edit_for_engine(self, model: ModelProto) -> None:
+        for spec in map(self._engine_spec, self.job.recipe.inputs):
+            if spec.name in self.images:
+                take_pixels(model, spec.name, spec.shape, self.images[spec.name])
 
+    def engine_profile(self, profile: Profile) -> Profile:
+        turned = {
+            name: permuted_range(profile.inputs[name], TO_NHWC)
+            for name, image in self.images.items()
+            if image.layout == "nchw"
+        }
+        return replace(profile, inputs=profile.inputs | turned)
 
-def pixel_specs(build: BuildContext, specs: list[TensorSpec]) -> list[TensorSpec]:
-    images = build.recipe.images
-    return [pixel_spec(spec, images[spec.name]) if spec.name in images else spec for spec in specs]
+    def engine_inputs(self, inputs: Arrays) -> Arrays:
+        return inputs | {name: to_pixels(inputs[name], one) for name, one in self.images.items()}
 
+    def upload_inputs(self, inputs: Arrays) -> Arrays:
+        return inputs | {name: from_pixels(inputs[name], one) for name, one in self.images.items()}
 
-def pixel_profile(build: BuildContext, profile: Profile) -> Profile:
-    turned = {
-        name: permuted_range(profile.inputs[name], TO_NHWC)
-        for name, image in build.recipe.images.items()
-        if image.layout == "nchw"
-    }
-    return replace(profile, inputs=profile.inputs | turned)
+    def describe(self, signature: Signature, space: Space) -> Signature:
+        # A task with outputs of its own, which the signature lacks as yet, is no classifier.
+        if not (signature.outputs and is_classifier(signature.outputs)):
+            self._note_crops()
+        return replace(
+            signature,
+            inputs=list(map(self._engine_spec, signature.inputs)),
+            axis_rules=list(map(self._engine_rule, signature.axis_rules)),
+            images=sizes.served_images(self.images, space, self._profiles(space)),
+        )
 
+    def _profiles(self, space: Space) -> list[Profile]:
+        return [self.engine_profile(one.profile(space)) for one in self.job.recipe.profiles]
 
-def pixel_rule(build: BuildContext, rule: AxisRule) -> AxisRule:
-    image = build.recipe.images.get(rule.input)
-    return replace(rule, axis=TO_NCHW[rule.axis]) if image and image.layout == "nchw" else rule
+    def _engine_spec(self, spec: TensorSpec) -> TensorSpec:
+        return pixel_spec(spec, self.images[spec.name]) if spec.name in self.images else spec
 
+    def _engine_rule(self, rule: AxisRule) -> AxisRule:
+        image = self.images.get(rule.input)
+        return replace(rule, axis=TO_NCHW[rule.axis]) if image and image.layout == "nchw" else rule
 
-def pixel_inputs(build: BuildContext, arrays: Arrays) -> Arrays:
-    images = build.recipe.images
-    return arrays | {name: to_pixels(arrays[name], image) for name, image in images.items()}
-
-
-def upload_inputs(build: BuildContext, arrays: Arrays) -> Arrays:
-    images = build.recipe.images
-    return arrays | {name: from_pixels(arrays[name], image) for name, image in images.items()}
-
-
-def _for_task(build: BuildContext, outline: Outline) -> dict[str, ImageOptions]:
-    """A detector with no settings gets those of its family."""
-    if build.job.options.task != "detect":
-        return {}
-    names = {value.name for value in outline.model.graph.output}
-    has_boxes = any((outline.shape(name) or ())[2:] == (4,) or "box" in name for name in names)
-    layout = build.job.options.boxes or ("detr" if has_boxes and len(names) > 1 else "yolo")
-    return {ONLY_IMAGE: ImageOptions("detr" if layout.startswith("detr") else "yolo")}
+    def _note_crops(self) -> None:
+        for name in (name for name, image in self.images.items() if image.fit == "crop"):
+            message = (
+                f"Pictures for input '{name}' are cropped, so the model never sees their edges. "
+                "That suits a classifier, and these outputs are not a classifier's."
+            )
+            fix = 'In image, set "fit" to "letterbox", "resize" or "limit".'
+            self.job.note(Finding("warning", "image_cropped", message, fix, input=name))
 
 
 def _as_uploaded(bounds: Range, image: ImageInput | None) -> Range:
-    """A build reports its profiles in NHWC, so that form is accepted back."""
+    """Turns a range in NHWC, which is how a build reports it, into the upload's layout."""
     if image is None or image.layout == "nhwc" or len(bounds.min) != 4:
         return bounds
     is_nhwc = bounds.min[3] == bounds.max[3] == image.depth != image.width
     return permuted_range(bounds, TO_NCHW) if is_nhwc else bounds
-
-
-def _with_size(build: BuildContext, spec: TensorSpec) -> TensorSpec:
-    options, image = build.job.options, build.recipe.images.get(spec.name)
-    if image is None:
-        return spec
-    shape, names = list(spec.shape), list(spec.dim_names)
-    is_stated = bool(options.profiles) and all(spec.name in r for r in options.profiles.values())
-    sizes = (image.height, image.width, image.depth)
-    for axis, size in zip(AXES[image.layout], sizes, strict=True):
-        has_range = image.fit == "limit" or is_stated or names[axis] in options.dims
-        if shape[axis] == FREE and not (has_range and axis != AXES[image.layout][2]):
-            shape[axis], names[axis] = size, None
-    return replace(spec, shape=tuple(shape), dim_names=tuple(names))
 
 
 def _from_sample(array: Array, image: ImageInput | None) -> Array:
@@ -186,3 +191,6 @@ def _require_pictures(name: str, values: Array, image: ImageInput) -> None:
             "Check scale, mean and std, or save the sample as uint8 NHWC pixels.",
             input=name,
         )
+
+
+BUILD = PictureBuild
