@@ -9,9 +9,10 @@ from enginesmith.tasks.detection.build.class_names import parse_names
 from enginesmith.tasks.detection.build.head import KNOWN_SCALES, Head, add_head, expected_outputs
 from enginesmith.tasks.detection.build.layouts import find_boxes
 from enginesmith.tasks.detection.serve.boxes import suppress_overlaps
-from enginesmith.tasks.detection.spec import ANCHORS, BOXES, CLASSES, SCORES
+from enginesmith.tasks.detection.spec import BOXES, CLASSES, SCORES
 from enginesmith.verification.cases import Case
 from enginesmith.verification.comparison import Comparer, Rule
+from enginesmith.verification.detections import ANCHORS
 from tests.support.detectors import NAMES, yolo
 from tests.support.models import graph
 from tests.support.pictures import colour_classifier, labels_file
