@@ -28,6 +28,7 @@ def route(versions, previous=None, pinned=None, active_build=None, staged=()):
                 id=f"{number}.{age}",
                 backend="tensorrt",
                 signature=None,
+                precision=None,
                 state=state,
                 staged=f"{number}.{age}" in staged,
             )
