@@ -1,6 +1,7 @@
 """Connections to SQLite or Postgres, and their migration."""
 
 import fcntl
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -29,6 +30,8 @@ from enginesmith.system.settings import SettingsError
 
 if TYPE_CHECKING:
     from alembic.config import Config
+
+log = logging.getLogger(__name__)
 
 _PACKAGE = Path(__file__).parents[1]
 # Inside the package in a wheel; beside app/ in a checkout.
@@ -59,6 +62,8 @@ class Database:
         except (ArgumentError, ValueError):
             raise SettingsError("The database URL cannot be read.") from None
         self.is_postgres = address.get_backend_name() in ("postgres", "postgresql")
+        self._logged_cause: str | None = None
+        self.file = None if self.is_postgres else Path(address.database or "")
         if self.is_postgres:
             try:
                 self._engine = create_engine(
@@ -119,11 +124,11 @@ class Database:
         alembic = Config()
         alembic.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
         with ExitStack() as stack:
-            if self.is_postgres:
+            if self.file is None:
                 opening = [f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})"]
             else:
                 # SQLite does not wait for its lock when a new file is switched to WAL.
-                folder = os.open(Path(self._engine.url.database or "").parent, os.O_RDONLY)
+                folder = os.open(self.file.parent, os.O_RDONLY)
                 stack.callback(os.close, folder)
                 fcntl.flock(folder, fcntl.LOCK_EX)
                 # Altering a table drops it, which foreign keys would cascade to its children.
@@ -146,8 +151,17 @@ class Database:
             raise
         except (DBAPIError, PoolTimeout) as error:
             # Besides an outage: a full disk, a damaged file, a standby, a role without rights.
-            cause = str(getattr(error, "orig", error)).partition("\n")[0]
-            raise DatabaseAway(f"The database is not available ({cause}). Try again.") from error
+            raise self._explain(error) from error
+        self._logged_cause = None
+
+    def _explain(self, error: Exception) -> DatabaseAway:
+        """Makes the error for clients. Postgres names its host, so its words go to the log."""
+        cause = str(getattr(error, "orig", error)).partition("\n")[0]
+        if self.is_postgres:
+            if cause != self._logged_cause:
+                log.warning("Cannot use Postgres: %s", cause)
+            self._logged_cause, cause = cause, "the service's log has the cause"
+        return DatabaseAway(f"The database is not available ({cause}). Try again.")
 
 
 def _prepare_sqlite(connection: Any, _record: object) -> None:
