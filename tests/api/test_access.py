@@ -156,6 +156,8 @@ def test_the_log_is_json_with_request_ids(guarded):
     [
         ({"Origin": "https://other.example"}, "origin_not_allowed"),
         ({"Origin": "null"}, "origin_not_allowed"),
+        ({"Sec-Fetch-Site": "cross-site"}, "origin_not_allowed"),
+        ({"Sec-Fetch-Site": "same-site"}, "origin_not_allowed"),
         ({"Origin": "http://localhost:1", "Host": "localhost:2"}, "origin_not_allowed"),
         ({"Origin": "http://other.example", "Host": "other.example"}, "host_not_allowed"),
         ({"Host": "127.0.0.1.other.example"}, "host_not_allowed"),
@@ -171,6 +173,23 @@ def test_with_no_key_another_site_s_page_drives_no_route(service, headers, code)
 def test_with_no_key_the_service_s_own_pages_are_answered(service, host):
     headers = {"Host": host, "Origin": f"http://{host}"}
     assert service.http.get("/models", headers=headers).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Sec-Fetch-Site": "same-origin"}, 404),
+        ({"Sec-Fetch-Site": "none"}, 404),
+        ({"Referer": "http://gpu-box/docs"}, 404),
+        ({"Referer": "http://other.example/gpu-box/"}, 403),
+        ({}, 403),
+        ({"User-Agent": "Mozilla/5.0 (Windows NT 10.0) PowerShell/7.4"}, 404),
+    ],
+)
+def test_with_no_key_a_browser_that_could_start_a_load_must_show_its_site(service, headers, status):
+    browser = {"Host": "gpu-box", "User-Agent": "Mozilla/5.0 Gecko/20100101 Firefox/140.0"}
+    for path in ("/v2/models/absent/ready", "/v2/models/absent/versions/1/ready"):
+        refusal(service.http.get(path, headers=browser | headers), status)
 
 
 def test_with_a_key_any_host_name_will_do(guarded):

@@ -64,7 +64,8 @@ def record(
     That also stops a key that was revoked after its request began, as during a long upload.
     """
     caller = CALLER.get()
-    if caller.digest and not connection.scalar(select(keys.c.name).filter_by(digest=caller.digest)):
+    stored = select(keys.c.name).filter_by(digest=caller.digest)
+    if caller.is_in_catalog and not connection.scalar(stored):
         raise Unauthorized("This key has been revoked. Nothing was changed.")
     connection.execute(
         insert(events).values(

@@ -17,6 +17,10 @@ from enginesmith.core.errors import Forbidden, InvalidInput
 T = TypeVar("T")
 Role = Literal["admin", "infer"]
 
+# Begins the name of a key from the environment. No other key's name has a colon.
+FROM_ENVIRONMENT = "env:"
+# Any page can send the origin "null", from a sandboxed frame. So both of these need keys.
+ORIGINS_OF_ANY_SITE = frozenset({"*", "null"})
 MAX_PATTERNS = 64
 # Each wildcard multiplies the work of a match that fails.
 _MAX_WILDCARDS = 3
@@ -30,7 +34,7 @@ class Key:
     role: Role
     # Patterns of names. None is every model.
     models: tuple[str, ...] | None = None
-    # Of a key that the catalog holds.
+    # Of its secret, so the same on every host.
     digest: str | None = None
 
     @functools.cached_property
@@ -38,6 +42,10 @@ class Key:
         """In the syntax that Python and Postgres share."""
         choices = (p.replace(".", r"\.").replace("*", ".*") for p in self.models or ("*",))
         return re.compile(f"^({'|'.join(choices)})$")
+
+    @property
+    def is_in_catalog(self) -> bool:
+        return self.name is not None and not self.name.startswith(FROM_ENVIRONMENT)
 
     @property
     def manages_keys(self) -> bool:
