@@ -20,7 +20,7 @@ from enginesmith.system.logs import configure_logging
 from enginesmith.system.processes import begin_child, keep_freed_memory
 from enginesmith.tasks.text.serve.tokenizers import Tokenizers
 
-# Most of them wait for the database, and must not hold up those that work for an inference.
+# These wait for the database and for files. An inference's work has threads of its own.
 _THREADS = 64
 
 

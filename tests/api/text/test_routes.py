@@ -125,6 +125,16 @@ def test_requests_of_mixed_lengths_get_their_own_vectors(service, embedder):
     assert service.http.get(f"/models/{embedder}/traffic").json()["refused"] == 0
 
 
+def test_a_text_of_megabytes_is_cut_or_refused(service, embedder):
+    def embed(long):
+        return service.http.post(f"/tei/{embedder}/embed", json={"inputs": ["a cat", long]})
+
+    start = "0f" * 5000
+    right = text.unit(text.means(["a cat", start + "1,2,3," * 50]))
+    close(embed(start + "1,2,3," * 690_000).json(), right)
+    assert "Text 1 is too long to cut" in refusal(embed(" " * 4_000_000), 422, "text_too_long")
+
+
 def test_hugging_faces_client_embeds_and_classifies(service, embedder, classifier):
     def client_of(name):
         return huggingface_hub.InferenceClient(f"{service.url}/tei/{name}", provider="hf-inference")

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, normalizers
 
 from enginesmith.core.errors import InvalidInput
-from enginesmith.tasks.text.tokenizer import Tokenizer, TooLong
+from enginesmith.tasks.text.tokenizer import Tokenizer
 from tests.support import text
 
 phrases = st.lists(st.sampled_from([*text.WORDS, "cats", "?", "猫"]), max_size=24).map(" ".join)
@@ -70,9 +70,9 @@ def test_plain_texts_get_the_library_s_own_tokens(with_added_tokens, texts):
 
 def test_a_long_text_is_named_where_none_may_be_cut(tokenizer):
     assert len(tokenizer.encode(["a cat sat"], 5, None)[0].ids) == 5
-    with pytest.raises(TooLong) as raised:
+    with pytest.raises(InvalidInput, match="Text 1 has more than 5") as raised:
         tokenizer.encode(["a cat sat", "a cat sat on"], 5, None)
-    assert raised.value.index == 1
+    assert raised.value.code == "text_too_long"
 
 
 @pytest.mark.parametrize(

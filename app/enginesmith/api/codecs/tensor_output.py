@@ -13,6 +13,7 @@ import orjson
 from enginesmith.core.errors import InvalidInput, TooLarge
 from enginesmith.core.tensor_bytes import to_bytes
 from enginesmith.core.tensors import Array, Arrays, for_npy, is_float
+from enginesmith.system.threads import give_way
 
 MAX_JSON_REPLY_VALUES = 2**27
 
@@ -107,6 +108,7 @@ def _chunks(array: Array) -> Iterator[bytes]:
         else:
             yield to_json(json_values(array[start : start + step]))[1:-1]
             time.sleep(0)  # Hands over the GIL, which the loop would else wait 5 ms for.
+            give_way()
     yield b"]"
 
 

@@ -27,6 +27,7 @@ from enginesmith.core.tensors import Arrays
 from enginesmith.ipc.routes import Route
 from enginesmith.ipc.runner_messages import DEFAULT_PRIORITY, Reply, Step
 from enginesmith.ipc.usage import ANSWERED, DROPPED, Role, Usage
+from enginesmith.system.threads import WORKING_FOR
 
 T = TypeVar("T")
 # Gives arrays of the signature's types for all but optional inputs, or raises InvalidInput.
@@ -83,6 +84,7 @@ async def infer(
 ) -> T:
     """A request counts as answered only once `encode` has made its reply."""
     choice = _choose(link, call)
+    WORKING_FOR.set(call.model)
     try:
         signature, inputs, result = await _run_with_resends(link, call, read_inputs, choice)
         seconds = time.monotonic() - call.started

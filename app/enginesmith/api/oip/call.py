@@ -1,6 +1,5 @@
 """A request of the protocol, whether it came by HTTP or by gRPC."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import TypeVar
@@ -16,6 +15,7 @@ from enginesmith.api.oip.versions import parse_version
 from enginesmith.api.services import Services
 from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import Arrays
+from enginesmith.system.threads import off_loop
 from enginesmith.tasks.detection.serve.boxes import BoxFilter
 from enginesmith.tasks.pictures.serve.inputs import PictureReader, Pictures
 
@@ -58,7 +58,7 @@ async def answer_request(
         for name, wish in asked.items():
             if wish and (count := wish.classification):
                 scores = answer.outputs[name]
-                shape, strings = await asyncio.to_thread(classify, scores, name, signature, count)
+                shape, strings = await off_loop(classify, scores, name, signature, count)
                 answer.outputs[name] = np.array(strings, object).reshape(shape)
         parameters: dict[str, object] = {
             "build": route.build,

@@ -1,6 +1,5 @@
 """gzip and deflate, over whole bodies."""
 
-import asyncio
 import functools
 import re
 import zlib
@@ -12,7 +11,7 @@ from enginesmith.api.http.request import HttpRequest, request_too_large
 from enginesmith.api.http.writer import Piece
 from enginesmith.core.errors import InvalidInput, ServiceError
 from enginesmith.core.tensors import Array
-from enginesmith.system.threads import off_loop_if
+from enginesmith.system.threads import give_way, off_loop_if
 
 # A smaller reply fits in a packet anyway.
 MIN_COMPRESSED_BYTES = 1024
@@ -41,7 +40,7 @@ async def read_decompressed(http: HttpRequest, header: bytes, limit: int, second
     is_small = len(sent) <= _INLINE_BYTES
     while True:
         inline = is_small and len(body) < _INLINE_BYTES
-        piece = next(pieces, None) if inline else await asyncio.to_thread(next, pieces, None)
+        piece = await off_loop_if(not inline, lambda: next(pieces, None))
         if piece is None:
             return np.frombuffer(body, np.uint8)
         if len(body) + len(piece) > limit:
@@ -61,7 +60,12 @@ async def compress(body: list[Piece], coding: bytes) -> list[Piece]:
     def work() -> list[Piece]:
         # Tensors gain little from higher levels, which are several times slower.
         stream = zlib.compressobj(zlib.Z_BEST_SPEED, wbits=_WINDOW_BITS[coding])
-        return [*map(stream.compress, body), stream.flush()]
+        compressed: list[Piece] = []
+        for piece in map(memoryview, body):
+            for start in range(0, len(piece), _PIECE_BYTES):
+                give_way()
+                compressed.append(stream.compress(piece[start : start + _PIECE_BYTES]))
+        return [*compressed, stream.flush()]
 
     return await off_loop_if(sum(map(len, body)) > _INLINE_BYTES, work)
 

@@ -4,10 +4,14 @@ import codecs
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from enginesmith.core.errors import InvalidInput, TooLarge
+from enginesmith.system.threads import give_way
+from enginesmith.tasks.text.windows import Side as Side
+from enginesmith.tasks.text.windows import Windows, first_window, widest_window
 
 if TYPE_CHECKING:
     from tokenizers import Encoding
@@ -16,16 +20,18 @@ MAX_TOKENIZER_BYTES = 128 * 2**20
 
 # One text, or a pair such as a query and a document.
 Text = str | tuple[str, str]
-Side = Literal["left", "right"]
 
 # A tokenizer with no token for the unknown fails only on a character that it lacks.
 _PROBE = "A naïve cat, 7 猫 🐈 \U00013000."
+_FAILS = "The model's tokenizer fails on this text"
 HOW_TO_SAVE = (
     'Make one with transformers: python -c "import transformers; '
     "transformers.AutoTokenizer.from_pretrained('MODEL').save_pretrained('FOLDER')\""
 )
-# Far above any language's mean, so a prefix of this many for each token nearly always suffices.
-_CHARACTERS_PER_TOKEN = 16
+# Tokenized at a time, so that other work soon gets its turn.
+_SLICE_CHARACTERS = 2**15
+# These ids stand for a row's first and second text in its layout.
+_FIRST, _SECOND = 2**32 - 2, 2**32 - 1
 
 
 class Tokens(NamedTuple):
@@ -34,13 +40,26 @@ class Tokens(NamedTuple):
     types: list[int] | None = None
 
 
-class TooLong(Exception):
-    def __init__(self, index: int) -> None:
-        self.index = index
+@dataclass(slots=True)
+class _Part:
+    """The tokens of one text of a row, as far as it has been read from the end that is kept."""
+
+    text: str
+    ids: list[int]
+    # How many tokens its window has settled. `ids` holds no more of them than a row does.
+    count: int
+    window: int
+
+    @property
+    def is_whole(self) -> bool:
+        return self.window >= len(self.text)
 
 
 class Tokenizer:
-    """Threads share one, so it is never reconfigured: rows are cut here, not by the library."""
+    """Gives the library's own tokens, at a cost that follows the row's length and not the text's.
+
+    The library would read a whole text before it cuts it, so rows are cut and laid out here.
+    """
 
     def __init__(self, path: Path) -> None:
         import tokenizers
@@ -58,51 +77,93 @@ class Tokenizer:
         usual = (self._library.token_to_id(name) for name in ("[PAD]", "<pad>"))
         self.pad_id: int = next((n for n in (padding.get("pad_id"), *usual) if n is not None), 0)
         with _explained("invalid_tokenizer", "The tokenizer fails on ordinary text", HOW_TO_SAVE):
-            single, pair = self._library.encode_batch_fast([_PROBE, (_PROBE, _PROBE)])
+            single, pair = self._library.encode_batch([_PROBE, (_PROBE, _PROBE)])
         self.example, self.example_pair = _tokens(single), _tokens(pair)
         # A post-processor's special tokens need not be in the vocabulary.
         ids = [*self._library.get_vocab().values(), *self.example_pair.ids]
         self.highest_id: int = max(ids, default=0)
         is_bert = isinstance(self._library.normalizer, tokenizers.normalizers.BertNormalizer)
         self._plain = _PlainTexts(self._library) if is_bert else None
+        self._layouts = _layouts(self._library)
+        self._windows = Windows(self._library, self._encode_with_offsets)
 
     def special_count(self, is_pair: bool) -> int:
         return int(self._library.num_special_tokens_to_add(is_pair))
 
     def encode(self, texts: Sequence[Text], max_length: int, cut: Side | None) -> list[Tokens]:
-        """Each in at most `max_length` tokens. With no side to `cut`, raises TooLong."""
-        size = max_length * _CHARACTERS_PER_TOKEN + 1024
-        kept = slice(-size, None) if cut == "left" else slice(size)
-        clipped = [t[kept] if isinstance(t, str) else (t[0][kept], t[1][kept]) for t in texts]
+        """Gives each a row of up to `max_length` tokens. Refuses a longer one if `cut` is None."""
+        parts = self._parts(texts, max_length, cut or "right")
         rows = []
-        for index, encoding in enumerate(self._encode(clipped)):
-            if clipped[index] != texts[index] and not _fills(encoding, texts[index], size):
-                (encoding,) = self._encode([texts[index]])
-            if len(encoding) <= max_length:
-                rows.append(_tokens(encoding))
-            elif cut:
-                rows.append(_truncated(encoding, max_length, cut))
-            else:
-                raise TooLong(index)
+        for index, text in enumerate(texts):
+            own = [parts[text]] if isinstance(text, str) else [parts[one] for one in text]
+            layout = self._layouts[len(own) - 1]
+            room = max(max_length - len(layout) + len(own), 0)
+            while part := _undecided(own, room, cut):
+                if part.window >= widest_window(max_length):
+                    raise _too_much_to_read(index, part, room)
+                self._widen(part, max_length, cut or "right")
+            kept = [part.ids for part in own]
+            if sum(part.count for part in own) > room:
+                if cut is None:
+                    raise too_long(index, max_length)
+                shares = zip(kept, _shares(own, room), strict=True)
+                kept = [_cut(ids, share, cut) for ids, share in shares]
+            rows.append(_laid_out(layout, kept))
         return rows
 
-    def _encode(self, texts: Sequence[Text]) -> list["Encoding"]:
+    def _parts(self, texts: Sequence[Text], max_length: int, cut: Side) -> dict[str, _Part]:
+        """Tokenizes the short texts, and leaves the long ones unread. A query counts once."""
+        parts = {
+            one: _Part(one, [], 0, 0)
+            for text in texts
+            for one in ([text] if isinstance(text, str) else text)
+        }
+        longest = first_window(max_length)
+        for short in _slices([text for text in parts if len(text) <= longest]):
+            give_way()
+            for text, ids in zip(short, self._encode_whole(short), strict=True):
+                parts[text] = _Part(text, _cut(ids, max_length, cut), len(ids), len(text))
+        return parts
+
+    def _widen(self, part: _Part, max_length: int, cut: Side) -> None:
+        give_way()
+        part.window = min(4 * part.window or first_window(max_length), widest_window(max_length))
+        if part.is_whole:
+            (ids,) = self._encode_whole([part.text])
+        else:
+            ids = self._windows.settled_ids(part.text, part.window, cut)
+        part.ids, part.count = _cut(ids, max_length, cut), len(ids)
+
+    def _encode_whole(self, texts: list[str]) -> list[list[int]]:
         library = self._library
         if self._plain and (normalized := self._plain.normalized(texts)):
             library, texts = self._plain.library, normalized
-        with _explained("tokenizer_failed", "The model's tokenizer fails on this text"):
-            return list(library.encode_batch_fast(texts))
+        with _explained("tokenizer_failed", _FAILS):
+            return [one.ids for one in library.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def _encode_with_offsets(self, text: str) -> "Encoding":
+        # Only the calls for batches let go of the GIL.
+        with _explained("tokenizer_failed", _FAILS):
+            return self._library.encode_batch([text], add_special_tokens=False)[0]
+
+
+def too_long(index: int, max_length: int) -> InvalidInput:
+    return InvalidInput(
+        f"Text {index} has more than {max_length} tokens, the most that this model takes. "
+        'Shorten it, or send "truncate": true.',
+        "text_too_long",
+        index=index,
+    )
 
 
 class _PlainTexts:
-    """BERT's normalizer takes 40% of the time, and at most lowers the case of printable ASCII."""
+    """Skips BERT's normalizer, which takes 40% of the time and only lowers printable ASCII."""
 
     def __init__(self, whole: Any) -> None:
         self._lowers = whole.normalizer.lowercase
         # It shares the vocabulary, and has no normalizer.
         self.library = type(whole)(whole.model)
         self.library.pre_tokenizer = whole.pre_tokenizer
-        self.library.post_processor = whole.post_processor
         # A text that may hold an added token, such as [MASK], is not plain.
         added = [token.content for token in whole.get_added_tokens_decoder().values()]
         added += [whole.normalizer.normalize_str(content) for content in added]
@@ -110,12 +171,11 @@ class _PlainTexts:
         plain = {chr(code) for code in range(32, 127) if chr(code).lower() not in openers}
         self._is_plain = plain.issuperset
 
-    def normalized(self, texts: Sequence[Text]) -> list[str] | None:
-        """None unless all are plain."""
-        plain = [text for text in texts if isinstance(text, str) and self._is_plain(text)]
-        if len(plain) < len(texts):
+    def normalized(self, texts: list[str]) -> list[str] | None:
+        """Gives the texts as the normalizer would, or None unless all are plain."""
+        if not all(map(self._is_plain, texts)):
             return None
-        return [text.lower() for text in plain] if self._lowers else plain
+        return [text.lower() for text in texts] if self._lowers else texts
 
 
 def _tokens(encoding: "Encoding") -> Tokens:
@@ -123,28 +183,72 @@ def _tokens(encoding: "Encoding") -> Tokens:
     return Tokens(encoding.ids, types if any(types) else None)
 
 
-def _fills(encoding: "Encoding", text: Text, size: int) -> bool:
-    """Whether each part that was clipped to `size` still has more tokens than a row holds."""
-    owners = encoding.sequence_ids
-    parts = enumerate([text] if isinstance(text, str) else text)
-    return all(
-        owners.count(n) > size // _CHARACTERS_PER_TOKEN for n, part in parts if len(part) > size
+def _layouts(library: Any) -> list[list[tuple[int, int]]]:
+    """Lists the ids and types of the row for a text and for a pair, with one id for each text."""
+    import tokenizers
+
+    marking = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": _FIRST, "b": _SECOND}))
+    if library.post_processor:
+        marking.post_processor = library.post_processor
+    rows = marking.encode_batch(["a", ("a", "b")])
+    return [list(zip(row.ids, row.type_ids, strict=True)) for row in rows]
+
+
+def _laid_out(layout: list[tuple[int, int]], texts: list[list[int]]) -> Tokens:
+    ids: list[int] = []
+    types: list[int] = []
+    for token, kind in layout:
+        tokens = [token] if token < _FIRST else texts[token - _FIRST]
+        ids += tokens
+        types += [kind] * len(tokens)
+    return Tokens(ids, types if any(types) else None)
+
+
+def _slices(texts: list[str]) -> Iterator[list[str]]:
+    start = size = 0
+    for end, text in enumerate(texts, 1):
+        size += len(text)
+        if size >= _SLICE_CHARACTERS or end == len(texts):
+            yield texts[start:end]
+            start, size = end, 0
+
+
+def _undecided(parts: list[_Part], room: int, cut: Side | None) -> _Part | None:
+    """Finds a part that must be read further before its row is known."""
+    for part in parts:
+        if part.count <= room and not part.is_whole:
+            return part
+    # The longer text of a pair gets the odd token, so the shorter one must be counted to its end.
+    if cut and len(parts) == 2 and room % 2:
+        shorter = min(parts, key=lambda part: part.count)
+        return None if shorter.is_whole else shorter
+    return None
+
+
+def _shares(parts: list[_Part], room: int) -> list[int]:
+    """Divides the room as the library's `longest_first` does: the longer text gives way."""
+    if len(parts) == 1:
+        return [room]
+    first, second = (part.count for part in parts)
+    least = min(first, second, room // 2)
+    return [least, room - least] if first <= second else [room - least, least]
+
+
+def _cut(ids: list[int], count: int, cut: Side) -> list[int]:
+    return ids[:count] if cut == "right" else ids[max(len(ids) - count, 0) :]
+
+
+def _too_much_to_read(index: int, part: _Part, room: int) -> InvalidInput:
+    if part.count > room:
+        problem = "which text of the pair is longer. Shorten one of the two."
+    else:
+        problem = "its tokens. Remove any endless word or run of spaces, or shorten the text."
+    return InvalidInput(
+        f"Text {index} is too long to cut. At most {part.window} characters of a text are read, "
+        f"and those do not settle {problem}",
+        "text_too_long",
+        index=index,
     )
-
-
-def _truncated(encoding: "Encoding", max_length: int, cut: Side) -> Tokens:
-    """As the library's `longest_first`: special tokens stay, and the longer text gives way."""
-    owners = encoding.sequence_ids
-    texts = [[place for place, owner in enumerate(owners) if owner == n] for n in (0, 1)]
-    room = max(max_length - owners.count(None), 0)
-    shorter, longer = sorted(texts, key=len)
-    share = min(len(shorter), room // 2)
-    dropped = set()
-    for places, count in ((shorter, share), (longer, room - share)):
-        dropped.update(places[count:] if cut == "right" else places[: len(places) - count])
-    ids, types = _tokens(encoding)
-    kept = [place for place in range(len(ids)) if place not in dropped]
-    return Tokens([ids[place] for place in kept], types and [types[place] for place in kept])
 
 
 def _what_it_is(content: bytes) -> str:

@@ -1,6 +1,5 @@
 """From an engine's candidate boxes to labelled boxes in each picture's own pixels."""
 
-import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated
@@ -10,6 +9,7 @@ from msgspec import Meta
 
 from enginesmith.core.errors import InvalidInput
 from enginesmith.core.tensors import Array, Arrays
+from enginesmith.system.threads import give_way, off_loop_if
 from enginesmith.tasks.detection.spec import BOXES, CLASSES, SCORES, Detector
 from enginesmith.tasks.pictures.serve.fitting import Placement
 
@@ -54,8 +54,7 @@ async def detect(
             for kept, boxes, scores, classes, placement in rows
         ]
 
-    is_quick = count + len(placements) <= _FEW_BOXES
-    return for_each() if is_quick else await asyncio.to_thread(for_each)
+    return await off_loop_if(count + len(placements) > _FEW_BOXES, for_each)
 
 
 def suppress_overlaps(boxes: Array, classes: Array, iou: float) -> list[int]:
@@ -64,6 +63,8 @@ def suppress_overlaps(boxes: Array, classes: Array, iou: float) -> list[int]:
     areas = (ends - starts).prod(1)
     kept, left = [], np.arange(len(boxes))
     while left.size:
+        if len(kept) % _FEW_BOXES == 0:
+            give_way()
         best, left = left[0], left[1:]
         kept.append(int(best))
         sides = np.minimum(ends[best], ends[left]) - np.maximum(starts[best], starts[left])

@@ -8,7 +8,6 @@ import threading
 import time
 import warnings
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from typing import NamedTuple
 
@@ -26,7 +25,7 @@ from enginesmith.core.errors import InvalidInput, ServiceError, TooLarge
 from enginesmith.core.resizing import MOST_PIXELS, Resize
 from enginesmith.core.signature import ImageInput
 from enginesmith.core.tensors import Array
-from enginesmith.system.resources import core_count
+from enginesmith.system.threads import TURNS, off_loop
 from enginesmith.tasks.pictures.serve.fitting import Placement, place
 
 # Its bytes, or those in base64.
@@ -38,11 +37,8 @@ MAX_SIDE = 65_535
 
 _MAGIC = re.compile(rb"\xff\xd8\xff|\x89PNG|RIFF....WEBP|BM|GIF8|II\*\0|MM\0\*", re.DOTALL)
 _DATA_URL = re.compile(r"\s*data:[^,]{0,200},", re.IGNORECASE)
-# The decoders let go of the GIL.
-_THREADS = min(core_count(), 16)
 # A thread holds a few copies of its picture, so only a few work on large ones at once.
 _LARGE_PIXELS, _LARGE_TURNS = 2**22, threading.Semaphore(4)
-_DECODERS = ThreadPoolExecutor(_THREADS, thread_name_prefix="pictures")
 
 # A damaged or oversized picture is its sender's business, not the log's.
 warnings.filterwarnings("ignore", module=r"PIL\.")
@@ -74,21 +70,20 @@ async def read_pictures(
     async def fill(row: int) -> Placement:
         which = f"Picture {row + 1}" if len(files) > 1 else "The picture"
         arguments = f"{which} of input '{name}'", files[row], image, max_pixels, batch[row]
-        done = await run(_DECODERS, _decode, *arguments, gpu is not None)
+        done = await off_loop(_decode, *arguments, gpu is not None)
         if gpu and isinstance(done, _ForGpu):
             with suppress(JpegRefused, RunnerLost):
                 pixels = await gpu.decode(done.file, done.resize, deadline)
                 _draw(pixels, done.placement, image.fill, batch[row])
                 return done.placement
-            done = await run(_DECODERS, _decode, *arguments, False)
+            done = await off_loop(_decode, *arguments, False)
         assert isinstance(done, Placement)
         return done
 
-    run = asyncio.get_running_loop().run_in_executor
     try:
         async with asyncio.timeout(deadline - time.monotonic()):
-            for start in range(0, len(files), _THREADS):
-                rows = range(len(files))[start : start + _THREADS]
+            for start in range(0, len(files), TURNS):
+                rows = range(len(files))[start : start + TURNS]
                 placements += await asyncio.gather(*map(fill, rows))
     except TimeoutError:
         raise deadline_passed() from None

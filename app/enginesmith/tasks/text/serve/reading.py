@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,14 +13,13 @@ from enginesmith.core.errors import InvalidInput, TooLarge
 from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import Arrays
 from enginesmith.system.settings import Settings
+from enginesmith.system.threads import off_loop
 from enginesmith.tasks.text.serve.batches import BATCH_TOKENS
 from enginesmith.tasks.text.spec import TextModel
-from enginesmith.tasks.text.tokenizer import Side, Text, Tokenizer, Tokens, TooLong
+from enginesmith.tasks.text.tokenizer import Side, Text, Tokenizer, Tokens, too_long
 
 # A sentence is tokenized in less of the event loop's time than handing it to a thread takes.
 _INLINE_CHARACTERS = 512
-# Tokenized at a time, so that a request past its deadline soon stops.
-_SLICE_CHARACTERS = 2**16
 
 
 @dataclass(slots=True)
@@ -41,25 +40,12 @@ class Texts:
                 "too_many_texts",
             )
 
-    def tokenize(self, tokenizer: Tokenizer, text: TextModel, deadline: float) -> list[Tokens]:
+    def tokenize(self, tokenizer: Tokenizer, text: TextModel) -> list[Tokens]:
         items: Any = self.items
-        rows: list[Tokens] = []
-        try:
-            if isinstance(items[0], list):
-                rows = [self._given(n, ids, tokenizer, text) for n, ids in enumerate(items)]
-            else:
-                for part in _slices(items):
-                    if time.monotonic() > deadline:
-                        raise deadline_passed()
-                    rows += tokenizer.encode(part, text.max_length, self.cut)
-        except TooLong as error:
-            index = len(rows) + error.index
-            raise InvalidInput(
-                f"Text {index} has more than {text.max_length} tokens, the most that this model "
-                'takes. Shorten it, or send "truncate": true.',
-                "text_too_long",
-                index=index,
-            ) from None
+        if isinstance(items[0], list):
+            rows = [self._given(n, ids, tokenizer, text) for n, ids in enumerate(items)]
+        else:
+            rows = tokenizer.encode(items, text.max_length, self.cut)
         for index, row in enumerate(rows):
             if not row.ids:
                 message = f"Text {index} has no tokens, and the model needs at least one."
@@ -67,10 +53,10 @@ class Texts:
         return rows
 
     def _given(self, index: int, ids: list[int], tokenizer: Tokenizer, text: TextModel) -> Tokens:
-        """They go to the model as they are, with no special tokens added."""
+        """Checks and cuts the token ids that a client sent. No special tokens are added."""
         if len(ids) > text.max_length:
             if self.cut is None:
-                raise TooLong(index)
+                raise too_long(index, text.max_length)
             ids = ids[: text.max_length] if self.cut == "right" else ids[-text.max_length :]
         if ids and not 0 <= min(ids) <= max(ids) <= tokenizer.highest_id:
             raise InvalidInput(
@@ -97,18 +83,22 @@ class TextReader:
         tokenizer, batcher = await self._services.tokenizers.of(signature)
         texts = self._texts
         if len(texts.items) == 1 and _characters(texts.items[0]) <= _INLINE_CHARACTERS:
-            (row,) = texts.tokenize(tokenizer, text, call.deadline)
+            (row,) = texts.tokenize(tokenizer, text)
             self._places, self._tokens = slice(1), len(row.ids)
             return batcher.alone(row, call.profile)
         device = self._services.link.route(call.model, call.version, call.build)[1].device or "cpu"
 
         def prepare() -> list[Arrays]:
-            rows = texts.tokenize(tokenizer, text, call.deadline)
+            rows = texts.tokenize(tokenizer, text)
             batches, self._places = batcher.batches(rows, call.profile, BATCH_TOKENS[device])
             self._tokens = sum(len(row.ids) for row in rows)
             return batches
 
-        batches = await asyncio.to_thread(prepare)
+        try:
+            async with asyncio.timeout(call.deadline - time.monotonic()):
+                batches = await off_loop(prepare)
+        except TimeoutError:
+            raise deadline_passed() from None
         return batches if len(batches) > 1 else batches[0]
 
     def put_in_order(self, answer: Answer) -> int:
@@ -153,12 +143,3 @@ def text_too_large(limit: int) -> TooLarge:
 
 def _characters(text: Text | list[int]) -> int:
     return len(text[0]) + len(text[1]) if isinstance(text, tuple) else len(text)
-
-
-def _slices(texts: Sequence[Text]) -> Iterator[Sequence[Text]]:
-    start = size = 0
-    for end, text in enumerate(texts, 1):
-        size += _characters(text)
-        if size >= _SLICE_CHARACTERS or end == len(texts):
-            yield texts[start:end]
-            start, size = end, 0
