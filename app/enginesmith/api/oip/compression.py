@@ -61,7 +61,7 @@ async def compress(body: list[Piece], coding: bytes) -> list[Piece]:
         # Tensors gain little from higher levels, which are several times slower.
         stream = zlib.compressobj(zlib.Z_BEST_SPEED, wbits=_WINDOW_BITS[coding])
         compressed: list[Piece] = []
-        for piece in map(memoryview, body):
+        for piece in body:
             for start in range(0, len(piece), _PIECE_BYTES):
                 give_way()
                 compressed.append(stream.compress(piece[start : start + _PIECE_BYTES]))

@@ -54,14 +54,15 @@ async def detect(
             for kept, boxes, scores, classes, placement in rows
         ]
 
-    return await off_loop_if(count + len(placements) > _FEW_BOXES, for_each)
+    return await off_loop_if(int(count) + len(placements) > _FEW_BOXES, for_each)
 
 
 def suppress_overlaps(boxes: Array, classes: Array, iou: float) -> list[int]:
     """Greedy NMS within each class, of boxes that come best first. Gives those that stay."""
     starts, ends = boxes[:, :2], boxes[:, 2:]
     areas = (ends - starts).prod(1)
-    kept, left = [], np.arange(len(boxes))
+    kept: list[int] = []
+    left = np.arange(len(boxes))
     while left.size:
         if len(kept) % _FEW_BOXES == 0:
             give_way()
