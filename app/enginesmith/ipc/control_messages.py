@@ -21,6 +21,7 @@ class ApiTask:
     listener_fd: int
     control_fd: int
     shared_memory_fd: int
+    tickets_fd: int
     grpc_address: str | None = None
 
 

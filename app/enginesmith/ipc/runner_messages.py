@@ -13,6 +13,7 @@ from enginesmith.core.signature import Signature
 from enginesmith.core.speed import BatchTiming
 from enginesmith.core.targets import Backend
 from enginesmith.core.tensors import Shape
+from enginesmith.ipc.tickets import NO_TICKET
 from enginesmith.system.settings import Settings
 
 DEFAULT_PRIORITY = 10
@@ -37,9 +38,14 @@ class RunnerTask:
 class Step(Struct, array_like=True, gc=False):
     """A request's place in a sequence."""
 
-    sequence: str
+    sequence_id: str
     starts: bool
     ends: bool
+    # The API process fills in the rest. The first three are those of `tickets.Entry`.
+    name: bytes = b""
+    ticket: int = NO_TICKET
+    replica: int = 0
+    has_run: bool = False
 
 
 class Request(Struct, array_like=True, gc=False, tag=0):

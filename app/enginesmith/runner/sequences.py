@@ -10,6 +10,7 @@ from enginesmith.core.signature import Signature
 from enginesmith.core.tensor_bytes import from_bytes
 from enginesmith.core.tensors import Arrays
 from enginesmith.ipc.runner_messages import Failure, Reply, Request
+from enginesmith.ipc.tickets import NO_TICKET
 from enginesmith.system.settings import Settings
 
 Answer = Callable[[Reply | Failure], None]
@@ -19,13 +20,15 @@ Answer = Callable[[Reply | Failure], None]
 class _Sequence:
     # None before its start, and after its end or a failure.
     state: Arrays | None = None
+    # That of the start from which the state comes.
+    ticket: int = NO_TICKET
     is_running: bool = False
     waiting: deque[tuple[Request, Arrays, Answer]] = field(default_factory=deque)
     last_used: float = 0.0
 
 
 class Sequences:
-    """Each has one step with the scheduler at most, where it shares batches with the others."""
+    """Gives the scheduler one step of each sequence at a time. Those steps share batches."""
 
     def __init__(
         self,
@@ -38,11 +41,11 @@ class Sequences:
         self._settings = settings
         self._run = run
         # The longest idle first.
-        self._open: dict[str, _Sequence] = {}
+        self._open: dict[bytes, _Sequence] = {}
 
     def add(self, request: Request, inputs: Arrays, answer: Answer) -> None:
         assert request.step is not None
-        name = request.step.sequence
+        name = request.step.name
         self.expire()
         is_full = len(self._open) >= self._settings.max_sequences
         if is_full and request.step.starts and name not in self._open:
@@ -60,7 +63,7 @@ class Sequences:
         for name in expired:
             del self._open[name]
 
-    def _advance(self, name: str) -> None:
+    def _advance(self, name: bytes) -> None:
         sequence = self._open.pop(name)
         while sequence.waiting and not sequence.is_running:
             request, inputs, answer = sequence.waiting.popleft()
@@ -69,12 +72,14 @@ class Sequences:
             else:
                 sequence.is_running = True
                 request.outputs += tuple(self._states.values())
-                self._run(request, inputs, partial(self._follow, name, request, answer))
+                self._run(request, inputs, partial(self._keep_state, name, request, answer))
         if sequence.is_running or sequence.state is not None:
             self._open[name], sequence.last_used = sequence, time.monotonic()
 
-    def _follow(self, name: str, request: Request, answer: Answer, reply: Reply | Failure) -> None:
-        """A step that failed, or whose answer nobody got, leaves a gap, and so ends it all."""
+    def _keep_state(
+        self, name: bytes, request: Request, answer: Answer, reply: Reply | Failure
+    ) -> None:
+        """Keeps a step's state, and answers it. A failed or abandoned step ends the sequence."""
         assert request.step is not None
         sequence, count = self._open[name], len(self._states)
         sequence.is_running, sequence.state = False, None
@@ -92,10 +97,13 @@ class Sequences:
 
 
 def _give_state(sequence: _Sequence, request: Request, inputs: Arrays) -> Failure | None:
+    """Adds the sequence's state to a step's inputs, or tells why it cannot."""
     assert request.step is not None
     if request.step.starts:
+        sequence.ticket = request.step.ticket
         return None
-    if sequence.state is None:
+    if sequence.state is None or sequence.ticket != request.step.ticket:
+        sequence.state = None
         return Failure(request.id, "sequence_lost")
     for name, array in sequence.state.items():
         if array.shape != inputs[name].shape:

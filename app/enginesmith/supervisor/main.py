@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from enginesmith.catalog import Catalog
-from enginesmith.catalog.database import DatabaseAway
+from enginesmith.catalog.database import Database, DatabaseAway
 from enginesmith.core.targets import Host
 from enginesmith.ipc.channel import Channel
 from enginesmith.ipc.control_messages import (
@@ -69,6 +69,7 @@ class Supervisor:
         # Unnamed, so nothing is left in /dev/shm, and its size limit does not apply.
         self._shared_memory = memory_file("enginesmith-tensors")
         os.ftruncate(self._shared_memory, len(listeners) * settings.shared_memory_mb * 2**20)
+        self._tickets = _open_tickets(catalog.database)
         self._apis = ApiProcesses()
         setup = RunnerSetup(
             settings, catalog.blobs.store, scratch, self._shared_memory, self._apis.announce
@@ -130,7 +131,8 @@ class Supervisor:
             channel = await Channel(ToSupervisor, hear).open(ours)
             if self._stopping.is_set():
                 raise OSError("its listener is closed")
-            descriptors = (self._listeners[index].fileno(), theirs.fileno(), self._shared_memory)
+            listener = self._listeners[index].fileno()
+            descriptors = (listener, theirs.fileno(), self._shared_memory, self._tickets)
             task = ApiTask(self._settings, self._host, index, *descriptors, self._grpc_address)
             child = spawn(module, task, pass_fds=descriptors)
         stall_seconds = self._settings.stall_seconds
@@ -238,3 +240,10 @@ class Supervisor:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
+
+
+def _open_tickets(database: Database) -> int:
+    """Opens the file of the sequences' tickets. All hosts of one SQLite database share one."""
+    if database.file is None:
+        return memory_file("enginesmith-tickets")
+    return os.open(f"{database.file.resolve()}-sequences", os.O_RDWR | os.O_CREAT, 0o600)

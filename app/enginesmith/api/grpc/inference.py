@@ -69,6 +69,8 @@ async def stream_replies(
         except ServiceError as error:
             error.__traceback__ = None  # Its frames refer back to it, and keep the request.
             message = sent.message
+            if sequence[1]:  # Its next steps may be on their way, and would leave this one out.
+                services.link.sequences.end(*sequence)
             failed = service_pb2.ModelInferResponse(model_name=message.model_name, id=message.id)
             return _streamed([failed.SerializeToString()], error.message)
         finally:
@@ -77,8 +79,7 @@ async def stream_replies(
 
     async def read() -> None:
         async for sent in requests:
-            message = sent.message
-            sequence = (message.model_name, str(message.parameters.get("sequence_id", "")))
+            sequence = (sent.message.model_name, _sequence_id(sent.message))
             running.add(
                 task := asyncio.create_task(answer(sent, sequence, last_steps.get(sequence)))
             )
@@ -109,6 +110,13 @@ async def stream_replies(
     finally:
         for unfinished in running:
             unfinished.cancel()
+
+
+def _sequence_id(message: Any) -> str:
+    """Reads the id alone, as the rest of the request may be malformed. Empty if there is none."""
+    given = message.parameters.get("sequence_id")
+    kind = given and given.WhichOneof("parameter_choice")
+    return str(getattr(given, kind) or "").strip() if kind else ""
 
 
 def _streamed(reply: list[Piece], error: str = "") -> bytes:

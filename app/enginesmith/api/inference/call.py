@@ -76,7 +76,20 @@ class _Choice:
     role: Role | None = None
 
 
-async def infer(
+def infer(
+    link: SupervisorClient,
+    call: Call,
+    read_inputs: ReadInputs,
+    encode: Callable[[Answer], Awaitable[T]],
+) -> Awaitable[T]:
+    """Answers a request. A sequence's guard must see all that can go wrong with a step."""
+    if call.step is None:
+        return _answer(link, call, read_inputs, encode)
+    answer = partial(_answer, link, call, read_inputs, encode)
+    return link.sequences.take_step(call.model, call.step, call.deadline, answer)
+
+
+async def _answer(
     link: SupervisorClient,
     call: Call,
     read_inputs: ReadInputs,
@@ -117,7 +130,8 @@ def _choose(link: SupervisorClient, call: Call) -> _Choice:
     routes = link.models[call.model]
     is_open = call.version is None and call.build is None
     if is_open and routes.canary and (tried := link.route_to_trial(routes, routes.canary)):
-        if (lot_of(call.step) if call.step else random.random()) < routes.canary.share:
+        lot = lot_of(call.step, route, tried) if call.step else random.random()
+        if lot < routes.canary.share:
             return _Choice(routes.canary.version, tried, "canary")
         return _Choice(version, route, "control")
     return _Choice(version, route)

@@ -5,11 +5,11 @@ import zlib
 from collections.abc import Awaitable, Sequence
 
 from enginesmith.api.inference.runner_client import RunnerClient, Terms
-from enginesmith.api.inference.sequences import for_steps
+from enginesmith.api.inference.sequences import for_steps, holder_among, replica_hash
 from enginesmith.api.inference.validation import Validator
 from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import Array
-from enginesmith.ipc.runner_messages import Reply
+from enginesmith.ipc.runner_messages import Reply, Step
 
 
 class Endpoint:
@@ -32,11 +32,8 @@ class Endpoint:
 
     def run(self, inputs: Sequence[Array], terms: Terms) -> Awaitable[tuple[list[Array], Reply]]:
         """A request that has begun here ends here, even if another version has taken over."""
-        if terms.step:  # Its state is in one replica.
-            ordered = sorted(self.replicas, key=lambda replica: replica.address)
-            return ordered[zlib.crc32(terms.step.sequence.encode()) % len(ordered)].run(
-                inputs, terms
-            )
+        if terms.step:
+            return self._run_step(inputs, terms, terms.step)
         replica = self.least_busy()
         if len(self.replicas) > 1:  # Equals take turns, as other API processes choose too.
             self.replicas.remove(replica)
@@ -44,7 +41,18 @@ class Endpoint:
         return replica.run(inputs, terms)
 
     def least_busy(self) -> RunnerClient:
-        """By the requests of this process."""
+        """Finds the replica with the fewest requests of this process."""
         if len(self.replicas) == 1:
             return self.replicas[0]
         return min(self.replicas, key=lambda replica: (not replica.is_open, len(replica.pending)))
+
+    async def _run_step(
+        self, inputs: Sequence[Array], terms: Terms, step: Step
+    ) -> tuple[list[Array], Reply]:
+        """Runs a step on the replica that has its state, or that its sequence's name picks."""
+        replicas = {replica.address: replica for replica in self.replicas}
+        address = holder_among(replicas, step)
+        address = address or sorted(replicas)[zlib.crc32(step.name) % len(replicas)]
+        result = await replicas[address].run(inputs, terms)
+        step.replica, step.has_run = replica_hash(address), True
+        return result

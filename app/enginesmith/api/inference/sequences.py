@@ -1,6 +1,7 @@
 """A request as a step of a sequence, whose state the runner keeps."""
 
 import zlib
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Annotated
 
@@ -10,13 +11,14 @@ from msgspec import Meta, ValidationError, convert
 from enginesmith.core.errors import InvalidInput
 from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import FREE, Arrays, TensorSpec
+from enginesmith.ipc.routes import Route
 from enginesmith.ipc.runner_messages import Step
 
 SequenceId = Annotated[int, Meta(ge=0)] | Annotated[str, Meta(max_length=128)] | None
 
 
 def read_step(sequence: object, starts: bool, ends: bool) -> Step | None:
-    """As in Triton, 0 and the empty string stand for no sequence."""
+    """Reads a request's step. As in Triton, 0 and the empty string stand for no sequence."""
     try:
         name = str(convert(sequence or "", SequenceId)).strip()
     except ValidationError as error:
@@ -28,13 +30,29 @@ def read_step(sequence: object, starts: bool, ends: bool) -> Step | None:
     return None
 
 
-def lot_of(step: Step) -> float:
-    """From 0 to 1, and the same for all steps of a sequence, in every process."""
-    return zlib.crc32(step.sequence.encode()) * 2654435761 % 2**32 / 2**32
+def replica_hash(address: str) -> int:
+    return zlib.crc32(address.encode())
+
+
+def holder_among(addresses: Iterable[str], step: Step) -> str | None:
+    """Finds the replica that has the sequence's state."""
+    return next((one for one in addresses if replica_hash(one) == step.replica), None)
+
+
+def lot_of(step: Step, live: Route, canary: Route) -> float:
+    """Draws a lot from 0 to 1, to compare with the canary's share.
+
+    A sequence under way stays on its side. Any other gets the same lot in every process.
+    """
+    if holder_among(live.addresses, step):
+        return 1
+    if holder_among(canary.addresses, step):
+        return 0
+    return int.from_bytes(step.name[-4:]) / 2**32
 
 
 def for_steps(signature: Signature) -> Signature:
-    """What a step's inputs are read by."""
+    """Makes the signature by which a step's inputs are read: its states are optional."""
     if not signature.states:
         raise InvalidInput(
             "This model keeps no state. Upload it with state=INPUT=OUTPUT, or drop sequence_id.",
@@ -47,7 +65,7 @@ def for_steps(signature: Signature) -> Signature:
 
 
 def with_states(signature: Signature, given: Arrays, step: Step) -> Arrays:
-    """A first state is the one sent, or the stored default, or zeros."""
+    """Adds zeros for each state that is not sent and has no stored default."""
     if not step.starts and (sent := sorted(given.keys() & signature.states)):
         message = f"The service holds '{sent[0]}'. Send it only with sequence_start."
         raise InvalidInput(message, "unknown_input")

@@ -11,6 +11,7 @@ from enginesmith.api.budget import MemoryBudget
 from enginesmith.api.inference.busy_poll import BusyPoll
 from enginesmith.api.inference.endpoint import Endpoint
 from enginesmith.api.inference.runner_client import RunnerClient
+from enginesmith.api.inference.sequence_guard import SequenceGuard
 from enginesmith.api.inference.shadows import Shadows
 from enginesmith.core.errors import (
     Conflict,
@@ -41,6 +42,7 @@ from enginesmith.ipc.control_messages import (
 )
 from enginesmith.ipc.routes import ModelRoutes, Route
 from enginesmith.ipc.shared_memory import Arena
+from enginesmith.ipc.tickets import Tickets
 from enginesmith.ipc.usage import Usage
 
 _ANSWER_SECONDS = 30.0
@@ -63,6 +65,7 @@ class SupervisorClient:
         self.usage: dict[str, dict[int, Usage]] = defaultdict(lambda: defaultdict(Usage))
         self.replies: Counter[int] = Counter()
         self.shadows = Shadows()
+        self.sequences = SequenceGuard(Tickets(task.tickets_fd))
         # After SIGTERM. A request that could wait for long should then answer with what it has.
         self.draining = False
         self._traffic: dict[str, dict[Shapes, Seen]] = defaultdict(dict)
