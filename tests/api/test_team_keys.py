@@ -76,6 +76,7 @@ def every_request(model, build):
     yield "patch its build", f"{own}/versions/1", {"json": {"active_build": build}}
     yield "patch its canary", own, {"json": {"canary": {"build": build, "share": 0.5}}}
     yield "post its promotion", f"{own}/versions/1/promote", {"json": {"build": build}}
+    yield "post its rollback", f"{own}/rollback", {"json": {"build": build}}
     yield "post its comparison", f"{own}/compare", {"json": {"build": build}}
 
 
@@ -128,6 +129,7 @@ def test_a_limited_key_runs_its_own_models_and_each_change_is_an_event(hosts):
     assert set(re.findall("[0-9a-f]{32}", log)) <= {build["id"]}
     assert output(second.infer(model, ONES, infer_key))[0, 0] == 2
     refusal(infer_key.delete(url), 403, "forbidden")
+    refusal(infer_key.post(f"{url}/rollback"), 403, "forbidden")
     refusal(team.post("/models", files=file), 403, "model_not_allowed")
     refusal(team.patch(url, json={"live_version": 9}), 404)
 

@@ -82,6 +82,19 @@ def test_neither_a_failure_nor_a_mixed_fleet_loops(site):
     assert [site.start_host(target)[1] for target in (OLD, UPGRADED, OTHER_GPU)] == [[], [], []]
 
 
+def test_a_rollback_to_a_build_holds_on_every_kind_of_gpu(site):
+    site.add("m")
+    site.start_host(OTHER_GPU)
+    site.finish(OTHER_GPU)
+    site.catalog.builds.add("m", 1, BuildOrder(replace(FP16, batching="off")))
+    site.finish(OLD)
+    _, repeat, first = site.catalog.models.get("m").builds
+    site.catalog.releases.roll_back("m", first.id)
+    for target, build in ((OLD, first), (OTHER_GPU, repeat)):
+        routes, queued = site.start_host(target)
+        assert (routes["m"].live_build, queued) == (build.id, [])
+
+
 def test_an_older_engine_for_the_cpu_serves_but_is_no_substitute(site):
     site.add("m", CPU, BuildOptions("onnxruntime"))
     site.catalog.builds.add("m", 1, BuildOrder(FP16))

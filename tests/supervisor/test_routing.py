@@ -30,6 +30,7 @@ def route(versions, previous=None, pinned=None, active_build=None, staged=()):
                 signature=None,
                 precision=None,
                 state=state,
+                repeats=lambda other: False,
                 staged=f"{number}.{age}" in staged,
             )
             for age, state in enumerate(states)

@@ -21,9 +21,7 @@ class UploadKey:
 
     @property
     def digest(self) -> str:
-        """Each set of model patterns has keys of its own, so that none tells of another's."""
-        patterns = sorted(CALLER.get().models or ())
-        return hashlib.sha256("\n".join([*patterns, self.text]).encode()).hexdigest()
+        return key_digest(self.text)
 
 
 @dataclass(frozen=True)
@@ -78,6 +76,12 @@ class FirstUpload:
             f"this request differs in its {difference}. Nothing was stored. Use a new key.",
             "idempotency_key_reused",
         )
+
+
+def key_digest(text: str) -> str:
+    """Hashes a key with the caller's model patterns, so that no team's keys tell of another's."""
+    patterns = sorted(CALLER.get().models or ())
+    return hashlib.sha256("\n".join([*patterns, text]).encode()).hexdigest()
 
 
 def find_first(connection: Connection, key: UploadKey) -> FirstUpload | None:

@@ -24,10 +24,12 @@ class VersionStock:
 
     @property
     def candidates(self) -> list[BuildRecord]:
-        """The engines that may serve."""
-        if self.active_build:
-            return [build for build in self.engines if build.id == self.active_build]
-        return [build for build in self.engines if not build.staged]
+        """The engines that may serve, the best first. A pinned one's repeats stand in for it."""
+        unstaged = [build for build in self.engines if not build.staged]
+        pinned = next((build for build in self.engines if build.id == self.active_build), None)
+        if pinned is None:
+            return unstaged
+        return [pinned, *(build for build in unstaged if build.repeats(pinned))]
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,10 @@ from enginesmith.catalog.blobs import record_uses
 from enginesmith.catalog.builds import Builds
 from enginesmith.catalog.database import Database
 from enginesmith.catalog.events import record
+from enginesmith.catalog.history import note_live
 from enginesmith.catalog.idempotency import FirstUpload, UploadKey, find_first, find_newest
 from enginesmith.catalog.records import Blob, BuildOrder, BuildRecord, Model, Upload, Version
-from enginesmith.catalog.succession import next_pin
+from enginesmith.catalog.succession import live_build, next_pin
 from enginesmith.catalog.tables import as_record, builds, models, traffic, versions
 from enginesmith.catalog.visibility import is_visible
 from enginesmith.core.errors import Conflict, InvalidInput, unknown_model, unknown_version
@@ -121,7 +122,7 @@ class Models:
     def delete(
         self, name: str, version: int | None = None, unloadable: Collection[int] = ()
     ) -> None:
-        """Builds and logs go with their version. A running build stops at its next write.
+        """Deletes a model or a version, with its builds. A running one stops at its next write.
 
         A pin on it moves to an older version, passing over those that are `unloadable`.
         """
@@ -140,8 +141,11 @@ class Models:
                     row.values(**cleared, keep_loaded=False, replicas=1, isolated=False)
                 )
                 connection.execute(delete(traffic).filter_by(model=name))
-            elif version == model.pinned_version:
-                connection.execute(row.values(pinned_version=next_pin(model, unloadable)))
+                return
+            live = live_build(model)
+            if version == (model.pinned_version or (live and live.version)):
+                connection.execute(row.values(pinned_version=next_pin(model, version, unloadable)))
+            note_live(connection, fetch_model(connection, name))
             for column, trial in (("canary", model.canary), ("shadow", model.shadow)):
                 if trial and trial.version == version:
                     connection.execute(row.values({column: None}))

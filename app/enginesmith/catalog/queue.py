@@ -9,6 +9,7 @@ from sqlalchemy import Connection, Update, delete, or_, select, update
 from enginesmith.catalog.blobs import record_uses
 from enginesmith.catalog.builds import append_log, storable
 from enginesmith.catalog.database import Database, DatabaseAway
+from enginesmith.catalog.history import note_live
 from enginesmith.catalog.models import fetch_model
 from enginesmith.catalog.records import BuildRecord, Outcome, Upload, Worker
 from enginesmith.catalog.succession import live_build
@@ -137,6 +138,7 @@ class Queue:
             findings = [*_against_live(connection, build, outcome), *of_model, *build.findings]
             _apply(connection, build, change.values(findings=findings), log)
             record_uses(connection, build.model, build.version, outcome.blobs())
+            note_live(connection, fetch_model(connection, build.model))
 
     def release(self, build: BuildRecord, log: str) -> None:
         """Give a build back through no fault of its own."""

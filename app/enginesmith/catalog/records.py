@@ -101,6 +101,7 @@ class BuildRecord:
     options: BuildOptions
     wanted: str | None
     refit: RefitOrigin | None
+    rebuild_key: str | None
     attempt: int
     phase: str
     fraction: float
@@ -114,6 +115,8 @@ class BuildRecord:
     speed: Speed | None
     precisions: list[PrecisionCandidate] | None
     staged: bool
+    went_live: int | None
+    rolled_back: bool
     created_at: datetime
     started_at: datetime | None
     finished_at: datetime | None
@@ -121,6 +124,11 @@ class BuildRecord:
     @property
     def ended(self) -> bool:
         return self.state not in ACTIVE_STATES
+
+    def repeats(self, other: "BuildRecord") -> bool:
+        """Whether a host queued this as the like of `other`: for its own GPU, or as a repair."""
+        is_alike = (self.version, self.options) == (other.version, other.options)
+        return self.rebuild_key is not None and self.number > other.number and is_alike
 
     @property
     def precision(self) -> str | None:
@@ -136,6 +144,7 @@ class Version:
     version: int
     upload: Upload
     active_build: str | None
+    pinned_by_rollback: bool
     staged: bool
     tags: dict[str, str] | None
     created_at: datetime

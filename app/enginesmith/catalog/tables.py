@@ -116,6 +116,8 @@ versions = Table(
     Column("version", Integer, primary_key=True, autoincrement=False),
     Column("upload", Typed(Upload), nullable=False),
     Column("active_build", String(32)),
+    # Whether a rollback set active_build, so that following the newest version unsets it.
+    Column("pinned_by_rollback", Boolean, nullable=False, server_default=false()),
     Column("idempotency_key", String(64), unique=True),
     Column("stated_backend", String(16)),
     Column("stated_stage", Boolean),
@@ -155,6 +157,10 @@ builds = Table(
     Column("precisions", Typed(list[PrecisionCandidate])),
     # Of a rebuild. An upload stages its version.
     Column("staged", Boolean, nullable=False, server_default=false()),
+    # Its place in the order in which the model's builds last went live. Null if it never did.
+    Column("went_live", Integer),
+    # A rollback left it, and nobody has chosen it by name since.
+    Column("rolled_back", Boolean, nullable=False, server_default=false()),
     Column("created_at", Time, nullable=False),
     Column("started_at", Time),
     Column("finished_at", Time),

@@ -15,6 +15,7 @@ from enginesmith.cli import (
     keys,
     models,
     releases,
+    rollback,
     selftest,
     service,
     triton,
@@ -37,7 +38,7 @@ for remote in (
     builds.logs,
     builds.cancel,
     builds.download,
-    models.rollback,
+    rollback.rollback,
     models.delete,
 ):
     app.command(rich_help_panel="Use a server")(remote)

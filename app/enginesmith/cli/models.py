@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from enginesmith.cli.exits import Exit, Failure, mistake
+from enginesmith.cli.exits import mistake
 from enginesmith.cli.flags import AsJson, ServerFlags, command
 
 Model = Annotated[str, typer.Argument(help="NAME, or NAME:VERSION.", show_default=False)]
@@ -61,35 +61,6 @@ def models(
 
 
 @command
-def rollback(
-    model: Model,
-    *,
-    latest: Annotated[bool, typer.Option("--latest", help="Follow the newest again.")] = False,
-    as_json: AsJson = False,
-    flags: ServerFlags,
-) -> None:
-    """Pin the version before the live one, or the one named."""
-    from enginesmith.cli.server import Server, model_path, split_version
-    from enginesmith.cli.terminal import err, say, show_json
-
-    server, (name, version) = Server(flags), split_version(model)
-    if latest and version:
-        raise mistake("Name a version or give --latest, not both.")
-    if not latest:
-        version = version or _previous_version(server.get(model_path(name)))
-    changed = server.call("PATCH", model_path(name), json={"live_version": version})
-    if as_json:
-        show_json(changed)
-    elif latest:
-        say(f"{name} follows its newest version again. Live: {changed['live_version'] or 'none'}.")
-    else:
-        say(f"{name} is pinned to version {version}. Undo: enginesmith rollback {name} --latest")
-        (serving,) = (one["serving"] for one in changed["versions"] if one["version"] == version)
-        if serving["state"] == "unavailable":
-            say(f"This server cannot run that version. {serving['reason']}", "yellow", err)
-
-
-@command
 def delete(
     model: Model,
     *,
@@ -137,17 +108,3 @@ def _after_deleting(model: Mapping[str, Any], version: int) -> str | None:
     else:
         outcome = f"No older one can take its pin, so the newer version {successor} will answer."
     return f"Version {version} is live. {outcome}"
-
-
-def _previous_version(model: Mapping[str, Any]) -> int:
-    built = {build["version"] for build in model["builds"] if build["state"] == "succeeded"}
-    live = model["live_version"] or max(built, default=0)
-    built -= {
-        one["version"]
-        for one in model["versions"]
-        if one["serving"]["state"] == "unavailable" or one.get("staged")
-    }
-    if earlier := [version for version in built if version < live]:
-        return int(max(earlier))
-    message = f"'{model['name']}' has no earlier version that this server can run."
-    raise Failure(Exit.FAILED, message, "no_earlier_version")

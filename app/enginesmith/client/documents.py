@@ -47,6 +47,7 @@ class Build(TypedDict):
     version: int
     state: Literal["queued", "running", "succeeded", "failed", "cancelled"]
     staged: bool
+    rolled_back: bool
     waiting_for: str | None
     backend: str
     device: Literal["gpu", "cpu"] | None
@@ -109,6 +110,7 @@ class Model(TypedDict):
     live_version: int | None
     pinned: bool
     live_if_deleted: int | None
+    rollback_build: str | None
     keep_loaded: bool
     replicas: int
     isolated: bool

@@ -58,7 +58,7 @@ class Client(InferenceMethods):
         return cast(Version, self.get(model_path(model, version)))
 
     def update_model(self, name: str, **changes: Any) -> Model:
-        """Such as `live_version=2` to roll back, and `live_version=None` to follow the newest."""
+        """Change a model. `live_version=2` pins, and `live_version=None` follows the newest."""
         return cast(Model, self.call("PATCH", model_path(name), json=changes))
 
     def update_version(self, model: str, version: int, **changes: Any) -> Version:
@@ -68,6 +68,18 @@ class Client(InferenceMethods):
         """Make it live, with its staged build if it has one, and end its canary."""
         route = f"{model_path(model, version)}/promote"
         return cast(Model, self.call("POST", route, json=stated(build=build)))
+
+    def rollback(
+        self,
+        model: str,
+        version: int | None = None,
+        *,
+        build: str | None = None,
+        idempotency_key: str | None = None,
+    ) -> Model:
+        """Pin what was live before, or what is named, and end the canary and the shadow."""
+        route, body = f"{model_path(model)}/rollback", stated(version=version, build=build)
+        return cast(Model, self.call("POST", route, json=body, headers=_once(idempotency_key)))
 
     def compare(
         self,
@@ -159,11 +171,16 @@ class Client(InferenceMethods):
         progress: Progress | None,
     ) -> Accepted:
         with open_form(path, options, progress) as form:
-            headers = form.headers | {"Idempotency-Key": key or uuid.uuid4().hex}
+            headers = form.headers | _once(key)
             return self._queue(route, wait, content=form, headers=headers)
 
     def _queue(self, route: str, wait: bool, **request: Any) -> Accepted:
         return cast(Accepted, self.call("POST", route, params={"wait": wait}, **request))
+
+
+def _once(key: str | None) -> dict[str, str]:
+    """Returns the header that makes a request safe to send again."""
+    return {"Idempotency-Key": key or uuid.uuid4().hex}
 
 
 def _build_path(build_id: str) -> str:

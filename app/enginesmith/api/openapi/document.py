@@ -15,6 +15,7 @@ from enginesmith.api.routes.infer import InferRequest
 from enginesmith.api.routes.keys import KeyRequest
 from enginesmith.api.routes.models import ModelChanges, VersionChanges
 from enginesmith.api.routes.releases import CompareRequest, Promotion
+from enginesmith.api.routes.rollback import Rollback
 from enginesmith.api.text.openai import TAG as TEXT_TAG
 from enginesmith.tasks.pictures.options import ImageOptions
 
@@ -44,7 +45,7 @@ _STRUCTS = (
     *(InferRequest, inference.InferReply, OipRequest, inference.OipReply),
     *(ModelChanges, VersionChanges, IndexRequest, ControlRequest, ImageOptions),
     *text.STRUCTS,
-    *(Promotion, CompareRequest, KeyRequest),
+    *(Promotion, Rollback, CompareRequest, KeyRequest),
 )
 
 

@@ -26,6 +26,7 @@ _QUEUED = {
     "options": {"backend": "tensorrt", "precision": "model", "dims": {"batch": [1, 8, 32]}},
     "precision": "model",
     "staged": False,
+    "rolled_back": False,
     "progress": {"phase": "queued", "fraction": 0.0},
     "inputs": [],
     "outputs": [],

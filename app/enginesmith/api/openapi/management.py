@@ -153,6 +153,7 @@ ADDITIONS: dict[str, Json] = {
     "POST /models/{name}/tune": _body("TuneRequest", {}) | {"responses": _QUEUED},
     "POST /models/{name}/compare": _body("CompareRequest", {"version": 2}),
     "POST /models/{name}/versions/{version}/promote": _body("Promotion", {}),
+    "POST /models/{name}/rollback": _body("Rollback", {}),
     "POST /models/{name}/versions/{version}/builds": {
         **_body("BuildOptions", {"precision": "fp16", "dims": "batch=1:16:64"}),
         "responses": _QUEUED,

@@ -18,9 +18,11 @@ from enginesmith.api.routes.parameters import (
     refuse_other_parameters,
 )
 from enginesmith.api.routes.queueing import order_for, reply_for
+from enginesmith.api.routes.readiness import current_model, require_servable
 from enginesmith.api.services import Provided, Services
 from enginesmith.catalog import records
 from enginesmith.catalog.models import find_build, find_version
+from enginesmith.catalog.releases import find_engine
 from enginesmith.core.errors import InvalidInput
 from enginesmith.core.options.build import require_files, revise_options
 from enginesmith.core.options.version import take_stage
@@ -59,6 +61,9 @@ class ModelChanges(Struct, forbid_unknown_fields=True):
 
 class VersionChanges(Struct, forbid_unknown_fields=True):
     active_build: str | None
+    check: Annotated[
+        bool, Meta(description="Load the build first, and refuse if it cannot run on this host.")
+    ] = False
 
 
 @router.get("")
@@ -118,6 +123,9 @@ async def change_version(
 ) -> schemas.Version:
     """Pin the build that serves this version; null follows the newest again."""
     given = read_as(await read_object(request), VersionChanges, '{"active_build": "ID"}')
+    if given.check and given.active_build:
+        model = await current_model(services, name)
+        await require_servable(services, find_engine(model, version, given.active_build))
     await asyncio.to_thread(services.catalog.releases.pin_build, name, version, given.active_build)
     await services.link.settle(name)
     return await asyncio.to_thread(get_version, services, name, version)

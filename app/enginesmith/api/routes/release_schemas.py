@@ -1,14 +1,20 @@
-"""What a model's description says of its canary, its shadow and its pins."""
+"""What a model's description says of its canary, its shadow, its pins and a rollback."""
 
 from collections.abc import Iterator
 
 from enginesmith.catalog import records
+from enginesmith.catalog.succession import (
+    has_failed_verification,
+    live_before,
+    live_build,
+    original_of,
+)
 from enginesmith.core.findings import Finding
 from enginesmith.ipc.routes import ModelRoutes, Route
 
 
 def serving_warnings(model: records.Model, routes: ModelRoutes | None) -> list[Finding]:
-    """Of what was chosen by hand, and cannot run on this host. Other hosts may well run it."""
+    """Warns of what was chosen by hand and cannot run on this host. Other hosts may run it."""
     if routes is None:
         return []
     return [
@@ -18,6 +24,28 @@ def serving_warnings(model: records.Model, routes: ModelRoutes | None) -> list[F
         for subject, effect, route in _choices(model, routes)
         if route and (fix := why_unavailable(routes, route))
     ]
+
+
+def rollback_choices(model: records.Model, routes: ModelRoutes | None) -> list[records.BuildRecord]:
+    """Returns the builds that a rollback on this host may return to, the best first."""
+    if routes is None:
+        return []
+    usable = {route.build for _, route in routes.all_routes() if not why_unavailable(routes, route)}
+    # A build that this host cannot run may have a repeat that it can.
+    here = {original_of(model, b).id: b for b in reversed(model.builds) if b.id in usable}
+    live = live_build(model)
+    if serves_now(routes) and not (live and original_of(model, live).id in here):
+        live = next((build for build in model.builds if build.id == routes.live_build), live)
+    earlier = live_before(model, live)
+    if (choices := [here[b.id] for b in earlier if b.id in here]) or serves_now(routes):
+        return choices
+    # A host that serves no version of the model cannot judge for the others.
+    return [b for b in earlier if not (b.id in routes.failures or has_failed_verification(b))]
+
+
+def serves_now(routes: ModelRoutes) -> bool:
+    live = routes.versions.get(routes.live_version or 0)
+    return live is not None and live.state != "unavailable"
 
 
 def why_unavailable(routes: ModelRoutes, route: Route) -> str | None:

@@ -1,7 +1,6 @@
 """Routes that judge a version or a build, and make it live."""
 
 import asyncio
-from contextlib import suppress
 from typing import Annotated
 
 from fastapi import APIRouter, Request
@@ -12,13 +11,13 @@ from enginesmith.api.comparison.report import Comparison, compare
 from enginesmith.api.routes import schemas
 from enginesmith.api.routes.models import get_model
 from enginesmith.api.routes.parameters import read_object, refuse_other_parameters
-from enginesmith.api.routes.release_schemas import why_unavailable
+from enginesmith.api.routes.readiness import current_model, require_servable
 from enginesmith.api.services import Provided, Services
 from enginesmith.catalog.models import find_build
 from enginesmith.catalog.records import BuildRecord, Model
 from enginesmith.catalog.releases import find_engine, require_engine, staged_build
 from enginesmith.catalog.succession import live_build, serving_build
-from enginesmith.core.errors import Conflict, DeadlinePassed, Unavailable
+from enginesmith.core.errors import Conflict
 
 router = APIRouter(prefix="/models", tags=["Models"])
 
@@ -47,9 +46,9 @@ async def promote_version(
     """Make it live, and end its canary. It is loaded first, so no request here waits for that."""
     refuse_other_parameters(request, [])
     given = read_as(await read_object(request), Promotion, '{} or {"build": "ID"}')
-    model = await _current(services, name)
+    model = await current_model(services, name)
     build = _candidate(services, model, version, given.build)
-    await _require_servable(services, build)
+    await require_servable(services, build)
     await asyncio.to_thread(services.catalog.releases.promote, name, version, build.id)
     await services.link.settle(name, build.id)
     return await asyncio.to_thread(get_model, services, name)
@@ -60,7 +59,7 @@ async def compare_versions(services: Provided, request: Request, name: str) -> C
     """Whether today's requests would still work, how the answers differ, and which is faster."""
     refuse_other_parameters(request, [])
     given = read_as(await read_object(request), CompareRequest, '{"version": 3, "against": 2}')
-    model = await _current(services, name)
+    model = await current_model(services, name)
     version = given.version
     if version is None:
         named = find_build(model, given.build.strip()) if given.build else model.versions[-1]
@@ -69,17 +68,10 @@ async def compare_versions(services: Provided, request: Request, name: str) -> C
     return await compare(services, model, candidate, _baseline(services, model, given.against))
 
 
-async def _current(services: Services, name: str) -> Model:
-    """With routes that know of all its builds, though another host may have only just ended one."""
-    model = await asyncio.to_thread(services.catalog.models.get, name)
-    await services.link.refresh()
-    return model
-
-
 def _candidate(services: Services, model: Model, version: int, build: str | None) -> BuildRecord:
     if build:
         return find_engine(model, version, build.strip())
-    return staged_build(model, version) or _serving(services, model, version)
+    return staged_build(model, version) or build_that_serves(services, model, version)
 
 
 def _baseline(services: Services, model: Model, against: int | str | None) -> BuildRecord:
@@ -91,35 +83,15 @@ def _baseline(services: Services, model: Model, against: int | str | None) -> Bu
         raise Conflict(message, "not_built")
     text = str(against).strip()
     if isinstance(against, int) or (text.isascii() and text.isdigit() and len(text) < 10):
-        return _serving(services, model, int(text))
+        return build_that_serves(services, model, int(text))
     return find_engine(model, find_build(model, text).version, text)
 
 
-def _serving(services: Services, model: Model, version: int) -> BuildRecord:
-    """The build that answers for that version here or, if none can, elsewhere."""
+def build_that_serves(services: Services, model: Model, version: int) -> BuildRecord:
+    """Returns the build that answers for that version here or, if none can, elsewhere."""
     require_engine(model, version, "serve")
     engines = [b for b in model.builds if b.version == version and b.state == "succeeded"]
     routes = services.link.models.get(model.name)
     route = routes.versions.get(version) if routes else None
     here = [b for b in engines if route and route.build == b.id and route.state != "unavailable"]
     return here[0] if here else serving_build(model, version) or engines[0]
-
-
-async def _require_servable(services: Services, build: BuildRecord) -> None:
-    """A host that serves no version of the model is no judge of those that do."""
-    link, seconds = services.link, services.settings.load_timeout_seconds
-    try:
-        with suppress(Unavailable):
-            await asyncio.wait_for(link.wait_until_ready(build.model, None, build.id), seconds)
-    except TimeoutError:
-        raise DeadlinePassed(f"Build {build.id} did not load within {seconds:g} s.") from None
-    _, route = link.route(build.model, None, build.id)
-    routes = link.models[build.model]
-    live = routes.versions.get(routes.live_version or 0)
-    serves_now = live is not None and live.state != "unavailable"
-    if (reason := why_unavailable(routes, route)) and (serves_now or build.id in routes.failures):
-        raise Conflict(
-            f"Version {build.version} cannot run on this host, so nothing has changed. {reason} "
-            "If other hosts run it, promote it on one of them.",
-            "cannot_run_here",
-        )

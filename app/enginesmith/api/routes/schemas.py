@@ -8,7 +8,7 @@ import msgspec
 from pydantic import BaseModel, Field
 from typing_extensions import TypedDict
 
-from enginesmith.api.routes.release_schemas import serving_warnings
+from enginesmith.api.routes.release_schemas import rollback_choices, serving_warnings
 from enginesmith.api.routes.tensor_schemas import Input, Tensor
 from enginesmith.catalog import records
 from enginesmith.catalog.succession import successor
@@ -68,6 +68,7 @@ class Build(BaseModel):
     options: dict[str, Any]
     precision: str | None = Field(description="That of its engine. Null until `auto` has chosen.")
     staged: bool = Field(description="Its version keeps another engine until this is promoted.")
+    rolled_back: bool = Field(description="A rollback left it, so no later one returns to it.")
     progress: Progress
     inputs: list[Input]
     outputs: list[Tensor]
@@ -104,6 +105,7 @@ class Build(BaseModel):
             options=msgspec.to_builtins(build.options),
             precision=build.precision,
             staged=build.staged,
+            rolled_back=build.rolled_back,
             progress=Progress(phase=build.phase, fraction=build.fraction),
             inputs=[Input.of(spec, signature) for spec in signature.inputs] if signature else [],
             outputs=[Tensor.of(s, signature) for s in signature.outputs] if signature else [],
@@ -195,6 +197,7 @@ class Model(BaseModel):
     live_version: int | None = Field(description="What a request with no version gets.")
     pinned: bool = Field(description="Whether live_version was set by hand.")
     live_if_deleted: int | None = Field(description="What goes live if live_version is deleted.")
+    rollback_build: str | None = Field(description="The build that a rollback would return to.")
     keep_loaded: bool = Field(description="Whether the live version is exempt from eviction.")
     replicas: int = Field(description="How many copies of the live version each host loads.")
     isolated: bool = Field(description="Whether its engines never share a process.")
@@ -216,6 +219,7 @@ class Model(BaseModel):
             live_version=live,
             pinned=model.pinned_version is not None,
             live_if_deleted=successor(model, live, unloadable_versions(routes)) if live else None,
+            rollback_build=next((build.id for build in rollback_choices(model, routes)), None),
             keep_loaded=model.keep_loaded,
             replicas=model.replicas,
             isolated=model.isolated,

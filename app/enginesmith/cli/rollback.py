@@ -1,0 +1,45 @@
+"""`enginesmith rollback`."""
+
+from typing import Annotated
+
+import typer
+
+from enginesmith.cli.exits import mistake
+from enginesmith.cli.flags import AsJson, ServerFlags, command
+
+
+@command
+def rollback(
+    model: Annotated[
+        str, typer.Argument(help="NAME, NAME:VERSION, or a build's id.", show_default=False)
+    ],
+    *,
+    latest: Annotated[bool, typer.Option("--latest", help="Follow the newest again.")] = False,
+    as_json: AsJson = False,
+    flags: ServerFlags,
+) -> None:
+    """Pin what was live before, or what is named, and end the canary and the shadow."""
+    from enginesmith.cli.releases import show_trials
+    from enginesmith.cli.server import Server, serving_build
+    from enginesmith.cli.terminal import say, show_json
+
+    server = Server(flags)
+    name, version, build = server.find_target(model)
+    if latest and version:
+        raise mistake("Name a version or give --latest, not both.")
+    before = server.model(name)
+    if latest:
+        after = server.update_model(name, live_version=None)
+    else:
+        after = server.rollback(name, version, build=build)
+    if as_json:
+        return show_json(after)
+    if ended := [role for role in ("canary", "shadow") if before.get(role) and not after.get(role)]:
+        say(f"Ended the {' and the '.join(ended)}.")
+    if after["pinned"]:
+        engine = serving_build(dict(after), None)["id"][:8]
+        pin = f"{name} is pinned to version {after['live_version']}, on build {engine}."
+        say(f"{pin} Undo: enginesmith rollback {name} --latest")
+    else:
+        say(f"{name} follows its newest version. Live: {after['live_version'] or 'none'}.")
+    return show_trials(after)
