@@ -12,6 +12,7 @@ import typer
 from enginesmith.cli.exits import Exit, mistake
 from enginesmith.cli.flags import AsJson, BuildFlags, command
 from enginesmith.cli.published import ModelArgument, OnnxChoice, open_source
+from enginesmith.core.findings import FindingReply
 
 if TYPE_CHECKING:
     from enginesmith.builder.job import BuildResult
@@ -180,7 +181,7 @@ def _report(result: BuildResult, written: Path | None) -> Any:
         "labels": {name: len(names) for name, names in labels.items()},
         "profiles": {profile.name: profile.inputs for profile in stated},
         "batching": bool(signature and signature.batchable),
-        "findings": result.findings,
+        "findings": [FindingReply.of(finding) for finding in result.findings],
         "verification": result.verification,
         "output": str(written) if written else None,
     }

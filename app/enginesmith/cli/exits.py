@@ -3,6 +3,7 @@
 from enum import IntEnum
 from typing import Any
 
+from enginesmith.cli.fixes import with_flags
 from enginesmith.core.errors import ServiceError
 
 
@@ -36,8 +37,9 @@ _HINTS = {
 
 
 def as_failure(error: ServiceError) -> Failure:
-    """For the server's refusals, and those that a command makes in its place."""
-    message = f"{error.message} {_HINTS.get(error.code, '')}".rstrip()
+    """Words a refusal for the command line, whether the server or the command made it."""
+    cause = with_flags(error.details.get("error_parts", [error.message]))
+    message = f"{cause} {_HINTS.get(error.code, '')}".rstrip()
     if error.code in ("invalid_url", "invalid_key"):
         return mistake(message)
     if error.status == 401:

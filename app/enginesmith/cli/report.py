@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
+from enginesmith.cli.fixes import with_flags
 from enginesmith.cli.terminal import STYLES, out, say, show_table, text
-from enginesmith.core.fixes import with_flags
 from enginesmith.core.targets import Target
 
 _WIDTH = 100
@@ -98,6 +98,6 @@ def _show_finding(finding: Mapping[str, Any]) -> None:
     for line in textwrap.wrap(finding["message"], max(width - 2, 20)):
         say(f"  {line}")
     if finding["fix"]:
-        say(text("  Fix: ", "bold") + text(with_flags(finding["fix"])))
+        say(text("  Fix: ", "bold") + text(with_flags(finding["fix_parts"])))
     for line in (finding["detail"] or "").splitlines():
         say(f"  > {line}", "dim")

@@ -15,6 +15,7 @@ class Finding(TypedDict):
     severity: Literal["error", "warning", "info"]
     message: str
     fix: str | None
+    options: dict[str, str]
     node: str | None
     op: str | None
     scope: str | None

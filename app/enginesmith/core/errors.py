@@ -1,16 +1,24 @@
 """Errors that a client sees. Each says what is wrong and how to fix it. Anything else is a bug."""
 
 import errno
+from dataclasses import asdict
 from typing import ClassVar
+
+from enginesmith.core.fixes import Fix
 
 
 class ServiceError(Exception):
     status: int = 500
     default_code: ClassVar[str] = "internal_error"
 
-    def __init__(self, message: str, code: str | None = None, **details: object) -> None:
-        super().__init__(message)
-        self.message = message
+    def __init__(self, message: Fix | str, code: str | None = None, **details: object) -> None:
+        """A message that names options is a Fix, so that each client can spell them its own way."""
+        if isinstance(message, Fix):
+            details["error_parts"] = [
+                p if isinstance(p, str) else asdict(p) for p in message.parts()
+            ]
+        self.message = str(message)
+        super().__init__(self.message)
         self.code = code or self.default_code
         self.details = details
 

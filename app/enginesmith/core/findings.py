@@ -1,9 +1,10 @@
 """What a build learns about a model."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
-from enginesmith.core.fixes import options_in
+from enginesmith.core.fixes import Fix, Part, joined
+from enginesmith.core.worded_fixes import read_words
 
 Severity = Literal["error", "warning", "info"]
 
@@ -13,7 +14,7 @@ class Finding:
     severity: Severity
     code: str
     message: str
-    fix: str | None = None
+    fix: Fix | str | None = None
     node: str | None = None
     repaired: bool = False
     op: str | None = None
@@ -22,11 +23,24 @@ class Finding:
     input: str | None = None
     # The runtime's own words.
     detail: str | None = None
-    # What a rebuild would take to follow the fix. It is always read from `fix`.
-    options: dict[str, str] = field(default_factory=dict, compare=False)
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "options", options_in(self.fix or ""))
+
+@dataclass(frozen=True)
+class FindingReply(Finding):
+    """A finding as clients get it."""
+
+    fix: str | None = None
+    # The body of a rebuild that follows the fix, if changing options is enough.
+    options: dict[str, str] = field(default_factory=dict)
+    fix_parts: list[Part] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, finding: Finding) -> "FindingReply":
+        fix = joined(finding.fix)
+        if isinstance(finding.fix, str):
+            fix = read_words(finding.fix)
+        stated: dict[str, Any] = vars(finding) | {"fix": str(fix) or None}
+        return cls(**stated, options=fix.rebuild_options(), fix_parts=list(fix.parts()))
 
 
 @dataclass(frozen=True)

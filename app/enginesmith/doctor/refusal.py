@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from enginesmith.core.findings import Finding
+from enginesmith.core.fixes import Fix
 
 _LISTED = 8
 _SUMMARIZED = 5
@@ -14,15 +15,15 @@ class Refusal(Exception):
         self.findings = list(findings)
 
 
-def refusal(code: str, message: str, fix: str, *, input: str | None = None) -> Refusal:
+def refusal(code: str, message: str, fix: Fix | str, *, input: str | None = None) -> Refusal:
     return Refusal(Finding("error", code, message, fix, input=input))
 
 
 def summarize(findings: Iterable[Finding]) -> str:
-    """The errors and their fixes, as one text."""
+    """Writes the errors and their fixes as one text."""
     errors = [finding for finding in findings if finding.severity == "error"]
     shown = errors[:_SUMMARIZED]
-    parts = [part for error in shown for part in (error.message, error.fix) if part]
+    parts = [str(part) for error in shown for part in (error.message, error.fix) if part]
     if len(errors) > len(shown):
         parts.append(f"The findings hold {len(errors) - len(shown)} more errors.")
     return " ".join(dict.fromkeys(parts))

@@ -12,7 +12,7 @@ from enginesmith.api.routes.release_schemas import rollback_choices, serving_war
 from enginesmith.api.routes.tensor_schemas import Input, Tensor
 from enginesmith.catalog import records
 from enginesmith.catalog.succession import successor
-from enginesmith.core.findings import Finding, Verification
+from enginesmith.core.findings import FindingReply, Verification
 from enginesmith.core.profiles import Profile
 from enginesmith.core.signature import ImageInput
 from enginesmith.core.speed import PrecisionCandidate, Speed
@@ -78,7 +78,7 @@ class Build(BaseModel):
     labels: dict[str, int] = Field(description="The outputs that have labels, and how many.")
     profiles: Profiles
     batching: bool = Field(description="Whether requests may share a run.")
-    findings: list[Finding]
+    findings: list[FindingReply]
     verification: Verification | None
     speed: Speed | None
     precisions: list[PrecisionCandidate] | None = Field(description="What `auto` chose from.")
@@ -115,7 +115,7 @@ class Build(BaseModel):
             labels={name: len(names) for name, names in labels.items()},
             profiles=describe_profiles(signature.stated_profiles()) if signature else {},
             batching=bool(signature and signature.batchable),
-            findings=build.findings,
+            findings=[FindingReply.of(finding) for finding in build.findings],
             verification=build.verification,
             speed=build.speed,
             precisions=build.precisions,
@@ -204,7 +204,9 @@ class Model(BaseModel):
     canary: Trial | None
     shadow: Trial | None
     failed_canary: FailedCanary | None = Field(description="The last one, if it ended by itself.")
-    warnings: list[Finding] = Field(description="Of pins and trials that cannot run on this host.")
+    warnings: list[FindingReply] = Field(
+        description="Of pins and trials that cannot run on this host."
+    )
     versions: list[Version] = Field(description="Oldest first.")
     builds: list[Build] = Field(description="Of all versions, newest first.")
 
@@ -226,7 +228,7 @@ class Model(BaseModel):
             canary=model.canary,
             shadow=model.shadow,
             failed_canary=model.failed_canary,
-            warnings=serving_warnings(model, routes),
+            warnings=[FindingReply.of(one) for one in serving_warnings(model, routes)],
             versions=[Version.of(version, builds, routes) for version in model.versions],
             builds=builds,
         )

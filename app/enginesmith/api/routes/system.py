@@ -9,7 +9,7 @@ from enginesmith import __version__
 from enginesmith.api.services import Provided
 from enginesmith.catalog.database import DatabaseAway
 from enginesmith.catalog.records import Worker
-from enginesmith.core.findings import Finding
+from enginesmith.core.findings import FindingReply
 from enginesmith.core.targets import Backend, Gpu
 
 router = APIRouter(tags=["System"])
@@ -49,7 +49,7 @@ class System(BaseModel):
     runtimes: list[Runtime]
     gpus: list[Gpu]
     driver_version: str | None = Field(description="Of NVIDIA's driver, as nvidia-smi gives it.")
-    warnings: list[Finding] = Field(description="Of GPUs that are present and not used.")
+    warnings: list[FindingReply] = Field(description="Of GPUs that are present and not used.")
     database_available: bool
     workers: list[Worker] = Field(description="Build workers, on all hosts.")
     engines: list[Engine] = Field(description="Those loaded on this host.")
@@ -97,7 +97,7 @@ async def describe_system(services: Provided) -> System:
         runtimes=runtimes,
         gpus=services.host.gpus,
         driver_version=services.host.driver_version,
-        warnings=services.host.warnings,
+        warnings=[FindingReply.of(warning) for warning in services.host.warnings],
         database_available=workers is not None,
         workers=workers or [],
         engines=[Engine.model_validate(engine, from_attributes=True) for engine in status.engines],

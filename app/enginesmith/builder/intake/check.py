@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from enginesmith.core.errors import InvalidInput
-from enginesmith.core.findings import Finding
+from enginesmith.core.findings import Finding, FindingReply
 from enginesmith.doctor.graph.file_kinds import check_kind
 from enginesmith.doctor.refusal import Refusal, refusal
 from enginesmith.system.frames import read_frame
@@ -45,7 +45,7 @@ def check_upload(
         check_kind(model)
         return _parse_in_child(UploadedFiles(model, dict(data), sample, same_graph_as, tokenizer))
     except Refusal as refused:
-        findings = [asdict(finding) for finding in refused.findings]
+        findings = [asdict(FindingReply.of(finding)) for finding in refused.findings]
         raise InvalidInput(str(refused), refused.findings[0].code, findings=findings) from None
 
 

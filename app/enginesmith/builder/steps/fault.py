@@ -53,7 +53,7 @@ def find_fault(job: BuildJob, failed: BuildResult, reporter: Reporter) -> BuildR
     old = failed.fault.finding
     new = search.name_culprit(reduction)
     error = failed.error and failed.error.replace(old.message, new.message, 1)
-    error = error and old.fix and error.replace(old.fix, new.fix or "", 1)
+    error = error and error.replace(str(old.fix), str(new.fix or ""), 1)
     findings = [
         # After a fallback, it has become a warning.
         replace(new, severity=one.severity) if replace(one, severity="error") == old else one

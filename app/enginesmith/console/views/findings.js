@@ -19,18 +19,23 @@ export function findingList(findings, build) {
       facts([
         [finding.severity === "info" && !finding.repaired ? "Note" : "Cause", finding.message],
         ["Place", placeOf(finding)],
-        ["Fix", finding.fix],
+        ["Fix", finding.fix && finding.fix_parts.map(spelled)],
       ], "explanation"),
       build?.finished_at && fixButton(finding, build),
       finding.detail && h("details", h("summary", "The runtime's own words"), h("pre", finding.detail)))));
 }
 
+/** Spells an option of a fix for the console, where a file goes in a field of the form. */
+function spelled(part) {
+  if (typeof part === "string") return part;
+  const { name, value } = part;
+  return value.startsWith("@") ? [h("code", value.slice(1)), ` as the ${name}`] : h("code", `${name}=${value}`);
+}
+
 function fixButton({ code, options }, build) {
-  // Its fix only repeats the profile that the build has.
   if (code === "default_profile") return h("div", h("a.button", { href: path`#/builds/${build.id}/again` }, "Choose other ranges"));
-  const [[name, value] = []] = Object.entries(options);
-  const text = name === "profiles" ? "these profiles" : `${name}=${value}`;
-  return name && h("div", action(`Rebuild with ${text}`, () => queueAgain(build, options)));
+  const changes = Object.entries(options).map(([name, value]) => (name === "profiles" ? "these profiles" : `${name}=${value}`));
+  return changes.length > 0 && h("div", action(`Rebuild with ${changes.join(" and ")}`, () => queueAgain(build, options)));
 }
 
 function placeOf({ node, op, scope, input }) {
