@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from enginesmith.backends.interface import CONTEXT_BYTES
 from enginesmith.ipc.journal import IDLE, SEVERAL
 from enginesmith.runner import stacking
-from enginesmith.runner.promotion import RUNS_BEFORE_WARMING
+from enginesmith.runner.shape_use import RUNS_BEFORE_WARMING
 from enginesmith.verification.cases import Case, write_cases
 from enginesmith.verification.comparison import Comparer, Rule
 from enginesmith.verification.lanes import LaneMismatch

@@ -12,9 +12,9 @@ from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import Arrays
 from enginesmith.ipc.journal import SEVERAL
 from enginesmith.runner.batching import Batch
-from enginesmith.runner.promotion import Promotion, ShapeUse
 from enginesmith.runner.scheduler import Answers, Scheduler
 from enginesmith.runner.shape_selection import Readiness
+from enginesmith.runner.shape_use import Promotion, ShapeUse
 from enginesmith.runner.stacking import Outlet, stack
 from enginesmith.runner.threads import WorkThread
 from enginesmith.runner.warmup import WarmLadder
