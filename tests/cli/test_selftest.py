@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import pytest
 
@@ -28,5 +29,5 @@ def test_with_no_gpu_it_tests_onnx_runtime_and_leaves_a_real_services_data_alone
 def test_on_a_gpu_every_check_works_on_tensorrt_or_is_known_to_be_missing():
     checks = json.loads(selftest("--json"))["checks"]
     missing = {one["check"] for one in checks if one["outcome"] != "works"}
-    assert missing in (set(), {"NonZero", "NonMaxSuppression"})
+    assert missing == (set() if find_spec("tensorrt") else {"NonZero", "NonMaxSuppression"})
     assert all("tensorrt" in one["detail"].lower() for one in checks)

@@ -76,8 +76,7 @@ def test_a_body_counts_as_decompressed(tight):
 )
 def test_deep_json_is_refused(tight, path):
     response = tight.http.post(path, content=b'{"inputs":' + b"[" * 10**5 + b"]" * 10**5 + b"}")
-    assert response.status_code in (400, 422)
-    assert "deep" in response.json()["error"]
+    assert "deep" in refusal(response, 422, "invalid_json")
 
 
 def test_a_huge_shape_allocates_nothing(tight):

@@ -160,7 +160,7 @@ def test_on_a_slow_cpu_more_than_the_smallest_picture_is_verified(
     result = built(tmp_path, save_graph(tmp_path, POOLING), dims=dims, reporter=log)
     cases = [line for line in log.lines if line.startswith("Case")]
     assert any(line.endswith(f"{size}]") for line in cases), cases
-    assert all(timing.shapes["x"][2] > 1 for timing in result.speed.timings)
+    assert min(timing.shapes["x"][2] for timing in result.speed.timings) > 1
 
 
 def decoder(folder, new="s", positions=64):

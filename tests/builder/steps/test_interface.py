@@ -47,7 +47,7 @@ def test_tensorrt_takes_defaults_as_inputs(tmp_path, precision):
     assert Reference(compiled)(inputs)["y"].tolist() == [[6, 6]]
     # An engine that ignored the value would fail its verification.
     cases, _ = read_cases(result.reference, result.signature)
-    assert all(case.inputs["gain"] != 2 for case in cases)
+    assert {bool(case.inputs["gain"] != 2) for case in cases} == {True}
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from enginesmith.backends.onnxruntime import OrtEngine
 from enginesmith.backends.packing import pack
 from enginesmith.builder.job import RefitSource
 from enginesmith.builder.steps import run as steps
+from enginesmith.verification.cases import read_cases
 from enginesmith.verification.engine import verify_engine
 from tests.support.builds import (
     BACKENDS,
@@ -93,7 +94,10 @@ def test_a_bf16_graph_has_a_reference(tmp_path, backend):
     result = built(tmp_path, model, backend)
     assert result.signature.inputs[0].datatype == result.signature.outputs[0].datatype == "BF16"
     assert result.signature.batchable
-    assert result.verification.passed or result.reference
+    if backend == "tensorrt":  # With no GPU, its first runner compares it with these cases.
+        cases, _ = read_cases(result.reference, result.signature)
+        assert len([case for case in cases if case.outputs["y"].any()]) >= 3
+    assert result.verification.passed is (True if backend == "onnxruntime" else None)
 
 
 @needs_rtx
