@@ -1,10 +1,13 @@
 import functools
 import subprocess
 import sys
+from unittest.mock import patch
 
 import pytest
 from hypothesis import settings
 
+from tests.runner.fake_cuda import FakeGraph
+from tests.support.packages import require
 from tests.support.postgres import Postgres
 from tests.support.service import Service
 
@@ -21,6 +24,13 @@ def has_gpu():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(scope="module")
+def fake_graphs():
+    """For engines on the fake CUDA of tests/runner."""
+    with patch.object(require("enginesmith.backends.tensorrt.context"), "Graph", FakeGraph):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -1,12 +1,15 @@
-"""An engine that computes y = 2x with numpy, for the scheduler's logic. It is no GPU run."""
+"""The real scheduler, engine and lanes on a fake CUDA. Tests need the fixture `fake_graphs`."""
 
 import math
 import threading
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 
 from enginesmith.backends import ladder
-from enginesmith.backends.interface import CONTEXT_BYTES, Engine, Lane, RunError
+from enginesmith.backends.interface import CONTEXT_BYTES, BackendConfig, RunError
 from enginesmith.core.profiles import Profile, Range
 from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import TensorSpec
@@ -14,8 +17,11 @@ from enginesmith.ipc.runner_messages import Request
 from enginesmith.runner.gpu_scheduler import GpuScheduler
 from enginesmith.runner.stacking import Outlet
 from enginesmith.runner.warmup import WarmLadder
+from tests.runner.fake_cuda import FakeCuda, NativeEngine
+from tests.support.packages import require
 
-POISON, HUGE = -1, -2
+# Enough for a lane's inputs and outputs.
+TENSOR_BYTES = 2**20
 
 
 def signature(rows=(1, 8, 32), widths=(2, 4, 64)):
@@ -24,108 +30,85 @@ def signature(rows=(1, 8, 32), widths=(2, 4, 64)):
     return Signature(inputs, outputs, [profile], batchable=True)
 
 
-def doubled(x):
-    if (x == POISON).any():
-        raise RunError("poisoned")
-    if (x == HUGE).any():
-        raise MemoryError("the GPU is out of memory")
-    return {"y": 2 * x}
+class StandInEngine:
+    """The real TensorRTEngine on a fake CUDA, and a record of what it runs."""
 
-
-class StandInLane(Lane):
-    def __init__(self, engine):
-        self.engine, self.shapes, self.is_held, self.copies = engine, set(), False, []
-
-    def warm(self, run_shape, inputs):
-        if run_shape.shapes[0] in self.engine.unwarmable:
-            raise RunError("no room")
-        self.shapes.add(run_shape)
-        return inputs
-
-    def forget(self, run_shape):
-        self.shapes.discard(run_shape)
-
-    def start(self, run_shape, parts, wanted=None, urgent=False):
-        assert run_shape in self.shapes
-        assert not self.is_held
-        assert not self.copies
-        (shape,), rows = run_shape.shapes, np.concatenate([part["x"] for part in parts])
-        x = np.full(shape, np.nan, np.float32)
-        x[: len(rows)] = rows
-        self.result = doubled(x)
-        if (self.engine.lanes.index(self), shape) in self.engine.wrong:
-            self.result["y"][-1, -1] += 1
-        self.engine.runs.append(("lane", shape))
-        self.is_held, self.is_urgent = self.engine.holds_lanes, urgent
-
-    def copy(self, place, part):
-        self.copies.append((place, part))
-
-    def done(self):
-        """One copy ends each time that it is asked."""
-        if self.copies:
-            np.copyto(*self.copies.pop())
-            return False
-        return not self.is_held
-
-    def outputs(self):
-        return self.result
-
-
-class StandInEngine(Engine):
-    is_on_gpu, buffer_bytes = True, 1
-
-    def __init__(self, has_lanes=True, wrong=(), unwarmable=(), seconds=lambda shape: 0.001):
+    def __init__(
+        self,
+        has_lanes=True,
+        wrong=(),
+        unwarmable=(),
+        seconds=lambda shape: 0.001,
+        checks_inputs=False,
+        buffer_bytes=0,
+        context_bytes=0,
+        capacity=math.inf,
+    ):
         """`wrong` lists a lane's index and a shape at which that lane gives a wrong answer."""
-        self.has_lanes, self.wrong, self.unwarmable = has_lanes, wrong, unwarmable
+        self.wrong, self.unwarmable, self.seconds = wrong, unwarmable, seconds
         self.lanes, self.runs, self.compiled = [], [], set()
-        self.holds_lanes, self.seconds = False, seconds
         self.may_compile = threading.Event()
         self.may_compile.set()
+        self.buffer_bytes, self.cuda = buffer_bytes, FakeCuda(capacity)
+        self.cuda.context_bytes = context_bytes
+        self._native = NativeEngine(
+            self.cuda, self._on_run, buffer_bytes, not has_lanes, checks_inputs
+        )
 
-    def run(self, inputs, profile):
-        shape = inputs["x"].shape
-        if shape not in self.compiled:
+    def load(self, described):
+        module = require("enginesmith.backends.tensorrt.engine")
+        with patch.multiple(
+            module,
+            open_cuda=lambda _: self.cuda,
+            trt=SimpleNamespace(Runtime=lambda _: self._native),
+            ContextFactory=lambda native, _: native,
+        ):
+            engine = module.TensorRTEngine(Path(__file__), described, BackendConfig(Path()))
+        self.lanes = engine._lanes
+        return engine
+
+    def _on_run(self, stream, y):
+        lanes = [index for index, lane in enumerate(self.lanes) if lane.stream is stream]
+        if lanes and (lanes[0], y.shape) in self.wrong:
+            y[-1, -1] += 1
+        if not lanes and y.shape not in self.compiled:
             assert self.may_compile.wait(60)
-            self.compiled.add(shape)
-        self.runs.append(("plain", shape))
-        return doubled(inputs["x"])
-
-    def lane_bytes(self, run_shape):
-        return self.buffer_bytes if self.has_lanes else None
-
-    def open_lane(self, run_shapes):
-        self.lanes.append(StandInLane(self))
-        return self.lanes[-1]
+            self.compiled.add(y.shape)
+        self.runs.append(("lane" if lanes else "plain", y.shape))
 
 
 class TimedLadder(WarmLadder):
+    """Takes its timings from the stand-in, so that no test depends on a clock."""
+
+    def __init__(self, stand_in, *arguments):
+        super().__init__(*arguments)
+        self._stand_in = stand_in
+
     def warm(self, lane, run_shape, inputs):
+        if run_shape.shapes[0] in self._stand_in.unwarmable:
+            raise RunError("the model does not take that size")
         lane.warm(run_shape, inputs)
-        return lane.engine.seconds(run_shape.shapes[0])
+        return self._stand_in.seconds(run_shape.shapes[0])
 
 
 class Runner:
     """A scheduler whose loop the test turns."""
 
-    def __init__(self, engine, described=None, room=100, reference=None, context_bytes=None):
+    def __init__(self, engine, described=None, room=100, reference=None):
         """`room` is the number of shapes that the ladder can hold, if contexts are as planned."""
         described = described or signature()
         self.engine, self.answers, self.sent = engine, {}, 0
-
-        def measure():
-            lanes = engine.lanes if context_bytes else ()
-            return sum(engine.buffer_bytes + context_bytes * len(lane.shapes) for lane in lanes)
-
-        cap = ladder.LANES * (room * CONTEXT_BYTES + engine.buffer_bytes)
-        self.warm = TimedLadder(engine, described, cap, reference, measure)
+        loaded, cuda = engine.load(described), engine.cuda
+        measure = cuda.used if cuda.context_bytes else lambda: None
+        cap = ladder.LANES * (room * CONTEXT_BYTES + engine.buffer_bytes + TENSOR_BYTES)
+        self.warm = TimedLadder(engine, loaded, described, cap, reference, measure)
         self.warm.fill()
         engine.runs.clear()
         self.woken = threading.Event()
         self.shared = np.zeros(1024, np.uint8)
         self.journal, outlet = [], Outlet(self.shared, 2**20)
         self.scheduler = GpuScheduler(
-            engine, described, outlet, self.journal.append, self.woken.set, self.warm
+            loaded, described, outlet, self.journal.append, self.woken.set, self.warm
         )
 
     def take(self, answer):

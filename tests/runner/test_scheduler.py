@@ -1,4 +1,4 @@
-"""Lanes, warm-up, promotion and failed batches, on a stand-in engine."""
+"""Lanes, warm shapes and failed batches, on a fake CUDA."""
 
 import time
 from dataclasses import replace
@@ -11,13 +11,30 @@ from hypothesis import strategies as st
 from enginesmith.backends.interface import CONTEXT_BYTES
 from enginesmith.ipc.journal import IDLE, SEVERAL
 from enginesmith.runner import stacking
-from enginesmith.runner.shape_use import RUNS_BEFORE_WARMING
+from enginesmith.runner.shape_use import HALF_LIFE, RUNS_BEFORE_WARMING
 from enginesmith.verification.cases import Case, write_cases
 from enginesmith.verification.comparison import Comparer, Rule
 from enginesmith.verification.lanes import LaneMismatch
-from tests.runner.stand_in import HUGE, POISON, Runner, StandInEngine, signature
+from tests.runner.fake_cuda import HUGE, POISON
+from tests.runner.stand_in import Runner, StandInEngine, signature
+
+pytestmark = pytest.mark.usefixtures("fake_graphs")
 
 ONE_WIDTH = signature(widths=(4, 4, 4))
+MIB = 2**20
+
+
+@pytest.fixture
+def direct_copies(monkeypatch):
+    """Lanes write even the smallest outputs to shared memory by a copy on their stream."""
+    monkeypatch.setattr("enginesmith.backends.tensorrt.lane.DIRECT_OUTPUT_BYTES", 1)
+
+
+def stored_answers(folder):
+    x, path = np.arange(12, dtype=np.float32).reshape(3, 4), folder / "reference"
+    case = Case({"x": x}, {"y": 2 * x})
+    write_cases(path, [case], Comparer({"y": Rule()}, 0.01, [case.outputs]))
+    return path
 
 
 def test_with_a_free_size_few_shapes_are_warm_before_traffic_shows_more():
@@ -27,7 +44,7 @@ def test_with_a_free_size_few_shapes_are_warm_before_traffic_shows_more():
 def test_every_lane_is_warm_at_each_batch_size():
     runner = Runner(StandInEngine(), ONE_WIDTH)
     assert runner.warm_shapes() == [(rows, 4) for rows in (1, 2, 4, 8, 12, 16, 24, 32)]
-    assert [lane.shapes for lane in runner.engine.lanes] == [set(runner.warm.seconds)] * 2
+    assert [set(lane.run_shapes) for lane in runner.engine.lanes] == [set(runner.warm.seconds)] * 2
 
 
 def test_the_warm_up_times_each_batch_size():
@@ -44,16 +61,52 @@ def test_a_small_ladder_keeps_the_largest_batch_and_the_single_row():
 
 
 def test_the_ladder_goes_by_what_contexts_really_take():
-    large = Runner(StandInEngine(), ONE_WIDTH, room=8, context_bytes=4 * CONTEXT_BYTES)
+    large = Runner(StandInEngine(context_bytes=4 * CONTEXT_BYTES), ONE_WIDTH, room=8)
     assert (len(large.warm_shapes()), large.warm.has_room_for_more()) == (2, False)
-    small = Runner(StandInEngine(), ONE_WIDTH, room=3, context_bytes=CONTEXT_BYTES // 2)
+    small = Runner(StandInEngine(context_bytes=CONTEXT_BYTES // 2), ONE_WIDTH, room=3)
     assert small.warm.has_room_for_more()
 
 
 def test_a_lanes_buffers_are_no_part_of_a_shapes_cost():
-    engine = StandInEngine()
-    engine.buffer_bytes = 7 * CONTEXT_BYTES
-    assert len(Runner(engine, ONE_WIDTH, room=8, context_bytes=CONTEXT_BYTES).warm_shapes()) == 8
+    engine = StandInEngine(buffer_bytes=7 * CONTEXT_BYTES, context_bytes=CONTEXT_BYTES)
+    assert len(Runner(engine, ONE_WIDTH, room=8).warm_shapes()) == 8
+
+
+@pytest.mark.parametrize(
+    ("buffer_mib", "context_mib", "capacity_mib"),
+    [(100, 0, 101 + 100 / 2), (0, 10, 125)],
+    ids=["its buffers", "its contexts"],
+)
+def test_a_second_lane_that_does_not_fit_costs_only_speed(
+    tmp_path, buffer_mib, context_mib, capacity_mib
+):
+    sizes = {"buffer_bytes": buffer_mib * MIB, "context_bytes": context_mib * MIB}
+    engine = StandInEngine(**sizes, capacity=capacity_mib * MIB)
+    runner = Runner(engine, ONE_WIDTH, reference=stored_answers(tmp_path))
+    assert (len(runner.warm.lanes), len(runner.warm_shapes())) == (1, 8)
+    assert engine.cuda.used() // MIB == buffer_mib + 8 * context_mib
+    assert runner.values(*(runner.send(n) for n in range(40))) == list(range(0, 80, 2))
+    assert engine.runs == [("lane", (32, 4)), ("lane", (8, 4))]
+
+
+def test_a_gpu_with_room_for_few_contexts_warms_the_largest_batch_first(tmp_path):
+    engine = StandInEngine(context_bytes=10 * MIB, capacity=35 * MIB)
+    runner = Runner(engine, ONE_WIDTH, reference=stored_answers(tmp_path))
+    assert runner.warm_shapes() == [(8, 4), (32, 4)]
+    assert runner.ask(3, rows=5) == 6
+
+
+def test_a_shape_that_lacked_memory_becomes_warm_later():
+    runner = Runner(engine := StandInEngine(context_bytes=MIB))
+    runner.ask(1, width=5)
+    engine.cuda.capacity = engine.cuda.used() + MIB // 2
+    assert [runner.ask(1, width=5) for _ in range(10)] == [2] * 10
+    assert (1, 5) not in runner.warm_shapes()
+    engine.cuda.capacity *= 2
+    for _ in range(HALF_LIFE):
+        runner.ask(1)
+    assert runner.ask(1, width=5) == 2
+    assert (1, 5) in runner.warm_shapes()
 
 
 def test_a_shape_that_cannot_be_warmed_stays_off_the_ladder():
@@ -74,22 +127,20 @@ def test_a_batch_is_rounded_up_to_the_ladder(requests, rows):
 
 def test_what_arrives_while_both_lanes_work_forms_the_next_batch():
     runner = Runner(engine := StandInEngine(), ONE_WIDTH)
-    engine.holds_lanes, numbers = True, []
+    engine.cuda.is_held, numbers = True, []
     for value in range(6):
         numbers.append(runner.send(value))
         runner.scheduler.advance()
-    assert (engine.runs, runner.answers) == ([("lane", (1, 4))] * 2, {})
-    engine.holds_lanes = False
-    for lane in engine.lanes:
-        lane.is_held = False
+    assert runner.answers == {}
+    engine.cuda.is_held = False
     assert runner.values(*numbers) == [0, 2, 4, 6, 8, 10]
-    assert engine.runs[2:] == [("lane", (4, 4))]
+    assert engine.runs == [("lane", (rows, 4)) for rows in (1, 1, 4)]
 
 
 @pytest.mark.parametrize("width", [4, 5], ids=["on a lane", "off the ladder"])
 @pytest.mark.parametrize(("value", "cause"), [(POISON, "inputs"), (HUGE, "memory")])
 def test_only_the_request_at_fault_fails(width, value, cause):
-    runner = Runner(StandInEngine())
+    runner = Runner(StandInEngine(checks_inputs=True))
     before, bad, after = (runner.send(one, width) for one in (1, value, 3))
     assert runner.values(before, after) == [2, 6]
     assert runner.answers[bad].cause == cause
@@ -112,7 +163,7 @@ def test_a_full_ladder_follows_the_traffic():
     assert runner.warm_shapes() == [(1, 4), (1, 5)]
     assert [runner.ask(3, width=6) for _ in range(10)] == [6] * 10
     assert runner.warm_shapes() == [(1, 4), (1, 6)]
-    assert [lane.shapes for lane in runner.engine.lanes] == [set(runner.warm.seconds)] * 2
+    assert [set(lane.run_shapes) for lane in runner.engine.lanes] == [set(runner.warm.seconds)] * 2
     assert runner.ask(4, width=5) == 8
 
 
@@ -144,9 +195,7 @@ def test_batches_grow_on_an_engine_with_no_lanes():
 @pytest.mark.parametrize("lane", [0, 1])
 @pytest.mark.parametrize("has_reference", [True, False])
 def test_a_lane_that_is_wrong_at_one_shape_does_not_go_live(tmp_path, lane, has_reference):
-    x, path = np.arange(12, dtype=np.float32).reshape(3, 4), tmp_path / "reference"
-    case = Case({"x": x}, {"y": 2 * x})
-    write_cases(path, [case], Comparer({"y": Rule()}, 0.01, [case.outputs]))
+    path = stored_answers(tmp_path)
     reference, source = (path, "ONNX Runtime") if has_reference else (None, "a plain run")
     assert Runner(StandInEngine(), reference=reference).warm_shapes()
     with pytest.raises(LaneMismatch, match=rf"{source} at the shape \[12, 4\], output 'y'"):
@@ -154,7 +203,7 @@ def test_a_lane_that_is_wrong_at_one_shape_does_not_go_live(tmp_path, lane, has_
 
 
 @pytest.mark.parametrize("lane", [0, 1])
-def test_a_shape_that_a_lane_gets_wrong_is_never_promoted(lane):
+def test_a_shape_that_a_lane_gets_wrong_never_becomes_warm(lane):
     runner = Runner(StandInEngine(wrong=[(lane, (1, 5))]))
     assert [runner.ask(1, width=5) for _ in range(10)] == [2] * 10
     assert (1, 5) not in runner.warm_shapes()
@@ -164,15 +213,15 @@ requests = st.tuples(st.integers(0, 99) | st.just(POISON), st.integers(3, 7), st
 
 
 @settings(max_examples=40)
-@given(st.lists(st.lists(requests, max_size=8), max_size=12), st.integers(0, 5))
-def test_every_request_gets_its_own_answer_once(bursts, room):
-    runner = Runner(StandInEngine(), room=room)
+@given(st.lists(st.lists(requests, max_size=8), max_size=12), st.integers(0, 5), st.booleans())
+def test_every_request_gets_its_own_answer_once(bursts, room, checks_inputs):
+    runner = Runner(StandInEngine(checks_inputs=checks_inputs), room=room)
     for burst in bursts:
         numbers = [runner.send(*request) for request in burst]
         runner.until(lambda: len(runner.answers) == runner.sent)
         for number, (value, width, rows) in zip(numbers, burst, strict=True):
             answer = runner.answers[number]
-            if value == POISON:
+            if value == POISON and checks_inputs:
                 assert answer.cause == "inputs"
             else:
                 assert answer.data == [np.full((rows, width), 2 * value, np.float32).tobytes()]
@@ -180,16 +229,17 @@ def test_every_request_gets_its_own_answer_once(bursts, room):
 
 
 def test_only_an_engine_with_no_other_work_goes_ahead_of_other_engines():
-    runner = Runner(engine := StandInEngine(), ONE_WIDTH)
-    engine.holds_lanes = True
-    for value in range(2):
-        runner.send(value)
-        runner.scheduler.advance()
-    assert [lane.is_urgent for lane in engine.lanes] == [False, True]
+    def urgencies(*bursts):
+        runner = Runner(engine := StandInEngine(), ONE_WIDTH)
+        engine.cuda.is_held = True
+        for requests in bursts:
+            for value in range(requests):
+                runner.send(value)
+            runner.scheduler.advance()
+        return [stream.is_urgent for stream in engine.cuda.streams if stream.work]
 
-    runner = Runner(engine := StandInEngine(), ONE_WIDTH)
-    runner.values(*(runner.send(value) for value in range(33)))
-    assert [lane.is_urgent for lane in engine.lanes] == [False, False]
+    assert urgencies(1, 1) == [False, True]
+    assert urgencies(33) == [False, False]
 
 
 def test_a_tiny_engine_keeps_one_context_and_still_reports_each_batch_size():
@@ -204,7 +254,7 @@ def test_a_slow_shape_after_quick_ones_brings_the_second_lane():
     two = signature(widths=(4, 4, 4))
     two.profiles.append(replace(signature(widths=(8, 8, 8)).profiles[0], name="wide"))
     runner = Runner(StandInEngine(seconds=lambda shape: 20e-6 if shape[1] == 4 else 1e-3), two)
-    assert [lane.shapes for lane in runner.engine.lanes] == [set(runner.warm.seconds)] * 2
+    assert [set(lane.run_shapes) for lane in runner.engine.lanes] == [set(runner.warm.seconds)] * 2
     assert [shape for shape in runner.warm_shapes() if shape[1] == 4] == [(32, 4)]
 
 
@@ -216,7 +266,7 @@ def test_a_batch_just_over_a_warm_size_leaves_the_rest_for_the_next_run(requests
     assert runner.engine.runs == [("lane", (rows, 4)) for rows in runs]
 
 
-def test_an_answer_waits_until_its_lane_has_written_its_outputs():
+def test_an_answer_waits_until_its_lane_has_written_its_outputs(direct_copies):
     runner = Runner(StandInEngine(), ONE_WIDTH)
     for value in range(1, 4):
         number = runner.send(value, room=(64, 128))
@@ -224,7 +274,7 @@ def test_an_answer_waits_until_its_lane_has_written_its_outputs():
         assert runner.shared[64:80].view(np.float32).tolist() == [2 * value] * 4
 
 
-def test_copies_can_be_finished_before_their_memory_goes_to_another_process():
+def test_copies_can_be_finished_before_their_memory_goes_to_another_process(direct_copies):
     runner = Runner(StandInEngine(), ONE_WIDTH)
     for place in range(4):
         runner.send(5, room=(64 * place, 64 * place + 64))
@@ -239,7 +289,7 @@ def test_copies_can_be_finished_before_their_memory_goes_to_another_process():
     assert runner.journal[-1] == IDLE
 
 
-def test_a_failure_is_not_sent_while_outputs_are_being_written(monkeypatch):
+def test_a_failure_is_not_sent_while_outputs_are_being_written(monkeypatch, direct_copies):
     def pack_and_fail(*arguments, pack=stacking.pack):
         pack(*arguments)
         pack(*arguments)
@@ -250,4 +300,27 @@ def test_a_failure_is_not_sent_while_outputs_are_being_written(monkeypatch):
     number = runner.send(1, room=(0, 64))
     runner.until(lambda: number in runner.answers)
     assert runner.answers[number].cause == "memory"
-    assert not any(lane.copies for lane in runner.engine.lanes)
+    assert runner.shared.any()
+    assert not any(stream.work for stream in runner.engine.cuda.streams)
+
+
+@pytest.mark.parametrize("width", [4, 8192], ids=["gathered on the host", "a copy for each"])
+def test_a_lane_stacks_its_parts_in_order_and_returns_only_what_is_wanted(width):
+    runner = Runner(StandInEngine(), signature(rows=(8, 8, 8), widths=(width,) * 3))
+    lane, (run_shape,) = runner.warm.lanes[0], runner.warm.seconds
+    x = np.arange(6 * width, dtype=np.float32).reshape(6, width)
+
+    def finish():
+        while not lane.done():
+            pass
+
+    lane.start(run_shape, [{"x": part} for part in np.split(x, [1, 4])])
+    finish()
+    np.testing.assert_array_equal(lane.outputs()["y"][:6], 2 * x)
+    lane.copy(place := np.zeros_like(x[1:4]), lane.outputs()["y"][1:4])
+    finish()
+    np.testing.assert_array_equal(place, 2 * x[1:4])
+
+    lane.start(run_shape, [{"x": x}], wanted=())
+    finish()
+    assert lane.outputs() == {}

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Protocol
 
 from enginesmith.core.profiles import Profile
-from enginesmith.core.targets import Target
+from enginesmith.core.targets import Gpu, Target
 from enginesmith.core.tensors import Array, Arrays, Shape, TensorSpec
 from enginesmith.system.settings import CudaBinding, Settings
 
@@ -79,7 +79,7 @@ class OutOfMemory(RunError):
 
 
 class Stopped(RunError):
-    """By `Engine.stop`. That tells nothing of the inputs."""
+    """`Engine.stop` ended the run, which tells nothing of the inputs."""
 
 
 def run_error(cause: BaseException | str) -> RunError:
@@ -87,6 +87,25 @@ def run_error(cause: BaseException | str) -> RunError:
     if isinstance(cause, MemoryError) or _OUT_OF_MEMORY.search(str(cause)):
         return OutOfMemory(str(cause) or "there is not enough memory")
     return RunError(str(cause))
+
+
+@dataclass(frozen=True)
+class Shortage:
+    """A GPU refused memory that it would have had, but for what other processes hold."""
+
+    # The library's own words.
+    detail: str
+    # None if CUDA could not even start.
+    free_bytes: int | None
+    # A compile goes on without the kernel that needed it.
+    skips_kernel: bool = False
+
+    def describe(self, gpu: Gpu) -> str:
+        free = f"only {self.free_bytes // 2**20}" if self.free_bytes else "almost none"
+        return (
+            f"GPU {gpu.index} ({gpu.name}) is short of memory: other processes leave {free} of "
+            f"its {gpu.memory_bytes // 2**20} MiB free."
+        )
 
 
 class DeviceError(Exception):
@@ -151,6 +170,10 @@ class Lane(ABC):
         """Free what `warm` made, if it did. The lane must be idle."""
 
     @abstractmethod
+    def close(self) -> None:
+        """Gives back its GPU memory. The lane must be idle, and cannot be used again."""
+
+    @abstractmethod
     def start(
         self,
         run_shape: RunShape,
@@ -190,7 +213,7 @@ class Engine(ABC):
         return self.run(inputs, profile)
 
     def stop(self) -> None:  # noqa: B027
-        """From any thread. If the runtime can, runs raise Stopped until `resume`."""
+        """Makes runs raise Stopped until `resume`, if the runtime can. Any thread may call it."""
 
     def resume(self) -> None:  # noqa: B027
         """Undo `stop`."""

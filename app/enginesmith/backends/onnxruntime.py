@@ -13,6 +13,7 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
+from enginesmith.backends.cuda.shortage import SHORTAGES
 from enginesmith.backends.interface import (
     CompileError,
     Compiler,
@@ -97,6 +98,7 @@ class Session:
     def __init__(
         self, model: Path, options: Any, on_gpu: bool = False, gpu_bytes: int | None = None
     ) -> None:
+        self._on_gpu = on_gpu
         self._native = open_session(model, options, on_gpu, gpu_bytes)
         inputs, outputs = self._native.get_inputs(), self._native.get_outputs()
         self._input_dtypes = {tensor.name: _spec(tensor).dtype for tensor in inputs}
@@ -115,6 +117,8 @@ class Session:
             else:
                 results = self._native.run(names, feeds, run_options)
         except Exception as error:  # Its exceptions share no other base.
+            if self._on_gpu:
+                SHORTAGES.report(str(error))
             if _STICKY.search(str(error)):
                 raise DeviceError(str(error)) from None
             if "terminate flag" in str(error):
@@ -200,6 +204,8 @@ def _load(path: Path, options: Any, on_gpu: bool, gpu_bytes: int | None = None) 
         with tempfile.TemporaryDirectory() as folder:
             return Session(unpack(path, Path(folder)), options, on_gpu, gpu_bytes)
     except Exception as error:  # Its exceptions share no other base.
+        if on_gpu:
+            SHORTAGES.report(str(error))
         raise LoadError(f"ONNX Runtime cannot load the engine: {error}") from None
 
 

@@ -9,8 +9,9 @@ import numpy as np
 import onnx
 
 from enginesmith.backends import load_engine, open_compiler
+from enginesmith.backends.cuda.shortage import SHORTAGES
 from enginesmith.backends.driver import advice, driver_version
-from enginesmith.backends.interface import BackendConfig, DeviceError
+from enginesmith.backends.interface import BackendConfig, DeviceError, Shortage
 from enginesmith.backends.probe import LOGGED_ERROR, ProbeTask
 from enginesmith.core.profiles import Profile, Range
 from enginesmith.core.signature import Signature
@@ -100,7 +101,14 @@ def main() -> None:
     if task.trial is None:
         task.report.write_bytes(frame(list_host()))
         return
+
+    def pass_untried(_: Shortage) -> None:
+        """A full GPU counts as usable. Or all models would go to the CPU until the next start."""
+        task.report.touch()
+        os._exit(0)
+
     try:
+        SHORTAGES.start(task.trial.cuda, pass_untried)
         run_tiny_engine(task.backend, task.trial, task.report.parent)
     except Exception as error:  # Whatever stops the trial is its answer.
         sys.exit(" ".join(str(error).split()))

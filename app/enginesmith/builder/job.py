@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from enginesmith.backends.interface import BackendConfig
+from enginesmith.backends.interface import BackendConfig, Shortage
 from enginesmith.core.findings import Finding, Verification
 from enginesmith.core.options.build import BuildOptions
 from enginesmith.core.signature import Signature
@@ -94,11 +94,15 @@ class Compiled(msgspec.Struct, tag=True):
     pass
 
 
+class ShortOfMemory(msgspec.Struct, tag=True):
+    shortage: Shortage
+
+
 class Finished(msgspec.Struct, tag=True):
     result: BuildResult
 
 
-Event = PhaseProgress | Compiling | Compiled | Finished
+Event = PhaseProgress | Compiling | Compiled | ShortOfMemory | Finished
 
 
 @dataclass(frozen=True)

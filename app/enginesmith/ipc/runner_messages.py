@@ -6,7 +6,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from enginesmith.backends.interface import BackendConfig
+from enginesmith.backends.interface import BackendConfig, Shortage
 from enginesmith.core.findings import Verification
 from enginesmith.core.resizing import Resize
 from enginesmith.core.signature import Signature
@@ -143,6 +143,7 @@ class LoadFailed(Struct, tag=True):
     reason: str
     damaged: bool = False
     verification: Verification | None = None
+    shortage: Shortage | None = None
 
 
 class Unloaded(Struct, tag=True):

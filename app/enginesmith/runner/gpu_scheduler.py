@@ -14,7 +14,7 @@ from enginesmith.ipc.journal import SEVERAL
 from enginesmith.runner.batching import Batch
 from enginesmith.runner.scheduler import Answers, Scheduler
 from enginesmith.runner.shape_selection import Readiness
-from enginesmith.runner.shape_use import Promotion, ShapeUse
+from enginesmith.runner.shape_use import ShapeUse, WarmingShape
 from enginesmith.runner.stacking import Outlet, stack
 from enginesmith.runner.threads import WorkThread
 from enginesmith.runner.warmup import WarmLadder
@@ -43,7 +43,7 @@ class GpuScheduler(Scheduler):
         self._for_seen = WorkThread("seen-shapes", wake)
         self._for_new = WorkThread("new-shapes", wake)
         self._use = ShapeUse(signature, warm)
-        self._promotion: Promotion | None = None
+        self._warming: WarmingShape | None = None
 
     def advance(self) -> bool:
         for lane in [lane for lane in self._on_lanes if lane.done()]:
@@ -65,7 +65,7 @@ class GpuScheduler(Scheduler):
         return bool(self._on_lanes or self._copying)
 
     def is_idle(self) -> bool:
-        return super().is_idle() and self._promotion is None and not self._copying
+        return super().is_idle() and self._warming is None and not self._copying
 
     def finish_copies(self) -> None:
         while not all(lane.done() for lane in self._copying):
@@ -80,7 +80,7 @@ class GpuScheduler(Scheduler):
         return now - oldest.started if oldest else 0.0
 
     def _note_running(self) -> None:
-        if self._promotion or self._copying:  # Both work for earlier requests.
+        if self._warming or self._copying:  # Both work for earlier requests.
             self._note(SEVERAL)
         else:
             super()._note_running()
@@ -107,7 +107,7 @@ class GpuScheduler(Scheduler):
         new_is_free, seen_is_free = self._for_new.is_free(), self._for_seen.is_free()
         if seen_is_free and self._batcher:
             self._start_on(self._for_seen, Readiness.SEEN, self._engine.run)
-        if new_is_free and not self._advance_promotion() and self._batcher:
+        if new_is_free and not self._advance_warming() and self._batcher:
             self._start_on(self._for_new, Readiness.NEW, self._engine.run_new)
 
     def _start_on(
@@ -116,36 +116,36 @@ class GpuScheduler(Scheduler):
         if batch := self._take(readiness):
             thread.start(partial(self._run, run, batch), partial(self._follow, batch))
 
-    def _advance_promotion(self) -> bool:
-        """True if its next step has started. Once compiled, it borrows each lane in turn."""
-        promotion = self._promotion
-        if promotion is None:
+    def _advance_warming(self) -> bool:
+        """Starts the warming shape's next step if its lane is free, and says whether it did."""
+        warming = self._warming
+        if warming is None:
             return False
         lane = None
-        if promotion.expected:
-            if (lane := promotion.lanes_left[-1]) not in self._free_lanes:
+        if warming.expected:
+            if (lane := warming.lanes_left[-1]) not in self._free_lanes:
                 return False
             self._free_lanes.remove(lane)
         self._note_running()
-        self._for_new.start(promotion.step, partial(self._follow_promotion, promotion, lane))
+        self._for_new.start(warming.step, partial(self._follow_warming, warming, lane))
         return True
 
-    def _follow_promotion(
-        self, promotion: Promotion, lane: Lane | None, get_result: Callable[[], None]
+    def _follow_warming(
+        self, warming: WarmingShape, lane: Lane | None, get_result: Callable[[], None]
     ) -> None:
         get_result()
         self._free_lanes += [lane] if lane else []
-        if lane is None and promotion.is_sound:
-            for run_shape in filter(None, (promotion.run_shape, promotion.evicted)):
+        if lane is None and warming.is_sound:
+            for run_shape in filter(None, (warming.run_shape, warming.evicted)):
                 self._selector.record_seen(run_shape)
-        if promotion.lanes_left:
+        if warming.lanes_left:
             return
-        self._promotion = None
+        self._warming = None
         self._note_running()
-        if not promotion.is_sound:
-            self._use.give_up(promotion.run_shape)
+        if not warming.is_sound:
+            self._use.record_failure(warming)
         elif lane:
-            self._selector.record_warm(promotion.run_shape, self._warm.seconds[promotion.run_shape])
+            self._selector.record_warm(warming.run_shape, self._warm.seconds[warming.run_shape])
 
     def _follow(self, batch: Batch, get_outputs: Callable[[], Arrays]) -> None:
         if answers := self._conclude(batch, get_outputs):
@@ -153,12 +153,12 @@ class GpuScheduler(Scheduler):
             self._hand_out(answers)
 
     def _learn_from(self, batch: Batch) -> None:
-        """Before its answers are sent, as the requests' inputs must still be their own."""
+        """Counts the batch's shape. Its answers must not be sent yet, as that frees its inputs."""
         ran, first = batch.choice.run_shape, batch.jobs[0]
         if batch.choice.readiness == Readiness.NEW and ran not in self._warm.seconds:
             self._selector.record_seen(ran)
         wanted = self._selector.best_fit(first.key, batch.waiting_rows) or ran
         self._use.count(ran, wanted)
-        if self._promotion is None:
+        if self._warming is None:
             is_new = self._selector.readiness(wanted) == Readiness.NEW
-            self._promotion = self._use.promotion(wanted, first.inputs, is_new)
+            self._warming = self._use.begin_warming(wanted, first.inputs, is_new)

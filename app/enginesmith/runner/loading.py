@@ -28,6 +28,19 @@ class ReadyEngine:
 
 
 def load(task: Load, memory: HostMemory | GpuMemory, is_shared: bool) -> ReadyEngine | LoadFailed:
+    if isinstance(memory, HostMemory):
+        return _try_load(task, memory, is_shared)
+    memory.shortage = None
+    result = _try_load(task, memory, is_shared)
+    if isinstance(result, LoadFailed) and memory.shortage:
+        # Without its verification, which would be stored, and bar the engine for good.
+        return LoadFailed(task.slot, result.reason, shortage=memory.shortage)
+    return result
+
+
+def _try_load(
+    task: Load, memory: HostMemory | GpuMemory, is_shared: bool
+) -> ReadyEngine | LoadFailed:
     try:
         with task.engine.open("rb") as file:
             if hashlib.file_digest(file, "sha256").hexdigest() != task.engine_sha256:

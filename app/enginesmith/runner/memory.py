@@ -8,8 +8,9 @@ from functools import cached_property
 import psutil
 
 from enginesmith.backends.cuda import open_cuda
+from enginesmith.backends.cuda.shortage import SHORTAGES
 from enginesmith.backends.cuda.usage import ProcessMemory
-from enginesmith.backends.interface import PROCESS_BYTES, DeviceError, Engine
+from enginesmith.backends.interface import PROCESS_BYTES, DeviceError, Engine, Shortage
 from enginesmith.core.tensors import Array
 from enginesmith.system.settings import CudaBinding
 
@@ -65,16 +66,18 @@ class HostMemory:
 
 
 class GpuMemory:
-    """All but `by_slot` take turns with loads, so no engine's memory is counted as another's."""
+    """Counts each engine's GPU memory. Calls take turns with loads, so that none is miscounted."""
 
     def __init__(self, binding: CudaBinding, shared: Array) -> None:
         self._binding, self._shared = binding, shared
         # By slot, the oldest first: an engine, and what it took beyond its own count.
         self._engines: dict[int, tuple[Engine, int]] = {}
         self.by_slot: dict[int, int] = {}
+        # The last one, which a load clears as it begins.
+        self.shortage: Shortage | None = None
 
     def measure(self) -> int | None:
-        """Of the whole process. The driver can take milliseconds to answer."""
+        """Returns the bytes of the whole process. The driver can take milliseconds to answer."""
         return self._process.measure()
 
     def add(self, slot: int, engine: Engine, before: int | None) -> None:
@@ -100,12 +103,16 @@ class GpuMemory:
             sizes[oldest] = max(sizes[oldest] + rest, 0)
         self.by_slot = sizes
 
+    def _record_shortage(self, shortage: Shortage) -> None:
+        self.shortage = shortage
+
     @cached_property
     def _process(self) -> ProcessMemory:
         """Opened by the first load, which can then say why CUDA does not start."""
+        process = SHORTAGES.start(self._binding, self._record_shortage)
         self._cuda = open_cuda(self._binding)
         try:
             self._cuda.pin(self._shared)
         except (DeviceError, MemoryError) as error:
             log.warning("Shared memory cannot be pinned, so copies will be slower: %s", error)
-        return ProcessMemory(self._cuda)
+        return process

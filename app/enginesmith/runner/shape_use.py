@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 from dataclasses import dataclass
 
-from enginesmith.backends.interface import Lane, RunError, RunShape
+from enginesmith.backends.interface import Lane, OutOfMemory, RunError, RunShape
 from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import Arrays
 from enginesmith.runner.stacking import stack
@@ -19,8 +19,8 @@ HALF_LIFE = 2048
 
 
 @dataclass
-class Promotion:
-    """A shape on its way up: a plain run, which compiles, then each of `lanes_left` in turn."""
+class WarmingShape:
+    """A shape that is becoming warm: by a plain run, which compiles, then on each lane in turn."""
 
     warm: WarmLadder
     run_shape: RunShape
@@ -29,9 +29,10 @@ class Promotion:
     evicted: RunShape | None = None
     expected: Expected | None = None
     is_sound: bool = True
+    lacked_memory: bool = False
 
     def step(self) -> None:
-        """Blocks. Once it has compiled, each step needs the last of `lanes_left` to itself."""
+        """Takes the next step, and blocks. All but the first need the last of `lanes_left` idle."""
         try:
             if self.expected is None:
                 self.expected = self.warm.check.expect(self.run_shape, self.inputs)
@@ -48,6 +49,7 @@ class Promotion:
         except (RunError, LaneMismatch, MemoryError) as error:
             log.warning("Shapes %s stay off the ladder: %s", self.run_shape.shapes, error)
             self.is_sound = False
+            self.lacked_memory = isinstance(error, OutOfMemory | MemoryError)
             if self.expected is None:
                 self.lanes_left.clear()
 
@@ -59,29 +61,35 @@ class ShapeUse:
         self._counts: Counter[RunShape] = Counter()
         self._runs = 0
         self._given_up: set[RunShape] = set()
+        # Those that lacked memory, which may be free by the time that the counts halve.
+        self._put_off: set[RunShape] = set()
 
     def count(self, ran: RunShape, wanted: RunShape) -> None:
-        """`wanted` would have suited the batch best."""
+        """Counts a run, and the shape `wanted`, which would have suited its batch best."""
         self._counts[ran] += 1
         self._counts[wanted] += wanted != ran
         self._runs += 1
         if self._runs % HALF_LIFE == 0:
             self._counts = Counter({shape: n // 2 for shape, n in self._counts.items() if n > 1})
             self._given_up &= self._counts.keys()
+            self._put_off.clear()
 
-    def give_up(self, run_shape: RunShape) -> None:
-        self._given_up.add(run_shape)
+    def record_failure(self, warming: WarmingShape) -> None:
+        (self._put_off if warming.lacked_memory else self._given_up).add(warming.run_shape)
 
-    def promotion(self, run_shape: RunShape, inputs: Arrays, is_new: bool) -> Promotion | None:
-        """On a full ladder it takes the place of the shape used least, if it is used far more.
+    def begin_warming(
+        self, run_shape: RunShape, inputs: Arrays, is_new: bool
+    ) -> WarmingShape | None:
+        """Returns the steps that make the shape warm, if it has earned that.
 
+        On a full ladder it takes the place of the shape used least, if it is used far more.
         One that `is_new` is at least compiled, so that batches can grow to it.
         """
         warm, uses = self._warm, self._counts[run_shape]
-        if run_shape in warm.seconds or run_shape in self._given_up:
+        if run_shape in warm.seconds or run_shape in self._given_up or run_shape in self._put_off:
             return None
         if warm.quick_cover(run_shape):
-            self.give_up(run_shape)
+            self._given_up.add(run_shape)
             return None
         lanes, evicted = list(warm.lanes) if uses >= RUNS_BEFORE_WARMING else [], None
         if lanes and not warm.has_room_for_more():
@@ -93,4 +101,4 @@ class ShapeUse:
         stacked = stack(self._signature, [inputs], run_shape.shapes)
         # The request's own memory is used again once it is answered.
         copies = {name: array.copy() for name, array in stacked.items()}
-        return Promotion(warm, run_shape, copies, lanes, evicted)
+        return WarmingShape(warm, run_shape, copies, lanes, evicted)

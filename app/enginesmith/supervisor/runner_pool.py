@@ -266,6 +266,8 @@ class RunnerPool:
         log.warning("%s version %d is not serving. %s", build.model, build.version, backoff.reason)
         if not backoff.unloadable and build.id not in self._current:
             self._demanded[build.id] = build
+        if failure and failure.shortage:
+            return
         if failure and failure.damaged:
             self._writes.add_repair(build)
         elif backoff.unloadable and gpu and build.target and not build.target.device:
@@ -276,6 +278,9 @@ class RunnerPool:
 
     def _back_off(self, replica: Replica, ending: RunnerEnded | None) -> Backoff:
         earlier, now = self._backoffs.get(replica.build.id, _NONE), time.monotonic()
+        if replica.failure and replica.failure.shortage and replica.runner.gpu:
+            reason = replica.failure.shortage.describe(replica.runner.gpu)
+            return after_no_room(earlier, f"{reason} It loads once there is room.", now)
         if replica.failure:
             return after_failed_load(earlier, replica.failure.reason, now)
         assert ending is not None

@@ -1,6 +1,8 @@
 """TensorRT-RTX's builder under the standard name, with engines that all compute y = 2x.
 
 They run on the stand-in for CUDA, which the value -1234 ruins. It is no GPU run.
+That stand-in's file may state the bytes that a "row" needs to run, that a "weight" needs in a
+compile, and that a "kernel" needs which a compile can do without.
 """
 
 import ctypes
@@ -8,13 +10,33 @@ import math
 
 import numpy as np
 import tensorrt_rtx as real
-from cuda.bindings import enqueue, fail_for_good, hold, let_go
+from cuda.bindings import enqueue, fail_for_good, free_bytes, hold, let_go, stated_memory
 
 __version__ = "11.4.0"
 
 
 def __getattr__(name):
     return getattr(real, name)
+
+
+class Builder:
+    def __init__(self, logger):
+        self._logger, self._real = logger, real.Builder(logger)
+
+    def __getattr__(self, name):
+        return getattr(self._real, name)
+
+    def build_serialized_network(self, network, config):
+        log, severity, needs = self._logger.log, real.ILogger.Severity, stated_memory()
+        workspace = config.get_memory_pool_limit(real.MemoryPoolType.WORKSPACE)
+        log(severity.INFO, f"The workspace has {workspace // 2**20} MiB")
+        if (size := needs.get("kernel", 0)) > workspace:
+            log(severity.VERBOSE, f"1 skipped. Scratch requested: {size}, available: {workspace}")
+        if (size := needs.get("weight", 0)) > free_bytes():
+            log(severity.WARNING, f"Requested amount of GPU memory ({size} bytes) was refused.")
+            log(severity.ERROR, "Error Code 2: OutOfMemory (no further information)")
+            return None
+        return self._real.build_serialized_network(network, config)
 
 
 class _Held:
@@ -68,7 +90,7 @@ class Context(_Held):
         return []
 
     def update_device_memory_size_for_shapes(self):
-        return 0
+        return self._shape[0] * stated_memory().get("row", 0)
 
     def set_device_memory(self, *_):
         pass

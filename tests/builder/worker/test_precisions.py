@@ -38,9 +38,11 @@ def test_the_fastest_that_verifies_wins(fp16, int8, fails, winner):
     ("has_lanes", "asked", "way"),
     [(True, True, "lane"), (True, False, None), (False, True, "plain")],
 )
-def test_a_build_times_an_engine_as_it_will_serve(has_lanes, asked, way):
+def test_a_build_times_an_engine_as_it_will_serve(fake_graphs, has_lanes, asked, way):
     engine, x = StandInEngine(has_lanes), np.ones((8, 4), np.float32)
-    timings = time_engine(engine, signature(), [Case({"x": x}, {"y": 2 * x}, (0,))], asked)
+    timings = time_engine(
+        engine.load(signature()), signature(), [Case({"x": x}, {"y": 2 * x}, (0,))], asked
+    )
     assert [one.batch_size for one in timings] == ([1, 2, 4, 8, 16, 32] if way else [])
     assert {kind for kind, _ in engine.runs} == {way} - {None}
     assert len(engine.lanes) == (way == "lane")

@@ -6,6 +6,7 @@ from typing import Any
 from cuda.bindings import driver
 
 from enginesmith.backends.cuda.interface import Cuda
+from enginesmith.backends.cuda.shortage import SHORTAGES
 from enginesmith.backends.interface import DeviceError
 from enginesmith.core.targets import Gpu
 from enginesmith.core.tensors import Array
@@ -40,8 +41,12 @@ class CudaBindings(Cuda):
     def gpu_model(self) -> str:
         return _name(self._device)
 
+    def free_and_total(self) -> tuple[int, int] | None:
+        status, free, total = driver.cuMemGetInfo()
+        return None if status else (free, total)
+
     def allocate(self, size: int) -> int:
-        self._allocations.add(address := int(checked(driver.cuMemAlloc(size))))
+        self._allocations.add(address := int(checked(driver.cuMemAlloc(size), size)))
         return address
 
     def free(self, address: int) -> None:
@@ -85,10 +90,12 @@ class CudaBindings(Cuda):
             self._pinned.pop()
 
 
-def checked(result: tuple[Any, ...]) -> Any:
+def checked(result: tuple[Any, ...], size: int = 0) -> Any:
+    """Returns the value of a call to the driver, which asked for `size` bytes, or raises."""
     status = result[0]
     if not status:
         return result[1] if len(result) > 1 else None
+    SHORTAGES.report(status.name, size)
     if status == _RESULT.CUDA_ERROR_OUT_OF_MEMORY:
         raise MemoryError("the GPU is out of memory")
     raise DeviceError(status.name)

@@ -26,12 +26,15 @@ class DeviceBuffer:
     def reserve(self, size: int) -> int:
         size = aligned(size)
         if size > self.size:
-            if self.address:
-                self._cuda.free(self.address)
-            self.address = self.size = 0
+            self.free()
             self.address = self._cuda.allocate(size)
             self.size = size
         return self.address
+
+    def free(self) -> None:
+        address, self.address, self.size = self.address, 0, 0
+        if address:
+            self._cuda.free(address)
 
 
 def pinned_bytes(cuda: Cuda, size: int) -> Array:

@@ -1,4 +1,4 @@
-"""Memory and streams are plain integers, as TensorRT takes them."""
+"""The calls to CUDA. Memory and streams are plain integers, as TensorRT takes them."""
 
 from abc import ABC, abstractmethod
 
@@ -17,6 +17,10 @@ class Cuda(ABC):
 
     @abstractmethod
     def gpu_model(self) -> str: ...
+
+    @abstractmethod
+    def free_and_total(self) -> tuple[int, int] | None:
+        """Returns the bytes of the whole GPU, or None if CUDA cannot tell. It never raises."""
 
     @abstractmethod
     def allocate(self, size: int) -> int:

@@ -13,6 +13,7 @@ import numpy as np
 from pycuda import driver
 
 from enginesmith.backends.cuda.interface import Cuda
+from enginesmith.backends.cuda.shortage import SHORTAGES
 from enginesmith.backends.interface import DeviceError
 from enginesmith.core.tensors import Array
 
@@ -42,8 +43,15 @@ class PyCuda(Cuda):
     def gpu_model(self) -> str:
         return str(self._device.name())
 
+    def free_and_total(self) -> tuple[int, int] | None:
+        try:
+            free, total = driver.mem_get_info()
+        except driver.Error:
+            return None
+        return free, total
+
     def allocate(self, size: int) -> int:
-        allocation = _call(driver.mem_alloc, size)
+        allocation = _call(driver.mem_alloc, size, size=size)
         self._allocations[int(allocation)] = allocation
         return int(allocation)
 
@@ -82,12 +90,13 @@ class PyCuda(Cuda):
         """Its process ends with its engine."""
 
 
-def _call(function: Callable[..., Any], *arguments: object) -> Any:
+def _call(function: Callable[..., Any], *arguments: object, size: int = 0) -> Any:
     try:
         return function(*arguments)
-    except driver.MemoryError:
-        raise MemoryError("the GPU is out of memory") from None
     except driver.Error as error:
+        SHORTAGES.report(str(error), size)
+        if isinstance(error, driver.MemoryError):
+            raise MemoryError("the GPU is out of memory") from None
         raise DeviceError(str(error)) from None
 
 

@@ -1,11 +1,13 @@
 """From an ONNX file to a TensorRT plan."""
 
+import re
 import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from enginesmith.backends.cuda import open_cuda
+from enginesmith.backends.cuda.shortage import SHORTAGES
 from enginesmith.backends.interface import (
     BackendConfig,
     CompileError,
@@ -21,6 +23,11 @@ from enginesmith.backends.tensorrt.naming import datatype_of, graph_name
 from enginesmith.backends.tensorrt.plugins import load_plugins
 from enginesmith.core.profiles import Profile
 from enginesmith.core.tensors import TensorSpec
+
+# Of the GPU's free memory. The rest is for the weights, and for the engines that serve there.
+_WORKSPACE_SHARE = 0.75
+_WORKSPACE = trt.MemoryPoolType.WORKSPACE
+_FOR_WORKSPACE = re.compile("workspace|mem budget|Could not find any implementation")
 
 
 class TensorRTCompiler(Compiler):
@@ -52,20 +59,20 @@ class TensorRTCompiler(Compiler):
         config = edition.create_config(network.builder)
         for profile in profiles:
             network.add_profile(config, profile)
-        if workspace_mb:
-            config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, workspace_mb * 2**20)
         if refittable:
             config.set_flag(trt.BuilderFlag.REFIT)
-        config.progress_monitor = monitor = _Progress(self._reporter)
-        cache_name = f"{self.target.file_name}.cache"
-        timings = edition.TimingCache(config, self._config.cache_dir / "timing" / cache_name)
-
-        plan = network.builder.build_serialized_network(network.definition, config)
-        del monitor
-        if plan is None:
-            raise _failure()
+        allowed = (workspace_mb or 0) * 2**20 or config.get_memory_pool_limit(_WORKSPACE)
+        limit = min(allowed, self._free_for_workspace() or allowed)
+        try:
+            plan = self._build(network, config, limit, is_what_is_free=limit < allowed)
+        except CompileError as error:
+            if limit == allowed or not _FOR_WORKSPACE.search(str(error)):
+                raise
+            # Only so does it show whether an empty GPU would have done.
+            self._reporter.log("Compiling again, with a workspace beyond the GPU's free memory")
+            MESSAGES.clear()
+            plan = self._build(network, config, allowed, is_what_is_free=False)
         engine.write_bytes(plan)
-        timings.save()
         return network.describe()
 
     def refit(self, source: Path, model: Path, engine: Path) -> None:
@@ -81,6 +88,27 @@ class TensorRTCompiler(Compiler):
         if not refitter.refit_cuda_engine():
             raise _failure(f"weights are missing: {refitter.get_missing_weights()}")
         engine.write_bytes(loaded.serialize())
+
+    def _free_for_workspace(self) -> int | None:
+        memory = self._cuda.free_and_total() if self._cuda and edition.TIMES_KERNELS else None
+        return int(memory[0] * _WORKSPACE_SHARE) if memory else None
+
+    def _build(self, network: "_Network", config: Any, limit: int, is_what_is_free: bool) -> Any:
+        """Returns the plan, built with a workspace of `limit` bytes."""
+        config.set_memory_pool_limit(_WORKSPACE, limit)
+        MESSAGES.workspace_is_what_is_free = is_what_is_free
+        config.progress_monitor = monitor = _Progress(self._reporter)
+        cache_name = f"{self.target.file_name}.timings"
+        timings = edition.TimingCache(config, self._config.cache_dir / "timing" / cache_name)
+        with SHORTAGES.compiling() as compile:
+            plan = network.builder.build_serialized_network(network.definition, config)
+            del monitor
+            if plan is None:
+                raise _failure()
+        # Or later builds would take the best of the rest for the best of all.
+        if not compile.has_skipped_kernels:
+            timings.save()
+        return plan
 
 
 class _Network:
@@ -132,7 +160,7 @@ class _Progress(trt.IProgressMonitor):  # type: ignore[misc]
         self._reported_at = time.monotonic()
 
     def phase_start(self, phase: str, parent: str | None, steps: int) -> None:
-        self._steps[phase], self._done[phase] = max(steps, 1), 0
+        self._done[phase], self._steps[phase] = 0, max(steps, 1)
 
     def phase_finish(self, phase: str) -> None:
         self._steps.pop(phase, None)
@@ -140,7 +168,7 @@ class _Progress(trt.IProgressMonitor):  # type: ignore[misc]
     def step_complete(self, phase: str, step: int) -> bool:
         self._done[phase] = step + 1
         fraction, width = 0.0, 1.0
-        for name, steps in self._steps.items():
+        for name, steps in list(self._steps.items()):  # Other threads start and finish phases.
             width /= steps
             fraction += width * self._done[name]
         # The smallest step still shows that the compile has not stalled.

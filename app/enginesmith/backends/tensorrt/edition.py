@@ -20,6 +20,8 @@ _RELEASE = tuple(int(part) for part in VERSION.split(".")[:2])
 IS_SUPPORTED = _RELEASE >= OLDEST_VERSION
 BUILDS_WITHOUT_GPU = IS_RTX
 COMPILES_AT_RUN_TIME = IS_RTX
+# It runs them in its workspace, on the GPU, as it builds.
+TIMES_KERNELS = not IS_RTX
 HAS_INT8_CONVOLUTIONS = not IS_RTX or _RELEASE >= (1, 7)
 # RTX lets a kernel start before the one ahead of it ends. On 1.4, answers are then often wrong.
 DEPENDENT_LAUNCH_IS_SAFE = not IS_RTX
@@ -50,7 +52,7 @@ class TimingCache:
     def __init__(self, config: Any, path: Path) -> None:
         self._path = path
         self._cache = None
-        if not IS_RTX:
+        if TIMES_KERNELS:
             self._cache = config.create_timing_cache(_read(path))
             if self._cache is None or not config.set_timing_cache(self._cache, False):
                 self._cache = config.create_timing_cache(b"")

@@ -82,8 +82,7 @@ class TensorRTEngine(Engine):
     def close(self) -> None:
         self._cuda.bind_thread()
         for lane in self._lanes:
-            for run_shape in list(lane.run_shapes):
-                lane.forget(run_shape)
+            lane.close()
         self._plan.close()
         del self._runtime
         self._cuda.release()

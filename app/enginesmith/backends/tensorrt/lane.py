@@ -45,9 +45,9 @@ class Room:
 class _Slot:
     """A tensor's place on the device, and its pinned twin on the host."""
 
-    def __init__(self, plan: Plan, binding: Binding, size: int) -> None:
+    def __init__(self, plan: Plan, binding: Binding, device: int, size: int) -> None:
         self.binding = binding
-        self.device = DeviceBuffer(plan.cuda).reserve(size)
+        self.device = device
         self._memory = pinned_bytes(plan.cuda, size)
         self.host: int = self._memory.ctypes.data
 
@@ -70,12 +70,18 @@ class TensorRTLane(Lane):
         self.stream = self._last_stream = plan.cuda.create_stream()
         self._urgent_stream = plan.cuda.create_stream(urgent=True)
         self.room = room
-        self._scratch = DeviceBuffer(plan.cuda)
-        self._scratch.reserve(room.scratch)
-        bindings = (*plan.inputs, *plan.outputs)
-        slots = [_Slot(plan, *pair) for pair in zip(bindings, room.tensors, strict=True)]
-        self._inputs, self._outputs = slots[: len(plan.inputs)], slots[len(plan.inputs) :]
         self.run_shapes: dict[RunShape, _WarmShape] = {}
+        self._scratch = DeviceBuffer(plan.cuda)
+        self._tensors = [DeviceBuffer(plan.cuda) for _ in room.tensors]
+        try:
+            self._scratch.reserve(room.scratch)
+            addresses = list(map(DeviceBuffer.reserve, self._tensors, room.tensors))
+        except MemoryError:
+            self.close()
+            raise
+        places = zip((*plan.inputs, *plan.outputs), addresses, room.tensors, strict=True)
+        slots = [_Slot(plan, *place) for place in places]
+        self._inputs, self._outputs = slots[: len(plan.inputs)], slots[len(plan.inputs) :]
         self._results: list[tuple[_Slot, Array]] = []
 
     def warm(self, run_shape: RunShape, inputs: Arrays) -> Arrays:
@@ -108,6 +114,13 @@ class TensorRTLane(Lane):
     def forget(self, run_shape: RunShape) -> None:
         if (warm := self.run_shapes.pop(run_shape, None)) and warm.graph:
             warm.graph.destroy()
+
+    def close(self) -> None:
+        for run_shape in list(self.run_shapes):
+            self.forget(run_shape)
+        for buffer in (self._scratch, *self._tensors):
+            buffer.free()
+        self.room = Room(0, ())
 
     def start(
         self,

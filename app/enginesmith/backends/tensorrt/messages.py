@@ -5,10 +5,13 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
+from enginesmith.backends.cuda.shortage import SHORTAGES
 from enginesmith.backends.tensorrt.edition import trt
 
 _SEVERITY = trt.ILogger.Severity
 _KEPT = 200
+# Only the verbose log tells of a kernel that did not fit the workspace.
+_OVER_WORKSPACE = " skipped. Scratch requested: "
 
 
 class _Untaken(threading.local):
@@ -25,9 +28,13 @@ class Messages(trt.ILogger):  # type: ignore[misc]
         self.warnings: deque[str] = deque(maxlen=_KEPT)
         self.listener: Callable[[str], None] | None = None
         self.has_gpu = True
+        # Whether the GPU's free memory sets the limit of the workspace, and not the user.
+        self.workspace_is_what_is_free = False
         self._untaken = _Untaken()
 
     def log(self, severity: int, text: str) -> None:
+        if self.workspace_is_what_is_free and _OVER_WORKSPACE in text:
+            SHORTAGES.report(text)
         if severity == _SEVERITY.VERBOSE or self.is_noise(text):
             return
         level = "info"
@@ -42,6 +49,8 @@ class Messages(trt.ILogger):  # type: ignore[misc]
             self.listener(f"TensorRT {level}: {text}")
         elif level == "error":
             logging.getLogger(__name__).error("TensorRT: %s", text)
+        if level != "info":
+            SHORTAGES.report(text)
 
     def is_noise(self, line: str) -> bool:
         """With no GPU, TensorRT adds a complaint about the driver to unrelated errors."""

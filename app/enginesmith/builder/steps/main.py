@@ -7,9 +7,12 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from enginesmith.builder.job import ChildTask, Event, Finished, PhaseProgress
+from enginesmith.backends.cuda.shortage import SHORTAGES
+from enginesmith.backends.interface import DeviceError
+from enginesmith.builder.job import ChildTask, Event, Finished, PhaseProgress, ShortOfMemory
 from enginesmith.system.frames import frame
 from enginesmith.system.processes import begin_child
+from enginesmith.system.settings import CudaBinding
 
 # Serving comes first when they share cores.
 _NICENESS = 5
@@ -34,6 +37,12 @@ class _PipeReporter:
             self._events.flush()
 
 
+def _report_shortages(binding: CudaBinding, reporter: _PipeReporter) -> None:
+    """Tells the worker of each shortage, so that it can end this build and start it again."""
+    with suppress(DeviceError, MemoryError):  # The build meets these again, and explains them.
+        SHORTAGES.start(binding, lambda shortage: reporter.send(ShortOfMemory(shortage)))
+
+
 def main() -> None:
     task = begin_child(ChildTask)
     os.nice(_NICENESS)
@@ -49,6 +58,8 @@ def main() -> None:
     else:
         from enginesmith.builder.steps.run import run_build
 
+        if task.job.config.gpu:
+            _report_shortages(task.job.config.cuda, reporter)
         reporter.send(Finished(run_build(task.job, reporter, reporter.send)))
     # Native objects may crash when the interpreter frees them in its own order.
     os._exit(0)

@@ -18,7 +18,7 @@ import msgspec
 from enginesmith import __version__
 from enginesmith.backends.interface import BackendConfig
 from enginesmith.builder.job import BuildJob, BuildResult
-from enginesmith.builder.worker.build_process import Limits
+from enginesmith.builder.worker.build_process import KERNELS_SKIPPED, Limits
 from enginesmith.builder.worker.children import run_job
 from enginesmith.builder.worker.lease import Lease
 from enginesmith.builder.worker.staging import stage_job
@@ -95,7 +95,8 @@ class Attempt:
             self._fail("internal_error", message, "The worker's own log tells more.")
 
     def _reuse_key(self, upload: Upload) -> str:
-        gpu = self._gpu and self._gpu.name
+        # A GPU's size can decide how wide a profile is.
+        gpu = self._gpu and (self._gpu.name, self._gpu.memory_bytes)
         identity = (__version__, upload, self._build.options, self._target, gpu)
         return hashlib.sha256(msgspec.json.encode(identity, order="sorted")).hexdigest()
 
@@ -164,8 +165,10 @@ class Attempt:
             reference = blobs[result.reference] if result.reference else None
             built = Artifacts(blobs[result.engine], blobs[result.onnx], reference, result.recipe)
             outcome = replace(outcome, artifacts=built)
-        # What TensorRT refused may build once a plugin is installed or memory is free.
-        reusable = outcome.artifacts and target.backend == self._target.backend
+        # What TensorRT refused may build once a plugin is installed, and kernels that it skipped
+        # may fit the next time.
+        is_hampered = any(finding.code == KERNELS_SKIPPED for finding in result.findings)
+        reusable = outcome.artifacts and target.backend == self._target.backend and not is_hampered
         with ExitStack() as stack:
             self._patiently(
                 lambda: stack.enter_context(self._catalog.blobs.holding(blobs.values()))

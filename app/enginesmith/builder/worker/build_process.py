@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 import psutil
 
-from enginesmith.backends.interface import Reporter
+from enginesmith.backends.interface import Reporter, Shortage
 from enginesmith.builder.job import (
     BuildJob,
     BuildResult,
@@ -22,6 +22,7 @@ from enginesmith.builder.job import (
     Fault,
     Finished,
     PhaseProgress,
+    ShortOfMemory,
 )
 from enginesmith.core.findings import Finding
 from enginesmith.core.targets import Gpu
@@ -38,6 +39,16 @@ _RUNAWAY_SECONDS = 15
 _LAST_LINES = 12
 _MAX_LINE_BYTES = 8192
 
+KERNELS_SKIPPED = "kernels_skipped"
+
+
+class GpuFull(Exception):
+    """The build was ended, as a shortage of GPU memory would have decided its result."""
+
+    def __init__(self, shortage: Shortage, gpu: Gpu) -> None:
+        super().__init__(shortage.describe(gpu))
+        self.shortage = shortage
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -45,6 +56,7 @@ class Limits:
     memory_bytes: int
     stall_seconds: float
     reduce_seconds: float
+    gpu_wait_seconds: float
 
     @classmethod
     def of(cls, settings: Settings) -> "Limits":
@@ -54,6 +66,7 @@ class Limits:
             memory,
             settings.compile_stall_seconds,
             settings.reduce_seconds,
+            settings.gpu_wait_seconds,
         )
 
 
@@ -65,6 +78,7 @@ def run_in_child(
     checkpoint: Callable[[], None],
     failed: BuildResult | None = None,
 ) -> BuildResult:
+    """Returns what the child built, or why it died. Raises GpuFull."""
     events, events_end = os.pipe()
     with open(events, "rb", buffering=0), open(events_end, "wb") as child_end:
         child = spawn(
@@ -78,7 +92,7 @@ def run_in_child(
         child_end.close()
         with child:
             try:
-                return _Watch(child, events, reporter, limits).until_end(checkpoint)
+                return _Watch(child, events, reporter, limits, gpu).until_end(checkpoint)
             finally:
                 if child.returncode is None:
                     # TensorRT's own way to cancel can go unheard for most of a build.
@@ -87,13 +101,21 @@ def run_in_child(
 
 class _Watch:
     def __init__(
-        self, child: "subprocess.Popen[bytes]", events: int, reporter: Reporter, limits: Limits
+        self,
+        child: "subprocess.Popen[bytes]",
+        events: int,
+        reporter: Reporter,
+        limits: Limits,
+        gpu: Gpu | None,
     ) -> None:
         assert child.stdout is not None
         self._child = child
         self._events = events
         self._reporter = reporter
         self._limits = limits
+        self._gpu = gpu
+        # Set once a compile has skipped a kernel for lack of GPU memory.
+        self._skipped: GpuFull | None = None
         self._event_reader = FrameReader(Event)
         self._output = child.stdout.fileno()
         self._unfinished_line = b""
@@ -117,14 +139,28 @@ class _Watch:
                     checkpoint()
                     if overrun := self._overrun(now - started):
                         return overrun
-        return self._result or self._failure(
+        if self._result:
+            return self._with_skipped_kernels(self._result)
+        if self._skipped and self._compiling:  # Not every refused allocation is survived.
+            raise self._skipped
+        short = f"the host or GPU {self._gpu.index} ({self._gpu.name})" if self._gpu else "the host"
+        return self._failure(
             "build_crashed",
             f"The build's process {describe_exit(self._child.returncode)}",
-            "This is a fault in the runtime, or the host ran out of memory. Build again; if it "
+            f"This is a fault in the runtime, or {short} ran out of memory. Build again; if it "
             "recurs, try another precision, a smaller profile or backend=onnxruntime.",
             # That signal comes from outside, as when the host has no memory left.
             None if self._child.returncode == -signal.SIGKILL else "crashed",
         )
+
+    def _with_skipped_kernels(self, result: BuildResult) -> BuildResult:
+        if not self._skipped or result.error:
+            return result
+        message = f"{self._skipped} TensorRT skipped some kernels, so the engine may be slower."
+        fix = "Build it again when the GPU has more free memory."
+        detail = self._skipped.shortage.detail
+        finding = Finding("warning", KERNELS_SKIPPED, message, fix, detail=detail)
+        return replace(result, findings=[*result.findings, finding])
 
     def _has_exited(self) -> bool:
         with suppress(subprocess.TimeoutExpired):
@@ -151,6 +187,12 @@ class _Watch:
         self._silence.end()
         if isinstance(event, Finished):
             self._result = event.result
+        elif isinstance(event, ShortOfMemory):
+            assert self._gpu is not None
+            full = GpuFull(event.shortage, self._gpu)
+            if not event.shortage.skips_kernel:
+                raise full
+            self._skipped = full
         elif isinstance(event, PhaseProgress):
             self._phase = event.phase
             self._reporter.progress(event.phase, event.fraction)

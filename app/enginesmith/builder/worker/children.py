@@ -9,7 +9,8 @@ from pathlib import Path
 from enginesmith.backends.interface import Reporter
 from enginesmith.builder.fallback import SECOND_TRY, after_fallback, may_fall_back
 from enginesmith.builder.job import BuildJob, BuildResult
-from enginesmith.builder.worker.build_process import Limits, run_in_child
+from enginesmith.builder.worker.build_process import GpuFull, Limits, run_in_child
+from enginesmith.builder.worker.gpu_wait import build_when_gpu_has_room, waited_in_vain
 from enginesmith.builder.worker.precisions import build_fastest
 from enginesmith.core.targets import Gpu
 
@@ -24,13 +25,22 @@ def run_job(
     gpu: Gpu | None = None,
     checkpoint: Callable[[], None] = lambda: None,
 ) -> BuildResult:
-    """`checkpoint` is called several times a second, and may raise to abandon the build."""
+    """Builds the job. `checkpoint` is called several times a second, and may raise to end that."""
     job = replace(job, stall_seconds=limits.stall_seconds, reduce_seconds=limits.reduce_seconds)
-    build = partial(_build, reporter=reporter, limits=limits, gpu=gpu, checkpoint=checkpoint)
-    if job.options.precision == "auto":
-        job, result = build_fastest(job, build, reporter)
-    else:
-        result = build(job)
+    build = partial(
+        build_when_gpu_has_room,
+        build=partial(_build, reporter=reporter, limits=limits, gpu=gpu, checkpoint=checkpoint),
+        reporter=reporter,
+        wait_seconds=limits.gpu_wait_seconds,
+        checkpoint=checkpoint,
+    )
+    try:
+        if job.options.precision == "auto":
+            job, result = build_fastest(job, build, reporter)
+        else:
+            result = build(job)
+    except GpuFull as full:
+        return waited_in_vain(full, limits.gpu_wait_seconds)
     # A model that serves does not wait for a search that has no node to add.
     if limits.reduce_seconds and result.fault and (result.error or not result.fault.finding.node):
         limits = replace(limits, seconds=limits.reduce_seconds + _SEARCH_GRACE_SECONDS)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from enginesmith.backends.interface import Reporter
 from enginesmith.builder.job import BuildJob, BuildResult
+from enginesmith.builder.worker.build_process import KERNELS_SKIPPED
 from enginesmith.core.findings import Finding
 from enginesmith.core.speed import Precision, PrecisionCandidate, speedup
 
@@ -19,7 +20,7 @@ _LOWER: tuple[Precision, ...] = ("fp16", "int8")
 def build_fastest(
     job: BuildJob, build: Callable[[BuildJob], BuildResult], reporter: Reporter
 ) -> tuple[BuildJob, BuildResult]:
-    """The result, with the job that it came from."""
+    """Returns the fastest result, with the job that it came from."""
     if job.refit:  # Its engine has the precision that was chosen then.
         kept = job.refit.recipe["precision"]
         job = _at(job, kept)
@@ -44,7 +45,10 @@ def build_fastest(
     job, result = built[winner.precision]
     finding = _finding(winner, rows)
     reporter.log(finding.message)
-    return job, _chosen(replace(result, findings=[*result.findings, finding]), rows)
+    # A precision may have lost only because its kernels were skipped.
+    skipped = [f for _, one in built.values() for f in one.findings if f.code == KERNELS_SKIPPED]
+    findings = list(dict.fromkeys((*result.findings, *skipped[:1], finding)))
+    return job, _chosen(replace(result, findings=findings), rows)
 
 
 def choose(rows: list[PrecisionCandidate]) -> list[PrecisionCandidate]:

@@ -7,7 +7,7 @@ from enginesmith.backends.interface import CompileError, ParsedModel, Problem
 
 LACK_OF_MEMORY = re.compile(
     r"(?i)insuff?icient (memory|workspace)|memory is insufficient|Requested amount of GPU memory"
-    r"|out of memory|OutOfMemory|cudaErrorMemoryAllocation|bad_alloc"
+    r"|out of memory|OutOfMemory|cudaErrorMemoryAllocation|bad_alloc|within workspace limit"
 )
 
 

@@ -1,6 +1,7 @@
 """Lists an L4 that is not there, or fails as CUDA_STAND_IN_ERROR says.
 
 Its device memory is the host's, and its work is done at once. It is no GPU run.
+CUDA_STAND_IN_MEMORY names a JSON file, in which a test says how many bytes are "free".
 """
 
 import ctypes
@@ -12,24 +13,38 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import Mock
 
+import numpy as np
+
 error = os.environ.get("CUDA_STAND_IN_ERROR")
 driver = Mock()
 driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 8
 driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 9
 driver.cuInit = lambda _: (SimpleNamespace(name=error) if error else 0,)
 driver.cuDeviceGetCount = lambda: (0, 1)
-driver.cuDeviceGet = driver.cuDevicePrimaryCtxRetain = driver.cuCtxSetCurrent = lambda _: (0, 0)
+driver.cuDeviceGet = driver.cuCtxSetCurrent = lambda _: (0, 0)
+driver.cuDevicePrimaryCtxRetain = lambda _: (0, 0) if free_bytes() else _REFUSED
 driver.cuDeviceGetAttribute = lambda attribute, _: (0, attribute)
 driver.cuDeviceGetName = lambda *_: (0, b"NVIDIA L4\0\0")
 driver.cuDeviceGetUuid_v2 = lambda _: (0, SimpleNamespace(bytes=bytes(16)))
 driver.cuDeviceTotalMem = lambda _: (0, 24 * 2**30)
-driver.cuMemGetInfo = lambda: (0, 24 * 2**30, 24 * 2**30)
+driver.cuMemGetInfo = lambda: (0, free_bytes(), 24 * 2**30)
 
 # What this process holds, by handle: its kind, and the thing itself.
 _held = {}
 _handles = itertools.count(1)
 _capturing = {}
 _status = [0]
+driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY = SimpleNamespace(name="CUDA_ERROR_OUT_OF_MEMORY")
+_REFUSED = (driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY,)
+
+
+def stated_memory():
+    path = os.environ.get("CUDA_STAND_IN_MEMORY")
+    return json.loads(Path(path).read_text()) if path else {}
+
+
+def free_bytes():
+    return stated_memory().get("free", 24 * 2**30)
 
 
 def hold(kind, thing=None, handle=None):
@@ -65,8 +80,10 @@ def _report():
 
 
 def _allocate(size):
-    memory = ctypes.create_string_buffer(size)
-    return hold("memory", memory, ctypes.addressof(memory))
+    if size > free_bytes():
+        return _REFUSED
+    memory = np.empty(min(size, 2**26), np.uint8)  # Larger ones are scratch, and stay untouched.
+    return hold("memory", memory, memory.ctypes.data)
 
 
 def _copy(target, source, size, _stream):
