@@ -86,7 +86,9 @@ def _open(part: str, source: Any, stack: ExitStack) -> tuple[str, IO[bytes]]:
         path = Path(source).expanduser()
         return path.name, stack.enter_context(path.open("rb"))
     if part == "labels":
-        return "labels.txt", io.BytesIO("\n".join(source).encode())
+        # A line break within a label would move all the later ones to other classes.
+        lines = (" ".join(label.splitlines()) for label in source)
+        return "labels.txt", io.BytesIO("\n".join(lines).encode())
     import numpy as np
 
     from enginesmith.core.tensors import for_npy

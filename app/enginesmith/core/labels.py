@@ -4,24 +4,25 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from enginesmith.core.errors import InvalidInput, TooLarge
+from enginesmith.core.lines import split_lines
 from enginesmith.core.tensors import FREE, Shape, TensorSpec
 
 MAX_LABEL_BYTES = 4 * 2**20
 
 
 def read_labels(path: Path) -> list[str]:
-    """A blank line between labels keeps its place, as some data sets skip indices."""
+    """Reads the labels. A blank line between two keeps its place: some data sets skip indices."""
     if path.stat().st_size > MAX_LABEL_BYTES:
         raise TooLarge(f"The labels file is over the limit of {MAX_LABEL_BYTES} bytes.")
     try:
-        text = path.read_text(encoding="utf-8-sig").rstrip()
+        text = "\n".join(split_lines(path.read_bytes())).rstrip()
     except UnicodeDecodeError:
         raise _invalid("is not UTF-8 text") from None
     if "\0" in text:
         raise _invalid("is not UTF-8 text")
     if not text:
         raise _invalid("is empty")
-    return [line.strip() for line in text.split("\n")]
+    return text.split("\n")
 
 
 def class_axis(shape: Shape) -> int | None:
