@@ -13,7 +13,7 @@ from enginesmith.cli.exits import Exit, mistake
 from enginesmith.cli.flags import AsJson, ServerFlags, command
 
 if TYPE_CHECKING:
-    from enginesmith.cli.load import Measurement
+    from enginesmith.cli.load_generator import Measurement
     from enginesmith.core.tensors import Arrays
 
 MOST_CONNECTIONS = 1000
@@ -49,7 +49,7 @@ def bench(
     """Measure latency and throughput through HTTP, with binary tensors."""
     import asyncio
 
-    from enginesmith.cli.load import measure
+    from enginesmith.cli.load_generator import measure
     from enginesmith.cli.server import Server, model_path, serving_build
     from enginesmith.cli.terminal import err, say, show_json
     from enginesmith.client.tensors import encode_request
