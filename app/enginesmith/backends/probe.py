@@ -1,16 +1,16 @@
 """Finds out what this host can do, by trying it in child processes."""
 
 import os
-import subprocess
 import tempfile
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from enginesmith.backends.driver import advice
 from enginesmith.backends.interface import BackendConfig
 from enginesmith.core.targets import Backend, Host, Runtime
-from enginesmith.system.frames import read_frame
-from enginesmith.system.processes import describe_exit, environment_without_secrets, spawn
+from enginesmith.system.children import Child, ChildEnded
+from enginesmith.system.processes import environment_without_secrets
 from enginesmith.system.settings import Settings
 
 PROBE_SECONDS = 180
@@ -23,9 +23,9 @@ _WITHOUT_ORT_ON_GPU = (
 
 @dataclass(frozen=True)
 class ProbeTask:
-    report: Path
+    folder: Path
     # None lists the runtimes and GPUs; otherwise a tiny engine is built and run with this.
-    trial: BackendConfig | None = None
+    config: BackendConfig | None = None
     backend: Backend = "tensorrt"
 
 
@@ -33,13 +33,12 @@ def probe_host(settings: Settings) -> Host:
     environment = environment_without_secrets()
     del environment["CUDA_VISIBLE_DEVICES"]
     environment |= {k: v for k, v in os.environ.items() if k == "CUDA_VISIBLE_DEVICES"}
-    report, failure = _run_child(None, environment)
-    if failure:
+    host, failure = _run_child(None, environment)
+    if host is None:
         raise RuntimeError(f"The installed runtimes cannot be listed: {failure}")
-    host: Host = read_frame(report, Host)
     runtimes = []
     for runtime in host.runtimes:
-        # The child lists a runtime for GPUs that is worth a trial as able to run.
+        # The child lists a runtime for GPUs that is worth trying as able to run.
         untried = runtime.target.device_kind == "gpu" and runtime.can_run
         runtimes += _try_gpus(runtime, host, settings) if untried else [runtime]
     return replace(host, runtimes=runtimes)
@@ -65,34 +64,30 @@ def _try_gpus(runtime: Runtime, host: Host, settings: Settings) -> list[Runtime]
 
 
 def _run_child(
-    trial: BackendConfig | None, environment: dict[str, str], backend: Backend = "tensorrt"
-) -> tuple[bytes, str | None]:
-    """The child's report, and why it failed."""
-    with tempfile.TemporaryDirectory(prefix="enginesmith-probe-") as folder:
-        trial = trial and replace(trial, cache_dir=Path(folder))
-        task = ProbeTask(Path(folder, "report"), trial, backend)
-        child = spawn(
-            "enginesmith.backends.probe_child",
-            task,
-            environment=environment,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-        )
-        try:
-            output = child.communicate(timeout=PROBE_SECONDS)[0].decode(errors="replace")
-        except subprocess.TimeoutExpired:
-            child.kill()
-            child.communicate()
-            return b"", f"it gave no answer in {PROBE_SECONDS} s"
-        if task.report.exists():
-            return task.report.read_bytes(), None
-        return b"", _failure_in(output.strip().splitlines(), child.returncode)
+    config: BackendConfig | None, environment: dict[str, str], backend: Backend = "tensorrt"
+) -> tuple[Host | None, str | None]:
+    """Gives the host, if the child was to list it, and the reason if the child failed."""
+    with (
+        tempfile.TemporaryDirectory(prefix="enginesmith-probe-") as folder,
+        tempfile.TemporaryFile() as log,
+    ):
+        task = ProbeTask(Path(folder), config and replace(config, cache_dir=Path(folder)), backend)
+        module = "enginesmith.backends.probe_child"
+        with closing(Child(module, task, Host | None, environment, log, log)) as child:
+            try:
+                return child.receive(PROBE_SECONDS), None
+            except TimeoutError:
+                return None, f"it gave no answer in {PROBE_SECONDS} s"
+            except ChildEnded as ended:
+                log.seek(0)
+                lines = log.read().decode(errors="replace").strip().splitlines()
+                return None, _failure_in(lines, ended)
 
 
-def _failure_in(lines: list[str], status: int) -> str:
-    """An exception may say only "factory function returned nullptr". The log has the reason."""
+def _failure_in(lines: list[str], ended: ChildEnded) -> str:
+    """Finds the reason in the log, as an exception may say only that a factory gave nullptr."""
     errors = [line.removeprefix(LOGGED_ERROR) for line in lines if line.startswith(LOGGED_ERROR)]
     said = lines[-1] if lines and not lines[-1].startswith(LOGGED_ERROR) else ""
-    last = said or f"it {describe_exit(status)}"
+    last = said or f"it {ended}"
     logged = f", after: {errors[0][:600]}" if errors and errors[0] not in last else ""
     return last[:600] + logged

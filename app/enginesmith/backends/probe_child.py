@@ -16,8 +16,7 @@ from enginesmith.backends.probe import LOGGED_ERROR, ProbeTask
 from enginesmith.core.profiles import Profile, Range
 from enginesmith.core.signature import Signature
 from enginesmith.core.targets import Backend, Host, Runtime, Target
-from enginesmith.system.frames import frame
-from enginesmith.system.processes import begin_child
+from enginesmith.system.children import Parent
 
 _TINY_MODEL = """
 <ir_version: 8, opset_import: ["" : 17]>
@@ -97,19 +96,20 @@ def run_tiny_engine(backend: Backend, config: BackendConfig, folder: Path) -> No
 
 
 def main() -> None:
-    task = begin_child(ProbeTask)
-    if task.trial is None:
-        task.report.write_bytes(frame(list_host()))
+    parent = Parent(ProbeTask)
+    task: ProbeTask = parent.task
+    if task.config is None:
+        parent.send(list_host())
         return
 
     def pass_untried(_: Shortage) -> None:
         """A full GPU counts as usable. Or all models would go to the CPU until the next start."""
-        task.report.touch()
+        parent.send(None)
         os._exit(0)
 
     try:
-        SHORTAGES.start(task.trial.cuda, pass_untried)
-        run_tiny_engine(task.backend, task.trial, task.report.parent)
-    except Exception as error:  # Whatever stops the trial is its answer.
+        SHORTAGES.start(task.config.cuda, pass_untried)
+        run_tiny_engine(task.backend, task.config, task.folder)
+    except Exception as error:  # Whatever stops the engine is the reason that the parent gives.
         sys.exit(" ".join(str(error).split()))
-    task.report.touch()
+    parent.send(None)

@@ -1,7 +1,7 @@
 """The checks that an upload passes before anything is stored."""
 
-import subprocess
 from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -9,8 +9,8 @@ from enginesmith.core.errors import InvalidInput
 from enginesmith.core.findings import Finding, FindingReply
 from enginesmith.doctor.graph.file_kinds import check_kind
 from enginesmith.doctor.refusal import Refusal, refusal
-from enginesmith.system.frames import read_frame
-from enginesmith.system.processes import describe_exit, environment_without_secrets, spawn
+from enginesmith.system.children import Child, ChildEnded
+from enginesmith.system.processes import environment_without_secrets
 
 TIMEOUT_SECONDS = 120
 
@@ -50,17 +50,14 @@ def check_upload(
 
 
 def _parse_in_child(upload: UploadedFiles) -> dict[str, str]:
-    environment = environment_without_secrets()
     module = "enginesmith.builder.intake.child"
-    with spawn(module, upload, environment=environment, stdout=subprocess.PIPE) as child:
+    with closing(Child(module, upload, Verdict, environment_without_secrets())) as child:
         try:
-            reply, _ = child.communicate(timeout=TIMEOUT_SECONDS)
-        except subprocess.TimeoutExpired:
-            child.kill()
+            verdict: Verdict = child.receive(TIMEOUT_SECONDS)
+        except TimeoutError:
             raise unreadable(f"took more than {TIMEOUT_SECONDS} seconds") from None
-    if child.returncode:
-        raise unreadable(describe_exit(child.returncode))
-    verdict: Verdict = read_frame(reply, Verdict)
+        except ChildEnded as ended:
+            raise unreadable(str(ended)) from None
     if verdict.errors:
         raise Refusal(*verdict.errors)
     return verdict.locations

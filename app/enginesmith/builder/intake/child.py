@@ -1,8 +1,7 @@
-"""Parses one upload, under a cap on memory, and prints the verdict."""
+"""Parses one upload, under a cap on memory, and sends the verdict."""
 
 import importlib.util
 import runpy
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +9,8 @@ from enginesmith.builder.intake.check import UploadedFiles, Verdict, unreadable
 from enginesmith.doctor.graph.graph_difference import first_difference
 from enginesmith.doctor.graph.model_file import external_files, match_files, read_model
 from enginesmith.doctor.refusal import Refusal, refusal
-from enginesmith.system.frames import frame
+from enginesmith.system.children import Parent
 from enginesmith.system.memory_cap import cap_memory
-from enginesmith.system.processes import begin_child
 
 _BASE_BYTES = 2**30
 # Integers stored one byte each take eight once parsed.
@@ -50,7 +48,8 @@ def _model_type() -> Any:
 
 
 def main() -> None:
-    upload = begin_child(UploadedFiles)
+    parent = Parent(UploadedFiles)
+    upload: UploadedFiles = parent.task
     parsed = (upload.model, upload.same_graph_as, upload.tokenizer)
     size = sum(path.stat().st_size for path in parsed if path)
     cap_memory(_BASE_BYTES + _BYTES_PER_FILE_BYTE * size)
@@ -60,4 +59,4 @@ def main() -> None:
         verdict = Verdict(errors=refused.findings)
     except MemoryError:
         verdict = Verdict(errors=unreadable("ran out of memory").findings)
-    sys.stdout.buffer.write(frame(verdict))
+    parent.send(verdict)

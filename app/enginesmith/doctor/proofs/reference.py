@@ -1,7 +1,5 @@
 """ONNX Runtime in a process of its own, so that a crash, a hang or a huge shape costs one run."""
 
-import socket
-import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,8 +10,8 @@ import numpy as np
 from enginesmith.backends.interface import LoadError, RunError
 from enginesmith.core.tensor_bytes import from_bytes, to_bytes
 from enginesmith.core.tensors import DATATYPES, DTYPES, Arrays, Shape
-from enginesmith.system.frames import frame, receive
-from enginesmith.system.processes import describe_exit, environment_without_secrets, spawn
+from enginesmith.system.children import Child, ChildEnded
+from enginesmith.system.processes import environment_without_secrets
 
 RUN_SECONDS = 180.0
 _GRACE_SECONDS = 20.0
@@ -71,7 +69,7 @@ class FixedBatch:
 class Reference:
     def __init__(self) -> None:
         self.model_bytes = 0
-        self._child: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        self._child: Child | None = None
         self._connect()  # It imports ONNX Runtime while this process reads the model.
 
     def load(self, model: Path) -> None:
@@ -97,46 +95,36 @@ class Reference:
     def close(self) -> None:
         """Frees its memory. A later run starts it again."""
         if self._child:
-            process, connection = self._child
+            self._child.close()
             self._child = None
-            process.kill()
-            process.wait()
-            connection.close()
 
-    def _connect(self) -> tuple["subprocess.Popen[bytes]", socket.socket]:
+    def _connect(self) -> Child:
         if self._child is None:
-            ours, theirs = socket.socketpair()
-            with theirs:
-                process = spawn(
-                    "enginesmith.doctor.proofs.reference_child",
-                    theirs.fileno(),
-                    environment=environment_without_secrets() | _ENVIRONMENT,
-                    pass_fds=[theirs.fileno()],
-                    stdout=subprocess.DEVNULL,
-                )
-            self._child = process, ours
+            module = "enginesmith.doctor.proofs.reference_child"
+            environment = environment_without_secrets() | _ENVIRONMENT
+            self._child = Child(module, None, ReferenceResult, environment)
         return self._child
 
     def _ask(self, model: Path, inputs: Arrays | None, seconds: float | None = None) -> Arrays:
-        process, connection = self._connect()
+        child = self._connect()
         memory = RUN_BYTES + _COPIES_OF_WEIGHTS * self.model_bytes
         seconds = min(seconds or RUN_SECONDS, RUN_SECONDS)
         timed_out = TimedOut(f"ONNX Runtime was stopped after {seconds:g} seconds")
         # The child stops itself between two nodes, so this limit is for one that never ends.
-        connection.settimeout(min(seconds + _GRACE_SECONDS, RUN_SECONDS))
+        patience = min(seconds + _GRACE_SECONDS, RUN_SECONDS)
         try:
             run = ReferenceRun(model, memory, seconds, None if inputs is None else pack(inputs))
-            connection.sendall(frame(run))
-            result: ReferenceResult = receive(connection, ReferenceResult)
+            child.send(run, patience)
+            result: ReferenceResult = child.receive(patience)
         except TimeoutError:
             self.close()
             raise timed_out from None
-        except (EOFError, OSError):
+        except ChildEnded as ended:
             self.close()
-            if inputs is None and process.returncode > 0:
+            if inputs is None and ended.status > 0:
                 # No model makes it exit like this, so builds must not go on unverified.
                 raise LoadError("ONNX Runtime does not start; see the build's log.") from None
-            raise Exhausted(f"ONNX Runtime {describe_exit(process.returncode)}") from None
+            raise Exhausted(f"ONNX Runtime {ended}") from None
         if result.passed_limit == "time":
             raise timed_out
         if result.passed_limit == "memory":

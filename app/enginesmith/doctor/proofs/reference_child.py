@@ -1,9 +1,7 @@
 """Runs graphs exactly as they are written, for `reference.Reference`."""
 
 import functools
-import socket
 import threading
-from contextlib import suppress
 from pathlib import Path
 
 import onnxruntime as ort
@@ -11,9 +9,8 @@ import onnxruntime as ort
 from enginesmith.backends.interface import OutOfMemory, run_error
 from enginesmith.backends.onnxruntime import Session, session_options
 from enginesmith.doctor.proofs.reference import ReferenceResult, ReferenceRun, pack, unpack
-from enginesmith.system.frames import frame, receive
+from enginesmith.system.children import Parent
 from enginesmith.system.memory_cap import cap_memory
-from enginesmith.system.processes import begin_child
 
 # Each thread's stack counts against the cap on memory.
 _MAX_THREADS = 16
@@ -48,6 +45,6 @@ def answer(run: ReferenceRun) -> ReferenceResult:
 
 
 def main() -> None:
-    with socket.socket(fileno=begin_child(int)) as connection, suppress(EOFError):
-        while True:
-            connection.sendall(frame(answer(receive(connection, ReferenceRun))))
+    parent = Parent(None)
+    for run in parent.requests(ReferenceRun):
+        parent.send(answer(run))
