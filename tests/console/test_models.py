@@ -57,6 +57,20 @@ def test_roll_back_rebuild_and_delete(console, service):
     expect(console.page.get_by_role("alert")).to_contain_text(f"There is no model '{name}'")
 
 
+def test_a_rollback_undoes_a_rebuild_and_ends_the_canary(console, service):
+    first = service.deploy(models.scale(2.0))
+    name, url = first["model"], f"/models/{first['model']}"
+    service.http.post(f"{url}/versions/1/builds?wait=true", json={"batching": "off"})
+    service.deploy(models.scale(3.0), name=name, stage=True)
+    service.http.patch(url, json={"canary": {"version": 2, "share": 1}}).raise_for_status()
+    console.visit(f"models/{name}")
+    console.button("Roll back").click()
+    expect(console.page.get_by_role("dialog")).to_contain_text(first["id"][:8])
+    console.confirm("Roll back")
+    expect(console.card("Versions")).to_contain_text("rolled back")
+    assert service.infer(name, {"x": [[1, 1, 1, 1]]}).json()["build"] == first["id"]
+
+
 def test_deleting_the_live_version_first_says_which_will_answer(console, service):
     name = service.deploy(models.scale())["model"]
     for _ in range(2):

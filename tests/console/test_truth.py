@@ -63,8 +63,11 @@ def test_a_fix_has_a_button_and_a_build_that_cannot_run_is_not_served(open_conso
             f"/models/{name}/versions/1/builds?wait=true", json={"backend": "tensorrt"}
         )
         console.visit(f"models/{name}")
+        console.expected_errors.append("status of 409")
         console.button("Serve this build").click()
         expect(console.page.locator(".notice")).to_contain_text("cannot run")
+        events = service.http.get("/events", params={"model": name}).json()["items"]
+        assert "version_changed" not in [event["action"] for event in events]
         assert factor_of(service, name) == 2
         console.page.goto("about:blank")
 

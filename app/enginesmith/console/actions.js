@@ -2,12 +2,25 @@
 
 import { h } from "./dom.js";
 
-/** `run` may return a sentence to announce. `ask` is a title and a text to confirm first. */
+// The actions under way, each with its buttons. A refresh draws a button again while it runs.
+const running = new Map();
+
+// The first click's work may be done by then, and another button may have taken that place.
+addEventListener("click", (event) => {
+  if (event.detail < 2 || !event.target.closest(":is(main, dialog, #secrets) button")) return;
+  event.preventDefault();
+  event.stopPropagation();
+}, { capture: true });
+
+/** Makes a button that runs once at a time. `run` may return a sentence to announce. `ask` is a title and a text to confirm first. */
 export function action(text, run, { kind = "plain", label, ask } = {}) {
-  const button = h(`button.${kind}`, { type: "button", "aria-label": label }, text);
+  const name = `${location.hash} ${label ?? text}`;
+  // Not `disabled`, which would drop the keyboard's focus.
+  const button = h(`button.${kind}`, { type: "button", "aria-label": label, "aria-disabled": running.has(name) && "true" }, text);
+  running.get(name)?.push(button);
   button.onclick = async () => {
-    // Not `disabled`, which would drop the keyboard's focus.
-    if (button.ariaDisabled || (ask && !(await confirmed(...ask, text)))) return;
+    if (running.has(name) || (ask && !(await confirmed(...ask, text)))) return;
+    running.set(name, [button]);
     button.ariaDisabled = "true";
     try {
       const outcome = await run();
@@ -15,7 +28,8 @@ export function action(text, run, { kind = "plain", label, ask } = {}) {
     } catch (error) {
       announce(error.message, "bad");
     }
-    button.ariaDisabled = null;
+    for (const drawn of running.get(name)) drawn.ariaDisabled = null;
+    running.delete(name);
     dispatchEvent(new Event("changed"));
   };
   return button;

@@ -14,6 +14,9 @@ export class ApiError extends Error {
   }
 }
 
+// Settles once the key that is being made has come, and is this tab's if it was the first.
+let makingKey;
+
 export const hasKey = () => sessionStorage.getItem(KEY) !== null;
 export const setKey = (key) => sessionStorage.setItem(KEY, key);
 export const forgetKey = () => sessionStorage.removeItem(KEY);
@@ -33,12 +36,26 @@ export async function call(method, url, value, signal) {
   return response.status === 204 ? null : response.json();
 }
 
+/** Makes a named key. The first one closes an open service, so this tab signs in with it. */
+export function makeKey(wanted) {
+  const isFirst = !hasKey();
+  const made = call("POST", "keys", wanted).then((key) => (isFirst && setKey(key.key), key));
+  makingKey = made.catch(() => {});
+  return made;
+}
+
 export async function send(url, options) {
+  const key = sessionStorage.getItem(KEY);
   const headers = { ...authorization(), ...options.headers };
   if (typeof options.body === "string") headers["Content-Type"] = "application/json";
   const response = await fetch(url, { ...options, headers, cache: "no-store" }).catch((error) => {
     throw error.name === "AbortError" ? error : new ApiError(0, { error: UNREACHABLE });
   });
+  if (response.status === 401) {
+    // It may have crossed the first key or a sign-in, and then says nothing of the present key.
+    if (url !== "keys") await makingKey; // That request would wait for itself.
+    if (hasKey() && key !== sessionStorage.getItem(KEY)) return send(url, options);
+  }
   if (!response.ok) throw refusal(response.status, await response.json().catch(() => null));
   return response;
 }

@@ -3,6 +3,7 @@
 import { action, announce, dismissErrors } from "./actions.js";
 import { forgetKey, get, hasKey } from "./api.js";
 import { fill, h } from "./dom.js";
+import { putSecretsAway } from "./secrets.js";
 import { offerThemes } from "./theme.js";
 import { buildView } from "./views/build.js";
 import { buildsView } from "./views/builds.js";
@@ -103,7 +104,7 @@ addEventListener("invalid", ({ target }) => target.closest("details")?.setAttrib
 addEventListener("unauthorized", () => askForKey(hasKey()));
 addEventListener("dragover", (event) => event.dataTransfer.types.includes("Files") && event.preventDefault());
 addEventListener("drop", takeDrop);
-signOut.onclick = () => askForKey(false);
+signOut.onclick = async () => (await putSecretsAway()) && askForKey(false);
 document.querySelector("#skip").onclick = () => main.focus();
 offerThemes(document.querySelector("#theme"));
 enter();

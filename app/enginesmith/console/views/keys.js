@@ -1,10 +1,11 @@
 // Named keys: lists, makes and revokes them.
 
-import { action, copyButton } from "../actions.js";
-import { call, hasKey, path, setKey } from "../api.js";
+import { action, announce } from "../actions.js";
+import { call, hasKey, makeKey, path } from "../api.js";
 import { fill, h } from "../dom.js";
 import * as format from "../format.js";
 import { field, NAME_PATTERN, NAME_RULE, select } from "../forms/fields.js";
+import { showSecret } from "../secrets.js";
 import { badge, callout, card, empty, heading, table } from "../widgets.js";
 import { pagedList } from "./pages.js";
 
@@ -14,36 +15,36 @@ export function keysView(signal) {
   const none = () => empty("No named keys", "Those from the environment are not listed here.");
   return [
     heading("Keys"),
-    keyForm(),
+    keyForm(signal),
     pagedList(signal, "keys", (keys) => (keys.length ? table(["Key", "Role", "Models", "Made", ""], keys.map(row)) : none())),
   ];
 }
 
-function keyForm() {
+function keyForm(signal) {
   const name = h("input", { required: true, pattern: NAME_PATTERN, title: NAME_RULE });
   const role = select(ROLES, hasKey() ? "infer" : "admin");
   const models = h("input", { placeholder: "All", spellcheck: "false" });
-  const outcome = h("div.slot");
+  const [problem, button] = [h("div.slot"), h("button.primary", "Make the key")];
   const open = callout("warning", "This service needs no key yet",
     "Once there is one, clients with no key are refused. The first must be an admin key for all models.");
 
   async function submit(event) {
     event.preventDefault();
+    if (button.ariaDisabled) return;
+    button.ariaDisabled = "true";
     const patterns = models.value.trim() ? models.value.split(/[\s,]+/).filter(Boolean) : null;
     try {
-      const made = await call("POST", "keys", { name: name.value, role: role.value, models: patterns });
-      // The first key closes an open service, and would sign this tab out before it is copied.
-      if (!hasKey()) setKey(made.key);
+      showSecret(await makeKey({ name: name.value, role: role.value, models: patterns }));
       open.remove();
       document.querySelector("#sign-out").hidden = false;
-      const secret = h("code", { "aria-label": "Secret" }, made.key);
-      fill(outcome, callout("info", `Copy the secret of ${made.name}. It is not shown again.`,
-        h("div.row", secret, copyButton("Copy the secret", secret))));
+      fill(problem);
       event.target.reset();
       dispatchEvent(new Event("changed"));
     } catch (error) {
-      fill(outcome, callout("bad", "The key was not made", error.message));
+      if (signal.aborted) announce(error.message, "bad");
+      else fill(problem, callout("bad", "The key was not made", error.message));
     }
+    button.ariaDisabled = null;
   }
 
   return h("form", { onsubmit: submit }, card("New key", {},
@@ -52,8 +53,8 @@ function keyForm() {
       field("Name", name, "Events show it."),
       field("Role", role),
       field("Models", models, "Such as team-a-*, shared. It learns nothing of the others.")),
-    outcome,
-    h("div", h("button.primary", "Make the key"))));
+    problem,
+    h("div", button)));
 }
 
 function row({ name, role, models, created_at: made }) {

@@ -1,7 +1,7 @@
 // A model's versions and builds, and what the live one takes.
 
 import { action } from "../actions.js";
-import { call, get, path } from "../api.js";
+import { call, path } from "../api.js";
 import { h } from "../dom.js";
 import * as format from "../format.js";
 import { badge, callout, card, link, table } from "../widgets.js";
@@ -35,6 +35,18 @@ function change(url, changes, outcome) {
   return () => call("PATCH", url, changes).then(() => outcome);
 }
 
+function rollBack({ name }, target) {
+  return () => call("POST", path`models/${name}/rollback`, target).then(() => `Version ${target.version} is live.`);
+}
+
+/** It names the build that it shows, so a page that is out of date takes no second step. */
+function rollbackButton(model) {
+  const { id, version } = model.builds.find(({ id }) => id === model.rollback_build) ?? {};
+  return id && action("Roll back", rollBack(model, { version, build: id }), {
+    ask: [`Roll ${model.name} back?`, `Build ${format.shortId(id)} of version ${version} was live before, and is pinned. Any canary or shadow ends.`],
+  });
+}
+
 function versions(model) {
   const url = path`models/${model.name}`;
   const [keepText, keepOutcome] = model.keep_loaded
@@ -47,6 +59,7 @@ function versions(model) {
       ? `Pinned to version ${model.live_version}: new uploads do not go live.`
       : "The newest version that loads is live, unless it is staged.") + copies,
     actions: h("div.actions.admin",
+      rollbackButton(model),
       model.pinned && action("Follow the newest", change(url, { live_version: null }, "The newest version is live.")),
       action(model.isolated ? "Allow a shared process" : "Isolate", change(url, { isolated: !model.isolated },
         model.isolated ? "It may share a process with small models." : "It gets a process of its own.")),
@@ -66,8 +79,9 @@ function afterDeleting({ live_version: live, live_if_deleted: successor, pinned 
 function versionBlock(model, { version, staged, serving, file, tags, builds, active_build: pinnedBuild }) {
   const url = path`models/${model.name}/versions/${version}`;
   const isLive = version === model.live_version;
-  const verb = version < model.live_version ? "Roll back" : "Make live";
-  const goLive = change(path`models/${model.name}`, { live_version: version }, `Version ${version} is live.`);
+  const [verb, goLive] = version < model.live_version
+    ? ["Roll back", rollBack(model, { version })]
+    : ["Make live", change(path`models/${model.name}`, { live_version: version }, `Version ${version} is live.`)];
   const ask = [
     `Delete version ${version} of ${model.name}?`,
     `${isLive ? `It is the live version. ${afterDeleting(model)} ` : ""}Its upload and engines are removed. This cannot be undone.`,
@@ -83,25 +97,15 @@ function versionBlock(model, { version, staged, serving, file, tags, builds, act
     if (state === "succeeded" && (build.staged || (staged && id === serving.build))) return promoteButton(build);
     if (id === pinnedBuild) return action("Unpin", change(url, { active_build: null }, "The newest build serves."));
     if (state !== "succeeded" || id === serving.build) return null;
-    return action("Serve this build", () => serve(build));
-  }
-
-  async function serve({ id, runtime }) {
-    const { runtimes } = await get("system");
-    if (!runtimes.some(({ name, can_run: canRun }) => canRun && name === runtime.name)) {
-      throw new Error(`This host cannot run ${format.runtimeName(runtime.name)} engines, so nothing was changed.`);
-    }
-    const { state, reason } = (await call("PATCH", url, { active_build: id })).serving;
-    if (state !== "unavailable") return `Build ${format.shortId(id)} serves.`;
-    await call("PATCH", url, { active_build: pinnedBuild });
-    throw new Error(`That build cannot serve here, so the pin was taken back. ${reason}`);
+    return action("Serve this build", change(url, { active_build: id, check: true }, `Build ${format.shortId(id)} serves.`));
   }
 
   const rows = builds.map((build) => [
     h("span.row",
       link(path`#/builds/${build.id}`, h("code", format.shortId(build.id))),
       builds.length > 1 && build.id === serving.build && badge(pinnedBuild ? "pinned" : "in use"),
-      build.staged && badge("staged")),
+      build.staged && badge("staged"),
+      build.rolled_back && badge("rolled back")),
     buildState(build), format.runtime(build), verdict(build), format.moment(build.created_at),
     h("div.actions.admin", compareLink(model, build), pinButton(build)),
   ]);
