@@ -45,6 +45,8 @@ services:
       <<: *environment
       ENGINESMITH_ADMIN_KEYS: ${ENGINESMITH_ADMIN_KEYS:?Set it to one or more keys, comma separated}
       ENGINESMITH_INFER_KEYS: ${ENGINESMITH_INFER_KEYS:-}
+      # This is the only host. Remove the line before you add another.
+      ENGINESMITH_SEQUENCES_STAY_ON_HOST: "true"
     ports:
       - ${PUBLISH:-127.0.0.1:8000}:8000
 

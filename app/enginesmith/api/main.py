@@ -15,6 +15,7 @@ from enginesmith.api.http.server import HttpServer
 from enginesmith.api.inference.supervisor_client import SupervisorClient
 from enginesmith.api.services import Services
 from enginesmith.catalog import Catalog
+from enginesmith.catalog.sequence_claims import SequenceClaims
 from enginesmith.ipc.control_messages import ApiTask
 from enginesmith.system.logs import configure_logging
 from enginesmith.system.processes import begin_child, keep_freed_memory
@@ -28,6 +29,8 @@ async def serve(task: ApiTask) -> None:
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
     link = SupervisorClient(task)
     catalog = Catalog(task.settings)
+    if task.claimant:
+        link.sequences.heed_other_hosts(SequenceClaims(catalog.database, task.claimant))
     tokenizers = Tokenizers(catalog.blobs.store, link)
     app = create_app(services := Services(task.settings, task.host, catalog, link, tokenizers))
     stopping = asyncio.Event()

@@ -17,6 +17,7 @@ from sqlalchemy import (
     ForeignKeyConstraint,
     Index,
     Integer,
+    LargeBinary,
     MetaData,
     Row,
     String,
@@ -244,4 +245,16 @@ events = Table(
     Column("version", Integer),
     Column("details", Typed(dict[str, Any]), nullable=False),
     sqlite_autoincrement=True,
+)
+
+# Which host holds a sequence's state. `sequence_claims.py` tells the states.
+sequence_claims = Table(
+    "sequence_claims",
+    metadata,
+    Column("ticket", BigInteger, primary_key=True, autoincrement=False),
+    Column("name", LargeBinary, nullable=False, index=True),
+    Column("host", String(32), nullable=False),
+    Column("state", String(16), nullable=False),
+    Column("renewed_at", Double, nullable=False),
+    Index(None, "host", "state"),
 )

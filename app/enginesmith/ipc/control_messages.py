@@ -23,6 +23,8 @@ class ApiTask:
     shared_memory_fd: int
     tickets_fd: int
     grpc_address: str | None = None
+    # The host's name in its claims on sequences. None if it need not claim them.
+    claimant: str | None = None
 
 
 class LoadedEngine(Struct):

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 import os
+import secrets
 import signal
 import socket
 from collections.abc import Awaitable, Callable, Coroutine
@@ -14,6 +15,7 @@ from typing import Any
 
 from enginesmith.catalog import Catalog
 from enginesmith.catalog.database import Database, DatabaseAway
+from enginesmith.catalog.sequence_claims import SequenceClaims
 from enginesmith.core.targets import Host
 from enginesmith.ipc.channel import Channel
 from enginesmith.ipc.control_messages import (
@@ -27,10 +29,11 @@ from enginesmith.ipc.control_messages import (
     Refresh,
     ToSupervisor,
 )
+from enginesmith.ipc.tickets import Tickets
 from enginesmith.supervisor.api_processes import ApiProcesses
 from enginesmith.supervisor.canaries import CanaryWatch
 from enginesmith.supervisor.children import Child, keep_running
-from enginesmith.supervisor.housekeeping import tidy
+from enginesmith.supervisor.housekeeping import release_abandoned_sequences, tidy
 from enginesmith.supervisor.listeners import address_of
 from enginesmith.supervisor.reconciler import Reconciler
 from enginesmith.supervisor.runner_process import RunnerSetup
@@ -70,6 +73,8 @@ class Supervisor:
         self._shared_memory = memory_file("enginesmith-tensors")
         os.ftruncate(self._shared_memory, len(listeners) * settings.shared_memory_mb * 2**20)
         self._tickets = _open_tickets(catalog.database)
+        needs_claims = catalog.database.is_postgres and not settings.sequences_stay_on_host
+        self._claimant = secrets.token_hex(16) if needs_claims else None
         self._apis = ApiProcesses()
         setup = RunnerSetup(
             settings, catalog.blobs.store, scratch, self._shared_memory, self._apis.announce
@@ -133,7 +138,9 @@ class Supervisor:
                 raise OSError("its listener is closed")
             listener = self._listeners[index].fileno()
             descriptors = (listener, theirs.fileno(), self._shared_memory, self._tickets)
-            task = ApiTask(self._settings, self._host, index, *descriptors, self._grpc_address)
+            task = ApiTask(
+                self._settings, self._host, index, *descriptors, self._grpc_address, self._claimant
+            )
             child = spawn(module, task, pass_fds=descriptors)
         stall_seconds = self._settings.stall_seconds
         watchdog = Watchdog(child.pid, stall_seconds, _BUSY_STALLS * stall_seconds)
@@ -225,6 +232,12 @@ class Supervisor:
 
     async def _tidy(self) -> None:
         with suppress(DatabaseAway):
+            if self._claimant:
+                claims = SequenceClaims(self._catalog.database, self._claimant)
+                tickets = Tickets(self._tickets)
+                await asyncio.to_thread(
+                    release_abandoned_sequences, self._settings, claims, tickets
+                )
             await asyncio.to_thread(tidy, self._settings, self._catalog)
 
     async def _every(self, seconds: float, step: Callable[[], Awaitable[None]]) -> None:

@@ -55,6 +55,8 @@ class Settings:
     max_image_pixels: Positive = 50_000_000
     max_sequences: Positive = 4096
     sequence_idle_seconds: Positive = 60
+    # The operator's word that all requests with one sequence id reach the same host.
+    sequences_stay_on_host: bool = False
     max_texts: Positive = 2048
     max_text_bytes: Positive = 4 * 2**20
     max_log_bytes: Positive = 4 * 2**20
