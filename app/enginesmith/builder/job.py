@@ -75,6 +75,8 @@ class BuildResult:
     speed: Speed | None = None
     # With precision=auto.
     precisions: list[PrecisionCandidate] | None = None
+    # False once ONNX Runtime has refused to load the upload, which no fallback would change.
+    onnxruntime_may_load: bool = True
 
 
 class PhaseProgress(msgspec.Struct, tag=True):

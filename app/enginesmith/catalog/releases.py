@@ -15,6 +15,7 @@ from enginesmith.catalog.records import BuildRecord, Model
 from enginesmith.catalog.succession import live_build, original_of, serving_build
 from enginesmith.catalog.tables import as_record, builds, events, models, versions
 from enginesmith.core.errors import Conflict, InvalidInput
+from enginesmith.core.fixes import advise, joined
 from enginesmith.core.trials import FailedCanary, Trial
 
 _TRIALS = ("canary", "shadow")
@@ -164,8 +165,10 @@ def _set_trial(connection: Connection, model: Model, role: str, trial: Trial | N
             raise Conflict(f"{message} Promote one first.", "staged")
         if _is_live(trial, live):
             raise Conflict(
-                f"Version {trial.version} is live already. A {role} needs another version or "
-                "build: upload one with stage=true.",
+                joined(
+                    f"Version {trial.version} is live already, and a {role} needs another.",
+                    advise("Upload a version or queue a build with {}.", stage=True),
+                ),
                 "already_live",
             )
         # The same again goes on, with what it has shown so far.

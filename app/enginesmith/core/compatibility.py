@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from enginesmith.core.findings import Finding
+from enginesmith.core.fixes import advise, joined
 from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import TensorSpec, fits
 
@@ -36,8 +37,10 @@ def interface_warning(live: Signature, live_version: int, new: Signature) -> Fin
         INTERFACE_CHANGED,
         f"The inputs or outputs differ from those of version {live_version}, which was live. "
         f"{' '.join(told)} {effect}",
-        f"If that is a mistake, delete this version, or roll back to version {live_version}. "
-        "With stage=true, an upload can be compared before it goes live.",
+        joined(
+            f"If that is a mistake, delete this version, or roll back to version {live_version}.",
+            advise("With {}, an upload can be compared before it goes live.", stage=True),
+        ),
     )
 
 

@@ -225,7 +225,7 @@ def odd_length(folder, size):
 @each_backend
 def test_a_doubtful_guess_asks_for_a_sample_and_a_sample_settles_it(tmp_path, backend):
     model = odd_length(tmp_path, 577)
-    assert "sample" in finding(built(tmp_path, model, backend), "profile_uncertain").fix
+    assert "sample" in str(finding(built(tmp_path, model, backend), "profile_uncertain").fix)
     result = built(tmp_path, model, backend, sample=save_sample(tmp_path, x=normal(1, 577)))
     assert result.signature.profiles[0].inputs["x"] == Range((1, 577), (8, 577), (32, 577))
     assert not warnings(result)

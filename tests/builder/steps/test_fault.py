@@ -99,7 +99,7 @@ def test_an_error_that_passes_as_rounding_is_said_and_its_fix_mends_it(tmp_path)
     }"""
     path = save_graph(tmp_path, text, w=normal(16, 16) / 4)
     loose = built(tmp_path, path, precision="fp16", dims="n=1:2:4")
-    assert "tolerance=0.03" in finding(loose, "rounding_amplified").fix
+    assert finding(loose, "rounding_amplified").fix.rebuild_options() == {"tolerance": "0.03"}
     held = built(tmp_path, path, precision="fp16", dims="n=1:2:4", tolerance=0.03)
     assert [one.code for one in held.findings if one.severity != "info"] == ["precision_raised"]
     feed = {"x": normal(3, 16)}

@@ -151,7 +151,7 @@ def test_a_baked_batch_that_no_repair_frees(tmp_path, backend):
 def test_a_model_that_needs_real_values_asks_for_a_sample(tmp_path):
     text = "(float[6, 5] x, int64[3] to) => (float[a,b,c] y) { r = Add(to, k) y = Reshape(x, r) }"
     model = save_graph(tmp_path, text, k=np.array([100, 100, 100]))
-    assert "sample" in finding(build(tmp_path, model), "model_does_not_run").fix
+    assert "sample" in str(finding(build(tmp_path, model), "model_does_not_run").fix)
     sample = save_sample(tmp_path, x=normal(6, 5), to=np.array([-98, -97, -95]))
     assert built(tmp_path, model, sample=sample).verification.passed
 

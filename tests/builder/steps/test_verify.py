@@ -32,7 +32,7 @@ def test_only_a_small_error_gets_the_advice_to_raise_the_tolerance(tmp_path, mon
     text = "(float[n, 8] x) => (float[n, 8] y) { y = MatMul(x, w) }"
     result = build(tmp_path, save_graph(tmp_path, text, w=normal(8, 8)), "onnxruntime")
     assert result.verification.passed is False
-    assert ("tolerance" in finding(result, "verification_failed").fix) == is_small
+    assert ("tolerance" in str(finding(result, "verification_failed").fix)) == is_small
 
 
 def test_a_model_with_a_random_length_serves_as_unverified(tmp_path):

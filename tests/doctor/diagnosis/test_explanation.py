@@ -171,6 +171,6 @@ def test_fp8_on_a_gpu_without_it(outline):
 def test_advice_is_true_of_the_edition(tmp_path, op, text, standard_has_it):
     outline = Outline(save_graph(tmp_path, f"(float[4] x) => (float[4] y) {{ y = {op}(x) }}"))
     failure = CompileError([Problem(text)])
-    on_rtx, on_standard = (explain(failure, outline, one)[0].fix for one in (RTX, STANDARD))
+    on_rtx, on_standard = (str(explain(failure, outline, one)[0].fix) for one in (RTX, STANDARD))
     assert ("standard tensorrt" in on_rtx.lower()) == standard_has_it
     assert not re.search("RTX|standard TensorRT", on_standard, re.IGNORECASE)

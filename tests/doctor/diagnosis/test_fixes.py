@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 
+from enginesmith.core.findings import FindingReply
 from tests.support import cases
 from tests.support.builds import (
     CASES,
@@ -94,7 +95,7 @@ FIXES = {
 
 def first_error(result):
     assert result.error
-    return result.findings[0]
+    return FindingReply.of(result.findings[0])
 
 
 @pytest.mark.parametrize("name", FIXES)

@@ -42,6 +42,7 @@ class BuildContext:
     defaults: Arrays = field(default_factory=dict)
     # Set with a refusal that a smaller graph might show too.
     suspect: Suspect | None = None
+    onnxruntime_may_load: bool = True
     task: TaskBuild = field(init=False)
 
     def __post_init__(self) -> None:

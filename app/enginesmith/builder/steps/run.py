@@ -24,7 +24,9 @@ from enginesmith.builder.steps.context import BuildContext
 from enginesmith.builder.steps.verify.engine import verify
 from enginesmith.builder.steps.verify.wrong_engine import verify_compiled
 from enginesmith.core.findings import Finding
+from enginesmith.core.fixes import advise, joined, offer
 from enginesmith.core.targets import Backend
+from enginesmith.doctor.diagnosis.causes import LESS_MEMORY
 from enginesmith.doctor.graph.file_kinds import check_kind
 from enginesmith.doctor.graph.outline import Outline
 from enginesmith.doctor.proofs.reference import Reference
@@ -80,8 +82,7 @@ def _build_on(
         build.note(_unusable_runtime(recipe.backend, error))
     except MemoryError as error:
         message = f"The build ran out of memory. {error}".strip()
-        fix = "Lower the profile's max sizes, or use precision=fp16."
-        build.note(Finding("error", "out_of_memory", message, fix))
+        build.note(Finding("error", "out_of_memory", message, LESS_MEMORY))
     except Exception as error:  # An upload can break any assumption of the tools that read it.
         reporter.log(traceback.format_exc())
         message = f"The build met something unexpected in the model: {error!r:.300}"
@@ -93,7 +94,13 @@ def _build_on(
     summary = summarize(findings)
     fault = Fault(build.suspect, compiler.target, findings[0]) if build.suspect else None
     return BuildResult(
-        summary, findings, compiler.target, build.signature, build.verification, fault=fault
+        summary,
+        findings,
+        compiler.target,
+        build.signature,
+        build.verification,
+        fault=fault,
+        onnxruntime_may_load=build.onnxruntime_may_load,
     )
 
 
@@ -154,14 +161,19 @@ def _check_options(build: BuildContext) -> None:
         raise refusal(
             "sample_required",
             "precision=int8 calibrates on real inputs, and the upload has no sample.",
-            "Add a few hundred typical rows, saved with numpy.savez: -F sample=@inputs.npz",
+            advise(
+                "Add a few hundred typical rows, saved with numpy.savez: {}", sample="@inputs.npz"
+            ),
         )
     if (job.options.refit or job.refit) and not build.can_run:
         raise refusal(
             "refit_needs_gpu",
             "TensorRT can build or refit a refittable engine only on a GPU, and this host has "
             "none that it can drive.",
-            "Build on a host with a GPU, drop refit, or use backend=onnxruntime.",
+            joined(
+                "Build on a host with a GPU, or drop refit.",
+                offer("Or use {}.", backend="onnxruntime"),
+            ),
         )
 
 

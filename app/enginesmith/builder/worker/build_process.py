@@ -25,7 +25,9 @@ from enginesmith.builder.job import (
     ShortOfMemory,
 )
 from enginesmith.core.findings import Finding
+from enginesmith.core.fixes import Fix, joined, offer
 from enginesmith.core.targets import Gpu
+from enginesmith.doctor.diagnosis.causes import FALLBACK
 from enginesmith.doctor.reduction.suspect import Failure, Kind
 from enginesmith.system.frames import FrameReader
 from enginesmith.system.processes import describe_exit, environment_without_secrets, spawn
@@ -147,8 +149,11 @@ class _Watch:
         return self._failure(
             "build_crashed",
             f"The build's process {describe_exit(self._child.returncode)}",
-            f"This is a fault in the runtime, or {short} ran out of memory. Build again; if it "
-            "recurs, try another precision, a smaller profile or backend=onnxruntime.",
+            joined(
+                f"This is a fault in the runtime, or {short} ran out of memory. Build again; if it "
+                "recurs, try another precision or a smaller profile.",
+                offer("Or use {}.", backend="onnxruntime"),
+            ),
             # That signal comes from outside, as when the host has no memory left.
             None if self._child.returncode == -signal.SIGKILL else "crashed",
         )
@@ -205,8 +210,11 @@ class _Watch:
             return self._failure(
                 "build_stalled",
                 f"The compiler made no progress for {self._compiling.silence:.0f} s",
-                "Try another release or edition of TensorRT, or use fallback=true. If the model "
-                "is only slow to compile, raise ENGINESMITH_COMPILE_STALL_SECONDS.",
+                joined(
+                    "Try another release or edition of TensorRT.",
+                    FALLBACK,
+                    "If it is only slow to compile, raise ENGINESMITH_COMPILE_STALL_SECONDS.",
+                ),
                 "stalled",
             )
         if seconds > self._limits.seconds:
@@ -234,7 +242,9 @@ class _Watch:
                 used += memory.rss - memory.shared
         return used
 
-    def _failure(self, code: str, event: str, fix: str, kind: Kind | None = None) -> BuildResult:
+    def _failure(
+        self, code: str, event: str, fix: Fix | str, kind: Kind | None = None
+    ) -> BuildResult:
         message, detail = f"{event} in the phase '{self._phase}'.", "\n".join(self._last_lines)
         finding, fault = Finding("error", code, message, fix, detail=detail or None), None
         if kind and self._compiling:

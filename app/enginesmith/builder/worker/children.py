@@ -9,6 +9,7 @@ from pathlib import Path
 from enginesmith.backends.interface import Reporter
 from enginesmith.builder.fallback import SECOND_TRY, after_fallback, may_fall_back
 from enginesmith.builder.job import BuildJob, BuildResult
+from enginesmith.builder.offers import with_helpful_offers
 from enginesmith.builder.worker.build_process import GpuFull, Limits, run_in_child
 from enginesmith.builder.worker.gpu_wait import build_when_gpu_has_room, waited_in_vain
 from enginesmith.builder.worker.precisions import build_fastest
@@ -45,8 +46,8 @@ def run_job(
     if limits.reduce_seconds and result.fault and (result.error or not result.fault.finding.node):
         limits = replace(limits, seconds=limits.reduce_seconds + _SEARCH_GRACE_SECONDS)
         searched = run_in_child(job, reporter, limits, gpu, checkpoint, failed=result)
-        return searched if searched.reproducer else result
-    return result
+        result = searched if searched.reproducer else result
+    return with_helpful_offers(job, result)
 
 
 def _build(

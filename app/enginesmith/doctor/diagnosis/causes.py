@@ -2,7 +2,14 @@
 
 from dataclasses import dataclass, replace
 
-FALLBACK = "Or serve it on ONNX Runtime with fallback=true."
+from enginesmith.core.fixes import Fix, advise, joined, offer
+
+FALLBACK = offer("Or serve it on ONNX Runtime with {}.", fallback=True)
+ON_ONNX_RUNTIME = joined(
+    offer("Serve it on ONNX Runtime with {}.", fallback=True),
+    offer("Or skip TensorRT with {}.", backend="onnxruntime"),
+)
+LESS_MEMORY = joined("Lower the profile's max sizes.", offer("Or use {}.", precision="fp16"))
 
 
 @dataclass(frozen=True)
@@ -10,30 +17,37 @@ class Cause:
     code: str
     # Follows the node's name and a colon, where there is a node.
     message: str
-    fix: str
+    fix: Fix | str
     # Further advice, which holds for only one edition of TensorRT.
     on_rtx: str = ""
     on_standard: str = ""
 
     def for_edition(self, is_rtx: bool) -> "Cause":
-        advice = self.on_rtx if is_rtx else self.on_standard
-        own, fallback, rest = self.fix.partition(FALLBACK)
-        parts = (own.strip(), advice, fallback + rest)
-        return replace(self, fix=" ".join(filter(None, parts)), on_rtx="", on_standard="")
+        """Puts the advice for this edition after the fix's first sentence."""
+        if not (advice := self.on_rtx if is_rtx else self.on_standard):
+            return self
+        first, *others = joined(self.fix).sentences
+        return replace(self, fix=Fix((first, (advice,), *others)), on_rtx="", on_standard="")
 
 
 DATA_DEPENDENT = Cause(
     "data_dependent_shape",
     "the size of its result depends on the data, which this edition of TensorRT cannot build",
-    "Export the model without this step and do it in the client, or use a fixed-size form such "
-    f"as TopK or a mask. {FALLBACK}",
+    joined(
+        "Export the model without this step and do it in the client, or use a fixed-size form such "
+        "as TopK or a mask.",
+        FALLBACK,
+    ),
     on_rtx="Standard TensorRT (enginesmith[tensorrt]) has this operator.",
 )
 NO_UNIQUE = Cause(
     "data_dependent_shape",
     "the size of its result depends on the data, and no edition of TensorRT has this operator",
-    "Export the model without this step and do it in the client, or use a fixed-size form such "
-    f"as TopK or a mask. {FALLBACK}",
+    joined(
+        "Export the model without this step and do it in the client, or use a fixed-size form such "
+        "as TopK or a mask.",
+        FALLBACK,
+    ),
 )
 NO_COMPRESS = replace(
     NO_UNIQUE, on_standard="This edition also takes it written as NonZero and Gather."
@@ -41,31 +55,45 @@ NO_COMPRESS = replace(
 OUT_OF_MEMORY = Cause(
     "out_of_memory",
     "the build needed more memory than it was given",
-    "Lower the profile's max sizes, use precision=fp16, raise workspace_mb if you set it, "
-    "or build on a GPU that has more free memory.",
+    joined(
+        LESS_MEMORY,
+        "Or raise workspace_mb if you set it, or build on a GPU that has more free memory.",
+    ),
 )
 NO_FP8 = Cause(
     "unsupported_quantization",
     "the model is quantized to fp8, which needs a GPU of compute capability 8.9 or later, such "
     "as an L4 or H100. An A100, A10 or T4 has none",
-    "Upload the float model with precision=fp16, or with precision=int8 and a sample. Or build "
-    "on such a GPU.",
+    advise(
+        "Upload the float model with {}, or with {} and a sample. Or build on such a GPU.",
+        precision=("fp16", "int8"),
+    ),
 )
 QUANTIZED = Cause(
     "unsupported_quantization",
     "it is quantized in a form that TensorRT does not take",
-    "Upload the float model with precision=int8 and a sample, or quantize it to symmetric int8 "
-    f"QuantizeLinear and DequantizeLinear pairs. {FALLBACK}",
+    joined(
+        advise(
+            "Upload the float model with {} and a sample, or quantize it to symmetric int8 "
+            "QuantizeLinear and DequantizeLinear pairs.",
+            precision="int8",
+        ),
+        FALLBACK,
+    ),
 )
 SEQUENCE = Cause(
     "unsupported_operator",
     "TensorRT has no sequences or optional values, and this one cannot be unrolled",
-    f"Replace the Python list of tensors with torch.stack, or give it a fixed length. {FALLBACK}",
+    joined(
+        "Replace the Python list of tensors with torch.stack, or give it a fixed length.", FALLBACK
+    ),
 )
 TOPK_LIMIT = Cause(
     "operator_limit",
     "TensorRT's TopK returns at most 3840 values",
-    f"Lower k to 3840 or less; in detectors it is the number of boxes kept before NMS. {FALLBACK}",
+    joined(
+        "Lower k to 3840 or less; in detectors it is the number of boxes kept before NMS.", FALLBACK
+    ),
 )
 SHAPE_CONFLICT = Cause(
     "shape_conflict",
@@ -88,7 +116,10 @@ MERGED_DECODER = Cause(
     "branches_differ",
     "it joins Optimum's two decoders, with and without a cache. Their caches differ in length, "
     "and TensorRT needs the branches of an If to give the same shapes",
-    "Upload the unmerged files as two models: decoder_model.onnx for the first step, and "
-    "decoder_with_past_model.onnx for the others. optimum-cli export onnx --no-post-process "
-    f"writes them. {FALLBACK}",
+    joined(
+        "Upload the unmerged files as two models: decoder_model.onnx for the first step, and "
+        "decoder_with_past_model.onnx for the others. optimum-cli export onnx --no-post-process "
+        "writes them.",
+        FALLBACK,
+    ),
 )

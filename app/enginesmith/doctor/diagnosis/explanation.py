@@ -7,6 +7,7 @@ from dataclasses import replace
 from enginesmith.backends.interface import CompileError, Problem
 from enginesmith.backends.messages import without_noise
 from enginesmith.core.findings import Finding
+from enginesmith.core.fixes import joined, offer
 from enginesmith.core.targets import Target
 from enginesmith.doctor.diagnosis.causes import FALLBACK, OUT_OF_MEMORY, UNTYPED_OUTPUT, Cause
 from enginesmith.doctor.diagnosis.cutting import cut_before
@@ -19,10 +20,16 @@ from enginesmith.doctor.refusal import listed
 MAX_FINDINGS = 50
 _MENDED_BY_A_CUT = ("build_failed", "unsupported_operator", "data_dependent_shape")
 _NO_RULE = {
-    "TensorRT": "No rule knows this error; the build's log has all that TensorRT said. Another "
-    f"release may build the model. {FALLBACK}",
-    "ONNX Runtime": "No rule knows this error. Check the file with "
-    "onnx.checker.check_model(path, full_check=True), or try backend=tensorrt.",
+    "TensorRT": joined(
+        "No rule knows this error; the build's log has all that TensorRT said. Another "
+        "release may build the model.",
+        FALLBACK,
+    ),
+    "ONNX Runtime": joined(
+        "No rule knows this error. Check the file with "
+        "onnx.checker.check_model(path, full_check=True).",
+        offer("Or try {}.", backend="tensorrt"),
+    ),
 }
 
 # Where the runtimes put a node's name. Any other name in the text is only a second choice.
@@ -57,7 +64,7 @@ def explain(failure: CompileError, outline: Outline, target: Target) -> list[Fin
     first, *rest = _merged(findings)[:MAX_FINDINGS]
     uncut += [f.node for f in findings if f.node and f.severity == "warning"]
     if first.node in uncut and (line := cut_before(outline, uncut)):
-        first = replace(first, fix=f"{first.fix} To keep only the steps before it: {line}")
+        first = replace(first, fix=joined(first.fix, f"To keep only the steps before it: {line}"))
     return [first, *rest]
 
 

@@ -1,5 +1,6 @@
 """Nodes that TensorRT's compiler may never come back from. No failure would name them."""
 
+from enginesmith.core.fixes import Fix, joined
 from enginesmith.doctor.diagnosis.causes import FALLBACK
 from enginesmith.doctor.graph.outline import Node, Outline
 
@@ -18,9 +19,10 @@ def preventive_steps(outline: Outline, is_rtx: bool) -> list[str]:
     return steps
 
 
-def fix_for_hang(node: Node) -> str | None:
-    is_known = _is_tiny(node)
-    return f"Give it {MOST_UNITS_THAT_HANG + 1} units or more. {FALLBACK}" if is_known else None
+def fix_for_hang(node: Node) -> Fix | None:
+    if not _is_tiny(node):
+        return None
+    return joined(f"Give it {MOST_UNITS_THAT_HANG + 1} units or more.", FALLBACK)
 
 
 def _is_tiny(node: Node) -> bool:

@@ -3,16 +3,17 @@
 import re
 from dataclasses import replace
 
+from enginesmith.core.fixes import joined
 from enginesmith.doctor.diagnosis.causes import FALLBACK, Cause
 from enginesmith.doctor.graph.outline import Node
 
 
 def _form(message: str, fix: str) -> Cause:
-    return Cause("unsupported_attribute", message, f"{fix} {FALLBACK}")
+    return Cause("unsupported_attribute", message, joined(fix, FALLBACK))
 
 
 def _lacking(message: str, fix: str) -> Cause:
-    return Cause("unsupported_operator", message, f"{fix} {FALLBACK}")
+    return Cause("unsupported_operator", message, joined(fix, FALLBACK))
 
 
 _TRAINING = Cause(
@@ -140,7 +141,7 @@ _REFUSED_FORMS = (
         Cause(
             "unsupported_type",
             "TensorRT does not have this operator in half precision",
-            f"Cast its inputs to float32, and its result back. {FALLBACK}",
+            joined("Cast its inputs to float32, and its result back.", FALLBACK),
         ),
     ),
     (
@@ -149,8 +150,11 @@ _REFUSED_FORMS = (
         Cause(
             "needs_constant",
             "TensorRT must know the loop's number of steps before it starts",
-            "Loop a fixed number of times, or once for each row of an input, with no early exit. "
-            f"Or export one step, and loop in the client. {FALLBACK}",
+            joined(
+                "Loop a fixed number of times, or once for each row of an input, with no early "
+                "exit. Or export one step, and loop in the client.",
+                FALLBACK,
+            ),
         ),
     ),
 )

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import onnx
 
+from enginesmith.core.fixes import advise, joined, offer
 from enginesmith.doctor.diagnosis.causes import (
     DATA_DEPENDENT,
     FALLBACK,
@@ -13,6 +14,7 @@ from enginesmith.doctor.diagnosis.causes import (
     NO_COMPRESS,
     NO_FP8,
     NO_UNIQUE,
+    ON_ONNX_RUNTIME,
     OUT_OF_MEMORY,
     QUANTIZED,
     SEQUENCE,
@@ -73,7 +75,7 @@ _SYMPTOMS = (
         Cause(
             "unsupported_attribute",
             "TensorRT cannot resize with antialiasing",
-            f"Export with antialias=False, or resize in the client. {FALLBACK}",
+            joined("Export with antialias=False, or resize in the client.", FALLBACK),
         ),
     ),
     Symptom(
@@ -81,7 +83,7 @@ _SYMPTOMS = (
         Cause(
             "operator_limit",
             "a tensor has more than the 8 axes that TensorRT allows",
-            "Leave out axes of size 1, and join those that stay side by side. " + FALLBACK,
+            joined("Leave out axes of size 1, and join those that stay side by side.", FALLBACK),
         ),
     ),
     # The parser widens a uint8 constant, and then complains of two types.
@@ -91,8 +93,11 @@ _SYMPTOMS = (
         Cause(
             "unsupported_type",
             "its operands have different types",
-            "Cast them to one type. If they are fp16 and fp32, export in fp32, outside "
-            "torch.autocast, and upload with precision=fp16.",
+            advise(
+                "Cast them to one type. If they are fp16 and fp32, export in fp32, outside "
+                "torch.autocast, and upload with {}.",
+                precision="fp16",
+            ),
         ),
     ),
     Symptom(
@@ -108,8 +113,10 @@ _SYMPTOMS = (
         Cause(
             "loop_changes_shape",
             "a tensor that it carries changes shape between steps, which TensorRT does not allow",
-            "Write into a tensor of the final size, or export one step and loop in the client. "
-            + FALLBACK,
+            joined(
+                "Write into a tensor of the final size, or export one step and loop in the client.",
+                FALLBACK,
+            ),
         ),
     ),
     Symptom(
@@ -117,8 +124,11 @@ _SYMPTOMS = (
         Cause(
             "branches_differ",
             "its two branches give different shapes, which TensorRT does not allow",
-            "If it comes from x.squeeze(dim), index instead: x[:, 0]. If an input picks the "
-            f"branch, export a model for each. {FALLBACK}",
+            joined(
+                "If it comes from x.squeeze(dim), index instead: x[:, 0]. If an input picks the "
+                "branch, export a model for each.",
+                FALLBACK,
+            ),
         ),
     ),
     Symptom(
@@ -127,8 +137,10 @@ _SYMPTOMS = (
         Cause(
             "needs_constant",
             "TensorRT needs a constant where the model has a value known only at run time",
-            "Pass a plain Python number there, and export with do_constant_folding=True. "
-            + FALLBACK,
+            joined(
+                "Pass a plain Python number there, and export with do_constant_folding=True.",
+                FALLBACK,
+            ),
         ),
     ),
     Symptom(
@@ -196,7 +208,10 @@ def _missing_operator(node: Node, runtime: str) -> Cause:
         return Cause(
             "unsupported_operator",
             f"{runtime} has no operator {node.op} in the domain '{domain or 'ai.onnx'}'",
-            "Export it with standard ONNX operators. A TensorRT plugin needs backend=tensorrt.",
+            joined(
+                "Export it with standard ONNX operators.",
+                offer("A TensorRT plugin needs {}.", backend="tensorrt"),
+            ),
         )
     if re.search("QLinear|Quantize|Integer|^QGemm|^QAttention|NBits", node.op):
         return QUANTIZED
@@ -204,13 +219,13 @@ def _missing_operator(node: Node, runtime: str) -> Cause:
         return Cause(
             "unsupported_operator",
             "it is a classical machine-learning operator (ai.onnx.ml), and TensorRT has none",
-            "Use fallback=true or backend=onnxruntime.",
+            joined(ON_ONNX_RUNTIME, "For TensorRT, export the model as tensor operators."),
         )
     if domain.startswith("com.microsoft"):
         return Cause(
             "unsupported_operator",
             f"it is one of ONNX Runtime's own operators ({domain}), left by its optimizer",
-            f"Upload the model as it was before it was optimized. {FALLBACK}",
+            joined("Upload the model as it was before it was optimized.", FALLBACK),
         )
     if domain or not onnx.defs.has(node.op):
         return Cause(

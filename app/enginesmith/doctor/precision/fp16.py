@@ -8,6 +8,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from enginesmith.core.findings import Finding, Severity
+from enginesmith.core.fixes import Fix, advise, joined, offer
 from enginesmith.core.tensors import Arrays
 from enginesmith.doctor.graph import graph_files
 from enginesmith.doctor.graph.editing import label, subgraphs
@@ -51,7 +52,10 @@ def explained(precision: str) -> Iterator[None]:
             "precision_failed",
             f"precision={precision} needs to run the model on ONNX Runtime to learn the range of "
             "its values, and to rewrite it. That failed.",
-            f"Build with precision=model, or convert the model to {precision} before you upload.",
+            joined(
+                offer("Build with {}.", precision="model"),
+                f"Or convert the model to {precision} before you upload.",
+            ),
             detail=str(error),
         )
         raise PrecisionError(finding) from error
@@ -131,7 +135,9 @@ def _new_overflow(nodes: list[ir.Node], peaks: dict[ir.Node, float]) -> Finding:
         f"With the new weights, values reach {max(peaks[node] for node in nodes):.3g}, past fp16's "
         f"limit of 65504, at nodes that the engine runs in fp16: {name_places(_places(nodes))}."
     )
-    fix = "Upload the model as a new version with precision=fp16, in place of a refit."
+    fix = advise(
+        "Upload the model as a new version with {}, in place of a refit.", precision="fp16"
+    )
     return _at(nodes[0], "error", "fp16_overflow", message, fix)
 
 
@@ -144,7 +150,7 @@ def _at(
     severity: Severity,
     code: str,
     message: str,
-    fix: str | None,
+    fix: Fix | str | None,
     repaired: bool = False,
 ) -> Finding:
     return Finding(severity, code, message, fix, label(node), repaired, node.op_type)
@@ -154,5 +160,5 @@ _UNCHECKED = Finding(
     "warning",
     "fp16_partial",
     "No input could be run, so only the weights were checked for fp16 overflow.",
-    "Upload a sample of real inputs: -F sample=@inputs.npz",
+    advise("Upload real inputs: {}", sample="@inputs.npz"),
 )

@@ -6,6 +6,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from enginesmith.core.findings import Finding
+from enginesmith.core.fixes import Fix, advise, joined, offer
 from enginesmith.core.tensors import Arrays
 from enginesmith.doctor.graph import graph_files
 from enginesmith.doctor.graph.editing import Editor, label, required
@@ -26,7 +27,10 @@ _LAYER_ERROR = 0.03
 # In `kept`, it sets the layers that stay out of int8 apart from those that stay out of fp16.
 _SPARED = "not int8: "
 _NO_CONVOLUTIONS = "This TensorRT has no int8 convolutions"
-_UPGRADE = "Install standard TensorRT, or TensorRT-RTX 1.7 or later. Or use precision=fp16."
+_UPGRADE = joined(
+    "Install standard TensorRT, or TensorRT-RTX 1.7 or later.",
+    offer("Or use {}.", precision="fp16"),
+)
 
 
 def to_int8(
@@ -45,7 +49,7 @@ def to_int8(
         if not batches:
             raise _refusal(
                 "precision=int8 needs real inputs to calibrate on.",
-                "Upload some with the model: -F sample=@inputs.npz",
+                advise("Upload some with the model: {}", sample="@inputs.npz"),
             )
         prepare(graph)
         graph = upgraded(graph, (_HALF_OPSET, _PER_CHANNEL_OPSET), batches[0], work_dir)
@@ -97,7 +101,7 @@ def _layers(model: ir.Model) -> list[ir.Node]:
         return layers
     raise _refusal(
         "precision=int8 found no Conv, Gemm or MatMul with stored fp32 weights.",
-        "Build with precision=fp16.",
+        offer("Build with {}.", precision="fp16"),
     )
 
 
@@ -118,7 +122,7 @@ def _summary(count: int, spared: Sequence[ir.Node], batches: int, rest: str) -> 
     return Finding("info", "int8_calibrated", f"{message}.")
 
 
-def _refusal(message: str, fix: str) -> PrecisionError:
+def _refusal(message: str, fix: Fix | str) -> PrecisionError:
     return PrecisionError(Finding("error", "precision_failed", message, fix))
 
 

@@ -2,6 +2,7 @@
 
 import onnx_ir as ir
 
+from enginesmith.core.fixes import advise
 from enginesmith.doctor.graph.editing import Editor, Type, nodes_of, subgraphs
 from enginesmith.doctor.graph.shape_inference import schema_of
 from enginesmith.doctor.repairs.repair import Blamed, Place, Repair
@@ -59,5 +60,5 @@ REPAIR = Repair(
     promote,
     "TensorRT needs one type for the operands of {places}, which mixed half and full precision. "
     "They now run in fp32.",
-    "Export in fp32, outside torch.autocast, and upload with precision=fp16.",
+    advise("Export in fp32, outside torch.autocast, and upload with {}.", precision="fp16"),
 )

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from enginesmith.core.findings import Severity
+from enginesmith.core.fixes import Fix
 from enginesmith.doctor.graph.editing import Editor, Unsupported, label, nodes_of
 
 # The operators that the runtime complained of. Empty if it named none.
@@ -36,7 +37,7 @@ class Repair:
     rewrite: Callable[[ir.Model, Blamed], list[Place]]
     # `{places}` is filled in.
     message: str
-    fix: str
+    fix: Fix | str
     severity: Severity = "info"
     # The original runs at one batch size only, so the proof must go row by row.
     frees_batch: bool = False

@@ -11,6 +11,7 @@ from enginesmith.builder.steps.check.inspect import batch_not_freed
 from enginesmith.builder.steps.context import BuildContext
 from enginesmith.builder.steps.verify.batchability import rows_are_apart
 from enginesmith.core.findings import Finding
+from enginesmith.core.fixes import advise, joined
 from enginesmith.doctor.diagnosis.explanation import explain
 from enginesmith.doctor.diagnosis.input_uses import table_sizes
 from enginesmith.doctor.profiles.base_sizes import find_base
@@ -26,8 +27,8 @@ from enginesmith.doctor.subject import Subject
 _MAX_HINTS = 24
 # A run that looks for a limit may take this long, or a few times what the first one took.
 _RUN_SECONDS = 10.0
-_ASK_FOR_SAMPLE = (
-    "If it needs particular values or sizes, upload real inputs: -F sample=@inputs.npz"
+_ASK_FOR_SAMPLE = advise(
+    "If it needs particular values or sizes, upload real inputs: {}", sample="@inputs.npz"
 )
 
 
@@ -86,6 +87,6 @@ def _never_runs(build: BuildContext, subject: Subject, error: RunError) -> Refus
     found = explain(CompileError([Problem(str(error))]), subject.outline, build.compiler.target)[0]
     tried, fix = "any generated input", _ASK_FOR_SAMPLE
     if subject.prober.sample:
-        tried, fix = "the sample", "Check that the sample runs in ONNX Runtime."
+        tried, fix = "the sample", joined("Check that the sample runs in ONNX Runtime.")
     message = f"The model loads, but does not run on {tried}. {found.message}"
     return Refusal(replace(found, code="model_does_not_run", message=message, fix=fix))

@@ -14,6 +14,7 @@ from enginesmith.builder.steps.check.interface import with_plain_interface
 from enginesmith.builder.steps.check.switches import with_fixed_switches
 from enginesmith.builder.steps.context import BuildContext
 from enginesmith.core.findings import Finding
+from enginesmith.core.fixes import advise, offer
 from enginesmith.core.tensors import FREE, Arrays, TensorSpec
 from enginesmith.doctor.diagnosis.boundary import (
     boundary_errors,
@@ -56,6 +57,7 @@ def examine(build: BuildContext, outline: Outline) -> Subject:
     if no_reference and (stand_in := _stand_in(build, graph, outline)):
         original, no_reference = stand_in, None
         graph = stand_in if build.backend == "onnxruntime" else graph
+    build.onnxruntime_may_load = not no_reference
     if not no_reference:
         # Indices are judged by the scores that they pick, so the reference returns those too.
         scores = {rule.scores for rule in rules.values() if rule.scores} - set(rules)
@@ -108,7 +110,9 @@ def _with_ranks(build: BuildContext, outline: Outline, sample: Arrays | None) ->
         rank = next((r for r in (*known, required_rank(outline, name)) if r is not None), None)
         if rank is None:
             message = f"Input '{name}' declares no shape, not even a number of dimensions."
-            fix = f"Give it one in a profile, as in opt_shapes={name}:1x3x224x224, or a sample."
+            fix = advise(
+                "Give it one in a profile, as in {}, or a sample.", opt_shapes=f"{name}:1x3x224x224"
+            )
             raise refusal("input_without_rank", message, fix, input=name)
         ranks[name] = rank
         message = f"Input '{name}' declares no shape. It was taken to have {rank} dimensions."
@@ -222,5 +226,5 @@ def _note_float64(build: BuildContext, outline: Outline) -> None:
             "The model uses float64, which TensorRT computes as float32. Requests and replies "
             "keep their types, but have about 7 significant digits."
         )
-        fix = "If you need double precision, use backend=onnxruntime."
+        fix = offer("If you need double precision, use {}.", backend="onnxruntime")
         build.note(Finding("warning", "float64_narrowed", message, fix))

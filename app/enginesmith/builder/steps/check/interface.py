@@ -5,6 +5,7 @@ from onnx import ModelProto
 from enginesmith.backends.interface import CompileError
 from enginesmith.builder.steps.context import BuildContext
 from enginesmith.core.findings import Finding
+from enginesmith.core.fixes import Fix, joined, offer
 from enginesmith.doctor.diagnosis.input_uses import sets_structure
 from enginesmith.doctor.graph import scikit_learn
 from enginesmith.doctor.graph.outline import Outline, edited_copy
@@ -60,9 +61,9 @@ def _with_optional_inputs(build: BuildContext, outline: Outline) -> Outline:
     if free and not _obstacles(build, opened) - stated <= _obstacles(build, outline):
         opened, build.defaults = outline, {}
     if fixed := [name for name in names if name not in build.defaults]:
-        fix = (
-            'For sizes, give the range in a profile, with "values": true. '
-            "Or use backend=onnxruntime."
+        fix = joined(
+            'For sizes, give the range in a profile, with "values": true.',
+            offer("Or use {}.", backend="onnxruntime"),
         )
         _note_fixed(build, fixed, "TensorRT needs constants to build this graph", fix)
     return opened
@@ -83,7 +84,7 @@ def _apart_from_batch(build: BuildContext, outline: Outline, names: list[str]) -
     return [name for name in names if name not in alike]
 
 
-def _note_fixed(build: BuildContext, names: list[str], reason: str, fix: str) -> None:
+def _note_fixed(build: BuildContext, names: list[str], reason: str, fix: Fix | str) -> None:
     message = f"Requests cannot send {listed(names)}, and get the stored default: {reason}."
     build.note(Finding("warning", "default_fixed", message, fix, input=names[0]))
 

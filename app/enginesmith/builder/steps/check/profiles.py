@@ -7,6 +7,7 @@ from enginesmith.backends.messages import without_noise
 from enginesmith.builder.steps.check.explore import explore
 from enginesmith.builder.steps.context import BuildContext
 from enginesmith.core.findings import Finding
+from enginesmith.core.fixes import advise, joined
 from enginesmith.core.profiles import SUGGESTED_PREFIX, Profile
 from enginesmith.core.tensors import FREE
 from enginesmith.doctor.diagnosis.boundary import forget_names
@@ -23,7 +24,7 @@ from enginesmith.doctor.subject import Subject
 
 # No real sentence, sound or picture is smaller.
 _FEWEST_REAL = 8
-_ASK_FOR_SAMPLE = "If requests have other sizes, upload one with -F sample=@inputs.npz."
+_ASK_FOR_SAMPLE = advise("If requests have other sizes, upload one with {}.", sample="@inputs.npz")
 
 
 def settle_profiles(build: BuildContext, subject: Subject) -> None:
@@ -81,7 +82,7 @@ def _safe(
 def note_retreat(build: BuildContext, error: Finding, is_pinned: bool) -> None:
     outcome = "The model builds only at fixed sizes" if is_pinned else "Its ranges were narrowed"
     message = f"{outcome}. With the usual ranges: {error.message}"
-    fix = " ".join(filter(None, (_ASK_FOR_SAMPLE, error.fix)))
+    fix = joined(_ASK_FOR_SAMPLE, error.fix)
     found = replace(error, severity="warning", code="profile_narrowed", message=message, fix=fix)
     build.note(replace(found, code="profile_pinned") if is_pinned else found)
 

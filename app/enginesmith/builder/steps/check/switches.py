@@ -11,6 +11,7 @@ from onnx import ModelProto, numpy_helper
 
 from enginesmith.builder.steps.context import BuildContext
 from enginesmith.core.findings import Finding
+from enginesmith.core.fixes import joined, offer
 from enginesmith.core.tensors import Arrays
 from enginesmith.doctor.graph.outline import Outline, edited_copy
 from enginesmith.doctor.profiles.space import Space
@@ -43,7 +44,10 @@ def with_fixed_switches(
             f"Input '{name}' chooses between branches that TensorRT-RTX cannot run with free "
             f"sizes, so this engine takes only {name} = {value}."
         )
-        advice = "For another value, upload a sample that has it, or use backend=onnxruntime."
+        advice = joined(
+            "For another value, upload a sample that has it.",
+            offer("Or use {}.", backend="onnxruntime"),
+        )
         build.note(Finding("warning", "switch_fixed", message, advice, input=name))
     return edited_copy(graph, build.job.work_dir, fix)
 

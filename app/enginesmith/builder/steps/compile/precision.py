@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from enginesmith.builder.steps.context import BuildContext
+from enginesmith.core.fixes import joined, offer
 from enginesmith.core.tensors import Arrays
 from enginesmith.doctor.profiles.space import resized
 from enginesmith.doctor.proofs.equality import proof_shapes
@@ -35,7 +36,10 @@ def convert(build: BuildContext, subject: Subject, keep: list[str] | None) -> "L
             "precision_needs_reference",
             f"Converting to {precision} needs the ranges of the model's values, and ONNX Runtime "
             f"cannot run it: {subject.no_reference}",
-            f"Export the model in {precision} yourself, and upload it with precision=model.",
+            joined(
+                f"Export the model in {precision} yourself.",
+                offer("Or build it as it is, with {}.", precision="model"),
+            ),
         )
     if subject.precision == "int8":
         # Not judged by `subject.graph`, in which a repair may have turned the steps into floats.

@@ -16,6 +16,7 @@ from enginesmith.builder.steps.compile.proof import prove
 from enginesmith.builder.steps.compile.retreat import narrow_until_it_builds
 from enginesmith.builder.steps.context import BuildContext
 from enginesmith.core.findings import Finding
+from enginesmith.core.fixes import offer
 from enginesmith.doctor.diagnosis.explanation import explain
 from enginesmith.doctor.diagnosis.hangs import preventive_steps
 from enginesmith.doctor.graph.outline import Outline
@@ -72,7 +73,7 @@ def _compile_lowered(build: BuildContext, subject: Subject, compilation: Compila
     graph, findings = compilation.lower()
     build.note(*findings)
     if failure := compilation.compile(graph):
-        hint = "The model builds at its own precision, with precision=model."
+        hint = offer("The model builds at its own precision, with {}.", precision="model")
         found = explain(failure, Outline(graph), build.compiler.target)
         _suspect(build, subject, graph, failure, found[0])
         # Other fixes speak of the user's graph, which is not the one that failed.

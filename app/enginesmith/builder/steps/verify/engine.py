@@ -14,10 +14,12 @@ from enginesmith.builder.steps.verify.batchability import with_batching
 from enginesmith.builder.steps.verify.device import choose_device, may_use_gpu
 from enginesmith.builder.steps.verify.signature import plain_signature
 from enginesmith.core.findings import Finding, Verification
+from enginesmith.core.fixes import advise, joined, offer
 from enginesmith.core.profiles import Profile
 from enginesmith.core.signature import Signature
 from enginesmith.core.speed import Speed
 from enginesmith.core.tensors import TensorSpec
+from enginesmith.doctor.diagnosis.causes import FALLBACK
 from enginesmith.doctor.profiles.inputs import with_other_branch
 from enginesmith.doctor.profiles.planning import REFERENCE_BYTES
 from enginesmith.doctor.profiles.space import Sizes, resized
@@ -105,26 +107,27 @@ def verify(
 
 
 def _wrong(build: BuildContext, result: Verification, has_sample: bool) -> Finding:
-    other_runtime = "try another release or edition of TensorRT, or use fallback=true"
+    other_runtime = joined("Try another release or edition of TensorRT.", FALLBACK)
     if build.backend != "tensorrt":
-        other_runtime = "try another release of ONNX Runtime"
+        other_runtime = joined("Try another release of ONNX Runtime.")
     if not result.outputs:
         message = f"The model compiles, but does not run. {result.reason}"
-        fix = f"This is the runtime's fault: {other_runtime}."
+        fix = joined("This is the runtime's fault.", other_runtime)
         return Finding("error", "engine_cannot_run", message, fix)
     errors = [output.relative_error for output in result.outputs if not output.passed]
     is_lowered = build.job.options.precision != "model"
-    fix = "Use precision=model" if is_lowered else f"This is more than rounding: {other_runtime}"
+    fix = offer("Use {}.", precision="model") if is_lowered else other_runtime
     if all(error is not None and error < _ROUNDING_AT_MOST for error in errors):
-        remedies = ["use precision=model"] * is_lowered
-        remedies += ["upload real inputs as sample"] * (not has_sample)
-        otherwise = " or ".join(remedies) or other_runtime
-        fix = (
+        fix = joined(
+            fix,
+            None if has_sample else advise("Or upload real inputs: {}.", sample="@inputs.npz"),
             f"If this error is acceptable, raise tolerance from {result.tolerance:g}, which is a "
-            f"share of an output's largest value. Otherwise {otherwise}"
+            "share of an output's largest value.",
         )
+    elif not is_lowered:
+        fix = joined("This is more than rounding.", fix)
     message = f"The engine's answers differ from ONNX Runtime's on the upload. {result.reason}"
-    return Finding("error", "verification_failed", message, f"{fix}.")
+    return Finding("error", "verification_failed", message, fix)
 
 
 def _with_instability(

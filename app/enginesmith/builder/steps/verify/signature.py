@@ -3,11 +3,13 @@
 from collections.abc import Container, Sequence
 
 from enginesmith.builder.steps.context import BuildContext
+from enginesmith.core.fixes import joined
 from enginesmith.core.profiles import Profile
 from enginesmith.core.signature import Signature
 from enginesmith.core.tensor_bytes import StoredTensor
 from enginesmith.core.tensors import DATATYPES, FREE, Shape, TensorSpec, fits
 from enginesmith.doctor.diagnosis.boundary import output_types
+from enginesmith.doctor.diagnosis.causes import FALLBACK
 from enginesmith.doctor.diagnosis.metadata import metadata_literal
 from enginesmith.doctor.graph.outline import Outline
 from enginesmith.doctor.profiles.agreement import axis_rules, described_inputs
@@ -65,7 +67,7 @@ def _outputs(
                 "wrong_output",
                 f"TensorRT gives output '{name}' the shape {list(shape)}, but the model "
                 f"returns {list(wrong[0])}.",
-                "Export it with that axis dynamic. Or use fallback=true.",
+                joined("Export it with that axis dynamic.", FALLBACK),
             )
         if wrong:
             shape = _widened(seen, (shape, subject.outline.shape(name)))

@@ -7,6 +7,7 @@ from enginesmith.builder.steps.compile.retreat import drop_added_profiles, drop_
 from enginesmith.builder.steps.context import BuildContext
 from enginesmith.builder.steps.verify.engine import WrongEngine, verify
 from enginesmith.core.findings import Finding
+from enginesmith.core.fixes import offer
 from enginesmith.doctor.reduction.suspect import Answers, Failure, Suspect
 from enginesmith.doctor.subject import Subject
 
@@ -49,9 +50,10 @@ def _note_amplified_rounding(build: BuildContext, subject: Subject) -> None:
             f"value, where {result.tolerance:g} is usual. It passes because this model amplifies "
             "any rounding."
         )
-        fix = (
-            f"To hold the engine to that, set tolerance={result.tolerance:g}. The build then keeps "
-            f"the nodes that {precision} harms at a higher precision."
+        fix = offer(
+            "To hold the engine to that, set {}. The build then keeps the nodes that "
+            f"{precision} harms at a higher precision.",
+            tolerance=f"{result.tolerance:g}",
         )
         build.note(Finding("warning", "rounding_amplified", message, fix))
 

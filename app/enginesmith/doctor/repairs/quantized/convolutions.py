@@ -2,6 +2,7 @@
 
 import onnx_ir as ir
 
+from enginesmith.core.fixes import advise, joined
 from enginesmith.doctor.graph.editing import Editor, Unsupported, nodes_of, required
 from enginesmith.doctor.graph.evaluation import Evaluation
 from enginesmith.doctor.graph.shape_inference import infer, tidy
@@ -40,7 +41,9 @@ REPAIR = Repair(
     dequantize,
     "This TensorRT has no int8 convolutions, such as {places}. The model's rounding is now done "
     "in floats, so it gives up the speed of int8, and is slower than the float model.",
-    "Install standard TensorRT, or TensorRT-RTX 1.7 or later. Or upload the float model with "
-    "precision=fp16.",
+    joined(
+        "Install standard TensorRT, or TensorRT-RTX 1.7 or later.",
+        advise("Or upload the float model with {}.", precision="fp16"),
+    ),
     severity="warning",
 )

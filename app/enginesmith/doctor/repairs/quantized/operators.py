@@ -2,6 +2,7 @@
 
 import onnx_ir as ir
 
+from enginesmith.core.fixes import advise
 from enginesmith.doctor.graph.editing import (
     Editor,
     Type,
@@ -18,10 +19,11 @@ from enginesmith.doctor.graph.editing import (
 from enginesmith.doctor.repairs.quantized import centring
 from enginesmith.doctor.repairs.repair import Blamed, Place, Repair, Results, Rule, apply_rules
 
-FIX = (
-    "Upload the float model with precision=int8 and a sample, or quantize with "
+FIX = advise(
+    "Upload the float model with {} and a sample, or quantize with "
     "quant_format=QDQ, QInt8 on both sides and extra_options={'ActivationSymmetric': True, "
-    "'QuantizeBias': False}."
+    "'QuantizeBias': False}.",
+    precision="int8",
 )
 
 

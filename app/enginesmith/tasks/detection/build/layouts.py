@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from enginesmith.core.fixes import Fix, advise
 from enginesmith.core.tensors import Array, Arrays, is_float
 from enginesmith.doctor.refusal import Refusal, refusal
 from enginesmith.tasks.detection.spec import BoxLayout
@@ -82,8 +83,11 @@ def _detr_kind(name: str, logits: Array, label_count: int) -> BoxLayout:
         raise _ambiguous(
             name,
             logits,
-            'boxes=detr if its last class is "no object", or boxes=detr_sigmoid for RT-DETR, '
-            "Deformable DETR and their kin",
+            advise(
+                'State {} if its last class is "no object", or {} for RT-DETR, Deformable DETR and '
+                "their kin.",
+                boxes=("detr", "detr_sigmoid"),
+            ),
         )
     return "detr"
 
@@ -101,8 +105,11 @@ def _yolo_kind(name: str, table: Array, label_count: int) -> BoxLayout:
     raise _ambiguous(
         name,
         table,
-        "boxes=yolov5 if a column of objectness follows the box, boxes=yolo if the classes do, "
-        "or boxes=yolo_nms for corners, a score and a class",
+        advise(
+            "State {} if a column of objectness follows the box, {} if the classes do, or {} for "
+            "corners, a score and a class.",
+            boxes=("yolov5", "yolo", "yolo_nms"),
+        ),
     )
 
 
@@ -117,9 +124,9 @@ def _yolo(name: str, table: Array, layout: BoxLayout, label_count: int) -> BoxSo
     return BoxSource(layout, (name,), rows, columns - others, is_turned)
 
 
-def _ambiguous(name: str, array: Array, choices: str) -> Refusal:
+def _ambiguous(name: str, array: Array, choices: Fix) -> Refusal:
     message = f"The shape of output '{name}', {list(array.shape)}, does not tell its layout."
-    return refusal("boxes_unknown", message, f"State {choices}.")
+    return refusal("boxes_unknown", message, choices)
 
 
 def _no_layout(outputs: Arrays, stated: BoxLayout | None) -> Refusal:
