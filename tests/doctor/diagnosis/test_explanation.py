@@ -7,6 +7,7 @@ import pytest
 import enginesmith
 from enginesmith.backends.interface import CompileError, Problem
 from enginesmith.backends.messages import without_noise
+from enginesmith.builder.worker.build_process import KERNELS_SKIPPED
 from enginesmith.core.compatibility import INTERFACE_CHANGED
 from enginesmith.core.targets import Target
 from enginesmith.doctor.diagnosis.explanation import explain
@@ -48,7 +49,7 @@ def test_an_unknown_error_gets_its_node_with_types_and_shapes(outline):
 def test_out_of_gpu_memory(outline):
     (found,) = explained(outline, "Error Code 1: Cuda Runtime (out of memory)")
     assert found.code == "out_of_memory"
-    assert "profile" in found.fix
+    assert "profile" in str(found.fix)
 
 
 def test_a_release_that_builds_int8_only_on_a_gpu(outline):
@@ -101,11 +102,12 @@ def test_the_page_of_findings_lists_exactly_the_codes_in_use():
     files = [
         *package.glob("doctor/**/*.py"),
         *package.glob("builder/**/*.py"),
+        *package.glob("tasks/*/build/*.py"),
         package / "catalog/queue.py",
         package / "core/targets.py",
     ]
     codes = {code for path in files for found in made.findall(path.read_text()) for code in found}
-    codes |= {INTERFACE_CHANGED, "invalid_tokenizer"}  # Found while the upload is read.
+    codes |= {INTERFACE_CHANGED, KERNELS_SKIPPED, "invalid_tokenizer"}  # The pattern misses these.
     page = (Path(__file__).parents[3] / "docs" / "findings.md").read_text()
     page = page[page.index("\n## ") :]
     assert set(re.findall(r"^\| `([a-z0-9_]+)` \|", page, re.MULTILINE)) == codes - {""}
