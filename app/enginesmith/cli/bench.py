@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+import time
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -13,7 +15,8 @@ from enginesmith.cli.exits import Exit, mistake
 from enginesmith.cli.flags import AsJson, ServerFlags, command
 
 if TYPE_CHECKING:
-    from enginesmith.cli.load_generator import Measurement
+    import httpx
+
     from enginesmith.core.tensors import Arrays
 
 MOST_CONNECTIONS = 1000
@@ -47,9 +50,6 @@ def bench(
     flags: ServerFlags,
 ) -> None:
     """Measure latency and throughput through HTTP, with binary tensors."""
-    import asyncio
-
-    from enginesmith.cli.load_generator import measure
     from enginesmith.cli.server import Server, model_path, serving_build
     from enginesmith.cli.terminal import err, say, show_json
     from enginesmith.client.tensors import encode_request
@@ -73,8 +73,8 @@ def bench(
     lines = []
     for level in levels:
         with err.status(f"Measuring at a concurrency of {level}"):
-            asyncio.run(measure(first.request, level, seconds * _WARM_UP_SHARE))
-            lines.append(_line(asyncio.run(measure(first.request, level, seconds)), level, rows))
+            _measure(first.request, level, seconds * _WARM_UP_SHARE, rows)
+            lines.append(_measure(first.request, level, seconds, rows))
     shapes = {name: list(array.shape) for name, array in arrays.items()}
     report = {"model": name, "version": build["version"], "build": build["id"], "shapes": shapes}
     report |= {"batch_size": rows, "results": lines}
@@ -137,21 +137,35 @@ def _read_sample(path: Path, inputs: list[Mapping[str, Any]]) -> Arrays:
     return sample
 
 
-def _line(measured: Measurement, concurrency: int, rows: int) -> dict[str, Any]:
+def _measure(request: httpx.Request, concurrency: int, seconds: float, rows: int) -> dict[str, Any]:
+    """Repeats the request for that long, and gives one line of the report."""
+    import asyncio
+    import ssl
+
     import numpy as np
 
-    times = measured.latencies
+    from enginesmith.cli.load_generator import Load, generate
+
+    url = request.url
+    fields = b"".join(b"%s: %s\r\n" % header for header in request.headers.raw)
+    message = b"POST %s HTTP/1.1\r\n%s\r\n%s" % (url.raw_path, fields, request.content)
+    tls = ssl.create_default_context() if url.scheme == "https" else None
+    port, start, used = url.port or (443 if tls else 80), time.monotonic(), time.process_time()
+    load = Load(url.host, port, [message], start, start + seconds, tls=tls)
+    outcomes = asyncio.run(generate(load, concurrency))
+    seconds, used = time.monotonic() - start, time.process_time() - used
+    times = [one.ended - one.sent for one in outcomes if one.error_code is None]
     return {
         "concurrency": concurrency,
         "requests": len(times),
-        "requests_per_second": round(len(times) / measured.seconds, 1),
-        "rows_per_second": round(len(times) * rows / measured.seconds, 1),
+        "requests_per_second": round(len(times) / seconds, 1),
+        "rows_per_second": round(len(times) * rows / seconds, 1),
         **{
             name: round(float(np.percentile(times, share)) * 1000, 3) if times else None
             for name, share in _PERCENTILES.items()
         },
-        "failures": dict(measured.failures),
-        "client_cpu": round(measured.cpu, 2),
+        "failures": dict(Counter(one.error_code for one in outcomes if one.error_code)),
+        "client_cpu": round(used / seconds, 2),
     }
 
 

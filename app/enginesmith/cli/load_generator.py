@@ -1,89 +1,123 @@
-"""Sends one request over and over. An HTTP library would be slower than the server."""
+"""Sends ready-made requests over and over. An HTTP library would be slower than the server."""
 
 import asyncio
 import json
+import random
 import ssl
 import time
-from collections import Counter
+from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import NamedTuple, cast
 
 import httptools
-import httpx
 
-_READ_BYTES = 2**20
 _PATIENCE_SECONDS = 120
+_RECONNECT_SECONDS = 0.1
 
 
-@dataclass
-class Measurement:
-    seconds: float = 0.0
-    # Of the requests that were answered.
-    latencies: list[float] = field(default_factory=list)
-    # By error code.
-    failures: Counter[str] = field(default_factory=Counter)
-    # This process's, as a share of one core.
-    cpu: float = 0.0
+@dataclass(frozen=True)
+class Load:
+    host: str
+    port: int
+    # Whole HTTP messages. Each is as likely to be sent as the others.
+    requests: Sequence[bytes]
+    # By `time.monotonic`.
+    start: float
+    end: float
+    # The mean time between one connection's requests, which are due at random moments.
+    # With 0, each is sent as soon as the last one is answered.
+    interval: float = 0.0
+    tls: ssl.SSLContext | None = None
 
 
-class _Reply:
-    def __init__(self) -> None:
-        self.parser = httptools.HttpResponseParser(self)
-        self.is_whole = self.keeps_open = False
-        self.error = bytearray()
-
-    def on_body(self, data: bytes) -> None:
-        if self.parser.get_status_code() != 200:
-            self.error += data
-
-    def on_message_complete(self) -> None:
-        self.is_whole, self.keeps_open = True, self.parser.should_keep_alive()
-
-    def error_code(self) -> str | None:
-        if (status := self.parser.get_status_code()) == 200:
-            return None
-        try:
-            return str(json.loads(self.error)["code"])
-        except (ValueError, KeyError, TypeError):
-            return f"status_{status}"
+class Outcome(NamedTuple):
+    sent: float
+    ended: float
+    # None if the status was 200.
+    error_code: str | None
 
 
-async def measure(request: httpx.Request, connections: int, seconds: float) -> Measurement:
-    """Each connection sends its next request when it has the last one's answer."""
-    url, result = request.url, Measurement()
-    fields = b"".join(b"%s: %s\r\n" % header for header in request.headers.raw)
-    message = b"POST %s HTTP/1.1\r\n%s\r\n%s" % (url.raw_path, fields, request.content)
-    tls = ssl.create_default_context() if url.scheme == "https" else None
+async def generate(load: Load, connections: int) -> list[Outcome]:
+    """Keeps that many connections busy until the load ends, and replaces any that is lost."""
+    loop, outcomes = asyncio.get_running_loop(), list[Outcome]()
 
     async def use_connection() -> None:
-        port = url.port or (443 if tls else 80)
-        reader, writer = await asyncio.open_connection(url.host, port, ssl=tls, limit=_READ_BYTES)
-        with closing(writer):
-            while (sent := time.perf_counter()) < end:
-                writer.write(message)
-                reply = _Reply()
-                while not reply.is_whole:
-                    if not (data := await reader.read(_READ_BYTES)):
-                        raise ConnectionResetError
-                    reply.parser.feed_data(data)
-                if code := reply.error_code():
-                    result.failures[code] += 1
-                else:
-                    result.latencies.append(time.perf_counter() - sent)
-                if not reply.keeps_open:
-                    return
+        transport, connection = await loop.create_connection(
+            lambda: _Connection(load, outcomes), load.host, load.port, ssl=load.tls
+        )
+        with closing(transport):
+            await asyncio.sleep(load.start - time.monotonic() + random.random() * load.interval)
+            connection.begin()
+            if not await connection.ended_well:
+                raise ConnectionResetError
 
     async def keep_asking() -> None:
-        while time.perf_counter() < end:
+        while (left := load.end - time.monotonic()) > 0:
             try:
-                await asyncio.wait_for(use_connection(), seconds + _PATIENCE_SECONDS)
-            except (OSError, httptools.HttpParserError):
-                result.failures["connection_lost"] += 1
-                await asyncio.sleep(0.1)
+                await asyncio.wait_for(use_connection(), left + _PATIENCE_SECONDS)
+            except OSError:
+                now = time.monotonic()
+                outcomes.append(Outcome(now, now, "connection_lost"))
+                await asyncio.sleep(_RECONNECT_SECONDS)
 
-    started, used = time.perf_counter(), time.process_time()
-    end = started + seconds
     await asyncio.gather(*(keep_asking() for _ in range(connections)))
-    result.seconds = time.perf_counter() - started
-    result.cpu = (time.process_time() - used) / result.seconds
-    return result
+    return outcomes
+
+
+class _Connection(asyncio.Protocol):
+    def __init__(self, load: Load, outcomes: list[Outcome]) -> None:
+        self._load, self._outcomes = load, outcomes
+        self._parser = httptools.HttpResponseParser(self)
+        self._error = bytearray()
+        self._loop = asyncio.get_running_loop()
+        self.ended_well: asyncio.Future[bool] = self._loop.create_future()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._end(False)
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserError:
+            self._end(False)
+
+    def begin(self) -> None:
+        self._due = time.monotonic()
+        self._send()
+
+    def on_body(self, data: bytes) -> None:
+        if self._parser.get_status_code() != 200:
+            self._error += data
+
+    def on_message_complete(self) -> None:
+        now, load = time.monotonic(), self._load
+        self._outcomes.append(Outcome(self._sent, now, self._error_code()))
+        self._error.clear()
+        if now >= load.end or not self._parser.should_keep_alive():
+            self._end(True)
+        elif load.interval:
+            self._due += random.expovariate(1 / load.interval)
+            self._loop.call_later(min(self._due, load.end) - now, self._send)
+        else:
+            self._send()
+
+    def _send(self) -> None:
+        if not self.ended_well.done():
+            self._sent = time.monotonic()
+            self._transport.write(random.choice(self._load.requests))
+
+    def _end(self, is_well: bool) -> None:
+        if not self.ended_well.done():
+            self.ended_well.set_result(is_well)
+
+    def _error_code(self) -> str | None:
+        if (status := self._parser.get_status_code()) == 200:
+            return None
+        try:
+            return str(json.loads(self._error)["code"])
+        except (ValueError, KeyError, TypeError):
+            return f"status_{status}"
