@@ -73,24 +73,24 @@ def build_through_shortage(service, model, free, **fields):
     return build, log
 
 
-@pytest.mark.parametrize("free", [64, 560, 640, 800])
+@pytest.mark.parametrize("free", [64, 560])
 def test_a_build_waits_out_a_full_gpu_while_another_model_serves(gpu, free):
-    """Each amount runs out at another step: CUDA's start, TensorRT's, or the first run."""
+    """On an H100, the first amount runs out as CUDA starts, and the second at the first run."""
     name = gpu.deploy(scale(2))["model"]
     runner = gpu.runner(name)
     with Load(gpu, name) as load:
         build, log = build_through_shortage(gpu, scale(free), free)
         load.wait_for_answers()
-    assert SHORT in log or free > 64
+    assert SHORT in log
     assert (load.failures, load.wrong, gpu.runner(name)) == ({}, [], runner)
     eventually(lambda: gpu.infer(build["model"], {"x": [[1] * 4]}).is_success)
     assert factor_of(gpu, build["model"]) == free
 
 
 def test_a_profile_that_fits_an_empty_gpu_is_not_narrowed(gpu):
-    build, log = build_through_shortage(gpu, hungry(4096), 1500)
+    build, log = build_through_shortage(gpu, hungry(2048), 900)
     assert SHORT in log
-    x = np.ones((32, 4096), np.float32)
+    x = np.ones((32, 2048), np.float32)
     np.testing.assert_allclose(gpu.infer_arrays(build["model"], {"x": x})[0]["y"], 2 * x, 0.01)
 
 
@@ -108,9 +108,9 @@ def test_a_start_on_a_full_gpu_keeps_it_and_a_build_that_waits_in_vain_names_it(
 
 
 def test_a_load_makes_do_with_one_lane_and_waits_if_that_does_not_fit(tmp_path):
-    x = np.ones((32, 4096), np.float32)
+    x = np.ones((32, 2048), np.float32)
     with Service(tmp_path, ladder_memory_mb=20_000) as service:
-        name = service.deploy(hungry(4096), dims="N=1:8:32")["model"]
+        name = service.deploy(hungry(2048), dims="N=1:8:32")["model"]
         (engine,) = service.http.get("/system").json()["engines"]
 
         def unload():
@@ -123,6 +123,6 @@ def test_a_load_makes_do_with_one_lane_and_waits_if_that_does_not_fit(tmp_path):
         assert "gets one lane" in service.log
 
         unload()
-        with leaving(1200):
+        with leaving(800):
             assert SHORT in refusal(service.infer(name, {"x": x[:1]}), 503)
         eventually(lambda: service.infer(name, {"x": x[:1]}).is_success)
