@@ -14,8 +14,8 @@ from pathlib import Path
 from enginesmith.backends.interface import BackendConfig
 from enginesmith.builder.job import BuildJob
 from enginesmith.builder.steps import run as steps
-from enginesmith.core.options.build import parse_options
 from enginesmith.doctor.proofs.reference import Reference
+from enginesmith.options.parsing import parse_options
 
 FAULTS = ("crashed", "hung", "exception")
 

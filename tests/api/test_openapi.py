@@ -4,18 +4,17 @@ import re
 import shutil
 import subprocess
 import sys
-from dataclasses import fields
 from pathlib import Path
 
 import pytest
 from fastapi import routing
 
 from enginesmith.api.app import create_framework
-from enginesmith.api.codecs.upload_form import UploadForm
 from enginesmith.api.http.middleware import inference_handler
 from enginesmith.api.openapi.document import build_document
 from enginesmith.api.openapi.management import ADDITIONS
-from enginesmith.core.options.build import OPTION_NAMES, parse_options
+from enginesmith.options.build import BUILD_OPTIONS
+from enginesmith.options.parsing import parse_options
 from tests.support import missing
 from tests.support.packages import require
 from tests.support.service import Service, refusal
@@ -80,11 +79,11 @@ def test_every_body_is_described_with_an_example(operations):
 
 def test_every_build_option_and_file_is_described(document):
     schemas = document["components"]["schemas"]
-    files = {field.name for field in fields(UploadForm)} - {"model", "fields"} | {"file"}
+    files = ("file", "data", "sample", "labels", "tokenizer")
     version = ("stage", "tags", "if_changed", "version")
-    assert schemas["BuildOptions"]["properties"].keys() == {*OPTION_NAMES, "stage"}
+    assert schemas["BuildOptions"]["properties"].keys() == {*BUILD_OPTIONS, "stage"}
     assert schemas["RefitForm"]["properties"].keys() == {*files, *version}
-    assert schemas["UploadForm"]["properties"].keys() == {*OPTION_NAMES, *files, "name", *version}
+    assert schemas["UploadForm"]["properties"].keys() == {*BUILD_OPTIONS, *files, "name", *version}
     for name, schema in schemas["UploadForm"]["properties"].items():
         for word in schema.get("enum", ()):
             task = {"boxes": "detect", "pooling": "embed"}.get(name)

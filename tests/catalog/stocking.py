@@ -2,8 +2,8 @@ import uuid
 
 from enginesmith.catalog.blob_store import measure
 from enginesmith.catalog.records import BuildOrder, Upload
-from enginesmith.core.options.build import BuildOptions
 from enginesmith.core.targets import Target
+from enginesmith.options.build import BuildOptions
 
 CPU = Target("onnxruntime", "1.30")
 ORDER = BuildOrder(BuildOptions("onnxruntime"))

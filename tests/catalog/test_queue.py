@@ -13,8 +13,8 @@ from enginesmith.catalog.queue import MAX_LOST_ATTEMPTS, ClaimLost, Queue
 from enginesmith.catalog.records import BuildOrder, Outcome, Worker
 from enginesmith.catalog.tables import builds
 from enginesmith.core.errors import Overloaded
-from enginesmith.core.options.build import BuildOptions
 from enginesmith.core.targets import Target
+from enginesmith.options.build import BuildOptions
 from tests.catalog.stocking import CPU, ORDER, add_version
 
 AMPERE, HOPPER = Target("tensorrt", "10.12", "8.0"), Target("tensorrt", "10.12", "9.0")

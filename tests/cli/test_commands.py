@@ -12,8 +12,6 @@ import pytest
 from typer.testing import CliRunner
 
 from enginesmith.cli import app
-from enginesmith.cli.flags import BuildFlags
-from enginesmith.core.options.build import OPTION_NAMES
 from tests.support import models
 from tests.support.operations import require_rtx
 from tests.support.pictures import COLOURS, colour_classifier, plain
@@ -39,10 +37,6 @@ def run(service, tmp_path, monkeypatch):
 def saved(model, path="model.onnx", **options):
     onnx.save(model, path, **options)
     return path
-
-
-def test_every_build_option_has_a_flag():
-    assert set(OPTION_NAMES) <= set(vars(BuildFlags()))
 
 
 def test_help_imports_nothing_heavy():

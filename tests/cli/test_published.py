@@ -16,7 +16,7 @@ from enginesmith.cli.exits import Failure
 from enginesmith.cli.flags import BuildFlags
 from enginesmith.cli.published import open_source
 from enginesmith.cli.published.files import in_folder
-from enginesmith.core.options.build import parse_options
+from enginesmith.options.parsing import parse_options
 from enginesmith.tasks.text.tokenizer import Tokenizer
 from tests.cli.test_commands import run_on
 from tests.support import detectors, text

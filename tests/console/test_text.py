@@ -28,7 +28,7 @@ def test_an_embedder_is_uploaded_and_shows_similarities(console, tmp_path):
     console.field("Model file").set_input_files(as_file("model.onnx", text.encoder()))
     console.field("Tokenizer").set_input_files(as_file("tokenizer.json", text.tokenizer_json()))
     console.field("Pooling").select_option("cls")
-    console.field("Unit vectors").uncheck()
+    console.field("Unit vectors").select_option("false")
     console.field("Most tokens").fill("20")
     console.button("Upload and build").click()
     settled = console.ended_build()["text"]

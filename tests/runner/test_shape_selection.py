@@ -9,12 +9,12 @@ from enginesmith.api.routes.suggestions import suggest_profiles
 from enginesmith.backends import ladder
 from enginesmith.backends.interface import RunShape
 from enginesmith.core.errors import InvalidInput
-from enginesmith.core.options.build import parse_options
 from enginesmith.core.profiles import Profile, Range
 from enginesmith.core.signature import Padding, Signature
 from enginesmith.core.tensors import TensorSpec
 from enginesmith.core.traffic import MAX_SHAPES, Seen, merge
 from enginesmith.ipc.runner_messages import Request
+from enginesmith.options.parsing import parse_options
 from enginesmith.runner.batching import Batcher, Job
 from enginesmith.runner.shape_selection import Readiness, ShapeSelector
 from enginesmith.runner.stacking import Outlet, split, stack

@@ -8,8 +8,8 @@ from sqlalchemy import text
 
 from enginesmith.catalog import Catalog
 from enginesmith.catalog.records import Artifacts, BuildOrder, Outcome
-from enginesmith.core.options.build import BuildOptions
 from enginesmith.core.targets import Gpu, Host, Runtime, Target
+from enginesmith.options.build import BuildOptions
 from enginesmith.supervisor.reconciler import Reconciler
 from enginesmith.supervisor.runner_process import RunnerSetup
 from enginesmith.system.settings import Settings

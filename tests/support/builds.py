@@ -12,7 +12,7 @@ from enginesmith.backends import load_engine
 from enginesmith.backends.interface import BackendConfig
 from enginesmith.builder.job import BuildJob
 from enginesmith.builder.steps.run import run_build
-from enginesmith.core.options.build import parse_options
+from enginesmith.options.parsing import parse_options
 
 CASES = Path(__file__).parents[1] / "cases"
 

@@ -8,11 +8,11 @@ import msgspec
 
 from enginesmith.backends.interface import BackendConfig, Shortage
 from enginesmith.core.findings import Finding, Verification
-from enginesmith.core.options.build import BuildOptions
 from enginesmith.core.signature import Signature
 from enginesmith.core.speed import PrecisionCandidate, Speed
 from enginesmith.core.targets import Target
 from enginesmith.doctor.reduction.suspect import Suspect
+from enginesmith.options.build import BuildOptions
 from enginesmith.system.settings import Settings
 
 

@@ -11,7 +11,7 @@ from enginesmith.builder.job import BuildJob, BuildResult
 from enginesmith.core.errors import InvalidInput
 from enginesmith.core.findings import Finding
 from enginesmith.core.fixes import Fix
-from enginesmith.core.options.build import revise_options
+from enginesmith.options.parsing import revise_options
 
 
 def with_helpful_offers(job: BuildJob, result: BuildResult) -> BuildResult:

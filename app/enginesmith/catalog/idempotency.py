@@ -9,8 +9,8 @@ from enginesmith.catalog.records import BuildOrder, BuildRecord, Upload
 from enginesmith.catalog.tables import as_record, builds, versions
 from enginesmith.core.errors import InvalidInput
 from enginesmith.core.keys import CALLER
-from enginesmith.core.options.build import BuildOptions
-from enginesmith.core.options.version import VersionOptions
+from enginesmith.options.build import FILE_OPTIONS, BuildOptions
+from enginesmith.options.version import VersionOptions
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class FirstUpload:
         differs = {
             "stage": order.staged != self.stated_stage,
             "tags": asked.tags != self.tags,
-            "version": asked.number not in (None, self.build.version),
+            "version": asked.version not in (None, self.build.version),
         }
         parts = self.differences(name, upload, order, key.stated_backend)
         if parts := parts + [part for part in differs if differs[part]]:
@@ -58,9 +58,7 @@ class FirstUpload:
             "name": name != self.build.model,
             "file": upload.model != first.model,
             "data": upload.data != first.data,
-            "sample": upload.sample != first.sample,
-            "labels": upload.labels != first.labels,
-            "tokenizer": upload.tokenizer != first.tokenizer,
+            **{name: upload.files.get(name) != first.files.get(name) for name in FILE_OPTIONS},
         }
         if not order.refit:  # A refit states no options.
             for option in (field.name for field in fields(BuildOptions)):

@@ -11,7 +11,7 @@ from enginesmith.catalog.events import record
 from enginesmith.catalog.tables import as_record, keys, revision
 from enginesmith.core.errors import Conflict, NotFound
 from enginesmith.core.keys import Key, Role, digest_of
-from enginesmith.core.options.build import NAME
+from enginesmith.core.names import NAME
 
 # Lets a secret scanner know one.
 _PREFIX = "esk_"

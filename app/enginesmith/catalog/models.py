@@ -20,8 +20,8 @@ from enginesmith.catalog.tables import as_record, builds, models, traffic, versi
 from enginesmith.catalog.visibility import is_visible
 from enginesmith.core.errors import Conflict, InvalidInput, unknown_model, unknown_version
 from enginesmith.core.keys import CALLER
-from enginesmith.core.options.build import NAME
-from enginesmith.core.options.version import VersionOptions
+from enginesmith.core.names import NAME
+from enginesmith.options.version import VersionOptions
 
 _HAS_VERSIONS = exists().where(versions.c.model == models.c.name)
 
@@ -75,7 +75,7 @@ class Models:
             is_sound = newest and newest.build.state not in ("failed", "cancelled")
             if newest and is_sound and not newest.differences(name, upload, order, stated_backend):
                 return Added(newest.build, changed=False)
-            version = self._next_version(connection, name, asked.number)
+            version = self._next_version(connection, name, asked.version)
             connection.execute(
                 insert(versions).values(
                     model=name,

@@ -5,11 +5,11 @@ from datetime import datetime
 from typing import Any, Literal
 
 from enginesmith.core.findings import Finding, Verification
-from enginesmith.core.options.build import BuildOptions
 from enginesmith.core.signature import Signature
 from enginesmith.core.speed import PrecisionCandidate, Speed
 from enginesmith.core.targets import Backend, Target
 from enginesmith.core.trials import FailedCanary, Trial
+from enginesmith.options.build import FILE_OPTIONS, BuildOptions
 
 BuildState = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 ACTIVE_STATES = ("queued", "running")
@@ -30,9 +30,13 @@ class Upload:
     labels: Blob | None = None
     tokenizer: Blob | None = None
 
+    @property
+    def files(self) -> dict[str, Blob]:
+        """Gives the files that came with the model, by the name of their option."""
+        return {name: blob for name in FILE_OPTIONS if (blob := getattr(self, name))}
+
     def blobs(self) -> list[Blob]:
-        optional = (self.sample, self.labels, self.tokenizer)
-        return [self.model, *self.data.values(), *filter(None, optional)]
+        return [self.model, *self.data.values(), *self.files.values()]
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,12 @@
 import shlex
 from typing import Any
 
+from enginesmith.options.build import BUILD_OPTIONS
+from enginesmith.options.version import STAGE, VERSION_OPTIONS
+
+_OPTIONS = (*BUILD_OPTIONS.values(), *VERSION_OPTIONS.values(), STAGE)
+_SWITCHES = {option.name for option in _OPTIONS if option.is_switch}
+
 
 def with_flags(parts: Any) -> str:
     """Joins a finding's `fix_parts`, or an error's `error_parts`."""
@@ -13,4 +19,6 @@ def with_flags(parts: Any) -> str:
 
 def _as_flag(name: str, value: str) -> str:
     flag = f"--{name.replace('_', '-')}"
-    return flag if value == "true" else f"{flag} {shlex.quote(value.removeprefix('@'))}"
+    if name in _SWITCHES and value == "true":
+        return flag
+    return f"{flag} {shlex.quote(value.removeprefix('@'))}"

@@ -3,25 +3,21 @@
 import functools
 import inspect
 import os
-from collections.abc import Callable
-from dataclasses import dataclass, fields, is_dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, fields, is_dataclass, make_dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, get_type_hints
+from typing import Annotated, Any, get_type_hints
 
 import typer
 
 from enginesmith.cli.exits import Failure, as_failure, mistake
 from enginesmith.core.errors import ServiceError
+from enginesmith.core.options.declaration import Option
+from enginesmith.options.build import BUILD_OPTIONS, FILE_OPTIONS, BuildOptions
+from enginesmith.options.parsing import parse_options, refuse_unused_files, require_files
+from enginesmith.options.version import STAGE, VERSION_OPTIONS
 
-if TYPE_CHECKING:
-    from enginesmith.core.options.build import BuildOptions
-
-_BUILD, _SERVER = "Build options", "Server"
-
-
-def _option(help: str, *names: str, **more: Any) -> Any:
-    return typer.Option(*names, help=help, show_default=False, rich_help_panel=_BUILD, **more)
-
+_BUILD, _SERVER = "Build options (@FILE reads a value from a file)", "Server"
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result, or the error, as JSON.")]
 
@@ -39,64 +35,56 @@ class ServerFlags:
     ] = ""
 
 
-@dataclass(frozen=True)
-class BuildFlags:
-    backend: Annotated[str, _option("tensorrt, onnxruntime or auto.")] = ""
-    precision: Annotated[
-        str, _option("model (as exported), fp16, int8, or auto for the fastest.")
-    ] = ""
-    fp16: Annotated[bool, _option("The same as --precision fp16.", "--fp16")] = False
-    int8: Annotated[bool, _option("The same as --precision int8.", "--int8")] = False
-    profiles: Annotated[str, _option("Named profiles, as JSON or @FILE.")] = ""
-    min_shapes: Annotated[
-        str, _option("Like x:1x3x224x224,y:1x8.", "--min-shapes", "--minShapes")
-    ] = ""
-    opt_shapes: Annotated[
-        str, _option("Alone, it fixes the shapes.", "--opt-shapes", "--optShapes", "--shapes")
-    ] = ""
-    max_shapes: Annotated[str, _option("As --min-shapes.", "--max-shapes", "--maxShapes")] = ""
-    dims: Annotated[str, _option("Like batch=1:8:32,seq=1:128:512.")] = ""
-    dynamic_batch: Annotated[bool, _option("Free a fixed batch size.", "--dynamic-batch")] = False
-    batching: Annotated[str, _option("auto, or off to run each request alone.")] = ""
-    pad: Annotated[str, _option("auto, off, or fills like input_ids:0,attention_mask:0.")] = ""
-    state: Annotated[str, _option("Keep state between requests: INPUT=OUTPUT,...")] = ""
-    image: Annotated[str, _option("Take pictures: imagenet, yolo, detr, JSON or @FILE.")] = ""
-    task: Annotated[str, _option("embed, rerank or classify for text; detect for pictures.")] = ""
-    boxes: Annotated[str, _option("For detect: yolo, yolov5, yolo_nms, detr or detr_sigmoid.")] = ""
-    pooling: Annotated[str, _option("For embed: mean, cls or last.")] = ""
-    normalize: Annotated[str, _option("For embed: false leaves vectors unscaled.")] = ""
-    max_length: Annotated[str, _option("The most tokens of a text.")] = ""
-    refit: Annotated[bool, _option("Let the weights be replaced later.", "--refit")] = False
-    fallback: Annotated[bool, _option("Use ONNX Runtime if TensorRT refuses.", "--fallback")] = (
-        False
+def _flags_of(options: Iterable[Option], panel: str | None) -> Any:
+    """Makes a dataclass with a flag for each option. Values stay text, for the option to read."""
+    return make_dataclass("Flags", [_flag(option, panel) for option in options], frozen=True)
+
+
+def _flag(option: Option, panel: str | None) -> tuple[str, Any, object]:
+    words = ("true", "false") if option.type is bool and not option.is_switch else option.choices
+    choices = f" One of: {', '.join(words)}." if words else ""
+    flag = functools.partial(
+        typer.Option,
+        option.flag,
+        *option.aliases,
+        help=option.description + choices,
+        show_default=False,
+        rich_help_panel=panel,
     )
-    tolerance: Annotated[str, _option("The error allowed, as a share of an output.")] = ""
-    workspace_mb: Annotated[str, _option("The most GPU memory for the builder.")] = ""
-    sample: Annotated[
-        Path | None, _option("An .npz of real inputs.", exists=True, dir_okay=False)
-    ] = None
-    labels: Annotated[
-        Path | None, _option("A class name on each line.", exists=True, dir_okay=False)
-    ] = None
-    tokenizer: Annotated[
-        Path | None, _option("A tokenizer.json, for a task on text.", exists=True, dir_okay=False)
-    ] = None
+    if option.is_file:
+        return option.name, Annotated[Path | None, flag(exists=True, dir_okay=False)], None
+    if option.is_switch:
+        return option.name, Annotated[bool, flag()], False
+    return option.name, Annotated[str, flag()], ""
 
-    def checked_options(self, is_upload: bool = True) -> "BuildOptions":
-        """The server would say all this too, but only after gigabytes had gone to it."""
+
+def _precision_flag(word: str) -> Any:
+    return typer.Option(f"--{word}", help=f"Short for --precision {word}.", rich_help_panel=_BUILD)
+
+
+# Tags have a flag of their own, which may be repeated.
+VersionFlags = _flags_of((STAGE, *(o for o in VERSION_OPTIONS.values() if o.name != "tags")), None)
+
+
+@dataclass(frozen=True)
+class BuildFlags(_flags_of((BUILD_OPTIONS | FILE_OPTIONS).values(), _BUILD)):  # type: ignore[misc]
+    fp16: Annotated[bool, _precision_flag("fp16")] = False
+    int8: Annotated[bool, _precision_flag("int8")] = False
+
+    def checked_options(self, is_upload: bool = True) -> BuildOptions:
+        """Checks the options as the server would, but before gigabytes have gone to it."""
         from enginesmith.core.labels import read_labels
-        from enginesmith.core.options.build import parse_options, require_files, require_task
 
-        options = parse_options(self.form_fields())
+        options, files = parse_options(self.form_fields()), self.form_files()
         # A local build reports a missing sample as a finding.
-        require_files(options, self.sample is not None or not is_upload, self.tokenizer is not None)
-        require_task(options, self.tokenizer is not None)
+        require_files(options, files if is_upload else {*files, "sample"})
+        refuse_unused_files(options, files)
         if self.labels:
             read_labels(self.labels)
         return options
 
     def form_fields(self) -> dict[str, str]:
-        """The options that were given, as an upload spells them."""
+        """Gives the options that were stated, as an upload spells them."""
         given = {name: value for name, value in vars(self).items() if value}
         precisions = {name for name in ("fp16", "int8") if given.pop(name, None)}
         precisions |= {self.precision.strip().lower()} - {""}

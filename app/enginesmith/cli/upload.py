@@ -12,9 +12,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from enginesmith.cli.exits import Exit, Failure, mistake
-from enginesmith.cli.flags import AsJson, BuildFlags, ServerFlags, command
+from enginesmith.cli.flags import AsJson, BuildFlags, ServerFlags, VersionFlags, command
 from enginesmith.cli.published import ModelArgument, OnnxChoice, open_source
 from enginesmith.core.errors import ServiceError
+from enginesmith.core.names import require_name
+from enginesmith.options.version import parse_tags, take_version_options
 
 if TYPE_CHECKING:
     from enginesmith.cli.server import Server
@@ -31,16 +33,10 @@ def upload(
         list[Path] | None,
         typer.Option(exists=True, dir_okay=False, help="Weight files that are not beside it."),
     ] = None,
-    stage: Annotated[
-        bool, typer.Option("--stage", help="Keep it from going live until it is promoted.")
-    ] = False,
-    if_changed: Annotated[
-        bool, typer.Option("--if-changed", help="Only if it differs from the newest version.")
-    ] = False,
     tags: Annotated[
         list[str] | None, typer.Option("--tag", "--tags", help="NAME=VALUE, or a JSON object.")
     ] = None,
-    version: Annotated[int | None, typer.Option(min=1, help="Ask for this number.")] = None,
+    version_flags: VersionFlags,
     wait: Annotated[bool, typer.Option(help="Follow the build until it serves.")] = True,
     verbose: Annotated[bool, typer.Option("--verbose", help="Keep the log on screen.")] = False,
     as_json: AsJson = False,
@@ -52,19 +48,19 @@ def upload(
     from enginesmith.cli.report import show_report
     from enginesmith.cli.server import Server
     from enginesmith.cli.terminal import err, say, show_json
-    from enginesmith.core.options.build import require_name
 
     name, server, key = name.strip() and require_name(name.strip()), Server(flags), uuid.uuid4().hex
     with open_source(model, onnx, build) as source:
         source.build.checked_options()
+        take_version_options(dict(vars(version_flags)))  # Refuses a mistake before the upload.
         server.get("/builds", limit=1)
         options: dict[str, Any] = {
             **source.build.form_fields(),
             **source.build.form_files(),
             "data": data,
         }
-        options |= {"name": name or source.name or None, "stage": stage or None}
-        options |= {"if_changed": if_changed or None, "tags": read_tags(tags), "version": version}
+        options |= {"name": name or source.name or None, "tags": read_tags(tags)}
+        options |= {flag: value for flag, value in vars(version_flags).items() if value}
         reply: Mapping[str, Any] = send_with_bar(server, source.model, key, options)
     title, build_id = f"{reply['name']} version {reply['version']}", reply["build"]["id"]
     if not reply.get("changed", True):
@@ -117,8 +113,6 @@ def _say_if_not_live(server: Server, reply: Mapping[str, Any]) -> None:
 
 
 def read_tags(given: list[str] | None) -> dict[str, str] | None:
-    from enginesmith.core.options.version import parse_tags
-
     tags: dict[str, str] = {}
     for text in given or ():
         name, equals, value = (part.strip() for part in text.partition("="))

@@ -13,12 +13,12 @@ from typing import IO, Any
 import httpx
 
 from enginesmith.client.connection import from_numpy
+from enginesmith.options.build import FILE_OPTIONS
 
 FilePath = str | PathLike[str]
 # Takes a body's chunks and its size, and gives the same chunks, as a progress bar does.
 Progress = Callable[[Iterable[bytes], int], Iterable[bytes]]
 
-_FILE_OPTIONS = ("sample", "labels", "tokenizer")
 # How ONNX spells the key that names a tensor's weight file.
 _LOCATION = b"\n\x08location\x12"
 
@@ -51,7 +51,7 @@ def open_form(
     given = [given] if isinstance(given, str | PathLike) else given
     weights = {file.name: file for file in (*weights_beside(model), *map(Path, given))}
     parts = [("file", model), *(("data", file) for file in weights.values())]
-    parts += ((name, fields.pop(name)) for name in _FILE_OPTIONS if name in fields)
+    parts += ((name, fields.pop(name)) for name in FILE_OPTIONS if name in fields)
     with ExitStack() as stack:
         files = [(part, _open(part, source, stack)) for part, source in parts]
         texts = {name: as_text(value) for name, value in fields.items()}

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from enginesmith.core.tensors import FREE, Shape
+from enginesmith.core.shapes import FREE, Shape
 
 DEFAULT_PROFILE = "default"
 # Starts the name of a profile that traffic suggested, and that a build may therefore change.

@@ -8,11 +8,11 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from enginesmith.core.shapes import FREE as FREE
+from enginesmith.core.shapes import Shape as Shape
+
 Array = NDArray[Any]
 Arrays = dict[str, Array]
-Shape = tuple[int, ...]
-
-FREE = -1
 
 DTYPES: dict[str, np.dtype[Any]] = {
     "BOOL": np.dtype(np.bool_),

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from enginesmith.core.findings import Finding
-from enginesmith.core.options.build import BuildOptions
 from enginesmith.core.profiles import Profile, Range
 from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import Arrays, TensorSpec
@@ -15,6 +14,7 @@ from enginesmith.doctor.profiles.prober import Prober
 from enginesmith.doctor.profiles.space import Space
 from enginesmith.doctor.proofs.reference import Reference
 from enginesmith.doctor.subject import Recipe, Subject
+from enginesmith.options.build import BuildOptions
 from enginesmith.tasks import FAMILIES, import_part
 from enginesmith.verification.comparison import Rule
 

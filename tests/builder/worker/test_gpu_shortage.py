@@ -12,8 +12,8 @@ from enginesmith.backends.interface import BackendConfig
 from enginesmith.builder.job import BuildJob
 from enginesmith.builder.worker.build_process import Limits
 from enginesmith.builder.worker.children import run_job
-from enginesmith.core.options.build import BuildOptions
 from enginesmith.core.targets import Gpu
+from enginesmith.options.build import BuildOptions
 from enginesmith.system.settings import Settings
 from tests.support.builds import Recorder, finding, needs_rtx
 from tests.support.models import scale

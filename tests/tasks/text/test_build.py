@@ -11,7 +11,7 @@ import pytest
 from enginesmith.backends.interface import BackendConfig
 from enginesmith.builder.job import BuildJob
 from enginesmith.builder.steps.run import run_build
-from enginesmith.core.options.build import parse_options
+from enginesmith.options.parsing import parse_options
 from enginesmith.tasks.text.build.pooling import with_embedding
 from tests.support import text
 from tests.support.builds import Recorder, finding, needs_rtx, normal

@@ -9,7 +9,7 @@ import numpy as np
 import simdjson
 
 from enginesmith.core.errors import InvalidInput, TooLarge
-from enginesmith.core.options.shapes import MAX_RANK
+from enginesmith.core.shapes import MAX_RANK
 from enginesmith.core.tensors import Array
 
 T = TypeVar("T")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from enginesmith.core.errors import InvalidInput
-from enginesmith.core.options.shapes import MAX_DIMENSION, MAX_RANK
+from enginesmith.core.shapes import MAX_DIMENSION, MAX_RANK
 from enginesmith.core.tensor_bytes import from_bytes
 from enginesmith.core.tensors import Array, Shape, TensorSpec, is_float
 

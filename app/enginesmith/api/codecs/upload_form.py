@@ -14,10 +14,10 @@ from enginesmith.api.codecs.forms import FormReader, is_form
 from enginesmith.api.routes.parameters import stream_body
 from enginesmith.catalog.records import Blob
 from enginesmith.core.errors import InvalidInput, TooLarge
-from enginesmith.core.options.build import require_name
+from enginesmith.core.names import require_name
+from enginesmith.options.build import FILE_OPTIONS
 
 _WRITE_BYTES = 2**20
-_SINGLE_FILES = ("sample", "labels", "tokenizer")
 _EXAMPLE = "curl -F file=@model.onnx"
 
 
@@ -46,9 +46,8 @@ class ReceivedFile:
 class UploadForm:
     model: ReceivedFile
     data: dict[str, ReceivedFile]
-    sample: ReceivedFile | None
-    labels: ReceivedFile | None
-    tokenizer: ReceivedFile | None
+    # By the name of its option, such as `sample`.
+    files: dict[str, ReceivedFile]
     fields: dict[str, str] = field(default_factory=dict)
 
 
@@ -66,7 +65,7 @@ async def receive_form(request: Request, folder: Path, limit: int) -> UploadForm
     def open_file(name: str, file_name: str | None) -> ReceivedFile | None:
         name = name.lower()
         # A browser sends a file field that was left empty with an empty file name.
-        if name not in ("file", "data", *_SINGLE_FILES) or file_name == "":
+        if name not in ("file", "data", *FILE_OPTIONS) or file_name == "":
             return None
         if file_name is None:
             message = f"The field '{name}' must be a file. With curl, put @ before its path."
@@ -93,8 +92,8 @@ async def receive_form(request: Request, folder: Path, limit: int) -> UploadForm
         raise InvalidInput(f"The form has no 'file'. Send the model as: {_EXAMPLE}", "missing_file")
     data = {file.name: file for (name, _), file in received.items() if name == "data"}
     fields = {name: text for name, text in form.fields.items() if text}
-    sample, labels, tokenizer = (received.get((name, "")) for name in _SINGLE_FILES)
-    return UploadForm(received["file", ""], data, sample, labels, tokenizer, fields)
+    files = {name: file for (name, _), file in received.items() if name in FILE_OPTIONS}
+    return UploadForm(received["file", ""], data, files, fields)
 
 
 def model_name(given: str | None, file_name: str) -> str:

@@ -1,9 +1,14 @@
 """Serves the web console's files. They hold no data, so they need no key."""
 
+import json
 from pathlib import Path
 
 from fastapi import APIRouter, Request, Response
 from fastapi.staticfiles import StaticFiles
+
+from enginesmith.core.options.declaration import Option
+from enginesmith.options.build import BUILD_OPTIONS, FILE_OPTIONS
+from enginesmith.options.version import STAGE, VERSION_OPTIONS
 
 router = APIRouter(include_in_schema=False)
 
@@ -36,6 +41,34 @@ async def show_console(request: Request) -> Response:
 
 @router.api_route("/console/{path:path}", methods=["GET", "HEAD"])
 async def send_file(request: Request, path: str) -> Response:
+    if path == "declared.js":
+        return Response(_declared_options(), headers=_HEADERS, media_type="text/javascript")
     response = await _FILES.get_response(path, request.scope)
     response.headers.update(_HEADERS)
     return response
+
+
+def _declared_options() -> str:
+    """Writes the module that the console makes its forms' fields from."""
+    groups = {
+        "BUILD": [*BUILD_OPTIONS.values(), STAGE],
+        "FILES": FILE_OPTIONS.values(),
+        "VERSION": VERSION_OPTIONS.values(),
+    }
+    return "".join(
+        f"export const {group} = {json.dumps([_describe(option) for option in options])};\n"
+        for group, options in groups.items()
+    )
+
+
+def _describe(option: Option) -> dict[str, object]:
+    return {
+        "name": option.name,
+        "label": option.label,
+        "hint": option.description,
+        "tasks": option.tasks,
+        "shownAs": option.shown_as,
+        "usual": option.default,
+        "isSwitch": option.is_switch,
+        "schema": option.form_schema(),
+    }

@@ -19,7 +19,7 @@ from enginesmith.api.routes.parameters import (
 )
 from enginesmith.api.services import Provided
 from enginesmith.core.keys import Role, read_patterns
-from enginesmith.core.options.build import require_name
+from enginesmith.core.names import require_name
 
 router = APIRouter(tags=["Keys"])
 

@@ -24,10 +24,10 @@ from enginesmith.catalog import records
 from enginesmith.catalog.models import find_build, find_version
 from enginesmith.catalog.releases import find_engine
 from enginesmith.core.errors import InvalidInput
-from enginesmith.core.options.build import require_files, revise_options
-from enginesmith.core.options.version import take_stage
 from enginesmith.core.placement import MAX_REPLICAS
 from enginesmith.core.trials import Trial
+from enginesmith.options.parsing import require_files, revise_options
+from enginesmith.options.version import take_stage
 
 router = APIRouter(prefix="/models", tags=["Models"])
 
@@ -150,7 +150,7 @@ async def build_again(
     # What was only tried out must not reach the live version unasked.
     newest = next(b for b in model.builds if b.version == version and (staged or not b.staged))
     options = revise_options(newest.options, given, services.settings.default_backend)
-    require_files(options, upload.sample is not None, upload.tokenizer is not None)
+    require_files(options, upload.files)
     build = await asyncio.to_thread(
         services.catalog.builds.add, name, version, order_for(services, options, staged)
     )

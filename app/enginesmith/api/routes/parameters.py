@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect
 from enginesmith.api.codecs.json_body import read_json
 from enginesmith.api.http.request import BodyTimeout, ClientGone
 from enginesmith.core.errors import InvalidInput, TooLarge
-from enginesmith.core.options.build import NAME
+from enginesmith.core.names import NAME
 
 MAX_JSON_BYTES = 2**20
 

@@ -7,11 +7,11 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 from enginesmith.backends import ladder
-from enginesmith.core.options.build import MAX_PROFILES
 from enginesmith.core.profiles import SUGGESTED_PREFIX, Profile, Range
 from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import FREE, Shape, fits
 from enginesmith.core.traffic import Seen
+from enginesmith.options.shapes import MAX_PROFILES
 
 # A shape earns a profile of its own with this part of the requests.
 HOT_SHARE = 0.15

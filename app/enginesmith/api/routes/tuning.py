@@ -17,9 +17,9 @@ from enginesmith.api.services import Provided, Services
 from enginesmith.catalog.models import find_version
 from enginesmith.catalog.records import BuildRecord
 from enginesmith.core.errors import Conflict, InvalidInput
-from enginesmith.core.options.version import take_stage
 from enginesmith.core.profiles import Profile
 from enginesmith.core.traffic import Seen
+from enginesmith.options.version import take_stage
 
 router = APIRouter(prefix="/models", tags=["Models"])
 

@@ -21,8 +21,8 @@ from enginesmith.catalog.records import BuildOrder, RefitOrigin, Upload
 from enginesmith.core.errors import Conflict, InvalidInput
 from enginesmith.core.keys import CALLER
 from enginesmith.core.labels import read_labels
-from enginesmith.core.options.build import parse_options, require_files, require_task
-from enginesmith.core.options.version import VersionOptions, take_stage, take_version_options
+from enginesmith.options.parsing import parse_options, refuse_unused_files, require_files
+from enginesmith.options.version import VersionOptions, take_stage, take_version_options
 from enginesmith.system.scratch import scratch_folder_off_loop
 
 router = APIRouter(tags=["Models"])
@@ -107,8 +107,8 @@ def _add_upload(services: Services, key: str | None, form: UploadForm) -> Added:
     CALLER.get().require_own(name)
     staged, asked = take_stage(form.fields), take_version_options(form.fields)
     options = parse_options(form.fields, services.settings.default_backend)
-    require_files(options, form.sample is not None, form.tokenizer is not None)
-    require_task(options, form.tokenizer is not None)
+    require_files(options, form.files)
+    refuse_unused_files(options, form.files)
     return _store(services, name, form, order_for(services, options, staged), key, asked)
 
 
@@ -135,26 +135,25 @@ def _store(
     blobs, origin = services.catalog.blobs, order.refit and order.refit.upload
     backend = parse_options(form.fields).backend
     key = UploadKey(key_text, backend) if key_text else None
-    if form.labels:
-        read_labels(form.labels.path)
+    paths = {part: file.path for part, file in form.files.items()}
+    if "labels" in paths:
+        read_labels(paths["labels"])
     locations = check_upload(
         form.model.path,
         {file_name: file.path for file_name, file in form.data.items()},
-        form.sample.path if form.sample else None,
+        paths.get("sample"),
         blobs.store.local_path(origin.model) if origin else None,
-        form.tokenizer.path if form.tokenizer else None,
+        paths.get("tokenizer"),
     )
     data = {location: form.data[file_name] for location, file_name in locations.items()}
-    sample = form.sample.blob if form.sample else origin.sample if origin else None
-    labels = form.labels.blob if form.labels else origin.labels if origin else None
-    tokenizer = form.tokenizer.blob if form.tokenizer else origin.tokenizer if origin else None
+    files = (origin.files if origin else {}) | {part: f.blob for part, f in form.files.items()}
     weights = {location: file.blob for location, file in data.items()}
-    upload = Upload(form.model.blob, weights, sample, labels, tokenizer)
+    upload = Upload(form.model.blob, weights, **files)
     if key and (first := services.catalog.models.first_upload(key)):  # Before anything is stored.
         first.require_same(name, upload, order, key, asked)
         return Added(first.build)
-    received = (form.model, form.sample, form.labels, form.tokenizer, *data.values())
-    with blobs.storing({file.blob: file.path for file in received if file}):
+    received = (form.model, *form.files.values(), *data.values())
+    with blobs.storing({file.blob: file.path for file in received}):
         return services.catalog.models.add_version(name, upload, order, key, asked, backend)
 
 

@@ -15,9 +15,11 @@ from enginesmith.cli.flags import BuildFlags, read_text
 from enginesmith.cli.published import open_source
 from enginesmith.client.uploads import as_text
 from enginesmith.core.errors import ServiceError
-from enginesmith.core.options.build import parse_switch, require_name
-from enginesmith.core.options.version import parse_tags
+from enginesmith.core.names import require_name
+from enginesmith.core.options.values import parse_switch, plain_name
 from enginesmith.core.placement import MAX_REPLICAS
+from enginesmith.options.build import FILE_OPTIONS
+from enginesmith.options.version import parse_tags
 
 _SETTINGS: dict[str, Any] = {
     "keep_loaded": bool,
@@ -25,7 +27,6 @@ _SETTINGS: dict[str, Any] = {
     "replicas": Annotated[int, msgspec.Meta(ge=1, le=MAX_REPLICAS)],
     "live_version": Annotated[int, msgspec.Meta(ge=1)],
 }
-_FILES = ("sample", "labels", "tokenizer")
 _OPTIONS = [flag.name for flag in fields(BuildFlags)]
 _KEYS = ["file", "onnx", "stage", "tags", *_SETTINGS, *_OPTIONS]
 _EXAMPLE = 'Each model is a table: [models.NAME], with file = "model.onnx" below it.'
@@ -55,7 +56,7 @@ def _read_model(
     table: object, folder: Path, tags: dict[str, str], closing: ExitStack
 ) -> tuple[Declared, dict[str, Any]]:
     entries = table.items() if isinstance(table, dict) else ()
-    given = {key.strip().lower().replace("-", "_"): value for key, value in entries}
+    given = {plain_name(key): value for key, value in entries}
     if not isinstance(given.get("file"), str):
         raise mistake(f'It has no file. {_EXAMPLE} Quote a name with a dot: [models."a.b"]')
     for key in given.keys() - _KEYS:
@@ -67,7 +68,7 @@ def _read_model(
     for key in flags.keys() & {"fp16", "int8"}:
         flags[key] = parse_switch(key, flags[key])
     for key, text in flags.items():
-        if key in _FILES:
+        if key in FILE_OPTIONS:
             if not isinstance(given[key], str):
                 raise mistake(f"Option '{key}' takes the path of a file.")
             flags[key] = folder / Path(text).expanduser()

@@ -15,7 +15,8 @@ from enginesmith.cli.server import Server
 from enginesmith.cli.terminal import err, say, show_json, show_table
 from enginesmith.client.uploads import weights_beside
 from enginesmith.core.errors import ServiceError
-from enginesmith.core.options.build import parse_options
+from enginesmith.options.build import FILE_OPTIONS
+from enginesmith.options.parsing import parse_options
 
 Document = Mapping[str, Any]
 
@@ -35,7 +36,7 @@ class Declared:
     def differences(self, version: Document) -> list[str]:
         """As `if_changed` finds them, but with no upload."""
         build = version["builds"][-1]
-        files = {"file": self.model, "sample": None, "labels": None, "tokenizer": None} | self.files
+        files = {"file": self.model, **dict.fromkeys(FILE_OPTIONS)} | self.files
         differs = {
             part: (path and _sha256(path)) != (version[part] or {}).get("sha256")
             for part, path in files.items()

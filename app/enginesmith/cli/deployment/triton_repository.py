@@ -14,10 +14,11 @@ from enginesmith.cli.exits import mistake
 from enginesmith.cli.flags import read_text
 from enginesmith.core.errors import ServiceError
 from enginesmith.core.labels import read_labels
-from enginesmith.core.options.build import parse_options, require_name
-from enginesmith.core.options.version import MAX_VERSION
+from enginesmith.core.names import require_name
 from enginesmith.doctor.graph.file_kinds import check_kind
 from enginesmith.doctor.refusal import Refusal
+from enginesmith.options.parsing import parse_options
+from enginesmith.options.version import MAX_VERSION
 
 _ONNX = "model.onnx"
 _ADVICE = {

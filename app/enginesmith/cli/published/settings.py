@@ -11,10 +11,10 @@ from onnx import ModelProto
 from enginesmith.cli.exits import mistake
 from enginesmith.cli.flags import BuildFlags
 from enginesmith.cli.published.files import SURE_LENGTH, Files, architecture
-from enginesmith.core.options.build import parse_options
 from enginesmith.doctor.graph.file_kinds import check_kind
 from enginesmith.doctor.graph.model_file import external_files, read_model
 from enginesmith.doctor.refusal import Refusal
+from enginesmith.options.parsing import parse_options
 from enginesmith.tasks.pictures.published import from_preprocessor, from_timm
 from enginesmith.tasks.text.spec import SENTENCE_OUTPUT, TEXT_TASKS
 from enginesmith.tasks.text.tokenizer import HOW_TO_SAVE

@@ -1,67 +1,55 @@
 // The options of a build, for an upload and for a rebuild.
 
+import { BUILD, FILES } from "../declared.js";
 import { h } from "../dom.js";
 import { card } from "../widgets.js";
-import { field, select } from "./fields.js";
+import { columns, controlsOf, plainField, valuesOf } from "./plain.js";
 import { profileEditor } from "./profiles.js";
-import { taskOptions } from "./task.js";
 
-const BACKENDS = [["", "The service's default"], ["tensorrt", "TensorRT"], ["onnxruntime", "ONNX Runtime"]];
-const PRECISIONS = [["model", "As exported"], ["fp16", "FP16"], ["int8", "INT8"], ["auto", "The fastest that verifies"]];
-const BATCHING = [["auto", "Where rows are independent"], ["off", "Off"]];
+// profiles.js and extras.js have editors for these.
+const NOT_PLAIN = ["profiles", "dims", "min_shapes", "opt_shapes", "max_shapes", "image"];
 
-/** `values()` gives the options by their names in the API. Null stands for the default. */
+/** `values()` gives the options by their names in the API. With `earlier` they are for a rebuild, which keeps its files. */
 export function buildOptions(earlier, earlierProfiles) {
-  const was = earlier ?? {};
+  const files = earlier ? [] : FILES.filter(({ tasks }) => tasks.length);
+  const fields = [...files, ...BUILD.filter(({ name }) => !NOT_PLAIN.includes(name))].map((option) => plainField(option, earlier?.[option.name]));
+  const controls = controlsOf(fields);
   const profiles = profileEditor(earlierProfiles);
-  const task = taskOptions(earlier);
   let inputs = [];
-  const checkbox = (checked) => h("input", { type: "checkbox", checked });
-  const fills = was.pad === "off" ? ["off"] : Object.entries(was.pad ?? {}).map(([name, value]) => `'${name}':${value}`);
-  const controls = {
-    backend: select(BACKENDS, was.backend),
-    precision: select(PRECISIONS, was.precision),
-    batching: select(BATCHING, was.batching),
-    dynamic_batch: checkbox(was.dynamic_batch),
-    fallback: checkbox(was.fallback),
-    refit: checkbox(was.refit),
-    stage: checkbox(was.stage),
-    pad: h("input", { value: fills.join(","), placeholder: "auto", spellcheck: "false" }),
-    state: h("input", { value: Object.entries(was.state ?? {}).map((pair) => pair.join("=")).join(","), spellcheck: "false" }),
-    workspace_mb: h("input", { type: "number", min: 1, value: was.workspace_mb }),
-    tolerance: h("input", { type: "number", min: 0, step: "any", value: was.tolerance }),
-  };
   controls.dynamic_batch.onchange = () => profiles.setInputs(inputs, controls.dynamic_batch.checked);
   controls.dynamic_batch.onchange();
 
-  const engine = card("Engine", {},
-    h("div.columns",
-      field("Backend", controls.backend),
-      field("Precision", controls.precision, "INT8 calibrates on the sample inputs."),
-      field("Batching", controls.batching)),
-    h("div.columns",
-      field("Free the batch size", controls.dynamic_batch, "For a model exported with a fixed one."),
-      field("Fall back to ONNX Runtime", controls.fallback, "If TensorRT refuses the model."),
-      field("Refittable", controls.refit, "Its weights can be replaced later."),
-      field("Stage it", controls.stage, "It answers only requests that name it, until you promote it.")),
-    h("details", h("summary", "More options"), h("div.columns",
-      field("Padding", controls.pad, "Lets unequal lengths share a batch: auto, off, or fills such as input_ids:0,attention_mask:0."),
-      field("State between requests", controls.state, "For sequences, each input and the output that feeds it: h=next_h,c=next_c."),
-      field("Workspace, MB", controls.workspace_mb, "The most GPU memory that the builder may use."),
-      field("Tolerance", controls.tolerance, "Replaces the precision's own in verification."))));
-
-  const valueOf = (control) => (control.type === "checkbox" ? control.checked : control.value.trim() || null);
   return {
-    elements: [profiles.element, engine, task.element],
-    tokenizer: task.tokenizer,
+    elements: [
+      profiles.element,
+      engineCard(fields.filter(({ name, tasks }) => name !== "task" && !tasks.length)),
+      taskCard(fields.find(({ name }) => name === "task"), fields.filter(({ tasks }) => tasks.length)),
+    ],
+    controls,
     setInputs(given) {
       inputs = given;
       controls.dynamic_batch.onchange();
     },
-    values: () => ({
-      ...Object.fromEntries(Object.entries(controls).map(([name, control]) => [name, valueOf(control)])),
-      ...task.values(),
-      profiles: profiles.value(),
-    }),
+    values: () => ({ ...valuesOf(fields), profiles: profiles.value() }),
   };
+}
+
+function engineCard(fields) {
+  const ofType = (...types) => columns(fields.filter(({ control }) => types.includes(control.type)));
+  return card("Engine", {}, ofType("select-one"), ofType("checkbox"), h("details", h("summary", "More options"), ofType("text", "number")));
+}
+
+/** Shows only the fields that serve the chosen task. A task's file always shows, and choosing one chooses its task. */
+function taskCard(task, fields) {
+  function show() {
+    for (const { control, element, tasks } of fields) {
+      element.hidden = control.disabled = control.type !== "file" && !tasks.includes(task.control.value);
+    }
+  }
+  for (const { control, tasks } of fields.filter(({ control }) => control.type === "file")) {
+    control.onchange = () => ((task.control.value ||= control.files.length ? tasks[0] : ""), show());
+  }
+  task.control.onchange = show;
+  show();
+  return card("Task", {}, columns([task, ...fields]));
 }

@@ -2,9 +2,11 @@
 
 import { confirmed } from "../actions.js";
 import { call } from "../api.js";
+import { VERSION } from "../declared.js";
 import { fill, h } from "../dom.js";
 import { callout } from "../widgets.js";
 import { field, NAME_PATTERN, NAME_RULE } from "./fields.js";
+import { columns, plainField, valuesOf } from "./plain.js";
 
 /** As the service makes one. */
 function nameFor(file) {
@@ -14,9 +16,7 @@ function nameFor(file) {
 
 export function versionFields(givenName) {
   const name = h("input", { value: givenName, pattern: NAME_PATTERN, title: NAME_RULE, oninput: warn });
-  const tags = h("input", { placeholder: '{"commit": "3f2a9c"}', spellcheck: "false" });
-  const number = h("input", { type: "number", min: 1, placeholder: "The next" });
-  const ifChanged = h("input", { type: "checkbox" });
+  const fields = VERSION.map((option) => plainField(option));
   const warning = h("div.slot");
   const chosen = () => name.value.trim() || name.placeholder;
   let taken = new Set();
@@ -36,11 +36,8 @@ export function versionFields(givenName) {
   return {
     element: h("div.card",
       h("div.columns", field("Model name", name, "An existing name gets a new version.")), warning,
-      h("details", h("summary", "Tags and version"), h("div.columns",
-        field("Tags", tags, "A JSON object of short strings."),
-        field("Version number", number),
-        field("Only if changed", ifChanged, "If the newest version has the same files and options, it stays.")))),
-    values: () => ({ name: chosen(), tags: tags.value.trim(), version: number.value, if_changed: ifChanged.checked }),
+      h("details", h("summary", "Tags and version"), columns(fields))),
+    values: () => ({ name: chosen(), ...valuesOf(fields) }),
     setModel(file) {
       name.placeholder = nameFor(file);
       lookUp();

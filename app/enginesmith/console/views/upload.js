@@ -103,7 +103,7 @@ function uploadForm(signal, givenName) {
     element.hidden = false;
   }
 
-  return { element, weights, setModel, pickers: { sample: more.sample, labels: more.labels, tokenizer: options.tokenizer } };
+  return { element, weights, setModel, pickers: { ...more.controls, ...options.controls } };
 }
 
 function weightFiles() {

@@ -1,1 +1,1 @@
-"""The options of an upload, and their parsers."""
+"""The means to declare an option and to read its value. `enginesmith.options` lists them all."""

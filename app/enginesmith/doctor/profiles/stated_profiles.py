@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from enginesmith.core.findings import Finding
-from enginesmith.core.options.build import BuildOptions
 from enginesmith.core.profiles import DEFAULT_PROFILE, Profile, Range
 from enginesmith.core.targets import Backend
 from enginesmith.core.tensors import FREE, Shape, TensorSpec
 from enginesmith.doctor.profiles.space import CORNERS, Space, Span
 from enginesmith.doctor.refusal import Refusal, listed
+from enginesmith.options.build import BuildOptions
 
 # For each axis of a Space, its range if the user gave one.
 Stated = tuple[Span | None, ...]

@@ -11,13 +11,13 @@ from pathlib import Path
 import msgspec
 
 from enginesmith.backends.interface import BackendConfig, Engine, Problem, RunError
-from enginesmith.core.options.build import BuildOptions
 from enginesmith.core.profiles import Profile
 from enginesmith.core.targets import Backend
 from enginesmith.core.tensors import Arrays
 from enginesmith.doctor.proofs.reference import Packed, pack, unpack
 from enginesmith.doctor.reduction.search import OutOfTime
 from enginesmith.doctor.reduction.suspect import Failure
+from enginesmith.options.build import BuildOptions
 from enginesmith.system.frames import FrameReader, frame
 from enginesmith.system.processes import describe_exit, spawn
 from enginesmith.system.stalls import Silence

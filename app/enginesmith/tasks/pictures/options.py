@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal, get_args
 import msgspec
 
 from enginesmith.core.errors import InvalidInput
-from enginesmith.core.options.shapes import invalid_option
-from enginesmith.core.signature import Channels, Fit, Layout, Resample
+from enginesmith.core.options.declaration import OptionGroup, option
+from enginesmith.core.options.values import invalid_option, plain_name
 
 # Stands for the name of the model's one image-like input.
 ONLY_IMAGE = "*"
@@ -19,6 +19,10 @@ Side = Annotated[int, msgspec.Meta(ge=1, le=MAX_SIDE)]
 Offset = Annotated[float, msgspec.Meta(ge=-1e6, le=1e6)]
 Factor = Annotated[float, msgspec.Meta(ge=1e-6, le=1e6)]
 
+Fit = Literal["resize", "crop", "letterbox", "limit"]
+Resample = Literal["nearest", "bilinear", "bicubic", "lanczos"]
+Layout = Literal["nchw", "nhwc"]
+Channels = Literal["rgb", "bgr", "grey"]
 Preset = Literal["imagenet", "yolo", "detr"]
 
 _EXAMPLE = '{"size": 224, "fit": "resize", "mean": 0.5, "std": 0.5}'
@@ -28,7 +32,7 @@ _CHOICES = {"fit": Fit, "resample": Resample, "layout": Layout, "channels": Chan
 
 @dataclass(frozen=True)
 class ImageOptions:
-    """As stated. The graph, and then the preset, settle what is None."""
+    """One input's settings, as stated. The graph, and then the preset, settle what is None."""
 
     preset: Preset | None = None
     # Height, then width.
@@ -80,8 +84,24 @@ PRESETS = {
 _SETTINGS = [setting.name for setting in fields(ImageOptions)]
 
 
+@dataclass(frozen=True)
+class PictureOptions(OptionGroup):
+    # By input.
+    image: dict[str, ImageOptions] = option(
+        "Requests send",
+        "Takes pictures, prepared as for imagenet, yolo or detr, or by settings in JSON.",
+        default={},
+        parse=lambda _, value: parse_image(value),
+        short_form=ImageOptions,
+        example=_EXAMPLE,
+    )
+
+
+OPTIONS = PictureOptions
+
+
 def parse_image(value: object) -> dict[str, ImageOptions]:
-    """A preset's name, an object of settings, or an object of either by input name."""
+    """Reads a preset's name, an object of settings, or an object of either by input name."""
     if isinstance(value, str) and value.startswith(("{", "[")):
         try:
             value = msgspec.json.decode(value)
@@ -139,7 +159,7 @@ def _check(options: ImageOptions) -> None:
 
 
 def _known_setting(key: str) -> str:
-    name = _word(key).replace("-", "_")
+    name = plain_name(key)
     if name not in _SETTINGS:
         close = difflib.get_close_matches(name[:64], _SETTINGS, n=1)
         hint = f"Did you mean '{close[0]}'? " if close else ""

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 
 from enginesmith.core.findings import Finding
-from enginesmith.core.signature import Fit, ImageInput, Layout
+from enginesmith.core.signature import ImageInput
 from enginesmith.core.tensors import FREE, TensorSpec, is_float
 from enginesmith.doctor.refusal import Refusal, listed, refusal
-from enginesmith.tasks.pictures.options import ONLY_IMAGE, PRESETS, ImageOptions
+from enginesmith.tasks.pictures.options import ONLY_IMAGE, PRESETS, Fit, ImageOptions, Layout
 
 # Of the height, the width and the channels.
 AXES: dict[Layout, tuple[int, int, int]] = {"nchw": (2, 3, 1), "nhwc": (1, 2, 3)}

@@ -4,12 +4,12 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from enginesmith.core.options.build import BuildOptions
 from enginesmith.core.profiles import Profile
 from enginesmith.core.signature import ImageInput
 from enginesmith.core.tensors import FREE, TensorSpec
 from enginesmith.doctor.profiles.planning import PlannedProfile
 from enginesmith.doctor.profiles.space import Space
+from enginesmith.options.build import BuildOptions
 from enginesmith.tasks.pictures.build.settings import AXES, image_mismatch
 
 Images = Mapping[str, ImageInput]

@@ -20,6 +20,7 @@ from enginesmith.tasks.text.build.fit import (
     token_inputs,
 )
 from enginesmith.tasks.text.build.tokenizer_file import read_tokenizer
+from enginesmith.tasks.text.options import TextOptions
 from enginesmith.tasks.text.spec import EMBEDDING, Activation, TextModel
 
 _POOLINGS = {
@@ -41,11 +42,11 @@ class TextBuild(TaskBuild):
         return job.options.text_task is not None and job.tokenizer is not None
 
     def adapt_upload(self, outline: Outline, defaults: Arrays) -> Outline:
-        options, path = self.job.options, self.job.tokenizer
-        task = options.text_task
+        options: TextOptions = self.job.options
+        task, path = options.text_task, self.job.tokenizer
         assert task is not None
         assert path is not None
-        if options.image:
+        if self.job.options.image:
             raise task_mismatch(task, "takes text, so it has no use for the option image")
         tokenizer = read_tokenizer(path)
         specs = {spec.name: spec for spec in input_specs(outline, defaults)}

@@ -8,8 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from enginesmith.core.errors import InvalidInput
-from enginesmith.core.options.build import OPTION_NAMES, BuildOptions, parse_options, revise_options
-from enginesmith.core.options.shapes import parse_dims, parse_shapes
+from enginesmith.options.build import BUILD_OPTIONS, BuildOptions
+from enginesmith.options.parsing import parse_options, revise_options
+from enginesmith.options.shapes import parse_dims, parse_shapes
 from enginesmith.tasks.pictures.options import ImageOptions
 
 PIECES = [*",:=x'\" \n\t{}[]-.*\\\0\ufeff\ud800\u00d7\u0663", "1", "0", "8", "9" * 12, "9" * 5000]
@@ -44,7 +45,7 @@ def assert_accepted_back(options):
     assert parse_options(form) == options
 
 
-@pytest.mark.parametrize("option", OPTION_NAMES)
+@pytest.mark.parametrize("option", BUILD_OPTIONS)
 @settings(max_examples=60)
 @given(value=texts | values | values.map(json.dumps))
 def test_any_value_is_read_or_refused_by_name(option, value):
@@ -72,7 +73,7 @@ def test_shapes_read_alike_however_they_are_typed(shapes, data):
 @given(st.dictionaries(names, spans), spaces)
 def test_dims_read_alike_with_spaces(dims, space):
     text = ",".join(f"{space}{n}{space}={f'{space}:'.join(map(str, s))}" for n, s in dims.items())
-    assert parse_dims(text) == {name: tuple(span) for name, span in dims.items()}
+    assert parse_dims("dims", text) == {name: tuple(span) for name, span in dims.items()}
 
 
 @given(st.dictionaries(odd_names, spans), st.dictionaries(odd_names, st.integers(-9, 9)))
@@ -116,6 +117,10 @@ def test_the_forms_of_image(text, expected):
         ("opt_shapes", "x:1x-1", "'-1' is not a size"),
         ("dims", "batch=8:1:32", "min <= opt <= max"),
         ("minShapes", "x:1", "'x' is missing"),
+        ("workspace_mb", "1.5", "a whole number from 1 to 1048576"),
+        ("tolerance", "inf", "a number above 0"),
+        ("pooling", "cls", "only serves task=embed. Add that"),
+        ("max_length", "8", "only serves the tasks embed, rerank and classify. Add one"),
         ("precison", "fp16", "Did you mean 'precision'"),
     ],
 )
