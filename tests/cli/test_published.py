@@ -325,12 +325,12 @@ def test_a_repository_is_uploaded_and_compares_texts(hub, service, tmp_path):
     assert not {"model.safetensors", "onnx/model_quantized.onnx"} & set(asked)
     assert reply["build"]["text"]["max_length"] == 32
 
-    texts = ["a cat", "@ the dog = big", "a car"]
-    (tmp_path / "more.txt").write_bytes(b"\xef\xbb\xbfa car\r\n\r\n")
+    texts = ["a cat", "@ the dog = big", "", "a car"]
+    (tmp_path / "more.txt").write_bytes(b"\xef\xbb\xbf\r\na car\r\n")
     arguments = ("infer", name, *texts[:2], tmp_path / "more.txt")
     vectors = text.unit(np.array([text.states(text.encoding(one).ids)[0] for one in texts]))
     rows = [line.split() for line in run_on(service.url, *arguments).stdout.splitlines()[2:]]
-    shown = [[float(cell) for cell in row[1:4]] for row in rows]
+    shown = [[float(cell) for cell in row[1:5]] for row in rows]
     np.testing.assert_allclose(shown, vectors @ vectors.T, atol=1e-3)
     answer = run_on(service.url, "infer", name, f"text={json.dumps(texts)}", "--json")
     np.testing.assert_allclose(answer["outputs"]["embedding"]["data"], vectors, atol=1e-5)

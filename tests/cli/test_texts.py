@@ -12,7 +12,7 @@ from enginesmith.cli.texts import read_texts
 def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("rows.csv", "cat"):
-        (tmp_path / name).write_text("a\nb")
+        (tmp_path / name).write_text("a\n\nb\n")
 
 
 def read(monkeypatch, argument, piped=b""):
@@ -23,7 +23,7 @@ def read(monkeypatch, argument, piped=b""):
 @pytest.mark.parametrize(
     ("argument", "right"),
     [
-        ("-", ["a cat", "猫", "a dog"]),
+        ("-", ["a cat", "", "猫\ra dog"]),
         ("", [""]),
         ("@home", ["@home"]),
         ("see notes.txt", ["see notes.txt"]),
@@ -33,8 +33,8 @@ def read(monkeypatch, argument, piped=b""):
         ('text=["a", ["b", "c"]]', ["a", ["b", "c"]]),
         ('["a", "b"]', ["a", "b"]),
         ("[1] a note", ["[1] a note"]),
-        ("@rows.csv", ["a", "b"]),
-        ("text=@rows.csv", ["a", "b"]),
+        ("@rows.csv", ["a", "", "b"]),
+        ("text=@rows.csv", ["a", "", "b"]),
         ("text=rows.csv", ["rows.csv"]),
         ("text=@home", ["@home"]),
         ('text="@jo.doe"', ["@jo.doe"]),

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from enginesmith.cli.exits import mistake
-from enginesmith.cli.flags import read_text
 from enginesmith.cli.terminal import say, show_table
+from enginesmith.core.lines import split_lines
 from enginesmith.tasks.text.spec import shares
 
 _SHOWN_CHARACTERS = 60
@@ -27,15 +27,14 @@ _LIST_OF_TEXTS = re.compile(r"""[\s\[]*\[\s*["']""")
 
 
 def read_texts(arguments: list[str]) -> list[str]:
-    """Each is a text, a JSON list of them, or @FILE or - with a text on each line."""
+    """Reads each argument as a text, a JSON list of texts, or @FILE or - with one on each line."""
     texts: list[str] = []
     for given in arguments:
         argument = given.removeprefix("text=") if given.startswith("text=@") else given
         path = os.path.expanduser(argument.removeprefix("@"))
         is_file = os.path.isfile(path) and (argument[0] == "@" or path.lower().endswith(".txt"))
         if argument == "-" or is_file:
-            content = read_text(Path(path)) if is_file else _standard_input()
-            texts += [line.strip() for line in re.split("[\r\n]", content) if line.strip()]
+            texts += _lines_of(Path(path) if is_file else None)
         elif _FILE_NAME.fullmatch(argument):
             literal = shlex.quote(f"text={json.dumps(argument)}")
             raise mistake(f"There is no file {path}. To send it as a text, write {literal}")
@@ -51,11 +50,12 @@ def read_texts(arguments: list[str]) -> list[str]:
     return texts
 
 
-def _standard_input() -> str:
+def _lines_of(path: Path | None) -> list[str]:
+    """Reads a file, or else standard input. A blank line is an empty text, and keeps its row."""
     try:
-        return sys.stdin.buffer.read().decode("utf-8-sig")
+        return split_lines(path.read_bytes() if path else sys.stdin.buffer.read())
     except UnicodeDecodeError:
-        raise mistake("Standard input is not UTF-8 text. Convert it to UTF-8.") from None
+        raise mistake(f"{path or 'Standard input'} is not UTF-8 text. Save it as UTF-8.") from None
 
 
 def _stated(value: str) -> list[str]:
