@@ -36,6 +36,8 @@ DEPENDENT = {
     "softmax over rows": "y = Softmax<axis = 0>(x)",
     "dynamic quantization": "q, s, z = DynamicQuantizeLinear(x) y = DequantizeLinear(q, s, z)",
     "batch size": "s = Shape<end = 1>(x) f = Cast<to = 1>(s) y = Div(x, f)",
+    "batch size, for a rare value": """s = Shape<end = 1>(x) f = Cast<to = 1>(s) c = Equal(x, huge)
+        y = Where(c, f, x)""",
     "position": "e = EyeLike(x) y = Add(x, e)",
     "no row per input": "y = Flatten<axis = 0>(x)",
     "random": "r = RandomNormalLike(x) y = Add(x, r)",
@@ -65,6 +67,7 @@ def test_independent_rows_are_batched_unless_that_is_off(tmp_path):
         ("y = Relu(x)", True),
         (DEPENDENT["slight mean"], False),
         ("i = IsInf(x) f = Cast<to = 1>(i) m = ReduceMax(f) y = Sub(x, m)", False),
+        (DEPENDENT["batch size, for a rare value"], False),
     ],
 )
 def test_with_no_reference_the_engine_itself_is_tested(tmp_path, monkeypatch, body, batchable):
@@ -214,6 +217,27 @@ def test_a_model_that_changes_past_a_length_is_not_padded(tmp_path):
     }"""
     result = built(tmp_path, save_graph(tmp_path, text, table=normal(50, 4)))
     assert "to 512" in finding(result, "not_padded").message
+
+
+@pytest.mark.parametrize(("options", "severity"), [({}, "info"), ({"pad": "x:0"}, "warning")])
+def test_a_length_that_only_a_rare_value_shows_is_not_padded(tmp_path, options, severity):
+    text = """(float[n, l] x) => (float[n, l] y) <float rare = {-999}> {
+        size = Shape<start = 1>(x) f = Cast<to = 1>(size) c = Equal(x, rare) flag = Cast<to = 1>(c)
+        shift = Mul(flag, f) y = Add(x, shift)
+    }"""
+    result = built(tmp_path, save_graph(tmp_path, text), **options)
+    assert (result.signature.batchable, result.signature.padding) == (True, None)
+    assert finding(result, "not_padded").severity == severity
+    assert "can depend on the padded length" in finding(result, "not_padded").message
+
+
+def test_padded_data_that_only_a_rare_value_chooses_is_not_padded(tmp_path):
+    text = """(float[n, l] x) => (float[n, l] y) <float rare = {-999}, int64[1] along = {1}> {
+        least = ReduceMin(x, along) c = Equal(x, rare) y = Where(c, least, x)
+    }"""
+    result = built(tmp_path, save_graph(tmp_path, text))
+    assert (result.signature.batchable, result.signature.padding) == (True, None)
+    assert "inner value 'least'" in finding(result, "not_padded").message
 
 
 def test_padding_that_spoils_one_place_in_hundreds_is_left_out(tmp_path):

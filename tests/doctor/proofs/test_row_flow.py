@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from enginesmith.backends.onnxruntime import Session, session_options
-from enginesmith.doctor.proofs.row_flow import MOST_ROWS, crossing
+from enginesmith.doctor.proofs.row_flow import MOST_ROWS, Tracer
 from tests.support.builds import CASES, normal, save_graph
 
 CONSTANTS = """<float zero = {0}, float huge = {1e30}, int64 i0 = {0}, int64 i1 = {1},
@@ -89,7 +89,7 @@ def saved(folder, body):
 
 
 def follow(path, x):
-    return crossing(path, {"x": x}, {"x": 0}, {"y": 0})
+    return Tracer(path, {"x": 0}).batch_dependence([{"x": x}], {"y": 0})
 
 
 @pytest.mark.parametrize("kind", CROSSING)

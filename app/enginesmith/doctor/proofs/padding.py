@@ -22,7 +22,7 @@ _LONGEST_TRIED = 256
 
 
 def length_axes(space: Space, fills: Mapping[str, float], profiles: Sequence[Spans]) -> list[int]:
-    """The axes that hold the length: one in each padded input, and any others like them."""
+    """Finds the axes that hold the length: one in each padded input, and any others like them."""
     specs = {spec.name: spec for spec in space.specs}
     if unknown := [name for name in fills if name not in specs]:
         message = f"The option pad names {listed(unknown)}, but the inputs are {listed(specs)}."
@@ -60,7 +60,7 @@ def length_axes(space: Space, fills: Mapping[str, float], profiles: Sequence[Spa
 
 
 def likely_fills(space: Space, profiles: Sequence[Spans]) -> list[dict[str, float]]:
-    """To try in turn, for a model with exactly one length that varies. Else there are none."""
+    """Returns the fills to try in turn. There are none unless exactly one length varies."""
     varying = [
         places
         for places in space.dimensions()
@@ -91,7 +91,7 @@ class _Trial:
 
 
 class PaddingTest:
-    """`run` may return inner values beside the outputs. See `saturation`."""
+    """Compares padded runs with plain ones, also in any inner values that `run` returns."""
 
     def __init__(self, run: Run, prober: Prober, rules: Mapping[str, Rule], tolerance: float):
         self._run = run
@@ -170,14 +170,14 @@ class PaddingTest:
         yield replace(first, inputs=first.inputs | shown, is_unmasked=True, is_extreme=True)
         if not is_asked:
             for odd in _odd_values(first.inputs, [s for s in specs if not is_mask(s)]):
-                yield replace(first, inputs=odd, is_extreme=True)
+                yield replace(first, inputs=odd, is_extreme=True, is_unmasked=not shown)
         # Some models change past a length, as those do that rescale their positions.
         longest = space.shrink(resized(sizes, places, span[1]), resized(sizes, places, 1), COST_CAP)
         if (long := longest[places[0]]) > max(trial.long for trial in usual):
             yield replace(first, long=long, is_extreme=True)
 
     def _tied_axes(self, places: list[int], sizes: Sizes, low: int, high: int) -> list[int]:
-        """Exporters may give the one length another name in each input."""
+        """Finds further axes of this length, as exporters may name it differently in each input."""
         space = self._prober.space
         taken = {space.axes[place].input for place in places}
         others = {
@@ -222,7 +222,7 @@ def _check_fill(spec: TensorSpec, fill: float) -> None:
 
 
 def _odd_values(inputs: Arrays, specs: Sequence[TensorSpec]) -> Iterator[Arrays]:
-    """A fill of 0 changes the maximum of negative values only, and the minimum of positive ones."""
+    """Yields inputs of one sign, as only those show that a fill of 0 wins a maximum or minimum."""
     for factor in (-1, 1, -100, 100, 0.001):
         odd = {}
         for spec in specs:
@@ -235,8 +235,13 @@ def _odd_values(inputs: Arrays, specs: Sequence[TensorSpec]) -> Iterator[Arrays]
         yield inputs | odd
 
 
+def traced_lengths(low: int, high: int) -> list[int]:
+    """Returns a few short lengths, each of which `PaddingTest` has run."""
+    return sorted({min(low + extra, high) for extra in (0, 7, 31)})
+
+
 def _length_pairs(low: int, high: int) -> list[tuple[int, int]]:
-    """Odd and even lengths, padded by a little and by a lot."""
+    """Returns odd and even lengths, padded by a little and by a lot."""
     high = min(high, max(_LONGEST_TRIED, 2 * low))
     pairs = ((low + 4, low + 7), (low, low + 1), (low + 11, low + 31), (high // 2 + 1, high))
     clamped = ((max(low, min(short, high - 1)), min(long, high)) for short, long in pairs)

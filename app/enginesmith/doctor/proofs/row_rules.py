@@ -1,4 +1,4 @@
-"""For each operator: the marks of its results, from those of its inputs."""
+"""Works out the marks of each operator's results from the marks of its inputs."""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -7,16 +7,24 @@ import numpy as np
 from enginesmith.core.tensors import Array
 from enginesmith.doctor.graph.editing import attribute
 from enginesmith.doctor.graph.evaluation import Data, run_node, sources
-from enginesmith.doctor.proofs.row_marks import UNMARKED, Marks, Site, Unknown, along, either, union
+from enginesmith.doctor.graph.operators import ELEMENTWISE, RESHAPES, named
+from enginesmith.doctor.proofs.row_marks import (
+    UNMARKED,
+    Mark,
+    Marks,
+    Site,
+    Unknown,
+    along,
+    either,
+    laid,
+    union,
+    with_bits,
+)
 
 
-def _but(marks: Array, axis: int) -> Array:
-    """One mark for each index of `axis`."""
+def _by_index(marks: Array, axis: int) -> Array:
+    """Gives one mark for each index of `axis`."""
     return along(marks, set(range(marks.ndim)) - {axis}).ravel()
-
-
-def _laid(vector: Array, axis: int, rank: int) -> Array:
-    return vector.reshape([-1 if index == axis else 1 for index in range(rank)])
 
 
 def _elementwise(site: Site) -> Marks:
@@ -29,7 +37,7 @@ def _first_input(site: Site) -> Marks:
 
 
 def _mixing(axes_of: Callable[[Site], Iterable[int]], *data: int) -> Callable[[Site], Marks]:
-    """For an operator that keeps the rank, and combines elements only along some axes."""
+    """Makes the rule of an operator that keeps the rank, and combines along only some axes."""
 
     def rule(site: Site) -> Marks:
         site.only(0, *data)
@@ -106,20 +114,20 @@ def _einsum(site: Site) -> Marks:
         operands = [np.ones([1] * other.ndim, bool) for other in site.marks]
         for bit in (1 << place for place in range(union(marks).bit_length())):
             operands[index] = (marks & bit) > 0
-            result = result | np.einsum(equation, *operands) * np.uint8(bit)
+            result = result | np.einsum(equation, *operands) * Mark(bit)
     return result
 
 
 def _per_sample(*data: int) -> Callable[[Site], Marks]:
-    """For an operator that treats each index of axis 0 apart, in these inputs."""
+    """Makes the rule of an operator that treats each index of these inputs' axis 0 apart."""
 
     def rule(site: Site) -> Marks:
         site.only(*data)
-        rows = either(_but(marks, 0) for marks in site.marks if marks.any())
+        rows = either(_by_index(marks, 0) for marks in site.marks if marks.any())
         if attribute(site.node, "training_mode", 0):
             raise Unknown
         return tuple(
-            _laid(rows, 0, out.ndim) if np.shape(out)[:1] == rows.shape else along(rows, [0])[0]
+            laid(rows, 0, out.ndim) if np.shape(out)[:1] == rows.shape else along(rows, [0])[0]
             for out in site.outputs
         )
 
@@ -129,13 +137,13 @@ def _per_sample(*data: int) -> Callable[[Site], Marks]:
 def _recurrent(site: Site) -> Marks:
     site.only(0, 4, 5, 6)
     axis = 1 - attribute(site.node, "layout", 0)
-    rows = either(_but(m, axis * (m.ndim > 1)) for m in site.marks if m.any())
-    return _laid(rows, 2 * axis, 4), _laid(rows, axis, 3), _laid(rows, axis, 3)
+    rows = either(_by_index(m, axis * (m.ndim > 1)) for m in site.marks if m.any())
+    return laid(rows, 2 * axis, 4), laid(rows, axis, 3), laid(rows, axis, 3)
 
 
 def _reverse_sequence(site: Site) -> Marks:
     node, marks = site.node, site.marks[0]
-    lengths = _laid(site.marks[1], attribute(node, "batch_axis", 1), marks.ndim)
+    lengths = laid(site.marks[1], attribute(node, "batch_axis", 1), marks.ndim)
     return along(marks, [attribute(node, "time_axis", 0)]) | lengths
 
 
@@ -150,7 +158,7 @@ def _string_normalizer(site: Site) -> Marks:
 
 
 def _tokenizer(site: Site) -> Marks:
-    """It pads each row to the longest, which is harmless only if the words are just counted."""
+    """Allows a tokenizer only if its words are just counted, as it pads each row to the longest."""
     pad, pending = attribute(site.node, "pad_value"), [site.node.outputs[0]]
     if attribute(site.node, "mark") or site.inputs[0].size != len(site.inputs[0]):
         raise Unknown
@@ -174,7 +182,7 @@ def _transpose(site: Site) -> Marks:
 
 
 def _moving(*data: int) -> Callable[[Site], Marks]:
-    """For an operator that only moves elements: it is run on the marks. By default, of all."""
+    """Makes a rule that runs the operator on the marks of these inputs, or of all."""
 
     def spread(marks: Marks, value: Data) -> Data:
         if isinstance(value, list):
@@ -187,7 +195,7 @@ def _moving(*data: int) -> Callable[[Site], Marks]:
         given = dict(zip(site.node.inputs, site.inputs, strict=True))
         given |= {site.node.inputs[i]: spread(site.marks[i], site.inputs[i]) for i in indices}
         moved = run_node(site.model, site.node, [given[value] for value in sources(site.node)])
-        return tuple(moved.get(value) for value in site.node.outputs)
+        return tuple(with_bits(moved.get(value, UNMARKED), 0) for value in site.node.outputs)
 
     return rule
 
@@ -206,8 +214,8 @@ def _gather(site: Site) -> Marks:
 
 
 def _places(site: Site, skipped: int) -> tuple[list[int], tuple[Array, ...], Array]:
-    """For N-d indices: the axes at which they depend on the data, the index with 0 there, and
-    the marks of each of its places."""
+    """Reads N-d indices. Returns the axes on which they are marked, the index with 0 on those axes,
+    and the marks of each place that it names."""
     indices, rank = site.inputs[1], site.inputs[0].ndim
     marks = np.broadcast_to(site.marks[1], indices.shape)
     depth = indices.shape[-1]
@@ -225,25 +233,22 @@ def _gather_nd(site: Site) -> Marks:
 
 def _scatter_nd(site: Site) -> Marks:
     open_axes, index, own = _places(site, 0)
-    written = np.zeros(site.inputs[0].shape, np.uint8)
+    written = np.zeros(site.inputs[0].shape, Mark)
     np.bitwise_or.at(written, index, np.broadcast_to(site.marks[2] | own, site.inputs[2].shape))
     return site.marks[0] | along(written, open_axes)
 
 
 def _table(*entries: tuple[str, Callable[[Site], Marks]]) -> dict[str, Callable[[Site], Marks]]:
-    return {op: rule for ops, rule in entries for op in ops.split()}
+    return {op: rule for ops, rule in entries for op in named(ops)}
 
 
 _ALL = range(16)
-_RULES = _table(
+_RULES = dict.fromkeys(RESHAPES, _reshape) | dict.fromkeys(ELEMENTWISE, _elementwise)
+_RULES |= _table(
     (
-        """Abs Acos Acosh Add And Asin Asinh Atan Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr
-        BitwiseXor Cast Ceil Celu Clip Cos Cosh Div Dropout Elu Equal Erf Exp Floor Gelu Greater
-        GreaterOrEqual HardSigmoid HardSwish IsInf IsNaN LeakyRelu Less LessOrEqual Log Max Mean
-        Min Mish Mod Mul Neg Not Or Pow PRelu Reciprocal Relu Round Selu Shrink Sigmoid Sign Sin
-        Sinh Softplus Softsign Sqrt Sub Sum Swish Tan Tanh ThresholdedRelu Where Xor BiasGelu
-        FastGelu QuickGelu QLinearAdd QLinearMul QLinearSigmoid QLinearLeakyRelu
-        StringConcat RegexFullMatch""",
+        """Acosh Asinh Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Celu Dropout PRelu
+        Shrink Swish ThresholdedRelu BiasGelu FastGelu QuickGelu QLinearAdd QLinearMul
+        QLinearSigmoid QLinearLeakyRelu StringConcat RegexFullMatch""",
         _elementwise,
     ),
     ("Identity Expand Trilu QuantizeLinear DequantizeLinear LabelEncoder", _first_input),
@@ -290,7 +295,6 @@ _RULES = _table(
     ("OneHot", _one_hot),
     ("StringNormalizer", _string_normalizer),
     ("Tokenizer", _tokenizer),
-    ("Reshape Flatten Squeeze Unsqueeze", _reshape),
     ("Transpose", _transpose),
     ("Slice Split Tile SplitToSequence SequenceAt SequenceErase ConcatFromSequence", _moving(0)),
     ("SequenceInsert", _moving(0, 1)),
@@ -302,7 +306,7 @@ _RULES = _table(
 
 
 def result_marks(site: Site) -> Sequence[Marks]:
-    """For each output. Raises Unknown."""
+    """Returns the marks of each output. Raises Unknown."""
     op = site.node.op_type
     # A classifier looks its labels up with this: the rows are in the indices.
     if op == "ArrayFeatureExtractor" and not site.marks[0].any():

@@ -12,6 +12,7 @@ from enginesmith.core.tensors import FREE, Array, Arrays, TensorSpec, is_float
 from enginesmith.doctor.graph.outline import Outline
 from enginesmith.doctor.profiles.prober import Prober
 from enginesmith.doctor.profiles.space import Sizes, Space, resized
+from enginesmith.doctor.proofs.size_uses import node_using_size
 from enginesmith.verification.comparison import Comparer, Pair, Rule
 
 Run = Callable[[Arrays], Arrays]
@@ -26,7 +27,7 @@ class RowsDepend(Exception):
 
 
 def require_batch_layout(space: Space, rules: Mapping[str, Rule]) -> None:
-    """What rules batching out with no run."""
+    """Raises RowsDepend for whatever rules batching out before any run."""
     axes = space.batch_axes()
     for spec in space.specs:
         if spec.is_shape_tensor or spec.name in space.valued:
@@ -44,8 +45,8 @@ def require_batch_layout(space: Space, rules: Mapping[str, Rule]) -> None:
         raise RowsDepend("the model draws random numbers")
 
 
-def require_no_reduction(outline: Outline, space: Space) -> None:
-    """For a graph that cannot be run node by node: a tensor of fixed size has no room for rows."""
+def require_rowwise_wiring(outline: Outline, space: Space) -> None:
+    """Checks a graph that cannot be run node by node. A fixed size has no room for rows."""
     from_rows = outline.downstream(space.batch_axes())
     for node in outline.nodes:
         decides = node.proto.input[: {"If": 1, "Loop": 2}.get(node.op, 0)]
@@ -54,10 +55,12 @@ def require_no_reduction(outline: Outline, space: Space) -> None:
         is_fixed = any(shape is not None and FREE not in shape for shape in shapes)
         if from_rows.intersection(decides) or is_fixed or (is_total and shapes):
             raise RowsDepend(f"node '{node.label}' ({node.op}) works across the rows")
+    if user := node_using_size(outline, is_batch=True):
+        raise RowsDepend(f"node '{user.label}' ({user.op}) can use the size of the batch")
 
 
 class RowTest:
-    """Each test raises RowsDepend."""
+    """Runs a model on batches. Each test raises RowsDepend if it fails."""
 
     def __init__(self, run: Run, prober: Prober, rules: Mapping[str, Rule], tolerance: float):
         self._run = run
@@ -68,7 +71,7 @@ class RowTest:
         self._tolerance = tolerance
 
     def output_axes(self, sizes: Sizes, fewest: int, batch: int) -> dict[str, int]:
-        """The one axis of each output that follows the batch size."""
+        """Finds the one axis of each output that follows the batch size."""
         few, many = (self._answer(self._inputs(sizes, rows)) for rows in (fewest, batch))
         axes = {}
         for name in self._rules:
@@ -82,8 +85,11 @@ class RowTest:
     def compare(
         self, sizes: Sizes, fewest: int, batch: int, axes: Mapping[str, int], is_followed: bool
     ) -> None:
-        """Unless the rows were followed through the graph, this is all the evidence: a row may
-        then not change by a single bit, whatever extreme values its neighbours take."""
+        """Checks that a row keeps its answer when its batch changes.
+
+        Unless the rows were followed through the graph, this is all the evidence. A row may then
+        not change by a single bit, whatever extreme values its neighbours take.
+        """
         inputs = self._inputs(sizes, batch)
         outputs, axes = self._answer(inputs), dict(axes)
         for name, rule in self._rules.items():
@@ -123,7 +129,7 @@ class RowTest:
             raise RowsDepend(f"the model fails at some batch sizes ({reason})") from None
 
     def _neighbours(self, inputs: Arrays, sizes: Sizes, batch: int) -> Iterator[tuple[int, Arrays]]:
-        """A row, and `inputs` with other values in all rows but that one."""
+        """Yields a row, and `inputs` with other values in all rows but that one."""
         first, middle, last = 0, batch // 2, batch - 1
         fresh = self._inputs(sizes, batch, 2, generated=True)
         trials = [(first, self._inputs(sizes, batch, 1)), (last, fresh)]

@@ -1,8 +1,9 @@
-"""Whether requests may share a run of the engine: batching and padding must be earned."""
+"""Decides whether requests may share a run of the engine. Batching and padding must be proved."""
 
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from onnx import TensorProto
 
@@ -13,18 +14,22 @@ from enginesmith.core.signature import Padding, Signature
 from enginesmith.core.tensors import FREE, Arrays
 from enginesmith.doctor.graph.outline import Outline, edited_copy, with_outputs
 from enginesmith.doctor.profiles.space import Sizes, Spans, corners, resized
-from enginesmith.doctor.proofs.padding import PaddingTest, length_axes, likely_fills
+from enginesmith.doctor.proofs.padding import PaddingTest, length_axes, likely_fills, traced_lengths
 from enginesmith.doctor.proofs.rows import (
     RowsDepend,
     RowTest,
     require_batch_layout,
-    require_no_reduction,
+    require_rowwise_wiring,
 )
 from enginesmith.doctor.proofs.saturation import saturated_values
+from enginesmith.doctor.proofs.size_uses import node_using_size
 from enginesmith.doctor.proofs.stand_in import compute_in_float32
 from enginesmith.doctor.proofs.tolerances import TOLERANCES
 from enginesmith.doctor.refusal import Refusal, listed, refusal
 from enginesmith.doctor.subject import Subject
+
+if TYPE_CHECKING:  # It imports onnx-ir, which a model with a fixed batch does not wait for.
+    from enginesmith.doctor.proofs.row_flow import Tracer
 
 _ROWS = 3
 _SMALL_SIZES = {"length": 24, "spatial": 64}
@@ -62,39 +67,24 @@ def with_batching(
 
 
 def rows_are_apart(build: BuildContext, subject: Subject, sizes: Sizes) -> bool:
-    """Along the axes that the prober's space now takes for the batch."""
+    """Tells whether no data crosses the axes that the prober's space now takes for the batch."""
     prober = subject.prober
-    test = RowTest(
-        lambda inputs: build.reference.run(prober.model, inputs), prober, subject.rules, 0
-    )
+    test = RowTest(partial(build.reference.run, prober.model), prober, subject.rules, 0)
     try:
-        _follow_rows(build, subject, prober.model, sizes, test.output_axes(sizes, 2, _ROWS))
+        axes = test.output_axes(sizes, 2, _ROWS)
     except RowsDepend:
         return False
-    return True
+    inputs = prober.inputs(resized(sizes, prober.space.batch, _ROWS), 0)
+    return not _open_tracer(build, subject, prober.model).batch_dependence([inputs], axes)
 
 
-def _follow_rows(
-    build: BuildContext,
-    subject: Subject,
-    graph: Path,
-    sizes: Sizes,
-    axes: dict[str, int],
-    largest: int = _ROWS,
-) -> None:
-    """In a small batch and in the `largest`, as x[i % 4] stays within its row up to 4 rows."""
-    from enginesmith.doctor.proofs.row_flow import MOST_ROWS, crossing
+def _open_tracer(build: BuildContext, subject: Subject, graph: Path) -> "Tracer":
+    from enginesmith.doctor.proofs.row_flow import Tracer
 
     if subject.precision == "bf16":  # Nodes are run on numpy's arrays, which lack that type.
         widen = partial(compute_in_float32, types=[TensorProto.BFLOAT16])
         graph = edited_copy(graph, build.job.work_dir, widen)
-    space = subject.prober.space
-    # A loop is followed for only a few steps, and one over many rows would not end in them.
-    has_loop = any(node.op == "Loop" for node in subject.outline.nodes)
-    for rows in sorted({_ROWS, _ROWS if has_loop else min(largest, MOST_ROWS)}):
-        inputs = subject.prober.inputs(resized(sizes, space.batch, rows), 0)
-        if found := crossing(graph, inputs, space.batch_axes(), axes):
-            raise RowsDepend(found)
+    return Tracer(graph, subject.prober.space.batch_axes())
 
 
 class _Tests:
@@ -111,7 +101,7 @@ class _Tests:
         self._sizes = self._small_sizes()
 
     def rows(self) -> dict[str, int]:
-        """The batch axis of each output. Raises RowsDepend."""
+        """Returns the batch axis of each output. Raises RowsDepend."""
         space, subject, sizes = self._space, self._subject, self._sizes
         low, _, high = self._spans[space.batch[0]]
         fewest = max(low, 1)
@@ -124,11 +114,9 @@ class _Tests:
         test = RowTest(partial(self._run, self._graph), *self._arguments)
         axes = test.output_axes(sizes, fewest, batches[0])
         if self._engine:
-            require_no_reduction(subject.outline, space)
+            require_rowwise_wiring(subject.outline, space)
         else:
-            # A repair may have made plain what the upload does by data-dependent indices.
-            graph = subject.graph if self._build.recipe.repairs else subject.prober.model
-            _follow_rows(self._build, subject, graph, sizes, axes, batches[-1])
+            self._trace_rows(axes, batches[-1])
         for batch in batches:
             test.compare(sizes, fewest, batch, axes, is_followed=not self._engine)
         return axes
@@ -152,7 +140,36 @@ class _Tests:
             build.note(Finding("info", "not_padded", message, fix))
         return None
 
-    def _prove(self, fills: dict[str, float], is_asked: bool) -> Padding:
+    def _trace_rows(self, axes: dict[str, int], largest: int) -> None:
+        """Traces small batches and the `largest`, as x[i % 4] stays within its row up to 4 rows."""
+        from enginesmith.doctor.proofs.row_flow import MOST_ROWS
+
+        # A loop is followed for only a few steps, and one over many rows would not end in them.
+        has_loop = any(node.op == "Loop" for node in self._subject.outline.nodes)
+        third = 2 if has_loop or largest == _ROWS else min(largest, MOST_ROWS)
+        batches = [
+            self._subject.prober.inputs(resized(self._sizes, self._space.batch, rows), 0)
+            for rows in sorted((1, _ROWS, third))
+        ]
+        if found := self._tracer.batch_dependence(batches, axes):
+            raise RowsDepend(found)
+
+    def _length_dependence(
+        self, padding: Padding, sizes: Sizes, span: tuple[int, int]
+    ) -> str | None:
+        if self._engine:
+            user = node_using_size(self._subject.outline, is_batch=False)
+            return f"node '{user.label}' ({user.op}) can use the padded length" if user else None
+        axes = enumerate(self._space.axes)
+        places = [place for place, axis in axes if padding.input_axes.get(axis.input) == axis.index]
+        by_length = {
+            length: self._subject.prober.inputs(resized(sizes, places, length), 0)
+            for length in traced_lengths(*span)
+        }
+        return self._tracer.length_dependence(by_length, padding.output_axes)
+
+    def _prove(self, fills: dict[str, float], is_asked: bool) -> Padding | None:
+        """Raises Refusal if a run shows that these fills change an answer."""
         build, space = self._build, self._space
         profiles = build.recipe.profiles
         places = length_axes(space, fills, [planned.published for planned in profiles])
@@ -163,6 +180,12 @@ class _Tests:
         sizes = resized(self._sizes, space.batch, min(max(fewest, 2), most))
         test = PaddingTest(partial(self._run, self._opened_graph), *self._arguments)
         padding = test.prove(fills, places, sizes, (low, high), is_asked)
+        if found := self._length_dependence(padding, sizes, (low, high)):
+            # No run has shown a wrong answer, so even a build that asks for padding goes on.
+            message = f"Only requests of one length share a run, as {found}."
+            fix = "If the model needs the real length, have it sum its mask."
+            build.note(Finding("warning" if is_asked else "info", "not_padded", message, fix))
+            return None
         used = ",".join(f"{name}:{fill:g}" for name, fill in padding.fills.items())
         message = f"Padding with {used} leaves the answers unchanged, at lengths from {low}."
         if defaulted := [name for name in padding.fills if name not in fills]:
@@ -171,8 +194,14 @@ class _Tests:
         return padding
 
     @cached_property
+    def _tracer(self) -> "Tracer":
+        # A repair may have made plain what the upload does by data-dependent indices.
+        graph = self._subject.graph if self._build.recipe.repairs else self._subject.prober.model
+        return _open_tracer(self._build, self._subject, graph)
+
+    @cached_property
     def _opened_graph(self) -> Path:
-        """It also returns the values that its last steps flatten."""
+        """A copy of the graph that also returns the values that its last steps flatten."""
         if self._engine:
             return self._graph
         is_rewritten = self._subject.prober.rows
