@@ -7,8 +7,8 @@ from enginesmith.doctor.reduction.search import OutOfTime, fewest_needed, smalle
 CULPRITS = st.sets(st.integers(0, 39), min_size=1, max_size=4)
 
 
-def patient_for(trials, judge):
-    left = iter(range(trials))
+def patient_for(tests, judge):
+    left = iter(range(tests))
 
     def limited(nodes):
         if next(left, None) is None:
@@ -30,16 +30,16 @@ def test_the_first_of_several_faults_is_found(culprits):
 
 
 @pytest.mark.parametrize("culprit", [0, 2500, 4999])
-def test_a_large_graph_takes_few_trials(culprit):
+def test_a_large_graph_takes_few_tests(culprit):
     assert smallest_failing(5000, patient_for(26, {culprit}.issubset)).nodes == [culprit]
 
 
 @given(CULPRITS, st.integers(0, 8))
-def test_a_search_that_is_cut_short_still_says_what_is_true(culprits, trials):
-    found = smallest_failing(40, patient_for(trials, culprits.issubset))
+def test_a_search_that_is_cut_short_still_says_what_is_true(culprits, tests):
+    found = smallest_failing(40, patient_for(tests, culprits.issubset))
     assert culprits.issubset(found.nodes)
     assert max(culprits) in found.suspects
-    assert culprits.issubset(fewest_needed(40, patient_for(trials, culprits.issubset)))
+    assert culprits.issubset(fewest_needed(40, patient_for(tests, culprits.issubset)))
 
 
 @given(CULPRITS)

@@ -24,14 +24,14 @@ from enginesmith.doctor.reduction.judges import CutJudge, Evidence, by_compiling
 from enginesmith.doctor.reduction.parts import Parts
 from enginesmith.doctor.reduction.reducer import Reduction, reduce_graph
 from enginesmith.doctor.reduction.reproducer import write_reproducer
+from enginesmith.doctor.reduction.sandbox import Sandbox, Setup
 from enginesmith.doctor.reduction.search import OutOfTime
 from enginesmith.doctor.reduction.suspect import Answers
-from enginesmith.doctor.reduction.trials import Setup, Trials
 from enginesmith.verification.cases import Case, case_for, read_cases, with_rows
 from enginesmith.verification.comparison import Comparer
 
-# Every trial that stalls costs this long, so it is less than a build is allowed.
-_TRIAL_STALL_SECONDS = 15.0
+# Every compile that stalls costs this long, so it is less than a build is allowed.
+_SANDBOX_STALL_SECONDS = 15.0
 
 
 def find_fault(job: BuildJob, failed: BuildResult, reporter: Reporter) -> BuildResult:
@@ -40,8 +40,8 @@ def find_fault(job: BuildJob, failed: BuildResult, reporter: Reporter) -> BuildR
     reporter.log(f"Cutting the graph down to the fault, for up to {job.reduce_seconds:g} s")
     folder = Path(tempfile.mkdtemp(prefix="reduce-", dir=job.work_dir))
     setup = Setup(failed.fault.suspect.backend, job.config, job.options, folder)
-    with closing(Reference()) as reference, closing(Trials(setup, job.reduce_seconds)) as trials:
-        search = _Search(job, failed.fault, reporter, folder, reference, trials)
+    with closing(Reference()) as reference, closing(Sandbox(setup, job.reduce_seconds)) as sandbox:
+        search = _Search(job, failed.fault, reporter, folder, reference, sandbox)
         try:
             reduction = search.run()
         except OutOfTime:
@@ -70,7 +70,7 @@ class _Search:
         reporter: Reporter,
         folder: Path,
         reference: Reference,
-        trials: Trials,
+        sandbox: Sandbox,
     ) -> None:
         self._job = job
         self._fault = fault
@@ -78,7 +78,7 @@ class _Search:
         self._reporter = reporter
         self._folder = folder
         self._reference = reference
-        self._trials = trials
+        self._sandbox = sandbox
         self._upload = Outline(job.model)
         reference.model_bytes = self._upload.bytes
         self.reproducer = folder / "reproducer.zip"
@@ -86,13 +86,13 @@ class _Search:
     def run(self) -> Reduction | None:
         suspect, options = self._suspect, self._job.options
         if (answers := suspect.answers) is None:
-            seconds = min(self._job.stall_seconds, _TRIAL_STALL_SECONDS)
-            judge = by_compiling(self._trials, suspect.failure, seconds)
+            seconds = min(self._job.stall_seconds, _SANDBOX_STALL_SECONDS)
+            judge = by_compiling(self._sandbox, suspect.failure, seconds)
             return self._reduce(suspect.model, None, judge, "")
         cases, comparer = read_cases(answers.cases, answers.signature)
         if (inputs := self._failing_inputs(answers, cases, comparer)) is None:
             return None
-        given = (self._trials, suspect.failure, self._reference, comparer.tolerance)
+        given = (self._sandbox, suspect.failure, self._reference, comparer.tolerance)
         flags = f" --tolerance {comparer.tolerance:g}"
         found = self._reduce(suspect.model, inputs, by_running(*given), flags)
         if found is None and answers.unlowered:
@@ -118,7 +118,7 @@ class _Search:
         self, model: Path, inputs: Arrays | None, judge: CutJudge, flags: str
     ) -> Reduction | None:
         parts, options = Parts(model), self._job.options
-        given = (self._reference, self._folder, self._trials.seconds_left)
+        given = (self._reference, self._folder, self._sandbox.seconds_left)
         cutter = Cutter(parts, self._suspect.profiles, inputs, *given)
         flags = f"--backend {self._suspect.backend}{flags}" + " --refit" * options.refit
         flags += f" --workspace-mb {options.workspace_mb}" if options.workspace_mb else ""
@@ -132,11 +132,11 @@ class _Search:
     def _failing_inputs(
         self, answers: Answers, cases: list[Case], comparer: Comparer
     ) -> Arrays | None:
-        if self._trials.compile(self._suspect.model, self._suspect.profiles):
+        if self._sandbox.compile(self._suspect.model, self._suspect.profiles):
             return None
         for case, profile in _runs(answers, cases):
             try:
-                if comparer.first_flaw([case.against(self._trials.run(case.inputs, profile))]):
+                if comparer.first_flaw([case.against(self._sandbox.run(case.inputs, profile))]):
                     return case.inputs
             except RunError:
                 return case.inputs

@@ -24,7 +24,7 @@ _PACKAGES = ("onnx", "cuda-bindings", "numpy")
 def selftest(*, as_json: AsJson = False) -> None:
     """Build, verify and serve tiny models on this host, and print a report for a bug report."""
     from enginesmith.cli.selftest.models import checks
-    from enginesmith.cli.selftest.trial import own_service, run_check
+    from enginesmith.cli.selftest.running import own_service, run_check
     from enginesmith.cli.terminal import say, show_json
 
     results = []

@@ -41,7 +41,7 @@ def find_base(prober: Prober, stated: Iterable[Stated], hints: Sequence[int]) ->
     states = _state_axes(space) if prober.rows is None else []
     deadline = time.monotonic() + _SEARCH_SECONDS
     failures: list[RunError] = []
-    for sizes, style in dict.fromkeys(_trials(prober, profiles, hints)):
+    for sizes, style in dict.fromkeys(_candidates(prober, profiles, hints)):
         prober.style = style
         if states and _follow_the_batch(prober, sizes, states):
             space.give_role(states, "batch")
@@ -73,7 +73,7 @@ def _follow_the_batch(prober: Prober, sizes: Sizes, places: list[int]) -> bool:
     return prober.works(three) and not prober.works(resized(three, places, 2))
 
 
-def _trials(
+def _candidates(
     prober: Prober, stated: list[Stated], hints: Sequence[int]
 ) -> Iterator[tuple[Sizes, Style]]:
     space = prober.space

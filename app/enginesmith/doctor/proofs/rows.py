@@ -132,11 +132,11 @@ class RowTest:
         """Yields a row, and `inputs` with other values in all rows but that one."""
         first, middle, last = 0, batch // 2, batch - 1
         fresh = self._inputs(sizes, batch, 2, generated=True)
-        trials = [(first, self._inputs(sizes, batch, 1)), (last, fresh)]
+        experiments = [(first, self._inputs(sizes, batch, 1)), (last, fresh)]
         for row, factor in ((middle, 0), (first, _LARGE), (last, -_LARGE), (middle, np.nan)):
             scaled = {s.name: _scaled(fresh[s.name], s, factor) for s in self._space.specs}
-            trials.append((row, scaled))
-        for row, others in trials:
+            experiments.append((row, scaled))
+        for row, others in experiments:
             mixed = {name: others[name].copy() for name in self._axes}
             for name, axis in self._axes.items():
                 mixed[name].swapaxes(0, axis)[row] = inputs[name].swapaxes(0, axis)[row]

@@ -13,8 +13,8 @@ from enginesmith.doctor.graph.outline import Outline
 from enginesmith.doctor.proofs.reference import Reference
 from enginesmith.doctor.proofs.tolerances import output_rules
 from enginesmith.doctor.reduction.cuts import Cut, holds
+from enginesmith.doctor.reduction.sandbox import Sandbox
 from enginesmith.doctor.reduction.suspect import Failure
-from enginesmith.doctor.reduction.trials import Trials
 from enginesmith.system.stalls import allowed_silence
 from enginesmith.verification.comparison import Comparer, Pair
 
@@ -32,11 +32,11 @@ class Evidence:
 CutJudge = Callable[[Cut], Evidence | None]
 
 
-def by_compiling(trials: Trials, failure: Failure, stall_seconds: float) -> CutJudge:
+def by_compiling(sandbox: Sandbox, failure: Failure, stall_seconds: float) -> CutJudge:
     def judge(cut: Cut) -> Evidence | None:
         size = sum(file.stat().st_size for file in cut.model.parent.glob(f"{cut.model.name}*"))
         silence = allowed_silence(stall_seconds, size, len(cut.part.nodes))
-        found = trials.compile(cut.model, cut.profiles, silence)
+        found = sandbox.compile(cut.model, cut.profiles, silence)
         if found is None or found.kind != failure.kind:
             return None
         if found.kind == "stalled":
@@ -54,7 +54,7 @@ def by_compiling(trials: Trials, failure: Failure, stall_seconds: float) -> CutJ
 
 
 def by_running(
-    trials: Trials,
+    sandbox: Sandbox,
     failure: Failure,
     reference: Reference,
     tolerance: float,
@@ -63,13 +63,13 @@ def by_running(
     """The engine of what `lower` makes of a cut, against ONNX Runtime on the cut itself."""
 
     def judge(cut: Cut) -> Evidence | None:
-        expected = reference.run(cut.model, cut.inputs, seconds=trials.seconds_left())
+        expected = reference.run(cut.model, cut.inputs, seconds=sandbox.seconds_left())
         model = lower(cut)
-        if model is None or trials.compile(model, cut.profiles):
+        if model is None or sandbox.compile(model, cut.profiles):
             return None
         fitting = [n for n, profile in enumerate(cut.profiles) if holds(profile, cut.inputs)]
         try:
-            pairs = [Pair(expected, trials.run(cut.inputs, number)) for number in fitting]
+            pairs = [Pair(expected, sandbox.run(cut.inputs, number)) for number in fitting]
         except RunError as error:
             text = f"Its engine does not run: {without_noise(str(error))}"
             return Evidence(text, expected) if failure.kind == "cannot_run" else None

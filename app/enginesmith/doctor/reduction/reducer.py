@@ -32,7 +32,7 @@ def reduce_graph(
 ) -> Reduction | None:
     """None if no cut fails. `keep` gets each that does, and the last is the smallest.
 
-    The whole graph is the dearest trial, so it is left out if its failure `is_certain`.
+    The whole graph is the dearest to test, so it is left out if its failure `is_certain`.
     """
     verdicts: dict[Part, bool] = {}
 

@@ -41,7 +41,7 @@ def _find_first(found: Smallest, fails: Judge) -> None:
             found.nodes, found.suspects = list(range(start, middle)), range(clear, middle)
             continue
         found.suspects = range(middle, end)
-        # Without its first part, the graph compiles sooner in every later trial.
+        # Without its first part, the graph compiles sooner in every later test.
         if fails(found.suspects):
             found.nodes = list(found.suspects)
 

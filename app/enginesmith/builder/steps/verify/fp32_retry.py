@@ -9,8 +9,8 @@ from enginesmith.builder.steps.context import BuildContext
 from enginesmith.core.findings import Finding, Verification
 from enginesmith.doctor.graph import graph_files
 from enginesmith.doctor.precision.result import Choice
+from enginesmith.doctor.reduction.sandbox import Sandbox, Setup
 from enginesmith.doctor.reduction.search import OutOfTime, fewest_needed
-from enginesmith.doctor.reduction.trials import Setup, Trials
 from enginesmith.doctor.refusal import Refusal
 from enginesmith.doctor.repairs.repair import Place
 from enginesmith.doctor.repairs.steps import name_places
@@ -29,8 +29,8 @@ def keep_more_in_fp32(
         "reduce", f"The answers differ. Finding the nodes that {job.options.precision} harms"
     )
     setup = Setup(build.backend, job.config, job.options, job.work_dir)
-    with closing(Trials(setup, job.reduce_seconds)) as trials:
-        chosen = _search(build, subject, compilation, trials)
+    with closing(Sandbox(setup, job.reduce_seconds)) as sandbox:
+        chosen = _search(build, subject, compilation, sandbox)
     kept = [*(build.recipe.kept_in_fp32 or ()), *(choice.key for choice in chosen)]
     if not chosen or len(chosen) == len(choices) or not compilation.again_keeping(kept):
         return None
@@ -44,20 +44,20 @@ def keep_more_in_fp32(
 
 
 def _search(
-    build: BuildContext, subject: Subject, compilation: Compilation, trials: Trials
+    build: BuildContext, subject: Subject, compilation: Compilation, sandbox: Sandbox
 ) -> list[Choice]:
     choices, kept = compilation.choices, build.recipe.kept_in_fp32 or []
 
     def verified(numbers: Sequence[int]) -> Verification | None:
         assert build.signature is not None
-        trials.seconds_left()
+        sandbox.seconds_left()
         try:
             graph = convert(build, subject, [*kept, *(choices[n].key for n in numbers)]).model
         except Refusal:
             return None
-        failure = trials.compile(build.task.engine_graph(graph), compilation.profiles)
+        failure = sandbox.compile(build.task.engine_graph(graph), compilation.profiles)
         graph_files.remove(graph)
-        result = None if failure else verify_engine(trials, build.signature, build.cases)
+        result = None if failure else verify_engine(sandbox, build.signature, build.cases)
         outcome = "right" if result and result.passed else "wrong"
         build.reporter.log(
             f"With {len(numbers)} of {len(choices)} nodes left as they are: {outcome}"
@@ -70,7 +70,7 @@ def _search(
         return max((one.relative_error or 0 for one in smooth), default=0)
 
     try:
-        # Trials leave out the warm shapes, so they may not see the fault at all.
+        # The sandbox leaves out the warm shapes, so it may not see the fault at all.
         best = None if verified([]) else verified(range(len(choices)))
     except OutOfTime:
         return []

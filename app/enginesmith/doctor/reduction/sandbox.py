@@ -65,7 +65,7 @@ class _Child:
     reader: FrameReader = field(default_factory=lambda: FrameReader(Progress | Done))
 
 
-class Trials(Engine):
+class Sandbox(Engine):
     """It runs the graph that it compiled last. Past `seconds`, every call raises OutOfTime."""
 
     def __init__(self, setup: Setup, seconds: float) -> None:
@@ -102,7 +102,7 @@ class Trials(Engine):
         with theirs:
             # This process has no secrets left in its environment, and sees the right GPU.
             process = spawn(
-                "enginesmith.doctor.reduction.trial_child",
+                "enginesmith.doctor.reduction.sandbox_child",
                 TrialTask(self._setup, theirs.fileno()),
                 environment=os.environ,
                 pass_fds=[theirs.fileno()],

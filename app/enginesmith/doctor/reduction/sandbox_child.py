@@ -1,4 +1,4 @@
-"""Compiles and runs graphs, for `trials.Trials`."""
+"""Compiles and runs graphs, for `sandbox.Sandbox`."""
 
 import socket
 import threading
@@ -17,8 +17,8 @@ from enginesmith.backends.interface import (
 from enginesmith.core.signature import Signature
 from enginesmith.doctor.diagnosis.warnings import require_consistent
 from enginesmith.doctor.proofs.reference import pack, unpack
+from enginesmith.doctor.reduction.sandbox import Compile, Done, Progress, Run, Setup, TrialTask
 from enginesmith.doctor.reduction.suspect import Failure
-from enginesmith.doctor.reduction.trials import Compile, Done, Progress, Run, Setup, TrialTask
 from enginesmith.system.frames import frame, receive
 from enginesmith.system.processes import begin_child
 
@@ -30,7 +30,7 @@ class _Server:
         self._setup = setup
         self._connection = connection
         self._lock = threading.Lock()  # TensorRT calls from its own threads.
-        self._path = setup.work_dir / "trial.engine"
+        self._path = setup.work_dir / "sandbox.engine"
         self._compiler = open_compiler(setup.backend, setup.config, self)
         self._engine: Engine | None = None
 
