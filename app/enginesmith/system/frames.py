@@ -1,6 +1,5 @@
 """How our processes send each other typed messages: a length, then MessagePack."""
 
-import socket
 import struct
 from pathlib import Path
 from typing import Any
@@ -34,18 +33,9 @@ def frame(message: object) -> bytearray:
 
 
 def read_frame(data: bytes, kind: Any) -> Any:
-    """The one message that `data` holds."""
+    """Decodes the one message that `data` holds."""
     (message,) = FrameReader(kind).feed(data)
     return message
-
-
-def receive(connection: socket.socket, kind: Any) -> Any:
-    """The next message, where the two ends take turns. EOFError if the other has hung up."""
-    reader = FrameReader(kind)
-    while data := connection.recv(2**20):
-        for message in reader.feed(data):
-            return message
-    raise EOFError
 
 
 class FrameReader:
@@ -54,7 +44,7 @@ class FrameReader:
         self._unread = bytearray()
 
     def feed(self, data: bytes | memoryview) -> list[Any]:
-        """The messages that `data` completes."""
+        """Gives the messages that `data` completes."""
         self._unread += data
         messages, start, available = [], 0, len(self._unread)
         with memoryview(self._unread) as view:

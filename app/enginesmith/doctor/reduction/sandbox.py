@@ -1,11 +1,10 @@
 """Compiles and runs graphs in a process of their own, so that an abort or a hang is a result."""
 
 import os
-import select
-import socket
 import subprocess
 import time
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
@@ -18,8 +17,7 @@ from enginesmith.doctor.proofs.reference import Packed, pack, unpack
 from enginesmith.doctor.reduction.search import OutOfTime
 from enginesmith.doctor.reduction.suspect import Failure
 from enginesmith.options.build import BuildOptions
-from enginesmith.system.frames import FrameReader, frame
-from enginesmith.system.processes import describe_exit, spawn
+from enginesmith.system.children import Child, ChildEnded
 from enginesmith.system.stalls import Silence
 
 _TICK_SECONDS = 0.2
@@ -31,12 +29,6 @@ class Setup:
     config: BackendConfig
     options: BuildOptions
     work_dir: Path
-
-
-@dataclass(frozen=True)
-class TrialTask:
-    setup: Setup
-    connection_fd: int
 
 
 class Compile(msgspec.Struct, tag=True):
@@ -58,20 +50,13 @@ class Done(msgspec.Struct, tag=True):
     outputs: Packed = msgspec.field(default_factory=dict)
 
 
-@dataclass
-class _Child:
-    process: "subprocess.Popen[bytes]"
-    connection: socket.socket
-    reader: FrameReader = field(default_factory=lambda: FrameReader(Progress | Done))
-
-
 class Sandbox(Engine):
-    """It runs the graph that it compiled last. Past `seconds`, every call raises OutOfTime."""
+    """Runs the graph that it compiled last. Past `seconds`, every call raises OutOfTime."""
 
     def __init__(self, setup: Setup, seconds: float) -> None:
         self._setup = setup
         self._deadline = time.monotonic() + seconds
-        self._child: _Child | None = None
+        self._child: Child | None = None
 
     def seconds_left(self) -> float:
         if (left := self._deadline - time.monotonic()) <= 0:
@@ -81,7 +66,7 @@ class Sandbox(Engine):
     def compile(
         self, model: Path, profiles: list[Profile], silence: float | None = None
     ) -> Failure | None:
-        """It has stalled after `silence` seconds with no progress."""
+        """Compiles the graph. It counts as stalled after `silence` seconds with no progress."""
         return self._ask(Compile(model, profiles), silence).failure
 
     def run(self, inputs: Arrays, profile: int) -> Arrays:
@@ -91,50 +76,38 @@ class Sandbox(Engine):
         return unpack(done.outputs)
 
     def close(self) -> None:
-        if child := self._child:
+        if self._child:
+            self._child.close()
             self._child = None
-            child.process.kill()
-            child.process.wait()
-            child.connection.close()
 
-    def _start(self) -> _Child:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            # This process has no secrets left in its environment, and sees the right GPU.
-            process = spawn(
-                "enginesmith.doctor.reduction.sandbox_child",
-                TrialTask(self._setup, theirs.fileno()),
-                environment=os.environ,
-                pass_fds=[theirs.fileno()],
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-            )
-        return _Child(process, ours)
+    def _start(self) -> Child:
+        module = "enginesmith.doctor.reduction.sandbox_child"
+        # This process has no secrets left in its environment, and sees the right GPU.
+        return Child(module, self._setup, Progress | Done, os.environ, stderr=subprocess.DEVNULL)
 
     def _ask(self, request: Compile | Run, silence: float | None) -> Done:
-        self.seconds_left()
+        seconds = self.seconds_left()
         child = self._child = self._child or self._start()
         try:
-            child.connection.sendall(frame(request))
+            child.send(request, seconds)
             done = self._wait(child, silence)
-        except (EOFError, ConnectionError):
-            done = Done(Failure("crashed", [Problem(describe_exit(child.process.wait()))]))
+        except TimeoutError:
+            raise OutOfTime from None
+        except ChildEnded as ended:
+            done = Done(Failure("crashed", [Problem(str(ended))]))
         # A CUDA error may be sticky.
         if done.failure and done.failure.kind != "refused":
             self.close()
         return done
 
-    def _wait(self, child: _Child, allowed: float | None) -> Done:
+    def _wait(self, child: Child, allowed: float | None) -> Done:
         # The clock starts at the first sign of life, as the imports are no part of a compile.
-        silence, has_begun = Silence(child.process.pid), False
+        silence, has_begun = Silence(child.pid), False
         while not (allowed and has_begun and silence.seconds() > allowed):
             self.seconds_left()
-            if select.select([child.connection], [], [], _TICK_SECONDS)[0]:
-                if not (data := child.connection.recv(2**20)):
-                    raise EOFError
+            with suppress(TimeoutError):
+                if isinstance(message := child.receive(_TICK_SECONDS), Done):
+                    return message
                 has_begun = True
                 silence.end()
-                for message in child.reader.feed(data):
-                    if isinstance(message, Done):
-                        return message
         return Done(Failure("stalled"))

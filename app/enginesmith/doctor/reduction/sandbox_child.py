@@ -1,8 +1,5 @@
 """Compiles and runs graphs, for `sandbox.Sandbox`."""
 
-import socket
-import threading
-from contextlib import suppress
 from dataclasses import replace
 
 from enginesmith.backends import load_engine, open_compiler
@@ -17,19 +14,17 @@ from enginesmith.backends.interface import (
 from enginesmith.core.signature import Signature
 from enginesmith.doctor.diagnosis.warnings import require_consistent
 from enginesmith.doctor.proofs.reference import pack, unpack
-from enginesmith.doctor.reduction.sandbox import Compile, Done, Progress, Run, Setup, TrialTask
+from enginesmith.doctor.reduction.sandbox import Compile, Done, Progress, Run, Setup
 from enginesmith.doctor.reduction.suspect import Failure
-from enginesmith.system.frames import frame, receive
-from enginesmith.system.processes import begin_child
+from enginesmith.system.children import Parent
 
 
 class _Server:
     _signature: Signature
 
-    def __init__(self, setup: Setup, connection: socket.socket) -> None:
+    def __init__(self, setup: Setup, parent: Parent) -> None:
         self._setup = setup
-        self._connection = connection
-        self._lock = threading.Lock()  # TensorRT calls from its own threads.
+        self._parent = parent
         self._path = setup.work_dir / "sandbox.engine"
         self._compiler = open_compiler(setup.backend, setup.config, self)
         self._engine: Engine | None = None
@@ -38,15 +33,11 @@ class _Server:
         pass
 
     def progress(self, phase: str, fraction: float) -> None:
-        self.send(Progress())
-
-    def send(self, message: Progress | Done) -> None:
-        with self._lock:
-            self._connection.sendall(frame(message))
+        self._parent.send(Progress())
 
     def compile(self, request: Compile) -> Done:
         self._engine, options = None, self._setup.options
-        self.send(Progress())
+        self._parent.send(Progress())
         try:
             parsed = self._compiler.compile(
                 request.model,
@@ -73,10 +64,7 @@ class _Server:
 
 
 def main() -> None:
-    task = begin_child(TrialTask)
-    with socket.socket(fileno=task.connection_fd) as connection, suppress(EOFError):
-        server = _Server(task.setup, connection)
-        while True:
-            request = receive(connection, Compile | Run)
-            is_run = isinstance(request, Run)
-            server.send(server.run(request) if is_run else server.compile(request))
+    parent = Parent(Setup)
+    server = _Server(parent.task, parent)
+    for request in parent.requests(Compile | Run):
+        parent.send(server.run(request) if isinstance(request, Run) else server.compile(request))
