@@ -9,7 +9,7 @@ import pytest
 
 from tests.support import models
 from tests.support.models import scale
-from tests.support.operations import Load, factor_of, log_of
+from tests.support.operations import Load, factor_of, log_of, serving
 from tests.support.service import Service, eventually, refusal
 
 pytestmark = pytest.mark.gpu
@@ -70,6 +70,7 @@ def build_through_shortage(service, model, free, **fields):
     assert (build["state"], build["backend"]) == ("succeeded", "tensorrt")
     assert not codes(build) & {"profile_narrowed", "fallback", "unverified"}
     assert build["verification"]["passed"]
+    eventually(lambda: serving(service, build["model"])["state"] == "ready")
     return build, log
 
 
@@ -83,7 +84,6 @@ def test_a_build_waits_out_a_full_gpu_while_another_model_serves(gpu, free):
         load.wait_for_answers()
     assert SHORT in log
     assert (load.failures, load.wrong, gpu.runner(name)) == ({}, [], runner)
-    eventually(lambda: gpu.infer(build["model"], {"x": [[1] * 4]}).is_success)
     assert factor_of(gpu, build["model"]) == free
 
 

@@ -45,7 +45,7 @@ class FakeCuda(Cuda):
         return "NVIDIA L4"
 
     def free_and_total(self):
-        return None
+        return self.capacity - self.used(), self.capacity
 
     def allocate(self, size):
         if self.used() + size > self.capacity:
@@ -128,7 +128,7 @@ class NativeEngine:
 
     def create(self):
         if self.cuda.used() + self.cuda.context_bytes > self.cuda.capacity:
-            return self.refuse("Cuda Runtime (out of memory)")
+            return self.refuse("CUDNN_STATUS_INTERNAL_ERROR")  # As RTX 1.4 says it.
         self.cuda.contexts.add(context := NativeContext(self))
         return context
 

@@ -16,10 +16,12 @@ from enginesmith.system.settings import CudaBinding, Settings
 # context. These plan a first load, and stand in where the driver cannot measure it.
 PROCESS_BYTES = 600 * 2**20
 CONTEXT_BYTES = 72 * 2**20
+# With less free on a GPU, libraries fail in words that do not mention memory.
+LEAST_FREE_BYTES = 256 * 2**20
 
 _OUT_OF_MEMORY = re.compile(
     "bad_alloc|Failed to allocate|Could not allocate|out of memory|OutOfMemory|ALLOC_FAILED"
-    "|smaller than requested bytes"
+    r"|smaller than requested bytes|CUDA error 2\b"
 )
 
 

@@ -12,17 +12,16 @@ from dataclasses import dataclass, replace
 from enginesmith.backends.cuda import open_cuda
 from enginesmith.backends.cuda.interface import Cuda
 from enginesmith.backends.cuda.usage import ProcessMemory
-from enginesmith.backends.interface import PROCESS_BYTES, Shortage
+from enginesmith.backends.interface import LEAST_FREE_BYTES, PROCESS_BYTES, Shortage
 from enginesmith.backends.messages import without_noise
 from enginesmith.system.settings import CudaBinding
 
 # If others hold less of the GPU than this, waiting for them would gain too little.
 _CROWDED_SHARE = 0.1
-# With less free than this, libraries fail in words that do not mention memory.
-_LEAST_FREE_BYTES = 256 * 2**20
 _REFUSED = re.compile(
     r"(?i)out.?of.?memory|insuff?icient memory|memory is insufficient|Scratch requested"
     r"|Requested amount of GPU memory|MemoryAllocation|ALLOC_FAILED|Failed to allocate"
+    r"|CUDA error 2\b"
 )
 _SIZE = re.compile(
     r"(?:memory \(|size (?:of |was )?|Scratch requested: |Device request: )(\d+)(MB)?"
@@ -61,7 +60,7 @@ class ShortageWatch:
         if self._listener is None:
             return
         memory = self._gpu and self._gpu[0].free_and_total()
-        if not (_REFUSED.search(failure) or (memory and memory[0] < _LEAST_FREE_BYTES)):
+        if not (_REFUSED.search(failure) or (memory and memory[0] < LEAST_FREE_BYTES)):
             return
         compile = self._compile or _Compile()
         # One refusal may take several messages, of which only one has its size.

@@ -12,7 +12,7 @@ import numpy as np
 from enginesmith.backends.cuda.buffers import DeviceBuffer
 from enginesmith.backends.cuda.graphs import Graph, NotCaptured
 from enginesmith.backends.cuda.interface import Cuda
-from enginesmith.backends.interface import LoadError, run_error
+from enginesmith.backends.interface import LEAST_FREE_BYTES, LoadError, OutOfMemory, run_error
 from enginesmith.backends.tensorrt.edition import (
     DEPENDENT_LAUNCH_IS_SAFE,
     ContextFactory,
@@ -74,7 +74,10 @@ class Context:
         self.native = plan.factory.create()
         plan.contexts.add(self)
         if self.native is None:
-            raise run_error(f"no execution context: {MESSAGES.take_errors()}")
+            reason = f"no execution context: {MESSAGES.take_errors()}"
+            memory = plan.cuda.free_and_total()
+            is_full = memory and memory[0] < LEAST_FREE_BYTES
+            raise OutOfMemory(reason) if is_full else run_error(reason)
         if profile:
             self._require(self.native.set_optimization_profile_async(profile, stream))
 
@@ -89,7 +92,7 @@ class Context:
         self._require(self.native.set_tensor_address(binding.name, address))
 
     def bind_values(self, binding: Binding, array: Array) -> None:
-        """For an input on the host, whose values set shapes."""
+        """Binds an input on the host, whose values set shapes."""
         self._note(f"values of {binding.name}", array.tobytes())
         self.bind(binding, array.ctypes.data)
 
@@ -119,7 +122,7 @@ class Context:
         self._is_set_up = True
 
     def capture(self) -> Graph | None:
-        """A run as a graph, if it can be one. The inputs must be valid, as they may be run."""
+        """Captures a run as a graph, if it can be one. The inputs must be valid, as they may run."""
         if not self._is_set_up:
             self.enqueue()  # New settings compile and allocate, which a capture does not allow.
             self._plan.cuda.wait(self._stream)
@@ -134,7 +137,7 @@ class Context:
             return None
 
     def enqueue_in_order(self) -> None:
-        """One run. Where dependent launch is unsafe, only a graph can be rid of it."""
+        """Enqueues one run. Where dependent launch is unsafe, only a graph can be rid of it."""
         if DEPENDENT_LAUNCH_IS_SAFE or self._is_capturable is False:
             self.enqueue()
         elif graph := self.capture():
