@@ -122,7 +122,7 @@ class Context:
         self._is_set_up = True
 
     def capture(self) -> Graph | None:
-        """Captures a run as a graph, if it can be one. The inputs must be valid, as they may run."""
+        """Captures a run as a graph, if it can. The inputs must be valid, as they may be run."""
         if not self._is_set_up:
             self.enqueue()  # New settings compile and allocate, which a capture does not allow.
             self._plan.cuda.wait(self._stream)
