@@ -1,13 +1,14 @@
 """What the console says is so."""
 
 import io
+import json
 
 from PIL import Image
 
 from tests.console.browsing import as_file, expect
 from tests.support import detectors
 from tests.support.builds import needs_rtx
-from tests.support.models import graph, scale
+from tests.support.models import graph, positions, profile_of, scale
 from tests.support.operations import NO_GPU, factor_of, held_build
 from tests.support.service import Service, eventually, unique_name
 
@@ -45,6 +46,22 @@ def test_a_name_that_is_taken_is_said_before_the_upload(console, service):
     console.button("Upload and build").click()
     console.confirm("Go back")
     assert len(service.http.get(f"/models/{name}").json()["versions"]) == 1
+
+
+def test_a_rebuild_with_a_mended_profile_keeps_the_others(console, service):
+    profiles = {
+        "short": profile_of(x=([1, 1], [2, 2], [8, 3])),
+        "long": profile_of(x=([1, 1], [2, 4], [2, 9])),
+    }
+    failed = service.upload(positions(6), profiles=json.dumps(profiles)).json()["build"]
+    console.visit(f"builds/{failed['id']}")
+    console.button("Rebuild with these profiles").click()
+    console.page.wait_for_url(lambda url: failed["id"] not in url)
+    built = console.ended_build()["profiles"]
+    assert {name: one["x"]["max"] for name, one in built.items()} == {
+        "short": [8, 3],
+        "long": [2, 6],
+    }
 
 
 @needs_rtx

@@ -73,7 +73,7 @@ def finding(result, code):
 
 
 def pasted_profiles(fix):
-    return fix.partition("profiles=")[2]
+    return str(fix).partition("profiles=")[2]
 
 
 def open_engine(result, folder):

@@ -14,6 +14,26 @@ def scale(factor=2.0, shape="N, 4"):
     )
 
 
+def positions(count):
+    """y = x + [0, 1, 2, ...], for rows of up to `count` values."""
+    table = ", ".join(map(str, range(count)))
+    return graph(f"""g (float[N, L] x) => (float[N, L] y)
+        <float[{count}] table = {{{table}}}, int64 zero = {{0}}, int64 one = {{1}}> {{
+        shape = Shape(x)
+        length = Gather(shape, one)
+        places = Range(zero, length, one)
+        extra = Gather(table, places)
+        y = Add(x, extra)
+    }}""")
+
+
+def profile_of(**corners):
+    """A profile as the option has it, from each input's min, opt and max."""
+    return {
+        name: dict(zip(("min", "opt", "max"), own, strict=True)) for name, own in corners.items()
+    }
+
+
 def identity(kind, shape="N, 2"):
     return graph(f"g ({kind}[{shape}] x) => ({kind}[{shape}] y) {{ y = Identity(x) }}")
 

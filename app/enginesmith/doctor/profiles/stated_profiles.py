@@ -1,14 +1,17 @@
 """Checks the profiles that a user stated against the inputs that the graph declares."""
 
-import json
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from enginesmith.core.findings import Finding
-from enginesmith.core.profiles import DEFAULT_PROFILE, Profile, Range
+from enginesmith.core.fixes import Fix, advise, joined, offer
+from enginesmith.core.profiles import DEFAULT_PROFILE, Range
 from enginesmith.core.targets import Backend
 from enginesmith.core.tensors import FREE, Shape, TensorSpec
+from enginesmith.doctor.diagnosis.causes import FALLBACK
+from enginesmith.doctor.profiles.fixed_batch import BATCH, with_free_batch
 from enginesmith.doctor.profiles.space import CORNERS, Space, Span
 from enginesmith.doctor.refusal import Refusal, listed
 from enginesmith.options.build import BuildOptions
@@ -16,11 +19,14 @@ from enginesmith.options.build import BuildOptions
 # For each axis of a Space, its range if the user gave one.
 Stated = tuple[Span | None, ...]
 
+# By profile, and then by input.
+Ranges = Mapping[str, Mapping[str, Range]]
+
 _EXAMPLE_MAX = 512
 
 
 def valued_inputs(options: BuildOptions, specs: Sequence[TensorSpec]) -> set[str]:
-    """The inputs whose stated range is one of values. trtexec does not mark those."""
+    """Returns the inputs whose stated range is one of values. trtexec does not mark those."""
     return {
         spec.name
         for spec in specs
@@ -30,14 +36,15 @@ def valued_inputs(options: BuildOptions, specs: Sequence[TensorSpec]) -> set[str
 
 
 def read_profiles(options: BuildOptions, space: Space, backend: Backend) -> dict[str, Stated]:
-    """With none stated, one profile that leaves everything open."""
+    """Returns each stated profile or, with none, one that leaves open all but `dims`."""
     if not options.profiles:
         return {DEFAULT_PROFILE: _from_dims(options.dims, space)}
-    errors = [
-        error
-        for profile, ranges in options.profiles.items()
-        for error in _errors(profile, ranges, space, backend)
+    lacking = [
+        spec
+        for spec in space.specs
+        if spec.name in space.valued and any(spec.name not in p for p in options.profiles.values())
     ]
+    errors = values_needed(lacking, options) + _errors(options.profiles, space, backend)
     if errors:
         raise Refusal(*errors)
     return {
@@ -51,75 +58,105 @@ def read_profiles(options: BuildOptions, space: Space, backend: Backend) -> dict
     }
 
 
-def as_option(profile: Profile) -> str:
-    """The profile, as text to paste into an upload."""
-    ranges = {
-        name: {corner: list(getattr(bounds, corner)) for corner in CORNERS}
-        | ({"values": True} if bounds.values else {})
-        for name, bounds in profile.inputs.items()
+def as_option(profiles: Ranges) -> dict[str, object]:
+    """Returns a value for the option `profiles`. That replaces them all, so pass them all."""
+    return {
+        profile: {
+            name: {corner: getattr(bounds, corner) for corner in CORNERS}
+            | ({"values": True} if bounds.values else {})
+            for name, bounds in ranges.items()
+        }
+        for profile, ranges in profiles.items()
     }
-    return f"profiles={json.dumps({profile.name: ranges}, ensure_ascii=False)}"
 
 
-def values_needed(spec: TensorSpec) -> Finding:
-    count = max(math.prod(spec.shape), 1)
-    example = Range((1,) * count, (16,) * count, (64,) * count, values=True)
-    option = as_option(Profile(DEFAULT_PROFILE, {spec.name: example}))
-    return Finding(
-        "error",
-        "shape_tensor_needs_values",
-        f"The values of input '{spec.name}' set the shape of other tensors, so its profile needs "
-        "the range of those values.",
-        f"State it with your own numbers: {option}",
-        input=spec.name,
-    )
+def can_range_values(spec: TensorSpec) -> bool:
+    return spec.dtype.kind in "iu" and FREE not in spec.shape and len(spec.shape) <= 1
+
+
+def values_needed(specs: Sequence[TensorSpec], options: BuildOptions) -> list[Finding]:
+    """Returns an error for each input that lacks a range of values. One fix mends them all."""
+    profiles = {name: dict(ranges) for name, ranges in options.profiles.items()}
+    profiles = profiles or {DEFAULT_PROFILE: {}}
+    for ranges, spec in itertools.product(profiles.values(), filter(can_range_values, specs)):
+        if not (spec.name in ranges and _states_values(ranges[spec.name], spec)):
+            count = max(math.prod(spec.shape), 1)
+            ranges[spec.name] = Range((1,) * count, (16,) * count, (64,) * count, values=True)
+    fix = offer("State it with your own numbers: {}", profiles=as_option(profiles))
+    if options.dims:  # A rebuild with this profile alone would lose those sizes.
+        words = "In place of dims, state this with your own numbers and the other inputs: {}"
+        fix = advise(words, profiles=as_option(profiles))
+    export = joined("Export it as an integer scalar, or a vector of fixed length.", FALLBACK)
+    return [
+        Finding(
+            "error",
+            "shape_tensor_needs_values",
+            f"The values of input '{spec.name}' set the shape of other tensors, so its profile "
+            "needs the range of those values.",
+            fix if can_range_values(spec) else export,
+            input=spec.name,
+        )
+        for spec in specs
+    ]
 
 
 def _states_values(bounds: Range, spec: TensorSpec) -> bool:
-    if spec.dtype.kind not in "iu" or FREE in spec.shape or len(spec.shape) > 1:
+    if not can_range_values(spec):
         return False
     is_own_shape = bounds.min == bounds.max == spec.shape
     return bounds.values or (spec.is_shape_tensor and not is_own_shape)
 
 
 def _from_dims(dims: Mapping[str, Span], space: Space) -> Stated:
-    names = dict.fromkeys(axis.name for axis in space.axes if axis.name)
+    names = list(dict.fromkeys(axis.name for axis in space.axes if axis.name))
     if unknown := [name for name in dims if name not in names]:
-        if names:
-            fix = f"Use those names: dims={','.join(f'{name}=MIN:OPT:MAX' for name in names)}"
-        elif space.axes:
-            fix = "Its free dimensions have no names, so use min_shapes, opt_shapes and max_shapes."
-        else:
-            fix = "All its sizes are fixed. Drop dims, or free the batch with dynamic_batch=true."
         message = (
             f"The option dims names {listed(unknown)}, which the inputs do not have. "
             f"Their free dimensions are: {listed(names)}."
         )
-        raise Refusal(Finding("error", "unknown_dimension", message, fix))
+        raise Refusal(Finding("error", "unknown_dimension", message, _dims_fix(dims, names, space)))
     return tuple(dims.get(axis.name or "") for axis in space.axes)
 
 
-def _errors(
-    profile: str, ranges: dict[str, Range], space: Space, backend: Backend
-) -> list[Finding]:
+def _dims_fix(dims: Mapping[str, Span], names: Sequence[str], space: Space) -> Fix | str:
+    if names:
+        return advise("Use those names: {}", dims=",".join(f"{name}=MIN:OPT:MAX" for name in names))
+    if space.axes:
+        return "Its free dimensions have no names, so use min_shapes, opt_shapes and max_shapes."
+    fix = "All its sizes are fixed, so drop dims."
+    if len(dims) > 1 or not with_free_batch(space.specs):
+        return fix
+    (span,) = dims.values()
+    batch = f"{BATCH}={':'.join(map(str, span))}"
+    return joined(fix, offer("Or free the batch with {} and {}.", dynamic_batch=True, dims=batch))
+
+
+def _errors(profiles: Ranges, space: Space, backend: Backend) -> list[Finding]:
     specs = {spec.name: spec for spec in space.specs}
-    fixed = {n: _corrected(ranges[n], s, space, backend) for n, s in specs.items() if n in ranges}
-    paste = f"Use {as_option(Profile(profile, fixed))}"
-    errors = [values_needed(specs[name]) for name in sorted(space.valued - set(ranges))]
-    for name, bounds in ranges.items():
-        if name not in specs:
-            message = (
-                f"Profile '{profile}' names '{name}', which is not an input. "
-                f"The inputs are {listed(specs)}."
-            )
-            fix = "Use the model's own input names."
-            errors.append(Finding("error", "unknown_input", message, fix, input=name))
-        elif flaw := _flaw(bounds, specs[name], name in space.valued, backend):
-            message = f"Profile '{profile}' gives input '{name}' {bounds}, but {flaw}."
-            other = ""
-            if specs[name].shape[:1] not in ((), (FREE,), bounds.max[:1]) and not bounds.values:
-                other = " Or free the batch size with dynamic_batch=true."
-            errors.append(Finding("error", "profile_mismatch", message, paste + other, input=name))
+    corrected = {
+        profile: {
+            name: _corrected(bounds, specs[name], space, backend) if name in specs else bounds
+            for name, bounds in ranges.items()
+        }
+        for profile, ranges in profiles.items()
+    }
+    freed = [spec.name for spec in with_free_batch(space.specs) or () if spec.shape[:1] == (FREE,)]
+    errors = []
+    for profile, ranges in profiles.items():
+        for name, bounds in ranges.items():
+            if name not in specs:
+                message = (
+                    f"Profile '{profile}' names '{name}', which is not an input. "
+                    f"The inputs are {listed(specs)}."
+                )
+                advice = "Use the model's own input names."
+                errors.append(Finding("error", "unknown_input", message, advice, input=name))
+            elif flaw := _flaw(bounds, specs[name], name in space.valued, backend):
+                message = f"Profile '{profile}' gives input '{name}' {bounds}, but {flaw}."
+                fix = offer("Use {}", profiles=as_option(corrected))
+                if name in freed and bounds.max[:1] != specs[name].shape[:1] and not bounds.values:
+                    fix = joined(fix, offer("Or free the batch size with {}.", dynamic_batch=True))
+                errors.append(Finding("error", "profile_mismatch", message, fix, input=name))
     return errors
 
 

@@ -4,11 +4,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from enginesmith.backends.interface import CompileError, Problem, RunError
-from enginesmith.builder.steps.check.profiles import corner_error
+from enginesmith.builder.steps.check.profiles import corner_error, offer_profiles
+from enginesmith.builder.steps.context import BuildContext
 from enginesmith.core.findings import Finding
+from enginesmith.core.fixes import joined
 from enginesmith.doctor.diagnosis.explanation import locate
 from enginesmith.doctor.graph.outline import Outline
 from enginesmith.doctor.profiles.flattening import lost_rows
+from enginesmith.doctor.profiles.planning import PlannedProfile
+from enginesmith.doctor.profiles.space import Space
 from enginesmith.doctor.subject import Subject
 
 
@@ -17,7 +21,7 @@ class _BakedBatch(CompileError):
 
 
 def baked_failure(subject: Subject, model: Path) -> CompileError | None:
-    """Whether `model`, the subject or a rewrite of it, fails at the batch that the upload did."""
+    """Tells how `model`, the subject or a rewrite, fails at the batch that the upload did."""
     if subject.baked is None:
         return None
     prober, sizes = subject.prober, subject.baked.sizes
@@ -31,19 +35,25 @@ def baked_failure(subject: Subject, model: Path) -> CompileError | None:
     return _BakedBatch([Problem(flaw)]) if flaw else None
 
 
-def baked_error(subject: Subject, failure: CompileError) -> Finding | None:
-    """None for a failure of another kind."""
+def baked_error(build: BuildContext, subject: Subject, failure: CompileError) -> Finding | None:
+    """Explains a batch size that is baked in. Returns None for a failure of another kind."""
     if not (isinstance(failure, _BakedBatch) and subject.baked and subject.prober.rows):
         return None
-    space, size, planned = subject.prober.space, subject.prober.rows.size, subject.baked.profile
-    spans = tuple(
-        (size,) * 3 if place in space.batch else span
-        for place, span in enumerate(planned.published)
-    )
-    error = corner_error(subject, subject.baked, space.profile(planned.name, spans))
+    space, size = subject.prober.space, subject.prober.rows.size
+    pinned = [_at_batch(planned, space, size) for planned in build.recipe.profiles]
+    error = corner_error(subject, subject.baked)
+    export = f"Write x.shape[0] where the code has {size}, and export again."
     return replace(
         error,
         code="batch_baked_in",
         message=f"A batch size of {size} is baked into the graph. {error.message}",
-        fix=f"Write x.shape[0] where the code has {size}, and export again. {error.fix}",
+        fix=joined(export, offer_profiles(build, space, pinned)),
     )
+
+
+def _at_batch(planned: PlannedProfile, space: Space, size: int) -> PlannedProfile:
+    published = tuple(
+        (size, size, size) if place in space.batch else span
+        for place, span in enumerate(planned.published)
+    )
+    return replace(planned, published=published)

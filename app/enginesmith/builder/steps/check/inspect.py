@@ -33,7 +33,11 @@ from enginesmith.doctor.graph.outline import Outline, edited_copy, shape_of, typ
 from enginesmith.doctor.graph.sample_file import read_sample
 from enginesmith.doctor.profiles.inputs import fit_sample
 from enginesmith.doctor.profiles.space import Clues, Space
-from enginesmith.doctor.profiles.stated_profiles import valued_inputs, values_needed
+from enginesmith.doctor.profiles.stated_profiles import (
+    can_range_values,
+    valued_inputs,
+    values_needed,
+)
 from enginesmith.doctor.profiles.texts import likely_texts
 from enginesmith.doctor.proofs.reference import FixedBatch
 from enginesmith.doctor.proofs.stand_in import compute_in_float32
@@ -211,13 +215,9 @@ def _valued(build: BuildContext, specs: Sequence[TensorSpec], has_sample: bool) 
     lacking = [spec for spec in specs if spec.is_shape_tensor and spec.name not in valued]
     if build.backend != "tensorrt" or not lacking:
         return valued
-    if not has_sample or build.job.options.profiles or any(_is_unrangeable(s) for s in lacking):
-        raise Refusal(*map(values_needed, lacking))
+    if not has_sample or build.job.options.profiles or not all(map(can_range_values, lacking)):
+        raise Refusal(*values_needed(lacking, build.job.options))
     return valued | {spec.name for spec in lacking}
-
-
-def _is_unrangeable(spec: TensorSpec) -> bool:
-    return FREE in spec.shape or spec.dtype.kind not in "iu"
 
 
 def _note_float64(build: BuildContext, outline: Outline) -> None:

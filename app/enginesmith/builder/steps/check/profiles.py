@@ -1,5 +1,6 @@
 """The second step of a build: its profiles, checked on the original before anything compiles."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from enginesmith.backends.interface import Problem
@@ -7,7 +8,7 @@ from enginesmith.backends.messages import without_noise
 from enginesmith.builder.steps.check.explore import explore
 from enginesmith.builder.steps.context import BuildContext
 from enginesmith.core.findings import Finding
-from enginesmith.core.fixes import advise, joined
+from enginesmith.core.fixes import Fix, advise, joined, offer
 from enginesmith.core.profiles import SUGGESTED_PREFIX, Profile
 from enginesmith.core.tensors import FREE
 from enginesmith.doctor.diagnosis.boundary import forget_names
@@ -39,7 +40,8 @@ def settle_profiles(build: BuildContext, subject: Subject) -> None:
         for name, spans in stated.items()
         for planned in planner.plan(name, spans, unbounded, alone)
     ]
-    errors = []
+    errors: dict[str, Finding] = {}
+    mended: dict[str, PlannedProfile] = {}
     for index, planned in enumerate(list(recipe.profiles)):
         bad = planner.bad_corner(planned)
         if bad and prober.rows is None and (rows := planner.baked_rows(bad)):
@@ -47,20 +49,21 @@ def settle_profiles(build: BuildContext, subject: Subject) -> None:
             bad = planner.bad_corner(planned)
         if bad and recipe.base is not None and (safe := _safe(build, space, planner, planned)):
             recipe.profiles[recipe.profiles.index(planned)] = safe
-            note_retreat(build, corner_error(subject, bad, None), is_pinned=False)
+            note_retreat(build, corner_error(subject, bad), is_pinned=False)
             planned, bad = safe, None
         near = planner.corrected(planned) if bad else None
-        fitting = near.profile(space) if near else None
-        error = corner_error(subject, bad, fitting) if bad else unsatisfiable(prober, planned)
+        error = corner_error(subject, bad) if bad else unsatisfiable(prober, planned)
         if error is None:
             _notice_flattening(build, subject, planned)
             continue
         if planned.name.startswith(SUGGESTED_PREFIX) and index:
             _cut_back(build, planned, near, error)
         else:
-            errors.append(error)
+            errors[planned.name] = error
+            mended |= {planned.name: near} if near else {}
     if errors:
-        raise Refusal(*errors)
+        fix = offer_profiles(build, space, mended.values())
+        raise Refusal(*(replace(e, fix=fix) if name in mended else e for name, e in errors.items()))
     prober.take_time()
     space.adopt(loosened(space, recipe.profiles))
     recipe.style, recipe.rows, recipe.case_cap = prober.style, prober.rows, planner.case_cap
@@ -71,7 +74,7 @@ def settle_profiles(build: BuildContext, subject: Subject) -> None:
 def _safe(
     build: BuildContext, space: Space, planner: ProfilePlanner, planned: PlannedProfile
 ) -> PlannedProfile | None:
-    """With less of what the service chose, if that is what the model failed on."""
+    """Returns the profile with less of what the service chose, if the model failed on that."""
     base = build.recipe.base or ()
     others = set(range(len(base))) - set(space.batch)
     options = [planned.narrowed(space, top=True)]
@@ -116,7 +119,20 @@ def forget_misleading_names(build: BuildContext, subject: Subject) -> None:
         subject.graph = edited_copy(subject.graph, work_dir, lambda m: forget_names(m, axes))
 
 
-def corner_error(subject: Subject, bad: BadCorner, corrected: Profile | None) -> Finding:
+def offer_profiles(build: BuildContext, space: Space, mended: Iterable[PlannedProfile]) -> Fix:
+    return offer("The model runs with {}", profiles=_all_profiles(build, space, mended))
+
+
+def _all_profiles(
+    build: BuildContext, space: Space, changed: Iterable[PlannedProfile]
+) -> dict[str, object]:
+    """Returns the option `profiles` with `changed` in it, and the others as they are."""
+    stated = build.job.options.profiles
+    written = [*([] if stated else build.recipe.profiles), *changed]
+    return as_option(stated | {one.name: one.profile(space).inputs for one in written})
+
+
+def corner_error(subject: Subject, bad: BadCorner) -> Finding:
     node = locate(Problem(str(bad.error)), subject.outline.written_nodes())
     detail = without_noise(str(bad.error))
     space = subject.prober.space
@@ -128,12 +144,11 @@ def corner_error(subject: Subject, bad: BadCorner, corrected: Profile | None) ->
     for axis, size in zip(space.axes, bad.sizes, strict=True):
         if axis.required not in (None, size):
             message += f" Its weights fix axis {axis.index} of '{axis.input}' at {axis.required}."
-    fix = "State a profile with sizes that the model takes."
     return Finding(
         "error",
         "profile_unrunnable",
         message,
-        f"The model runs this profile: {as_option(corrected)}" if corrected else fix,
+        "State a profile with sizes that the model takes.",
         node=node.label if node else None,
         op=node.op if node else None,
         scope=node.scope if node else None,
@@ -142,7 +157,7 @@ def corner_error(subject: Subject, bad: BadCorner, corrected: Profile | None) ->
 
 
 def engine_profiles(build: BuildContext, space: Space) -> list[Profile]:
-    """The stated profiles, then TensorRT's for lone requests, which run up to twice as fast."""
+    """Returns the stated profiles, then TensorRT's for lone requests, up to twice as fast."""
     profiles = [planned.profile(space) for planned in build.recipe.profiles]
     if build.backend != "tensorrt" or not space.batch or space.valued:
         return profiles
@@ -174,7 +189,9 @@ def note_chosen_sizes(build: BuildContext, subject: Subject) -> None:
         message = f"{given}, so the service chose {sizes} (min:opt:max), {checked}."
         if subject.prober.was_too_slow:
             message += " Larger sizes may work, but took too long on this host's CPU."
-        fix = f"To choose others, edit and send {as_option(planned.profile(space))}"
+        fix = advise(
+            "To choose others, edit and send {}", profiles=_all_profiles(build, space, [planned])
+        )
         build.note(Finding("info", "default_profile", message, fix))
     if subject.prober.sample is None and (doubtful := _implausible(build, subject)):
         message = f"The service may have guessed wrongly: the model ran only with {doubtful}."
@@ -182,7 +199,7 @@ def note_chosen_sizes(build: BuildContext, subject: Subject) -> None:
 
 
 def _implausible(build: BuildContext, subject: Subject) -> str:
-    """Open sizes that ended as one value which no weight asks for, or as only tiny ones."""
+    """Lists open sizes that ended as one value which no weight asks for, or as only tiny ones."""
     space, planned = subject.prober.space, build.recipe.profiles[0]
     weights = {size for tensor in subject.outline.constants.values() for size in tensor.dims}
     doubtful = []

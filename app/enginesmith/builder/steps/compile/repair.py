@@ -122,12 +122,12 @@ def _adopt(build: BuildContext, subject: Subject, repaired: "Repaired") -> None:
 
 
 def _explain(build: BuildContext, subject: Subject, failure: CompileError) -> list[Finding]:
-    if error := baked_error(subject, failure):
+    if error := baked_error(build, subject, failure):
         return [error]
     # Such an input may show only once a repair has let the graph parse.
     lacking = _SHAPE_INPUT.search(str(failure))
     specs = [spec for spec in subject.prober.space.specs if lacking and spec.name == lacking[1]]
-    found = [values_needed(spec) for spec in specs]
+    found = values_needed(specs, build.job.options)
     return found or explain(failure, Outline(subject.graph), build.compiler.target)
 
 

@@ -9,11 +9,11 @@ import onnx_ir as ir
 
 from enginesmith.doctor.graph.editing import Unsupported, constant, nodes_of, type_of
 from enginesmith.doctor.graph.evaluation import Evaluation
+from enginesmith.doctor.profiles.fixed_batch import BATCH
 from enginesmith.doctor.repairs.batch.rows import Layout, Rows
 from enginesmith.doctor.repairs.batch.walk import mend_graph
 from enginesmith.doctor.repairs.repair import Blamed, Place, Repair
 
-BATCH = "batch"
 # For free axes other than the batch. The graph decides which of them it can run.
 _TRIAL_SIZES = (32, 224, 8)
 _MOST_ELEMENTS = 2**26

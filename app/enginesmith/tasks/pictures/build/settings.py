@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 
 from enginesmith.core.findings import Finding
+from enginesmith.core.fixes import Fix, advise
 from enginesmith.core.signature import ImageInput
 from enginesmith.core.tensors import FREE, TensorSpec, is_float
 from enginesmith.doctor.refusal import Refusal, listed, refusal
@@ -39,7 +40,7 @@ def image_finding(name: str, image: ImageInput) -> Finding:
     return Finding("info", "image_input", message, input=name)
 
 
-def image_mismatch(name: str, problem: str, fix: str) -> Refusal:
+def image_mismatch(name: str, problem: str, fix: Fix | str) -> Refusal:
     message = f"The option image does not fit input '{name}': {problem}."
     return refusal("image_mismatch", message, fix, input=name)
 
@@ -58,7 +59,8 @@ def _input(name: str, specs: Sequence[TensorSpec]) -> TensorSpec:
         raise refusal("image_mismatch", message, "Drop image, or export with a batch axis.")
     problem = "does not name its input" if found else f"names '{name[:200]}'"
     message = f"The option image {problem}. Pictures fit {listed(s.name for s in alike)}."
-    raise refusal("image_mismatch", message, f'Name one: image={{"{alike[0].name}": SETTINGS}}')
+    fix = advise("Name one: {}", image=f'{{"{alike[0].name}": SETTINGS}}')
+    raise refusal("image_mismatch", message, fix)
 
 
 def _is_image_like(spec: TensorSpec) -> bool:
@@ -89,8 +91,8 @@ def _settle(spec: TensorSpec, stated: ImageOptions) -> ImageInput:
     height, width = (b if a == FREE else a for a, b in zip(sides, size, strict=True))
     if FREE in (height, width):
         problem = f"{shape} leaves the picture's size open"
-        fix = 'State it, as in image={"size": [HEIGHT, WIDTH]}, or add "fit": "limit".'
-        raise image_mismatch(spec.name, problem, fix)
+        words = 'State it, as in {}, or add "fit": "limit".'
+        raise image_mismatch(spec.name, problem, advise(words, image='{"size": [HEIGHT, WIDTH]}'))
     if stated.size not in (None, (height, width)):
         problem = f"{shape} fixes the size at {height}x{width}"
         raise image_mismatch(spec.name, problem, "Drop size, or check layout.")
