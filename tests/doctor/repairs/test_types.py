@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from tests.doctor.repairs.graphs import declared_inputs, repair, repaired_by, write
+from enginesmith.doctor.repairs import repair_model
+from tests.doctor.repairs.graphs import build, declared_inputs, repair, repaired_by, run, write
 
 GRAPHS = {
     "image_moved_before_its_cast": """(uint8[n,4,4,3] x) => (float[n,3,2,4] y)
@@ -40,3 +41,39 @@ def test_narrow_types(tmp_path, name):
 def test_an_image_still_travels_as_bytes(tmp_path):
     result = repair(write(tmp_path, GRAPHS["image_moved_before_its_cast"]))
     assert declared_inputs(result.model)["x"][0] == np.uint8
+
+
+EDGES = [1, 2, 3, 1000, 2**32 + 1, 2**63 - 1, 2**63, 2**63 + 1, 2**64 - 2**41, 2**64 - 1]
+UNSIGNED = {
+    "Div": ("uint64", "y = Div(a, b)", np.floor_divide),
+    "Mod": ("uint64", "y = Mod(a, b)", np.mod),
+    "Max": ("uint64", "y = Max(a, b)", np.maximum),
+    "Clip": ("uint64", "y = Clip(a, , top)", lambda a, _: np.minimum(a, np.uint64(2**63 + 1))),
+    "Abs": ("uint64", "y = Abs(a)", lambda a, _: a),
+    "Sign": ("uint64", "y = Sign(a)", lambda a, _: np.sign(a)),
+    "Less": ("bool", "y = Less(a, b)", np.less),
+    "to_float": ("float", "y = Cast<to = 1>(a)", lambda a, _: a.astype(np.float32)),
+    "from_float": (
+        "uint64",
+        "m = Min(a, top) f = Cast<to = 1>(m) y = Cast<to = 13>(f)",
+        lambda a, _: np.minimum(a, np.uint64(2**63 + 1)).astype(np.float32).astype(np.uint64),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", UNSIGNED)
+def test_uint64_is_right_over_its_whole_range(tmp_path, name):
+    kind, body, expected = UNSIGNED[name]
+    text = f"(uint64[n] a, uint64[n] b) => ({kind}[n] y) {{ {body} }}"
+    path = write(tmp_path, text, top=np.uint64(2**63 + 1))
+    result = repair_model(path, build(path), build, lambda *_: None, tmp_path / "work")
+    assert result.failure is None
+
+    drawn = np.random.default_rng(0).integers(1, 2**64, 20, np.uint64)
+    values = np.concatenate([np.array(EDGES, np.uint64), drawn])
+    a, b = (grid.ravel() for grid in np.meshgrid(values, values))
+    (got,), wanted = run(result.model, {"a": a, "b": b}), expected(a, b)
+    if kind == "float":
+        np.testing.assert_allclose(got, wanted, rtol=2e-7)
+    else:
+        assert got.astype(wanted.dtype).tolist() == wanted.tolist()

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from enginesmith.doctor.graph.editing import Editor, Type, attribute, nodes_of, values_of
 from enginesmith.doctor.repairs.repair import Blamed, Place, Repair
+from enginesmith.doctor.repairs.unsigned import as_unsigned, depends_on_sign
 
 # Marks a Cast whose input is known to fit, in its node's metadata.
 IN_RANGE = "enginesmith.in_range"
@@ -37,6 +38,7 @@ def widen(model: ir.Model, blamed: Blamed = ()) -> list[Place]:
     places = [Place(str(value.name)) for value in edges if narrow[value] not in _FINE_AT_EDGES]
     nodes = [node for node in nodes_of(model) if not narrow.keys().isdisjoint(_values(node))]
     places += [Place.of(node) for node in nodes]
+    unsigned = [node for node in nodes if depends_on_sign(node)]
     kept = {value for value in graph.inputs if narrow.get(value) in _FINE_AT_EDGES}
 
     for value, dtype in narrow.items():
@@ -48,6 +50,8 @@ def widen(model: ir.Model, blamed: Blamed = ()) -> list[Place]:
                 value.const_value = _widened(value.const_value)
     for node in nodes:
         _mend(editor, node, narrow)
+    for node in unsigned:
+        as_unsigned(editor, node)
     for position, value in enumerate(graph.outputs):
         if value not in kept and narrow.get(value) in _FINE_AT_EDGES:
             graph.outputs[position] = editor.leave_as(value, Type.FLOAT, narrow[value])
