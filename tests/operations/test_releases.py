@@ -16,6 +16,9 @@ from tests.support.operations import NO_GPU, ONES, factor_of, log_of
 from tests.support.pictures import best_labels, plain, send_pictures
 from tests.support.service import Service, output, refusal
 
+# Each has its upgrade step in the changelog.
+WITHDRAWN = {"finding codes: blocked_layout_undone"}
+
 
 @pytest.fixture(scope="module")
 def offer(shared_service):
@@ -29,7 +32,7 @@ def test_this_release_has_left_its_files(suffix):
 
 @pytest.mark.parametrize("release", sorted(RELEASES.glob("*.json")), ids=lambda path: path.name)
 def test_all_that_a_release_offered_is_still_offered(offer, release):
-    assert sorted(promises(json.loads(release.read_text())) - promises(offer)) == []
+    assert sorted(promises(json.loads(release.read_text())) - promises(offer) - WITHDRAWN) == []
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from enginesmith.doctor.repairs.catalog import BY_CODE
-from tests.doctor.repairs.graphs import LEVELS, ops, optimized, write
+from tests.doctor.repairs.graphs import write
 from tests.support import cases
 from tests.support.builds import built, needs_rtx
 
@@ -27,7 +27,7 @@ EXAMPLES = {
         <float s = {0.02}, uint8 z = {128}> {
         q = QuantizeLinear(x, s, z) y = DequantizeLinear(q, s, z) }""",
 }
-OWN_TESTS = {"batch_freed", "blocked_layout_undone", "convolutions_dequantized"}
+OWN_TESTS = {"batch_freed", "convolutions_dequantized"}
 CONV = "(float[1,3,8,8] x) => (float[1,32,6,6] y) { y = Conv(x, w) }"
 
 
@@ -53,14 +53,6 @@ def test_a_build_makes_the_repair(tmp_path, code):
 @needs_rtx
 def test_batch_freed(tmp_path):
     assert repairs_of(write(tmp_path, CONV, w=(32, 3, 3, 3)), dynamic_batch=True) == ["batch_freed"]
-
-
-@needs_rtx
-def test_blocked_layout_undone(tmp_path):
-    path = optimized(write(tmp_path, CONV, w=(32, 3, 3, 3)), LEVELS.ORT_ENABLE_ALL)
-    if "ReorderOutput" not in ops(path):
-        pytest.skip("ONNX Runtime has no blocked layout for this CPU")
-    assert repairs_of(path)[0] == "blocked_layout_undone"
 
 
 @needs_rtx

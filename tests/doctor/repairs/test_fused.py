@@ -27,11 +27,14 @@ def test_an_optimized_cnn(tmp_path, opset):
     assert repaired_by(path, tolerance=1e-3) == ["fused_ops_split"]
 
 
-def test_a_cnn_in_the_layout_of_this_cpu(tmp_path):
+@pytest.mark.parametrize("backend", ["onnxruntime", "tensorrt"])
+def test_a_cnn_in_the_layout_of_one_cpu_is_refused(tmp_path, service, backend):
     path = optimized(write(tmp_path, CNN, **CNN_WEIGHTS), LEVELS.ORT_ENABLE_ALL)
     if "ReorderOutput" not in ops(path):
         pytest.skip("ONNX Runtime has no blocked layout for this CPU")
-    assert repaired_by(path, tolerance=1e-3) == ["blocked_layout_undone", "fused_ops_split"]
+    reply = service.upload(path, backend=backend, fallback="true")
+    assert reply.status_code == 422
+    assert reply.json()["build"]["findings"][0]["code"] == "blocked_layout"
 
 
 TOKENS = "float[n,s,16] x"

@@ -78,6 +78,7 @@ def boundary_errors(outline: Outline, backend: Backend) -> list[Finding]:
         value = f"onnx.helper.make_tensor_value_info({name!r}, onnx.TensorProto.{kind}, None)"
         fix = f"Mark one: model.graph.output.append({value})"
         errors.append(Finding("error", "no_outputs", message, fix))
+    errors.append(_blocked_layout_error(outline))
     return [error for error in errors if error]
 
 
@@ -99,6 +100,22 @@ def forget_names(model: ModelProto, axes: Collection[tuple[str, int]]) -> None:
     for value in model.graph.output:
         for dim in value.type.tensor_type.shape.dim:
             dim.ClearField("dim_param")
+
+
+def _blocked_layout_error(outline: Outline) -> Finding | None:
+    """Refuses ONNX Runtime's NCHWc layout, which the reference would misread as an engine does."""
+    node = next((one for one in outline.nodes if one.proto.domain == "com.microsoft.nchwc"), None)
+    if node is None:
+        return None
+    return Finding(
+        "error",
+        "blocked_layout",
+        "ONNX Runtime saved this file with its weights reordered for one kind of CPU. The file "
+        "does not say which, and on another kind its answers are wrong with no error.",
+        "Upload the export itself, or save it with graph_optimization_level=ORT_ENABLE_EXTENDED.",
+        node=node.label,
+        op=node.op,
+    )
 
 
 def _string_error(value: ValueInfoProto, side: str) -> Finding | None:

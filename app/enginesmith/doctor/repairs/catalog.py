@@ -20,12 +20,10 @@ from enginesmith.doctor.repairs import (
     trip_counts,
     vectors,
 )
-from enginesmith.doctor.repairs.fused import blocked
 from enginesmith.doctor.repairs.quantized import bias, centring, convolutions, emulation, operators
 
 REPAIRS = (
     functions.INLINE,
-    blocked.REPAIR,
     fused.REPAIR,
     sequences.REPAIR,
     bias.REPAIR,
