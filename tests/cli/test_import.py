@@ -114,6 +114,17 @@ def test_a_broken_file_is_named(tmp_path, files, problem):
         read_triton_model(tmp_path)
 
 
+@pytest.mark.parametrize(("classes", "taken"), [(2, None), (-1, None), (3, "sex.txt")])
+def test_no_output_gets_the_labels_of_another(tmp_path, classes, taken):
+    config = f"""output [{{ name: "sex" dims: [2] label_filename: "sex.txt" }},
+        {{ name: "hat" dims: [{classes}, 1] label_filename: "hat.txt" }}]"""
+    files = {"config.pbtxt": config.encode(), "1/model.onnx": scale(), "sex.txt": b"f\nm"}
+    model = read_triton_model(write(tmp_path, files))
+    assert model.versions[1].files == ({"labels": tmp_path / taken} if taken else {})
+    left_out = [note.split()[1] for note in model.notes]
+    assert left_out == (["hat.txt:"] if taken else ["sex.txt:", "hat.txt:"])
+
+
 def test_an_old_plan_does_not_hide_the_onnx_file_after_it(tmp_path):
     files = {"config.pbtxt": b"version_policy {all{}}", "1/model.plan": b""}
     model = read_triton_model(write(tmp_path, files | {"2/model.onnx": scale()}))

@@ -1,6 +1,6 @@
 """What a config.pbtxt means for an upload, and what of it is not carried over."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -49,14 +49,31 @@ def translate(config: Any, folder: Path, model: Path) -> Translation:
         if not has_profile and any(one.dims[:1] == [FREE] for one in config.input):
             advice = "a free batch takes up to 32 rows; set a size, and larger requests are split"
             found.notes.append(f"max_batch_size 0: {advice}")
-    names = list(dict.fromkeys(one.label_filename for one in config.output if one.label_filename))
-    if names:
-        found.files["labels"] = folder / names[0]
+    _read_labels(config, folder, found)
     if states := {one.input_name: one.output_name for one in config.sequence_batching.state}:
         found.fields["state"] = msgspec.json.encode(states).decode()
-    found.notes += (f"label_filename {name}: a version has one labels file" for name in names[1:])
     found.notes += _other_notes(config)
     return found
+
+
+def _read_labels(config: Any, folder: Path, found: Translation) -> None:
+    """Takes the first file that would name the classes of no output with another file."""
+    labelled = [one for one in config.output if one.label_filename]
+    for one in labelled:
+        rivals = [other for other in labelled if other.label_filename != one.label_filename]
+        counts = [_class_count(other.dims) for other in rivals]
+        ours, file = _class_count(one.dims), folder / one.label_filename
+        if rivals and (FREE in (ours, *counts) or ours in counts):
+            advice = "another output may have as many classes, and would get these names too"
+        elif found.files.setdefault("labels", file) != file:
+            advice = "a version has one labels file"
+        else:
+            continue
+        found.notes.append(f"label_filename {one.label_filename}: {advice}")
+
+
+def _class_count(dims: Sequence[int]) -> int:
+    return next((size for size in reversed(dims) if size != 1), 1)
 
 
 def _read_accelerator(config: Any, found: Translation) -> None:
