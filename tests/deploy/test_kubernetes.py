@@ -76,6 +76,11 @@ def test_an_overlay_is_accepted_and_its_parts_fit_together(kubectl, overlay):
         assert ("nvidia.com/gpu" in container["resources"]["limits"]) == has_gpu
         assert container["image"] == f"enginesmith:{'cpu' if overlay == 'cpu' else 'gpu'}"
         assert set(variables(container)) <= {PREFIX + f.name.upper() for f in fields(Settings)}
+        required = [e["valueFrom"]["secretKeyRef"] for e in container["env"] if "valueFrom" in e]
+        assert required == [
+            {"name": "enginesmith-storage", "key": PREFIX + key}
+            for key in ("DATABASE_URL", "BLOB_URL")
+        ]
         assert pod["spec"]["enableServiceLinks"] is False
 
     def selected(labels):
@@ -111,4 +116,4 @@ def test_the_server_refuses_a_misspelt_field_and_an_unconfined_pod(kubectl):
 
 
 def variables(container):
-    return {entry["name"]: entry["value"] for entry in container.get("env", [])}
+    return {entry["name"]: entry["value"] for entry in container["env"] if "value" in entry}

@@ -23,6 +23,7 @@ spec:
           args: [worker]
           envFrom:
             - secretRef: {name: enginesmith-storage}
+          env: [] # pod.yaml adds to it.
           resources:
             requests: {cpu: "4", memory: 32Gi}
             limits: {memory: 32Gi, nvidia.com/gpu: 1}

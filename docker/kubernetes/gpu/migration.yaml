@@ -19,6 +19,7 @@ spec:
           args: [migrate]
           envFrom:
             - secretRef: {name: enginesmith-storage}
+          env: [] # pod.yaml adds to it.
           resources:
             requests: {cpu: 100m, memory: 256Mi}
             limits: {memory: 512Mi}

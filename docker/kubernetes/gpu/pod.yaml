@@ -20,6 +20,17 @@
     allowPrivilegeEscalation: false
     readOnlyRootFilesystem: true
     capabilities: {drop: [ALL]}
+# Named, so that a pod does not start without them. It would keep its state in /data, and lose it.
+- op: add
+  path: /spec/template/spec/containers/0/env/-
+  value:
+    name: ENGINESMITH_DATABASE_URL
+    valueFrom: {secretKeyRef: {name: enginesmith-storage, key: ENGINESMITH_DATABASE_URL}}
+- op: add
+  path: /spec/template/spec/containers/0/env/-
+  value:
+    name: ENGINESMITH_BLOB_URL
+    valueFrom: {secretKeyRef: {name: enginesmith-storage, key: ENGINESMITH_BLOB_URL}}
 # /data holds only caches, and the files of uploads and builds under way.
 - op: add
   path: /spec/template/spec/volumes
