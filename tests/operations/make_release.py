@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from enginesmith import __version__
+from enginesmith.catalog.blob_store import MARK_NAME
 from tests.operations.offer import read_offer
 from tests.support import text
 from tests.support.models import accumulator, graph, scale
@@ -79,7 +80,8 @@ def save_data(path):
             database.execute("UPDATE build_logs SET text = replace(text, ?, '')", [f"{folder}/"])
             database.commit()
             database.execute("VACUUM")  # Deleted rows name the worker's host.
-        files = [data / "enginesmith.db", *sorted(data.glob("blobs/*/*"))]
+        files = [data / "enginesmith.db", data / "blobs" / MARK_NAME]
+        files += sorted(data.glob("blobs/*/*"))
         private = [folder, sys.prefix, str(RELEASES.parents[2]), socket.gethostname()]
         for file in files:
             # A very short host name would be found in any binary file.

@@ -46,6 +46,13 @@ class Postgres:
         self._run("createdb", "-h", "127.0.0.1", "-p", str(self.port), "-U", "test", name)
         return f"postgresql://test@127.0.0.1:{self.port}/{name}"
 
+    def copy_of(self, url):
+        """Loads a dump of that database into a new one, and returns its URL."""
+        copy, dump = self.new_database(), f"{uuid.uuid4().hex}.dump"
+        self._run("pg_dump", "--format=custom", "--file", dump, url)
+        self._run("pg_restore", "--dbname", copy, dump)
+        return copy
+
     @contextmanager
     def behind_pgbouncer(self):
         """The URL of a new database, in transaction mode, with two connections for all clients."""

@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from obstore.exceptions import BaseError
 from obstore.store import S3Store
 
+from enginesmith.catalog.blob_store import MARK_NAME
 from tests.support.programs import free_ports, server
 from tests.support.service import eventually
 
@@ -49,7 +50,7 @@ class S3:
         )
 
     def keys(self, url):
-        return {entry["path"] for entry in self.client(url).list().collect()}
+        return {entry["path"] for entry in self.client(url).list().collect()} - {MARK_NAME}
 
 
 @contextmanager

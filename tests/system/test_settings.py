@@ -11,6 +11,7 @@ import pytest
 
 from enginesmith.supervisor.listeners import open_listeners, resolve_address
 from enginesmith.system.settings import Settings, SettingsError, load_settings, misspelled_variables
+from tests.support.service import PATIENCE, Process
 
 PAGE = Path(__file__).parents[2] / "docs" / "operations.md"
 
@@ -50,6 +51,17 @@ def test_only_near_misses_count_as_misspelled():
         "ENGINESMITH_ADMIN_KEY": "ENGINESMITH_ADMIN_KEYS",
         "ENGINESMITH_port": "ENGINESMITH_PORT",
     }
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"), [("ADMIN_KEY", "ADMIN_KEYS"), ("DATABASE_URI", "DATABASE_URL")]
+)
+def test_a_misspelled_key_or_place_stops_the_start(tmp_path, given, meant):
+    with Process(tmp_path, "serve", "--port", "0", **{given: "hunter2"}) as serve:
+        assert serve.process.wait(PATIENCE) == 2
+    assert f"Rename it to ENGINESMITH_{meant}" in serve.log
+    assert "hunter2" not in serve.log
+    assert not serve.data_dir.exists()
 
 
 def test_a_public_address_needs_a_key_or_no_auth(tmp_path):

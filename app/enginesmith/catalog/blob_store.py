@@ -7,12 +7,17 @@ import re
 import shutil
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
 from enginesmith.catalog.records import Blob
 from enginesmith.core.errors import Unavailable
 from enginesmith.system.settings import Settings, SettingsError
+
+BLOB_NAME = re.compile("[0-9a-f]{64}")
+# Beside the blobs. It says which database owns them.
+MARK_NAME = "owner.json"
 
 
 class DamagedBlob(Unavailable):
@@ -31,17 +36,28 @@ class BlobStore(Protocol):
 
     # Whether `local_path` has already compared the file with its SHA-256.
     checks_reads: bool
+    # Its folder or URL.
+    name: str
+
+    def place(self) -> str:
+        """Identifies the store: alike on every host, and unlike any copy of it."""
+
+    def read_mark(self) -> bytes | None: ...
+
+    def write_mark(self, content: bytes) -> None: ...
+
+    def files(self) -> list[Blob]: ...
 
     def put(self, blob: Blob, file: Path) -> None:
-        """Store `file`, whole and durably, over any earlier copy. `file` may be moved away."""
+        """Stores `file`, whole and durably, over any earlier copy. `file` may be moved away."""
 
     def local_path(self, blob: Blob) -> Path:
-        """A file on this host to read the blob from, soon. DamagedBlob if it is missing."""
+        """Gives a file on this host to read soon. Raises DamagedBlob if the blob is missing."""
 
     def delete(self, sha256: str) -> None: ...
 
     def tidy(self, known: Callable[[], set[str]]) -> None:
-        """Drop this host's copies of blobs that are not `known`, or that it has no room for."""
+        """Drops this host's copies of blobs that are not `known`, or that it has no room for."""
 
 
 class FolderStore:
@@ -49,6 +65,34 @@ class FolderStore:
 
     def __init__(self, root: Path) -> None:
         self._root = root
+        self.name = str(root)
+
+    def place(self) -> str:
+        # Hosts may mount one folder at different paths, and a restored copy may take its path.
+        self._root.mkdir(parents=True, exist_ok=True)
+        return f"inode {self._root.stat().st_ino}"
+
+    def read_mark(self) -> bytes | None:
+        try:
+            return (self._root / MARK_NAME).read_bytes()
+        except FileNotFoundError:
+            return None
+
+    def write_mark(self, content: bytes) -> None:
+        partial = self._root / f".{uuid.uuid4().hex}.part"
+        try:
+            partial.write_bytes(content)
+            _move_durably(partial, self._root / MARK_NAME)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def files(self) -> list[Blob]:
+        found = []
+        for path in self._root.glob("??/*"):
+            if BLOB_NAME.fullmatch(path.name):
+                with suppress(FileNotFoundError):
+                    found.append(Blob(path.name, path.stat().st_size))
+        return found
 
     def put(self, blob: Blob, file: Path) -> None:
         path = self._path(blob.sha256)

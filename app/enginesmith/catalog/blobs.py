@@ -1,5 +1,6 @@
 """Who uses each blob, so that unused ones can be freed while others are being stored."""
 
+import logging
 import time
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,8 +11,11 @@ from sqlalchemy import Connection, delete, exists, insert, select
 
 from enginesmith.catalog.blob_store import BlobStore, StoreAway
 from enginesmith.catalog.database import Database, DatabaseAway
+from enginesmith.catalog.ownership import Ownership, StoreMismatch
 from enginesmith.catalog.records import Blob
 from enginesmith.catalog.tables import blob_deletions, blob_uses, blobs
+
+log = logging.getLogger(__name__)
 
 # Only a writer that was killed leaves its hold to run out.
 HOLD_SECONDS = 6 * 3600
@@ -27,10 +31,11 @@ class Blobs:
         # A call to the store takes up to two timeouts with its retries. The rest is a margin.
         self._deletion_seconds = 4 * timeout_seconds
         self.store = store
+        self.ownership = Ownership(database, store)
 
     @contextmanager
     def storing(self, files: Mapping[Blob, Path]) -> Iterator[None]:
-        """Store `files`, and keep them through the block, in which `record_uses` claims them."""
+        """Stores `files`, and keeps them through the block, in which `record_uses` claims them."""
         with self.holding(files):
             for blob, file in files.items():
                 self.store.put(blob, file)
@@ -38,7 +43,8 @@ class Blobs:
 
     @contextmanager
     def holding(self, held: Iterable[Blob]) -> Iterator[None]:
-        """Those of `held` that are in the store stay there through the block."""
+        """Keeps those of `held` that are in the store there through the block."""
+        self.ownership.require()
         holds, digests = [], sorted(blob.sha256 for blob in held)
         with self._database.write() as connection:
             for sha256 in digests:
@@ -64,9 +70,14 @@ class Blobs:
             connection.execute(delete(blob_uses).where(blob_uses.c.held_until < now))
             connection.execute(delete(blob_deletions).where(blob_deletions.c.until < now))
             candidates = connection.scalars(select(blobs.c.sha256).where(_UNUSED)).all()
-        with suppress(StoreAway):  # Their rows stay, so a later call frees them.
+        try:
+            self.ownership.require()
             for sha256 in candidates:
                 self._free(sha256)
+        except StoreMismatch as error:
+            log.error("This host stores and deletes no file. %s", error)
+        except StoreAway:
+            pass  # Their rows stay, so a later call frees them.
 
     def known(self) -> set[str]:
         with self._database.read() as connection:

@@ -13,7 +13,7 @@ import obstore.store
 from obstore.exceptions import BaseError, PermissionDeniedError, UnauthenticatedError
 
 from enginesmith.catalog.blob_cache import BlobCache
-from enginesmith.catalog.blob_store import DamagedBlob, StoreAway, measure
+from enginesmith.catalog.blob_store import BLOB_NAME, MARK_NAME, DamagedBlob, StoreAway, measure
 from enginesmith.catalog.records import Blob
 from enginesmith.system.scratch import scratch_folder
 from enginesmith.system.settings import Settings, SettingsError
@@ -36,11 +36,13 @@ class S3Store:
                 "ENGINESMITH_BLOB_URL must have the form s3://bucket/prefix. "
                 "Keys and the endpoint go in the AWS_* variables."
             )
+        prefix = (place["prefix"] or "").strip("/")
+        self.name = f"s3://{place['bucket']}/{prefix}"
         timeout = timedelta(seconds=settings.blob_timeout_seconds)
         try:
             self._bucket = obstore.store.S3Store(
                 place["bucket"],
-                prefix=(place["prefix"] or "").strip("/") or None,
+                prefix=prefix or None,
                 # HTTP is used only where the operator's endpoint says so.
                 client_options={"timeout": timeout, "allow_http": True},
                 retry_config={"max_retries": 4, "retry_timeout": timeout},
@@ -53,6 +55,26 @@ class S3Store:
             settings.blob_cache_mb * 2**20,
             settings.load_timeout_seconds,
         )
+
+    def place(self) -> str:
+        return self.name
+
+    def read_mark(self) -> bytes | None:
+        with _reaching("read from"):
+            try:
+                return bytes(self._bucket.get(MARK_NAME).bytes())
+            except FileNotFoundError:
+                self._require_bucket()
+                return None
+
+    def write_mark(self, content: bytes) -> None:
+        with _reaching("write to"):
+            self._bucket.put(MARK_NAME, content)
+
+    def files(self) -> list[Blob]:
+        with _reaching("read from"):
+            found = self._bucket.list_with_delimiter()["objects"]
+        return [Blob(one["path"], one["size"]) for one in found if BLOB_NAME.fullmatch(one["path"])]
 
     def put(self, blob: Blob, file: Path) -> None:
         part_bytes = max(_PART_BYTES, blob.bytes // _MOST_PARTS + 1)
@@ -88,11 +110,14 @@ class S3Store:
             try:
                 size = self._bucket.head(blob.sha256)["size"]
             except FileNotFoundError:
-                # A missing bucket answers alike, but is no reason to rebuild. Listing it fails.
-                self._bucket.list_with_delimiter(blob.sha256)
+                self._require_bucket()
                 raise DamagedBlob(blob, "is missing") from None
         if size != blob.bytes:
             raise DamagedBlob(blob, "is corrupt: its size has changed")
+
+    def _require_bucket(self) -> None:
+        """Raises if the bucket is missing, which a read reports as a missing file."""
+        self._bucket.list_with_delimiter(MARK_NAME)
 
     def _download(self, blob: Blob, file: Path) -> None:
         def fetch(start: int) -> None:

@@ -190,9 +190,19 @@ workers = Table(
     Column("alive_until", Double, nullable=False),
 )
 
+# One row, which the mark in this database's blob store must match.
+store_tie = Table(
+    "store_tie",
+    metadata,
+    Column("id", String(32), primary_key=True),
+    Column("store_place", Text),
+    Column("used_at", Double, nullable=False),
+)
+
 blobs = Table("blobs", metadata, Column("sha256", String(64), primary_key=True))
 
-# A blob is used by a version, or held for a while by whoever is about to store it.
+# A blob is used by a version, or held for a while by whoever is about to store it. A row with
+# neither keeps it for another database that may share the store.
 blob_uses = Table(
     "blob_uses",
     metadata,

@@ -28,7 +28,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (service.serve, service.worker, service.migrate):
+for command in (service.serve, service.worker, service.migrate, service.adopt_store):
     app.command(rich_help_panel="Run the service")(command)
 for remote in (
     upload.upload,

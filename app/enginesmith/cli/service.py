@@ -2,10 +2,12 @@
 
 import asyncio
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -14,9 +16,21 @@ from enginesmith.core.targets import Host
 from enginesmith.system.logs import configure_logging
 from enginesmith.system.processes import spawn
 from enginesmith.system.scratch import scratch_folder
-from enginesmith.system.settings import Settings, SettingsError, load_settings, misspelled_variables
+from enginesmith.system.settings import (
+    PREFIX,
+    Settings,
+    SettingsError,
+    load_settings,
+    misspelled_variables,
+)
+
+if TYPE_CHECKING:
+    from enginesmith.catalog import Catalog
 
 log = logging.getLogger(__name__)
+
+# To start without one of these could leave the service open, or its state in the wrong place.
+_GUARDED = ("admin_keys", "infer_keys", "database_url", "blob_url", "data_dir")
 
 DataDir = Annotated[
     str | None, typer.Option(help="Holds SQLite, blobs and caches.", show_default="data")
@@ -46,7 +60,6 @@ def serve(
 ) -> None:
     """Migrate the database, then serve and build. Each flag has an ENGINESMITH_* variable."""
     from enginesmith.builder.worker.main import WorkerTask
-    from enginesmith.catalog import Catalog
     from enginesmith.supervisor.listeners import (
         count_api_processes,
         open_listeners,
@@ -68,8 +81,7 @@ def serve(
         )
         _begin_log(settings, "serve")
         resolve_address(settings)  # A refusal should not wait for the probe.
-        catalog = Catalog(settings)
-        catalog.database.migrate()
+        catalog = _open_catalog(settings)
         machine = _probe(settings)
         listeners = open_listeners(settings, count_api_processes(settings, machine))
         grpc = reserve_grpc_port(settings)
@@ -88,26 +100,78 @@ def serve(
 def worker(data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
     """Only build: take queued builds for this host's runtimes and GPUs."""
     from enginesmith.builder.worker.main import BuildWorker
-    from enginesmith.catalog import Catalog
 
     with _explaining_failure():
         settings = load_settings(data_dir=data_dir, database_url=database_url)
         _begin_log(settings, "worker")
-        Catalog(settings).database.migrate()
+        _open_catalog(settings)
         BuildWorker(settings, _probe(settings)).run()
 
 
 def migrate(data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
     """Bring the database up to this release, and exit."""
-    from enginesmith.catalog import Catalog
+    with _explaining_failure():
+        settings = load_settings(data_dir=data_dir, database_url=database_url)
+        _begin_log(settings, "migrate")
+        _migrated_catalog(settings)
+
+
+def adopt_store(
+    data_dir: DataDir = None,
+    database_url: DatabaseUrl = None,
+    copy_from: Annotated[
+        str | None, typer.Option(help="A folder or s3://bucket/prefix that has the files.")
+    ] = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Even if files are missing, or the store is in use.")
+    ] = False,
+) -> None:
+    """Give the database the store that ENGINESMITH_BLOB_URL names. Stop its hosts first."""
+    from enginesmith.catalog.adoption import adopt
+    from enginesmith.catalog.blob_store import open_blob_store
 
     with _explaining_failure():
-        Catalog(load_settings(data_dir=data_dir, database_url=database_url)).database.migrate()
+        settings = load_settings(data_dir=data_dir, database_url=database_url)
+        _begin_log(settings, "adopt-store")
+        catalog = _migrated_catalog(settings)
+        source = open_blob_store(replace(settings, blob_url=copy_from)) if copy_from else None
+        adopt(settings, catalog.blobs.ownership, catalog.blobs.store, source, force)
+    typer.echo(f"{catalog.blobs.store.name} now belongs to this database alone.")
+
+
+def _migrated_catalog(settings: Settings) -> "Catalog":
+    from enginesmith.catalog import Catalog
+    from enginesmith.catalog.one_machine import claim_for_this_machine
+
+    catalog = Catalog(settings)
+    if file := catalog.database.file:
+        claim_for_this_machine(file)
+    catalog.database.migrate()
+    return catalog
+
+
+def _open_catalog(settings: Settings) -> "Catalog":
+    """Migrates the database, and refuses a blob store that is not its own."""
+    from enginesmith.catalog.blob_store import StoreAway
+    from enginesmith.catalog.ownership import StoreMismatch
+
+    catalog = _migrated_catalog(settings)
+    try:
+        catalog.blobs.ownership.require()
+    except StoreMismatch:
+        raise
+    except (StoreAway, OSError) as error:
+        # Stored engines can still serve, and each write to the store makes this check again.
+        log.warning("The blob store's owner is not checked yet: %s", error)
+    return catalog
 
 
 def _begin_log(settings: Settings, process: str) -> None:
     configure_logging(settings, process)
     for given, meant in misspelled_variables().items():
+        name = meant.removeprefix(PREFIX).lower()
+        if name in _GUARDED and not os.environ.get(meant, "").strip():
+            raise SettingsError(f"{given} is not a setting. Rename it to {meant}, or unset it.")
         log.warning("%s is not a setting, and is ignored. Did you mean %s?", given, meant)
 
 
