@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support import models
-from tests.support.service import Service, refusal
+from tests.support.service import PATIENCE, Process, Service, eventually, refusal
 
 ALLOWED = "https://app.example"
 GRANT = "access-control-allow-origin"
@@ -69,3 +69,17 @@ def test_other_origins_get_nothing(guarded, origin):
     assert "ENGINESMITH_CORS_ORIGINS" in refusal(response, 403, "origin_not_allowed")
     assert GRANT not in response.headers
     assert GRANT not in guarded.http.get("/models", headers={"Origin": origin}).headers
+
+
+def test_every_origin_is_allowed_only_while_there_is_a_key(tmp_path):
+    with Process(tmp_path, "serve", "--port", "0", cors_origins=f"{ALLOWED},*") as keyless:
+        assert keyless.process.wait(PATIENCE) == 2
+        assert "Refusing '*' in ENGINESMITH_CORS_ORIGINS with no key" in keyless.log
+    body, page = {"name": "owner", "role": "admin"}, {"Origin": "https://other.example"}
+    with Service(tmp_path, "--no-builder", cors_origins="*", admin_keys="k") as first:
+        owner = {"Authorization": f"Bearer {first.http.post('/keys', json=body).json()['key']}"}
+        with Service(tmp_path, "--no-builder", cors_origins="*") as second:
+            assert second.http.get("/models", headers=page | owner).headers[GRANT] == "*"
+            first.http.delete("/keys/owner").raise_for_status()
+            eventually(lambda: second.http.get("/models").is_success)
+            refusal(second.http.post("/keys", json=body, headers=page), 403, "origin_not_allowed")

@@ -63,6 +63,7 @@ def serve(
     from enginesmith.supervisor.listeners import (
         count_api_processes,
         open_listeners,
+        require_keys_for_any_origin,
         reserve_grpc_port,
         resolve_address,
     )
@@ -82,6 +83,7 @@ def serve(
         _begin_log(settings, "serve")
         resolve_address(settings)  # A refusal should not wait for the probe.
         catalog = _open_catalog(settings)
+        require_keys_for_any_origin(settings, has_named_keys=bool(catalog.keys.page(1)))
         machine = _probe(settings)
         listeners = open_listeners(settings, count_api_processes(settings, machine))
         grpc = reserve_grpc_port(settings)

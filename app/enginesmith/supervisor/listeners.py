@@ -5,6 +5,7 @@ import ipaddress
 import os
 import socket
 
+from enginesmith.core.keys import ORIGINS_OF_ANY_SITE
 from enginesmith.core.targets import Host
 from enginesmith.system.resources import core_count
 from enginesmith.system.settings import Settings, SettingsError
@@ -32,6 +33,17 @@ def resolve_address(settings: Settings) -> tuple[socket.AddressFamily, tuple[str
             "upload and run models. Set ENGINESMITH_ADMIN_KEYS, or pass --no-auth."
         )
     return family, (str(address[0]), settings.port)
+
+
+def require_keys_for_any_origin(settings: Settings, has_named_keys: bool) -> None:
+    """Refuses to let every site's pages call a service that has no key."""
+    wide = {origin.lower().rstrip("/") for origin in settings.cors_origins} & ORIGINS_OF_ANY_SITE
+    if wide and not (has_named_keys or settings.admin_keys or settings.infer_keys):
+        raise SettingsError(
+            f"Refusing '{min(wide)}' in ENGINESMITH_CORS_ORIGINS with no key: any site that you "
+            "visit could run and delete models, or make the only admin key. List the origins, or "
+            "set ENGINESMITH_ADMIN_KEYS."
+        )
 
 
 def open_listeners(settings: Settings, count: int) -> list[socket.socket]:
