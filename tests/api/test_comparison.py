@@ -68,8 +68,8 @@ def test_pictures_are_brought_to_each_engines_size():
     small = signature(
         inputs=[TensorSpec("x", "UINT8", (-1, 4, 4, 3))], images={"x": ImageInput(4, 4)}
     )
-    fitted = requests.for_engine({"x": np.full((2, 8, 6, 3), 7, np.uint8)}, small)
-    np.testing.assert_array_equal(fitted["x"], np.full((2, 4, 4, 3), 7))
+    fitted = requests.SharedInput(np.full((2, 8, 6, 3), 7, np.uint8)).tensor(small.inputs[0], small)
+    np.testing.assert_array_equal(fitted, np.full((2, 4, 4, 3), 7))
 
 
 def difference(old, new, labels=([], [])):

@@ -19,7 +19,6 @@ from enginesmith.catalog.sequence_claims import SequenceClaims
 from enginesmith.ipc.control_messages import ApiTask
 from enginesmith.system.logs import configure_logging
 from enginesmith.system.processes import begin_child, keep_freed_memory
-from enginesmith.tasks.text.serve.tokenizers import Tokenizers
 
 # These wait for the database and for files. An inference's work has threads of its own.
 _THREADS = 64
@@ -27,12 +26,11 @@ _THREADS = 64
 
 async def serve(task: ApiTask) -> None:
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
-    link = SupervisorClient(task)
     catalog = Catalog(task.settings)
+    link = SupervisorClient(task, catalog.blobs.store)
     if task.claimant:
         link.sequences.heed_other_hosts(SequenceClaims(catalog.database, task.claimant))
-    tokenizers = Tokenizers(catalog.blobs.store, link)
-    app = create_app(services := Services(task.settings, task.host, catalog, link, tokenizers))
+    app = create_app(services := Services(task.settings, task.host, catalog, link))
     stopping = asyncio.Event()
 
     def stop() -> None:

@@ -9,7 +9,6 @@ from enginesmith.api.inference.supervisor_client import SupervisorClient
 from enginesmith.catalog import Catalog
 from enginesmith.core.targets import Host
 from enginesmith.system.settings import Settings
-from enginesmith.tasks.text.serve.tokenizers import Tokenizers
 
 
 @dataclass(frozen=True)
@@ -18,7 +17,6 @@ class Services:
     host: Host
     catalog: Catalog
     link: SupervisorClient
-    tokenizers: Tokenizers
 
 
 async def _services_of(request: Request) -> Services:

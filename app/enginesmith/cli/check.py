@@ -159,6 +159,7 @@ def _report(result: BuildResult, written: Path | None) -> Any:
     import msgspec
 
     from enginesmith.api.routes.tensor_schemas import Input, Tensor
+    from enginesmith.tasks.family import describe_tasks
 
     def described(kind: type[Tensor], specs: list[TensorSpec]) -> list[Any]:
         assert signature is not None
@@ -176,8 +177,7 @@ def _report(result: BuildResult, written: Path | None) -> Any:
         "inputs": described(Input, signature.inputs) if signature else [],
         "outputs": described(Tensor, signature.outputs) if signature else [],
         "images": signature.images if signature else {},
-        "detector": signature.detector if signature else None,
-        "text": signature.text if signature else None,
+        **describe_tasks(signature),
         "labels": {name: len(names) for name, names in labels.items()},
         "profiles": {profile.name: profile.inputs for profile in stated},
         "batching": bool(signature and signature.batchable),

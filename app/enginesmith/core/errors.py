@@ -76,6 +76,12 @@ def out_of_memory(cause: str) -> Unavailable:
     return Unavailable(f"{message} Try again, or send fewer or smaller rows.", "out_of_memory")
 
 
+def deadline_passed() -> DeadlinePassed:
+    return DeadlinePassed(
+        "The request was not answered in time. Raise timeout_ms, or send fewer at once."
+    )
+
+
 def too_many_files() -> Unavailable:
     message = "The service has all the connections and files open that it may. Try again shortly"
     return Unavailable(f"{message}, or raise its limit with `ulimit -n`.", "too_many_files")

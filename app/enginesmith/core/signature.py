@@ -1,13 +1,13 @@
 """Everything that serving needs to know about an engine, as its build established it."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
+from enginesmith.core.errors import InvalidInput
 from enginesmith.core.profiles import Profile
 from enginesmith.core.tensor_bytes import StoredTensor
 from enginesmith.core.tensors import TensorSpec
-from enginesmith.tasks.detection.spec import Detector
-from enginesmith.tasks.text.spec import TextModel
 
 Fit = Literal["resize", "crop", "letterbox", "limit"]
 Resample = Literal["nearest", "bilinear", "bicubic", "lanczos"]
@@ -93,8 +93,9 @@ class Signature:
     fixed_values: dict[str, int] = field(default_factory=dict)
     # For each optional input. The engine itself takes them like any other.
     defaults: dict[str, StoredTensor] = field(default_factory=dict)
-    detector: Detector | None = None
-    text: TextModel | None = None
+    # The family of tasks that serves it, and what that stored. None for plain tensors.
+    family: str | None = None
+    task: dict[str, Any] = field(default_factory=dict)
     # By input: the output that a sequence's next step gets there.
     states: dict[str, str] = field(default_factory=dict)
     # The ONNX file's, as a Python literal.
@@ -102,9 +103,30 @@ class Signature:
 
     @property
     def batches_first_axis(self) -> bool:
-        """Of every input and output, as Triton's protocol takes for granted."""
+        """Tells whether every tensor has its batch first, as Triton's protocol assumes."""
         tensors = (*self.inputs, *self.outputs)
         return self.batchable and all(spec.batch_axis == 0 for spec in tensors)
 
     def stated_profiles(self) -> list[Profile]:
         return [profile for profile in self.profiles if not profile.added]
+
+
+def check_input_names(signature: Signature, given: Collection[str]) -> None:
+    expected = [spec.name for spec in signature.inputs]
+    if len(given) == len(expected) and all(name in given for name in expected):
+        return
+    takes = ", ".join(
+        f"'{spec.name}' ({'optional, ' * spec.optional}{spec.datatype} {list(spec.shape)})"
+        for spec in signature.inputs
+    )
+    if unknown := [name[:80] for name in given if name not in expected]:
+        message = f"There is no input {_quoted(unknown[:8])}. The model expects {takes}."
+        raise InvalidInput(message, "unknown_input")
+    if missing := [s.name for s in signature.inputs if s.name not in given and not s.optional]:
+        raise InvalidInput(
+            f"Input {_quoted(missing)} is missing. The model expects {takes}.", "missing_input"
+        )
+
+
+def _quoted(names: list[str]) -> str:
+    return ", ".join(f"'{name}'" for name in names)

@@ -15,7 +15,7 @@ from enginesmith.api.http.exchange import Exchange
 from enginesmith.api.http.request import HttpRequest
 from enginesmith.api.oip.classification import MAX_CLASSES, classify
 from enginesmith.api.oip.compression import choose_coding, read_decompressed
-from enginesmith.api.oip.request import read_raw_input
+from enginesmith.api.oip.inputs import RawInput
 from enginesmith.core.errors import InvalidInput, Overloaded, TooLarge
 from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import DTYPES, TensorSpec
@@ -73,18 +73,18 @@ def test_a_raw_body_settles_one_free_axis(shape, batchable, settled):
     signature = Signature([TensorSpec("x", "INT16", shape)], [], [], batchable)
     body = np.zeros(12, np.uint8)
     if settled:
-        array = read_raw_input(body, signature)[0]["x"]
+        array = RawInput(body).tensor(signature.inputs[0], signature)
         assert array.shape == settled
         assert np.shares_memory(array, body)
     else:
         with pytest.raises(InvalidInput):
-            read_raw_input(body, signature)
+            RawInput(body).tensor(signature.inputs[0], signature)
 
 
 @pytest.mark.parametrize(
     ("sent", "text"),
     [
-        (binary(sized(16), bytes(12)), "declares 16 and has 12"),
+        (binary(sized(16), bytes(12)), "has 12 bytes of binary data, but its inputs declare 16"),
         (binary(sized(12), bytes(12)), "needs 16 bytes"),
         (binary(sized(16), bytes(20)), "20 bytes of binary data"),
         ({"json": sized(16)}, "has 0"),
@@ -92,7 +92,7 @@ def test_a_raw_body_settles_one_free_axis(shape, batchable, settled):
         ({"content": PLAIN, "headers": {LENGTH: "-1"}}, "not a number"),
         ({"json": {"inputs": [X]}}, "either 'data' or"),
         ({"json": {"inputs": [X | {"data": [0] * 4}] * 2}}, "listed twice"),
-        ({"json": {"inputs": [X | {"name": "z"}]}}, "no input 'z'"),
+        ({"json": {"inputs": [X | {"name": "z", "data": [1, 2, 3, 4]}]}}, "no input 'z'"),
         ({"json": {"inputs": []}}, "'x' is missing"),
         ({"json": {"inputs": [X | {"datatype": "FP64", "data": []}]}}, "expects FP32"),
         ({"content": PLAIN, "headers": {"Content-Encoding": "gzip"}}, "not valid gzip"),

@@ -67,7 +67,7 @@ def test_tensorrt_builds_the_pooled_graph_in_fp16(tmp_path, pooling):
         ("embedding_norm", "FP32", (-1, 1)),
     ]
     assert result.signature.padding
-    assert result.signature.text.max_length == text.POSITIONS
+    assert result.signature.task["max_length"] == text.POSITIONS
 
 
 def test_a_graph_that_pools_by_itself_keeps_its_own_vectors(tmp_path):
@@ -82,7 +82,7 @@ def test_a_graph_that_pools_by_itself_keeps_its_own_vectors(tmp_path):
 def test_probabilities_are_not_squashed_again(tmp_path):
     nodes = "top = ReduceMax <axes = [1], keepdims = 0> (states) shares = Softmax(top)"
     model = table_model("int64[N, L] input_ids", "float[N, 8] shares", nodes)
-    assert build(tmp_path, model, task="classify").signature.text.activation == "none"
+    assert build(tmp_path, model, task="classify").signature.task["activation"] == "none"
 
 
 def test_a_much_smaller_tokenizer_gets_a_warning(tmp_path):

@@ -11,7 +11,6 @@ from pydantic import BaseModel, Field
 from enginesmith.api.comparison import requests
 from enginesmith.api.comparison.answers import OutputDifference, OutputTally
 from enginesmith.api.inference.call import Answer, Call, infer
-from enginesmith.api.inference.validation import check_input_names
 from enginesmith.api.services import Services
 from enginesmith.backends.ladder import rows_of
 from enginesmith.catalog.blob_store import checked_path
@@ -93,17 +92,21 @@ class _Engine:
         self._seconds = services.settings.load_timeout_seconds
 
     async def run(self, batch: Arrays) -> Answer:
-        async def read_inputs(signature: Signature) -> Arrays:
-            check_input_names(signature, batch)
-            return await asyncio.to_thread(requests.for_engine, batch, signature)
-
         async def keep(answer: Answer) -> Answer:
             return answer
 
         now = time.monotonic()
-        call = Call(self.build.model, now, now + self._seconds)
-        call.build, call.is_traffic = self.build.id, False
-        return await infer(self._link, call, read_inputs, keep)
+        call = Call(
+            model=self.build.model,
+            build=self.build.id,
+            inputs={name: requests.SharedInput(array) for name, array in batch.items()},
+            started=now,
+            deadline=now + self._seconds,
+            is_large=True,
+            is_for_tensors=True,
+            is_traffic=False,
+        )
+        return await infer(self._link, call, keep)
 
     def rows(self, batch: Arrays) -> int:
         shapes = [batch[s.name].shape if s.name in batch else () for s in self.signature.inputs]

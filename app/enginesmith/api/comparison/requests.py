@@ -4,6 +4,7 @@ import math
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,8 @@ from enginesmith.core.errors import InvalidInput
 from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import FREE, Array, Arrays, Shape, TensorSpec, is_float
 from enginesmith.core.traffic import Seen
-from enginesmith.tasks.pictures.build.pixels import to_pixels
+from enginesmith.tasks.pictures.pixels import to_pixels
+from enginesmith.tasks.serving import SentInput
 
 MOST_ROWS = 1024
 
@@ -84,18 +86,20 @@ def generated_batches(signature: Signature, other: Signature) -> Iterator[Arrays
         }
 
 
-def for_engine(batch: Arrays, signature: Signature) -> Arrays:
-    """In that engine's types, with pictures at its size."""
-    fitted = dict(batch)
-    for spec in (spec for spec in signature.inputs if spec.name in batch):
-        array = batch[spec.name]
+@dataclass(slots=True)
+class SharedInput(SentInput):
+    """Holds rows for both engines. Each gets them in its own type, with pictures at its size."""
+
+    array: Array
+
+    def tensor(self, spec: TensorSpec, signature: Signature) -> Array:
+        array = self.array
         is_fixed = spec.name in signature.images and FREE not in spec.shape[1:]
         if is_fixed and array.dtype == np.uint8 and array.shape[1:] != spec.shape[1:]:
             array = np.stack([_resized(picture, *spec.shape[1:]) for picture in array])
         if (array.dtype.kind in "UO") != (spec.datatype == "BYTES"):
             raise InvalidInput(f"Input '{spec.name}' is {spec.datatype}.", "wrong_type")
-        fitted[spec.name] = np.asarray(array, spec.dtype, order="C")
-    return fitted
+        return np.asarray(array, spec.dtype, order="C")
 
 
 def shared_span(signature: Signature, other: Signature) -> tuple[int, int] | None:

@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
-from functools import partial
 from typing import Any
 
 from tritonclient.grpc import service_pb2
@@ -11,8 +10,9 @@ from tritonclient.grpc import service_pb2
 from enginesmith.api.budget import Holding
 from enginesmith.api.grpc.tensors import read_request, write_reply
 from enginesmith.api.grpc.wire import InferRequest, Piece, delimited
-from enginesmith.api.oip.call import OipAnswer, answer_request
-from enginesmith.api.oip.request import read_inputs
+from enginesmith.api.inference.call import Answer
+from enginesmith.api.oip.call import answer_request
+from enginesmith.api.oip.inputs import split_inputs
 from enginesmith.api.services import Services
 from enginesmith.core.errors import ServiceError
 from enginesmith.system.threads import LARGE_BYTES, off_loop_if
@@ -31,21 +31,29 @@ async def model_infer(services: Services, sent: InferRequest, in_stream: bool = 
     started, message = time.monotonic(), sent.message
     is_large = sent.size > (_COPIED_INLINE_BYTES if sent.raw else LARGE_BYTES)
 
-    def serialize(answer: OipAnswer) -> bytes:
+    def serialize(answer: Answer) -> bytes:
         reply = write_reply(message, answer)
         return _streamed(reply) if in_stream else b"".join(reply)
 
-    async def encode(answer: OipAnswer) -> bytes:
+    async def encode(answer: Answer) -> bytes:
         written = sum(array.nbytes for array in answer.outputs.values())
         return await off_loop_if(written > _COPIED_INLINE_BYTES, serialize, answer)
 
     with Holding(services.link.request_budget) as held:
         held.add(sent.size)
         request, binary = await off_loop_if(is_large, read_request, sent)
-        read = partial(off_loop_if, is_large, partial(read_inputs, request.inputs, binary))
+        inputs = split_inputs(request.inputs, binary)
         model, version = message.model_name, message.model_version or None
         return await answer_request(
-            services, model, version, request, read, encode, held.add, started
+            services,
+            model,
+            version,
+            request,
+            inputs,
+            encode,
+            hold=held.add,
+            started=started,
+            is_large=is_large,
         )
 
 

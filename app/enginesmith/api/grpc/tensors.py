@@ -8,7 +8,7 @@ from tritonclient.grpc import service_pb2
 from enginesmith.api.codecs.json_body import read_as
 from enginesmith.api.codecs.tensor_output import binary_tensor, to_json
 from enginesmith.api.grpc.wire import InferRequest, Piece, delimited
-from enginesmith.api.oip.call import OipAnswer
+from enginesmith.api.inference.call import Answer
 from enginesmith.api.oip.request import OipRequest, malformed
 from enginesmith.core.tensors import DATATYPES, Array
 
@@ -23,7 +23,7 @@ _EXAMPLE = "the protocol's ModelInferRequest"
 
 
 def read_request(sent: InferRequest) -> tuple[OipRequest, Array]:
-    """With the binary data that its inputs declare."""
+    """Returns the request, and the binary data that its inputs declare."""
     message, raw = sent.message, sent.raw
     if raw and len(raw) != len(message.inputs):
         raise malformed(f"it has {len(message.inputs)} inputs and {len(raw)} raw_input_contents")
@@ -46,12 +46,12 @@ def read_request(sent: InferRequest) -> tuple[OipRequest, Array]:
     return read_as(request, OipRequest, _EXAMPLE), np.frombuffer(joined, np.uint8)
 
 
-def write_reply(message: Any, answer: OipAnswer) -> list[Piece]:
-    """A serialized ModelInferResponse. Outputs are always raw, as Triton's are."""
+def write_reply(message: Any, answer: Answer) -> list[Piece]:
+    """Serializes a ModelInferResponse. Outputs are always raw, as Triton's are."""
     reply = service_pb2.ModelInferResponse(
         model_name=message.model_name, model_version=str(answer.version), id=message.id
     )
-    for name, value in answer.parameters.items():
+    for name, value in answer.describe_run().items():
         setattr(
             reply.parameters[name], "int64_param" if type(value) is int else "string_param", value
         )

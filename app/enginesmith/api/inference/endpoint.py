@@ -3,18 +3,22 @@
 import functools
 import zlib
 from collections.abc import Awaitable, Sequence
+from dataclasses import replace
 
 from enginesmith.api.inference.runner_client import RunnerClient, Terms
 from enginesmith.api.inference.sequences import for_steps, holder_among, replica_hash
 from enginesmith.api.inference.validation import Validator
-from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import Array
 from enginesmith.ipc.runner_messages import Reply, Step
+from enginesmith.tasks.serving import ServedModel, TaskServer, server_types
+
+_SERVERS = server_types()
 
 
 class Endpoint:
-    def __init__(self, signature: Signature) -> None:
-        self.signature = signature
+    def __init__(self, model: ServedModel) -> None:
+        self.signature = signature = model.signature
+        self.server = _SERVERS[signature.family](model)
         self.validator = Validator(signature)
         self.outputs = {spec.name: spec for spec in signature.outputs}
         self.replicas: list[RunnerClient] = []
@@ -24,14 +28,11 @@ class Endpoint:
         return self.least_busy().is_open
 
     @functools.cached_property
-    def step_signature(self) -> Signature:
-        return for_steps(self.signature)
-
-    def require_room(self) -> None:
-        self.least_busy().require_room()
+    def step_server(self) -> TaskServer:
+        return TaskServer(replace(self.server.model, signature=for_steps(self.signature)))
 
     def run(self, inputs: Sequence[Array], terms: Terms) -> Awaitable[tuple[list[Array], Reply]]:
-        """A request that has begun here ends here, even if another version has taken over."""
+        """Runs on a replica. What has begun here ends here, even if another version takes over."""
         if terms.step:
             return self._run_step(inputs, terms, terms.step)
         replica = self.least_busy()

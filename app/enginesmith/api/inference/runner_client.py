@@ -14,12 +14,12 @@ import numpy as np
 from enginesmith.api.inference.busy_poll import BusyPoll
 from enginesmith.core.errors import (
     Conflict,
-    DeadlinePassed,
     InvalidInput,
     Overloaded,
     ServiceError,
     TooLarge,
     Unavailable,
+    deadline_passed,
     out_of_memory,
 )
 from enginesmith.core.resizing import Resize
@@ -134,14 +134,19 @@ class RunnerClient:
         self._expect(names, sum([output.nbytes for output in outputs]), elements)
         return outputs, reply
 
-    async def decode(self, file: bytes | bytearray, resize: Resize, deadline: float) -> Array:
-        """A JPEG's pixels. Raises JpegRefused."""
+    async def decode(
+        self, file: bytes | bytearray, resize: Resize, deadline: float
+    ) -> Array | None:
+        """Decodes a JPEG on the runner's GPU. Returns None if the CPU must do it."""
         data, kept = self._arena.share(np.frombuffer(file, np.uint8))
         size = 3 * math.prod(resize.size)
         start, room = self._arena.reserve(size) or (0, None)
         span = None if room is None else (start, start + size)
         jpeg = Jpeg(next(_IDS), data, len(file), resize, deadline, span)
-        reply = await self._ask(jpeg, (kept, room), time.monotonic())
+        try:
+            reply = await self._ask(jpeg, (kept, room), time.monotonic())
+        except (JpegRefused, RunnerLost):
+            return None
         (shape,), (place,) = reply.shapes, reply.data
         return np.ndarray(shape, np.uint8, room if isinstance(place, int) else place)
 
@@ -245,12 +250,6 @@ class RunnerClient:
             "not send them again. An integer division or an index out of range can do that.",
             "inference_crashed",
         )
-
-
-def deadline_passed() -> DeadlinePassed:
-    return DeadlinePassed(
-        "The request was not answered in time. Raise timeout_ms, or send fewer at once."
-    )
 
 
 def reply_too_large(limit: int) -> TooLarge:

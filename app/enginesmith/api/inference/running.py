@@ -14,9 +14,7 @@ from enginesmith.core.tensors import Array, Arrays
 from enginesmith.core.traffic import Shapes
 from enginesmith.ipc.runner_messages import Reply
 from enginesmith.system.threads import off_loop_if
-
-# A list holds rows that cannot share a tensor. They run apart, and their outputs are joined.
-Inputs = Arrays | list[Arrays]
+from enginesmith.tasks.serving import Inputs
 
 _JOINED_INLINE_BYTES = 4 * 2**20
 
@@ -31,9 +29,10 @@ class Result:
 async def run(
     link: SupervisorClient, endpoint: Endpoint, inputs: Inputs, terms: Terms, traffic_of: str | None
 ) -> Result:
-    """Its shapes count as traffic of the model `traffic_of`."""
+    """Checks and runs the inputs. Their shapes count as traffic of the model `traffic_of`."""
     signature = endpoint.signature
-    parts = [_checked(link, endpoint, one, terms, traffic_of) for one in as_list(inputs)]
+    batches = [inputs] if isinstance(inputs, dict) else inputs
+    parts = [_checked(link, endpoint, one, terms, traffic_of) for one in batches]
     if len(parts) == 1 and not parts[0].pieces:
         outputs, reply = await endpoint.run(parts[0].arrays, terms)
         replies = [reply]
@@ -59,10 +58,6 @@ async def run(
             seen.requests += 1
             seen.batch_sizes[batch_size] = seen.batch_sizes.get(batch_size, 0) + 1
     return Result(dict(zip(terms.outputs, outputs, strict=True)), replies, rows)
-
-
-def as_list(inputs: Inputs) -> list[Arrays]:
-    return [inputs] if isinstance(inputs, dict) else inputs
 
 
 def _checked(

@@ -8,10 +8,9 @@ from typing import TypeVar
 from weakref import WeakValueDictionary
 
 from enginesmith.api.inference.other_hosts import OtherHosts
-from enginesmith.api.inference.runner_client import deadline_passed
 from enginesmith.catalog.database import DatabaseAway
 from enginesmith.catalog.sequence_claims import SequenceClaims
-from enginesmith.core.errors import Conflict, Overloaded, as_service_error
+from enginesmith.core.errors import Conflict, Overloaded, as_service_error, deadline_passed
 from enginesmith.core.keys import CALLER
 from enginesmith.ipc.runner_messages import Step
 from enginesmith.ipc.tickets import NAME_BYTES, NO_TICKET, Tickets

@@ -6,6 +6,7 @@ import socket
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from pathlib import Path
 
 from enginesmith.api.budget import MemoryBudget
 from enginesmith.api.inference.busy_poll import BusyPoll
@@ -13,6 +14,8 @@ from enginesmith.api.inference.endpoint import Endpoint
 from enginesmith.api.inference.runner_client import RunnerClient
 from enginesmith.api.inference.sequence_guard import SequenceGuard
 from enginesmith.api.inference.shadows import Shadows
+from enginesmith.catalog.blob_store import BlobStore, checked_path
+from enginesmith.catalog.records import Blob
 from enginesmith.core.errors import (
     Conflict,
     NotFound,
@@ -44,13 +47,15 @@ from enginesmith.ipc.routes import ModelRoutes, Route
 from enginesmith.ipc.shared_memory import Arena
 from enginesmith.ipc.tickets import Tickets
 from enginesmith.ipc.usage import Usage
+from enginesmith.tasks.serving import ServedModel
 
 _ANSWER_SECONDS = 30.0
 
 
 class SupervisorClient:
-    def __init__(self, task: ApiTask) -> None:
+    def __init__(self, task: ApiTask, store: BlobStore) -> None:
         self._task = task
+        self._store = store
         self.settings = task.settings
         size = task.settings.shared_memory_mb * 2**20
         self.arena = Arena(task.shared_memory_fd, task.index * size, size)
@@ -222,7 +227,7 @@ class SupervisorClient:
         }
         endpoints = {}
         for build, signature, route in ready:
-            endpoints[build] = self.endpoints.get(build) or Endpoint(signature)
+            endpoints[build] = self.endpoints.get(build) or self._endpoint(signature, route)
             endpoints[build].replicas = [runners[address] for address in route.addresses]
         for address in self._runners.keys() - runners.keys():
             self._runners[address].close_when_answered()
@@ -230,6 +235,12 @@ class SupervisorClient:
         self._demanded.clear()
         self._changed.set()
         self._changed = asyncio.Event()
+
+    def _endpoint(self, signature: Signature, route: Route) -> Endpoint:
+        def fetch(digest: str, size: int) -> Path:
+            return checked_path(self._store, Blob(digest, size))
+
+        return Endpoint(ServedModel(signature, route.device or "cpu", self.settings, fetch))
 
     async def _connect(self, address: str, signature: Signature, route: Route) -> RunnerClient:
         busy_poll = self._busy_poll if route.device == "gpu" else None

@@ -1,7 +1,7 @@
 """Checks a request against an engine before it is queued, so that it can harm no other."""
 
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from enginesmith.backends.ladder import batch_span, rows_of, with_rows
 from enginesmith.core.defaults import with_defaults
@@ -139,23 +139,6 @@ class Validator:
         return {
             spec.name: shape for spec, shape in zip(self._signature.inputs, shapes, strict=True)
         }
-
-
-def check_input_names(signature: Signature, given: Collection[str]) -> None:
-    expected = [spec.name for spec in signature.inputs]
-    if len(given) == len(expected) and all(name in given for name in expected):
-        return
-    takes = ", ".join(
-        f"'{spec.name}' ({'optional, ' * spec.optional}{spec.datatype} {list(spec.shape)})"
-        for spec in signature.inputs
-    )
-    if unknown := [name[:80] for name in given if name not in expected]:
-        message = f"There is no input {_list(unknown[:8])}. The model expects {takes}."
-        raise InvalidInput(message, "unknown_input")
-    if missing := [s.name for s in signature.inputs if s.name not in given and not s.optional]:
-        raise InvalidInput(
-            f"Input {_list(missing)} is missing. The model expects {takes}.", "missing_input"
-        )
 
 
 def _check_shape(spec: TensorSpec, shape: Shape) -> None:

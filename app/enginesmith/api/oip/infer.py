@@ -7,23 +7,24 @@ from enginesmith.api.codecs.json_body import read_as, read_json
 from enginesmith.api.codecs.tensor_output import binary_tensor, json_pieces, json_tensor
 from enginesmith.api.http.request import JSON, Headers, HttpRequest
 from enginesmith.api.http.writer import Piece
-from enginesmith.api.oip.call import NO_PARAMETERS, OipAnswer, answer_request
+from enginesmith.api.inference.call import Answer
+from enginesmith.api.oip.call import NO_PARAMETERS, answer_request
 from enginesmith.api.oip.compression import (
     MIN_COMPRESSED_BYTES,
     choose_coding,
     compress,
     read_decompressed,
 )
+from enginesmith.api.oip.inputs import RawInput, split_inputs
 from enginesmith.api.oip.request import (
     OipRequest,
     RequestParameters,
     malformed,
-    read_inputs,
-    read_raw_input,
 )
 from enginesmith.api.services import Services
 from enginesmith.core.tensors import DATATYPES, Array
 from enginesmith.system.threads import LARGE_BYTES, LARGE_VALUES, off_loop_if
+from enginesmith.tasks.serving import ONLY_INPUT, SentInput
 
 INFER_PATH = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?/infer")
 JSON_LENGTH = b"inference-header-content-length"
@@ -40,7 +41,7 @@ async def handle_oip_infer(services: Services, http: HttpRequest) -> None:
     json_length = _json_length(http)
 
     def allocate(size: int) -> Array:
-        """In shared memory, so that binary tensors are aligned and never copied again."""
+        """Makes room in shared memory, where binary tensors are aligned and never copied."""
         lead = -(json_length or 0) % _ALIGNMENT
         return services.link.arena.allocate(lead + size)[lead:]
 
@@ -50,19 +51,27 @@ async def handle_oip_infer(services: Services, http: HttpRequest) -> None:
     else:
         body = await http.read_body(limit, seconds, None if json_length is None else allocate)
     is_large = False
+    inputs: dict[str, SentInput]
     if json_length == 0:
-        request, reader = _RAW_REQUEST, partial(read_raw_input, body)
+        request, inputs = _RAW_REQUEST, {ONLY_INPUT: RawInput(body)}
     elif json_length is not None and json_length > len(body):
         raise malformed("Inference-Header-Content-Length is longer than the body")
     else:
         is_large = (json_length or len(body)) > LARGE_BYTES
         request = await off_loop_if(is_large, _read_request, body[:json_length])
-        reader = partial(read_inputs, request.inputs, body[json_length or len(body) :])
+        inputs = split_inputs(request.inputs, body[json_length or len(body) :])
 
-    read = partial(off_loop_if, is_large, reader)
     encode = partial(_encode, path[1], request, http.headers.get(b"accept-encoding"))
     reply = answer_request(
-        services, path[1], path[2], request, read, encode, http.hold, http.started
+        services,
+        path[1],
+        path[2],
+        request,
+        inputs,
+        encode,
+        hold=http.hold,
+        started=http.started,
+        is_large=is_large,
     )
     await http.reply(200, *await reply)
 
@@ -72,7 +81,7 @@ def _read_request(text: Array) -> OipRequest:
 
 
 async def _encode(
-    model: str, request: OipRequest, accepted: bytes | None, answer: OipAnswer
+    model: str, request: OipRequest, accepted: bytes | None, answer: Answer
 ) -> tuple[list[Piece], bytes, Headers]:
     wishes = {
         one.name: one.parameters.binary_data for one in request.outputs or () if one.parameters
@@ -97,7 +106,7 @@ async def _encode(
     document: dict[str, object] = {
         "model_name": model,
         "model_version": str(answer.version),
-        "parameters": answer.parameters,
+        "parameters": answer.describe_run(),
         "outputs": outputs,
         **answer.fields,
     }

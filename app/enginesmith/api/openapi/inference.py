@@ -8,7 +8,7 @@ from enginesmith.api.codecs.top_k import Score
 from enginesmith.api.oip.infer import BINARY
 from enginesmith.api.oip.router import TAG
 from enginesmith.api.openapi.parts import FILE, JSON, TEXT, Json, header, media, parameter, ref
-from enginesmith.api.routes.infer import MAX_PICTURES_IN_HEADER, NPZ
+from enginesmith.api.routes.infer import MAX_ITEMS_IN_HEADER, NPZ
 from enginesmith.core.targets import Backend, Device
 
 _NON_FINITE = 'NaN and infinities are the strings "NaN", "Infinity" and "-Infinity".'
@@ -146,7 +146,7 @@ def describe_request(request: Json) -> Json:
 def _infer() -> Json:
     described = ("Model", "Version", "Build", "Backend", "Profile", "Batch-Size")
     headers = {f"Enginesmith-{name}": header("With an .npz.") for name in described}
-    fitted = f"With an .npz: `pictures` as JSON, if there are at most {MAX_PICTURES_IN_HEADER}."
+    fitted = f"With an .npz: `pictures` as JSON, if there are at most {MAX_ITEMS_IN_HEADER}."
     example = {"model": "classifier", "inputs": {"features": [_ROW]}}
     return {
         "tags": ["Inference"],

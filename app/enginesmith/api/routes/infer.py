@@ -7,32 +7,26 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from enginesmith.api.codecs.form_inputs import Files, read_files
 from enginesmith.api.codecs.forms import FormReader, is_form
 from enginesmith.api.codecs.json_body import read_as, read_json
-from enginesmith.api.codecs.tensor_input import from_json
+from enginesmith.api.codecs.sent import FormInput, JsonInput
 from enginesmith.api.codecs.tensor_output import json_pieces, json_tensor, to_npz, value_count
 from enginesmith.api.codecs.top_k import Score, ranked_outputs, top_classes
 from enginesmith.api.http.request import JSON, Body, Headers, HttpRequest
 from enginesmith.api.http.writer import Piece
 from enginesmith.api.inference.call import Answer, Call, infer
-from enginesmith.api.inference.running import Inputs
 from enginesmith.api.inference.sequences import SequenceId, read_step
-from enginesmith.api.inference.validation import check_input_names
 from enginesmith.api.services import Services
-from enginesmith.api.text.infer import read_texts, sends_text, text_outputs
 from enginesmith.core.errors import InvalidInput
-from enginesmith.core.signature import Signature
-from enginesmith.core.tensors import DATATYPES, Array, Arrays
+from enginesmith.core.tensors import DATATYPES, Array
 from enginesmith.system.threads import LARGE_BYTES, LARGE_VALUES, off_loop_if
-from enginesmith.tasks.detection.serve.boxes import CANDIDATES, BoxFilter, Share
-from enginesmith.tasks.pictures.serve.inputs import PictureReader, Pictures, json_pictures
-from enginesmith.tasks.text.serve.reading import TextReader
+from enginesmith.tasks.family import with_task_parameters
+from enginesmith.tasks.serving import stated_parameters
 
 NPZ = b"application/x-npz"
 MAX_TIMEOUT_MS = 3_600_000
 # Proxies refuse a reply whose headers pass 4 KiB.
-MAX_PICTURES_IN_HEADER = 16
+MAX_ITEMS_IN_HEADER = 16
 
 # Times faster than to read or write numbers as text.
 _COPYING = 16
@@ -40,6 +34,7 @@ _JSON_EXAMPLE = '{"model": "NAME", "inputs": {"x": [[1, 2]]}}'
 _FORM_EXAMPLE = "-F model=NAME -F x=@x.npy"
 
 
+@with_task_parameters
 class InferRequest(Struct, forbid_unknown_fields=True):
     model: str
     inputs: dict[str, Any]
@@ -51,9 +46,6 @@ class InferRequest(Struct, forbid_unknown_fields=True):
     priority: Annotated[int, Meta(ge=0, le=2**31 - 1)] | None = None
     top_k: Annotated[int, Meta(ge=1, le=2**31 - 1)] | None = None
     score: Score | None = None
-    threshold: Share | None = None
-    iou: Share | None = None
-    truncate: bool | None = None
     sequence_id: SequenceId = None
     sequence_start: bool = False
     sequence_end: bool = False
@@ -84,82 +76,52 @@ async def handle_infer(services: Services, http: HttpRequest) -> None:
     )
     del body
     as_npz = NPZ in http.headers.get(b"accept", b"").lower()
-    if as_npz and (request.top_k, request.threshold, request.iou) != (None, None, None):
-        message = "top_k, threshold and iou answer in JSON. Drop them, or the header for .npz."
+    if as_npz and request.top_k:
+        message = "top_k answers in JSON. Drop it, or the header for .npz."
         raise InvalidInput(message, "invalid_request")
     if request.score and not request.top_k:
         raise InvalidInput("score only serves top_k. Add that, or drop it.", "invalid_request")
 
-    reader: TextReader | None = None
-
-    async def read_inputs(signature: Signature) -> Inputs:
-        nonlocal reader
-        call.outputs, reader = request.outputs, None
-        if signature.text and not has_files and sends_text(request.inputs, signature):
-            texts = read_texts(request.inputs, request.truncate, settings.max_text_bytes)
-            call.outputs = text_outputs(signature.text, texts, request.outputs)
-            reader = TextReader(services, call, texts)
-            return await reader.read(signature)
-        if signature.detector and not as_npz:
-            if request.score:
-                message = "A detector's scores are shares already. Drop score."
-                raise InvalidInput(message, "invalid_request")
-            call.outputs = [*(request.outputs or ()), *CANDIDATES]
-        read = read_files if has_files else _read_values
-        given = await off_loop_if(is_large, read, request.inputs, signature)
-        return await pictures.read(*given, signature, call.endpoint)
-
-    deadline = http.started + (request.timeout_ms or settings.request_timeout_ms) / 1000
-    wanted = BoxFilter(request.threshold, request.iou, request.top_k)
-    pictures = PictureReader(settings, http.hold, deadline, wanted)
+    sent = FormInput if has_files else JsonInput
     call = Call(
-        request.model.strip(),
-        http.started,
-        deadline,
-        request.version,
-        (request.profile or "").strip() or None,
-        request.outputs,
-        request.priority or 0,
-        (request.build or "").strip() or None,
-        read_step(request.sequence_id, request.sequence_start, request.sequence_end),
+        model=request.model.strip(),
+        version=request.version,
+        build=(request.build or "").strip() or None,
+        inputs={name: sent(value) for name, value in request.inputs.items()},
+        parameters=stated_parameters(request),
+        outputs=request.outputs,
+        profile=(request.profile or "").strip() or None,
+        top_k=request.top_k,
+        priority=request.priority or 0,
+        step=read_step(request.sequence_id, request.sequence_start, request.sequence_end),
+        started=http.started,
+        deadline=http.started + (request.timeout_ms or settings.request_timeout_ms) / 1000,
+        hold=http.hold,
+        is_large=is_large,
+        is_for_tensors=as_npz,
     )
 
-    def write(answer: Answer, fields: dict[str, object]) -> list[Piece]:
-        return json_pieces(_document(call.model, request, answer) | fields)
+    def write(answer: Answer) -> list[Piece]:
+        return json_pieces(_document(call.model, request, answer))
 
     async def encode(answer: Answer) -> tuple[Body, bytes, Headers]:
-        if reader:
-            reader.put_in_order(answer)
-        signature, values = answer.signature, sum(map(value_count, answer.outputs.values()))
+        if answer.is_interpreted:
+            answer.outputs = {name: answer.outputs[name] for name in request.outputs or ()}
+        values = sum(map(value_count, answer.outputs.values()))
         if as_npz:
             archive = await off_loop_if(values > LARGE_VALUES * _COPYING, to_npz, answer.outputs)
-            return archive, NPZ, _describing_headers(call.model, answer, pictures)
-        fields = await pictures.describe(signature, answer.outputs) if signature.images else {}
-        return await off_loop_if(values > LARGE_VALUES, write, answer, fields), JSON, ()
+            return archive, NPZ, _describing_headers(call.model, answer)
+        return await off_loop_if(values > LARGE_VALUES, write, answer), JSON, ()
 
-    await http.reply(200, *await infer(services.link, call, read_inputs, encode))
+    await http.reply(200, *await infer(services.link, call, encode))
 
 
 def _read_json(_content_type: bytes, body: Array) -> InferRequest:
     return read_as(read_json(body), InferRequest, _JSON_EXAMPLE)
 
 
-def _read_values(values: dict[str, Any], signature: Signature) -> tuple[Arrays, Pictures]:
-    check_input_names(signature, values)
-    arrays: Arrays = {}
-    pictures: Pictures = {}
-    for spec in signature.inputs:
-        if spec.name not in values:
-            continue
-        if files := json_pictures(spec.name, values[spec.name], signature):
-            pictures[spec.name] = files
-        else:
-            arrays[spec.name] = from_json(values[spec.name], spec)
-    return arrays, pictures
-
-
 def _read_form(content_type: bytes, body: Array) -> InferRequest:
-    files: Files = {}
+    files: dict[str, list[bytearray]] = {}
 
     def open_file(name: str, file_name: str | None) -> _File | None:
         if file_name is None:
@@ -177,8 +139,8 @@ def _read_form(content_type: bytes, body: Array) -> InferRequest:
         raise InvalidInput(message, "invalid_request")
     if "outputs" in options:
         options["outputs"] = [name.strip() for name in options["outputs"].split(",")]
-    for name in options.keys() & {"threshold", "iou"}:
-        options[name] = re.sub(r"^\.", "0.", options[name])
+    for name in options.keys() - {"model", "profile", "outputs", "sequence_id"}:
+        options[name] = re.sub(r"^\.(?=\d+$)", "0.", options[name])  # JSON has no number .5
     if "score" in options:
         options["score"] = options["score"].lower()
     return read_as(options | {"inputs": files}, InferRequest, _FORM_EXAMPLE)
@@ -186,12 +148,14 @@ def _read_form(content_type: bytes, body: Array) -> InferRequest:
 
 def _document(model: str, request: InferRequest, answer: Answer) -> dict[str, object]:
     run, count, score = answer.run, request.top_k, request.score or "raw"
-    shown = answer.outputs
-    if answer.signature.detector:
-        shown, count = {name: shown[name] for name in request.outputs or ()}, None
-    ranked = ranked_outputs(answer.signature, list(shown)) if count else ()
+    if answer.is_interpreted:  # The task has applied top_k.
+        count = None
+        if request.score:
+            message = "This model's scores are shares already. Drop score."
+            raise InvalidInput(message, "invalid_request")
+    ranked = ranked_outputs(answer.signature, list(answer.outputs)) if count else ()
     outputs = {}
-    for name, array in shown.items():
+    for name, array in answer.outputs.items():
         output = outputs[name] = {"datatype": DATATYPES[array.dtype], "shape": array.shape}
         if count and name in ranked:
             labels = answer.signature.labels.get(name, [])
@@ -205,26 +169,20 @@ def _document(model: str, request: InferRequest, answer: Answer) -> dict[str, ob
             "queue_ms": round(run.queue_seconds * 1000, 3),
             "compute_ms": round(run.compute_seconds * 1000, 3),
         },
+        **answer.fields,
     }
 
 
 def _description(model: str, answer: Answer) -> dict[str, object]:
-    return {
-        "model": model,
-        "version": answer.version,
-        "build": answer.route.build,
-        "backend": answer.route.backend,
-        "device": answer.route.device,
-        "profile": answer.run.profile,
-        "batch_size": answer.run.batch_size,
-    }
+    return {"model": model, "version": answer.version, **answer.describe_run()}
 
 
-def _describing_headers(model: str, answer: Answer, pictures: PictureReader) -> Headers:
+def _describing_headers(model: str, answer: Answer) -> Headers:
     headers = [
         (f"enginesmith-{name.replace('_', '-')}".encode(), str(value).encode())
         for name, value in _description(model, answer).items()
     ]
-    if 0 < len(fitted := pictures.fitted()) <= MAX_PICTURES_IN_HEADER:
-        headers.append((b"enginesmith-pictures", json.dumps(fitted).encode()))
+    for name, items in answer.fields.items():
+        if len(items) <= MAX_ITEMS_IN_HEADER:
+            headers.append((f"enginesmith-{name}".encode(), json.dumps(items).encode()))
     return headers

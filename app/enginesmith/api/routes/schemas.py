@@ -20,6 +20,7 @@ from enginesmith.core.targets import Backend, Device, Target
 from enginesmith.core.trials import FailedCanary, Trial
 from enginesmith.ipc.routes import ModelRoutes, ServingState
 from enginesmith.tasks.detection.spec import Detector
+from enginesmith.tasks.family import describe_tasks
 from enginesmith.tasks.text.spec import TextModel
 
 T = TypeVar("T")
@@ -110,8 +111,7 @@ class Build(BaseModel):
             inputs=[Input.of(spec, signature) for spec in signature.inputs] if signature else [],
             outputs=[Tensor.of(s, signature) for s in signature.outputs] if signature else [],
             images=signature.images if signature else {},
-            detector=signature.detector if signature else None,
-            text=signature.text if signature else None,
+            **describe_tasks(signature),
             labels={name: len(names) for name, names in labels.items()},
             profiles=describe_profiles(signature.stated_profiles()) if signature else {},
             batching=bool(signature and signature.batchable),

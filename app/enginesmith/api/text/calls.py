@@ -1,23 +1,29 @@
 """What the routes for text share on the way to `infer`."""
 
+import asyncio
+import itertools
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeVar
+
+import msgspec
+import orjson
 
 from enginesmith.api.codecs.json_body import read_as, read_json
 from enginesmith.api.codecs.tensor_output import to_json
 from enginesmith.api.http.request import JSON, HttpRequest
 from enginesmith.api.inference.call import Answer, Call, infer
-from enginesmith.api.inference.running import Inputs
 from enginesmith.api.services import Services
 from enginesmith.core.errors import InvalidInput, TooLarge
 from enginesmith.core.signature import Signature
 from enginesmith.system.threads import LARGE_BYTES, off_loop_if
-from enginesmith.tasks.text.serve.reading import TextReader, Texts, text_too_large
-from enginesmith.tasks.text.spec import NORM, TextModel, TextTask
+from enginesmith.tasks.text.serve.reading import Texts, text_too_large
+from enginesmith.tasks.text.spec import FAMILY, TEXT_INPUT, TextModel, TextParameters, TextTask
 
 T = TypeVar("T")
 
+# Of 1,024 floats each, these take a few milliseconds to write.
+_ROWS_AT_ONCE = 64
 _VERSIONED = re.compile(r"(.+):([0-9]{1,9})")
 _ROUTES: dict[TextTask, str] = {
     "embed": "/v1/embeddings",
@@ -39,23 +45,21 @@ async def read_request(services: Services, http: HttpRequest, kind: type[T], exa
 
 
 def split_version(model: str) -> tuple[str, int | None]:
-    """These protocols have no field for a version, so it follows the name: `minilm:3`."""
+    """Splits `minilm:3`, as these protocols have no field for a version."""
     found = _VERSIONED.fullmatch(model := model.strip())
     return (found[1], int(found[2])) if found else (model, None)
 
 
-def text_model(name: str, signature: Signature | None, *tasks: TextTask) -> TextModel:
-    text = signature.text if signature else None
-    if text is None:
+def require_task(name: str, signature: Signature | None, *tasks: TextTask) -> None:
+    if signature is None or not FAMILY.owns(signature):
         raise InvalidInput(
             f"Model '{name}' takes no text. Upload it with -F tokenizer=@tokenizer.json "
             f"-F task={tasks[0]}, or send tensors to /infer.",
             "wrong_task",
         )
-    if text.task not in tasks:
-        message = f"Model '{name}' has task={text.task}, and this request needs {tasks[0]}."
-        raise InvalidInput(f"{message} Use {_ROUTES[text.task]}.", "wrong_task")
-    return text
+    if (task := signature.task["task"]) not in tasks:
+        message = f"Model '{name}' has task={task}, and this request needs {tasks[0]}."
+        raise InvalidInput(f"{message} Use {_ROUTES[task]}.", "wrong_task")
 
 
 async def answer_texts(
@@ -64,26 +68,34 @@ async def answer_texts(
     model: str,
     tasks: tuple[TextTask, ...],
     texts: Texts,
-    write: Callable[[Answer, int], Awaitable[object]],
-    dimensions: int | None = None,
-    wants_norm: bool = False,
+    parameters: TextParameters,
+    write: Callable[[TextModel, Answer], Awaitable[object]],
 ) -> None:
-    """`write` makes the reply's document from the answer and the number of tokens."""
+    """Asks a model with one of `tasks`, and replies with the document that `write` makes."""
     name, version = split_version(model)
 
-    def read_inputs(signature: Signature) -> Awaitable[Inputs]:
-        text = text_model(name, signature, *tasks)
-        if dimensions and dimensions > text.width:
-            message = f"dimensions is {dimensions}, but this model's vectors have {text.width}."
-            raise InvalidInput(message, "invalid_request")
-        call.outputs = (text.output, NORM) if wants_norm and text.normalize else (text.output,)
-        return reader.read(signature)
-
     async def encode(answer: Answer) -> tuple[bytes, int]:
-        return to_json(await write(answer, reader.put_in_order(answer))), answer.version
+        return to_json(await write(FAMILY.stored(answer.signature), answer)), answer.version
 
-    deadline = http.started + services.settings.request_timeout_ms / 1000
-    call = Call(name, http.started, deadline, version)
-    reader = TextReader(services, call, texts)
-    body, answered = await infer(services.link, call, read_inputs, encode)
+    call = Call(
+        model=name,
+        version=version,
+        inputs={TEXT_INPUT: texts},
+        parameters=msgspec.to_builtins(parameters),
+        started=http.started,
+        deadline=http.started + services.settings.request_timeout_ms / 1000,
+        hold=http.hold,
+        require=lambda signature: require_task(name, signature, *tasks),
+    )
+    body, answered = await infer(services.link, call, encode)
     await http.reply(200, body, JSON, [(b"enginesmith-version", b"%d" % answered)])
+
+
+async def json_list(items: Iterable[object]) -> orjson.Fragment:
+    """Writes a list in steps, between which other requests are served."""
+    remaining, parts = iter(items), []
+    while step := list(itertools.islice(remaining, _ROWS_AT_ONCE)):
+        parts.append(to_json(step)[1:-1])
+        if len(step) == _ROWS_AT_ONCE:
+            await asyncio.sleep(0)
+    return orjson.Fragment(b"[%b]" % b",".join(parts))

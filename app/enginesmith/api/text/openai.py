@@ -10,11 +10,17 @@ from pydantic import BaseModel
 from enginesmith.api.http.request import HttpRequest
 from enginesmith.api.inference.call import Answer
 from enginesmith.api.services import Provided, Services
-from enginesmith.api.text.calls import answer_texts, read_request, split_version, text_model
+from enginesmith.api.text.calls import (
+    answer_texts,
+    json_list,
+    read_request,
+    require_task,
+    split_version,
+)
 from enginesmith.core.tensors import Array
-from enginesmith.tasks.text.serve.answers import json_list, ranking, vectors
+from enginesmith.tasks.text.serve.answers import finite_rows, ranking
 from enginesmith.tasks.text.serve.reading import Texts, texts_or_tokens
-from enginesmith.tasks.text.spec import TEXT_TASKS
+from enginesmith.tasks.text.spec import FAMILY, TEXT_TASKS, TextModel, TextParameters
 
 TAG = "Text"
 router = APIRouter(prefix="/v1", tags=[TAG])
@@ -62,16 +68,16 @@ async def handle_embeddings(services: Services, http: HttpRequest) -> None:
     def written(row: Array) -> object:
         return base64.b64encode(row.data).decode() if request.encoding_format == "base64" else row
 
-    async def write(answer: Answer, tokens: int) -> object:
-        rows = enumerate(vectors(answer, None, request.dimensions))
+    async def write(text: TextModel, answer: Answer) -> object:
+        rows = enumerate(finite_rows(text, answer.outputs))
         data = ({"object": "embedding", "index": n, "embedding": written(row)} for n, row in rows)
-        usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+        usage = {"prompt_tokens": answer.tokens, "total_tokens": answer.tokens}
         items = await json_list(data)
         return {"object": "list", "data": items, "model": request.model.strip(), "usage": usage}
 
-    cut: Literal["right"] | None = None if request.truncate is False else "right"
-    texts = Texts(texts_or_tokens(request.input, "input"), cut)
-    await answer_texts(services, http, request.model, ("embed",), texts, write, request.dimensions)
+    texts = Texts(texts_or_tokens(request.input, "input"))
+    asked = TextParameters(truncate=request.truncate, dimensions=request.dimensions)
+    await answer_texts(services, http, request.model, ("embed",), texts, asked, write)
 
 
 async def handle_rerank(services: Services, http: HttpRequest) -> None:
@@ -79,21 +85,21 @@ async def handle_rerank(services: Services, http: HttpRequest) -> None:
     request = await read_request(services, http, RerankRequest, example)
     documents = [one if isinstance(one, str) else one.text for one in request.documents]
 
-    async def write(answer: Answer, tokens: int) -> object:
+    async def write(text: TextModel, answer: Answer) -> object:
         results = [
             {"index": index, "relevance_score": score}
             | ({"document": {"text": documents[index]}} if request.return_documents else {})
-            for index, score in ranking(answer)[: request.top_n]
+            for index, score in ranking(text, answer.outputs)[: request.top_n]
         ]
         return {
             "model": request.model.strip(),
             "results": results,
-            "usage": {"total_tokens": tokens},
+            "usage": {"total_tokens": answer.tokens},
         }
 
-    pairs = [(request.query, document) for document in documents]
-    texts = Texts(pairs, None if request.truncate is False else "right")
-    await answer_texts(services, http, request.model, ("rerank",), texts, write)
+    texts = Texts([(request.query, document) for document in documents])
+    asked = TextParameters(truncate=request.truncate)
+    await answer_texts(services, http, request.model, ("rerank",), texts, asked, write)
 
 
 @router.get("/models")
@@ -104,7 +110,7 @@ async def list_text_models(services: Provided) -> TextModelList:
         for name, routes in sorted(services.link.models.items())
         if routes.live_version
     }
-    names = (name for name, signature in live.items() if signature and signature.text)
+    names = (name for name, signature in live.items() if signature and FAMILY.owns(signature))
     return TextModelList(data=[_entry(services, name) for name in names])
 
 
@@ -112,7 +118,7 @@ async def list_text_models(services: Provided) -> TextModelList:
 async def get_text_model(services: Provided, name: str) -> TextModelEntry:
     """One model that takes text."""
     name, version = split_version(name)
-    text_model(name, services.link.route(name, version)[1].signature, *TEXT_TASKS)
+    require_task(name, services.link.route(name, version)[1].signature, *TEXT_TASKS)
     return _entry(services, name)
 
 

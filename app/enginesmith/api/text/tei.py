@@ -11,16 +11,28 @@ from enginesmith import __version__
 from enginesmith.api.http.request import HttpRequest
 from enginesmith.api.inference.call import Answer
 from enginesmith.api.services import Provided, Services
-from enginesmith.api.text.calls import answer_texts, read_request, split_version, text_model
+from enginesmith.api.text.calls import (
+    answer_texts,
+    json_list,
+    read_request,
+    require_task,
+    split_version,
+)
 from enginesmith.api.text.openai import TAG, Count
 from enginesmith.core.errors import InvalidInput, Unavailable
 from enginesmith.core.signature import Signature
 from enginesmith.ipc.routes import Route
-from enginesmith.tasks.text.serve.answers import json_list, ranking, scores, vectors
+from enginesmith.tasks.text.serve.answers import finite_rows, ranking, scores
 from enginesmith.tasks.text.serve.batches import BATCH_TOKENS
 from enginesmith.tasks.text.serve.reading import Texts, texts_or_pairs, texts_or_tokens
-from enginesmith.tasks.text.spec import TEXT_TASKS, TextModel, TextTask
-from enginesmith.tasks.text.tokenizer import Side
+from enginesmith.tasks.text.spec import (
+    FAMILY,
+    TEXT_TASKS,
+    Side,
+    TextModel,
+    TextParameters,
+    TextTask,
+)
 
 # The bare path serves the model's own task, which Hugging Face's clients rely on.
 TEI_PATH = re.compile(r"/tei/(?P<model>[^/]+)(/(?P<route>embed|rerank|predict))?/?")
@@ -39,11 +51,9 @@ class _Truncating(Struct, kw_only=True):
     truncate: bool | None = None
     truncation_direction: Literal["Left", "Right", "left", "right"] | None = None
 
-    @property
-    def cut(self) -> Side | None:
-        if self.truncate is False:
-            return None
-        return "left" if self.truncation_direction in ("Left", "left") else "right"
+    def parameters(self, **more: Any) -> TextParameters:
+        side: Side = "left" if self.truncation_direction in ("Left", "left") else "right"
+        return TextParameters(truncate=self.truncate, truncation_direction=side, **more)
 
 
 class TeiEmbedRequest(_Truncating):
@@ -97,28 +107,27 @@ async def _embed(services: Services, http: HttpRequest, model: str) -> None:
         message = "The service stores no prompts. Put the prompt before each text, and drop this."
         raise InvalidInput(f"'prompt_name' is given. {message}", "invalid_request")
 
-    async def write(answer: Answer, _tokens: int) -> object:
-        return await json_list(vectors(answer, request.normalize, request.dimensions))
+    async def write(text: TextModel, answer: Answer) -> object:
+        return await json_list(finite_rows(text, answer.outputs))
 
-    texts = Texts(texts_or_tokens(request.inputs, "inputs"), request.cut)
-    await answer_texts(
-        services, http, model, ("embed",), texts, write, request.dimensions, not request.normalize
-    )
+    texts = Texts(texts_or_tokens(request.inputs, "inputs"))
+    asked = request.parameters(normalize=request.normalize, dimensions=request.dimensions)
+    await answer_texts(services, http, model, ("embed",), texts, asked, write)
 
 
 async def _rerank(services: Services, http: HttpRequest, model: str) -> None:
     example = '{"query": "a pet", "texts": ["a cat", "a car"]}'
     request = await read_request(services, http, TeiRerankRequest, example)
 
-    async def write(answer: Answer, _tokens: int) -> object:
+    async def write(text: TextModel, answer: Answer) -> object:
         return [
             {"index": index, "score": score}
             | ({"text": request.texts[index]} if request.return_text else {})
-            for index, score in ranking(answer, request.raw_scores)
+            for index, score in ranking(text, answer.outputs, request.raw_scores)
         ]
 
-    texts = Texts([(request.query, text) for text in request.texts], request.cut)
-    await answer_texts(services, http, model, ("rerank",), texts, write)
+    texts = Texts([(request.query, text) for text in request.texts])
+    await answer_texts(services, http, model, ("rerank",), texts, request.parameters(), write)
 
 
 async def _predict(services: Services, http: HttpRequest, model: str) -> None:
@@ -131,19 +140,21 @@ async def _predict(services: Services, http: HttpRequest, model: str) -> None:
         message = f"A flat list in 'inputs' is one pair of texts. A request looks like {example}"
         raise InvalidInput(message, "invalid_request")
 
-    async def write(answer: Answer, _tokens: int) -> object:
-        labels = _labels(answer.signature)
+    async def write(text: TextModel, answer: Answer) -> object:
+        labels = _labels(text, answer.signature)
         rows = (
             [
                 {"score": score, "label": label}
                 for score, label in sorted(zip(row.tolist(), labels, strict=True), reverse=True)
             ]
-            for row in scores(answer, request.raw_scores)
+            for row in scores(text, answer.outputs, request.raw_scores)
         )
         return await json_list(rows) if is_batch else next(rows)
 
-    texts = Texts(texts_or_pairs(inputs if is_batch else [inputs], "inputs"), request.cut)
-    await answer_texts(services, http, model, ("classify", "rerank"), texts, write)
+    texts = Texts(texts_or_pairs(inputs if is_batch else [inputs], "inputs"))
+    await answer_texts(
+        services, http, model, ("classify", "rerank"), texts, request.parameters(), write
+    )
 
 
 @router.get("/info")
@@ -152,7 +163,7 @@ async def get_tei_info(services: Provided, name: str) -> TeiInfo:
     route, text = _served(services, name)
     assert route.signature is not None
     model, _ = split_version(name)
-    labels = dict(enumerate(_labels(route.signature))) if text.task != "embed" else {}
+    labels = dict(enumerate(_labels(text, route.signature))) if text.task != "embed" else {}
     classes = {"id2label": labels, "label2id": {label: n for n, label in labels.items()}}
     pooling = {"pooling": "last_token" if text.pooling == "last" else text.pooling or "mean"}
     return TeiInfo(
@@ -179,10 +190,10 @@ async def get_tei_health(services: Provided, name: str) -> None:
 def _served(services: Services, model: str) -> tuple[Route, TextModel]:
     name, version = split_version(model)
     _, route = services.link.route(name, version)
-    return route, text_model(name, route.signature, *TEXT_TASKS)
+    require_task(name, route.signature, *TEXT_TASKS)
+    assert route.signature is not None
+    return route, FAMILY.stored(route.signature)
 
 
-def _labels(signature: Signature) -> list[str]:
-    text = signature.text
-    assert text is not None
+def _labels(text: TextModel, signature: Signature) -> list[str]:
     return signature.labels.get(text.output) or [f"LABEL_{n}" for n in range(text.width)]

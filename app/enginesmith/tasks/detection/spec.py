@@ -1,7 +1,11 @@
-"""What a build with task=detect tells serving: its engine gives candidate boxes."""
+"""The family of detectors. Their engines give candidate boxes, from which serving picks."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from enginesmith.tasks.family import Family
 
 BoxLayout = Literal["yolo", "yolov5", "yolo_nms", "detr", "detr_sigmoid"]
 
@@ -20,10 +24,29 @@ class Detector:
 
     @property
     def gives_fractions(self) -> bool:
-        """Its boxes are in shares of the input's width and height, not in pixels."""
+        """Tells whether its boxes are shares of the input's width and height, not in pixels."""
         return self.layout in ("detr", "detr_sigmoid")
 
     @property
     def repeats_objects(self) -> bool:
-        """So it needs NMS."""
+        """Tells whether it finds each object many times, and so needs NMS."""
         return self.layout in ("yolo", "yolov5")
+
+
+class DetectionParameters(Struct):
+    threshold: (
+        Annotated[float, Meta(ge=0, le=1, description="For a detector: the least score of a box.")]
+        | None
+    ) = None
+    iou: (
+        Annotated[
+            float,
+            Meta(ge=0, le=1, description="For a detector: boxes that overlap more are one object."),
+        ]
+        | None
+    ) = None
+
+
+FAMILY = Family(
+    "detection", "was built with task=detect", Detector, DetectionParameters, shown_as="detector"
+)

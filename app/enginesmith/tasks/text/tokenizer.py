@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from enginesmith.core.errors import InvalidInput, TooLarge
 from enginesmith.system.threads import give_way
-from enginesmith.tasks.text.windows import Side as Side
+from enginesmith.tasks.text.spec import Side
 from enginesmith.tasks.text.windows import Windows, first_window, widest_window
 
 if TYPE_CHECKING:

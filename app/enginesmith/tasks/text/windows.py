@@ -9,12 +9,13 @@ import operator
 import unicodedata
 from collections.abc import Callable, Iterable
 from itertools import takewhile
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
+
+from enginesmith.tasks.text.spec import Side
 
 if TYPE_CHECKING:
     from tokenizers import Encoding
 
-Side = Literal["left", "right"]
 
 # In tokens: more than a pre-tokenizer's pattern looks at, as it does for "'ll".
 _PATTERN_REACH = 8

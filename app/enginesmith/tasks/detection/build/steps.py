@@ -29,6 +29,7 @@ from enginesmith.tasks.detection.build.pixel_mask import MASK, fill_mask
 from enginesmith.tasks.detection.spec import (
     BOXES,
     CLASSES,
+    FAMILY,
     MAX_CANDIDATES,
     SCORES,
     Detector,
@@ -118,7 +119,7 @@ class DetectorBuild(PictureBuild):
         return self._head.specs(reported)
 
     def describe(self, signature: Signature, space: Space) -> Signature:
-        return replace(super().describe(signature, space), detector=self._detector)
+        return FAMILY.mark(super().describe(signature, space), self._detector)
 
     def _require_room_for_head(self, subject: Subject) -> None:
         outline, images = subject.outline, self.job.recipe.images

@@ -1,11 +1,9 @@
-"""From an engine's candidate boxes to labelled boxes in each picture's own pixels."""
+"""Turns an engine's candidate boxes into labelled boxes in each picture's own pixels."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated
 
 import numpy as np
-from msgspec import Meta
 
 from enginesmith.core.errors import InvalidInput
 from enginesmith.core.tensors import Array, Arrays
@@ -13,7 +11,6 @@ from enginesmith.system.threads import give_way, off_loop_if
 from enginesmith.tasks.detection.spec import BOXES, CLASSES, SCORES, Detector
 from enginesmith.tasks.pictures.serve.fitting import Placement
 
-Share = Annotated[float, Meta(ge=0, le=1)]
 Detections = list[list[dict[str, object]]]
 
 CANDIDATES = (BOXES, SCORES, CLASSES)
@@ -26,16 +23,11 @@ _FEW_BOXES = 256
 
 @dataclass(frozen=True, slots=True)
 class BoxFilter:
-    """As a request stated it."""
+    """Holds what a request stated about the boxes that it wants."""
 
     threshold: float | None = None
     iou: float | None = None
     top_k: int | None = None
-
-    def check(self, detector: Detector | None) -> None:
-        if detector is None and (self.threshold is not None or self.iou is not None):
-            message = "threshold and iou only serve a model built with task=detect. Drop them."
-            raise InvalidInput(message, "invalid_request")
 
 
 async def detect(
@@ -58,7 +50,7 @@ async def detect(
 
 
 def suppress_overlaps(boxes: Array, classes: Array, iou: float) -> list[int]:
-    """Greedy NMS within each class, of boxes that come best first. Gives those that stay."""
+    """Runs greedy NMS within each class, on boxes that come best first. Returns those kept."""
     starts, ends = boxes[:, :2], boxes[:, 2:]
     areas = (ends - starts).prod(1)
     kept: list[int] = []

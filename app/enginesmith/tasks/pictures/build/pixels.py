@@ -10,32 +10,9 @@ from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper, nu
 from enginesmith.core.profiles import Range
 from enginesmith.core.signature import ImageInput
 from enginesmith.core.tensors import FREE, Array, Shape, TensorSpec
+from enginesmith.tasks.pictures.pixels import TO_NCHW, TO_NHWC
 
 T = TypeVar("T")
-
-TO_NCHW = (0, 3, 1, 2)
-TO_NHWC = (0, 2, 3, 1)
-
-
-def from_pixels(pixels: Array, image: ImageInput) -> Array:
-    """What the upload takes for these pixels, worked out apart from the nodes that do the same."""
-    ordered = pixels[..., ::-1] if image.channels == "bgr" else pixels
-    mean, std = _figures(image)
-    values = (ordered.astype(np.float32) * image.scale - mean) / std
-    return np.ascontiguousarray(values.transpose(TO_NCHW) if image.layout == "nchw" else values)
-
-
-def pixel_values(values: Array, image: ImageInput) -> Array:
-    """The inverse of `from_pixels`, not yet rounded."""
-    values = values.astype(np.float32)
-    values = values.transpose(TO_NHWC) if image.layout == "nchw" else values
-    mean, std = _figures(image)
-    pixels: Array = (values * std + mean) / image.scale
-    return pixels[..., ::-1] if image.channels == "bgr" else pixels
-
-
-def to_pixels(values: Array, image: ImageInput) -> Array:
-    return np.ascontiguousarray(np.rint(pixel_values(values, image)).clip(0, 255), np.uint8)
 
 
 def pixel_spec(spec: TensorSpec, image: ImageInput) -> TensorSpec:
@@ -85,10 +62,6 @@ def take_pixels(model: ModelProto, name: str, shape: Shape, image: ImageInput) -
     for value in graph.value_info:
         if value.name == name:
             value.CopyFrom(declared)
-
-
-def _figures(image: ImageInput) -> tuple[Array, Array]:
-    return np.array(image.mean, np.float32), np.array(image.std, np.float32)
 
 
 def _declare_pixels(declared: ValueInfoProto, shape: Shape, image: ImageInput) -> None:

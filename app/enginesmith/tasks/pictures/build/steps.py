@@ -23,17 +23,14 @@ from enginesmith.doctor.subject import Subject
 from enginesmith.tasks.building import TaskBuild, TaskJob
 from enginesmith.tasks.pictures.build import sizes
 from enginesmith.tasks.pictures.build.pixels import (
-    TO_NCHW,
-    TO_NHWC,
-    from_pixels,
     permuted_range,
     pixel_spec,
-    pixel_values,
     take_pixels,
-    to_pixels,
 )
 from enginesmith.tasks.pictures.build.settings import image_finding, image_mismatch, settle_images
-from enginesmith.tasks.pictures.options import ImageOptions
+from enginesmith.tasks.pictures.options import ImageOptions, PictureOptions
+from enginesmith.tasks.pictures.pixels import TO_NCHW, TO_NHWC, from_pixels, pixel_values, to_pixels
+from enginesmith.tasks.pictures.spec import FAMILY
 
 # In pixel values. A smooth resize overshoots a little; another normalisation, by far more.
 _OVERSHOOT = 16
@@ -65,7 +62,8 @@ class PictureBuild(TaskBuild):
         return self.job.recipe.images
 
     def stated_images(self, outline: Outline) -> dict[str, ImageOptions]:
-        return self.job.options.image
+        options: PictureOptions = self.job.options
+        return options.image
 
     def declare_inputs(self, outline: Outline) -> dict[str, dict[str, Range]]:
         recipe, options = self.job.recipe, self.job.options
@@ -145,6 +143,7 @@ class PictureBuild(TaskBuild):
             inputs=list(map(self._engine_spec, signature.inputs)),
             axis_rules=list(map(self._engine_rule, signature.axis_rules)),
             images=sizes.served_images(self.images, space, self._profiles(space)),
+            family=FAMILY.name,
         )
 
     def _profiles(self, space: Space) -> list[Profile]:

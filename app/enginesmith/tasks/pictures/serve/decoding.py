@@ -1,4 +1,4 @@
-"""From picture files to the uint8 NHWC pixels that an image input takes."""
+"""Turns picture files into the uint8 NHWC pixels that an image input takes."""
 
 import asyncio
 import base64
@@ -15,27 +15,18 @@ import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
 
-from enginesmith.api.inference.runner_client import (
-    JpegRefused,
-    RunnerClient,
-    RunnerLost,
-    deadline_passed,
-)
-from enginesmith.core.errors import InvalidInput, ServiceError, TooLarge
+from enginesmith.core.errors import InvalidInput, ServiceError, TooLarge, deadline_passed
 from enginesmith.core.resizing import MOST_PIXELS, Resize
 from enginesmith.core.signature import ImageInput
 from enginesmith.core.tensors import Array
 from enginesmith.system.threads import TURNS, off_loop
 from enginesmith.tasks.pictures.serve.fitting import Placement, place
-
-# Its bytes, or those in base64.
-PictureFile = bytes | bytearray | str
+from enginesmith.tasks.serving import File, JpegDecoder
 
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF")
 # JPEG's own limit. Resampling a longer line takes far more memory than its pixels do.
 MAX_SIDE = 65_535
 
-_MAGIC = re.compile(rb"\xff\xd8\xff|\x89PNG|RIFF....WEBP|BM|GIF8|II\*\0|MM\0\*", re.DOTALL)
 _DATA_URL = re.compile(r"\s*data:[^,]{0,200},", re.IGNORECASE)
 # A thread holds a few copies of its picture, so only a few work on large ones at once.
 _LARGE_PIXELS, _LARGE_TURNS = 2**22, threading.Semaphore(4)
@@ -50,19 +41,15 @@ class _ForGpu(NamedTuple):
     placement: Placement
 
 
-def is_picture(data: bytes | bytearray) -> bool:
-    return _MAGIC.match(data) is not None
-
-
 async def read_pictures(
     name: str,
-    files: Sequence[PictureFile],
+    files: Sequence[File],
     image: ImageInput,
     max_pixels: int,
     deadline: float,
-    gpu: RunnerClient | None,
+    gpu: JpegDecoder | None,
 ) -> tuple[Array, list[Placement]]:
-    """Each fills the top left of a row of the largest size. A batch takes turns with others."""
+    """Decodes and fits pictures. Each fills the top left of a row of the largest size."""
     batch = np.empty((len(files), image.height, image.width, image.depth), np.uint8)
     placements: list[Placement] = []
     Image.MAX_IMAGE_PIXELS = max_pixels  # Some formats allocate while they open.
@@ -72,8 +59,7 @@ async def read_pictures(
         arguments = f"{which} of input '{name}'", files[row], image, max_pixels, batch[row]
         done = await off_loop(_decode, *arguments, gpu is not None)
         if gpu and isinstance(done, _ForGpu):
-            with suppress(JpegRefused, RunnerLost):
-                pixels = await gpu.decode(done.file, done.resize, deadline)
+            if (pixels := await gpu.decode(done.file, done.resize, deadline)) is not None:
                 _draw(pixels, done.placement, image.fill, batch[row])
                 return done.placement
             done = await off_loop(_decode, *arguments, False)
@@ -91,7 +77,7 @@ async def read_pictures(
 
 
 def _decode(
-    title: str, file: PictureFile, image: ImageInput, max_pixels: int, row: Array, has_gpu: bool
+    title: str, file: File, image: ImageInput, max_pixels: int, row: Array, has_gpu: bool
 ) -> Placement | _ForGpu:
     data = _from_base64(title, file) if isinstance(file, str) else file
     try:
@@ -119,7 +105,7 @@ def _decode(
 
 
 def _for_gpu(picture: Image.Image, file: bytes | bytearray, image: ImageInput) -> _ForGpu | None:
-    """Only where the GPU gives the CPU's pixels: a whole JPEG in YCbCr or grey, made into RGB."""
+    """Plans a decoding on the GPU, for the JPEGs whose pixels are the same there."""
     resample = image.resample
     if (
         not isinstance(picture, JpegImageFile)
@@ -139,7 +125,7 @@ def _for_gpu(picture: Image.Image, file: bytes | bytearray, image: ImageInput) -
 
 
 def _from_base64(title: str, text: str) -> bytes:
-    """Also as a data: URL, in lines, URL-safe or unpadded."""
+    """Decodes base64, also as a data: URL, in lines, URL-safe or unpadded."""
     prefix = _DATA_URL.match(text)
     digits = "".join(text[prefix.end() if prefix else 0 :].split()).rstrip("=")
     try:
@@ -150,7 +136,7 @@ def _from_base64(title: str, text: str) -> bytes:
 
 
 def _plain(picture: Image.Image, depth: int) -> Image.Image:
-    """8-bit RGB or grey, as a viewer would show it on a white page."""
+    """Converts to 8-bit RGB or grey, as a viewer would show it on a white page."""
     if picture.mode.startswith("I;16"):
         # Pillow's own conversion clips, which turns nearly everything white.
         levels = np.asarray(picture)

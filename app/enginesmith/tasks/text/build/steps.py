@@ -21,7 +21,7 @@ from enginesmith.tasks.text.build.fit import (
 )
 from enginesmith.tasks.text.build.tokenizer_file import read_tokenizer
 from enginesmith.tasks.text.options import TextOptions
-from enginesmith.tasks.text.spec import EMBEDDING, Activation, TextModel
+from enginesmith.tasks.text.spec import EMBEDDING, FAMILY, Activation, TextModel
 
 _POOLINGS = {
     "mean": "the mean over its tokens of",
@@ -100,7 +100,7 @@ class TextBuild(TaskBuild):
         self.job.note(Finding("info", "text_input", message))
 
     def describe(self, signature: Signature, space: Space) -> Signature:
-        return replace(signature, text=self._text)
+        return FAMILY.mark(signature, self._text)
 
     def _output_shape(self, subject: Subject, name: str) -> Shape:
         base = self.job.recipe.base

@@ -12,6 +12,7 @@ from enginesmith.backends import ladder
 from enginesmith.core.signature import Signature
 from enginesmith.core.targets import Device
 from enginesmith.core.tensors import FREE, Arrays
+from enginesmith.tasks.text.spec import TextModel
 from enginesmith.tasks.text.tokenizer import Tokens
 
 # Only a few batches of a request are with the runner at once, so this bounds what another waits.
@@ -31,10 +32,9 @@ class _Fit(NamedTuple):
 
 
 class TokenBatcher:
-    def __init__(self, signature: Signature, pad_id: int) -> None:
-        assert signature.text is not None
+    def __init__(self, signature: Signature, text: TextModel, pad_id: int) -> None:
         self._signature = signature
-        self._inputs = signature.text.inputs
+        self._inputs = text.inputs
         ids = self._inputs["ids"]
         self._fills = {ids: pad_id} | (signature.padding.fills if signature.padding else {})
         self._dtypes = {spec.name: spec.dtype for spec in signature.inputs}
@@ -50,7 +50,7 @@ class TokenBatcher:
     def batches(
         self, rows: list[Tokens], profile: str | None, tokens: int
     ) -> tuple[list[Arrays], list[int]]:
-        """Of about `tokens` each, and the place of each row among all of theirs."""
+        """Returns batches of about `tokens` each, and each row's place among all of theirs."""
         batches, places, start = [], [0] * len(rows), 0
         for group in self._groups(rows, profile, tokens):
             fit = self._fit(len(rows[group[-1]].ids), profile)

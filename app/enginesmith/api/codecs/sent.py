@@ -1,0 +1,79 @@
+"""The inputs of /infer, as a JSON body or a form brings them."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from enginesmith.api.codecs.tensor_input import NPY_MAGIC, from_json, from_npy
+from enginesmith.core.errors import InvalidInput
+from enginesmith.core.signature import Signature
+from enginesmith.core.tensors import Array, TensorSpec
+from enginesmith.tasks.serving import File, SentInput
+
+_PICTURE = re.compile(rb"\xff\xd8\xff|\x89PNG|RIFF....WEBP|BM|GIF8|II\*\0|MM\0\*", re.DOTALL)
+
+
+def is_picture(data: bytes | bytearray) -> bool:
+    return _PICTURE.match(data) is not None
+
+
+@dataclass(slots=True)
+class JsonInput(SentInput):
+    """Holds numbers or text in lists, or files as {"b64": ...}."""
+
+    value: Any
+
+    def tensor(self, spec: TensorSpec, signature: Signature) -> Array:
+        return from_json(self.value, spec)
+
+    def files(self, name: str, are_expected: bool) -> Sequence[File] | None:
+        items = self.value if isinstance(self.value, list) and self.value else [self.value]
+        is_meant = isinstance(items[0], dict) and "b64" in items[0]
+        if not is_meant and not (are_expected and isinstance(items[0], str)):
+            return None
+        if not all(isinstance(one, dict) and isinstance(one.get("b64"), str) for one in items):
+            message = (
+                f'Input \'{name}\' takes a picture as {{"b64": "BASE64"}}, or a list of those.'
+            )
+            raise InvalidInput(message, "invalid_image", input=name)
+        return [one["b64"] for one in items]
+
+    def strings(self, name: str) -> Any:
+        return self.value
+
+
+@dataclass(slots=True)
+class FormInput(SentInput):
+    """Holds the files of one name: a .npy file, or pictures."""
+
+    may_have_any_name = True
+
+    parts: list[bytearray]
+
+    def tensor(self, spec: TensorSpec, signature: Signature) -> Array:
+        if len(self.parts) > 1:
+            message = f"Input '{spec.name}' is given twice. Stack the rows in one array."
+            raise InvalidInput(message, "invalid_form")
+        read = _read_pixels if spec.name in signature.images else from_npy
+        return read(self.parts[0], spec)
+
+    def files(self, name: str, are_expected: bool) -> Sequence[File] | None:
+        if self.parts[0].startswith(NPY_MAGIC):
+            return None
+        return self.parts if are_expected or is_picture(self.parts[0]) else None
+
+
+def _read_pixels(data: bytearray, spec: TensorSpec) -> Array:
+    """Reads an image input's .npy. People often send what the graph took before its build."""
+    hint = (
+        f"Input '{spec.name}' takes a picture file, or uint8 pixels as [N, height, width, "
+        f"channels]: {list(spec.shape)}. The engine does the normalisation."
+    )
+    try:
+        array = from_npy(data, spec)
+    except InvalidInput as error:
+        raise InvalidInput(f"{error} {hint}", error.code, input=spec.name) from None
+    if array.ndim == len(spec.shape) and array.shape[-1] != spec.shape[-1]:
+        raise InvalidInput(hint, "shape_outside_profile", input=spec.name)
+    return array

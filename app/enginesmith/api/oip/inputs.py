@@ -1,0 +1,130 @@
+"""The tensors of an inference request, in JSON or binary. BYTES may hold text or picture files."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from enginesmith.api.codecs.sent import is_picture
+from enginesmith.api.codecs.tensor_input import (
+    MAX_STRINGS,
+    from_binary_strings,
+    from_values,
+    read_shape,
+    reshape,
+)
+from enginesmith.api.oip.request import RequestInput, input_shape, malformed
+from enginesmith.core.errors import InvalidInput
+from enginesmith.core.signature import Signature
+from enginesmith.core.tensor_bytes import unpack_strings
+from enginesmith.core.tensors import FREE, Array, Shape, TensorSpec
+from enginesmith.tasks.serving import File, SentInput
+
+
+@dataclass(slots=True)
+class OipInput(SentInput):
+    declared: RequestInput
+    # Its part of the request's binary data, if it has no `data`.
+    binary: Array | None
+
+    def tensor(self, spec: TensorSpec, signature: Signature) -> Array:
+        if self.declared.datatype.upper() != spec.datatype:
+            given = self.declared.datatype[:20]
+            message = f"Input '{spec.name}' is {given}, but the model expects {spec.datatype}."
+            raise InvalidInput(message, "wrong_type", input=spec.name)
+        return self._array(spec)
+
+    def files(self, name: str, are_expected: bool) -> Sequence[File] | None:
+        if not (are_expected and (spec := self._as_strings(name))):
+            return None
+        shape = read_shape(self.declared.shape, spec)
+        if not shape or shape[1:] not in ((), (1,)) or not 0 < shape[0] <= MAX_STRINGS:
+            message = f"Input '{name}' takes picture files as BYTES of shape [N] or [N, 1]."
+            raise InvalidInput(message, "invalid_shape", input=name)
+        if self.binary is None:
+            return list(self._array(spec).flat)
+        try:
+            files = unpack_strings(shape[0], self.binary.tobytes())
+        except ValueError as error:
+            message = f"Input '{name}' needs each file after its length, but {error}."
+            raise InvalidInput(message, "invalid_binary_data", input=name) from None
+        # Clients that were written for JSON send base64 here too.
+        return [one.decode() if one.isascii() and not is_picture(one) else one for one in files]
+
+    def strings(self, name: str) -> Any:
+        spec = self._as_strings(name)
+        if spec is None:
+            return None
+        array = self._array(spec)
+        return array.tolist() if array.size else []
+
+    def _as_strings(self, name: str) -> TensorSpec | None:
+        return TensorSpec(name, "BYTES", ()) if self.declared.datatype.upper() == "BYTES" else None
+
+    def _array(self, spec: TensorSpec) -> Array:
+        shape = read_shape(self.declared.shape, spec)
+        if self.binary is None:
+            return reshape(from_values(self.declared.data, spec), shape, spec)
+        return _view(self.binary, shape, spec)
+
+
+@dataclass(slots=True)
+class RawInput(SentInput):
+    """Holds a body that is one tensor and nothing else, so that its size must settle its shape."""
+
+    body: Array
+
+    def tensor(self, spec: TensorSpec, signature: Signature) -> Array:
+        if spec.datatype == "BYTES":
+            raise malformed("a raw body cannot hold strings. State their shape in JSON")
+        shape, size = list(input_shape(spec, signature)), len(self.body)
+        if signature.batches_first_axis and FREE in shape[1:]:
+            shape[0] = 1
+        if shape.count(FREE) > 1:
+            problem = f"a raw body cannot settle the shape {list(spec.shape)}. State it in JSON"
+            raise malformed(problem)
+        if FREE in shape:
+            step = -math.prod(shape) * spec.dtype.itemsize
+            if not step or size % step:
+                raise malformed(
+                    f"input '{spec.name}', {spec.datatype} {list(spec.shape)}, needs a multiple of "
+                    f"{step} bytes, but the body has {size}"
+                )
+            shape[shape.index(FREE)] = size // step
+        return _view(self.body, tuple(shape), spec)
+
+
+def split_inputs(tensors: list[RequestInput], binary: Array) -> dict[str, SentInput]:
+    """Gives each input its part of the binary data."""
+    inputs: dict[str, SentInput] = {}
+    offset = 0
+    for tensor in tensors:
+        size = tensor.parameters.binary_data_size if tensor.parameters else None
+        if (size is None) == (tensor.data is None):
+            name = tensor.name[:80]
+            message = f"Input '{name}' needs either 'data' or 'parameters.binary_data_size'."
+            raise InvalidInput(message, "invalid_tensor", input=name)
+        own = None if size is None else binary[offset : offset + size]
+        inputs[tensor.name] = OipInput(tensor, own)
+        offset += size or 0
+    if len(inputs) != len(tensors):
+        raise InvalidInput("An input is listed twice. Stack its rows in one.", "invalid_request")
+    if offset != len(binary):
+        problem = f"it has {len(binary)} bytes of binary data, but its inputs declare {offset}"
+        raise malformed(problem)
+    return inputs
+
+
+def _view(data: Array, shape: Shape, spec: TensorSpec) -> Array:
+    if spec.datatype == "BYTES":
+        return from_binary_strings(data.tobytes(), shape, spec)
+    if len(data) != (needed := math.prod(shape) * spec.dtype.itemsize):
+        raise malformed(
+            f"input '{spec.name}', {spec.datatype} {list(shape)}, needs {needed} bytes, "
+            f"but has {len(data)}"
+        )
+    if spec.datatype == "BOOL":
+        return data.astype(bool).reshape(shape)
+    return np.ndarray(shape, spec.dtype, data)
