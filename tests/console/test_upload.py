@@ -9,10 +9,11 @@ import numpy as np
 import onnx
 from PIL import Image
 
+from tests.api.routes.test_default_names import vague_name
 from tests.console.browsing import as_file, expect
 from tests.support import faults, models
 from tests.support.operations import require_rtx
-from tests.support.service import output, unique_name
+from tests.support.service import npz, output, unique_name
 
 CASES = Path(__file__).parent.parent / "cases"
 
@@ -142,3 +143,38 @@ def test_a_picture_is_answered_with_labels(console, tmp_path):
     name, request = console.download("Save request.json")
     (tmp_path / name).write_bytes(request)
     assert console.run_curl(tmp_path)["outputs"]["y"]["shape"] == [1, 3]
+
+
+def test_another_file_under_a_vague_name_needs_a_name_or_a_yes(console, service):
+    name = service.deploy(models.scale(2), name=vague_name())["model"]
+    console.expected_errors.append("status of 409")
+    # As if the other upload came after the page's look at the names.
+    console.page.route("**/repository/index", lambda route: route.fulfill(json=[]))
+    console.visit("upload")
+    console.field("Model file").set_input_files(as_file(f"{name}.onnx", models.scale(3)))
+    console.button("Upload and build").click()
+    expect(console.page.get_by_role("alert")).to_contain_text("Give it a name of its own")
+    console.page.unroute("**/repository/index")
+    console.button("Upload and build").click()
+    console.confirm("Add a version")
+    build = console.ended_build()
+    assert (build["model"], build["version"]) == (name, 2)
+
+
+def test_only_a_rebuild_that_is_queued_replaces_the_sample(console, service):
+    build = service.deploy(models.scale())
+    url = f"/models/{build['model']}/versions/1"
+    console.expected_errors.append("status of 422")
+    console.visit(f"builds/{build['id']}/again")
+    sample = npz(x=np.ones((2, 4), np.float32))
+    console.field("Sample inputs").set_input_files(as_file("inputs.npz", sample))
+    console.switch_to("JSON")
+    console.field("Profiles as JSON").fill("{")
+    console.button("Queue the build").click()
+    expect(console.page.get_by_role("alert")).to_contain_text("The build was not queued")
+    assert service.http.get(url).json()["sample"] is None
+    console.switch_to("Automatic")
+    console.button("Queue the build").click()
+    console.page.wait_for_url(lambda address: build["id"] not in address)
+    console.ended_build()
+    assert service.http.get(url).json()["sample"]["bytes"] == len(sample)

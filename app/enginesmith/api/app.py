@@ -20,6 +20,7 @@ from enginesmith.api.routes import (
     keys,
     metrics,
     models,
+    rebuilds,
     releases,
     rollback,
     system,
@@ -51,7 +52,7 @@ def create_framework() -> FastAPI:
         # Or an OpenTelemetry provider in the environment would hear of every request.
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    of_models = (uploads, models, releases, rollback, tuning, usage, version_files)
+    of_models = (uploads, models, rebuilds, releases, rollback, tuning, usage, version_files)
     for module in (*of_models, builds, keys, system, metrics, oip, openai, tei, console, page):
         app.include_router(module.router)
     for kind in (ServiceError, HTTPException, RequestValidationError, Exception):

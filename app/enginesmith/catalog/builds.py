@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Collection
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
 
@@ -10,7 +11,7 @@ from sqlalchemy import Connection, Select, func, insert, select, update
 from enginesmith.catalog.blobs import record_uses
 from enginesmith.catalog.database import Database
 from enginesmith.catalog.events import record
-from enginesmith.catalog.records import BuildOrder, BuildRecord
+from enginesmith.catalog.records import Blob, BuildOrder, BuildRecord
 from enginesmith.catalog.tables import as_record, build_logs, builds, versions
 from enginesmith.catalog.visibility import is_visible
 from enginesmith.core.errors import Conflict, NotFound, Overloaded, unknown_version
@@ -52,9 +53,14 @@ class Builds:
         with self._database.read() as connection:
             self._require_room(connection)
 
-    def add(self, model: str, version: int, order: BuildOrder) -> BuildRecord:
+    def add(
+        self, model: str, version: int, order: BuildOrder, sample: Blob | None = None
+    ) -> BuildRecord:
+        """Queues a rebuild, and gives its version the new `sample`, which must be held."""
         with self._database.change() as connection:
             build = self.add_within(connection, model, version, order)
+            if sample:
+                replace_sample(connection, model, version, sample)
             record(connection, "build_queued", model, version, build=build.id, staged=build.staged)
             return build
 
@@ -163,6 +169,14 @@ def fetch_build(connection: Connection, build_id: str) -> BuildRecord:
         message = f"There is no build '{build_id[:64]}'. GET /builds lists them."
         raise NotFound(message, "unknown_build")
     return as_record(BuildRecord, row)
+
+
+def replace_sample(connection: Connection, model: str, version: int, sample: Blob) -> None:
+    row = (versions.c.model == model) & (versions.c.version == version)
+    upload = connection.execute(select(versions.c.upload).where(row)).scalar_one()
+    connection.execute(update(versions).where(row).values(upload=replace(upload, sample=sample)))
+    record_uses(connection, model, version, [sample])
+    record(connection, "version_changed", model, version, sample=sample.sha256)
 
 
 def _visible_builds() -> Select[Any]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from sqlalchemy import Connection, delete, exists, insert, select, update
 
 from enginesmith.catalog.blobs import record_uses
-from enginesmith.catalog.builds import Builds
+from enginesmith.catalog.builds import Builds, replace_sample
 from enginesmith.catalog.database import Database
 from enginesmith.catalog.events import record
 from enginesmith.catalog.history import note_live
@@ -65,12 +65,15 @@ class Models:
         key: UploadKey | None = None,
         asked: VersionOptions = _AS_USUAL,
         stated_backend: str = "auto",
+        has_vague_name: bool = False,
     ) -> Added:
-        """Call while the upload's blobs are held."""
+        """Adds a version and queues its build. Call while the upload's blobs are held."""
         with self._database.change() as connection:
             if key and (first := find_first(connection, key)):
                 first.require_same(name, upload, order, key, asked)
                 return Added(first.build)
+            if has_vague_name:
+                _require_same_model(connection, name, upload)
             newest = find_newest(connection, name) if asked.if_changed else None
             is_sound = newest and newest.build.state not in ("failed", "cancelled")
             if newest and is_sound and not newest.differences(name, upload, order, stated_backend):
@@ -109,15 +112,10 @@ class Models:
         return int(version)
 
     def set_sample(self, name: str, version: int, sample: Blob) -> None:
-        """Call while it is held."""
+        """Replaces a version's sample. Call while it is held."""
         with self._database.change() as connection:
-            upload = replace(
-                find_version(fetch_model(connection, name), version).upload, sample=sample
-            )
-            row = update(versions).filter_by(model=name, version=version)
-            connection.execute(row.values(upload=upload))
-            record_uses(connection, name, version, [sample])
-            record(connection, "version_changed", name, version, sample=sample.sha256)
+            find_version(fetch_model(connection, name), version)
+            replace_sample(connection, name, version, sample)
 
     def delete(
         self, name: str, version: int | None = None, unloadable: Collection[int] = ()
@@ -149,6 +147,20 @@ class Models:
             for column, trial in (("canary", model.canary), ("shadow", model.shadow)):
                 if trial and trial.version == version:
                     connection.execute(row.values({column: None}))
+
+
+def _require_same_model(connection: Connection, name: str, upload: Upload) -> None:
+    """Refuses if the name has a version that may serve, and none was made from these files."""
+    for model in _fetch_models(connection, [name]):
+        files = [(version.upload.model, version.upload.data) for version in model.versions]
+        may_serve = any(build.state not in ("failed", "cancelled") for build in model.builds)
+        if may_serve and (upload.model, upload.data) not in files:
+            raise Conflict(
+                f"This file would be named '{name}', which does not tell it from other files, and "
+                f"another has that name. Give it a name of its own, or the name '{name}' if it is "
+                "that model's next version.",
+                "name_needed",
+            )
 
 
 def find_version(model: Model, number: int) -> Version:

@@ -30,6 +30,7 @@ def mistake(message: str) -> Failure:
 
 _EXITS = {401: Exit.NOT_ALLOWED, 403: Exit.NOT_ALLOWED, 404: Exit.NOT_FOUND, 409: Exit.FAILED}
 _HINTS = {
+    "name_needed": "Use --name.",
     "unreachable": "--url or ENGINESMITH_URL names another.",
     "invalid_url": "Check --url.",
     "invalid_key": "Check --key.",

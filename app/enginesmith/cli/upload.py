@@ -59,7 +59,9 @@ def upload(
             **source.build.form_files(),
             "data": data,
         }
-        options |= {"name": name or source.name or None, "tags": read_tags(tags)}
+        options |= {"name": name or None, "tags": read_tags(tags)}
+        if source.name:  # The service then judges a folder's name as it does a file's.
+            options["file_name"] = f"{source.name}.onnx"
         options |= {flag: value for flag, value in vars(version_flags).items() if value}
         reply: Mapping[str, Any] = send_with_bar(server, source.model, key, options)
     title, build_id = f"{reply['name']} version {reply['version']}", reply["build"]["id"]

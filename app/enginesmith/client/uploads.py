@@ -47,13 +47,16 @@ def open_form(
 ) -> Iterator[Form]:
     model = Path(path).expanduser()
     fields = {name: value for name, value in options.items() if value is not None}
+    file_name = fields.pop("file_name", model.name)
     given = fields.pop("data", ())
     given = [given] if isinstance(given, str | PathLike) else given
     weights = {file.name: file for file in (*weights_beside(model), *map(Path, given))}
-    parts = [("file", model), *(("data", file) for file in weights.values())]
+    parts = [("data", file) for file in weights.values()]
     parts += ((name, fields.pop(name)) for name in FILE_OPTIONS if name in fields)
     with ExitStack() as stack:
-        files = [(part, _open(part, source, stack)) for part, source in parts]
+        files: list[tuple[str, tuple[str, IO[bytes]]]]
+        files = [("file", (file_name, stack.enter_context(model.open("rb"))))]
+        files += [(part, _open(part, source, stack)) for part, source in parts]
         texts = {name: as_text(value) for name, value in fields.items()}
         yield Form(httpx.Request("POST", "/", data=texts, files=files), progress)
 

@@ -2,8 +2,6 @@
 
 import asyncio
 import hashlib
-import re
-import unicodedata
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
@@ -14,7 +12,6 @@ from enginesmith.api.codecs.forms import FormReader, is_form
 from enginesmith.api.routes.parameters import stream_body
 from enginesmith.catalog.records import Blob
 from enginesmith.core.errors import InvalidInput, TooLarge
-from enginesmith.core.names import require_name
 from enginesmith.options.build import FILE_OPTIONS
 
 _WRITE_BYTES = 2**20
@@ -51,7 +48,10 @@ class UploadForm:
     fields: dict[str, str] = field(default_factory=dict)
 
 
-async def receive_form(request: Request, folder: Path, limit: int) -> UploadForm:
+async def receive_form(
+    request: Request, folder: Path, limit: int, main: str = "file"
+) -> UploadForm:
+    """Saves a form's files in `folder`. It must have the file `main`, which becomes its `model`."""
     content_type = request.headers.get("content-type", "").encode("latin-1")
     if not is_form(content_type):
         raise InvalidInput(f"Send the model as a multipart form: {_EXAMPLE}", "invalid_form")
@@ -65,7 +65,7 @@ async def receive_form(request: Request, folder: Path, limit: int) -> UploadForm
     def open_file(name: str, file_name: str | None) -> ReceivedFile | None:
         name = name.lower()
         # A browser sends a file field that was left empty with an empty file name.
-        if name not in ("file", "data", *FILE_OPTIONS) or file_name == "":
+        if name not in (main, "data", *FILE_OPTIONS) or file_name == "":
             return None
         if file_name is None:
             message = f"The field '{name}' must be a file. With curl, put @ before its path."
@@ -88,18 +88,10 @@ async def receive_form(request: Request, folder: Path, limit: int) -> UploadForm
                 gathered.clear()
         await asyncio.to_thread(form.feed, bytes(gathered))
         form.finish()
-    if ("file", "") not in received:
-        raise InvalidInput(f"The form has no 'file'. Send the model as: {_EXAMPLE}", "missing_file")
+    if (main, "") not in received:
+        message = f"The form has no '{main}'. Send it as: curl -F {main}=@PATH"
+        raise InvalidInput(message, "missing_file")
     data = {file.name: file for (name, _), file in received.items() if name == "data"}
     fields = {name: text for name, text in form.fields.items() if text}
     files = {name: file for (name, _), file in received.items() if name in FILE_OPTIONS}
-    return UploadForm(received["file", ""], data, files, fields)
-
-
-def model_name(given: str | None, file_name: str) -> str:
-    if given is None:
-        stem = (
-            unicodedata.normalize("NFKD", Path(file_name).stem).encode("ascii", "ignore").decode()
-        )
-        return re.sub(r"[^\w.-]+", "-", stem).strip("._-")[:64] or "model"
-    return require_name(given)
+    return UploadForm(received[main, ""], data, files, fields)

@@ -46,6 +46,11 @@ SCHEMAS: Json = {
     ),
     "RefitForm": _object(_NEW_VERSION, required=["file"]),
     "SampleForm": _object(_in_form({"file": FILE_OPTIONS["sample"]}), required=["file"]),
+    "RebuildForm": _object(
+        _in_form({"sample": FILE_OPTIONS["sample"]})
+        | {"options": TEXT | {"description": "BuildOptions, as JSON."}},
+        required=["sample"],
+    ),
     "TuneRequest": _object(_in_form(_STAGE)),
     "BuildOptions": _object(
         {name: _in_json(option) for name, option in (BUILD_OPTIONS | _STAGE).items()},
@@ -106,7 +111,13 @@ ADDITIONS: dict[str, Json] = {
     "POST /models/{name}/versions/{version}/promote": _body("Promotion", {}),
     "POST /models/{name}/rollback": _body("Rollback", {}),
     "POST /models/{name}/versions/{version}/builds": {
-        **_body("BuildOptions", {"precision": "fp16", "dims": "batch=1:16:64"}),
+        "requestBody": {
+            "required": False,
+            "content": {
+                JSON: media(ref("BuildOptions"), {"precision": "fp16", "dims": "batch=1:16:64"}),
+                _FORM: media(ref("RebuildForm"), {"sample": "inputs.npz", "options": "{}"}),
+            },
+        },
         "responses": _QUEUED,
     },
     "PATCH /models/{name}": _body("ModelChanges", {"live_version": 1}),

@@ -5,7 +5,6 @@ from datetime import UTC, datetime
 from typing import Annotated
 
 from fastapi import APIRouter, Request
-from fastapi.responses import JSONResponse
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from enginesmith.api.codecs.json_body import read_as
@@ -13,11 +12,8 @@ from enginesmith.api.routes import schemas
 from enginesmith.api.routes.parameters import (
     Limit,
     Name,
-    Wait,
     read_object,
-    refuse_other_parameters,
 )
-from enginesmith.api.routes.queueing import order_for, reply_for
 from enginesmith.api.routes.readiness import current_model, require_servable
 from enginesmith.api.services import Provided, Services
 from enginesmith.catalog import records
@@ -26,8 +22,6 @@ from enginesmith.catalog.releases import find_engine
 from enginesmith.core.errors import InvalidInput
 from enginesmith.core.placement import MAX_REPLICAS
 from enginesmith.core.trials import Trial
-from enginesmith.options.parsing import require_files, revise_options
-from enginesmith.options.version import take_stage
 
 router = APIRouter(prefix="/models", tags=["Models"])
 
@@ -135,26 +129,6 @@ async def change_version(
 async def delete_version(services: Provided, name: str, version: int) -> None:
     """If it is pinned, the pin moves to the nearest older version that can serve."""
     await _delete(services, name, version)
-
-
-@router.post("/{name}/versions/{version}/builds", status_code=202, response_model=schemas.Accepted)
-async def build_again(
-    services: Provided, request: Request, name: str, version: int, wait: Wait = False
-) -> JSONResponse:
-    """Queue a build with the options of the version's newest one, changed as the body says."""
-    refuse_other_parameters(request, ["wait"])
-    given = await read_object(request)
-    staged = take_stage(given)
-    model = await asyncio.to_thread(services.catalog.models.get, name)
-    upload = find_version(model, version).upload
-    # What was only tried out must not reach the live version unasked.
-    newest = next(b for b in model.builds if b.version == version and (staged or not b.staged))
-    options = revise_options(newest.options, given, services.settings.default_backend)
-    require_files(options, upload.files)
-    build = await asyncio.to_thread(
-        services.catalog.builds.add, name, version, order_for(services, options, staged)
-    )
-    return await reply_for(services, request, build, wait)
 
 
 def _trial(services: Services, name: str, role: str, choice: CanaryChoice | ShadowChoice) -> Trial:

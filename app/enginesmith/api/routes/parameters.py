@@ -40,12 +40,16 @@ async def stream_body(
 
 
 async def read_object(request: Request) -> dict[str, Any]:
-    """Whatever the content type, as `curl -d` sends none that fits. No body is an empty object."""
+    """Reads the body as JSON whatever its type, as `curl -d` sends none that fits. None is {}."""
 
     def too_large() -> TooLarge:
         return TooLarge(f"This route takes at most {MAX_JSON_BYTES} bytes.")
 
-    body = b"".join([chunk async for chunk in stream_body(request, MAX_JSON_BYTES, too_large)])
+    chunks = [chunk async for chunk in stream_body(request, MAX_JSON_BYTES, too_large)]
+    return parse_object(b"".join(chunks))
+
+
+def parse_object(body: bytes) -> dict[str, Any]:
     value = read_json(body, arrays=False) if body.strip() else {}
     if not isinstance(value, dict):
         raise InvalidInput("The body must be a JSON object.", "invalid_request")

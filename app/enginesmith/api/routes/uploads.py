@@ -4,12 +4,13 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Annotated
 
 from fastapi import APIRouter, Header, Request
 from fastapi.responses import JSONResponse
 
-from enginesmith.api.codecs.upload_form import UploadForm, model_name, receive_form
+from enginesmith.api.codecs.upload_form import UploadForm, receive_form
 from enginesmith.api.routes import schemas
 from enginesmith.api.routes.parameters import Wait, refuse_other_parameters
 from enginesmith.api.routes.queueing import order_for, reply_for
@@ -18,9 +19,11 @@ from enginesmith.builder.intake.check import check_upload
 from enginesmith.catalog.idempotency import FirstUpload, UploadKey
 from enginesmith.catalog.models import Added, find_version
 from enginesmith.catalog.records import BuildOrder, RefitOrigin, Upload
+from enginesmith.core.default_names import default_name, is_vague
 from enginesmith.core.errors import Conflict, InvalidInput
 from enginesmith.core.keys import CALLER
 from enginesmith.core.labels import read_labels
+from enginesmith.core.names import require_name
 from enginesmith.options.parsing import parse_options, refuse_unused_files, require_files
 from enginesmith.options.version import VersionOptions, take_stage, take_version_options
 from enginesmith.system.scratch import scratch_folder_off_loop
@@ -103,13 +106,15 @@ def _has_body(request: Request) -> bool:
 
 
 def _add_upload(services: Services, key: str | None, form: UploadForm) -> Added:
-    name = model_name(form.fields.pop("name", None), form.model.name)
+    given, stem = form.fields.pop("name", None), Path(form.model.name).stem
+    name = require_name(given) if given else default_name(stem)
     CALLER.get().require_own(name)
     staged, asked = take_stage(form.fields), take_version_options(form.fields)
     options = parse_options(form.fields, services.settings.default_backend)
     require_files(options, form.files)
     refuse_unused_files(options, form.files)
-    return _store(services, name, form, order_for(services, options, staged), key, asked)
+    order = order_for(services, options, staged)
+    return _store(services, name, form, order, key, asked, not given and is_vague(stem))
 
 
 def _add_refit(
@@ -131,6 +136,7 @@ def _store(
     order: BuildOrder,
     key_text: str | None,
     asked: VersionOptions,
+    has_vague_name: bool = False,
 ) -> Added:
     blobs, origin = services.catalog.blobs, order.refit and order.refit.upload
     backend = parse_options(form.fields).backend
@@ -154,7 +160,9 @@ def _store(
         return Added(first.build)
     received = (form.model, *form.files.values(), *data.values())
     with blobs.storing({file.blob: file.path for file in received}):
-        return services.catalog.models.add_version(name, upload, order, key, asked, backend)
+        return services.catalog.models.add_version(
+            name, upload, order, key, asked, backend, has_vague_name
+        )
 
 
 def _refit_order(services: Services, name: str) -> BuildOrder:

@@ -1,6 +1,8 @@
 """Routes for the files of a version."""
 
 import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import PurePosixPath
 
 from fastapi import APIRouter, Request
@@ -10,7 +12,7 @@ from enginesmith.api.codecs.upload_form import ReceivedFile, receive_form
 from enginesmith.api.services import Provided, Services
 from enginesmith.builder.intake.check import check_upload
 from enginesmith.catalog.models import find_version
-from enginesmith.catalog.records import Upload
+from enginesmith.catalog.records import Blob, Upload
 from enginesmith.system.scratch import scratch_folder_off_loop
 
 router = APIRouter(prefix="/models/{name}/versions/{version}", tags=["Models"])
@@ -44,10 +46,17 @@ def _upload_of(services: Services, name: str, version: int) -> Upload:
 def _store_sample(
     services: Services, name: str, version: int, upload: Upload, sample: ReceivedFile
 ) -> None:
+    with storing_sample(services, upload, sample) as blob:
+        services.catalog.models.set_sample(name, version, blob)
+
+
+@contextmanager
+def storing_sample(services: Services, upload: Upload, sample: ReceivedFile) -> Iterator[Blob]:
+    """Checks a sample against the upload's inputs, stores it, and holds it through the block."""
     blobs = services.catalog.blobs
     weights = {
         PurePosixPath(at).name: blobs.store.local_path(blob) for at, blob in upload.data.items()
     }
     check_upload(blobs.store.local_path(upload.model), weights, sample.path)
     with blobs.storing({sample.blob: sample.path}):
-        services.catalog.models.set_sample(name, version, sample.blob)
+        yield sample.blob

@@ -36,7 +36,7 @@ _ON_HUB = re.compile(
 class Source:
     model: Path
     build: BuildFlags
-    # Empty for a file, which the service names.
+    # The folder's or the repository's. Empty for a file.
     name: str = ""
 
 
@@ -68,5 +68,4 @@ def open_source(argument: str, onnx: str, build: BuildFlags) -> Iterator[Source]
         rows = [(choice.flag, choice.shown, choice.origin) for choice in choices]
         show_table(("SETTING", "CHOSEN", "FROM"), rows, err)
         values = {choice.flag: choice.value for choice in choices if choice.value}
-        name = re.sub(r"[^A-Za-z0-9._-]+", "-", files.name).strip("._-")[:64]
-        yield Source(model, replace(build, **values), name)
+        yield Source(model, replace(build, **values), files.name)

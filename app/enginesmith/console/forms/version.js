@@ -20,6 +20,8 @@ export function versionFields(givenName) {
   const warning = h("div.slot");
   const chosen = () => name.value.trim() || name.placeholder;
   let taken = new Set();
+  // A name from the file is sent only once it is confirmed, so that the service judges it otherwise.
+  let isConfirmed = false;
 
   async function lookUp() {
     const index = await call("POST", "v2/repository/index", {}).catch(() => []);
@@ -37,17 +39,18 @@ export function versionFields(givenName) {
     element: h("div.card",
       h("div.columns", field("Model name", name, "An existing name gets a new version.")), warning,
       h("details", h("summary", "Tags and version"), columns(fields))),
-    values: () => ({ name: chosen(), ...valuesOf(fields) }),
+    values: () => ({ name: isConfirmed ? chosen() : name.value.trim(), ...valuesOf(fields) }),
     setModel(file) {
       name.placeholder = nameFor(file);
       lookUp();
     },
-    /** Many unrelated files are called model.onnx. */
+    /** Asks before a name from the file adds a version, as many unrelated files are called model.onnx. */
     async isMeant() {
       if (name.value.trim()) return true;
       await lookUp();
-      return !taken.has(chosen()) || confirmed(`Add a version to ${chosen()}?`,
+      isConfirmed = taken.has(chosen()) && await confirmed(`Add a version to ${chosen()}?`,
         "The name comes from the file, and a model already has it. For another model, type a name.", "Add a version", "Go back");
+      return isConfirmed || !taken.has(chosen());
     },
   };
 }

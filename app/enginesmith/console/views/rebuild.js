@@ -1,7 +1,7 @@
 // Builds a version again, starting from the options of one of its builds.
 
 import { announce } from "../actions.js";
-import { call, get, path, remoteFile, send } from "../api.js";
+import { get, path, remoteFile, send } from "../api.js";
 import { fill, h } from "../dom.js";
 import { field, setFiles } from "../forms/fields.js";
 import { buildOptions } from "../forms/options.js";
@@ -11,11 +11,16 @@ import { callout, card, failure, heading, link, loading, reveal } from "../widge
 const versionPath = (build) => path`models/${build.model}/versions/${build.version}`;
 
 /** What `changes` leaves out is as `build` had it, and not as the version's newest build has it. */
-export async function queueAgain(build, changes) {
+export async function queueAgain(build, changes, sample) {
   const { profiles, dims, ...others } = build.options;
   const shapes = changes.profiles === undefined && { profiles, dims };
-  const body = { ...others, stage: build.staged, ...changes, ...shapes };
-  location.hash = path`#/builds/${(await call("POST", `${versionPath(build)}/builds`, body)).build.id}`;
+  const options = JSON.stringify({ ...others, stage: build.staged, ...changes, ...shapes });
+  // In one request, so that a refusal leaves the version's sample as it was.
+  const form = new FormData();
+  form.append("options", options);
+  form.append("sample", sample);
+  const reply = await send(`${versionPath(build)}/builds`, { method: "POST", body: sample ? form : options });
+  location.hash = path`#/builds/${(await reply.json()).build.id}`;
 }
 
 export function rebuildView(signal, id) {
@@ -49,12 +54,7 @@ function rebuildForm(signal, build, inputs, hasSample) {
     if (submit.ariaDisabled) return;
     submit.ariaDisabled = "true";
     try {
-      if (sample.files.length) {
-        const body = new FormData();
-        body.append("file", sample.files[0]);
-        await send(`${versionPath(build)}/sample`, { method: "POST", body });
-      }
-      await queueAgain(build, options.values());
+      await queueAgain(build, options.values(), sample.files[0]);
     } catch (error) {
       reveal(problem, callout("bad", "The build was not queued", error.message));
       submit.ariaDisabled = null;
