@@ -29,6 +29,7 @@ def apply(
     flags: ServerFlags,
 ) -> None:
     """Bring a server to the models and options that a file declares."""
+    from enginesmith.cli.client import CommandClient
     from enginesmith.cli.deployment.manifest import read_manifest
     from enginesmith.cli.deployment.plan import (
         Step,
@@ -37,35 +38,34 @@ def apply(
         setting_steps,
         upload_step,
     )
-    from enginesmith.cli.server import Server
     from enginesmith.cli.upload import wait_for_unchanged
 
-    server, steps = Server(flags), list[Step]()
+    client, steps = CommandClient(flags), list[Step]()
     with ExitStack() as closing:
         declared = read_manifest(file, read_tags(tags) or {}, closing)
         if prune and not declared:
             raise mistake(f"{file} names no model, so --prune would delete them all.")
-        present = {model["name"]: model for model in server.models()}
+        present = {model["name"]: model for model in client.models()}
         for name, (upload, settings) in declared.items():
             model = present.get(name)
             newest = model["versions"][-1] if model else None
             parts = upload.differences(newest) if newest else []
             if newest is None:
-                steps.append(upload_step(server, name, upload, "it is new"))
+                steps.append(upload_step(client, name, upload, "it is new"))
             elif parts:
                 reason = f"version {newest['version']} differs: {', '.join(parts)}"
-                steps.append(upload_step(server, name, upload, reason))
+                steps.append(upload_step(client, name, upload, reason))
             else:
                 build = newest["builds"][-1]
-                wait = partial(wait_for_unchanged, server, build, verbose=False)
+                wait = partial(wait_for_unchanged, client, build, verbose=False)
                 reason = f"version {newest['version']} is the same"
                 steps.append(Step(name, "keep", reason, None if build["finished_at"] else wait))
-            steps += setting_steps(server, name, model, settings, bool(parts) or not model)
+            steps += setting_steps(client, name, model, settings, bool(parts) or not model)
             if model and not (upload.extras["stage"] or "live_version" in settings):
                 steps += not_live_steps(model, is_replaced=bool(parts))
         for name in sorted(present.keys() - declared.keys()):
             if prune:
-                steps.append(Step(name, "delete", "not in the file", partial(server.delete, name)))
+                steps.append(Step(name, "delete", "not in the file", partial(client.delete, name)))
             else:
                 steps.append(Step(name, "leave", "not in the file; --prune would delete it"))
         carry_out(steps, dry_run, as_json)

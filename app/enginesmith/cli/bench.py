@@ -50,13 +50,13 @@ def bench(
     flags: ServerFlags,
 ) -> None:
     """Measure latency and throughput through HTTP, with binary tensors."""
-    from enginesmith.cli.server import Server, model_path, serving_build
+    from enginesmith.cli.client import CommandClient, model_path, serving_build
     from enginesmith.cli.terminal import err, say, show_json
     from enginesmith.client.tensors import encode_request
 
-    levels, server = _parse_levels(concurrency), Server(flags)
-    name, version, build_id = server.find_target(target)
-    model = server.get(model_path(name))
+    levels, client = _parse_levels(concurrency), CommandClient(flags)
+    name, version, build_id = client.find_target(target)
+    model = client.get(model_path(name))
     named = [build for build in model["builds"] if build["id"] == build_id]
     build = named[0] if named else serving_build(model, version)
     if version is None and (canary := model.get("canary")):
@@ -66,7 +66,7 @@ def bench(
     parameters = {"binary_data_output": True} | ({"build": build_id} if build_id else {})
     body, headers = encode_request(arrays, {"parameters": parameters})
     path = f"/v2{model_path(name, version)}/infer"
-    with server.stream(
+    with client.stream(
         "POST", path, content=body, headers=headers
     ) as first:  # It may have to load.
         first.read()

@@ -29,19 +29,19 @@ def builds(
     flags: ServerFlags,
 ) -> None:
     """List builds, newest first, or show one with its findings."""
+    from enginesmith.cli.client import CommandClient, split_version
     from enginesmith.cli.report import describe_precision, show_report
-    from enginesmith.cli.server import Server, split_version
     from enginesmith.cli.terminal import age, duration, say, show_json, show_table, state
 
-    server, wanted = Server(flags), [one.strip().lower() for one in states or ()]
+    client, wanted = CommandClient(flags), [one.strip().lower() for one in states or ()]
     if build:
-        found = server.find_builds(build)
+        found = client.find_builds(build)
         if (one := found[0])["model"] != split_version(build)[0]:
             title = f"Build {one['id']} of {one['model']}:{one['version']}: {one['state']}"
             return show_json(one) if as_json else show_report(title, one)
         found = [one for one in found if not wanted or one["state"] in wanted][:limit]
     else:
-        found = list(itertools.islice(server.items("/builds", limit, state=wanted), limit))
+        found = list(itertools.islice(client.items("/builds", limit, state=wanted), limit))
     if as_json:
         return show_json({"items": found})
     if not found:
@@ -73,18 +73,18 @@ def logs(
     flags: ServerFlags,
 ) -> None:
     """Print a build's log. For a model, that of its newest build."""
-    from enginesmith.cli.server import Server
+    from enginesmith.cli.client import CommandClient
     from enginesmith.cli.terminal import say, show_json
 
-    server = Server(flags)
-    build_id = server.find_builds(build)[0]["id"]
-    for line in server.logs(build_id, follow=follow):
+    client = CommandClient(flags)
+    build_id = client.find_builds(build)[0]["id"]
+    for line in client.logs(build_id, follow=follow):
         if as_json:
             show_json({"line": line}, indent=None)
         else:
             say(line)
     if follow:
-        ending = server.build(build_id)
+        ending = client.build(build_id)
         if not ending["finished_at"]:
             raise Failure(Exit.UNAVAILABLE, "The log stopped before the build did.", "unreachable")
         if ending["state"] != "succeeded":
@@ -94,12 +94,12 @@ def logs(
 @command
 def cancel(build: Build, *, as_json: AsJson = False, flags: ServerFlags) -> None:
     """Stop a queued or running build. For a model, the newest such."""
-    from enginesmith.cli.server import Server
+    from enginesmith.cli.client import CommandClient
     from enginesmith.cli.terminal import say, show_json
 
-    server = Server(flags)
-    chosen = max(server.find_builds(build), key=lambda one: one["finished_at"] is None)
-    cancelled = server.cancel(chosen["id"])
+    client = CommandClient(flags)
+    chosen = max(client.find_builds(build), key=lambda one: one["finished_at"] is None)
+    cancelled = client.cancel(chosen["id"])
     if as_json:
         show_json(cancelled)
     else:
@@ -119,16 +119,16 @@ def download(
     flags: ServerFlags,
 ) -> None:
     """Save a build's engine. For a model, the one that serves."""
+    from enginesmith.cli.client import CommandClient, model_path, serving_build, split_version
     from enginesmith.cli.progress import with_bar
-    from enginesmith.cli.server import Server, model_path, serving_build, split_version
     from enginesmith.cli.terminal import say, show_json
     from enginesmith.client import downloads
 
-    server, (name, version) = Server(flags), split_version(build)
-    chosen = server.find_builds(build)[0]
+    client, (name, version) = CommandClient(flags), split_version(build)
+    chosen = client.find_builds(build)[0]
     if chosen["model"] == name:
-        chosen = serving_build(server.get(model_path(name)), version)
-    with server.stream("GET", f"/builds/{chosen['id']}/{'onnx' if onnx else 'engine'}") as response:
+        chosen = serving_build(client.get(model_path(name)), version)
+    with client.stream("GET", f"/builds/{chosen['id']}/{'onnx' if onnx else 'engine'}") as response:
         output = downloads.destination(response, output)
         if output.exists() and not (force and output.is_file()):
             raise mistake(f"{output} exists. Name another with --output, or add --force.")

@@ -63,18 +63,18 @@ def compare(
     flags: ServerFlags,
 ) -> None:
     """Compare a version's inputs, answers and speed with the live one's. Exits 1 past a limit."""
-    from enginesmith.cli.server import Server
+    from enginesmith.cli.client import CommandClient
     from enginesmith.cli.terminal import err, say, show_json
 
-    server = Server(flags)
-    name, version, build = server.find_target(target)
+    client = CommandClient(flags)
+    name, version, build = client.find_target(target)
     baseline: int | str | None = against.strip() or None
-    if baseline and not _is_version(against.strip(), server.model(name)):
-        model, number, other = server.find_target(against)
+    if baseline and not _is_version(against.strip(), client.model(name)):
+        model, number, other = client.find_target(against)
         if model != name:
             raise mistake(f"--against names a version of {model}, not of {name}.")
         baseline = other or number
-    report = server.compare(name, version, build=build, against=baseline)
+    report = client.compare(name, version, build=build, against=baseline)
     breaches = list(limits.breaches(report))
     if as_json:
         show_json({**report, "breaches": breaches})

@@ -44,18 +44,18 @@ def infer(
 ) -> None:
     """Run a model on texts, pictures, NumPy files or JSON values."""
     from enginesmith.cli.answers import draw_boxes, show_reply
-    from enginesmith.cli.server import Server, model_path, serving_build, split_version
+    from enginesmith.cli.client import CommandClient, model_path, serving_build, split_version
     from enginesmith.cli.terminal import say, show_json
     from enginesmith.cli.texts import read_texts, show_answer, text_input
 
     if output and top_k:
         raise mistake("--output saves whole tensors. Drop it, or --top-k.")
-    server, (name, version) = Server(flags), split_version(model)
+    client, (name, version) = CommandClient(flags), split_version(model)
 
     serving: Mapping[str, Any] = (
-        server.find_builds(build)[0]
+        client.find_builds(build)[0]
         if build
-        else serving_build(server.get(model_path(name)), version)
+        else serving_build(client.get(model_path(name)), version)
     )
 
     def only_input() -> str:
@@ -84,7 +84,7 @@ def infer(
         options | {"timeout_ms": timeout_ms, "threshold": threshold, "iou": iou}, given
     )
     if output is None:
-        reply = server.call("POST", "/infer", **request)
+        reply = client.call("POST", "/infer", **request)
         files = [(source, value) for _, value, source in given if isinstance(value, bytes)]
         if draw:
             draw_boxes(files, reply["detections"], draw)
@@ -93,7 +93,7 @@ def infer(
         if summed_up:
             return show_answer(reply["outputs"][summed_up["output"]], texts, summed_up, top_k)
         return show_reply(reply, [source for source, _ in files])
-    with server.stream("POST", "/infer", headers={"Accept": "application/x-npz"}, **request) as npz:
+    with client.stream("POST", "/infer", headers={"Accept": "application/x-npz"}, **request) as npz:
         size = output.write_bytes(npz.read())
     return show_json({"path": str(output), "bytes": size}) if as_json else say(f"Saved {output}.")
 

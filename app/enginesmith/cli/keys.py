@@ -14,10 +14,10 @@ Name = Annotated[str, typer.Argument(help="The key's name.", show_default=False)
 @command
 def keys(*, as_json: AsJson = False, flags: ServerFlags) -> None:
     """List the named keys."""
-    from enginesmith.cli.server import Server
+    from enginesmith.cli.client import CommandClient
     from enginesmith.cli.terminal import age, say, show_json, show_table
 
-    found = Server(flags).keys()
+    found = CommandClient(flags).keys()
     if as_json:
         return show_json({"items": found})
     if not found:
@@ -42,12 +42,12 @@ def add_key(
     flags: ServerFlags,
 ) -> None:
     """Make a key, and print its secret this once."""
-    from enginesmith.cli.server import Server
+    from enginesmith.cli.client import CommandClient
     from enginesmith.cli.terminal import err, say, show_json
 
     # An empty one, as from a shell variable that is not set, is refused and never means all.
     patterns = models and [one for given in models for one in given.split(",")]
-    made = Server(flags).add_key(name, role, patterns or None)
+    made = CommandClient(flags).add_key(name, role, patterns or None)
     if as_json:
         return show_json(made)
     say(f"Made the key {made['name']}. Keep its secret, as it is not shown again.", console=err)
@@ -57,10 +57,10 @@ def add_key(
 @command
 def revoke_key(name: Name, *, as_json: AsJson = False, flags: ServerFlags) -> None:
     """End a key on every host."""
-    from enginesmith.cli.server import Server
+    from enginesmith.cli.client import CommandClient
     from enginesmith.cli.terminal import say, show_json
 
-    Server(flags).revoke_key(name)
+    CommandClient(flags).revoke_key(name)
     if as_json:
         show_json({"name": name.strip(), "revoked": True})
     else:
@@ -77,10 +77,10 @@ def events(
     flags: ServerFlags,
 ) -> None:
     """List who changed what, newest first."""
-    from enginesmith.cli.server import Server
+    from enginesmith.cli.client import CommandClient
     from enginesmith.cli.terminal import age, say, show_json, show_table
 
-    found = list(itertools.islice(Server(flags).events(model.strip(), by.strip()), limit))
+    found = list(itertools.islice(CommandClient(flags).events(model.strip(), by.strip()), limit))
     if as_json:
         return show_json({"items": found})
     if not found:

@@ -22,16 +22,16 @@ def models(
     flags: ServerFlags,
 ) -> None:
     """List the models, or the versions of one."""
+    from enginesmith.cli.client import CommandClient, model_path, serving_build, split_version
     from enginesmith.cli.releases import show_trials
     from enginesmith.cli.report import describe_precision
-    from enginesmith.cli.server import Server, model_path, serving_build, split_version
     from enginesmith.cli.terminal import age, say, show_json, show_table, state
 
-    server = Server(flags)
+    client = CommandClient(flags)
     name, number = split_version(model) if model else ("", None)
-    found = [server.get(model_path(name))] if name else list(server.items("/models"))
+    found = [client.get(model_path(name))] if name else list(client.items("/models"))
     if number:
-        found[0]["versions"] = [server.get(model_path(name, number))]
+        found[0]["versions"] = [client.get(model_path(name, number))]
     if as_json:
         one = found[0]["versions"][0] if number else found[0] if name else None
         return show_json(one or {"items": found})
@@ -69,19 +69,19 @@ def delete(
     flags: ServerFlags,
 ) -> None:
     """Delete a model, or one version, with its builds."""
-    from enginesmith.cli.server import Server, model_path, split_version
+    from enginesmith.cli.client import CommandClient, model_path, split_version
     from enginesmith.cli.terminal import err, say, show_json
 
-    server, (name, version) = Server(flags), split_version(model)
+    client, (name, version) = CommandClient(flags), split_version(model)
     what = f"version {version} of {name}" if version else f"{name} and all its versions"
-    if version and (consequence := _after_deleting(server.get(model_path(name)), version)):
+    if version and (consequence := _after_deleting(client.get(model_path(name)), version)):
         say(consequence, "yellow", err)
     if not yes:
-        server.get(model_path(name, version))
+        client.get(model_path(name, version))
         if not sys.stdin.isatty():
             raise mistake(f"There is no terminal to ask on. Add --yes to delete {what}.")
         typer.confirm(f"Delete {what}?", abort=True, err=True)
-    server.call("DELETE", model_path(name, version))
+    client.call("DELETE", model_path(name, version))
     if as_json:
         show_json({"name": name, "version": version, "deleted": True})
     else:

@@ -23,7 +23,7 @@ from rich.progress import (
 )
 from rich.text import Text
 
-from enginesmith.cli.server import Server
+from enginesmith.cli.client import CommandClient
 from enginesmith.cli.terminal import STYLES, err, say, text
 from enginesmith.core.errors import ServiceError
 
@@ -43,7 +43,7 @@ def with_bar(title: str, chunks: Iterable[bytes], size: int | None) -> Generator
             bar.advance(task, len(chunk))
 
 
-def watch_build(server: Server, build: Mapping[str, Any], whole_log: bool) -> None:
+def watch_build(client: CommandClient, build: Mapping[str, Any], whole_log: bool) -> None:
     """Until it ends. A terminal shows its phase and the log's last lines, a pipe the whole log."""
     columns = (SpinnerColumn(), _TITLE, BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
     bar, recent = Progress(*columns, console=err), deque[Text](maxlen=_SHOWN_LINES)
@@ -51,7 +51,7 @@ def watch_build(server: Server, build: Mapping[str, Any], whole_log: bool) -> No
 
     def read_log() -> None:
         with suppress(ServiceError):  # The polling below meets the same trouble, and reports it.
-            for line in server.logs(build["id"], follow=True):
+            for line in client.logs(build["id"], follow=True):
                 finding = _FINDING.match(line)
                 shown = text(line, STYLES[finding[1]] if finding else "dim")
                 if whole_log or not err.is_terminal:
@@ -73,5 +73,5 @@ def watch_build(server: Server, build: Mapping[str, Any], whole_log: bool) -> No
                 # A task that reaches its total stops its clock, and more phases may follow.
                 bar.update(task, description=phase.plain, total=1, completed=min(fraction, 0.99))
             time.sleep(_POLL_SECONDS)
-            build = server.build(build["id"])
+            build = client.build(build["id"])
         reader.join(_LAST_LINES_SECONDS)

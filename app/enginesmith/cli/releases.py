@@ -18,14 +18,14 @@ Share = Annotated[str, typer.Option(help="Of the requests that name no version: 
 @command
 def promote(target: Target, *, as_json: AsJson = False, flags: ServerFlags) -> None:
     """Make a version or a build live, and end its canary."""
-    from enginesmith.cli.server import Server
+    from enginesmith.cli.client import CommandClient
     from enginesmith.cli.terminal import say, show_json
 
-    server = Server(flags)
-    name, version, build = server.find_target(target)
+    client = CommandClient(flags)
+    name, version, build = client.find_target(target)
     if version is None:
         raise mistake(f"Name what to promote: {name}:VERSION, or a build.")
-    model = server.promote(name, version, build=build)
+    model = client.promote(name, version, build=build)
     if as_json:
         return show_json(model)
     say(f"Version {version} of {name} is live{', and pinned' if model['pinned'] else ''}.")
@@ -78,15 +78,15 @@ def show_trials(model: Mapping[str, Any]) -> None:
 
 
 def _change(role: str, target: str, share: float | None, as_json: bool, flags: ServerFlags) -> None:
-    from enginesmith.cli.server import Server
+    from enginesmith.cli.client import CommandClient
     from enginesmith.cli.terminal import say, show_json
 
-    server = Server(flags)
-    name, version, build = server.find_target(target)
+    client = CommandClient(flags)
+    name, version, build = client.find_target(target)
     if share and version is None:
         raise mistake(f"Name the {role}: {name}:VERSION, or a build. Or give --end.")
     trial = share and {"version": version, "build": build, "share": share}
-    model = server.update_model(name, **{role: trial})
+    model = client.update_model(name, **{role: trial})
     if as_json:
         return show_json(model)
     if not trial:

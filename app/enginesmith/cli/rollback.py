@@ -19,19 +19,19 @@ def rollback(
     flags: ServerFlags,
 ) -> None:
     """Pin what was live before, or what is named, and end the canary and the shadow."""
+    from enginesmith.cli.client import CommandClient, serving_build
     from enginesmith.cli.releases import show_trials
-    from enginesmith.cli.server import Server, serving_build
     from enginesmith.cli.terminal import say, show_json
 
-    server = Server(flags)
-    name, version, build = server.find_target(model)
+    client = CommandClient(flags)
+    name, version, build = client.find_target(model)
     if latest and version:
         raise mistake("Name a version or give --latest, not both.")
-    before = server.model(name)
+    before = client.model(name)
     if latest:
-        after = server.update_model(name, live_version=None)
+        after = client.update_model(name, live_version=None)
     else:
-        after = server.rollback(name, version, build=build)
+        after = client.rollback(name, version, build=build)
     if as_json:
         return show_json(after)
     if ended := [role for role in ("canary", "shadow") if before.get(role) and not after.get(role)]:

@@ -15,8 +15,8 @@ from enginesmith.cli.flags import AsJson, ServerFlags, command
 from enginesmith.core.errors import ServiceError
 
 if TYPE_CHECKING:
+    from enginesmith.cli.client import CommandClient
     from enginesmith.cli.deployment.plan import Step
-    from enginesmith.cli.server import Server
 
 
 @command
@@ -28,8 +28,8 @@ def import_repository(
     flags: ServerFlags,
 ) -> None:
     """Upload the ONNX models of a Triton model repository, with their settings."""
+    from enginesmith.cli.client import CommandClient
     from enginesmith.cli.deployment.plan import carry_out
-    from enginesmith.cli.server import Server
 
     if not all(map(importlib.util.find_spec, ("grpc", "tritonclient"))):
         raise mistake(
@@ -40,13 +40,15 @@ def import_repository(
         folders = [folder.resolve()]
     if not folders:
         raise mistake(f"{folder} holds no model. Each has a folder, like NAME/1/model.onnx.")
-    server = Server(flags)
-    present = {model["name"]: model for model in server.models()}
-    steps = [step for one in folders for step in _steps(server, one, present.get(one.name))]
+    client = CommandClient(flags)
+    present = {model["name"]: model for model in client.models()}
+    steps = [step for one in folders for step in _steps(client, one, present.get(one.name))]
     carry_out(steps, dry_run, as_json)
 
 
-def _steps(server: Server, folder: Path, present: Mapping[str, Any] | None) -> Iterator[Step]:
+def _steps(
+    client: CommandClient, folder: Path, present: Mapping[str, Any] | None
+) -> Iterator[Step]:
     from enginesmith.cli.deployment.plan import Step, upload_step
     from enginesmith.cli.deployment.triton_repository import NotServed, read_triton_model
     from enginesmith.doctor.refusal import Refusal
@@ -70,7 +72,7 @@ def _steps(server: Server, folder: Path, present: Mapping[str, Any] | None) -> I
                 f"{key}={value:.48}{'...' * (len(value) > 48)}"
                 for key, value in declared.fields.items()
             )
-            yield upload_step(server, name, declared, f"version {number} {options}".strip())
+            yield upload_step(client, name, declared, f"version {number} {options}".strip())
         elif parts := declared.differences(there[number]):
             problem = f"The server's version {number} differs: {', '.join(parts)}."
             yield Step(name, "keep", "", error=f"{problem} Give its folder a higher number.")

@@ -19,7 +19,7 @@ from enginesmith.core.names import require_name
 from enginesmith.options.version import parse_tags, take_version_options
 
 if TYPE_CHECKING:
-    from enginesmith.cli.server import Server
+    from enginesmith.cli.client import CommandClient
     from enginesmith.client.documents import Accepted
 
 
@@ -44,16 +44,20 @@ def upload(
     flags: ServerFlags,
 ) -> None:
     """Upload a model as a new version, and follow its build."""
+    from enginesmith.cli.client import CommandClient
     from enginesmith.cli.progress import watch_build
     from enginesmith.cli.report import show_report
-    from enginesmith.cli.server import Server
     from enginesmith.cli.terminal import err, say, show_json
 
-    name, server, key = name.strip() and require_name(name.strip()), Server(flags), uuid.uuid4().hex
+    name, client, key = (
+        name.strip() and require_name(name.strip()),
+        CommandClient(flags),
+        uuid.uuid4().hex,
+    )
     with open_source(model, onnx, build) as source:
         source.build.checked_options()
         take_version_options(dict(vars(version_flags)))  # Refuses a mistake before the upload.
-        server.get("/builds", limit=1)
+        client.get("/builds", limit=1)
         options: dict[str, Any] = {
             **source.build.form_fields(),
             **source.build.form_files(),
@@ -63,22 +67,22 @@ def upload(
         if source.name:  # The service then judges a folder's name as it does a file's.
             options["file_name"] = f"{source.name}.onnx"
         options |= {flag: value for flag, value in vars(version_flags).items() if value}
-        reply: Mapping[str, Any] = send_with_bar(server, source.model, key, options)
+        reply: Mapping[str, Any] = send_with_bar(client, source.model, key, options)
     title, build_id = f"{reply['name']} version {reply['version']}", reply["build"]["id"]
     if not reply.get("changed", True):
         if wait:
-            reply = {**reply, "build": wait_for_unchanged(server, reply["build"], verbose)}
+            reply = {**reply, "build": wait_for_unchanged(client, reply["build"], verbose)}
         show_json(reply) if as_json else say(f"{title} is the same, so nothing changed.")
-        return _say_if_not_live(server, reply)
+        return _say_if_not_live(client, reply)
     if not wait:
         return show_json(reply) if as_json else say(f"Uploaded {title}. Its build is {build_id}.")
 
     say(f"Uploaded {title}. Its build is {build_id}.", console=err)
     try:
-        watch_build(server, reply["build"], verbose)
+        watch_build(client, reply["build"], verbose)
         with err.status("Loading the engine"):
             # Under the same key, this waits for the first upload's engine to load.
-            reply = server.call("POST", "/models?wait=true", headers={"Idempotency-Key": key})
+            reply = client.call("POST", "/models?wait=true", headers={"Idempotency-Key": key})
     except KeyboardInterrupt:
         message = f"The build goes on. To stop it: enginesmith cancel {build_id}"
         raise Failure(Exit.INTERRUPTED, message, "interrupted", build=reply["build"]) from None
@@ -97,10 +101,10 @@ def upload(
         if not any(finding["severity"] == "error" for finding in outcome["findings"]):
             say(reply["error"], "red", err)
         raise typer.Exit(Exit.FAILED)
-    return _say_if_not_live(server, reply)
+    return _say_if_not_live(client, reply)
 
 
-def _say_if_not_live(server: Server, reply: Mapping[str, Any]) -> None:
+def _say_if_not_live(client: CommandClient, reply: Mapping[str, Any]) -> None:
     from enginesmith.cli.terminal import err, say
 
     if reply.get("staged"):
@@ -108,7 +112,7 @@ def _say_if_not_live(server: Server, reply: Mapping[str, Any]) -> None:
         steps = f"enginesmith compare {staged}, then enginesmith promote {staged}"
         say(f"It is staged, and answers only requests that name it. Next: {steps}", "yellow", err)
         return
-    entry = server.model(reply["name"])
+    entry = client.model(reply["name"])
     if entry["pinned"] and entry["live_version"] != reply["version"]:
         pin = f"It is not live, as version {entry['live_version']} is pinned."
         say(f"{pin} Undo that with: enginesmith rollback {entry['name']} --latest", "yellow", err)
@@ -125,21 +129,23 @@ def read_tags(given: list[str] | None) -> dict[str, str] | None:
 
 
 def wait_for_unchanged(
-    server: Server, build: Mapping[str, Any], verbose: bool
+    client: CommandClient, build: Mapping[str, Any], verbose: bool
 ) -> Mapping[str, Any]:
     """Another job may have uploaded it a moment ago."""
     from enginesmith.cli.progress import watch_build
 
     if build["state"] != "succeeded":
-        watch_build(server, build, verbose)
-        build = server.build(build["id"])
+        watch_build(client, build, verbose)
+        build = client.build(build["id"])
     if build["state"] != "succeeded":
         message = build["error"] or "The build was cancelled."
         raise Failure(Exit.FAILED, message, f"build_{build['state']}", build=build)
     return build
 
 
-def send_with_bar(server: Server, model: Path, key: str, options: Mapping[str, Any]) -> Accepted:
+def send_with_bar(
+    client: CommandClient, model: Path, key: str, options: Mapping[str, Any]
+) -> Accepted:
     from enginesmith.cli.progress import with_bar
 
     with ExitStack() as bars:
@@ -148,4 +154,4 @@ def send_with_bar(server: Server, model: Path, key: str, options: Mapping[str, A
             bars.close()  # That of an attempt that was told to wait.
             return bars.enter_context(closing(with_bar(f"Uploading {model.name}", chunks, size)))
 
-        return server.upload(model, wait=False, idempotency_key=key, progress=progress, **options)
+        return client.upload(model, wait=False, idempotency_key=key, progress=progress, **options)

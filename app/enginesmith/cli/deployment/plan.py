@@ -10,8 +10,8 @@ from typing import Any
 import msgspec
 import typer
 
+from enginesmith.cli.client import CommandClient
 from enginesmith.cli.exits import Exit, Failure
-from enginesmith.cli.server import Server
 from enginesmith.cli.terminal import err, say, show_json, show_table
 from enginesmith.client.uploads import weights_beside
 from enginesmith.core.errors import ServiceError
@@ -61,10 +61,10 @@ class Step:
     error: str | None = None
 
 
-def upload_step(server: Server, name: str, declared: Declared, reason: str) -> Step:
+def upload_step(client: CommandClient, name: str, declared: Declared, reason: str) -> Step:
     def upload() -> None:
         options: dict[str, Any] = {**declared.fields, **declared.files, **declared.extras}
-        reply = server.upload(declared.model, name=name, **options)
+        reply = client.upload(declared.model, name=name, **options)
         if reply["build"]["state"] != "succeeded":
             waiting = reply["build"]["waiting_for"] or "its end"
             raise ServiceError(f"Build {reply['build']['id']} still waits for {waiting}")
@@ -73,7 +73,7 @@ def upload_step(server: Server, name: str, declared: Declared, reason: str) -> S
 
 
 def setting_steps(
-    server: Server, name: str, model: Document | None, wanted: Document, is_uploaded: bool
+    client: CommandClient, name: str, model: Document | None, wanted: Document, is_uploaded: bool
 ) -> Iterator[Step]:
     """`wanted` holds fields of PATCH /models/NAME."""
     now = {"keep_loaded": False, "replicas": 1, "isolated": False, **(model or {})}
@@ -84,7 +84,7 @@ def setting_steps(
         pin = changes.get("live_version")
         # An upload's number is above the stored ones, and known only when it is made.
         if pin is None or pin in stored or (is_uploaded and pin > max(stored, default=0)):
-            yield Step(name, "set", shown, partial(server.update_model, name, **changes))
+            yield Step(name, "set", shown, partial(client.update_model, name, **changes))
         else:
             yield Step(name, "set", shown, error=f"It has no version {pin} to make live.")
 

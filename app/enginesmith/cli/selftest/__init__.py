@@ -15,7 +15,7 @@ from enginesmith.cli.exits import Exit
 from enginesmith.cli.flags import AsJson, command
 
 if TYPE_CHECKING:
-    from enginesmith.cli.server import Document
+    from enginesmith.cli.client import Document
 
 _PACKAGES = ("onnx", "cuda-bindings", "numpy")
 
@@ -30,9 +30,9 @@ def selftest(*, as_json: AsJson = False) -> None:
     results = []
     with (
         tempfile.TemporaryDirectory(prefix="enginesmith-selftest-") as folder,
-        own_service(log := Path(folder, "serve.log")) as server,
+        own_service(log := Path(folder, "serve.log")) as client,
     ):
-        system = server.get("/system")
+        system = client.get("/system")
         host = _describe(system)
         heading = [f"- {name}: {value}" for name, value in host.items()]
         for line in (
@@ -40,7 +40,7 @@ def selftest(*, as_json: AsJson = False) -> None:
         ):
             say(line)
         for check in checks():
-            results.append(result := run_check(server, check, log))
+            results.append(result := run_check(client, check, log))
             if not as_json:
                 say(f"| {result.check} | {result.outcome} | {result.detail.replace('|', '/')} |")
     if as_json:

@@ -18,10 +18,10 @@ import numpy as np
 import onnx
 
 from enginesmith.backends.onnxruntime import open_session, session_options
+from enginesmith.cli.client import CommandClient, Document
 from enginesmith.cli.exits import Exit, Failure
 from enginesmith.cli.flags import ServerFlags
 from enginesmith.cli.selftest.models import Check
-from enginesmith.cli.server import Document, Server
 from enginesmith.core.errors import ServiceError
 from enginesmith.core.tensors import Arrays
 
@@ -40,7 +40,7 @@ class Result:
 
 
 @contextmanager
-def own_service(log: Path) -> Iterator[Server]:
+def own_service(log: Path) -> Iterator[CommandClient]:
     """Its data lies beside its log."""
     environment = {
         name: value
@@ -61,22 +61,22 @@ def own_service(log: Path) -> Iterator[Server]:
                     message = f"The service did not start: {log.read_text()[-1000:]}"
                     raise Failure(Exit.FAILED, message, "unreachable")
                 time.sleep(0.1)
-            server = Server(ServerFlags(found[1]), trust_env=False)
-            with closing(server.http):
-                yield server
+            client = CommandClient(ServerFlags(found[1]), trust_env=False)
+            with closing(client.http):
+                yield client
         finally:
             process.terminate()
 
 
-def run_check(server: Server, check: Check, log: Path) -> Result:
+def run_check(client: CommandClient, check: Check, log: Path) -> Result:
     name, logged = f"check-{uuid.uuid4().hex[:8]}", len(log.read_text())
     try:
-        build = _upload(server, "/models", check.model, check.sample, name=name, **check.options)
-        error = _worst_error(server, name, check, check.model)
+        build = _upload(client, "/models", check.model, check.sample, name=name, **check.options)
+        error = _worst_error(client, name, check, check.model)
         if check.refitted:
-            build = _upload(server, f"/models/{name}/refit", check.refitted, None)
-            error = max(error, _worst_error(server, name, check, check.refitted))
-        server.call("DELETE", f"/models/{name}")
+            build = _upload(client, f"/models/{name}/refit", check.refitted, None)
+            error = max(error, _worst_error(client, name, check, check.refitted))
+        client.call("DELETE", f"/models/{name}")
     except ServiceError as failure:
         refused: Any = failure.details.get("build", {})
         runtime, codes = (
@@ -95,7 +95,7 @@ def run_check(server: Server, check: Check, log: Path) -> Result:
 
 
 def _upload(
-    server: Server, path: str, model: onnx.ModelProto, sample: Arrays | None, **fields: str
+    client: CommandClient, path: str, model: onnx.ModelProto, sample: Arrays | None, **fields: str
 ) -> Document:
     files = {"file": ("model.onnx", model.SerializeToString())}
     if sample:
@@ -103,17 +103,17 @@ def _upload(
         arrays: dict[str, Any] = dict(sample)
         np.savez(stream, **arrays)
         files["sample"] = ("sample.npz", stream.getvalue())
-    build: Document = server.call("POST", f"{path}?wait=true", data=fields, files=files)["build"]
+    build: Document = client.call("POST", f"{path}?wait=true", data=fields, files=files)["build"]
     return build
 
 
-def _worst_error(server: Server, name: str, check: Check, model: onnx.ModelProto) -> float:
+def _worst_error(client: CommandClient, name: str, check: Check, model: onnx.ModelProto) -> float:
     """As a share of the largest value. Infinite for another shape, or a NaN."""
     reference = open_session(model.SerializeToString(), session_options())
 
     def error_of(inputs: Arrays) -> float:
         body = {"model": name, "inputs": {key: array.tolist() for key, array in inputs.items()}}
-        output = server.call("POST", "/infer", json=body)["outputs"]["y"]
+        output = client.call("POST", "/infer", json=body)["outputs"]["y"]
         (right,), got = reference.run(None, inputs), np.array(output["data"], float)
         if tuple(output["shape"]) != right.shape or not np.isfinite(got).all():
             return np.inf

@@ -12,7 +12,7 @@ _ID_LENGTH = 32
 _SHORTEST_ID = 4
 
 
-class Server(Client):
+class CommandClient(Client):
     def __init__(self, flags: ServerFlags, trust_env: bool = True) -> None:
         """Without `trust_env`, no proxy that the environment names is used."""
         super().__init__(flags.url, flags.key, trust_env=trust_env)
