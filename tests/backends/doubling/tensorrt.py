@@ -2,7 +2,7 @@
 
 They run on the stand-in for CUDA, which the value -1234 ruins. It is no GPU run.
 That stand-in's file may state the bytes that a "row" needs to run, that a "weight" needs in a
-compile, and that a "kernel" needs which a compile can do without.
+compile, that a "kernel" needs which a compile can do without, and its least "workspace".
 """
 
 import ctypes
@@ -32,6 +32,9 @@ class Builder:
         log(severity.INFO, f"The workspace has {workspace // 2**20} MiB")
         if (size := needs.get("kernel", 0)) > workspace:
             log(severity.VERBOSE, f"1 skipped. Scratch requested: {size}, available: {workspace}")
+        if needs.get("workspace", 0) > workspace:
+            log(severity.ERROR, "no tactics to implement the operation within workspace limit")
+            return None
         if (size := needs.get("weight", 0)) > free_bytes():
             log(severity.WARNING, f"Requested amount of GPU memory ({size} bytes) was refused.")
             log(severity.ERROR, "Error Code 2: OutOfMemory (no further information)")

@@ -84,6 +84,13 @@ def test_a_build_waits_out_a_shortage_and_gives_up_nothing(build, memory):
     assert result.verification.passed
 
 
+def test_the_limit_on_the_workspace_is_never_why_a_model_is_refused(build):
+    result, log = build(free=4 * GIB, workspace=3 * GIB + 1, wait_seconds=0)
+    assert "The workspace has 3072 MiB" in log
+    assert result.target.backend == "tensorrt"
+    assert [one.code for one in result.findings] == ["default_profile"]
+
+
 def test_a_gpu_that_stays_full_is_named(build):
     result, _ = build(free=GIB, weight=2 * GIB, wait_seconds=0)
     (error,) = result.findings
