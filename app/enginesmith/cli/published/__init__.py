@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 from urllib.parse import unquote
 
 import typer
@@ -65,7 +65,7 @@ def open_source(argument: str, onnx: str, build: BuildFlags) -> Iterator[Source]
         files = in_folder(path)
     with tempfile.TemporaryDirectory(prefix="enginesmith-") as folder:
         model, choices = read_settings(files, onnx.strip(), build, Path(folder))
-        rows = [(choice.flag, choice.shown, choice.origin) for choice in choices]
+        rows = [(choice.option, choice.shown, choice.origin) for choice in choices]
         show_table(("SETTING", "CHOSEN", "FROM"), rows, err)
-        values = {choice.flag: choice.value for choice in choices if choice.value}
+        values: dict[str, Any] = {one.option: one.value for one in choices if one.value}
         yield Source(model, replace(build, **values), files.name)

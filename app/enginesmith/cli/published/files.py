@@ -12,11 +12,12 @@ from typing import Any
 from enginesmith.cli.exits import Exit, Failure, mistake
 from enginesmith.cli.flags import read_text
 from enginesmith.cli.terminal import err
+from enginesmith.core.errors import InvalidInput
+from enginesmith.tasks.published import architecture
+from enginesmith.tasks.text.published import SURE_LENGTH
 
 # Beside them there often lie quantized and optimized variants.
 _USUAL_GRAPHS = ("model.onnx", "onnx/model.onnx")
-# A default profile reaches this far, unless the model's table of positions ends sooner.
-SURE_LENGTH = 512
 
 
 @dataclass(frozen=True)
@@ -83,9 +84,11 @@ class Files:
 
     @contextmanager
     def usual_form(self, fix: str) -> Iterator[None]:
-        """Around code that takes the settings' form on trust."""
+        """Makes a mistake of whatever goes wrong in code that reads the settings."""
         try:
             yield
+        except InvalidInput as error:
+            raise mistake(error.message) from None
         except (AttributeError, LookupError, TypeError, ValueError, ArithmeticError) as error:
             problem = f"The settings in {self.location} have an unusual form ({error!r})."
             raise mistake(f"{problem} {fix}") from None
@@ -100,11 +103,6 @@ class Files:
             return json.loads(read_text(self.fetch(path))) if path else {}
         except (ValueError, RecursionError) as error:
             raise mistake(f"{path} of {self.location} is not JSON ({error}).") from None
-
-
-def architecture(config: dict[str, Any]) -> str:
-    """The class that a config.json names, such as BertForSequenceClassification."""
-    return str((config.get("architectures") or [""])[0])
 
 
 def in_folder(folder: Path) -> Files:

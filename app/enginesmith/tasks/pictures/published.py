@@ -1,6 +1,10 @@
-"""The option `image`, from the settings that transformers and timm publish."""
+"""Makes the option `image` of the settings that transformers and timm publish."""
 
+import json
+from collections.abc import Iterator
 from typing import Any
+
+from enginesmith.tasks.published import Choice, PublishedModel
 
 Settings = dict[str, Any]
 
@@ -10,8 +14,33 @@ _RESAMPLES = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
 _UNCROPPED_SIDE = 384
 
 
+def task_of(model: PublishedModel) -> None:
+    """Names no task, as image inputs need none."""
+
+
+def choices(model: PublishedModel, task: str | None) -> Iterator[Choice]:
+    shapes = [shape for shape in model.inputs.values() if len(shape) == 4]
+    if len(shapes) != 1:
+        return
+    if stated := model.stated.get("image"):
+        yield Choice.of("image", stated, None)
+        return
+    path, config = model.read("preprocessor_config.json")
+    if config.keys() & {"image_mean", "size"}:
+        settings = from_preprocessor(config)
+    elif timm := model.config.get("pretrained_cfg"):
+        path, settings = model.config_path, from_timm(timm)
+    else:
+        return
+    if all(isinstance(size, int) for size in shapes[0][2:]):  # The graph settles the size.
+        for key in ("size", "short_side", "max_side", "multiple_of"):
+            settings.pop(key, None)
+        settings["fit"] = settings["fit"].replace("limit", "resize")
+    yield Choice.of("image", json.dumps(settings), path)
+
+
 def from_preprocessor(config: Settings) -> Settings:
-    """A preprocessor_config.json. Older ones give a size as one number."""
+    """Reads a preprocessor_config.json. Older ones give a size as one number."""
     settings = _fit(config) | {"resample": _RESAMPLES.get(config.get("resample", 2), "bilinear")}
     is_rescaled = config.get("do_rescale", True)
     scale = (config.get("rescale_factor") or 1 / 255) if is_rescaled else 1
@@ -32,7 +61,7 @@ def from_preprocessor(config: Settings) -> Settings:
 
 
 def from_timm(config: Settings) -> Settings:
-    """The `pretrained_cfg` of a config.json."""
+    """Reads the `pretrained_cfg` of a config.json."""
     settings = {"size": config["input_size"][1:], "fit": "resize"}
     if config.get("crop_mode") != "squash":
         settings |= {"fit": "crop", "crop_fraction": min(config.get("crop_pct", 0.875), 1)}
