@@ -94,6 +94,7 @@ def test_a_data_folder_opens_and_serves(tmp_path, release):
         assert output(service.infer("external", ONES)).tolist() == [[1, 2, 3, 4]]
 
         assert "Unheard" in newest["failed"]["findings"][0]["message"]
+        assert newest["failed"]["findings"][0]["options"] == {"backend": "tensorrt"}
         assert "Failed" in log_of(service, newest["failed"])
         plan = service.http.get(f"/builds/{newest['plan']['id']}/engine").content
         assert hashlib.sha256(plan).hexdigest() == newest["plan"]["engine"]["sha256"]

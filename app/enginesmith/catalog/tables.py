@@ -28,7 +28,7 @@ from sqlalchemy import (
 )
 
 from enginesmith.catalog.records import Artifacts, Blob, RefitOrigin, Upload
-from enginesmith.core.findings import Finding, Verification
+from enginesmith.core.findings import FindingReply, Verification
 from enginesmith.core.options.build import BuildOptions
 from enginesmith.core.signature import Signature
 from enginesmith.core.speed import PrecisionCandidate, Speed
@@ -54,6 +54,18 @@ class Typed(TypeDecorator[Any]):
 
     def process_result_value(self, value: Any, dialect: Dialect) -> Any:
         return None if value is None else msgspec.convert(value, self.kind, str_keys=True)
+
+
+class Findings(Typed):
+    """Findings in the form that clients get, which hosts of an earlier release can read too."""
+
+    cache_ok = True
+
+    def __init__(self) -> None:
+        super().__init__(list[FindingReply])
+
+    def process_bind_param(self, value: Any, dialect: Dialect) -> Any:
+        return super().process_bind_param([FindingReply.of(one) for one in value], dialect)
 
 
 class Time(TypeDecorator[datetime]):
@@ -148,7 +160,7 @@ builds = Table(
     Column("phase", String(32), nullable=False, default="queued"),
     Column("fraction", Double, nullable=False, default=0.0),
     Column("error", Text),
-    Column("findings", Typed(list[Finding]), nullable=False, default=[]),
+    Column("findings", Findings(), nullable=False, default=[]),
     Column("target", Typed(Target)),
     Column("signature", Typed(Signature)),
     Column("verification", Typed(Verification)),

@@ -27,15 +27,23 @@ class Finding:
 
 @dataclass(frozen=True)
 class FindingReply(Finding):
-    """A finding as clients get it."""
+    """A finding with its fix in words, as it is stored and as clients get it."""
 
     fix: str | None = None
     # The body of a rebuild that follows the fix, if changing options is enough.
     options: dict[str, str] = field(default_factory=dict)
+    # The fix in pieces, so that each client can spell its options in its own way.
     fix_parts: list[Part] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        # During an upgrade, a worker of the earlier release stores only the words.
+        if self.fix and not self.fix_parts:
+            self.fix_parts.append(self.fix)
 
     @classmethod
     def of(cls, finding: Finding) -> "FindingReply":
+        if isinstance(finding, FindingReply):
+            return finding
         fix = joined(finding.fix)
         if isinstance(finding.fix, str):
             fix = read_words(finding.fix)

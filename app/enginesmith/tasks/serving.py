@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
 from enginesmith.core.errors import InvalidInput
+from enginesmith.core.fixes import advise, joined
 from enginesmith.core.labels import is_classifier
 from enginesmith.core.resizing import Resize
 from enginesmith.core.signature import Signature, check_input_names
@@ -179,15 +180,15 @@ def _only_input(signature: Signature) -> str:
 
 def _not_an_image(name: str, signature: Signature) -> InvalidInput:
     # A crop is advised only for a classifier, as it would lose part of any other answer.
-    upload, rebuild = "-F image=imagenet", '{"image": "imagenet"}'
+    fix = advise("Upload or rebuild it with {}.", image="imagenet")
     if not is_classifier(signature.outputs):
-        settings = '{"fit": "letterbox"}'
-        upload = f"-F task=detect for a detector, or else -F 'image={settings}' and your model's "
-        upload, rebuild = f"{upload}size, mean and std", "the same options"
+        words = (
+            "Upload or rebuild it with {} for a detector, or else {} and its size, mean and std."
+        )
+        fix = advise(words, task="detect", image='{"fit": "letterbox"}')
+    cause = f"'{name[:80]}' is a picture, but the model has no such image input."
     return InvalidInput(
-        f"'{name[:80]}' is a picture, but the model has no such image input. Declare it: upload "
-        f"with {upload}, or send {rebuild} to POST /models/NAME/versions/VERSION/builds. "
-        "Or send the tensor as .npy.",
+        joined(cause, fix, "Or send the tensor as .npy."),
         "not_an_image_input",
         input=name[:80],
     )

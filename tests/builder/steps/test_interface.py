@@ -99,7 +99,7 @@ def test_tensorrt_refuses_strings_and_the_fallback_serves_them(tmp_path):
     model = saved(tmp_path, models.word_classifier("classlabels_int64s = [7, 3]"))
     error = finding(build(tmp_path, model, "tensorrt"), "unsupported_io_type")
     assert error.input == "text"
-    assert "fallback=true or backend=onnxruntime" in error.fix
+    assert error.fix.rebuild_options() == {"fallback": "true"}
     result = built(tmp_path, model, "tensorrt", fallback=True)
     assert result.signature.labels == {"output_probability": ["7", "3"]}
     outputs = open_engine(result, tmp_path).run({"text": np.array(["good"], object)}, 0)

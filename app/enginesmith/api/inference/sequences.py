@@ -9,6 +9,7 @@ import numpy as np
 from msgspec import Meta, ValidationError, convert
 
 from enginesmith.core.errors import InvalidInput
+from enginesmith.core.fixes import advise
 from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import FREE, Arrays, TensorSpec
 from enginesmith.ipc.routes import Route
@@ -55,7 +56,10 @@ def for_steps(signature: Signature) -> Signature:
     """Makes the signature by which a step's inputs are read: its states are optional."""
     if not signature.states:
         raise InvalidInput(
-            "This model keeps no state. Upload it with state=INPUT=OUTPUT, or drop sequence_id.",
+            advise(
+                "This model keeps no state. Upload it with {}, or drop sequence_id.",
+                state="INPUT=OUTPUT",
+            ),
             "unsupported_parameter",
         )
     inputs = [

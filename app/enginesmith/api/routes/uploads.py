@@ -21,6 +21,7 @@ from enginesmith.catalog.models import Added, find_version
 from enginesmith.catalog.records import BuildOrder, RefitOrigin, Upload
 from enginesmith.core.default_names import default_name, is_vague
 from enginesmith.core.errors import Conflict, InvalidInput
+from enginesmith.core.fixes import advise, joined
 from enginesmith.core.keys import CALLER
 from enginesmith.core.labels import read_labels
 from enginesmith.core.names import require_name
@@ -172,23 +173,28 @@ def _refit_order(services: Services, name: str) -> BuildOrder:
     engines = [build for build in model.builds if build.artifacts and live in (None, build.id)]
     engines.sort(key=lambda build: build.staged or find_version(model, build.version).staged)
     if not engines:
-        raise Conflict(
-            f"'{name}' has no succeeded build to refit. Upload it with refit=true.", "not_built"
-        )
+        fix = advise("Upload it with {}.", refit=True)
+        raise Conflict(joined(f"'{name}' has no succeeded build to refit.", fix), "not_built")
     build = engines[0]
     assert build.artifacts is not None
     assert build.signature is not None
     has_gpu = build.target is not None and build.target.device is not None
     if build.backend == "tensorrt" and not has_gpu:
         raise Conflict(
-            f"Version {build.version} of '{name}' was built with no GPU, and TensorRT needs one to "
-            "refit. Build it with refit=true on a GPU host, or upload the weights as a version.",
+            joined(
+                f"Version {build.version} of '{name}' was built with no GPU, which a refit needs.",
+                advise("Build it with {} on a GPU host.", refit=True),
+                "Or upload the weights as a version.",
+            ),
             "not_refittable",
         )
     if not build.options.refit:
         raise Conflict(
-            f"Version {build.version} of '{name}' was not built with refit=true. Build it again "
-            "with that option, or upload the new weights as a version.",
+            joined(
+                f"Version {build.version} of '{name}' was not built for refits.",
+                advise("Build it again with {}.", refit=True),
+                "Or upload the new weights as a version.",
+            ),
             "not_refittable",
         )
     upload = find_version(model, build.version).upload

@@ -15,6 +15,7 @@ from enginesmith.api.http.request import JSON, HttpRequest
 from enginesmith.api.inference.call import Answer, Call, infer
 from enginesmith.api.services import Services
 from enginesmith.core.errors import InvalidInput, TooLarge
+from enginesmith.core.fixes import advise, joined
 from enginesmith.core.signature import Signature
 from enginesmith.system.threads import LARGE_BYTES, off_loop_if
 from enginesmith.tasks.text.serve.reading import Texts, text_too_large
@@ -52,11 +53,9 @@ def split_version(model: str) -> tuple[str, int | None]:
 
 def require_task(name: str, signature: Signature | None, *tasks: TextTask) -> None:
     if signature is None or not FAMILY.owns(signature):
-        raise InvalidInput(
-            f"Model '{name}' takes no text. Upload it with -F tokenizer=@tokenizer.json "
-            f"-F task={tasks[0]}, or send tensors to /infer.",
-            "wrong_task",
-        )
+        words = "Upload it with {} and {}, or send tensors to /infer."
+        fix = advise(words, tokenizer="@tokenizer.json", task=tasks[0])
+        raise InvalidInput(joined(f"Model '{name}' takes no text.", fix), "wrong_task")
     if (task := signature.task["task"]) not in tasks:
         message = f"Model '{name}' has task={task}, and this request needs {tasks[0]}."
         raise InvalidInput(f"{message} Use {_ROUTES[task]}.", "wrong_task")

@@ -14,7 +14,7 @@ const versionPath = (build) => path`models/${build.model}/versions/${build.versi
 export async function queueAgain(build, changes, sample) {
   const { profiles, dims, ...others } = build.options;
   const shapes = changes.profiles === undefined && { profiles, dims };
-  const options = JSON.stringify({ ...others, stage: build.staged, ...changes, ...shapes });
+  const options = JSON.stringify({ ...others, stage: build.staged, ...shapes, ...changes });
   // In one request, so that a refusal leaves the version's sample as it was.
   const form = new FormData();
   form.append("options", options);

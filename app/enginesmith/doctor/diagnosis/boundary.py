@@ -8,8 +8,10 @@ import onnx
 from onnx import ModelProto, ValueInfoProto
 
 from enginesmith.core.findings import Finding
+from enginesmith.core.fixes import joined
 from enginesmith.core.targets import Backend
 from enginesmith.core.tensors import DATATYPES, TensorSpec
+from enginesmith.doctor.diagnosis.causes import ON_ONNX_RUNTIME
 from enginesmith.doctor.diagnosis.input_uses import index_bounds, sets_shapes, sets_structure
 from enginesmith.doctor.graph.outline import Outline, shape_of, type_name
 from enginesmith.doctor.refusal import listed
@@ -125,7 +127,7 @@ def _string_error(value: ValueInfoProto, side: str) -> Finding | None:
         "error",
         "unsupported_io_type",
         f"{side} '{value.name}' holds strings, and TensorRT has no strings.",
-        "Use fallback=true or backend=onnxruntime: ONNX Runtime serves strings.",
+        joined(ON_ONNX_RUNTIME, "For TensorRT, handle the strings in the client."),
         input=value.name if side == "Input" else None,
     )
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from onnx import ModelProto
 
 from enginesmith.core.findings import Finding
+from enginesmith.core.fixes import advise
 from enginesmith.core.labels import read_labels
 from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import Arrays, TensorSpec
@@ -99,8 +100,8 @@ class DetectorBuild(PictureBuild):
         message += (
             f" Its classes are named by {origin}." if labels else " Its classes have no names."
         )
-        fix = None if labels else "Name them with -F labels=@labels.txt, one on each line."
-        self.job.note(Finding("info", "detector", message, fix))
+        fix = advise("Name them with {}, one on each line.", labels="@labels.txt")
+        self.job.note(Finding("info", "detector", message, None if labels else fix))
 
     def edit_for_engine(self, model: ModelProto) -> None:
         super().edit_for_engine(model)

@@ -5,6 +5,7 @@ import math
 from dataclasses import replace
 
 from enginesmith.core.findings import Finding
+from enginesmith.core.fixes import advise, joined, offer
 from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import FREE, Arrays, Shape
 from enginesmith.doctor.diagnosis.boundary import input_specs
@@ -71,7 +72,10 @@ class TextBuild(TaskBuild):
             f"The model now gives '{EMBEDDING}' in place of its outputs: for each text, "
             f"{_POOLINGS[pooling]} '{output}'{', at unit length' * normalize}."
         )
-        fix = "If the model's card names another pooling, state it: pooling=cls or pooling=last."
+        fix = advise(
+            "If the model's card names another pooling, state it: {} or {}.",
+            pooling=("cls", "last"),
+        )
         self.job.note(
             Finding("info", "pooled", message, fix if pooling and not options.pooling else None)
         )
@@ -133,7 +137,10 @@ class TextBuild(TaskBuild):
             raise refusal(
                 "max_length_mismatch",
                 f"max_length is {stated}, but the model and its profiles take {longest} tokens.",
-                f"Use max_length={longest}. If the model takes more, state a profile to match.",
+                joined(
+                    offer("Use {}.", max_length=longest),
+                    "If the model takes more, state a profile to match.",
+                ),
             )
         if (length := stated or longest) < self._fewest_tokens:
             message = f"A length of {length} leaves no room for text beside the special tokens."

@@ -3,6 +3,7 @@
 import numpy as np
 
 from enginesmith.core.errors import InvalidInput
+from enginesmith.core.fixes import advise, joined
 from enginesmith.core.tensors import Array, Arrays
 from enginesmith.tasks.text.spec import NORM, TextModel, TextParameters, shares
 
@@ -39,8 +40,14 @@ def finite_rows(text: TextModel, outputs: Arrays) -> Array:
     if not np.isfinite(rows).all():
         index = int(np.isfinite(rows).all(1).argmin())
         raise InvalidInput(
-            f"The model's answer for text {index} is not a number. If it runs in fp16, build it "
-            "again with that text's tokens in a sample, or with precision=model.",
+            joined(
+                f"The model's answer for text {index} is not a number.",
+                advise(
+                    "If it runs in fp16, build it again with that text's tokens in a sample, or "
+                    "with {}.",
+                    precision="model",
+                ),
+            ),
             "inference_failed",
             index=index,
         )
