@@ -5,7 +5,7 @@ import pytest
 from enginesmith import Client
 from tests.cli.test_commands import run_on
 from tests.support.models import scale
-from tests.support.operations import ONES, blob_path, corrupt, factor_of
+from tests.support.operations import ONES, blob_path, corrupt, factor_of, require_rtx
 from tests.support.service import refusal, unique_name
 
 
@@ -108,6 +108,13 @@ def test_it_passes_over_what_is_deleted_or_does_not_load(service, client):
     assert client.rollback(name)["live_version"] == 1
     assert factor_of(service, name) == 2
     client.delete(name)
+
+
+def test_it_starts_from_what_answers_where_the_newest_cannot_run(service, client):
+    require_rtx()
+    name = deploy(service, 31, name=deploy(service, 2, 3), backend="tensorrt")
+    assert factor_of(service, name) == 3
+    assert client.rollback(name)["live_version"] == 1
 
 
 def test_a_refused_rollback_leaves_the_canary(service, client):

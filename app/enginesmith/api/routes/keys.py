@@ -1,6 +1,7 @@
 """Routes for named keys, and for the record of changes."""
 
 import asyncio
+from contextlib import suppress
 from datetime import datetime
 from typing import Annotated, Any
 
@@ -18,6 +19,7 @@ from enginesmith.api.routes.parameters import (
     refuse_other_parameters,
 )
 from enginesmith.api.services import Provided
+from enginesmith.core.errors import Unavailable
 from enginesmith.core.keys import Role, read_patterns
 from enginesmith.core.names import require_name
 
@@ -66,7 +68,8 @@ async def add_key(services: Provided, request: Request, response: Response) -> N
     models = None if given.models is None else read_patterns(given.models)
     name = require_name(given.name.strip())
     made, secret = await asyncio.to_thread(services.catalog.keys.add, name, given.role, models)
-    await services.link.refresh()
+    with suppress(Unavailable):  # The key is made, and an error would lose its secret for good.
+        await services.link.refresh()
     response.headers["Cache-Control"] = "no-store"
     return NewKey(**vars(made), key=secret)
 

@@ -1,6 +1,7 @@
 """Routes for models and their versions."""
 
 import asyncio
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Annotated
 
@@ -17,6 +18,7 @@ from enginesmith.api.routes.parameters import (
 from enginesmith.api.routes.readiness import current_model, require_servable
 from enginesmith.api.services import Provided, Services
 from enginesmith.catalog import records
+from enginesmith.catalog.database import DatabaseAway
 from enginesmith.catalog.models import find_build, find_version
 from enginesmith.catalog.releases import find_engine
 from enginesmith.core.errors import InvalidInput
@@ -150,4 +152,5 @@ async def _delete(services: Services, name: str, version: int | None) -> None:
     unloadable = schemas.unloadable_versions(services.link.models.get(name))
     await asyncio.to_thread(services.catalog.models.delete, name, version, unloadable)
     await services.link.refresh()
-    await asyncio.to_thread(services.catalog.blobs.free_unused)
+    with suppress(DatabaseAway):  # It is deleted, and housekeeping frees its files later.
+        await asyncio.to_thread(services.catalog.blobs.free_unused)
