@@ -71,7 +71,7 @@ def save_offer(path):
     path.write_text("{\n" + ",\n".join(sections) + "\n}\n")
 
 
-def save_data(path):
+def save_data(path, fill=fill):
     with tempfile.TemporaryDirectory() as folder:
         with Service(folder, environment=NO_GPU, admin_keys=ADMIN) as service:
             fill(service)

@@ -9,7 +9,7 @@ SECOND_TRY = "The model did not build for TensorRT. Building it for ONNX Runtime
 
 
 def may_fall_back(job: BuildJob) -> bool:
-    return job.options.fallback and job.options.backend == "tensorrt" and not job.refit
+    return job.options.fallback and job.options.backend == "tensorrt" and not job.earlier
 
 
 def after_fallback(refused: BuildResult, second: BuildResult) -> BuildResult:

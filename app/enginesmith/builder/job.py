@@ -17,6 +17,14 @@ from enginesmith.system.settings import Settings
 
 
 @dataclass(frozen=True)
+class RecheckSource:
+    """The build whose batching and padding are decided again."""
+
+    signature: Signature
+    recipe: dict[str, Any]
+
+
+@dataclass(frozen=True)
 class RefitSource:
     """The build whose engine gets new weights."""
 
@@ -41,6 +49,13 @@ class BuildJob:
     reduce_seconds: float = Settings.reduce_seconds
     # Warm shapes are otherwise timed by the first runner, which warms them anyway.
     times_lanes: bool = False
+    # With it, nothing compiles.
+    recheck: RecheckSource | None = None
+
+    @property
+    def earlier(self) -> RefitSource | RecheckSource | None:
+        """The finished build whose recipe this job follows."""
+        return self.refit or self.recheck
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from enginesmith.catalog.events import Events
 from enginesmith.catalog.keys import Keys
 from enginesmith.catalog.models import Models
 from enginesmith.catalog.queue import Queue
+from enginesmith.catalog.rechecks import Rechecks
 from enginesmith.catalog.releases import Releases
 from enginesmith.catalog.traffic import Traffic
 from enginesmith.system.settings import Settings
@@ -24,5 +25,6 @@ class Catalog:
         self.keys = Keys(self.database, bool(settings.admin_keys))
         self.models = Models(self.database, self.builds)
         self.queue = Queue(self.database, settings.build_lease_seconds)
+        self.rechecks = Rechecks(self.database)
         self.releases = Releases(self.database)
         self.traffic = Traffic(self.database)

@@ -46,7 +46,7 @@ class ModelStock:
 
 
 class Inventory:
-    """Reads each succeeded build once. Later, only its verification and staging matter."""
+    """Reads each succeeded build once. Only its verification, batching and staging change."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -98,7 +98,11 @@ class Inventory:
 
     def _is_final(self, build_id: str) -> bool:
         build = self._engines.get(build_id)
-        return build is not None and not awaits_verification(build)
+        return build is not None and not (awaits_verification(build) or awaits_proof(build))
+
+
+def awaits_proof(build: BuildRecord) -> bool:
+    return build.signature is not None and build.signature.awaits_proof
 
 
 def awaits_verification(build: BuildRecord) -> bool:

@@ -1,7 +1,7 @@
 """Everything that serving needs to know about an engine, as its build established it."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from enginesmith.core.errors import InvalidInput
@@ -13,6 +13,9 @@ Fit = Literal["resize", "crop", "letterbox", "limit"]
 Resample = Literal["nearest", "bilinear", "bicubic", "lanczos"]
 Layout = Literal["nchw", "nhwc"]
 Channels = Literal["rgb", "bgr", "grey"]
+
+# Raise this when the proofs of batching or padding get stricter. Stored builds are then rechecked.
+PROOF_REVISION = 1
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,8 @@ class Signature:
     # Rows, along each tensor's batch axis, were shown to be independent.
     batchable: bool = False
     padding: Padding | None = None
+    # Of the proofs that allowed those two.
+    proof_revision: int = 0
     images: dict[str, ImageInput] = field(default_factory=dict)
     # By output: a name for each index of its last axis, trailing axes of size 1 aside.
     labels: dict[str, list[str]] = field(default_factory=dict)
@@ -100,6 +105,22 @@ class Signature:
     states: dict[str, str] = field(default_factory=dict)
     # The ONNX file's, as a Python literal.
     metadata: str | None = None
+
+    @property
+    def awaits_proof(self) -> bool:
+        """Tells whether weaker proofs than today's made it batchable."""
+        return self.batchable and self.proof_revision < PROOF_REVISION
+
+    @property
+    def shares_runs(self) -> bool:
+        return self.batchable and not self.awaits_proof
+
+    def unshared(self) -> "Signature":
+        return replace(self, batchable=False, padding=None)
+
+    def as_proved(self) -> "Signature":
+        """Returns it without any batching or padding that awaits proof."""
+        return self.unshared() if self.awaits_proof else self
 
     @property
     def batches_first_axis(self) -> bool:

@@ -136,7 +136,7 @@ class Reconciler:
 
     def _step(self) -> bool:
         """Route every model and act on it. True if that changed an engine's state."""
-        routes, needed, wishes = {}, set(), Wishes()
+        routes, needed, wishes = {}, set(), Wishes(records=self._engines)
         for name, model in (self._stock or {}).items():
             live = self.routes[name].live_version if name in self.routes else None
             routes[name], successors = route_model(model, self.pool.state_of, live)

@@ -103,12 +103,16 @@ def _route_spare(build: BuildRecord, state: EngineState) -> Route:
 
 def _route_build(build: BuildRecord, state: EngineState) -> Route:
     device = state.device or (build.target.device_kind if build.target else None)
+    signature = build.signature
+    if signature and signature.awaits_proof:
+        # It keeps its batch axis, by which Triton's clients shape requests and read answers.
+        signature = replace(signature, padding=None)
     return Route(
         state.state,
         state.reason,
         build.id,
         build.backend,
-        build.signature,
+        signature,
         state.addresses,
         device=device,
         precision=build.precision,

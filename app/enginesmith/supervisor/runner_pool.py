@@ -4,10 +4,11 @@ import asyncio
 import logging
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 from enginesmith.backends.interface import BackendConfig
+from enginesmith.catalog.inventory import awaits_proof
 from enginesmith.catalog.records import BuildRecord
 from enginesmith.core.placement import Resident, excess, place
 from enginesmith.core.targets import Host
@@ -35,6 +36,8 @@ class Wishes:
     replicas: dict[str, int] = field(default_factory=dict)
     # The models that share no runner.
     isolated: set[str] = field(default_factory=set)
+    # By build, as the catalog has it now. A replica keeps the record that it was loaded with.
+    records: Mapping[str, BuildRecord] = field(default_factory=dict)
 
 
 class RunnerPool:
@@ -160,10 +163,12 @@ class RunnerPool:
 
     def _follow_wishes(self, replicas: list[Replica]) -> bool:
         """Further replicas evict nothing. One leaves only when those that stay are ready."""
-        build, wanted = replicas[0].build, self._wishes.replicas.get(replicas[0].build.id, 1)
+        build = self._wishes.records.get(replicas[0].build.id, replicas[0].build)
+        wanted = self._wishes.replicas.get(build.id, 1)
         if any(replica.state != "ready" for replica in replicas):
             return False
         staying = [one for one in replicas if not one.runner.is_shared or self._may_share(build)]
+        staying = [one for one in staying if not self._is_held_back(one, build)]
         if len(staying) >= wanted:
             return self._retire([one for one in replicas if one not in staying[:wanted]])
         if not (self._may_start(build) and (devices := self._devices_with_room(build))):
@@ -171,6 +176,15 @@ class RunnerPool:
         counts = Counter(device_of(replica.runner.gpu) for replica in staying)
         self._start(build, min(devices, key=counts.__getitem__))
         return True
+
+    def _is_held_back(self, replica: Replica, build: BuildRecord) -> bool:
+        """Tells whether a replica runs requests one at a time, though its build may now batch."""
+        signature = build.signature
+        if not (awaits_proof(replica.build) and signature and signature.shares_runs):
+            return False
+        idle = time.time() - self.last_used(replica)
+        # Sequences would lose their states with the replica.
+        return not signature.states or idle > self._setup.settings.sequence_idle_seconds
 
     def _start(self, build: BuildRecord, device: int) -> None:
         runner, budget = self._runner_to_join(build, [device]), self._capacity.budgets[device]

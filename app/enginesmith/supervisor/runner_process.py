@@ -218,7 +218,7 @@ class RunnerProcess:
                 build.backend,
                 engine,
                 build.artifacts.engine.sha256,
-                build.signature,
+                build.signature.as_proved(),
                 reference,
                 awaits_verification(build),
                 config,

@@ -227,7 +227,10 @@ class SupervisorClient:
         }
         endpoints = {}
         for build, signature, route in ready:
-            endpoints[build] = self.endpoints.get(build) or self._endpoint(signature, route)
+            known = self.endpoints.get(build)
+            if known and known.signature.proof_revision != signature.proof_revision:
+                known = None  # Its batching has been decided again.
+            endpoints[build] = known or self._endpoint(signature, route)
             endpoints[build].replicas = [runners[address] for address in route.addresses]
         for address in self._runners.keys() - runners.keys():
             self._runners[address].close_when_answered()

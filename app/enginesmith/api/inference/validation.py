@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from enginesmith.backends.ladder import batch_span, rows_of, with_rows
 from enginesmith.core.defaults import with_defaults
-from enginesmith.core.errors import InvalidInput
+from enginesmith.core.errors import InvalidInput, Unavailable
 from enginesmith.core.profiles import Profile
 from enginesmith.core.signature import AxisRule, Signature
 from enginesmith.core.tensors import FREE, Arrays, Shape, TensorSpec, fits
@@ -90,6 +90,11 @@ class Validator:
             pieces = self._split(shapes, profiles) if self._signature.batchable else ()
             if not pieces:
                 raise _outside(extents, profiles)
+            if self._signature.awaits_proof:
+                raise Unavailable(
+                    "This request has to be split, and a worker has yet to check that the build's "
+                    f"rows are independent. Try again soon, or send at most {pieces[0][1]} rows."
+                )
         for rule in self._signature.axis_rules:
             _check_rule(rule, extents)
         return pieces

@@ -114,7 +114,7 @@ class Build(BaseModel):
             **describe_tasks(signature),
             labels={name: len(names) for name, names in labels.items()},
             profiles=describe_profiles(signature.stated_profiles()) if signature else {},
-            batching=bool(signature and signature.batchable),
+            batching=bool(signature and signature.shares_runs),
             findings=[FindingReply.of(finding) for finding in build.findings],
             verification=build.verification,
             speed=build.speed,

@@ -55,7 +55,7 @@ class BuildContext:
                 job.labels,
                 job.tokenizer,
                 job.work_dir,
-                job.refit is not None,
+                job.earlier is not None,
                 self.note,
                 self.reporter.log,
             )

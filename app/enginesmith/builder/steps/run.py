@@ -22,6 +22,7 @@ from enginesmith.builder.steps.compile.refit import refit
 from enginesmith.builder.steps.compile.repair import compile_or_repair
 from enginesmith.builder.steps.context import BuildContext
 from enginesmith.builder.steps.verify.engine import verify
+from enginesmith.builder.steps.verify.recheck import recheck
 from enginesmith.builder.steps.verify.wrong_engine import verify_compiled
 from enginesmith.core.findings import Finding
 from enginesmith.core.fixes import advise, joined, offer
@@ -37,7 +38,7 @@ from enginesmith.doctor.subject import Recipe, Subject
 def run_build(
     job: BuildJob, reporter: Reporter, announce: Callable[[Event], None] = lambda _: None
 ) -> BuildResult:
-    """A bad model gives a result with an error, never an exception."""
+    """Runs a job. A bad model gives a result with an error, never an exception."""
     reporter.progress("check", 0.0)
     reporter.log("Checking the model")
     try:
@@ -45,8 +46,8 @@ def run_build(
         with contextlib.closing(Reference()) as reference:
             outline = Outline(job.model)
             recipe = Recipe("tensorrt" if job.options.backend == "tensorrt" else "onnxruntime")
-            if job.refit:
-                recipe = msgspec.convert(job.refit.recipe, Recipe)
+            if job.earlier:
+                recipe = msgspec.convert(job.earlier.recipe, Recipe)
             result = _build_on(recipe, job, reporter, reference, outline, announce)
             if result.error and may_fall_back(job):
                 reporter.log(SECOND_TRY)
@@ -69,13 +70,16 @@ def _build_on(
     announce: Callable[[Event], None],
 ) -> BuildResult:
     try:
-        compiler = open_compiler(recipe.backend, job.config, reporter)
+        # A recheck compiles nothing, so it needs no TensorRT.
+        compiler = open_compiler(
+            "onnxruntime" if job.recheck else recipe.backend, job.config, reporter
+        )
     except (ImportError, LoadError, DeviceError) as error:
         findings = [_unusable_runtime(recipe.backend, error)]
         return BuildResult(summarize(findings), findings)
     build = BuildContext(job, reporter, reference, compiler, recipe, outline, announce)
     try:
-        return _run_steps(build, outline)
+        return recheck(build, job.recheck) if job.recheck else _run_steps(build, outline)
     except Refusal as refused:
         build.note(*refused.findings)
     except (LoadError, DeviceError) as error:

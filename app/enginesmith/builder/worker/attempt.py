@@ -25,6 +25,7 @@ from enginesmith.builder.worker.staging import stage_job
 from enginesmith.catalog import Catalog
 from enginesmith.catalog.blob_store import DamagedBlob, StoreAway, checked_path, measure
 from enginesmith.catalog.database import DatabaseAway
+from enginesmith.catalog.inventory import awaits_proof
 from enginesmith.catalog.queue import ClaimLost
 from enginesmith.catalog.records import Artifacts, Blob, BuildRecord, Outcome, Upload
 from enginesmith.core.errors import Unavailable
@@ -105,6 +106,7 @@ class Attempt:
         if (
             not equal
             or not equal.artifacts
+            or awaits_proof(equal)
             or (equal.verification and equal.verification.passed is False)
         ):
             return False

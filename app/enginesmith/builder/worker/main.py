@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from enginesmith.builder.worker.attempt import Attempt
+from enginesmith.builder.worker.rechecker import Rechecker
 from enginesmith.catalog import Catalog
 from enginesmith.catalog.database import DatabaseAway
 from enginesmith.catalog.records import Worker
@@ -73,13 +74,15 @@ class BuildWorker:
             self._stopping.wait(self._settings.build_lease_seconds / 4)
 
     def _fill(self, slot: BuildSlot) -> None:
+        rechecker = Rechecker(self._settings, self._catalog, self._stopping)
         while not self._stopping.is_set():
             build = None
             with self._surviving("The worker cannot build"), self._turn(slot) as ours:
                 if ours and (build := self._catalog.queue.claim(slot.targets)):
                     Attempt(self._settings, self._catalog, slot, build, self._stopping).run()
-            if build is None:
-                self._stopping.wait(_POLL_SECONDS)
+            with self._surviving("The worker cannot recheck older builds"):
+                if build is None and not rechecker.run_next():
+                    self._stopping.wait(_POLL_SECONDS)
 
     @contextmanager
     def _turn(self, slot: BuildSlot) -> Iterator[bool]:

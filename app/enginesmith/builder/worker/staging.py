@@ -1,10 +1,11 @@
 """Lays out a build's files from the blob store."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 from enginesmith.backends.interface import BackendConfig
-from enginesmith.builder.job import BuildJob, RefitSource
+from enginesmith.builder.job import BuildJob, RecheckSource, RefitSource
 from enginesmith.catalog.blob_store import BlobStore, checked_path
 from enginesmith.catalog.records import Blob, BuildRecord, Upload
 
@@ -12,9 +13,27 @@ from enginesmith.catalog.records import Blob, BuildRecord, Upload
 def stage_job(
     store: BlobStore, build: BuildRecord, upload: Upload, folder: Path, config: BackendConfig
 ) -> BuildJob:
+    job = _plain_job(store, build, upload, folder, config)
+    if (origin := build.refit) is None:
+        return job
+    engine = _copy(store, origin.artifacts.engine, folder / "origin.engine")
+    return replace(job, refit=RefitSource(engine, origin.signature, origin.artifacts.recipe))
+
+
+def stage_recheck(
+    store: BlobStore, build: BuildRecord, upload: Upload, folder: Path, config: BackendConfig
+) -> BuildJob:
+    assert build.signature is not None
+    assert build.artifacts is not None
+    earlier = RecheckSource(build.signature, build.artifacts.recipe)
+    return replace(_plain_job(store, build, upload, folder, config), recheck=earlier)
+
+
+def _plain_job(
+    store: BlobStore, build: BuildRecord, upload: Upload, folder: Path, config: BackendConfig
+) -> BuildJob:
     work_dir = folder / "work"
     work_dir.mkdir()
-    origin = build.refit
     return BuildJob(
         model=_stage_upload(store, upload, folder / "upload"),
         options=build.options,
@@ -25,13 +44,6 @@ def stage_job(
         tokenizer=_copy(store, upload.tokenizer, folder / "tokenizer.json")
         if upload.tokenizer
         else None,
-        refit=None
-        if origin is None
-        else RefitSource(
-            _copy(store, origin.artifacts.engine, folder / "origin.engine"),
-            origin.signature,
-            origin.artifacts.recipe,
-        ),
     )
 
 
@@ -50,5 +62,5 @@ def _stage_upload(store: BlobStore, upload: Upload, folder: Path) -> Path:
 
 
 def _copy(store: BlobStore, blob: Blob, destination: Path) -> Path:
-    """A build may outlast this host's cached copy of a blob."""
+    """Copies a blob, as a build may outlast the copy in this host's cache."""
     return shutil.copyfile(checked_path(store, blob), destination)

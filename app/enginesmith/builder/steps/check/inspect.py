@@ -68,7 +68,7 @@ def examine(build: BuildContext, outline: Outline) -> Subject:
         original = with_outputs(original, build.job.work_dir, scores)
 
     recipe = build.recipe
-    if not build.job.refit:
+    if not build.job.earlier:
         recipe.inputs = input_specs(outline, build.defaults)
         if build.job.options.dynamic_batch:
             graph = _free_batch(build, graph)

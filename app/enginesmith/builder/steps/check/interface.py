@@ -48,7 +48,7 @@ def _without_scikit_habits(build: BuildContext, outline: Outline) -> Outline:
 
 def _with_optional_inputs(build: BuildContext, outline: Outline) -> Outline:
     names = default_names(outline)
-    if build.job.refit:
+    if build.job.earlier:
         return _opened(build, outline, [spec.name for spec in build.recipe.inputs if spec.optional])
     if build.job.options.dynamic_batch:
         names = _apart_from_batch(build, outline, names)

@@ -22,7 +22,7 @@ def with_fixed_switches(
 ) -> Path:
     """Records their values in the recipe. The inputs stay, so that requests do not change."""
     recipe, specs = build.recipe, {spec.name: spec for spec in space.specs}
-    if build.compiler.compiles_at_run_time and space.axes and not build.job.refit:
+    if build.compiler.compiles_at_run_time and space.axes and not build.job.earlier:
         recipe.fixed_values = {
             name: int(sample[name].flat[0]) if sample and name in sample else tested
             for name, tested in space.switches.items()

@@ -25,18 +25,10 @@ def refit(build: BuildContext, subject: Subject, source: RefitSource) -> Path:
         except RunError as error:
             message = f"The model does not run with the new weights: {without_noise(str(error))}"
             raise refusal("refit_failed", message, _UPLOAD_ANEW) from None
-    subject.no_reference = subject.no_reference or (
-        "it ran on none of the inputs tried" if recipe.base is None else None
-    )
-    forget_misleading_names(build, subject)
-    if recipe.repairs:
-        from enginesmith.doctor.repairs import replay
-
-        build.phase("repair", "Repeating the repairs of the first build")
-        subject.graph = replay(subject.graph, recipe.repairs, build.job.work_dir)
-        if reason := prove(build, subject, subject.graph, True):
-            message = f"The first build's repairs do not hold for the new weights: {reason}"
-            raise refusal("refit_failed", message, _UPLOAD_ANEW)
+    repeat_repairs(build, subject)
+    if recipe.repairs and (reason := prove(build, subject, subject.graph, True)):
+        message = f"The first build's repairs do not hold for the new weights: {reason}"
+        raise refusal("refit_failed", message, _UPLOAD_ANEW)
     graph = subject.graph
     if build.job.options.precision != "model":
         lowered = lower(build, subject, recipe.kept_in_fp32)
@@ -55,3 +47,17 @@ def refit(build: BuildContext, subject: Subject, source: RefitSource) -> Path:
         ) from None
     build.note(Finding("info", "refitted", "The engine of an earlier version got these weights."))
     return graph
+
+
+def repeat_repairs(build: BuildContext, subject: Subject) -> None:
+    """Brings the subject to where the earlier build had it before any change of precision."""
+    recipe = build.recipe
+    subject.no_reference = subject.no_reference or (
+        "it ran on none of the inputs tried" if recipe.base is None else None
+    )
+    forget_misleading_names(build, subject)
+    if recipe.repairs:
+        from enginesmith.doctor.repairs import replay
+
+        build.phase("repair", "Repeating the repairs of the first build")
+        subject.graph = replay(subject.graph, recipe.repairs, build.job.work_dir)

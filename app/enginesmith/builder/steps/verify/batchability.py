@@ -9,8 +9,8 @@ from onnx import TensorProto
 
 from enginesmith.backends.interface import Engine
 from enginesmith.builder.steps.context import BuildContext
-from enginesmith.core.findings import Finding
-from enginesmith.core.signature import Padding, Signature
+from enginesmith.core.findings import Finding, Severity
+from enginesmith.core.signature import PROOF_REVISION, Padding, Signature
 from enginesmith.core.tensors import FREE, Arrays
 from enginesmith.doctor.graph.outline import Outline, edited_copy, with_outputs
 from enginesmith.doctor.profiles.space import Sizes, Spans, corners, resized
@@ -56,14 +56,40 @@ def with_batching(
             raise refusal("padding_impossible", message, "Drop pad.") from None
         fixed = not space.batch and all(spec.shape[:1] != (FREE,) for spec in space.specs)
         fix = "If that axis is the batch, free it with dynamic_batch=true."
-        message = f"Requests run one at a time, never batched together: {obstacle}."
-        build.note(Finding("info", "not_batchable", message, fix if fixed else None))
+        build.note(replace(_not_batchable(obstacle), fix=fix if fixed else None))
         return signature
 
     build.reporter.log("Rows are independent, so requests can share a batch")
     outputs = [replace(spec, batch_axis=axes[spec.name]) for spec in signature.outputs]
     padding = None if options.pad == "off" else tests.padding()
-    return replace(signature, outputs=outputs, batchable=True, padding=padding)
+    proved = replace(signature, batchable=True, proof_revision=PROOF_REVISION)
+    return replace(proved, outputs=outputs, padding=padding)
+
+
+def with_batching_rechecked(build: BuildContext, subject: Subject, stored: Signature) -> Signature:
+    """Takes away whatever batching and padding a stored build cannot prove today.
+
+    With no reference, the tests that its engine passed stand, and only the wiring is checked.
+    """
+    stored = replace(stored, proof_revision=PROOF_REVISION)
+    try:
+        require_batch_layout(subject.prober.space, subject.rules)
+        tests = _Tests(build, subject, None)
+        if subject.no_reference:
+            require_rowwise_wiring(subject.outline, subject.prober.space)
+        else:
+            tests.rows()
+    except RowsDepend as obstacle:
+        build.note(_not_batchable(obstacle))
+        return stored.unshared()
+    if stored.padding and not tests.still_holds(stored.padding):
+        return replace(stored, padding=None)
+    return stored
+
+
+def _not_batchable(obstacle: RowsDepend) -> Finding:
+    message = f"Requests run one at a time, never batched together: {obstacle}."
+    return Finding("info", "not_batchable", message)
 
 
 def rows_are_apart(build: BuildContext, subject: Subject, sizes: Sizes) -> bool:
@@ -140,6 +166,21 @@ class _Tests:
             build.note(Finding("info", "not_padded", message, fix))
         return None
 
+    def still_holds(self, padding: Padding) -> bool:
+        """Proves a stored build's padding again, and notes why if that fails."""
+        if self._subject.no_reference:
+            if found := self._wired_length():
+                self._note_length(found)
+            return not found
+        try:
+            return (
+                self._prove(padding.fills, is_asked=bool(self._build.job.options.fills)) is not None
+            )
+        except Refusal as refused:
+            message = f"Only requests of one length share a run. {refused.findings[0].message}"
+            self._build.note(Finding("info", "not_padded", message))
+            return False
+
     def _trace_rows(self, axes: dict[str, int], largest: int) -> None:
         """Traces small batches and the `largest`, as x[i % 4] stays within its row up to 4 rows."""
         from enginesmith.doctor.proofs.row_flow import MOST_ROWS
@@ -154,12 +195,7 @@ class _Tests:
         if found := self._tracer.batch_dependence(batches, axes):
             raise RowsDepend(found)
 
-    def _length_dependence(
-        self, padding: Padding, sizes: Sizes, span: tuple[int, int]
-    ) -> str | None:
-        if self._engine:
-            user = node_using_size(self._subject.outline, is_batch=False)
-            return f"node '{user.label}' ({user.op}) can use the padded length" if user else None
+    def _trace_length(self, padding: Padding, sizes: Sizes, span: tuple[int, int]) -> str | None:
         axes = enumerate(self._space.axes)
         places = [place for place, axis in axes if padding.input_axes.get(axis.input) == axis.index]
         by_length = {
@@ -167,6 +203,17 @@ class _Tests:
             for length in traced_lengths(*span)
         }
         return self._tracer.length_dependence(by_length, padding.output_axes)
+
+    def _wired_length(self) -> str | None:
+        user = node_using_size(self._subject.outline, is_batch=False)
+        return f"node '{user.label}' ({user.op}) can use the padded length" if user else None
+
+    def _note_length(self, dependence: str) -> None:
+        """No run has shown a wrong answer, so even a build that asks for padding goes on."""
+        severity: Severity = "warning" if self._build.job.options.fills else "info"
+        message = f"Only requests of one length share a run, as {dependence}."
+        fix = "If the model needs the real length, have it sum its mask."
+        self._build.note(Finding(severity, "not_padded", message, fix))
 
     def _prove(self, fills: dict[str, float], is_asked: bool) -> Padding | None:
         """Raises Refusal if a run shows that these fills change an answer."""
@@ -180,11 +227,13 @@ class _Tests:
         sizes = resized(self._sizes, space.batch, min(max(fewest, 2), most))
         test = PaddingTest(partial(self._run, self._opened_graph), *self._arguments)
         padding = test.prove(fills, places, sizes, (low, high), is_asked)
-        if found := self._length_dependence(padding, sizes, (low, high)):
-            # No run has shown a wrong answer, so even a build that asks for padding goes on.
-            message = f"Only requests of one length share a run, as {found}."
-            fix = "If the model needs the real length, have it sum its mask."
-            build.note(Finding("warning" if is_asked else "info", "not_padded", message, fix))
+        found = (
+            self._wired_length()
+            if self._engine
+            else self._trace_length(padding, sizes, (low, high))
+        )
+        if found:
+            self._note_length(found)
             return None
         used = ",".join(f"{name}:{fill:g}" for name, fill in padding.fills.items())
         message = f"Padding with {used} leaves the answers unchanged, at lengths from {low}."

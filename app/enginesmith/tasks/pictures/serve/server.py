@@ -45,7 +45,7 @@ class PictureServer(TaskServer):
             image = self.signature.images[name]
             rows, placed = await read_pictures(name, files, image, most, request.deadline, jpegs)
             if len(files) > 1 and self.can_run_apart():
-                parts = _parts(rows, placed, self.signature.batchable)
+                parts = _parts(rows, placed, self.signature.shares_runs)
                 return [{name: part} for part in parts], {name: placed}
             arrays[name], placements[name] = _one_tensor(rows, placed, image.fill)
         return arrays, placements

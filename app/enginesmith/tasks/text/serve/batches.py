@@ -104,7 +104,7 @@ class TokenBatcher:
                 if signature.padding:
                     bucket = self._buckets[bisect.bisect_left(self._buckets, length)]
                 # Where rows are not independent, a text's answer would depend on its neighbours.
-                most = bounds.max[0] if signature.batchable else 1
+                most = bounds.max[0] if signature.shares_runs else 1
                 most = sys.maxsize if most == FREE else most
                 fits.append(_Fit(bucket, length, bounds.min[0], most))
         # With none, the check of the batch says why.
