@@ -6,7 +6,7 @@ from enginesmith.backends import ladder
 from enginesmith.backends.interface import PROCESS_BYTES
 from enginesmith.catalog.inventory import awaits_verification
 from enginesmith.catalog.records import BuildRecord
-from enginesmith.core.placement import serving_runtimes
+from enginesmith.core.devices import serving_runtimes
 from enginesmith.core.targets import Gpu, Host
 from enginesmith.system.resources import memory_bytes
 from enginesmith.system.settings import Settings

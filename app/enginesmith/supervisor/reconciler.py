@@ -8,7 +8,7 @@ from dataclasses import replace
 from enginesmith.catalog import Catalog
 from enginesmith.catalog.inventory import Inventory, ModelStock
 from enginesmith.catalog.records import BuildRecord
-from enginesmith.core.placement import serving_gpu_targets
+from enginesmith.core.devices import serving_gpu_targets
 from enginesmith.core.targets import Host
 from enginesmith.ipc.control_messages import LoadedEngine
 from enginesmith.ipc.routes import ModelRoutes

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from enginesmith.backends.interface import BackendConfig
 from enginesmith.catalog.inventory import awaits_proof
 from enginesmith.catalog.records import BuildRecord
-from enginesmith.core.placement import Resident, excess, place
+from enginesmith.core.devices import Resident, choose_device, excess
 from enginesmith.core.targets import Host
 from enginesmith.ipc.control_messages import RunnerEnded
 from enginesmith.supervisor.backoff import Backoff, after_crash, after_failed_load, after_no_room
@@ -145,7 +145,7 @@ class RunnerPool:
 
     def _try_start(self, build: BuildRecord) -> bool:
         size, budgets = self._expected_bytes(build), self._capacity.budgets_for(build)
-        plan = place(size, budgets, self._residents(self._wishes.kept, eventually=True))
+        plan = choose_device(size, budgets, self._residents(self._wishes.kept, eventually=True))
         if plan is None:
             del self._demanded[build.id]
             earlier = self._backoffs.get(build.id, _NONE)

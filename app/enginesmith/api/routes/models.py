@@ -21,8 +21,8 @@ from enginesmith.catalog import records
 from enginesmith.catalog.database import DatabaseAway
 from enginesmith.catalog.models import find_build, find_version
 from enginesmith.catalog.releases import find_engine
+from enginesmith.core.devices import MAX_REPLICAS
 from enginesmith.core.errors import InvalidInput
-from enginesmith.core.placement import MAX_REPLICAS
 from enginesmith.core.trials import Trial
 
 router = APIRouter(prefix="/models", tags=["Models"])

@@ -13,7 +13,7 @@ from enginesmith.api.routes import schemas
 from enginesmith.api.services import Services
 from enginesmith.catalog.database import DatabaseAway
 from enginesmith.catalog.records import BuildOrder, BuildRecord
-from enginesmith.core.placement import serving_gpu_targets
+from enginesmith.core.devices import serving_gpu_targets
 from enginesmith.options.build import BuildOptions
 
 log = logging.getLogger(__name__)

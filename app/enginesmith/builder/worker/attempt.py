@@ -28,9 +28,9 @@ from enginesmith.catalog.database import DatabaseAway
 from enginesmith.catalog.inventory import awaits_proof
 from enginesmith.catalog.queue import ClaimLost
 from enginesmith.catalog.records import Artifacts, Blob, BuildRecord, Outcome, Upload
+from enginesmith.core.devices import BuildSlot
 from enginesmith.core.errors import Unavailable
 from enginesmith.core.findings import Finding
-from enginesmith.core.placement import BuildSlot
 from enginesmith.system.scratch import scratch_folder
 from enginesmith.system.settings import Settings
 

@@ -16,8 +16,8 @@ from enginesmith.builder.worker.rechecker import Rechecker
 from enginesmith.catalog import Catalog
 from enginesmith.catalog.database import DatabaseAway
 from enginesmith.catalog.records import Worker
+from enginesmith.core.devices import BuildSlot, build_slots
 from enginesmith.core.errors import Unavailable
-from enginesmith.core.placement import BuildSlot, build_slots
 from enginesmith.core.targets import Host
 from enginesmith.system.logs import configure_logging
 from enginesmith.system.processes import begin_child

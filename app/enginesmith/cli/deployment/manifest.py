@@ -14,10 +14,10 @@ from enginesmith.cli.exits import Failure, mistake
 from enginesmith.cli.flags import BuildFlags, read_text
 from enginesmith.cli.published import open_source
 from enginesmith.client.uploads import as_text
+from enginesmith.core.devices import MAX_REPLICAS
 from enginesmith.core.errors import ServiceError
 from enginesmith.core.names import require_name
 from enginesmith.core.options.values import parse_switch, plain_name
-from enginesmith.core.placement import MAX_REPLICAS
 from enginesmith.options.build import FILE_OPTIONS
 from enginesmith.options.version import parse_tags
 

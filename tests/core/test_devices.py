@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from enginesmith.core.placement import Resident, build_slots, excess, place, serving_runtimes
+from enginesmith.core.devices import Resident, build_slots, choose_device, excess, serving_runtimes
 from enginesmith.core.targets import Gpu, Host, Runtime, Target
 from enginesmith.system import resources
 
@@ -48,7 +48,7 @@ def assert_oldest_and_fewest(victims, residents, room):
 @given(st.integers(1, 30), devices())
 def test_an_engine_is_placed_within_a_budget_if_any_device_can_make_room(size, state):
     budgets, residents = state
-    plan = place(size, budgets, residents)
+    plan = choose_device(size, budgets, residents)
     fixed = {d: total(r for r in residents[d] if not r.evictable) for d in budgets}
     assert (plan is not None) == any(fixed[d] + size <= budgets[d] for d in budgets)
     if plan:
@@ -72,7 +72,7 @@ def test_a_device_over_its_budget_sheds_the_oldest_but_never_everything(state):
 def test_equal_engines_spread_evenly():
     budgets, residents = dict.fromkeys(range(4), 100), {device: [] for device in range(4)}
     for number in range(12):
-        device, _ = place(10, budgets, residents)
+        device, _ = choose_device(10, budgets, residents)
         residents[device].append(Resident(str(number), 10, number, True))
     assert [len(held) for held in residents.values()] == [3] * 4
 

@@ -1,4 +1,4 @@
-"""Which GPU builds, which serves, and which engines make room. Pure functions."""
+"""Decides which GPU builds, which serves, and which engines make room, in pure functions."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -62,7 +62,7 @@ def serving_gpu_targets(host: Host, build_gpus: Collection[int], backend: Backen
     return [one.target for one in runtimes if one.gpu and one.target.backend == backend]
 
 
-def place(
+def choose_device(
     size: int, budgets: Mapping[int, int], residents: Mapping[int, Sequence[Resident[T]]]
 ) -> tuple[int, list[T]] | None:
     """The device for an engine of `size` and those to evict first, or None if none has room.
