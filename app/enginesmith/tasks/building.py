@@ -102,7 +102,7 @@ class TaskBuild:
         return rules
 
     def known_scales(self) -> dict[str, float]:
-        """Returns the range of each output whose trial values may not show it."""
+        """Returns the range of each output whose probed values may not show it."""
         return {}
 
     def own_outputs(self, reported: Sequence[TensorSpec]) -> list[TensorSpec] | None:

@@ -80,7 +80,7 @@ def likely_fills(space: Space, profiles: Sequence[Spans]) -> list[dict[str, floa
 
 
 @dataclass(frozen=True)
-class _Trial:
+class _Experiment:
     inputs: Arrays
     short: int
     long: int
@@ -120,13 +120,13 @@ class PaddingTest:
         # Padding often spoils just the last place, which would pass for a near tie.
         has_ties = is_asked and self._tolerance > TOLERANCES["fp32"].proof
         strict = {n: Rule() for n, r in self._rules.items() if r.kind == "jumpy" and not has_ties}
-        for trial in self._trials(fills, places, sizes, span, is_asked):
-            short, long, plain = trial.short, trial.long, None
+        for experiment in self._experiments(fills, places, sizes, span, is_asked):
+            short, long, plain = experiment.short, experiment.long, None
             try:
-                plain = self._run(trial.inputs)
-                padded = self._run(_pad(trial.inputs, axes, fills, long))
+                plain = self._run(experiment.inputs)
+                padded = self._run(_pad(experiment.inputs, axes, fills, long))
             except RunError as error:
-                if trial.is_extreme and (plain is None or isinstance(error, Exhausted)):
+                if experiment.is_extreme and (plain is None or isinstance(error, Exhausted)):
                     continue  # The model does not take such values, or a CPU such lengths.
                 problem = f"the model fails: {without_noise(str(error))}"
                 raise self._unsafe(fills, given, short, long, problem) from None
@@ -138,7 +138,7 @@ class PaddingTest:
                 index = (slice(short if axis in kept else None) for axis in range(array.ndim))
                 cut[name] = array[tuple(index)]
                 is_comparable = is_float(array.dtype) and cut[name].shape == plain[name].shape
-                if trial.is_unmasked and is_comparable:
+                if experiment.is_unmasked and is_comparable:
                     rules.setdefault(name, Rule())
             expected = {name: plain[name] for name in rules}
             comparer = Comparer(rules, self._tolerance, [expected])
@@ -148,17 +148,17 @@ class PaddingTest:
                     raise self._unsafe(fills, given, short, long, flaw)
         return Padding(fills, axes, cuts)
 
-    def _trials(
+    def _experiments(
         self,
         fills: Mapping[str, float],
         places: list[int],
         sizes: Sizes,
         span: tuple[int, int],
         is_asked: bool,
-    ) -> Iterator[_Trial]:
+    ) -> Iterator[_Experiment]:
         prober, space = self._prober, self._prober.space
         usual = [
-            _Trial(prober.inputs(resized(sizes, places, short), seed), short, long)
+            _Experiment(prober.inputs(resized(sizes, places, short), seed), short, long)
             for seed, (short, long) in enumerate(_length_pairs(*span))
         ]
         yield from usual
@@ -173,7 +173,7 @@ class PaddingTest:
                 yield replace(first, inputs=odd, is_extreme=True, is_unmasked=not shown)
         # Some models change past a length, as those do that rescale their positions.
         longest = space.shrink(resized(sizes, places, span[1]), resized(sizes, places, 1), COST_CAP)
-        if (long := longest[places[0]]) > max(trial.long for trial in usual):
+        if (long := longest[places[0]]) > max(experiment.long for experiment in usual):
             yield replace(first, long=long, is_extreme=True)
 
     def _tied_axes(self, places: list[int], sizes: Sizes, low: int, high: int) -> list[int]:

@@ -15,7 +15,7 @@ from enginesmith.doctor.repairs.batch.walk import mend_graph
 from enginesmith.doctor.repairs.repair import Blamed, Place, Repair
 
 # For free axes other than the batch. The graph decides which of them it can run.
-_TRIAL_SIZES = (32, 224, 8)
+_TRIED_SIZES = (32, 224, 8)
 _MOST_ELEMENTS = 2**26
 _MOST_GUESSES = 8
 
@@ -98,14 +98,14 @@ def _working_inputs(
     """A batch size, a size for other free axes and a value for integers that the graph runs."""
     inputs = model.graph.inputs
     axes = [size for value in inputs for size in (value.shape or ())[value in batched :]]
-    others = _TRIAL_SIZES if any(not isinstance(size, int) or size < 0 for size in axes) else (1,)
+    others = _TRIED_SIZES if any(not isinstance(size, int) or size < 0 for size in axes) else (1,)
     fills = (1, 0) if any(type_of(value).is_integer() for value in inputs) else (1,)
     reason = "no output has the batch as an axis"
-    for trial in ((size, other, fill) for fill in fills for other in others for size in sizes):
+    for experiment in ((size, other, fill) for fill in fills for other in others for size in sizes):
         try:
-            values = _evaluation(model, batched, *trial)
-            if any(trial[0] in shape for shape in values.output_shapes()) or len(sizes) == 1:
-                return trial
+            values = _evaluation(model, batched, *experiment)
+            if any(experiment[0] in shape for shape in values.output_shapes()) or len(sizes) == 1:
+                return experiment
         except Unsupported as error:
             reason = str(error)
     raise Unsupported(reason)
@@ -123,7 +123,7 @@ def _evaluation(
         if value in batched:
             shape[0] = batch
         if math.prod(shape) > _MOST_ELEMENTS:
-            raise Unsupported(f"input '{value.name}' is too large for a trial run")
+            raise Unsupported(f"input '{value.name}' is too large to try out")
         dtype = type_of(value)
         data = (
             random.random(shape, np.float32) if dtype.is_floating_point() else np.full(shape, fill)
