@@ -64,6 +64,8 @@ def session_options(as_written: bool = False, cpu_models: int = 1) -> Any:
     options.intra_op_num_threads = compute_threads(shared_by=cpu_models)
     # Spinning threads would take the cores that the API processes need.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    # On an x86 CPU without VNNI, the faster int8 products overflow 16 bits and give wrong sums.
+    options.add_session_config_entry("session.x64quantprecision", "1")
     if as_written:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.enable_cpu_mem_arena = False
