@@ -127,6 +127,16 @@ def test_a_failed_build_shows_its_findings_as_text(run):
         assert "'[/red] ]0;x '" in shown
 
 
+def test_a_fix_and_an_error_name_their_options_as_flags(run):
+    name = unique_name()
+    done = run("upload", saved(models.scale(shape="1, 4")), "--name", name)
+    assert "free it with --dynamic-batch." in done.stdout
+    assert (
+        "Upload a version or queue a build with --stage."
+        in run("canary", f"{name}:1", status=1).stderr
+    )
+
+
 def test_keys_and_a_queued_build(tmp_path):
     with Service(tmp_path, "--no-builder", admin_keys="admin", infer_keys="infer") as service:
         url, path = service.url.removeprefix("http://") + "/", tmp_path / "m.onnx"

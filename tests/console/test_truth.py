@@ -64,6 +64,14 @@ def test_a_rebuild_with_a_mended_profile_keeps_the_others(console, service):
     }
 
 
+def test_a_fix_of_two_options_replaces_the_dims_that_failed(console, service):
+    failed = service.upload(scale(shape="1, 4"), dims="rows=1:2:6").json()["build"]
+    console.visit(f"builds/{failed['id']}")
+    console.button("Rebuild with dynamic_batch=true and dims=batch=1:2:6").click()
+    console.page.wait_for_url(lambda url: failed["id"] not in url)
+    assert console.ended_build()["options"]["dims"] == {"batch": [1, 2, 6]}
+
+
 @needs_rtx
 def test_a_fix_has_a_button_and_a_build_that_cannot_run_is_not_served(open_console, tmp_path):
     with Service(tmp_path, environment=NO_GPU) as service:

@@ -1,6 +1,7 @@
 """Small graphs, written in ONNX's text syntax, and real builds of them."""
 
 import importlib.util
+import re
 import tempfile
 from pathlib import Path
 
@@ -12,8 +13,11 @@ from enginesmith.backends import load_engine
 from enginesmith.backends.interface import BackendConfig
 from enginesmith.builder.job import BuildJob
 from enginesmith.builder.steps.run import run_build
+from enginesmith.core.findings import FindingReply
+from enginesmith.options.build import BUILD_OPTIONS, FILE_OPTIONS
 from enginesmith.options.parsing import parse_options
 
+_OPTION = re.compile(rf"\b({'|'.join(BUILD_OPTIONS | FILE_OPTIONS)})=")
 CASES = Path(__file__).parents[1] / "cases"
 
 needs_rtx = pytest.mark.skipif(
@@ -57,7 +61,10 @@ def build(folder, model, backend="onnxruntime", sample=None, source=None, report
     work_dir = Path(tempfile.mkdtemp(dir=folder))
     parsed = parse_options({"backend": backend, **options})
     job = BuildJob(model, parsed, work_dir, BackendConfig(folder / "cache"), sample, source)
-    return run_build(job, reporter or Recorder())
+    result = run_build(job, reporter or Recorder())
+    for part in (part for one in result.findings for part in FindingReply.of(one).fix_parts):
+        assert not (isinstance(part, str) and _OPTION.search(part)), "Use `offer` or `advise`."
+    return result
 
 
 def built(*arguments, **options):

@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from enginesmith.core.fixes import Fix, Part, joined
-from enginesmith.core.worded_fixes import read_words
 
 Severity = Literal["error", "warning", "info"]
 
@@ -45,8 +44,6 @@ class FindingReply(Finding):
         if isinstance(finding, FindingReply):
             return finding
         fix = joined(finding.fix)
-        if isinstance(finding.fix, str):
-            fix = read_words(finding.fix)
         stated: dict[str, Any] = vars(finding) | {"fix": str(fix) or None}
         return cls(**stated, options=fix.rebuild_options(), fix_parts=list(fix.parts()))
 

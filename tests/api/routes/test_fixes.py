@@ -82,6 +82,8 @@ def test_dims_for_a_fixed_batch_move_to_the_freed_axis(service):
         ("float[1, 4] x, float[1, 4] k", True),
         # Requests with equal scalars share a run.
         ("float[1, 4] x, float k", True),
+        ("float x, float k", False),
+        ("float[1, 2, 80] x, float[2, 80] k", False),
     ],
 )
 def test_a_free_batch_is_offered_only_where_requests_then_share_a_run(service, inputs, can_batch):

@@ -10,10 +10,12 @@ from onnx import TensorProto
 from enginesmith.backends.interface import Engine
 from enginesmith.builder.steps.context import BuildContext
 from enginesmith.core.findings import Finding, Severity
+from enginesmith.core.fixes import advise, offer
 from enginesmith.core.signature import PROOF_REVISION, Padding, Signature
-from enginesmith.core.tensors import FREE, Arrays
+from enginesmith.core.tensors import Arrays
 from enginesmith.doctor.graph.outline import Outline, edited_copy, with_outputs
-from enginesmith.doctor.profiles.space import Sizes, Spans, corners, resized
+from enginesmith.doctor.profiles.fixed_batch import with_free_batch
+from enginesmith.doctor.profiles.space import Clues, Sizes, Space, Spans, corners, resized
 from enginesmith.doctor.proofs.padding import PaddingTest, length_axes, likely_fills, traced_lengths
 from enginesmith.doctor.proofs.rows import (
     RowsDepend,
@@ -54,9 +56,9 @@ def with_batching(
         if options.fills:
             message = f"Padding lets requests share a batch, and these cannot: {obstacle}."
             raise refusal("padding_impossible", message, "Drop pad.") from None
-        fixed = not space.batch and all(spec.shape[:1] != (FREE,) for spec in space.specs)
-        fix = "If that axis is the batch, free it with dynamic_batch=true."
-        build.note(replace(_not_batchable(obstacle), fix=fix if fixed else None))
+        fix = offer("If the first axis is the batch, free it with {}.", dynamic_batch=True)
+        can_help = _may_batch_once_freed(subject)
+        build.note(replace(_not_batchable(obstacle), fix=fix if can_help else None))
         return signature
 
     build.reporter.log("Rows are independent, so requests can share a batch")
@@ -90,6 +92,19 @@ def with_batching_rechecked(build: BuildContext, subject: Subject, stored: Signa
 def _not_batchable(obstacle: RowsDepend) -> Finding:
     message = f"Requests run one at a time, never batched together: {obstacle}."
     return Finding("info", "not_batchable", message)
+
+
+def _may_batch_once_freed(subject: Subject) -> bool:
+    space = subject.prober.space
+    freed = with_free_batch(space.specs)
+    if space.batch or subject.no_reference or not freed:
+        return False
+    try:
+        clues = {spec.name: Clues() for spec in freed}
+        require_batch_layout(Space(freed, space.valued, clues), subject.rules)
+    except RowsDepend:
+        return False
+    return True
 
 
 def rows_are_apart(build: BuildContext, subject: Subject, sizes: Sizes) -> bool:
@@ -162,7 +177,9 @@ class _Tests:
                 refused += error.findings
         if refused:
             message = f"Only requests of one length share a run. {refused[0].message}"
-            fix = "If other fills hide the padded places, name them, as in pad=ids:2,mask:0."
+            fix = advise(
+                "If other fills hide the padded places, name them, as in {}.", pad="ids:2,mask:0"
+            )
             build.note(Finding("info", "not_padded", message, fix))
         return None
 
