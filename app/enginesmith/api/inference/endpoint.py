@@ -8,6 +8,7 @@ from dataclasses import replace
 from enginesmith.api.inference.runner_client import RunnerClient, Terms
 from enginesmith.api.inference.sequences import for_steps, holder_among, replica_hash
 from enginesmith.api.inference.validation import Validator
+from enginesmith.core.targets import Backend
 from enginesmith.core.tensors import Array
 from enginesmith.ipc.runner_messages import Reply, Step
 from enginesmith.tasks.serving import ServedModel, TaskServer, server_types
@@ -16,10 +17,10 @@ _SERVERS = server_types()
 
 
 class Endpoint:
-    def __init__(self, model: ServedModel) -> None:
+    def __init__(self, model: ServedModel, backend: Backend | None) -> None:
         self.signature = signature = model.signature
         self.server = _SERVERS[signature.family](model)
-        self.validator = Validator(signature)
+        self.validator = Validator(signature, backend)
         self.outputs = {spec.name: spec for spec in signature.outputs}
         self.replicas: list[RunnerClient] = []
 

@@ -243,7 +243,8 @@ class SupervisorClient:
         def fetch(digest: str, size: int) -> Path:
             return checked_path(self._store, Blob(digest, size))
 
-        return Endpoint(ServedModel(signature, route.device or "cpu", self.settings, fetch))
+        model = ServedModel(signature, route.device or "cpu", self.settings, fetch)
+        return Endpoint(model, route.backend)
 
     async def _connect(self, address: str, signature: Signature, route: Route) -> RunnerClient:
         busy_poll = self._busy_poll if route.device == "gpu" else None

@@ -3,29 +3,36 @@
 import functools
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from enginesmith.backends.ladder import batch_span, rows_of, with_rows
 from enginesmith.core.defaults import with_defaults
 from enginesmith.core.errors import InvalidInput, Unavailable
 from enginesmith.core.profiles import Profile
 from enginesmith.core.signature import AxisRule, Signature
-from enginesmith.core.tensors import FREE, Arrays, Shape, TensorSpec, fits
+from enginesmith.core.targets import Backend
+from enginesmith.core.tensors import FREE, Array, Arrays, Shape, TensorSpec, fits
 
 # Each piece is a message and a queued job, so one request may not become a flood of them.
 MAX_PIECES = 1024
 
 _CACHED = 1024
+# Past this, float32 cannot tell neighbouring whole numbers apart.
+_FLOAT32_WHOLE = 2.0**24
 
 # The first and past-the-last row of each piece. Empty if the request goes whole.
 Pieces = tuple[tuple[int, int], ...]
 
 
 class Validator:
-    def __init__(self, signature: Signature) -> None:
+    def __init__(self, signature: Signature, backend: Backend | None = None) -> None:
         self._signature = signature
         self._profiles = signature.stated_profiles()
         ranges = self._profiles[0].inputs
         self._value_inputs = [spec.name for spec in signature.inputs if ranges[spec.name].values]
         self._bounded = [(spec.name, spec.bounds) for spec in signature.inputs if spec.bounds]
+        doubles = [spec.name for spec in signature.inputs if spec.datatype == "FP64"]
+        self._narrowed = doubles if backend == "tensorrt" else []
         self._output_names = tuple(spec.name for spec in signature.outputs)
         self._defaults = {name: stored.array() for name, stored in signature.defaults.items()}
         self._plan = functools.lru_cache(_CACHED)(self._plan_pieces)
@@ -63,6 +70,8 @@ class Validator:
                     "value_out_of_range",
                     input=name,
                 )
+        for name in self._narrowed:
+            _check_narrowing(name, inputs[name])
         return pieces
 
     def check_extents(self, extents: Mapping[str, Shape]) -> None:
@@ -144,6 +153,21 @@ class Validator:
         return {
             spec.name: shape for spec, shape in zip(self._signature.inputs, shapes, strict=True)
         }
+
+
+def _check_narrowing(name: str, array: Array) -> None:
+    """Refuses large float64 values that float32 would change, such as timestamps and ids."""
+    large = array[np.abs(array) > _FLOAT32_WHOLE]
+    with np.errstate(over="ignore"):
+        changed = large[large.astype(np.float32) != large]
+    if changed.size:
+        raise InvalidInput(
+            f"Input '{name}' holds {changed[0]}, but TensorRT computes float64 as float32, which "
+            "keeps about 7 digits of it. Build the model with backend=onnxruntime. If those digits "
+            "are enough, round the values to float32 before you send them.",
+            "value_out_of_range",
+            input=name,
+        )
 
 
 def _check_shape(spec: TensorSpec, shape: Shape) -> None:
