@@ -5,7 +5,7 @@ from dataclasses import replace
 from enginesmith.catalog.records import Artifacts, Outcome
 from enginesmith.catalog.tables import builds
 from enginesmith.core.findings import Finding
-from enginesmith.core.signature import PROOF_REVISION, Signature
+from enginesmith.core.signature import PROOF_REVISION, READING_REVISION, Signature
 from tests.catalog.stocking import CPU, add_version
 
 UNPROVED = Signature([], [], [], batchable=True)
@@ -28,6 +28,18 @@ def test_each_is_claimed_once_and_live_versions_first(catalog, tmp_path):
     catalog.releases.update("a", {"pinned_version": 1})
     claimed = iter(catalog.rechecks.claim, None)
     assert [f"{build.model}{build.version}" for build in claimed] == ["b2", "a1", "b1", "a2"]
+
+
+def test_a_task_that_an_older_release_read_is_checked_once(catalog, tmp_path):
+    old = replace(PROVED, family="text")
+    checked = replace(old, reading_checked=READING_REVISION)
+    add(catalog, tmp_path, "old", old)
+    add(catalog, tmp_path, "new", checked)
+    (build,) = iter(catalog.rechecks.claim, None)
+    catalog.rechecks.finish(build, checked, [Finding("warning", "misread", "It pools wrongly.")])
+    catalog.rechecks.postpone(build, -1)
+    assert (build.model, catalog.rechecks.claim()) == ("old", None)
+    assert [finding.code for finding in catalog.builds.get(build.id).findings] == ["misread"]
 
 
 def test_a_postponed_recheck_returns_and_a_finished_one_does_not(catalog, tmp_path):

@@ -18,7 +18,7 @@ from enginesmith.system.settings import Settings
 
 @dataclass(frozen=True)
 class RecheckSource:
-    """The build whose batching and padding are decided again."""
+    """The build of an older release that is checked again."""
 
     signature: Signature
     recipe: dict[str, Any]
@@ -51,11 +51,17 @@ class BuildJob:
     times_lanes: bool = False
     # With it, nothing compiles.
     recheck: RecheckSource | None = None
+    # Of the build that this one repeats, for another host or as a repair.
+    repeated: Signature | None = None
 
     @property
     def earlier(self) -> RefitSource | RecheckSource | None:
         """The finished build whose recipe this job follows."""
         return self.refit or self.recheck
+
+    @property
+    def earlier_signature(self) -> Signature | None:
+        return self.earlier.signature if self.earlier else self.repeated
 
 
 @dataclass(frozen=True)

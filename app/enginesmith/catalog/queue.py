@@ -102,6 +102,16 @@ class Queue:
             raise ClaimLost
         return upload
 
+    def repeated_by(self, build: BuildRecord) -> BuildRecord | None:
+        """Returns the build whose like a host has queued as `build`, if it is such a repeat."""
+        if build.rebuild_key is None:
+            return None
+        query = select(builds).filter_by(model=build.model, version=build.version)
+        query = query.filter_by(state="succeeded").order_by(builds.c.number.desc())
+        with self._database.read() as connection:
+            records = [as_record(BuildRecord, row) for row in connection.execute(query)]
+        return next(filter(build.repeats, records), None)
+
     def find_equal(self, reuse_key: str) -> BuildRecord | None:
         query = select(builds).filter_by(reuse_key=reuse_key, state="succeeded")
         with self._database.read() as connection:

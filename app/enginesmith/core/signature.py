@@ -16,6 +16,8 @@ Channels = Literal["rgb", "bgr", "grey"]
 
 # Raise this when the proofs of batching or padding get stricter. Stored builds are then rechecked.
 PROOF_REVISION = 1
+# Raise this when a task learns that it misread some models. Stored builds are then checked for it.
+READING_REVISION = 1
 
 
 @dataclass(frozen=True)
@@ -101,6 +103,9 @@ class Signature:
     # The family of tasks that serves it, and what that stored. None for plain tensors.
     family: str | None = None
     task: dict[str, Any] = field(default_factory=dict)
+    # Of the tasks that read the model, and of those that last looked for a misreading.
+    reading_revision: int = 0
+    reading_checked: int = 0
     # By input: the output that a sequence's next step gets there.
     states: dict[str, str] = field(default_factory=dict)
     # The ONNX file's, as a Python literal.
@@ -130,6 +135,11 @@ class Signature:
 
     def stated_profiles(self) -> list[Profile]:
         return [profile for profile in self.profiles if not profile.added]
+
+
+def reading_revision_after(earlier: Signature | None) -> int:
+    """Returns a new build's revision. A refit or a repeat reads its model as the `earlier` did."""
+    return earlier.reading_revision if earlier and earlier.family else READING_REVISION
 
 
 def check_input_names(signature: Signature, given: Collection[str]) -> None:

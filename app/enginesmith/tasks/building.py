@@ -1,10 +1,11 @@
 """What a build asks of a task. Each family's `build.steps` fills this in, as `BUILD`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from enginesmith.core.findings import Finding
+from enginesmith.core.fixes import Fix
 from enginesmith.core.profiles import Profile, Range
 from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import Arrays, TensorSpec
@@ -33,6 +34,9 @@ class TaskJob:
     is_refit: bool
     note: Callable[[Finding], None]
     log: Callable[[str], None]
+    # Of the build that this one refits, rechecks or repeats for another host. Nobody asked for
+    # other answers, so a family reads the model as that build did.
+    earlier: Signature | None = None
 
 
 class TaskBuild:
@@ -112,6 +116,13 @@ class TaskBuild:
     def describe(self, signature: Signature, space: Space) -> Signature:
         """Puts the signature in the engine's terms, and adds what serving needs."""
         return signature
+
+    def misreadings(self, stored: Signature) -> Iterable[tuple[str, Fix | str]]:
+        """Tells why an older release's build gives wrong answers, and what to do about each cause.
+
+        It is called alone, with the stored graph as `job.upload`.
+        """
+        return ()
 
 
 def task_build(job: TaskJob) -> TaskBuild:

@@ -1,6 +1,7 @@
 """What a model's description says of its canary, its shadow, its pins and a rollback."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from enginesmith.catalog import records
 from enginesmith.catalog.succession import (
@@ -8,6 +9,7 @@ from enginesmith.catalog.succession import (
     live_before,
     live_build,
     original_of,
+    serving_build,
 )
 from enginesmith.core.findings import Finding
 from enginesmith.ipc.routes import ModelRoutes, Route
@@ -23,6 +25,17 @@ def serving_warnings(model: records.Model, routes: ModelRoutes | None) -> list[F
         )
         for subject, effect, route in _choices(model, routes)
         if route and (fix := why_unavailable(routes, route))
+    ]
+
+
+def misread_warnings(model: records.Model) -> list[Finding]:
+    """Warns of each version whose engine an older release built from a wrong reading."""
+    return [
+        replace(finding, message=f"Version {build.version} is misread. {finding.message}")
+        for version in model.versions
+        if (build := serving_build(model, version.version))
+        for finding in build.findings
+        if finding.code == "misread"
     ]
 
 

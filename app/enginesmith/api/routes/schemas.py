@@ -8,7 +8,11 @@ import msgspec
 from pydantic import BaseModel, Field
 from typing_extensions import TypedDict
 
-from enginesmith.api.routes.release_schemas import rollback_choices, serving_warnings
+from enginesmith.api.routes.release_schemas import (
+    misread_warnings,
+    rollback_choices,
+    serving_warnings,
+)
 from enginesmith.api.routes.tensor_schemas import Input, Tensor
 from enginesmith.catalog import records
 from enginesmith.catalog.succession import successor
@@ -205,7 +209,7 @@ class Model(BaseModel):
     shadow: Trial | None
     failed_canary: FailedCanary | None = Field(description="The last one, if it ended by itself.")
     warnings: list[FindingReply] = Field(
-        description="Of pins and trials that cannot run on this host."
+        description="Of misread versions, and of pins and trials that cannot run on this host."
     )
     versions: list[Version] = Field(description="Oldest first.")
     builds: list[Build] = Field(description="Of all versions, newest first.")
@@ -216,6 +220,7 @@ class Model(BaseModel):
     ) -> "Model":
         builds = [Build.of(build, workers) for build in model.builds]
         live = model.pinned_version or (routes.live_version if routes else None)
+        warnings = [*misread_warnings(model), *serving_warnings(model, routes)]
         return cls(
             name=model.name,
             live_version=live,
@@ -228,7 +233,7 @@ class Model(BaseModel):
             canary=model.canary,
             shadow=model.shadow,
             failed_canary=model.failed_canary,
-            warnings=[FindingReply.of(one) for one in serving_warnings(model, routes)],
+            warnings=[FindingReply.of(one) for one in warnings],
             versions=[Version.of(version, builds, routes) for version in model.versions],
             builds=builds,
         )

@@ -58,6 +58,7 @@ class BuildContext:
                 job.earlier is not None,
                 self.note,
                 self.reporter.log,
+                job.earlier_signature,
             )
         )
 

@@ -31,6 +31,7 @@ from enginesmith.catalog.records import Artifacts, Blob, BuildRecord, Outcome, U
 from enginesmith.core.devices import BuildSlot
 from enginesmith.core.errors import Unavailable
 from enginesmith.core.findings import Finding
+from enginesmith.core.signature import Signature, reading_revision_after
 from enginesmith.system.scratch import scratch_folder
 from enginesmith.system.settings import Settings
 
@@ -62,6 +63,7 @@ class Attempt:
         self._target = next(target for target in slot.targets if target.backend == build.backend)
         self._build = build
         self._stopping = stopping
+        self._repeated: Signature | None = None
         self._lease = Lease(catalog.queue, build, settings.max_log_bytes)
 
     def run(self) -> None:
@@ -79,6 +81,8 @@ class Attempt:
         self._lease.log(f"Building {build.model} version {build.version} for {self._target}.")
         try:
             upload = self._patiently(lambda: self._catalog.queue.upload_of(build))
+            repeated = self._patiently(lambda: self._catalog.queue.repeated_by(build))
+            self._repeated = repeated.signature if repeated else None
             key = self._reuse_key(upload)
             if not self._patiently(lambda: self._reuse(key)):
                 with scratch_folder(self._settings, "build") as folder:
@@ -98,7 +102,9 @@ class Attempt:
     def _reuse_key(self, upload: Upload) -> str:
         # A GPU's size can decide how wide a profile is.
         gpu = self._gpu and (self._gpu.name, self._gpu.memory_bytes)
-        identity = (__version__, upload, self._build.options, self._target, gpu)
+        refit = self._build.refit
+        reading = reading_revision_after(refit.signature if refit else self._repeated)
+        identity = (__version__, upload, self._build.options, self._target, reading, gpu)
         return hashlib.sha256(msgspec.json.encode(identity, order="sorted")).hexdigest()
 
     def _reuse(self, key: str) -> bool:
@@ -138,7 +144,8 @@ class Attempt:
 
         def stage() -> BuildJob:
             fresh = Path(tempfile.mkdtemp(dir=folder))
-            return stage_job(self._catalog.blobs.store, self._build, upload, fresh, config)
+            job = stage_job(self._catalog.blobs.store, self._build, upload, fresh, config)
+            return replace(job, repeated=self._repeated)
 
         job, limits = self._patiently(stage), Limits.of(self._settings)
         result = run_job(job, self._lease, limits, self._gpu, self._checkpoint)

@@ -1,4 +1,4 @@
-"""Has the batching of older releases' builds decided again, while no build waits for the worker."""
+"""Has older releases' builds checked again, while no build waits for the worker."""
 
 import logging
 import threading
@@ -58,13 +58,11 @@ class Rechecker:
         with suppress(ClaimLost):
             result = self._run(build)
             if result.error or not result.signature:
-                log.warning(
-                    "The batching of build %s cannot be rechecked: %s", build.id, result.error
-                )
+                log.warning("Build %s cannot be rechecked: %s", build.id, result.error)
                 rechecks.postpone(build, _RETRY_SECONDS)
             else:
                 rechecks.finish(build, result.signature, result.findings)
-                log.info("Rechecked the batching of build %s", build.id)
+                log.info("Rechecked build %s", build.id)
         return True
 
     def _run(self, build: BuildRecord) -> BuildResult:

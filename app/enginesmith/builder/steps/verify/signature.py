@@ -5,7 +5,7 @@ from collections.abc import Container, Sequence
 from enginesmith.builder.steps.context import BuildContext
 from enginesmith.core.fixes import joined
 from enginesmith.core.profiles import Profile
-from enginesmith.core.signature import Signature
+from enginesmith.core.signature import Signature, reading_revision_after
 from enginesmith.core.tensor_bytes import StoredTensor
 from enginesmith.core.tensors import DATATYPES, FREE, Shape, TensorSpec, fits
 from enginesmith.doctor.diagnosis.boundary import output_types
@@ -29,6 +29,7 @@ def plain_signature(
     space = subject.prober.space
     specs = [] if build.task.own_outputs(outputs) else _outputs(build, subject, outputs, cases)
     defaults = {name: StoredTensor.of(array) for name, array in build.defaults.items()}
+    reading = reading_revision_after(build.job.earlier_signature)
     signature = Signature(
         described_inputs(space, build.recipe.misleading_axes),
         specs,
@@ -40,6 +41,8 @@ def plain_signature(
         defaults=defaults,
         branches_on_data=_branches_on_data(subject.outline, build.recipe.fixed_values),
         fixed_values=build.recipe.fixed_values,
+        reading_revision=reading,
+        reading_checked=reading,
     )
     return build.task.describe(signature, space)
 
