@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from enginesmith.api.inference.validation import Validator
+from enginesmith.answering.validation import Validator
 from enginesmith.api.routes.suggestions import suggest_profiles
 from enginesmith.backends import ladder
 from enginesmith.backends.interface import RunShape

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from enginesmith.api.inference.validation import Validator
+from enginesmith.answering.validation import Validator
 from enginesmith.core.errors import InvalidInput
 from tests.support.builds import built, needs_rtx, save_graph
 from tests.support.service import output

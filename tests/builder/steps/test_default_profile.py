@@ -5,7 +5,7 @@ from contextlib import suppress
 import numpy as np
 import pytest
 
-from enginesmith.api.inference.validation import Validator
+from enginesmith.answering.validation import Validator
 from enginesmith.core.errors import InvalidInput
 from enginesmith.core.profiles import Range
 from enginesmith.doctor.profiles import prober

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from enginesmith.api.inference.validation import Validator
+from enginesmith.answering.validation import Validator
 from enginesmith.core.profiles import Profile, Range
 from enginesmith.core.signature import Padding, Signature
 from enginesmith.core.tensors import TensorSpec

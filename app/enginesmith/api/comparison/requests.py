@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from enginesmith.api.inference.validation import Validator
+from enginesmith.answering.validation import Validator
 from enginesmith.backends import ladder
 from enginesmith.core.compatibility import Change
 from enginesmith.core.errors import InvalidInput

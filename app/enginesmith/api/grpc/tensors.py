@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from tritonclient.grpc import service_pb2
 
+from enginesmith.answering.tensor_output import binary_tensor, to_json
 from enginesmith.api.codecs.json_body import read_as
-from enginesmith.api.codecs.tensor_output import binary_tensor, to_json
 from enginesmith.api.grpc.wire import InferRequest, Piece, delimited
 from enginesmith.api.inference.call import Answer
 from enginesmith.api.oip.request import OipRequest, malformed

@@ -5,9 +5,9 @@ import zlib
 from collections.abc import Awaitable, Sequence
 from dataclasses import replace
 
+from enginesmith.answering.validation import Validator
 from enginesmith.api.inference.runner_client import RunnerClient, Terms
 from enginesmith.api.inference.sequences import for_steps, holder_among, replica_hash
-from enginesmith.api.inference.validation import Validator
 from enginesmith.core.targets import Backend
 from enginesmith.core.tensors import Array
 from enginesmith.ipc.runner_messages import Reply, Step

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from enginesmith.answering.pieces import Part, join, run_in_turn
 from enginesmith.api.inference.endpoint import Endpoint
-from enginesmith.api.inference.pieces import Part, join, run_in_turn
 from enginesmith.api.inference.runner_client import Terms
 from enginesmith.api.inference.sequences import with_states
 from enginesmith.api.inference.supervisor_client import SupervisorClient

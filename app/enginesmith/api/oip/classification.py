@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from enginesmith.api.codecs.ranking import best_indices
+from enginesmith.answering.ranking import best_indices
 from enginesmith.core.errors import InvalidInput
 from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import Array, Shape, is_float

@@ -3,8 +3,8 @@
 import re
 from functools import partial
 
+from enginesmith.answering.tensor_output import binary_tensor, json_pieces, json_tensor
 from enginesmith.api.codecs.json_body import read_as, read_json
-from enginesmith.api.codecs.tensor_output import binary_tensor, json_pieces, json_tensor
 from enginesmith.api.http.request import JSON, Headers, HttpRequest
 from enginesmith.api.http.writer import Piece
 from enginesmith.api.inference.call import Answer

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from enginesmith.api.codecs.sent import is_picture
-from enginesmith.api.codecs.tensor_input import (
+from enginesmith.answering.sent import is_picture
+from enginesmith.answering.tensor_input import (
     MAX_STRINGS,
     from_binary_strings,
     from_values,

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from enginesmith.api.codecs.top_k import Score
+from enginesmith.answering.top_k import Score
 from enginesmith.api.oip.infer import BINARY
 from enginesmith.api.oip.router import TAG
 from enginesmith.api.openapi.parts import FILE, JSON, TEXT, Json, header, media, parameter, ref

@@ -7,11 +7,11 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
+from enginesmith.answering.sent import FormInput, JsonInput
+from enginesmith.answering.tensor_output import json_pieces, json_tensor, to_npz, value_count
+from enginesmith.answering.top_k import Score, ranked_outputs, top_classes
 from enginesmith.api.codecs.forms import FormReader, is_form
 from enginesmith.api.codecs.json_body import read_as, read_json
-from enginesmith.api.codecs.sent import FormInput, JsonInput
-from enginesmith.api.codecs.tensor_output import json_pieces, json_tensor, to_npz, value_count
-from enginesmith.api.codecs.top_k import Score, ranked_outputs, top_classes
 from enginesmith.api.http.request import JSON, Body, Headers, HttpRequest
 from enginesmith.api.http.writer import Piece
 from enginesmith.api.inference.call import Answer, Call, infer

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel, Field
 
-from enginesmith.api.inference.validation import Validator
+from enginesmith.answering.validation import Validator
 from enginesmith.api.routes import schemas
 from enginesmith.api.routes.parameters import Wait, read_object, refuse_other_parameters
 from enginesmith.api.routes.queueing import order_for, reply_for

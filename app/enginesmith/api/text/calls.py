@@ -9,8 +9,8 @@ from typing import TypeVar
 import msgspec
 import orjson
 
+from enginesmith.answering.tensor_output import to_json
 from enginesmith.api.codecs.json_body import read_as, read_json
-from enginesmith.api.codecs.tensor_output import to_json
 from enginesmith.api.http.request import JSON, HttpRequest
 from enginesmith.api.inference.call import Answer, Call, infer
 from enginesmith.api.services import Services

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from enginesmith.answering.validation import Pieces
 from enginesmith.api.inference.runner_client import reply_too_large
-from enginesmith.api.inference.validation import Pieces
 from enginesmith.core.tensors import Array, TensorSpec
 from enginesmith.ipc.runner_messages import Reply
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from enginesmith.api.codecs.tensor_output import json_pieces, json_tensor, json_values, to_json
+from enginesmith.answering.tensor_output import json_pieces, json_tensor, json_values, to_json
 from enginesmith.core.errors import TooLarge
 
 SHAPES = [(), (20_000,), (3, 9_000), (9_000, 3), (2, 2, 8193), (9_000, 0), (0, 9_000), (1, 1, 1)]

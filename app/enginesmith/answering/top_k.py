@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from enginesmith.api.codecs.ranking import best_indices
-from enginesmith.api.codecs.tensor_output import json_values
+from enginesmith.answering.ranking import best_indices
+from enginesmith.answering.tensor_output import json_values
 from enginesmith.core.errors import InvalidInput
 from enginesmith.core.labels import class_axis
 from enginesmith.core.signature import Signature

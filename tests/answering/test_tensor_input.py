@@ -9,9 +9,9 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
+from enginesmith.answering.tensor_input import from_json, from_npy
+from enginesmith.answering.tensor_output import json_values, to_json
 from enginesmith.api.codecs.json_body import read_json
-from enginesmith.api.codecs.tensor_input import from_json, from_npy
-from enginesmith.api.codecs.tensor_output import json_values, to_json
 from enginesmith.core.errors import InvalidInput
 from enginesmith.core.tensor_bytes import to_bytes
 from enginesmith.core.tensors import DTYPES, TensorSpec, is_float

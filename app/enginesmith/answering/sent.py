@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from enginesmith.api.codecs.tensor_input import NPY_MAGIC, from_json, from_npy
+from enginesmith.answering.tensor_input import NPY_MAGIC, from_json, from_npy
 from enginesmith.core.errors import InvalidInput
 from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import Array, TensorSpec

@@ -1,0 +1,1 @@
+"""The path from a request's body to its reply, which API processes and builds share."""
