@@ -4,34 +4,16 @@ from collections.abc import Collection, Iterator
 
 from onnx import TensorProto
 
+from enginesmith.doctor.graph.operators import ARITHMETIC, MOVES, REORDERS, SHAPE_INPUTS, named
 from enginesmith.doctor.graph.outline import Node, Outline
 
-_REARRANGING = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"}
-_REARRANGING |= {"Expand", "Tile", "Concat", "Cast"}
-_ARITHMETIC = {"Add", "Sub", "Mul", "Div"}
-_SHAPE_ARITHMETIC = _REARRANGING | _ARITHMETIC | {"Gather", "Slice", "Split", "Where"}
-_SHAPE_ARITHMETIC |= {"Min", "Max", "Mod", "Neg", "Abs", "Floor", "Ceil", "Clip", "ReduceProd"}
-_KEEPING_AXES = _ARITHMETIC | {"Identity", "Cast", "Relu", "Clip", "Sigmoid", "Tanh", "Dropout"}
-_KEEPING_AXES |= {"QuantizeLinear", "DequantizeLinear"}
-# The inputs of each operator whose values set the shape of its result.
-_SHAPE_SLOTS = {
-    "AffineGrid": (1,),
-    "CenterCropPad": (1,),
-    "Col2Im": (1, 2),
-    "ConstantOfShape": (0,),
-    "Expand": (1,),
-    "OneHot": (1,),
-    "Pad": (1,),
-    "Range": (0, 1, 2),
-    "Reshape": (1,),
-    "Resize": (3,),
-    "Slice": (1, 2, 4),
-    "Split": (1,),
-    "Tile": (1,),
-    "TopK": (1,),
-}
-# Those that name axes, or scale them. So does the second input of each Reduce.
-_AXIS_SLOTS = {
+_REARRANGING = REORDERS | named("Expand Tile Concat Cast")
+_SHAPE_ARITHMETIC = MOVES | ARITHMETIC
+_SHAPE_ARITHMETIC |= named("Cast Where Min Max Mod Neg Abs Floor Ceil Clip ReduceProd")
+_KEEPING_AXES = ARITHMETIC | named("Identity Cast Relu Clip Sigmoid Tanh Dropout")
+_KEEPING_AXES |= named("QuantizeLinear DequantizeLinear")
+# By operator, the inputs that name axes, or scale them. So does the second input of each Reduce.
+_AXIS_INPUTS = {
     "CumSum": (1,),
     "DFT": (1, 2),
     "Pad": (3,),
@@ -45,7 +27,7 @@ _CONVOLUTIONS = ("Conv", "FusedConv", "ConvInteger")
 
 
 def index_bounds(outline: Outline, name: str) -> tuple[int, int] | None:
-    """The valid values of an input whose every element picks a row of a table."""
+    """Finds the valid values of an input whose every element picks a row of a table."""
     lows, highs = [], []
     for node, value in _uses(outline, name, _REARRANGING):
         if node.op in ("Gather", "GatherElements") and node.input(1) == value:
@@ -64,21 +46,21 @@ def sets_shapes(outline: Outline, name: str) -> bool:
     return any(
         node.input(slot) == value
         for node, value in _uses(outline, name, _SHAPE_ARITHMETIC)
-        for slot in _SHAPE_SLOTS.get(node.op, ())
+        for slot in SHAPE_INPUTS.get(node.op, ())
     )
 
 
 def sets_structure(outline: Outline, name: str) -> bool:
-    """Its values set shapes, or choose the axes that a node works on."""
+    """Tells whether an input's values set shapes, or choose the axes that a node works on."""
     return sets_shapes(outline, name) or any(
         node.input(slot) == value
         for node, value in _uses(outline, name, _SHAPE_ARITHMETIC)
-        for slot in ((1,) if node.op.startswith("Reduce") else _AXIS_SLOTS.get(node.op, ()))
+        for slot in ((1,) if node.op.startswith("Reduce") else _AXIS_INPUTS.get(node.op, ()))
     )
 
 
 def required_sizes(outline: Outline, name: str, rank: int) -> dict[int, int]:
-    """The axes of an input whose size a weight dictates, such as a convolution's channels."""
+    """Finds the axes of an input whose size a weight dictates, such as a convolution's channels."""
     sizes = {}
     pending, seen = [(name, list(range(rank)))], {name}
     while pending:
@@ -103,7 +85,7 @@ def required_sizes(outline: Outline, name: str, rank: int) -> dict[int, int]:
 
 
 def cache_axis(outline: Outline, name: str, rank: int) -> int | None:
-    """The axis along which an input, lengthened by this step's values, is an output again."""
+    """Finds the axis along which an input, lengthened by this step's values, is an output again."""
     graph = outline.model.graph
     inputs, outputs = ({value.name for value in side} for side in (graph.input, graph.output))
     for node in outline.consumers.get(name, ()):
@@ -114,7 +96,7 @@ def cache_axis(outline: Outline, name: str, rank: int) -> int | None:
 
 
 def compared_value(outline: Outline, name: str) -> int | None:
-    """The number that the graph tests an input for, as in `if rate == 16000`."""
+    """Finds the number that the graph tests an input for, as in `if rate == 16000`."""
     for node, value in _uses(outline, name, _REARRANGING):
         others = (outline.integers(one) for one in node.proto.input if one != value)
         if node.op == "Equal" and len(numbers := next(others, None) or []) == 1:
@@ -123,7 +105,7 @@ def compared_value(outline: Outline, name: str) -> int | None:
 
 
 def table_sizes(outline: Outline) -> list[int]:
-    """Of the weights that the graph picks rows from. A table of positions limits a length."""
+    """Lists the sizes of the weights that rows are picked from, as one may limit a length."""
     sizes = {}
     for node in outline.nodes:
         if node.op in ("Gather", "Slice") and (table := outline.constants.get(node.input(0))):
@@ -146,7 +128,7 @@ def required_rank(outline: Outline, name: str) -> int | None:
 
 
 def _uses(outline: Outline, name: str, through: Collection[str]) -> Iterator[tuple[Node, str]]:
-    """Each node of the main graph that reads `name`, directly or by way of `through`."""
+    """Yields each node of the main graph that reads `name`, directly or by way of `through`."""
     pending, seen = [name], {name}
     while pending:
         value = pending.pop()
@@ -162,13 +144,13 @@ def _uses(outline: Outline, name: str, through: Collection[str]) -> Iterator[tup
 def _carries(node: Node, value: str) -> bool:
     if node.op == "Cast":
         return node.integer("to", 0) != TensorProto.BOOL
-    if node.op in _REARRANGING | {"Gather", "Slice", "Split"} and node.op != "Concat":
+    if node.op in MOVES - {"Concat"}:
         return node.input(0) == value
     return True
 
 
 def _dictated(outline: Outline, node: Node) -> tuple[int, int | None]:
-    """An axis of the node's first input, and the size that its weights ask of it."""
+    """Returns an axis of the node's first input, and the size that its weights ask of it."""
     weights = node.input(1)
     match node.op:
         case op if op in _CONVOLUTIONS:

@@ -1,4 +1,4 @@
-"""What every rewrite needs: reading constants, and putting new nodes in the place of old ones.
+"""Reads a graph's constants, and puts new nodes in the place of old ones, for every rewrite.
 
 New names come from the old node's name and a count, never from a weight's values, so the same
 graph with other weights gets the same names.
@@ -15,15 +15,6 @@ from enginesmith.core.tensors import Array
 
 Type = ir.DataType
 END = 2**63 - 1
-# Each element of the result comes from the operands' elements at the same place.
-ELEMENTWISE = {
-    *("Add", "Sub", "Mul", "Div", "Mod", "Pow", "Min", "Max", "Sum", "Mean", "Where", "Clip"),
-    *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "And", "Or", "Xor", "Not"),
-    *("Abs", "Neg", "Sign", "Floor", "Ceil", "Round", "Sqrt", "Reciprocal", "Exp", "Log", "Erf"),
-    *("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Tanh", "IsNaN", "IsInf"),
-    *("Relu", "LeakyRelu", "Elu", "Selu", "Gelu", "Mish", "Sigmoid", "HardSigmoid", "HardSwish"),
-    *("Softplus", "Softsign", "Identity", "Cast"),
-}
 
 
 class Unsupported(Exception):
@@ -103,7 +94,7 @@ def is_used(value: ir.Value) -> bool:
 
 
 class Editor:
-    """Adds nodes to a model, spelled as its opset wants them."""
+    """Adds nodes to a model, spelled as its opset wants them. At first they go at its end."""
 
     def __init__(self, model: ir.Model) -> None:
         self.model = model
@@ -117,13 +108,13 @@ class Editor:
         self._stem = ""
 
     def before(self, node: ir.Node) -> None:
-        """Put new nodes just before `node`, and name them after it."""
+        """Puts new nodes just before `node`, and names them after it."""
         assert node.graph is not None
         self._graph, self._stem = node.graph, label(node)
         self._before, self._after = node, None
 
     def after(self, value: ir.Value) -> None:
-        """Put new nodes where `value` first exists."""
+        """Puts new nodes where `value` first exists."""
         producer = value.producer()
         graph = producer.graph if producer is not None else value.graph
         assert graph is not None
@@ -138,8 +129,8 @@ class Editor:
         self._names.add(name)
         return name
 
-    def insert(self, node: ir.Node) -> ir.Node:
-        node.name = self.name(f"{self._stem}/{node.op_type}")
+    def insert(self, node: ir.Node, name: str | None = None) -> ir.Node:
+        node.name = self.name(name or f"{self._stem}/{node.op_type}")
         for value in node.outputs:
             value.name = self.name(f"{node.name}_output")
         if self._after is not None:
@@ -159,8 +150,8 @@ class Editor:
     def op(self, op: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
         return self.many(op, inputs, 1, **attributes)[0]
 
-    def const(self, data: Any, dtype: Type | None = None) -> ir.Value:
-        name = self.name(f"{self._stem}/constant")
+    def const(self, data: Any, dtype: Type | None = None, name: str | None = None) -> ir.Value:
+        name = self.name(name or f"{self._stem}/constant")
         tensor = ir.tensor(np.array(data, dtype.numpy() if dtype else None, order="C"), name=name)
         value = ir.val(name, tensor.dtype, ir.Shape(tensor.shape.numpy()), const_value=tensor)
         self._graph.register_initializer(value)
@@ -180,7 +171,7 @@ class Editor:
         return self.op("Reshape", value, self.ints(*shape))
 
     def along(self, op: str, value: ir.Value, axes: Sequence[int], **attributes: Any) -> ir.Value:
-        """A reduction, Squeeze or Unsqueeze, whose axes moved from an attribute to an input."""
+        """Adds a reduction, Squeeze or Unsqueeze, whose axes older opsets hold as an attribute."""
         if self.opset >= (13 if op in ("Squeeze", "Unsqueeze", "ReduceSum") else 18):
             return self.op(op, value, self.ints(*axes), **attributes)
         return self.op(op, value, axes=list(axes), **attributes)
@@ -191,22 +182,22 @@ class Editor:
         return self.op("Slice", value, self.ints(start), self.ints(end), self.ints(axis))
 
     def size(self, value: ir.Value, axis: int) -> ir.Value:
-        """The size of one axis, as a tensor of one element."""
+        """Returns the size of one axis, as a tensor of one element."""
         return self.op("Gather", self.op("Shape", value), self.ints(axis))
 
     def count_to(self, size: ir.Value) -> ir.Value:
-        """0, 1, ... up to a size that is held as a tensor of one element."""
+        """Counts from 0 up to a size that is held as a tensor of one element."""
         zero, one = self.const(0, Type.INT64), self.const(1, Type.INT64)
         return self.op("Range", zero, self.along("Squeeze", size, [0]), one)
 
     def positions(self, value: ir.Value, axis: int) -> ir.Value:
-        """0, 1, ... along one axis of `value`."""
+        """Numbers the places along one axis of `value`, from 0."""
         if self.opset < 11:  # It has no Range.
             return self.ints(*range(size_of(value, axis)))
         return self.count_to(self.size(value, axis))
 
     def leave_as(self, value: ir.Value, *dtypes: Type) -> ir.Value:
-        """Casts behind a graph's output. The last takes its name, and must take its place."""
+        """Adds casts behind a graph's output. The last takes its name, and must take its place."""
         self.after(value)
         result = functools.reduce(self.cast, dtypes, value)
         result.shape = value.shape
@@ -219,7 +210,7 @@ class Editor:
         return self.op("Clip", value, self.const(low, dtype), self.const(high, dtype))
 
     def replace(self, node: ir.Node, results: Sequence[ir.Value | None]) -> None:
-        """Remove `node`. `results` take over its outputs, with their names and declarations."""
+        """Removes `node`. `results` take over its outputs, with their names and declarations."""
         padded = [*results, *[None] * len(node.outputs)]
         pairs = [pair for pair in zip(node.outputs, padded, strict=False) if is_used(pair[0])]
         if missing := [old.name for old, new in pairs if new is None]:
@@ -236,13 +227,13 @@ class Editor:
         self._graph.remove(node, safe=True)
 
     def hand_over(self, old: ir.Value, new: ir.Value) -> None:
-        """`new` takes the name, the declaration and all the users of `old`."""
+        """Gives `new` the name, the declaration and all the users of `old`."""
         ir.convenience.replace_all_uses_with(old, new, replace_graph_outputs=True)
         old.name, new.name = self.name(f"{old.name}/replaced"), old.name
         new.type, new.shape = old.type or new.type, old.shape
 
     def inline(self, graph: ir.Graph, arguments: Sequence[ir.Value | None]) -> list[ir.Value]:
-        """Copy the nodes of a subgraph to the present place, and return its outputs."""
+        """Copies the nodes of a subgraph to the present place, and returns its outputs."""
         copy = graph.clone(allow_outer_scope_values=True)
         for value in list(copy.initializers.values()):
             assert value.name is not None
@@ -264,7 +255,7 @@ class Editor:
 
 
 def _unclaimed(value: ir.Value) -> str | None:
-    """The value's name, if it is still the one that it was made with."""
+    """Returns the value's name, if it is still the one that it was made with."""
     source = value.producer()
     made = source is not None and (value.name or "").startswith(f"{source.name}_output")
     return value.name if made else None

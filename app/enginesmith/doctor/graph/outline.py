@@ -1,4 +1,4 @@
-"""A graph without the values of its weights: cheap to hold, whatever the model's size."""
+"""Holds a graph without the values of its weights, which is cheap whatever the model's size."""
 
 import ast
 import contextlib
@@ -17,6 +17,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto
 
 from enginesmith.core.tensors import FREE, Shape
 from enginesmith.doctor.graph.model_file import check_files, external_files, read_model, tensors_of
+from enginesmith.doctor.graph.operators import READS_SHAPE
 
 _KEPT_ELEMENTS = 1024
 _DATA_FIELDS = ("raw_data", "float_data", "double_data", "int32_data", "int64_data", "uint64_data")
@@ -54,7 +55,7 @@ class Node:
         return self.proto.input[index] if index < len(self.proto.input) else ""
 
     def _module(self) -> str | None:
-        """PyTorch's newer exporter notes the module path; the older puts it in the name."""
+        """Finds the module's path, which PyTorch puts in the metadata or in the node's name."""
         for entry in self.proto.metadata_props:
             if entry.key == "pkg.torch.onnx.name_scopes":
                 with contextlib.suppress(ValueError, SyntaxError, TypeError, LookupError):
@@ -87,7 +88,7 @@ class Outline:
                 self.constants[node.proto.output[0]] = value
 
     def written_nodes(self) -> list[Node]:
-        """The nodes as the file has them, with functions not inlined."""
+        """Returns the nodes as the file has them, with functions not inlined."""
         nodes = list(_walk(self.model.graph.node, None))
         for function in self.model.functions:
             nodes += _walk(function.node, f"function '{function.name}'")
@@ -108,7 +109,7 @@ class Outline:
         return self._types[name].tensor_type.elem_type if name in self._types else 0
 
     def element_types(self) -> set[int]:
-        """The types of its inputs, weights and casts."""
+        """Returns the types of its inputs, weights and casts."""
         types = {tensor.data_type for tensor in self.constants.values()}
         types |= {value.type.tensor_type.elem_type for value in self.model.graph.input}
         return types | {node.integer("to", 0) for node in self.nodes if node.op == "Cast"}
@@ -131,12 +132,12 @@ class Outline:
         return f"{text} (constant)" if name in self.constants else text
 
     def downstream(self, names: Iterable[str]) -> set[str]:
-        """`names`, and every value that is computed from their contents."""
+        """Returns `names`, and every value that is computed from their contents."""
         pending = list(names)
         reached = set(pending)
         while pending:
             for node in self.consumers.get(pending.pop(), ()):
-                if node.op not in ("Shape", "Size"):
+                if node.op not in READS_SHAPE:
                     fresh = {*node.proto.output, *self._enclosing.get(node, ())} - reached - {""}
                     reached |= fresh
                     pending += fresh
@@ -155,7 +156,7 @@ class Outline:
         return enclosing
 
     def pools_fit(self, shapes: Mapping[str, Shape]) -> bool:
-        """Whether, at these input shapes, each pooling window fits into what it pools.
+        """Tells whether, at these input shapes, each pooling window fits into what it pools.
 
         ONNX Runtime makes up an answer where one does not, and TensorRT has none.
         """
@@ -178,7 +179,7 @@ class Outline:
         return self._inferred({})
 
     def _inferred(self, shapes: Mapping[str, Shape]) -> dict[str, TypeProto]:
-        """From the inputs alone, as declared shapes are often wrong."""
+        """Infers types from the inputs alone, as declared shapes are often wrong."""
         model = ModelProto()
         model.CopyFrom(self._flat)
         for value in model.graph.input:
@@ -212,7 +213,7 @@ def type_name(element_type: int) -> str:
 
 
 def edited_copy(path: Path, work_dir: Path, edit: Callable[[ModelProto], object]) -> Path:
-    """A copy that stands alone. Runtimes refuse linked weight files, so those are copied."""
+    """Saves an edited copy, with copies of its weight files, as runtimes refuse links."""
     model = read_model(path, ModelProto)
     edit(model)
     folder = Path(tempfile.mkdtemp(prefix="copy-", dir=work_dir))
@@ -225,7 +226,7 @@ def edited_copy(path: Path, work_dir: Path, edit: Callable[[ModelProto], object]
 
 
 def with_outputs(path: Path, work_dir: Path, names: Collection[str]) -> Path:
-    """A graph that returns these values too."""
+    """Gives a graph that returns these values too."""
 
     def expose(model: ModelProto) -> None:
         for name in sorted({*names} - {value.name for value in model.graph.output}):

@@ -1,24 +1,22 @@
-"""Attention masks, whose huge negative fill only has to vanish in the Softmax that follows."""
+"""Shrinks attention masks, whose huge negative fill only has to vanish in the next Softmax."""
 
 import numpy as np
 import onnx_ir as ir
 
 from enginesmith.doctor.graph.editing import Editor, attribute, constant
+from enginesmith.doctor.graph.operators import ARITHMETIC, CASTS, MOVES, READS_SHAPE, named
 from enginesmith.doctor.precision.ranges import Ranges, Span, is_fp32
 
 # fp16 has room to add any score to it, and swallows ordinary scores as fp32's lowest value does.
 FILL = -49152.0
 _LARGEST_SCORE = 2**14 - 2**6
-_ENDS = {"Softmax", "Exp", "Sigmoid", "Attention", "MultiHeadAttention", "Shape", "Size"}
-_CARRIERS = {
-    *("Add", "Sub", "Mul", "Div", "Sum", "Where", "Min", "Max", "Clip", "ReduceMax", "Cast"),
-    *("CastLike", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand"),
-    *("Tile", "Slice", "Split", "Concat", "Gather", "Pad", "Trilu", "ScatterND", "ConstantOfShape"),
-}
+_ENDS = READS_SHAPE | named("Softmax Exp Sigmoid Attention MultiHeadAttention")
+_CARRIERS = ARITHMETIC | CASTS | MOVES
+_CARRIERS |= named("Sum Where Min Max Clip ReduceMax Pad Trilu ScatterND ConstantOfShape")
 
 
 def shrink_fills(model: ir.Model, ranges: Ranges) -> None:
-    """Raise each fill that reaches nothing but a Softmax to FILL, in the graph and in `ranges`."""
+    """Raises each fill that reaches only a Softmax to FILL, in the graph and in `ranges`."""
     editor = Editor(model)
     shrunk: set[ir.Value] = set()
     unsafe: set[ir.Value] = set()
@@ -53,7 +51,7 @@ def _is_fill(value: ir.Value | None, ranges: Ranges) -> bool:
 
 
 def _reach(start: ir.Node, ranges: Ranges) -> tuple[set[ir.Value], bool]:
-    """The values that carry the fill, and whether it ends up only where its size is no matter."""
+    """Returns the values that carry the fill, and whether its size never matters in the end."""
     reached: set[ir.Value] = set()
     pending = [start]
     ends_well = True

@@ -1,4 +1,4 @@
-"""Norms that a model writes by hand: a square, its mean or sum, and a root.
+"""Finds the norms that a model writes by hand: a square, its mean or sum, and a root.
 
 A square overflows fp16 from 256 on, and often only rare inputs get there, as a few tokens do in
 T5. No measured range would show that, so these nodes are found by their form.
@@ -7,16 +7,14 @@ T5. No measured range would show that, so these nodes are found by their form.
 import onnx_ir as ir
 
 from enginesmith.doctor.graph.editing import constant
+from enginesmith.doctor.graph.operators import ARITHMETIC, CASTS, READS_SHAPE, REORDERS, named
 from enginesmith.doctor.precision.ranges import is_fp32
 
 _SQUARING_SUMS = {"ReduceSumSquare", "ReduceL2"}
 _SUMS = {"ReduceMean", "ReduceSum", "GlobalAveragePool", "AveragePool", *_SQUARING_SUMS}
-_COPIES = {"Identity", "Cast", "CastLike"}
-_ARITHMETIC = {"Add", "Sub", "Mul", "Div"}
-_CARRIERS = {
-    *(*_COPIES, *_ARITHMETIC, "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand"),
-    *("Sqrt", "Reciprocal", "Pow", "Max", "Min", "Clip", "Relu", "Abs", "Neg", "Where", "Pad"),
-}
+_COPIES = CASTS | {"Identity"}
+_CARRIERS = ARITHMETIC | CASTS | REORDERS
+_CARRIERS |= named("Expand Sqrt Reciprocal Pow Max Min Clip Relu Abs Neg Where Pad")
 # From a square to its sum. A longer way would be the model's main stream.
 _MOST_STEPS = 4
 
@@ -42,13 +40,13 @@ def norm_nodes(graph: ir.Graph) -> set[ir.Node]:
 
 
 def _statistics(graph: ir.Graph) -> set[ir.Node]:
-    """The sums, and what is computed from only sums, weights and sizes."""
+    """Returns the sums, and what is computed from only sums, weights and sizes."""
     found: set[ir.Node] = set()
     fixed: set[ir.Node | None] = set()
     for node in graph:
         read = [value for value in node.inputs if value and not value.is_initializer()]
         varying = [value for value in read if value.producer() not in fixed]
-        if node.op_type in ("Shape", "Size") or not varying:
+        if node.op_type in READS_SHAPE or not varying:
             fixed.add(node)
         elif node.op_type in _SUMS or (
             node.op_type in _CARRIERS
@@ -67,7 +65,7 @@ def _is_power(node: ir.Node) -> bool:
 
 
 def _way_to_sums(node: ir.Node, steps: int) -> set[ir.Node]:
-    """The nodes from this one to each sum that it soon reaches. Empty if there is none."""
+    """Returns the nodes from this one to each sum that it soon reaches, if there is any."""
     if node.op_type in _SUMS:
         return {node}
     if not steps or node.op_type not in _CARRIERS:

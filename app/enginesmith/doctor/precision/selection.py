@@ -1,8 +1,9 @@
-"""Which nodes must stay in fp32."""
+"""Chooses the nodes that must stay in fp32."""
 
 import onnx_ir as ir
 
 from enginesmith.doctor.graph.editing import Type, attribute, subgraphs
+from enginesmith.doctor.graph.operators import READS_SHAPE
 from enginesmith.doctor.graph.shape_inference import schema_of
 from enginesmith.doctor.precision.ranges import Ranges, Span, is_fp32
 from enginesmith.doctor.repairs.repair import STAYS_IN_FP32
@@ -15,7 +16,7 @@ _LARGEST_EXACT_INTEGER = 2048
 HALF = "tensor(float16)"
 
 # These take either type, so they never hold a value in fp32 or ask for a cast.
-INDIFFERENT = ("Shape", "Size", "Cast")
+INDIFFERENT = READS_SHAPE | {"Cast"}
 # ONNX Runtime's operators that TensorRT reads too, and that ONNX has no schema for.
 _ALSO_HALF = {
     *("Gelu", "LayerNormalization", "MultiHeadAttention"),
@@ -32,12 +33,12 @@ _SCALING = ("Mul", "Div", "MatMul", "Pow")
 
 
 def fp32_by_kind(model: ir.Model) -> set[ir.Node]:
-    """Nodes that stay whatever the weights are: those with no fp16 form, and shape arithmetic."""
+    """Finds the nodes that stay whatever the weights: shape arithmetic, or with no fp16 form."""
     staying = set()
     from_shapes: set[ir.Value] = set()
     for node in model.graph:
         inputs = [value for value in node.inputs if value and not value.is_initializer()]
-        if node.op_type in ("Shape", "Size") or (inputs and from_shapes.issuperset(inputs)):
+        if node.op_type in READS_SHAPE or (inputs and from_shapes.issuperset(inputs)):
             from_shapes.update(node.outputs)
             staying.add(node)
         elif STAYS_IN_FP32 in node.metadata_props or not _has_half_form(model, node):
@@ -65,7 +66,7 @@ def _has_half_form(model: ir.Model, node: ir.Node) -> bool:
 
 
 def takes_half(model: ir.Model, node: ir.Node, index: int) -> bool:
-    """Resize, for one, takes fp16 data and fp32 scales."""
+    """Tells whether an input may be fp16. Resize, for one, takes fp16 data and fp32 scales."""
     schema = schema_of(model, node)
     if schema is None:
         return True
@@ -75,7 +76,7 @@ def takes_half(model: ir.Model, node: ir.Node, index: int) -> bool:
 
 
 def overflowing(ranges: Ranges, headroom: float) -> dict[ir.Node, float]:
-    """The nodes that make or read a value too large for fp16, with its size."""
+    """Finds the nodes that make or read a value too large for fp16, with its size."""
     found: dict[ir.Node, float] = {}
     for value, span in ranges.items():
         if span.peak * (1 if value.is_initializer() else headroom) > FP16_MAX:
@@ -85,7 +86,7 @@ def overflowing(ranges: Ranges, headroom: float) -> dict[ir.Node, float]:
 
 
 def imprecise(model: ir.Model, ranges: Ranges) -> set[ir.Node]:
-    """The nodes whose values would all but vanish, or are indices that fp16 would round."""
+    """Finds the nodes whose values would all but vanish, or are indices that fp16 would round."""
     found = set()
     for value, span in ranges.items():
         if 0 < span.peak < _SMALLEST_NORMAL:
@@ -107,5 +108,5 @@ def imprecise(model: ir.Model, ranges: Ranges) -> set[ir.Node]:
 
 
 def _touching(value: ir.Value) -> list[ir.Node]:
-    users = [node for node in value.consumers() if node.op_type not in ("Shape", "Size")]
+    users = [node for node in value.consumers() if node.op_type not in READS_SHAPE]
     return [*filter(None, [value.producer()]), *users]

@@ -1,4 +1,4 @@
-"""How closely each output of a graph can be expected to match, and why."""
+"""Says how closely each output of a graph can be expected to match, and why."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -8,6 +8,7 @@ from onnx import TensorProto
 from enginesmith.core.targets import Backend
 from enginesmith.core.tensors import DTYPES, is_float
 from enginesmith.doctor.diagnosis.boundary import output_types
+from enginesmith.doctor.graph.operators import REORDERS, RESHAPES, named
 from enginesmith.doctor.graph.outline import Node, Outline
 from enginesmith.verification.comparison import Rule
 
@@ -16,7 +17,7 @@ Precision = Literal["fp32", "fp16", "bf16", "int8"]
 
 @dataclass(frozen=True)
 class Tolerance:
-    """Each is a share of an output's largest magnitude."""
+    """The errors that a precision allows, each as a share of an output's largest magnitude."""
 
     # Between two graphs, or two batches, on one runtime.
     proof: float
@@ -38,21 +39,12 @@ _RANDOM = ("Random", "Bernoulli", "Multinomial")
 _CHOOSING = {"ArgMax", "ArgMin", "TopK", "NonMaxSuppression", "NonZero", "Hardmax", "Sign"}
 _CHOOSING |= {"Round", "Floor", "Ceil", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
 _SELECTING = {"TopK", "NonMaxSuppression", "NonZero", "Compress"}
-_KEEPING_ORDER = ("Identity", "Cast", "Squeeze", "Unsqueeze", "Reshape", "Flatten")
-_KEEPING_RANGE = (
-    *_KEEPING_ORDER,
-    "Transpose",
-    "Slice",
-    "Split",
-    "Gather",
-    "Resize",
-    "ReduceMean",
-    "ReduceMax",
-)
+_KEEPING_ORDER = RESHAPES | {"Cast"}
+_KEEPING_RANGE = REORDERS | named("Cast Slice Split Gather Resize ReduceMean ReduceMax")
 
 
 def graph_precision(outline: Outline) -> Precision:
-    """The coarsest arithmetic in the graph."""
+    """Finds the coarsest arithmetic in the graph."""
     if any(node.op.startswith(_QUANTIZING) for node in outline.nodes):
         return "int8"
     types = outline.element_types()
@@ -104,7 +96,7 @@ def output_rules(outline: Outline) -> dict[str, Rule]:
 
 
 def _continuous(outline: Outline, name: str) -> Rule:
-    """Probabilities, if every way back from `name` ends at a Sigmoid or a Softmax."""
+    """Takes `name` for probabilities if every way back from it ends at a Sigmoid or a Softmax."""
     pending, seen = [name], set()
     ends: set[str | None] = set()
     while pending:

@@ -10,6 +10,7 @@ from enginesmith.core.tensors import DATATYPES
 from enginesmith.doctor.graph import graph_files
 from enginesmith.doctor.graph.editing import Type
 from enginesmith.doctor.graph.evaluation import sources
+from enginesmith.doctor.graph.operators import READS_SHAPE
 from enginesmith.doctor.graph.shape_inference import infer
 from enginesmith.doctor.repairs.functions import inline
 
@@ -39,7 +40,7 @@ class Parts:
         for node in self._upstream(model.graph.outputs, set()):
             for value in self._reads[node]:
                 self._readers.setdefault(value, set()).add(node)
-            reads_data = node.op_type not in ("Shape", "Size") and data & set(self._reads[node])
+            reads_data = node.op_type not in READS_SHAPE and data & set(self._reads[node])
             if reads_data or any(value.is_graph_output() for value in node.outputs):
                 self.steps.append(node)
                 data.update(node.outputs)
@@ -57,11 +58,11 @@ class Parts:
         return self._ending_in(outputs, set(self.steps) - inside)
 
     def before(self, values: Sequence[ir.Value]) -> Part:
-        """All that it takes to compute `values` from the graph's own inputs."""
+        """Returns all that it takes to compute `values` from the graph's own inputs."""
         return self._ending_in(values, set())
 
     def to_model(self, part: Part) -> ir.Model:
-        """A copy, in which only the graph's own inputs have a shape."""
+        """Makes a copy, in which only the graph's own inputs have a shape."""
         read = dict.fromkeys(value for node in part.nodes for value in self._reads[node])
         view = ir.GraphView(
             part.inputs,

@@ -1,4 +1,4 @@
-"""Tensors of more than 8 axes. Each is held flat, and an operator sees it with axes merged."""
+"""Holds each tensor of more than 8 axes flat, and shows it to an operator with axes merged."""
 
 import itertools
 from collections.abc import Sequence
@@ -8,7 +8,6 @@ import numpy as np
 import onnx_ir as ir
 
 from enginesmith.doctor.graph.editing import (
-    ELEMENTWISE,
     Editor,
     Unsupported,
     attribute,
@@ -18,6 +17,7 @@ from enginesmith.doctor.graph.editing import (
     required,
     required_constant,
 )
+from enginesmith.doctor.graph.operators import ELEMENTWISE
 from enginesmith.doctor.repairs.constants import fold
 from enginesmith.doctor.repairs.repair import Blamed, Place, Repair
 
@@ -93,7 +93,7 @@ class _Merger:
         return _Tensor(self._edit.const(stored.ravel()), self._edit.ints(*stored.shape))
 
     def _pick(self, shape: ir.Value, axes: Sequence[int]) -> ir.Value:
-        """The sizes of `axes`, where -1 stands for a new axis of size 1."""
+        """Returns the sizes of `axes`, where -1 stands for a new axis of size 1."""
         edit = self._edit
         sizes = edit.op("Concat", edit.ints(1), shape, axis=0)
         return edit.op("Gather", sizes, edit.ints(*(axis + 1 for axis in axes)))

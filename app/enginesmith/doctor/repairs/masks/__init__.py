@@ -1,10 +1,9 @@
-"""`y[mask] = values`. Exporters write NonZero into ScatterND, though no result changes size."""
+"""Rewrites `y[mask] = values`, which is exported with NonZero though no result changes size."""
 
 import numpy as np
 import onnx_ir as ir
 
 from enginesmith.doctor.graph.editing import (
-    ELEMENTWISE,
     Editor,
     Type,
     Unsupported,
@@ -16,6 +15,7 @@ from enginesmith.doctor.graph.editing import (
     size_of,
 )
 from enginesmith.doctor.graph.evaluation import Evaluation
+from enginesmith.doctor.graph.operators import ELEMENTWISE
 from enginesmith.doctor.repairs.masks.every_place import at_every_place
 from enginesmith.doctor.repairs.masks.lists import is_same, searches
 from enginesmith.doctor.repairs.repair import Blamed, Place, Repair, Results, apply_rules
@@ -47,7 +47,7 @@ def _where(edit: Editor, node: ir.Node) -> Results:
 
 
 def _values(edit: Editor, updates: ir.Value, mask: ir.Value, rank: int) -> ir.Value:
-    """A tensor that holds each update at the place where it goes, and anything elsewhere."""
+    """Makes a tensor that holds each update at the place where it goes, and anything elsewhere."""
     flat = _input_of(updates, "Slice")
     if flat is not updates:
         _require_prefix(updates)
@@ -108,7 +108,7 @@ def _in_order(edit: Editor, rows: ir.Value, mask: ir.Value) -> ir.Value:
 
 
 def _mask_of(edit: Editor, indices: ir.Value) -> ir.Value:
-    """The mask whose places `indices` lists, however the graph rearranges them."""
+    """Finds the mask whose places `indices` lists, however the graph rearranges them."""
     found = searches(indices)
     if len(found) != 1:
         raise Unsupported("the indices do not come from one mask")
@@ -122,7 +122,7 @@ def _mask_of(edit: Editor, indices: ir.Value) -> ir.Value:
 
 
 def _as_written(mask: ir.Value) -> ir.Value:
-    """The mask before the exporter spread it over the trailing axes."""
+    """Returns the mask before the exporter spread it over the trailing axes."""
     node = mask.producer()
     if node is None or node.op_type not in ("Identity", "Cast", "Expand", "Unsqueeze"):
         return mask

@@ -7,7 +7,6 @@ first that it does, and writing a value twice changes nothing.
 import onnx_ir as ir
 
 from enginesmith.doctor.graph.editing import (
-    ELEMENTWISE,
     Editor,
     Type,
     Unsupported,
@@ -15,11 +14,12 @@ from enginesmith.doctor.graph.editing import (
     rank_of,
     required,
 )
+from enginesmith.doctor.graph.operators import ELEMENTWISE, REORDERS
 from enginesmith.doctor.repairs.masks.lists import is_same, searches
 from enginesmith.doctor.repairs.repair import Results
 
 # No entry of their result depends on another entry, or on how many there are.
-_BY_ENTRY = {*ELEMENTWISE, "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Concat", "Split"}
+_BY_ENTRY = ELEMENTWISE | (REORDERS - {"Reshape"}) | {"Concat", "Split"}
 # By operator, the input that is a shape.
 _SHAPED = {"Reshape": 1, "Expand": 1, "ConstantOfShape": 0}
 _LOOKUPS = ("Gather", "GatherND")
@@ -101,7 +101,7 @@ class _Copy:
 
 
 def _is_size(value: ir.Value) -> bool:
-    """Whether it follows from the list's length alone."""
+    """Tells whether a value follows from the list's length alone."""
     node = value.producer()
     if node is None or node.op_type == "Shape" or not searches(value):
         return True

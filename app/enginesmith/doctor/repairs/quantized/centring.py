@@ -1,14 +1,14 @@
-"""uint8 with a zero point of 128, which is int8 under another name."""
+"""Turns uint8 with a zero point of 128 into int8, which holds the same numbers."""
 
 import numpy as np
 import onnx_ir as ir
 
 from enginesmith.doctor.graph.editing import Editor, Type, constant, nodes_of, optional
+from enginesmith.doctor.graph.operators import MOVES
 from enginesmith.doctor.repairs.repair import Blamed, Place, Repair
 
 PAIR = ("QuantizeLinear", "DequantizeLinear")
-_MOVES = {"Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Identity", "MaxPool"}
-_MOVES |= {"Slice", "Split", "Gather", "Concat", "Expand", "Tile"}
+_MOVES = MOVES | {"MaxPool"}
 
 
 def recentre(model: ir.Model, blamed: Blamed = PAIR) -> list[Place]:
@@ -29,7 +29,7 @@ def recentre(model: ir.Model, blamed: Blamed = PAIR) -> list[Place]:
 
 
 def group_of(start: ir.Node) -> tuple[list[ir.Node], list[ir.Value]]:
-    """The integer tensors that `start` writes or reads, all they are moved to, and their nodes."""
+    """Finds the integer tensors that `start` touches, all they are moved to, and their nodes."""
     first = start.outputs[0] if start.op_type == "QuantizeLinear" else start.inputs[0]
     assert first is not None
     nodes: dict[ir.Node, None] = {}
@@ -50,7 +50,7 @@ def group_of(start: ir.Node) -> tuple[list[ir.Node], list[ir.Value]]:
 
 
 def moves_weights(values: list[ir.Value]) -> bool:
-    """As a quantized embedding does. TensorRT takes int8 weights only straight before a DQ."""
+    """Tells whether a weight is moved. TensorRT takes int8 weights only straight before a DQ."""
     stored = [value for value in values if constant(value) is not None]
     return any(node.op_type not in PAIR for value in stored for node in value.consumers())
 
