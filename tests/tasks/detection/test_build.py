@@ -1,6 +1,7 @@
 """A detector's layout, its head, and how an engine with that head is judged."""
 
 import numpy as np
+import onnx_ir as ir
 import onnxruntime
 import pytest
 
@@ -29,8 +30,8 @@ def run_head(outputs, head, opset):
     inputs = ", ".join(f"{one}_given" for one in declared)
     nodes = " ".join(f"{name} = Identity({name}_given)" for name in outputs)
     model = graph(f"g ({inputs}) => ({', '.join(declared)}) {{ {nodes} }}", opset)
-    add_head(model, head)
-    session = onnxruntime.InferenceSession(model.SerializeToString())
+    add_head(edited := ir.from_proto(model), head)
+    session = onnxruntime.InferenceSession(ir.to_proto(edited).SerializeToString())
     results = session.run(None, {f"{name}_given": array for name, array in outputs.items()})
     return dict(zip(head.outputs, results, strict=True))
 

@@ -1,7 +1,9 @@
-"""Graphs from files and to files. A loaded file is only read: its weights are mapped in place."""
+"""Loads and saves graphs. A loaded file is only read: its weights are mapped in place."""
 
 from pathlib import Path
 
+import numpy as np
+import onnx
 import onnx_ir as ir
 
 # Protobuf stops at 2 GiB. Well below that, a single file already costs several copies in memory.
@@ -13,8 +15,11 @@ _IR_VERSIONS = (4, 11)
 
 
 def load(path: Path) -> ir.Model:
-    """The graph in execution order, with only the inputs that a client must send."""
-    model = ir.load(path.absolute(), format="protobuf")
+    """Returns the graph in execution order, with only the inputs that a client must send."""
+    proto = onnx.load(path, format="protobuf", load_external_data=False)
+    proto.graph.initializer.extend(map(_dense, proto.graph.sparse_initializer))
+    model = ir.from_proto(proto)
+    ir.external_data.set_base_dir(model.graph, path.absolute().parent)
     model.ir_version = min(max(model.ir_version, _IR_VERSIONS[0]), _IR_VERSIONS[1])
     if "ai.onnx" in model.opset_imports:
         model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
@@ -28,7 +33,7 @@ def load(path: Path) -> ir.Model:
 
 
 def save(model: ir.Model, path: Path, inline_limit: int = INLINE_LIMIT) -> Path:
-    """Write one file or, for large weights, also `NAME.data` beside it. Both stand alone."""
+    """Writes one file or, for large weights, also `NAME.data` beside it. Both stand alone."""
     path.parent.mkdir(parents=True, exist_ok=True)
     weights = [value for graph in model.graphs() for value in graph.initializers.values()]
     tensors = [value.const_value for value in weights]
@@ -51,9 +56,17 @@ def save(model: ir.Model, path: Path, inline_limit: int = INLINE_LIMIT) -> Path:
 
 
 def remove(path: Path) -> None:
-    """Delete what `save` wrote."""
+    """Deletes what `save` wrote."""
     path.unlink(missing_ok=True)
     path.with_name(f"{path.name}.data").unlink(missing_ok=True)
+
+
+def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
+    """Spells out a sparse weight, which onnx-ir would drop."""
+    values, places = map(onnx.numpy_helper.to_array, (sparse.values, sparse.indices))
+    dense = np.zeros(sparse.dims, values.dtype)
+    dense.flat[places if places.ndim == 1 else np.ravel_multi_index(places.T, dense.shape)] = values
+    return onnx.numpy_helper.from_array(dense, sparse.values.name)
 
 
 def _map_attributes(node: ir.Node, folder: Path) -> None:

@@ -5,11 +5,13 @@ Every shape is fixed, as TensorRT-RTX builds neither NonZero nor NonMaxSuppressi
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from onnx import ModelProto, TensorProto, helper, numpy_helper
+import onnx_ir as ir
 
-from enginesmith.core.tensors import Array, Arrays, TensorSpec
+from enginesmith.core.tensors import Arrays, TensorSpec
+from enginesmith.doctor.graph.editing import Editor, Type
 from enginesmith.tasks.detection.build.layouts import BoxSource
 from enginesmith.tasks.detection.spec import (
     BOXES,
@@ -26,6 +28,7 @@ OLDEST_OPSET = 11
 PREFIX = "detection_head/"
 # Where nothing is found, the scores say nothing of their range.
 KNOWN_SCALES = {CLASS_SCORES: 1.0, ANCHOR_SCORES: 1.0}
+_FLOAT = int(Type.FLOAT)
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class Head:
 
     @property
     def outputs(self) -> dict[str, str]:
-        """Their types, by name."""
+        """The type of each output, by its name."""
         always = {BOXES: "FP32", SCORES: "FP32", CLASSES: "INT32"}
         return always | ({ANCHORS: "INT32"} if self.selects else {})
 
@@ -58,7 +61,7 @@ class Head:
         return rules | ({ANCHORS: Rule("indices", ANCHOR_SCORES, 1)} if self.selects else {})
 
     def specs(self, reported: Sequence[TensorSpec]) -> list[TensorSpec]:
-        """Exports often leave the number of rows open, though only a model's own NMS varies it."""
+        """Describes its outputs. Only a model's own NMS varies the rows, whatever is declared."""
         batch, rows = next(spec.shape for spec in reported if spec.name == SCORES)
         if self.source.classes is not None:
             rows = MAX_CANDIDATES if self.selects else self.source.rows
@@ -68,37 +71,43 @@ class Head:
         ]
 
 
-def add_head(model: ModelProto, head: Head) -> None:
-    nodes, source = _Nodes(model), head.source
-    table, *rest = (nodes.add("Cast", name, to=TensorProto.FLOAT) for name in source.outputs)
-    table = nodes.add("Transpose", table, perm=(0, 2, 1)) if source.is_turned else table
+def add_head(model: ir.Model, head: Head) -> None:
+    """Replaces the graph's outputs by the head's. Each table here is [N, rows, columns]."""
+    edit, source, graph = _HeadEditor(model), head.source, model.graph
+    uploaded = {value.name: value for value in graph.outputs}
+    table, *rest = (edit.op("Cast", uploaded[name], to=_FLOAT) for name in source.outputs)
+    table = edit.op("Transpose", table, perm=(0, 2, 1)) if source.is_turned else table
     if source.classes is not None:
-        by_class = _class_scores(nodes, table, source)
-        classes = nodes.add("Cast", nodes.add("ArgMax", by_class, axis=2), to=TensorProto.FLOAT)
-        corners = _corners(nodes, rest[0] if rest else table)
-        table = nodes.add("Concat", *corners, nodes.largest(by_class), classes, axis=2)
+        by_class = _class_scores(edit, table, source)
+        classes = edit.op("Cast", edit.op("ArgMax", by_class, axis=2), to=_FLOAT)
+        corners = _corners(edit, rest[0] if rest else table)
+        table = edit.op("Concat", *corners, edit.along("ReduceMax", by_class, [2]), classes, axis=2)
     results = {}
     if head.pads:
-        table = nodes.add("Pad", table, _integers(0, 0, 0, 0, MAX_CANDIDATES, 0))
+        table = edit.op("Pad", table, edit.ints(0, 0, 0, 0, MAX_CANDIDATES, 0))
     if head.selects:
-        results[ANCHORS] = nodes.top(nodes.column(table, 4), MAX_CANDIDATES)
-        places = nodes.add("Reshape", results[ANCHORS], _integers(0, 0, 1))
-        places = nodes.add("Expand", places, _integers(1, 1, 6))
-        table = nodes.add("GatherElements", table, places, axis=1)
-    results[BOXES] = nodes.columns(table, 0, 4)
-    results |= {SCORES: nodes.column(table, 4), CLASSES: nodes.column(table, 5)}
+        operands = [_column(edit, table, 4), edit.ints(MAX_CANDIDATES)]
+        best, results[ANCHORS] = edit.many("TopK", operands, 2, axis=1)
+        results[ANCHORS].name = f"{best.name}_indices"
+        places = edit.op("Expand", edit.reshape(results[ANCHORS], 0, 0, 1), edit.ints(1, 1, 6))
+        table = edit.op("GatherElements", table, places, axis=1)
+    results[BOXES] = edit.slice(table, 2, 0, 4)
+    results |= {SCORES: _column(edit, table, 4), CLASSES: _column(edit, table, 5)}
 
-    del model.graph.output[:]
+    graph.outputs.clear()
+    for value in uploaded.values():
+        value.shape = value.shape if value.producer() is None else None  # It may be stale.
     for name, datatype in head.outputs.items():
-        kind = TensorProto.FLOAT if datatype == "FP32" else TensorProto.INT32
-        model.graph.node.append(helper.make_node("Cast", [results[name]], [name], name, to=kind))
-        shape = [None, None, 4] if name == BOXES else [None, None]
-        model.graph.output.append(helper.make_tensor_value_info(name, kind, shape))
+        dtype = Type.FLOAT if datatype == "FP32" else Type.INT32
+        (value,) = edit.insert(ir.node("Cast", [results[name]], {"to": int(dtype)}), name).outputs
+        shape = ir.Shape([None, None, 4] if name == BOXES else [None, None])
+        value.name, value.dtype, value.shape = name, dtype, shape
+        graph.outputs.append(value)
 
 
 @np.errstate(invalid="ignore", over="ignore")  # A model may give infinite boxes.
 def expected_outputs(outputs: Arrays, head: Head) -> Arrays:
-    """Worked out apart from the nodes. Every anchor is kept, as near ties turn an engine's pick."""
+    """Does the head's work in numpy. It keeps every anchor, as near ties turn an engine's pick."""
     source = head.source
     table, *rest = (outputs[name].astype(np.float32) for name in source.outputs)
     table = table.transpose(0, 2, 1) if source.is_turned else table
@@ -130,61 +139,38 @@ def expected_outputs(outputs: Arrays, head: Head) -> Arrays:
     return expected
 
 
-def _class_scores(nodes: "_Nodes", table: str, source: BoxSource) -> str:
+def _class_scores(edit: Editor, table: ir.Value, source: BoxSource) -> ir.Value:
     count = source.classes or 0
     match source.layout:
         case "yolo":
-            return nodes.columns(table, 4, 4 + count)
+            return edit.slice(table, 2, 4, 4 + count)
         case "yolov5":
-            return nodes.add("Mul", nodes.columns(table, 5, 5 + count), nodes.columns(table, 4, 5))
+            return edit.op("Mul", edit.slice(table, 2, 5, 5 + count), edit.slice(table, 2, 4, 5))
         case "detr":
-            return nodes.columns(nodes.add("Softmax", table, axis=2), 0, count)
+            return edit.slice(edit.op("Softmax", table, axis=2), 2, 0, count)
         case _:
-            return nodes.add("Sigmoid", table)
+            return edit.op("Sigmoid", table)
 
 
-def _corners(nodes: "_Nodes", table: str) -> tuple[str, str]:
-    centre = nodes.columns(table, 0, 2)
-    half = nodes.add("Mul", nodes.columns(table, 2, 4), np.array(0.5, np.float32))
-    return nodes.add("Sub", centre, half), nodes.add("Add", centre, half)
+def _corners(edit: Editor, table: ir.Value) -> tuple[ir.Value, ir.Value]:
+    centre = edit.slice(table, 2, 0, 2)
+    half = edit.op("Mul", edit.slice(table, 2, 2, 4), edit.const(0.5, Type.FLOAT))
+    return edit.op("Sub", centre, half), edit.op("Add", centre, half)
 
 
-def _integers(*values: int) -> Array:
-    return np.array(values, np.int64)
+def _column(edit: Editor, table: ir.Value, index: int) -> ir.Value:
+    return edit.op("Gather", table, edit.const(index, Type.INT64), axis=2)
 
 
-class _Nodes:
-    """Appends to a graph. Tables are [N, rows, columns]."""
+class _HeadEditor(Editor):
+    """Numbers its nodes and constants. A stored engine is refitted by those names."""
 
-    def __init__(self, model: ModelProto) -> None:
-        self._graph = model.graph
-        self._opset = max(o.version for o in model.opset_import if o.domain in ("", "ai.onnx"))
-        self._count = 0
+    _count = 0
 
-    def add(self, op: str, *operands: str | Array, **attributes: object) -> str:
-        inputs = [one if isinstance(one, str) else self._constant(one) for one in operands]
+    def insert(self, node: ir.Node, name: str | None = None) -> ir.Node:
         self._count += 1
-        name = f"{PREFIX}{self._count}_{op}"
-        node = helper.make_node(op, inputs, [f"{name}_output"], name)
-        node.attribute.extend(helper.make_attribute(*item) for item in attributes.items())
-        self._graph.node.append(node)
-        return node.output[0]
+        return super().insert(node, name or f"{PREFIX}{self._count}_{node.op_type}")
 
-    def columns(self, table: str, start: int, end: int) -> str:
-        return self.add("Slice", table, _integers(start), _integers(end), _integers(2))
-
-    def column(self, table: str, index: int) -> str:
-        return self.add("Gather", table, np.array(index, np.int64), axis=2)
-
-    def largest(self, table: str) -> str:
-        if self._opset < 18:
-            return self.add("ReduceMax", table, axes=[2])
-        return self.add("ReduceMax", table, _integers(2))
-
-    def top(self, scores: str, count: int) -> str:
-        indices = f"{self.add('TopK', scores, _integers(count), axis=1)}_indices"
-        self._graph.node[-1].output.append(indices)
-        return indices
-
-    def _constant(self, array: Array) -> str:
-        return self.add("Constant", value=numpy_helper.from_array(array))
+    def const(self, data: Any, dtype: Type | None = None, name: str | None = None) -> ir.Value:
+        tensor = ir.tensor(np.array(data, dtype.numpy() if dtype else None))
+        return self.insert(ir.node("Constant", [], {"value": tensor}), name).outputs[0]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from onnx import ModelProto
+import onnx_ir as ir
 
 from enginesmith.core.findings import Finding
 from enginesmith.core.fixes import advise
@@ -103,7 +103,7 @@ class DetectorBuild(PictureBuild):
         fix = advise("Name them with {}, one on each line.", labels="@labels.txt")
         self.job.note(Finding("info", "detector", message, None if labels else fix))
 
-    def edit_for_engine(self, model: ModelProto) -> None:
+    def edit_for_engine(self, model: ir.Model) -> None:
         super().edit_for_engine(model)
         add_head(model, self._head)
 

@@ -1,18 +1,20 @@
 """Builds a model with image inputs. Its engine takes pixels, and normalises them itself."""
 
+import tempfile
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from onnx import ModelProto
+import onnx_ir as ir
 
 from enginesmith.core.findings import Finding
 from enginesmith.core.labels import is_classifier
 from enginesmith.core.profiles import Profile, Range
 from enginesmith.core.signature import AxisRule, ImageInput, Signature
 from enginesmith.core.tensors import Array, Arrays, TensorSpec
-from enginesmith.doctor.graph.outline import Outline, edited_copy
+from enginesmith.doctor.graph import graph_files
+from enginesmith.doctor.graph.outline import Outline
 from enginesmith.doctor.profiles.planning import PlannedProfile
 from enginesmith.doctor.profiles.prober import Prober
 from enginesmith.doctor.profiles.signals import pictures
@@ -113,9 +115,12 @@ class PictureBuild(TaskBuild):
         sizes.require_picture_sizes(self.images, space, self._profiles(space))
 
     def engine_graph(self, graph: Path) -> Path:
-        return edited_copy(graph, self.job.work_dir, self.edit_for_engine)
+        model = graph_files.load(graph)
+        self.edit_for_engine(model)
+        folder = Path(tempfile.mkdtemp(prefix="engine-graph-", dir=self.job.work_dir))
+        return graph_files.save(model, folder / "model.onnx")
 
-    def edit_for_engine(self, model: ModelProto) -> None:
+    def edit_for_engine(self, model: ir.Model) -> None:
         for spec in map(self._engine_spec, self.job.recipe.inputs):
             if spec.name in self.images:
                 take_pixels(model, spec.name, spec.shape, self.images[spec.name])
