@@ -94,6 +94,10 @@ HARMLESS = {
     "a size that cancels": "k = Size(x) m = Mul(n, l) v = Div(k, m)",
     "a constant for each row": "v = Mul(ones, one)",
     "a sum within fixed axes": "v = ReduceSum(ones, a2)",
+    "the maximum of ones": "v = ReduceMax(ones)",
+    "a while loop over rows": """more = Less(i0, n) k, v = Loop<body = b (int64 i, bool c, int64 j)
+        => (bool d, int64 after, o) { after = Add(j, i1) d = Less(after, n) o = Gather(x, j)
+        }>(big, more, i0)""",
     "positions": "v = Unsqueeze(places, a02)",
     "positions by a running sum": "v = CumSum(ones, i1)",
     "a table cut to the length": "t = Slice(table, a0, ls) v = Unsqueeze(t, a02)",

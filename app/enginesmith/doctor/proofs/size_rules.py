@@ -48,6 +48,8 @@ _COPYING = MOVES | named(
     ConcatFromSequence"""
 )
 _POLYNOMIAL = _COPYING | named("Add Sub Mul Neg ReduceProd")
+# They give the same result for any number of equal elements.
+_COUNT_BLIND = named("ReduceMax ReduceMin ReduceMean")
 # They divide by the number of elements that they combine.
 _AVERAGING = named(
     """ReduceMean GlobalAveragePool InstanceNormalization GroupNormalization LayerNormalization
@@ -293,6 +295,10 @@ def _combines_along_size(site: Site, size: FollowedSize) -> bool:
     # A tokenizer's padding varies from run to run, and its own rule shows that to be harmless.
     if node.op_type in ELEMENTWISE | _COPYING | {"TfIdfVectorizer"}:
         return False
+    if node.op_type in _COUNT_BLIND and not union(site.marks):
+        axes = np.flatnonzero(_varying(site, size, 0))
+        if all(is_constant_along(site.inputs[0], int(axis)) for axis in axes):
+            return False
     if not size.is_batch:
         # Masks hide padded places by their values, so only runs can judge how data is combined.
         is_running_sum = node.op_type == "CumSum" and not attribute(node, "reverse", 0)
