@@ -79,7 +79,7 @@ def test_every_body_is_described_with_an_example(operations):
 
 def test_every_build_option_and_file_is_described(document):
     schemas = document["components"]["schemas"]
-    files = ("file", "data", "sample", "labels", "tokenizer")
+    files = ("file", "data", "examples", "sample", "labels", "tokenizer")
     version = ("stage", "tags", "if_changed", "version")
     assert schemas["BuildOptions"]["properties"].keys() == {*BUILD_OPTIONS, "stage"}
     assert schemas["RefitForm"]["properties"].keys() == {*files, *version}
@@ -105,7 +105,8 @@ def test_the_document_and_its_examples_are_valid(document):
         if isinstance(node, dict):
             if "example" in node:
                 yield node["schema"], node["example"]
-            yield from ((node, example) for example in node.get("examples", ()))
+            if isinstance(node.get("examples"), list):  # A property has that name too.
+                yield from ((node, example) for example in node["examples"])
             node = list(node.values())
         for child in node if isinstance(node, list) else ():
             yield from examples(child)

@@ -1,34 +1,51 @@
-"""A request that takes several runs. Only a few are with the runner at once, so that another
-request waits for those few, and not for all."""
+"""Runs a request that takes several runs.
+
+Only a few are with the runner at once, so that another request does not wait for all.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from typing import NamedTuple
+from typing import TypeVar
 
 import numpy as np
 
-from enginesmith.answering.validation import Pieces
-from enginesmith.api.inference.runner_client import reply_too_large
+from enginesmith.answering.validation import Part
+from enginesmith.core.errors import TooLarge
+from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import Array, TensorSpec
-from enginesmith.ipc.runner_messages import Reply
+from enginesmith.system.threads import off_loop_if
+
+# What a run tells of itself, beside its outputs.
+Report = TypeVar("Report")
+Run = Callable[[Sequence[Array]], Awaitable[tuple[list[Array], Report]]]
 
 # Two keep both of a GPU's lanes busy, and the third is there when one of them ends.
 IN_FLIGHT = 3
 
-Run = Callable[[Sequence[Array]], Awaitable[tuple[list[Array], Reply]]]
+_JOINED_INLINE_BYTES = 4 * 2**20
 
 
-class Part(NamedTuple):
-    """Rows that share a tensor. With `pieces`, they are more than the engine takes at once."""
-
-    arrays: list[Array]
-    pieces: Pieces
+async def run_parts(
+    run: Run[Report],
+    signature: Signature,
+    parts: Sequence[Part],
+    names: Sequence[str],
+    max_bytes: int,
+) -> tuple[list[Array], list[Report]]:
+    """Returns the outputs `names` for all the parts' rows, and the report of each run."""
+    results, reports = await run_in_turn(run, signature.inputs, parts, max_bytes)
+    if len(results) == 1:
+        return results[0], reports
+    size = len(results) * sum(array.nbytes for array in results[0])
+    by_name = {spec.name: spec for spec in signature.outputs}
+    specs = [by_name[name] for name in names]
+    return await off_loop_if(size > _JOINED_INLINE_BYTES, join, specs, parts, results), reports
 
 
 async def run_in_turn(
-    run: Run, inputs: Sequence[TensorSpec], parts: Sequence[Part], max_bytes: int
-) -> tuple[list[list[Array]], list[Reply]]:
-    """The outputs of each run, in order."""
+    run: Run[Report], inputs: Sequence[TensorSpec], parts: Sequence[Part], max_bytes: int
+) -> tuple[list[list[Array]], list[Report]]:
+    """Returns the outputs of each run, in order."""
     runs = [arrays for part in parts for arrays in _cut(inputs, part)]
     waiting, outputs, replies, size = enumerate(runs), {}, [], 0
 
@@ -53,7 +70,7 @@ async def run_in_turn(
 def join(
     specs: Sequence[TensorSpec], parts: Sequence[Part], outputs: list[list[Array]]
 ) -> list[Array]:
-    """A piece may overlap the one before it, where the engine takes no smaller batch."""
+    """Joins the runs' rows. A piece overlaps another where the engine takes no smaller batch."""
     overlaps = []
     for part in parts:
         ends = (end for _, end in part.pieces or ())
@@ -69,6 +86,14 @@ def join(
         )
         for spec, results in zip(specs, zip(*outputs, strict=True), strict=True)
     ]
+
+
+def reply_too_large(limit: int) -> TooLarge:
+    return TooLarge(
+        f"The outputs would pass the limit of {limit} bytes. Send fewer rows, ask for fewer "
+        "outputs, or raise ENGINESMITH_MAX_REPLY_BYTES.",
+        "reply_too_large",
+    )
 
 
 def _cut(inputs: Sequence[TensorSpec], part: Part) -> list[list[Array]]:

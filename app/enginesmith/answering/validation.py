@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,6 +23,14 @@ _FLOAT32_WHOLE = 2.0**24
 
 # The first and past-the-last row of each piece. Empty if the request goes whole.
 Pieces = tuple[tuple[int, int], ...]
+
+
+class Part(NamedTuple):
+    """Rows that share a tensor. With `pieces`, they are more than the engine takes at once."""
+
+    # In the order of the signature's inputs.
+    arrays: list[Array]
+    pieces: Pieces
 
 
 class Validator:
@@ -47,6 +56,12 @@ class Validator:
     def completed(self, inputs: Arrays) -> Arrays:
         specs = self._signature.inputs
         return inputs if len(inputs) == len(specs) else with_defaults(specs, inputs, self._defaults)
+
+    def part(self, inputs: Arrays, profile: str | None) -> Part:
+        """Completes and checks the inputs of one batch."""
+        inputs = self.completed(inputs)
+        arrays = [inputs[spec.name] for spec in self._signature.inputs]
+        return Part(arrays, self.check(inputs, tuple([one.shape for one in arrays]), profile))
 
     def check(self, inputs: Arrays, shapes: tuple[Shape, ...], profile: str | None) -> Pieces:
         """`inputs` have the signature's names and types, and `shapes` its order."""

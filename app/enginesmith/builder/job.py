@@ -45,6 +45,7 @@ class BuildJob:
     refit: RefitSource | None = None
     labels: Path | None = None
     tokenizer: Path | None = None
+    examples: Path | None = None
     stall_seconds: float = Settings.compile_stall_seconds
     reduce_seconds: float = Settings.reduce_seconds
     # Warm shapes are otherwise timed by the first runner, which warms them anyway.
@@ -53,6 +54,10 @@ class BuildJob:
     recheck: RecheckSource | None = None
     # Of the build that this one repeats, for another host or as a repair.
     repeated: Signature | None = None
+
+    @property
+    def has_real_inputs(self) -> bool:
+        return bool(self.sample or self.examples)
 
     @property
     def earlier(self) -> RefitSource | RecheckSource | None:

@@ -29,6 +29,7 @@ class Upload:
     sample: Blob | None = None
     labels: Blob | None = None
     tokenizer: Blob | None = None
+    examples: Blob | None = None
 
     @property
     def files(self) -> dict[str, Blob]:

@@ -135,8 +135,18 @@ def _build(model: Path, flags: BuildFlags, folder: Path, log: bool) -> BuildResu
         sample,
         labels=labels,
         tokenizer=tokenizer,
+        examples=flags.examples and _examples_file(flags.examples, model, folder),
     )
     return run_job(job, _Log(log), Limits.of(settings), gpu)
+
+
+def _examples_file(source: Path, model: Path, folder: Path) -> Path:
+    from enginesmith.client.examples import examples_json
+    from enginesmith.examples.file import check_examples
+
+    (path := folder / "examples.json").write_bytes(examples_json(source, model))
+    check_examples(path)
+    return path
 
 
 def _without_links(model: Path, folder: Path) -> Path:

@@ -51,6 +51,10 @@ def _flag(option: Option, panel: str | None) -> tuple[str, Any, object]:
         show_default=False,
         rich_help_panel=panel,
     )
+    if option.name == "examples":
+        more = " Or only requests: a text on each line of a file, or a folder of pictures."
+        source = flag(exists=True, help=option.description + more)
+        return option.name, Annotated[Path | None, source], None
     if option.is_file:
         return option.name, Annotated[Path | None, flag(exists=True, dir_okay=False)], None
     if option.is_switch:

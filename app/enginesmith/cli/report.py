@@ -80,15 +80,19 @@ def _facts(build: Mapping[str, Any]) -> list[tuple[str, str]]:
     if rows:
         rows.append(("batched", "yes" if build["batching"] else "no"))
     if verification := build["verification"]:
-        verdict = (
-            f"{'no' if verification['passed'] is False else 'not yet'}. {verification['reason']}"
-        )
-        if verification["passed"]:
-            verdict = f"yes, with a largest error of {verification['max_abs_error'] or 0:.2g}"
-        rows.append(("verified", verdict))
+        rows.append(("verified", _verdict(verification)))
     if memory := (build.get("speed") or {}).get("memory_bytes"):
         rows.append(("memory", f"{memory / 2**20:,.0f} MiB on the {build['device'].upper()}"))
     return rows
+
+
+def _verdict(verification: Mapping[str, Any]) -> str:
+    if not verification["passed"]:
+        return f"{'no' if verification['passed'] is False else 'not yet'}. {verification['reason']}"
+    error, count = verification["max_abs_error"] or 0, verification["examples"]
+    if verification["end_to_end"]:
+        return f"yes, end to end, on {count} example{'s' * (count > 1)}"
+    return f"yes, with a largest error of {error:.2g}, as a graph only: no example has a reply"
 
 
 def _show_finding(finding: Mapping[str, Any]) -> None:

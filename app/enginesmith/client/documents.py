@@ -98,6 +98,7 @@ class Version(TypedDict):
     sample: Blob | None
     labels: Blob | None
     tokenizer: Blob | None
+    examples: Blob | None
     tags: dict[str, str]
     created_at: str
     staged: bool

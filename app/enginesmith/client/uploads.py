@@ -13,6 +13,7 @@ from typing import IO, Any
 import httpx
 
 from enginesmith.client.connection import from_numpy
+from enginesmith.client.examples import examples_json
 from enginesmith.options.build import FILE_OPTIONS
 
 FilePath = str | PathLike[str]
@@ -56,7 +57,7 @@ def open_form(
     with ExitStack() as stack:
         files: list[tuple[str, tuple[str, IO[bytes]]]]
         files = [("file", (file_name, stack.enter_context(model.open("rb"))))]
-        files += [(part, _open(part, source, stack)) for part, source in parts]
+        files += [(part, _open(part, source, model, stack)) for part, source in parts]
         texts = {name: as_text(value) for name, value in fields.items()}
         yield Form(httpx.Request("POST", "/", data=texts, files=files), progress)
 
@@ -84,7 +85,9 @@ def weights_beside(model: Path) -> list[Path]:
     return [path for location in locations if (path := model.parent / location).is_file()]
 
 
-def _open(part: str, source: Any, stack: ExitStack) -> tuple[str, IO[bytes]]:
+def _open(part: str, source: Any, model: Path, stack: ExitStack) -> tuple[str, IO[bytes]]:
+    if part == "examples":
+        return "examples.json", io.BytesIO(examples_json(source, model))
     if isinstance(source, str | PathLike):
         path = Path(source).expanduser()
         return path.name, stack.enter_context(path.open("rb"))

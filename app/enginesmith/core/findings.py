@@ -61,10 +61,14 @@ class OutputError:
 
 @dataclass(frozen=True)
 class Verification:
-    """The engine against ONNX Runtime on the upload. `passed` may be None, with a reason."""
+    """The engine against ONNX Runtime and the examples. `passed` may be None, with a reason."""
 
     passed: bool | None
     max_abs_error: float | None = None
     tolerance: float | None = None
     reason: str | None = None
     outputs: list[OutputError] = field(default_factory=list)
+    # How many of the upload's examples ran.
+    examples: int = 0
+    # Examples got their right replies. If not, nothing has checked what surrounds the graph.
+    end_to_end: bool = False

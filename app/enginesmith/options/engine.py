@@ -50,6 +50,12 @@ def _parse_state(name: str, value: object) -> object:
 class EngineOptions(OptionGroup):
     FILES = (
         Option(
+            "examples",
+            Path,
+            "Examples",
+            "A JSON list of requests with their right replies, which each build must give.",
+        ),
+        Option(
             "sample", Path, "Sample inputs", "An .npz of real inputs, for verification and int8."
         ),
         Option("labels", Path, "Labels", "A text file with a class name on each line."),
@@ -138,8 +144,8 @@ class EngineOptions(OptionGroup):
             raise invalid_option("pad", "padding only serves batching, which is off. Drop one.")
 
     def require_files(self, present: Collection[str]) -> None:
-        if self.precision == "int8" and "sample" not in present:
-            fix = "Upload them as 'sample', an .npz by input name."
+        if self.precision == "int8" and not {"sample", "examples"}.intersection(present):
+            fix = "Upload them as 'sample', an .npz by input name, or as 'examples'."
             raise invalid_option("precision", f"int8 calibrates on real inputs. {fix}")
 
 

@@ -4,10 +4,12 @@ import hashlib
 import logging
 from contextlib import ExitStack
 from dataclasses import dataclass
+from pathlib import Path
 
 from enginesmith.backends import load_engine
 from enginesmith.backends.interface import DeviceError, Engine, LoadError, RunError
 from enginesmith.core.findings import Verification
+from enginesmith.core.signature import Signature
 from enginesmith.ipc.runner_messages import Load, LoadFailed
 from enginesmith.runner.memory import GpuMemory, HostMemory
 from enginesmith.runner.warmup import WarmLadder
@@ -58,6 +60,17 @@ def _try_load(
         return LoadFailed(task.slot, f"It cannot be loaded: {error!r:.300}")
 
 
+def verify_first_load(engine: Engine, signature: Signature, reference: Path) -> Verification:
+    """Does what the engine's build could not, for want of a GPU."""
+    # Most runners never need the tasks' code.
+    from enginesmith.examples.guard import verify_kept_examples
+
+    of_graph = verify_engine(engine, signature, reference)
+    if of_graph.passed is False:
+        return of_graph
+    return verify_kept_examples(engine, signature, reference, of_graph)
+
+
 def _load(task: Load, memory: HostMemory | GpuMemory) -> ReadyEngine | LoadFailed:
     before = memory.trim() if isinstance(memory, HostMemory) else memory.measure()
     engine = load_engine(task.backend, task.engine, task.signature, task.config)
@@ -65,7 +78,7 @@ def _load(task: Load, memory: HostMemory | GpuMemory) -> ReadyEngine | LoadFaile
         on_failure.callback(engine.close)
         verification = None
         if task.reference and task.awaits_verification:
-            verification = verify_engine(engine, task.signature, task.reference)
+            verification = verify_first_load(engine, task.signature, task.reference)
             if verification.passed is False:
                 reason = f"It failed verification: {verification.reason}"
                 return LoadFailed(task.slot, reason, verification=verification)

@@ -15,6 +15,7 @@ from enginesmith.core.tensors import Array, Arrays, TensorSpec
 from enginesmith.system.settings import Settings
 from enginesmith.system.threads import off_loop_if
 from enginesmith.tasks import FAMILIES, import_part
+from enginesmith.tasks.comparing import TaskComparer
 from enginesmith.tasks.family import parameter_owners
 
 # A file's bytes, or those in base64.
@@ -117,6 +118,8 @@ class ServedModel:
 
 class TaskServer:
     """Serves a model that takes and gives plain tensors. A family overrides `prepare`."""
+
+    comparer: ClassVar[TaskComparer] = TaskComparer()
 
     def __init__(self, model: ServedModel) -> None:
         self.model = model

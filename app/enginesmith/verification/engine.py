@@ -15,6 +15,8 @@ from enginesmith.verification.comparison import Comparer, Difference, Pair
 
 def verify_engine(engine: Engine, signature: Signature, reference: Path) -> Verification:
     cases, comparer = read_cases(reference, signature)
+    if not cases:
+        return Verification(None, reason="ONNX Runtime cannot run the original.")
     # A profile that was added for speed reports under its parent's name.
     runs: dict[str, list[Pair]] = {}
     for case in cases:

@@ -21,7 +21,6 @@ class Endpoint:
         self.signature = signature = model.signature
         self.server = _SERVERS[signature.family](model)
         self.validator = Validator(signature, backend)
-        self.outputs = {spec.name: spec for spec in signature.outputs}
         self.replicas: list[RunnerClient] = []
 
     @property

@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from enginesmith.answering.pieces import reply_too_large
 from enginesmith.api.inference.busy_poll import BusyPoll
 from enginesmith.core.errors import (
     Conflict,
     InvalidInput,
     Overloaded,
     ServiceError,
-    TooLarge,
     Unavailable,
     deadline_passed,
     out_of_memory,
@@ -250,14 +250,6 @@ class RunnerClient:
             "not send them again. An integer division or an index out of range can do that.",
             "inference_crashed",
         )
-
-
-def reply_too_large(limit: int) -> TooLarge:
-    return TooLarge(
-        f"The outputs would pass the limit of {limit} bytes. Send fewer rows, ask for fewer "
-        "outputs, or raise ENGINESMITH_MAX_REPLY_BYTES.",
-        "reply_too_large",
-    )
 
 
 def _expire(future: "asyncio.Future[Reply]") -> None:

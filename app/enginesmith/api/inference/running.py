@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from enginesmith.answering.pieces import Part, join, run_in_turn
+from enginesmith.answering.pieces import run_parts
+from enginesmith.answering.validation import Part
 from enginesmith.api.inference.endpoint import Endpoint
 from enginesmith.api.inference.runner_client import Terms
 from enginesmith.api.inference.sequences import with_states
@@ -13,10 +14,7 @@ from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import Array, Arrays
 from enginesmith.core.traffic import Shapes
 from enginesmith.ipc.runner_messages import Reply
-from enginesmith.system.threads import off_loop_if
 from enginesmith.tasks.serving import Inputs
-
-_JOINED_INLINE_BYTES = 4 * 2**20
 
 
 @dataclass(slots=True)
@@ -40,15 +38,13 @@ async def run(
         message = "A sequence's step must fit one run of the engine. Send fewer rows."
         raise InvalidInput(message, "shape_outside_profile")
     else:
-        results, replies = await run_in_turn(
+        outputs, replies = await run_parts(
             lambda arrays: endpoint.run(arrays, terms),
-            signature.inputs,
+            signature,
             parts,
+            terms.outputs,
             link.settings.max_reply_bytes,
         )
-        size = len(results) * sum(array.nbytes for array in results[0])
-        specs = [endpoint.outputs[name] for name in terms.outputs]
-        outputs = await off_loop_if(size > _JOINED_INLINE_BYTES, join, specs, parts, results)
 
     rows, batch_size = 0, replies[-1].batch_size
     for part in parts:
@@ -65,13 +61,12 @@ def _checked(
 ) -> Part:
     if terms.step:
         inputs = with_states(endpoint.signature, inputs, terms.step)
-    inputs = endpoint.validator.completed(inputs)
-    arrays = [inputs[spec.name] for spec in endpoint.signature.inputs]
-    shapes = tuple([array.shape for array in arrays])
     try:
-        return Part(arrays, endpoint.validator.check(inputs, shapes, terms.profile))
+        return endpoint.validator.part(inputs, terms.profile)
     except InvalidInput as error:
         if traffic_of and error.code == "shape_outside_profile":
+            inputs = endpoint.validator.completed(inputs)
+            arrays = [inputs[spec.name] for spec in endpoint.signature.inputs]
             seen = link.seen(traffic_of, _named_shapes(endpoint.signature, arrays))
             seen.requests += 1
             seen.refused += 1

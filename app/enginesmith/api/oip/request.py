@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from enginesmith.api.routes.infer import MAX_TIMEOUT_MS
+from enginesmith.answering.body import MAX_TIMEOUT_MS
 from enginesmith.core.errors import InvalidInput
 from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import Shape, TensorSpec

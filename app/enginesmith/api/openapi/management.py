@@ -129,6 +129,7 @@ ADDITIONS: dict[str, Json] = {
         "responses": {"200": {"description": "The log.", "content": _LOG}}
     },
     "GET /models/{name}/versions/{version}/file": _DOWNLOADS,
+    "GET /models/{name}/versions/{version}/examples": _DOWNLOADS,
     "POST /models/{name}/versions/{version}/sample": _body(
         "SampleForm", {"file": "inputs.npz"}, _FORM, required=True
     ),

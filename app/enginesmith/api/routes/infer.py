@@ -5,11 +5,11 @@ import re
 from contextlib import closing
 from typing import Annotated, Any
 
-from msgspec import Meta, Struct
+from msgspec import Meta
 
+from enginesmith.answering.body import InferBody, check_score, describe_outputs, shown_outputs
 from enginesmith.answering.sent import FormInput, JsonInput
-from enginesmith.answering.tensor_output import json_pieces, json_tensor, to_npz, value_count
-from enginesmith.answering.top_k import Score, ranked_outputs, top_classes
+from enginesmith.answering.tensor_output import json_pieces, to_npz, value_count
 from enginesmith.api.codecs.forms import FormReader, is_form
 from enginesmith.api.codecs.json_body import read_as, read_json
 from enginesmith.api.http.request import JSON, Body, Headers, HttpRequest
@@ -18,13 +18,11 @@ from enginesmith.api.inference.call import Answer, Call, infer
 from enginesmith.api.inference.sequences import SequenceId, read_step
 from enginesmith.api.services import Services
 from enginesmith.core.errors import InvalidInput
-from enginesmith.core.tensors import DATATYPES, Array
+from enginesmith.core.tensors import Array
 from enginesmith.system.threads import LARGE_BYTES, LARGE_VALUES, off_loop_if
-from enginesmith.tasks.family import with_task_parameters
 from enginesmith.tasks.serving import stated_parameters
 
 NPZ = b"application/x-npz"
-MAX_TIMEOUT_MS = 3_600_000
 # Proxies refuse a reply whose headers pass 4 KiB.
 MAX_ITEMS_IN_HEADER = 16
 
@@ -34,18 +32,10 @@ _JSON_EXAMPLE = '{"model": "NAME", "inputs": {"x": [[1, 2]]}}'
 _FORM_EXAMPLE = "-F model=NAME -F x=@x.npy"
 
 
-@with_task_parameters
-class InferRequest(Struct, forbid_unknown_fields=True):
+class InferRequest(InferBody, kw_only=True):
     model: str
-    inputs: dict[str, Any]
     version: Annotated[int, Meta(ge=1)] | None = None
     build: str | None = None
-    profile: str | None = None
-    outputs: list[str] | None = None
-    timeout_ms: Annotated[float, Meta(gt=0, le=MAX_TIMEOUT_MS)] | None = None
-    priority: Annotated[int, Meta(ge=0, le=2**31 - 1)] | None = None
-    top_k: Annotated[int, Meta(ge=1, le=2**31 - 1)] | None = None
-    score: Score | None = None
     sequence_id: SequenceId = None
     sequence_start: bool = False
     sequence_end: bool = False
@@ -79,8 +69,7 @@ async def handle_infer(services: Services, http: HttpRequest) -> None:
     if as_npz and request.top_k:
         message = "top_k answers in JSON. Drop it, or the header for .npz."
         raise InvalidInput(message, "invalid_request")
-    if request.score and not request.top_k:
-        raise InvalidInput("score only serves top_k. Add that, or drop it.", "invalid_request")
+    check_score(request)
 
     sent = FormInput if has_files else JsonInput
     call = Call(
@@ -105,8 +94,7 @@ async def handle_infer(services: Services, http: HttpRequest) -> None:
         return json_pieces(_document(call.model, request, answer))
 
     async def encode(answer: Answer) -> tuple[Body, bytes, Headers]:
-        if answer.is_interpreted:
-            answer.outputs = {name: answer.outputs[name] for name in request.outputs or ()}
+        answer.outputs = shown_outputs(request, answer)
         values = sum(map(value_count, answer.outputs.values()))
         if as_npz:
             archive = await off_loop_if(values > LARGE_VALUES * _COPYING, to_npz, answer.outputs)
@@ -147,24 +135,10 @@ def _read_form(content_type: bytes, body: Array) -> InferRequest:
 
 
 def _document(model: str, request: InferRequest, answer: Answer) -> dict[str, object]:
-    run, count, score = answer.run, request.top_k, request.score or "raw"
-    if answer.is_interpreted:  # The task has applied top_k.
-        count = None
-        if request.score:
-            message = "This model's scores are shares already. Drop score."
-            raise InvalidInput(message, "invalid_request")
-    ranked = ranked_outputs(answer.signature, list(answer.outputs)) if count else ()
-    outputs = {}
-    for name, array in answer.outputs.items():
-        output = outputs[name] = {"datatype": DATATYPES[array.dtype], "shape": array.shape}
-        if count and name in ranked:
-            labels = answer.signature.labels.get(name, [])
-            output |= {"score": score, "classes": top_classes(array, count, score, labels)}
-        else:
-            output["data"] = json_tensor(array)
+    run = answer.run
     return {
         **_description(model, answer),
-        "outputs": outputs,
+        "outputs": describe_outputs(request, answer.signature, answer),
         "timing": {
             "queue_ms": round(run.queue_seconds * 1000, 3),
             "compute_ms": round(run.compute_seconds * 1000, 3),

@@ -165,6 +165,7 @@ class Version(BaseModel):
     sample: records.Blob | None
     labels: records.Blob | None
     tokenizer: records.Blob | None
+    examples: records.Blob | None
     tags: dict[str, str]
     created_at: datetime
     active_build: str | None = Field(description="The pinned build; null follows the newest.")
@@ -187,6 +188,7 @@ class Version(BaseModel):
             sample=version.upload.sample,
             labels=version.upload.labels,
             tokenizer=version.upload.tokenizer,
+            examples=version.upload.examples,
             tags=version.tags or {},
             created_at=version.created_at,
             active_build=version.active_build,

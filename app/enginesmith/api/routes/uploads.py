@@ -151,6 +151,7 @@ def _store(
         paths.get("sample"),
         blobs.store.local_path(origin.model) if origin else None,
         paths.get("tokenizer"),
+        paths.get("examples"),
     )
     data = {location: form.data[file_name] for location, file_name in locations.items()}
     files = (origin.files if origin else {}) | {part: f.blob for part, f in form.files.items()}

@@ -13,6 +13,7 @@ from enginesmith.api.services import Provided, Services
 from enginesmith.builder.intake.check import check_upload
 from enginesmith.catalog.models import find_version
 from enginesmith.catalog.records import Blob, Upload
+from enginesmith.core.errors import NotFound
 from enginesmith.system.scratch import scratch_folder_off_loop
 
 router = APIRouter(prefix="/models/{name}/versions/{version}", tags=["Models"])
@@ -26,6 +27,19 @@ def download_upload(services: Provided, name: str, version: int) -> FileResponse
         services.catalog.blobs.store.local_path(blob),
         media_type="application/octet-stream",
         filename=f"{name}-{version}-uploaded.onnx",
+        headers={"ETag": f'"{blob.sha256}"'},
+    )
+
+
+@router.get("/examples", response_class=FileResponse)
+def download_examples(services: Provided, name: str, version: int) -> FileResponse:
+    """The examples as they were uploaded."""
+    if (blob := _upload_of(services, name, version).examples) is None:
+        raise NotFound(f"Version {version} of '{name}' was uploaded with no examples.")
+    return FileResponse(
+        services.catalog.blobs.store.local_path(blob),
+        media_type="application/octet-stream",
+        filename=f"{name}-{version}-examples.json",
         headers={"ETag": f'"{blob.sha256}"'},
     )
 

@@ -22,6 +22,7 @@ class UploadedFiles:
     sample: Path | None
     same_graph_as: Path | None
     tokenizer: Path | None
+    examples: Path | None
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ def check_upload(
     sample: Path | None = None,
     same_graph_as: Path | None = None,
     tokenizer: Path | None = None,
+    examples: Path | None = None,
 ) -> dict[str, str]:
     """Maps each external-data location of the graph to its key in `data`. Blocks.
 
@@ -43,7 +45,8 @@ def check_upload(
     """
     try:
         check_kind(model)
-        return _parse_in_child(UploadedFiles(model, dict(data), sample, same_graph_as, tokenizer))
+        files = UploadedFiles(model, dict(data), sample, same_graph_as, tokenizer, examples)
+        return _parse_in_child(files)
     except Refusal as refused:
         findings = [asdict(FindingReply.of(finding)) for finding in refused.findings]
         raise InvalidInput(str(refused), refused.findings[0].code, findings=findings) from None

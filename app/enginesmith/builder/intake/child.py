@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from enginesmith.builder.intake.check import UploadedFiles, Verdict, unreadable
+from enginesmith.core.errors import InvalidInput
+from enginesmith.core.findings import Finding
 from enginesmith.doctor.graph.graph_difference import first_difference
 from enginesmith.doctor.graph.model_file import external_files, match_files, read_model
 from enginesmith.doctor.refusal import Refusal, refusal
@@ -37,6 +39,13 @@ def examine(upload: UploadedFiles) -> dict[str, str]:
         from enginesmith.tasks.text.build.tokenizer_file import read_tokenizer
 
         read_tokenizer(upload.tokenizer)
+    if upload.examples:
+        from enginesmith.examples.file import check_examples
+
+        try:
+            check_examples(upload.examples)
+        except InvalidInput as error:
+            raise Refusal(Finding("error", error.code, error.message)) from None
     return locations
 
 
@@ -50,7 +59,7 @@ def _model_type() -> Any:
 def main() -> None:
     parent = Parent(UploadedFiles)
     upload: UploadedFiles = parent.task
-    parsed = (upload.model, upload.same_graph_as, upload.tokenizer)
+    parsed = (upload.model, upload.same_graph_as, upload.tokenizer, upload.examples)
     size = sum(path.stat().st_size for path in parsed if path)
     cap_memory(_BASE_BYTES + _BYTES_PER_FILE_BYTE * size)
     try:

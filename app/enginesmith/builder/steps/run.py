@@ -13,6 +13,7 @@ from enginesmith.backends.interface import DeviceError, LoadError, Reporter
 from enginesmith.backends.packing import pack
 from enginesmith.builder.fallback import SECOND_TRY, after_fallback, may_fall_back
 from enginesmith.builder.job import BuildJob, BuildResult, Event, Fault
+from enginesmith.builder.steps.check.example_sample import adopt_prepared_sample
 from enginesmith.builder.steps.check.inspect import examine
 from enginesmith.builder.steps.check.labels import match_labels
 from enginesmith.builder.steps.check.parsing import other_causes
@@ -157,11 +158,12 @@ def _settle_outputs(build: BuildContext, subject: Subject) -> None:
     if not build.task.reads_labels:
         match_labels(build, subject)
     build.task.settle(subject)
+    adopt_prepared_sample(build, subject)
 
 
 def _check_options(build: BuildContext) -> None:
     job = build.job
-    if job.options.precision == "int8" and job.sample is None:
+    if job.options.precision == "int8" and not job.has_real_inputs:
         raise refusal(
             "sample_required",
             "precision=int8 calibrates on real inputs, and the upload has no sample.",

@@ -82,7 +82,7 @@ def _why_not_tried(job: BuildJob, precision: Precision, own: BuildResult) -> str
     if not (own.speed and own.speed.timings):
         cause = own.verification and own.verification.reason
         return f"It was not built, as the engine could not be timed here. {cause or ''}".strip()
-    if precision == "int8" and job.sample is None:
+    if precision == "int8" and not job.has_real_inputs:
         return "It was not built, as int8 calibrates on real inputs and the upload has no sample."
     return None
 

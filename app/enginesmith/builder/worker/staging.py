@@ -32,6 +32,9 @@ def stage_recheck(
 def _plain_job(
     store: BlobStore, build: BuildRecord, upload: Upload, folder: Path, config: BackendConfig
 ) -> BuildJob:
+    def staged(blob: Blob | None, name: str) -> Path | None:
+        return _copy(store, blob, folder / name) if blob else None
+
     work_dir = folder / "work"
     work_dir.mkdir()
     return BuildJob(
@@ -39,11 +42,10 @@ def _plain_job(
         options=build.options,
         work_dir=work_dir,
         config=config,
-        sample=_copy(store, upload.sample, folder / "sample.npz") if upload.sample else None,
-        labels=_copy(store, upload.labels, folder / "labels.txt") if upload.labels else None,
-        tokenizer=_copy(store, upload.tokenizer, folder / "tokenizer.json")
-        if upload.tokenizer
-        else None,
+        sample=staged(upload.sample, "sample.npz"),
+        labels=staged(upload.labels, "labels.txt"),
+        tokenizer=staged(upload.tokenizer, "tokenizer.json"),
+        examples=staged(upload.examples, "examples.json"),
     )
 
 

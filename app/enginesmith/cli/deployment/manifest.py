@@ -72,7 +72,7 @@ def _read_model(
             if not isinstance(given[key], str):
                 raise mistake(f"Option '{key}' takes the path of a file.")
             flags[key] = folder / Path(text).expanduser()
-            if not flags[key].is_file():
+            if not (flags[key].exists() if key == "examples" else flags[key].is_file()):
                 raise mistake(f"Its {key}, {flags[key]}, does not exist.")
         elif str(text).startswith("@") or str(text).lower().endswith(".json"):
             flags[key] = f"@{folder / text.removeprefix('@')}"

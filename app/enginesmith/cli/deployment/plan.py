@@ -13,6 +13,7 @@ import typer
 from enginesmith.cli.client import CommandClient
 from enginesmith.cli.exits import Exit, Failure
 from enginesmith.cli.terminal import err, say, show_json, show_table
+from enginesmith.client.examples import examples_json
 from enginesmith.client.uploads import weights_beside
 from enginesmith.core.errors import ServiceError
 from enginesmith.options.build import FILE_OPTIONS
@@ -28,7 +29,7 @@ class Declared:
     model: Path
     # The build's options, as a form spells them.
     fields: dict[str, str]
-    # By the upload's name for each: sample, labels and tokenizer.
+    # By the upload's name for each: examples, sample, labels and tokenizer.
     files: dict[str, Path] = field(default_factory=dict)
     # Such as tags. They are sent, and never compared.
     extras: dict[str, Any] = field(default_factory=dict)
@@ -38,7 +39,7 @@ class Declared:
         build = version["builds"][-1]
         files = {"file": self.model, **dict.fromkeys(FILE_OPTIONS)} | self.files
         differs = {
-            part: (path and _sha256(path)) != (version[part] or {}).get("sha256")
+            part: (path and self._digest(part, path)) != (version[part] or {}).get("sha256")
             for part, path in files.items()
         }
         theirs = {blob["sha256"] for blob in version["data"].values()}
@@ -49,6 +50,12 @@ class Declared:
         differs |= {name: value != build["options"].get(name) for name, value in options.items()}
         differs["its build did not succeed"] = build["state"] in ("failed", "cancelled")
         return [part for part in differs if differs[part]]
+
+    def _digest(self, part: str, path: Path) -> str:
+        """Returns the SHA-256 of what an upload would send for a file."""
+        if part == "examples":
+            return hashlib.sha256(examples_json(path, self.model)).hexdigest()
+        return _sha256(path)
 
 
 @dataclass

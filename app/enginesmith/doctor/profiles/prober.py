@@ -44,6 +44,11 @@ class Prober:
         self._results: dict[tuple[Sizes, int, Style, bool], Case | RunError] = {}
         self._kept_bytes = 0
 
+    def use_sample(self, sample: Arrays) -> None:
+        """Cuts all later inputs from `sample`. Sizes that were seen to fail stay so."""
+        self.sample, self._kept_bytes = sample, 0
+        self._results = {k: one for k, one in self._results.items() if isinstance(one, RunError)}
+
     def inputs(self, sizes: Sizes, seed: int, generated: bool = False) -> Arrays:
         if self.sample is None or generated:
             return generate(self.space, sizes, self.style, seed)

@@ -10,6 +10,7 @@ from onnx import ModelProto, TensorProto
 
 from enginesmith.backends.interface import CompileError, RunError
 from enginesmith.backends.messages import without_noise
+from enginesmith.builder.steps.check.example_sample import tensor_sample
 from enginesmith.builder.steps.check.interface import with_plain_interface
 from enginesmith.builder.steps.check.switches import with_fixed_switches
 from enginesmith.builder.steps.context import BuildContext
@@ -52,7 +53,7 @@ def examine(build: BuildContext, outline: Outline) -> Subject:
     outline = with_plain_interface(build, outline)
     if errors := boundary_errors(outline, build.backend) + wiring_errors(outline):
         raise Refusal(*errors)
-    sample = read_sample(build.job.sample) if build.job.sample else None
+    sample = read_sample(build.job.sample) if build.job.sample else tensor_sample(build, outline)
     outline = _with_ranks(build, outline, sample)
     outline = build.task.adapt_upload(outline, build.defaults)
     graph, no_reference = _loadable(build, outline)

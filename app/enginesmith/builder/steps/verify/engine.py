@@ -12,6 +12,7 @@ from enginesmith.backends.interface import Engine, RunError
 from enginesmith.builder.steps.context import BuildContext
 from enginesmith.builder.steps.verify.batchability import with_batching
 from enginesmith.builder.steps.verify.device import choose_device, may_use_gpu
+from enginesmith.builder.steps.verify.examples import verify_examples
 from enginesmith.builder.steps.verify.signature import plain_signature
 from enginesmith.core.findings import Finding, Verification
 from enginesmith.core.fixes import advise, joined, offer
@@ -36,6 +37,7 @@ _LANE_ROWS = 3
 _FLOAT32_TOLERANCE = TOLERANCES["fp32"].onnxruntime
 # A larger share of an output's range is a wrong answer, whatever the precision.
 _ROUNDING_AT_MOST = 0.3
+_CHECK_YOURSELF = "Check its answers yourself, or upload examples with their replies."
 
 
 class WrongEngine(Refusal):
@@ -51,16 +53,11 @@ def verify(
     cases = [replace(case, outputs=build.task.engine_outputs(case.outputs)) for case in cases]
     build.signature = signature = plain_signature(build, subject, profiles, outputs, cases)
     build.reporter.progress("verify", 0.3)
+    options, path = build.job.options, build.cases
+    comparer = _comparer(build, subject, cases)
+    tolerance = comparer.tolerance
     if not cases:
-        reason = subject.no_reference or "every shape of its profiles is too large for a CPU"
-        engine = _load(build, signature) if build.can_run else None
-        build.signature = with_batching(build, subject, signature, engine)
-        message = f"The engine is unverified, as ONNX Runtime cannot run the original: {reason}"
-        build.verification = Verification(None, reason=message)
-        build.note(Finding("warning", "unverified", message, "Check its answers yourself."))
-        if engine:
-            engine.save_cache()
-        return None
+        return _verify_with_no_reference(build, subject, signature, comparer)
 
     signature = with_batching(build, subject, signature, None)
     if own := build.task.own_outputs(outputs):
@@ -70,14 +67,6 @@ def verify(
     if signature.padding and build.backend == "tensorrt":
         _add_buckets(build, subject, signature, cases)
     build.reporter.progress("verify", 0.6)
-    options, path = build.job.options, build.cases
-    asked = [options.precision] if options.precision in ("fp16", "int8") else []
-    # CUDA multiplies fp32 as TF32 under either runtime.
-    rounding = "tensorrt" if may_use_gpu(build) else build.backend
-    tolerance = options.tolerance or engine_tolerance(rounding, subject.precision, *asked)
-    rules = build.task.engine_rules(subject.rules)
-    comparer = Comparer(rules, tolerance, [case.outputs for case in cases])
-    comparer.scales |= build.task.known_scales()
     # ONNX Runtime on a CPU rounds as the reference does, unless the precision is low.
     if not options.tolerance and tolerance > _FLOAT32_TOLERANCE:
         cases = _with_instability(build, subject, cases, comparer)
@@ -87,6 +76,7 @@ def verify(
         reason = "This host has no GPU to run the engine. It will be verified at its first load."
         build.verification = Verification(None, tolerance=tolerance, reason=reason)
         build.reporter.log(reason)
+        verify_examples(build, None, cases, comparer)
         return path
 
     engine = _load(build, signature)
@@ -96,14 +86,45 @@ def verify(
     engine.save_cache()
     usual = sorted(cases, key=lambda case: case.nbytes)[len(cases) // 2]
     winner = choose_device(build, engine, signature, usual, path)
+    verify_examples(build, winner, cases, comparer)
     build.speed = Speed(time_engine(winner, signature, cases, build.job.times_lanes))
-    if result.reason:
-        build.note(Finding("warning", "unverified", result.reason, "Check its answers yourself."))
+    if result.reason and not build.verification.end_to_end:
+        build.note(Finding("warning", "unverified", result.reason, _CHECK_YOURSELF))
     build.reporter.log(f"Compared {len(cases)} cases; the largest error is {result.max_abs_error}")
     if not engine.is_on_gpu or result.passed is None:
         return None
     write_cases(path, _for_lanes(signature, cases), comparer)
     return path
+
+
+def _comparer(build: BuildContext, subject: Subject, cases: Sequence[Case]) -> Comparer:
+    options = build.job.options
+    asked = [options.precision] if options.precision in ("fp16", "int8") else []
+    # CUDA multiplies fp32 as TF32 under either runtime.
+    rounding = "tensorrt" if may_use_gpu(build) else build.backend
+    tolerance = options.tolerance or engine_tolerance(rounding, subject.precision, *asked)
+    rules = build.task.engine_rules(subject.rules)
+    comparer = Comparer(rules, tolerance, [case.outputs for case in cases])
+    comparer.scales |= build.task.known_scales()
+    return comparer
+
+
+def _verify_with_no_reference(
+    build: BuildContext, subject: Subject, signature: Signature, comparer: Comparer
+) -> Path | None:
+    """Leaves the examples as the only check. Returns their file, if they await a first load."""
+    reason = subject.no_reference or "every shape of its profiles is too large for a CPU"
+    engine = _load(build, signature) if build.can_run else None
+    build.signature = with_batching(build, subject, signature, engine)
+    message = f"The engine is unverified, as ONNX Runtime cannot run the original: {reason}"
+    build.verification = Verification(None, reason=message)
+    write_cases(build.cases, [], comparer)
+    verify_examples(build, engine, [], comparer)
+    if not build.verification.end_to_end:
+        build.note(Finding("warning", "unverified", message, _CHECK_YOURSELF))
+    if engine:
+        engine.save_cache()
+    return build.cases if build.job.examples and not engine else None
 
 
 def _wrong(build: BuildContext, result: Verification, has_sample: bool) -> Finding:

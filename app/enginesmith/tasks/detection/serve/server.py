@@ -3,6 +3,7 @@
 from enginesmith.core.errors import InvalidInput
 from enginesmith.core.tensors import FREE
 from enginesmith.tasks.detection.serve.boxes import CANDIDATES, BoxFilter, detect
+from enginesmith.tasks.detection.serve.comparer import DetectionComparer
 from enginesmith.tasks.detection.spec import FAMILY
 from enginesmith.tasks.pictures.serve.fitting import Placement
 from enginesmith.tasks.pictures.serve.server import PictureServer, report_pictures
@@ -17,6 +18,8 @@ from enginesmith.tasks.serving import (
 
 
 class DetectorServer(PictureServer):
+    comparer = DetectionComparer()
+
     def __init__(self, model: ServedModel) -> None:
         super().__init__(model)
         self._detector = FAMILY.stored(model.signature)

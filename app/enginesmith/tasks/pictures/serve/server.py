@@ -9,6 +9,7 @@ import numpy as np
 from enginesmith.core.errors import TooLarge
 from enginesmith.core.tensors import FREE, Array, Arrays
 from enginesmith.system.threads import off_loop_if
+from enginesmith.tasks.pictures.serve.comparer import PictureComparer
 from enginesmith.tasks.pictures.serve.decoding import read_pictures
 from enginesmith.tasks.pictures.serve.fitting import Placement
 from enginesmith.tasks.serving import (
@@ -28,6 +29,8 @@ Placements = dict[str, list[Placement]]
 
 
 class PictureServer(TaskServer):
+    comparer = PictureComparer()
+
     async def prepare(self, request: TaskRequest, jpegs: JpegDecoder | None) -> Prepared:
         inputs, placements = await self.fit_pictures(request, jpegs)
         return Prepared(inputs, request.outputs, partial(report_pictures, placements))

@@ -19,6 +19,7 @@ from enginesmith.tasks.serving import (
 )
 from enginesmith.tasks.text.serve.answers import as_asked
 from enginesmith.tasks.text.serve.batches import BATCH_TOKENS, TokenBatcher
+from enginesmith.tasks.text.serve.comparer import TextComparer
 from enginesmith.tasks.text.serve.reading import Texts, read_texts
 from enginesmith.tasks.text.spec import FAMILY, NORM, TEXT_INPUT, Side, TextParameters
 from enginesmith.tasks.text.tokenizer import Tokenizer
@@ -28,6 +29,8 @@ _TOKENIZERS: WeakValueDictionary[str, Tokenizer] = WeakValueDictionary()
 
 
 class TextServer(TaskServer):
+    comparer = TextComparer()
+
     def __init__(self, model: ServedModel) -> None:
         super().__init__(model)
         self.text = FAMILY.stored(model.signature)

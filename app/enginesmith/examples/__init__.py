@@ -1,0 +1,4 @@
+"""An upload's examples: requests with their right replies, which guard its version.
+
+`file` reads them, `judge` holds a reply against one, and `guard` runs them on an engine.
+"""
