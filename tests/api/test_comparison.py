@@ -1,17 +1,27 @@
 """What two builds take, and how far apart their answers are."""
 
+import io
 from dataclasses import replace
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from enginesmith.api.comparison import requests
-from enginesmith.api.comparison.answers import OutputTally
+from enginesmith.api.comparison.answers import AnswerTally, OutputTally
 from enginesmith.core.compatibility import interface_changes
 from enginesmith.core.profiles import Profile, Range
-from enginesmith.core.signature import ImageInput, Signature
+from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import TensorSpec
 from enginesmith.core.traffic import Seen
+from enginesmith.tasks.comparing import TaskComparer
+from enginesmith.tasks.detection.serve.comparer import DetectionComparer
+from enginesmith.tasks.serving import TaskAnswer, TaskRequest
+from enginesmith.tasks.text.serve.comparer import TextComparer
+from tests.cli.test_commands import run_on
+from tests.examples.test_guard import SWAPPED, embeddings
+from tests.support import detectors, text
+from tests.support.service import npz, unique_name
 
 X, Y = TensorSpec("x", "FP32", (-1, -1)), TensorSpec("y", "FP32", (-1, 2))
 
@@ -64,14 +74,6 @@ def test_a_sample_is_cut_into_batches_that_both_take(tmp_path):
     assert [batch["x"][:, 0].tolist() for batch in batches] == [[0, 2], [4, 6], [8, 0]]
 
 
-def test_pictures_are_brought_to_each_engines_size():
-    small = signature(
-        inputs=[TensorSpec("x", "UINT8", (-1, 4, 4, 3))], images={"x": ImageInput(4, 4)}
-    )
-    fitted = requests.SharedInput(np.full((2, 8, 6, 3), 7, np.uint8)).tensor(small.inputs[0], small)
-    np.testing.assert_array_equal(fitted, np.full((2, 4, 4, 3), 7))
-
-
 def difference(old, new, labels=([], [])):
     tally = OutputTally(*labels, 0)
     tally.add(np.array(old), np.array(new))
@@ -92,3 +94,55 @@ def test_errors_classes_and_cosines():
 def test_what_cannot_be_subtracted_has_a_reason_and_no_error(new):
     found = difference([[1.0, 2]], new)
     assert (found.max_abs_error, bool(found.reason)) == (None, True)
+
+
+def agrees(old, new, task=None, **more):
+    described = signature(**more)
+    tally = AnswerTally(described, described, task or TaskComparer())
+    tally.add(TaskRequest(inputs={}, deadline=0), old, new)
+    return tally.agrees()
+
+
+def test_answers_agree_in_their_tasks_own_way():
+    def of(name, *row):
+        return TaskAnswer(outputs={name: np.float32([row])})
+
+    assert agrees(of("y", 1, 2), of("y", 1.01, 2))
+    assert not agrees(of("y", 1, 2), of("y", 2, 4))
+    assert agrees(of("y", 1, 2), of("y", 2, 4), labels={"y": ["cat", "dog"]})
+    assert agrees(of("embedding", 1, 1.01), of("embedding", 1.01, 1), TextComparer())
+    assert not agrees(of("embedding", 1, 2), of("embedding", 0, 2), TextComparer())
+    assert agrees(of("y", 1, 2), of("y", 2, 1), DetectionComparer()) is None
+
+
+def test_a_release_with_the_wrong_tokenizer_fails_though_it_has_a_sample(service):
+    ids = np.array([text.encoding("the cat sat").ids])
+    tokens = npz(input_ids=ids, attention_mask=ids * 0 + 1, token_type_ids=ids * 0)
+    sample, fields = ("sample", ("s.npz", tokens)), {"task": "embed", "name": unique_name()}
+    service.deploy(text.encoder(), files=[text.tokenizer_part(), embeddings()], **fields)
+    wrong = text.tokenizer_part(text.tokenizer_json(SWAPPED))
+    service.deploy(text.encoder(), files=[wrong, sample], stage=True, **fields)
+    limit = ("--min-cosine", 0.999, "--json")
+    report = run_on(service.url, "compare", f"{fields['name']}:2", *limit, status=1)
+    assert report["sources"] == {"examples": 3, "sample": 1, "built_in": 10}
+    assert report["breaches"][0].startswith("'embedding' has a min_cosine of 0.")
+    assert report["speed"]["speedup"] > 0
+    same = run_on(service.url, "compare", f"{fields['name']}:1", *limit)
+    assert same["sources"] == {"examples": 3}
+
+
+def test_detections_are_matched_as_sets_in_each_pictures_own_pixels(service):
+    scene = detectors.scene((64, 64), red=(8, 8, 24, 24), blue=(32, 16, 56, 48))
+    sample = ("sample", ("s.npz", npz(x=[np.asarray(Image.open(io.BytesIO(scene)))] * 20)))
+    fields = {"task": "detect", "name": unique_name()}
+    service.deploy(detectors.yolo(names=detectors.NAMES), files=[sample], **fields)
+    service.deploy(detectors.yolo("N, 3, 128, 128", names=detectors.NAMES), stage=True, **fields)
+    service.deploy(detectors.yolo(names="{0: 'red', 1: 'navy'}"), stage=True, **fields)
+    larger, renamed = (
+        service.http.post(f"/models/{fields['name']}/compare", json={"version": version}).json()
+        for version in (2, 3)
+    )
+    assert larger["sources"] == {"sample": 20, "built_in": 6}
+    assert larger["outputs"].keys() == {"detections"}
+    assert larger["outputs"]["detections"]["top_class_agreement"] > 0.8
+    assert 0 < renamed["outputs"]["detections"]["top_class_agreement"] < 0.6

@@ -10,6 +10,12 @@ from enginesmith.cli.exits import Exit, mistake
 from enginesmith.cli.flags import AsJson, ServerFlags, command
 
 _TARGET = "NAME for its newest version, NAME:VERSION, or a build's id or its start."
+_SOURCES = {
+    "examples": "the examples",
+    "sample": "the sample",
+    "built_in": "built-in texts or pictures",
+    "generated": "generated inputs, with no sample",
+}
 
 
 def _limit(help: str, *names: str, **more: Any) -> Any:
@@ -23,7 +29,7 @@ class Limits:
         float | None, _limit("As a share of an output's largest value.", min=0)
     ] = None
     min_agreement: Annotated[
-        float | None, _limit("Of the top class, from 0 to 1.", min=0, max=1)
+        float | None, _limit("Of top classes or detections, from 0 to 1.", min=0, max=1)
     ] = None
     min_cosine: Annotated[float | None, _limit("Of any row.", min=-1, max=1)] = None
     max_slowdown: Annotated[float | None, _limit("1.2 allows 20% more time.", min=0)] = None
@@ -122,18 +128,16 @@ def _show(report: Mapping[str, Any]) -> None:
     if report["reason"]:
         say(f"Their answers were not compared. {report['reason']}", "yellow")
     if report["outputs"]:
-        source = (
-            "the sample" if report["inputs"] == "sample" else "generated inputs, with no sample"
-        )
+        counts = (f"{rows} rows of {_SOURCES[name]}" for name, rows in report["sources"].items())
         say("")
-        say(f"On {report['rows']} rows of {source}:")
+        say(f"On {' and '.join(counts)}:")
         forms = {"max_abs_error": ".3g", "relative_error": ".3g", "top_class_agreement": ".1%"}
         forms |= {"cosine": ".6f", "min_cosine": ".6f"}
         rows = [
             (name, *(None if one[f] is None else format(one[f], form) for f, form in forms.items()))
             for name, one in report["outputs"].items()
         ]
-        show_table(("OUTPUT", "ERROR", "RELATIVE", "SAME CLASS", "COSINE", "LEAST"), rows)
+        show_table(("OUTPUT", "ERROR", "RELATIVE", "AGREEMENT", "COSINE", "LEAST"), rows)
         for name, one in report["outputs"].items():
             if one["reason"]:
                 say(f"{name}: {one['reason']}", "yellow")

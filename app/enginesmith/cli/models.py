@@ -56,7 +56,7 @@ def models(
     for reason in reasons:
         say(reason, "dim")
     for entry in found:
-        show_trials(entry)
+        show_trials(client, entry)
     return None
 
 

@@ -1,12 +1,15 @@
 """Commands that move a model's requests: promote, canary and shadow."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from enginesmith.cli.exits import mistake
 from enginesmith.cli.flags import AsJson, ServerFlags, command
+
+if TYPE_CHECKING:
+    from enginesmith.cli.client import CommandClient
 
 Target = Annotated[
     str, typer.Argument(help="NAME:VERSION, or a build's id or its start.", show_default=False)
@@ -29,7 +32,7 @@ def promote(target: Target, *, as_json: AsJson = False, flags: ServerFlags) -> N
     if as_json:
         return show_json(model)
     say(f"Version {version} of {name} is live{', and pinned' if model['pinned'] else ''}.")
-    return show_trials(model)
+    return show_trials(client, model)
 
 
 @command
@@ -54,12 +57,12 @@ def shadow(
     as_json: AsJson = False,
     flags: ServerFlags,
 ) -> None:
-    """Copy a share of the requests to a version, and drop its answers."""
+    """Copy a share of the requests to a version, and compare its answers with the live ones."""
     _change("shadow", target, None if end else _parse_share(share), as_json, flags)
 
 
-def show_trials(model: Mapping[str, Any]) -> None:
-    """With what this server warns of. An older server has neither."""
+def show_trials(client: "CommandClient", model: Mapping[str, Any]) -> None:
+    """Prints the canary, the shadow with its agreement, and what this server warns of."""
     from enginesmith.cli.terminal import age, err, say
 
     def named(trial: Mapping[str, Any]) -> str:
@@ -69,6 +72,10 @@ def show_trials(model: Mapping[str, Any]) -> None:
     for role, verb in (("canary", "answers"), ("shadow", "gets copies of")):
         if trial := model.get(role):
             say(f"{named(trial)} is the {role}, and {verb} {trial['share'] * 100:g}% of requests.")
+    for one in client.usage(model["name"])["versions"] if model.get("shadow") else ():
+        if one["version"] == model["shadow"]["version"] and (found := one["agreement"]):
+            counts = f"{found['agreed']:,} of {found['compared']:,}"
+            say(f"It agrees with the live version on {counts} requests ({found['share']:.1%}).")
     if failed := model.get("failed_canary"):
         say(
             f"The canary {named(failed)} ended {age(failed['ended_at'])}. {failed['reason']}", "red"
@@ -91,7 +98,7 @@ def _change(role: str, target: str, share: float | None, as_json: bool, flags: S
         return show_json(model)
     if not trial:
         say(f"{name} has no {role} now.")
-    return show_trials(model)
+    return show_trials(client, model)
 
 
 def _parse_share(text: str) -> float:

@@ -42,4 +42,4 @@ def rollback(
         say(f"{pin} Undo: enginesmith rollback {name} --latest")
     else:
         say(f"{name} follows its newest version. Live: {after['live_version'] or 'none'}.")
-    return show_trials(after)
+    return show_trials(client, after)

@@ -131,8 +131,9 @@ class Comparison(TypedDict):
     against: Document
     compatible: bool
     changes: list[Document]
-    inputs: Literal["sample", "generated"] | None
+    inputs: Literal["examples", "sample", "built_in", "generated"] | None
     rows: int
+    sources: dict[str, int]
     outputs: dict[str, Document]
     speed: Document | None
     reason: str | None

@@ -1,14 +1,35 @@
-// Makes up inputs that a profile accepts.
+// Gives a request to start from: the upload's own example, or made-up inputs that a profile accepts.
+
+import { get, path } from "./api.js";
 
 // Up to this many values, an input has its optimal size, which looks more like real use.
 const READABLE_VALUES = 128;
 // A picture's smallest size may be one pixel.
 const LEAST_SIDE = 32;
+// More would keep the page waiting.
+const MOST_EXAMPLE_BYTES = 2 ** 24;
+const SHOWN_TEXTS = 5;
 const TEXTS = ["hello world", "an example"];
 
 // The model's own default suits it better than any made-up value.
 const required = (inputs) => inputs.filter(({ optional }) => !optional);
 const volume = (shape) => shape.reduce((product, size) => product * size, 1);
+
+/** Reads a version's first example, for each way to give inputs. Null if it has none, or the key may not read them. */
+export async function uploadedExample({ name, version, examples: file }, signal) {
+  if (!file || file.bytes > MOST_EXAMPLE_BYTES) return null;
+  const examples = await get(path`models/${name}/versions/${version}/examples`, signal).catch(() => null);
+  if (!examples) return null;
+  const { inputs } = examples[0].request;
+  const texts = examples.flatMap(({ request }) => request.inputs.text ?? []).slice(0, SHOWN_TEXTS);
+  const pictures = Object.entries(inputs).map(([input, value]) => [input, [value].flat().filter((one) => one?.b64).map(asFile)]);
+  return { json: JSON.stringify(inputs), texts, pictures: new Map(pictures) };
+}
+
+function asFile({ b64 }, place) {
+  const digits = b64.replace(/^\s*data:[^,]*,/i, "").replaceAll("-", "+").replaceAll("_", "/");
+  return new File([Uint8Array.from(atob(digits), (one) => one.charCodeAt(0))], `example-${place + 1}`, { type: "image/*" });
+}
 
 export function exampleSize(inputs, profile) {
   const shapes = shapesFor(inputs, profile);

@@ -54,6 +54,9 @@ class Usage(Struct):
     last_used: dict[str, float] = field(default_factory=dict)
     # While a model has a canary or a shadow. By role, then by ANSWERED, DROPPED or an error's code.
     trials: dict[Role, dict[str, int]] = field(default_factory=dict)
+    # Of a shadow's answers: those that were held against the live ones, and those that agreed.
+    compared: int = 0
+    agreed: int = 0
 
     def record_answer(self, last: Reply, rows: int, seconds: float) -> None:
         self.latency.observe(seconds)
@@ -76,7 +79,13 @@ class Usage(Struct):
         outcomes = self.trials.setdefault(role, {})
         outcomes[outcome] = outcomes.get(outcome, 0) + count
 
+    def record_agreement(self, agrees: bool) -> None:
+        self.compared += 1
+        self.agreed += agrees
+
     def add(self, other: "Usage") -> None:
+        self.compared += other.compared
+        self.agreed += other.agreed
         self.latency.add(other.latency)
         self.queue.add(other.queue)
         self.compute.add(other.compute)

@@ -48,6 +48,8 @@ class TaskComparer:
     vectors: tuple[str, ...] = ()
     # The fields that tell how a request was prepared, and not what the model found.
     preparation_fields: tuple[str, ...] = ()
+    # False where its tensors come in no set order, so that only its fields can be compared.
+    has_ordered_tensors = True
     # The share of a row's items that near ties may change, in a build that is right.
     stray_share = 0.0
 
@@ -57,8 +59,8 @@ class TaskComparer:
         difference = first_difference(expected, actual, slack)
         return Agreement(differences=[difference]) if difference else Agreement(1)
 
-    def varied_inputs(self, signature: Signature) -> list[dict[str, Any]]:
-        """Returns the `inputs` of some requests as clients send them, if those are no tensors."""
+    def varied_requests(self, signature: Signature) -> list[dict[str, Any]]:
+        """Returns some bodies of /infer that a difference in preparation would show in."""
         return []
 
 

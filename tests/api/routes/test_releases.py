@@ -146,6 +146,21 @@ def test_a_shadow_gets_copies_and_harms_no_request(service, name, version, outco
     assert service.http.get(f"/models/{name}/traffic").json()["requests"] == before + sent
 
 
+def test_a_shadow_reports_how_often_it_agrees(service, name):
+    def agreement():
+        usage = service.http.get(f"/models/{name}/usage").json()["versions"]
+        found = next((one["agreement"] for one in usage if one["version"] == 2), None)
+        return (found["agreed"], found["compared"] - found["agreed"]) if found else (0, 0)
+
+    patch(service, name, shadow={"version": 2}).raise_for_status()
+    # Both rank the first of equal scores highest.
+    eventually(lambda: service.infer(name, {"x": [[0, 0, 0, 0]]}) and agreement()[0])
+    eventually(lambda: service.infer(name, ROW) and agreement()[1])
+    metrics = service.http.get("/metrics").text
+    assert f'shadow_answers_total{{model="{name}",outcome="differed",version="2"}}' in metrics
+    assert "It agrees with the live version on" in run_on(service.url, "models", name).stdout
+
+
 @pytest.mark.parametrize(
     ("canary", "status", "code"),
     [

@@ -1,9 +1,18 @@
-"""How far apart two engines' answers are, added up over batches."""
+"""Adds up how far apart two builds' answers are, for `compare` and for shadows."""
 
 import numpy as np
 from pydantic import BaseModel, Field
 
+from enginesmith.core.labels import is_classifier
+from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import Array, is_float
+from enginesmith.tasks.comparing import Leeway, TaskComparer
+from enginesmith.tasks.serving import TaskAnswer, TaskRequest
+
+# Two answers agree if their vectors have this cosine, and this share of their classes is the same.
+_ALIKE = 0.99
+# Other numbers may differ by this share of the largest.
+_CLOSE = 0.05
 
 
 class OutputDifference(BaseModel):
@@ -14,7 +23,8 @@ class OutputDifference(BaseModel):
     top_class_agreement: float | None = Field(
         default=None,
         description="The share of scores' last axes whose best class is the same, by its label if "
-        "both have labels. Of whole numbers and strings, the share that are equal.",
+        "both have labels. Of whole numbers and strings, the share that are equal. Of detections "
+        "and the like, the share that both found.",
     )
     cosine: float | None = Field(default=None, description="The mean similarity of rows.")
     min_cosine: float | None = Field(default=None, description="That of the row that differs most.")
@@ -90,3 +100,73 @@ class OutputTally:
     def _count(self, agrees: Array) -> None:
         self._agreed += int(np.count_nonzero(agrees))
         self._judged += int(np.size(agrees))
+
+
+class FieldTally:
+    """Counts the things that both found, in a field such as `detections`."""
+
+    def __init__(self) -> None:
+        self.agreed = self.judged = 0
+        self.reason: str | None = None
+
+    def result(self) -> OutputDifference:
+        if self.reason:
+            return OutputDifference(reason=self.reason)
+        share = self.agreed / self.judged if self.judged else None
+        return OutputDifference(top_class_agreement=share)
+
+
+class AnswerTally:
+    """Compares what clients would see of two builds' answers, in their task's own way."""
+
+    def __init__(self, old: Signature, new: Signature, task: TaskComparer) -> None:
+        self._old, self._new, self._task = old, new, task
+        self._specs = {spec.name: spec for spec in old.outputs}
+        self._outputs: dict[str, OutputTally] = {}
+        self._fields: dict[str, FieldTally] = {}
+
+    def add(self, request: TaskRequest, old: TaskAnswer, new: TaskAnswer) -> None:
+        if self._task.has_ordered_tensors and not old.is_interpreted:
+            for name in (name for name in old.outputs if name in new.outputs):
+                self._of_output(name).add(old.outputs[name], new.outputs[name])
+        leeway = Leeway(None, request.parameters, request.top_k)
+        for name in (name for name in old.fields if name not in self._task.preparation_fields):
+            tally = self._fields.setdefault(name, FieldTally())
+            if len(old.fields[name]) != len(new.fields.get(name, ())):
+                tally.reason = "The new answer lacks it."
+                continue
+            for rows in zip(old.fields[name], new.fields[name], strict=True):
+                found = self._task.compare_row(*rows, leeway)
+                tally.agreed += found.agreed
+                tally.judged += found.judged
+
+    def result(self) -> dict[str, OutputDifference]:
+        return {name: tally.result() for name, tally in (self._outputs | self._fields).items()}
+
+    def agrees(self) -> bool | None:
+        """Tells whether the answers say the same, or returns None if nothing was compared."""
+        found = self.result()
+        return all(self._is_alike(name, one) for name, one in found.items()) if found else None
+
+    def _of_output(self, name: str) -> OutputTally:
+        if name not in self._outputs:
+            labels = self._old.labels.get(name, []), self._new.labels.get(name, [])
+            spec = self._specs.get(name)
+            self._outputs[name] = OutputTally(*labels, spec.batch_axis if spec else None)
+        return self._outputs[name]
+
+    def _is_alike(self, name: str, found: OutputDifference) -> bool:
+        if found.reason:
+            return False
+        if name in self._task.vectors:
+            return found.min_cosine is None or found.min_cosine >= _ALIKE
+        if found.top_class_agreement is not None and self._holds_classes(name):
+            return found.top_class_agreement >= _ALIKE
+        return not found.max_abs_error or (found.relative_error or 1) <= _CLOSE
+
+    def _holds_classes(self, name: str) -> bool:
+        """With no labels and no task, a row of floats may as well be measurements."""
+        spec = self._specs.get(name)
+        if spec is None or not is_float(spec.dtype) or name in self._old.labels:
+            return True
+        return self._old.family is not None and is_classifier([spec])

@@ -4,12 +4,15 @@ import asyncio
 import statistics
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Literal
 
+import msgspec
 from pydantic import BaseModel, Field
 
+from enginesmith.answering.body import InferBody, task_request
 from enginesmith.api.comparison import requests
-from enginesmith.api.comparison.answers import OutputDifference, OutputTally
+from enginesmith.api.comparison.answers import AnswerTally, OutputDifference
 from enginesmith.api.inference.call import Answer, Call, infer
 from enginesmith.api.services import Services
 from enginesmith.backends.ladder import rows_of
@@ -20,8 +23,10 @@ from enginesmith.core.compatibility import Change, interface_changes
 from enginesmith.core.errors import InvalidInput, Unavailable
 from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import Arrays
+from enginesmith.examples.file import read_examples
+from enginesmith.tasks.serving import TaskRequest, server_types
 
-Source = Literal["sample", "generated"]
+Source = Literal["examples", "sample", "built_in", "generated"]
 
 _ANSWER_SECONDS = 20.0
 _TIMING_SECONDS = 3.0
@@ -49,9 +54,12 @@ class Comparison(Compared):
     against: Compared
     compatible: bool = Field(description="Whether what `against` takes would still work.")
     changes: list[Change] = Field(description="Of inputs, outputs, labels and profiles.")
-    inputs: Source | None = Field(default=None, description="What both ran on.")
+    inputs: Source | None = Field(default=None, description="What gave the most rows.")
     rows: int = 0
-    outputs: dict[str, OutputDifference] = Field(default={}, description="Those that both have.")
+    sources: dict[Source, int] = Field(default={}, description="Those rows, by their source.")
+    outputs: dict[str, OutputDifference] = Field(
+        default={}, description="Or fields, as `detections`."
+    )
     speed: SpeedDifference | None = None
     reason: str | None = Field(default=None, description="Why they could not both run.")
 
@@ -74,7 +82,7 @@ async def compare(
         changes=changes,
     )
     try:
-        await _run_both(report, _sources(services, model, old, new), old, new)
+        await _Comparing(services, model, report, old, new).run()
     except Unavailable as error:
         if error.code != "cannot_run_here":
             raise
@@ -91,7 +99,7 @@ class _Engine:
         self._link = services.link
         self._seconds = services.settings.load_timeout_seconds
 
-    async def run(self, batch: Arrays) -> Answer:
+    async def run(self, request: TaskRequest) -> Answer:
         async def keep(answer: Answer) -> Answer:
             return answer
 
@@ -99,75 +107,123 @@ class _Engine:
         call = Call(
             model=self.build.model,
             build=self.build.id,
-            inputs={name: requests.SharedInput(array) for name, array in batch.items()},
+            inputs=request.inputs,
+            parameters=request.parameters,
+            top_k=request.top_k,
             started=now,
             deadline=now + self._seconds,
             is_large=True,
-            is_for_tensors=True,
+            is_for_tensors=request.is_for_tensors,
             is_traffic=False,
         )
         return await infer(self._link, call, keep)
+
+    def refusal(self, error: InvalidInput) -> str:
+        return f"Version {self.build.version} refuses the inputs. {error.message}"
 
     def rows(self, batch: Arrays) -> int:
         shapes = [batch[s.name].shape if s.name in batch else () for s in self.signature.inputs]
         return rows_of(self.signature, shapes)
 
 
-def _sources(
-    services: Services, model: Model, old: _Engine, new: _Engine
-) -> Iterator[tuple[Source, Iterable[Arrays]]]:
-    """The best first. Each step may block."""
-    for owner, other in ((new, old), (old, new)):
-        if sample := find_version(model, owner.build.version).upload.sample:
-            path = checked_path(services.catalog.blobs.store, sample)
-            yield "sample", requests.sample_batches(path, owner.signature, other.signature)
-    yield "generated", list(requests.generated_batches(old.signature, new.signature))
+class _NewlyRefused(Exception):
+    """The new build refuses a request that the old one answers."""
 
 
-async def _run_both(
-    report: Comparison,
-    sources: Iterator[tuple[Source, Iterable[Arrays]]],
-    old: _Engine,
-    new: _Engine,
-) -> None:
-    while source := await asyncio.to_thread(next, sources, None):
-        tallies, first, deadline = _tallies(old.signature, new.signature), None, float("inf")
-        for batch in source[1]:
-            if time.monotonic() > deadline:
+class _Comparing:
+    """Sends both builds the same requests, which each prepares as it would a client's."""
+
+    def __init__(
+        self, services: Services, model: Model, report: Comparison, old: _Engine, new: _Engine
+    ) -> None:
+        self._store, self._model, self._report = services.catalog.blobs.store, model, report
+        self._old, self._new = old, new
+        self._task = server_types()[old.signature.family].comparer
+        self._tally = AnswerTally(old.signature, new.signature, self._task)
+
+    async def run(self) -> None:
+        report = self._report
+        try:
+            timed = await self._send_all()
+        except _NewlyRefused:
+            report.sources = {}
+            return
+        if not report.sources:
+            return
+        report.inputs = max(report.sources, key=report.sources.__getitem__)
+        report.rows, report.reason = sum(report.sources.values()), None
+        report.outputs = self._tally.result()
+        with suppress(InvalidInput):  # Generated tensors need not suit a model that takes text.
+            report.speed = await _time_both(self._old, self._new, timed)
+
+    async def _send_all(self) -> Arrays:
+        """Compares the answers to all that there is to send, and returns a batch to time."""
+        old, new, sources = self._old.signature, self._new.signature, self._report.sources
+        timed = None
+        for owner in (self._new, self._old):
+            if await self._send("examples", self._examples(owner)):
                 break
+        for owner, other in ((self._new, self._old), (self._old, self._new)):
+            batches = await asyncio.to_thread(self._sample, owner, other)
+            if await self._send("sample", (_of_tensors(one, old, new) for one in batches)):
+                timed = batches[0]
+                break
+        # A sample is prepared already, and a few examples may miss what has changed.
+        if not sources or (old.task, old.images) != (new.task, new.images):
+            await self._send("built_in", self._built_in())
+        if not sources:
+            generated = requests.generated_batches(old, new)
+            await self._send("generated", (_of_tensors(one, old, new) for one in generated))
+        return timed or await asyncio.to_thread(lambda: next(requests.generated_batches(old, new)))
+
+    async def _send(self, source: Source, asked: Iterator[TaskRequest]) -> bool:
+        """Tells whether both builds answered any of the requests."""
+        report, deadline = self._report, float("inf")
+        while time.monotonic() < deadline and (
+            request := await asyncio.to_thread(next, asked, None)
+        ):
             try:
-                expected = await old.run(batch)
+                expected = await self._old.run(request)
             except InvalidInput as error:
-                report.reason = f"Version {old.build.version} refuses the inputs. {error.message}"
+                report.reason = self._old.refusal(error)
                 continue
             try:
-                answer = await new.run(batch)
+                answer = await self._new.run(request)
             except InvalidInput as error:
-                report.reason = f"Version {new.build.version} refuses the inputs. {error.message}"
+                report.reason = self._new.refusal(error)
                 if not any(change.breaking for change in report.changes):
                     message = f"A request that works now fails. {error.message}"
                     report.changes.insert(0, Change(message))
-                report.rows = 0
-                return
-            for name, tally in tallies.items():
-                await asyncio.to_thread(tally.add, expected.outputs[name], answer.outputs[name])
-            report.rows += old.rows(batch)
-            if first is None:  # Both are loaded now.
-                first, deadline = batch, time.monotonic() + _ANSWER_SECONDS
-        if first is not None:
-            report.inputs, report.reason = source[0], None
-            report.outputs = {name: tally.result() for name, tally in tallies.items()}
-            report.speed = await _time_both(old, new, first)
-            return
+                raise _NewlyRefused from None
+            await asyncio.to_thread(self._tally.add, request, expected, answer)
+            report.sources[source] = report.sources.get(source, 0) + expected.rows
+            # Both are loaded now.
+            deadline = min(deadline, time.monotonic() + _ANSWER_SECONDS)
+        return source in report.sources
+
+    def _examples(self, owner: _Engine) -> Iterator[TaskRequest]:
+        if examples := find_version(self._model, owner.build.version).upload.examples:
+            for example in read_examples(checked_path(self._store, examples)):
+                yield task_request(example.request, deadline=0)
+
+    def _sample(self, owner: _Engine, other: _Engine) -> list[Arrays]:
+        if not (sample := find_version(self._model, owner.build.version).upload.sample):
+            return []
+        path = checked_path(self._store, sample)
+        return requests.sample_batches(path, owner.signature, other.signature)
+
+    def _built_in(self) -> Iterator[TaskRequest]:
+        for body in self._task.varied_requests(self._old.signature):
+            yield task_request(msgspec.convert(body, InferBody), deadline=0)
 
 
-def _tallies(old: Signature, new: Signature) -> dict[str, OutputTally]:
-    names = {spec.name for spec in new.outputs}
-    return {
-        s.name: OutputTally(old.labels.get(s.name, []), new.labels.get(s.name, []), s.batch_axis)
-        for s in old.outputs
-        if s.name in names
-    }
+def _of_tensors(
+    batch: Arrays, old: Signature, new: Signature, is_for_tensors: bool = False
+) -> TaskRequest:
+    """Makes a request of a batch. Each engine's run sets the deadline."""
+    fitted = {name for name, image in old.images.items() if new.images.get(name, image) != image}
+    inputs = {name: requests.SharedInput(array, name in fitted) for name, array in batch.items()}
+    return TaskRequest(inputs=inputs, deadline=0, is_for_tensors=is_for_tensors)
 
 
 async def _time_both(old: _Engine, new: _Engine, batch: Arrays) -> SpeedDifference:
@@ -178,10 +234,11 @@ async def _time_both(old: _Engine, new: _Engine, batch: Arrays) -> SpeedDifferen
         batches.insert(0, {spec.name: batch[spec.name][spec.rows(0, span[0])] for spec in specs})
     speeds = []
     for one in batches:
+        request = _of_tensors(one, old.signature, new.signature, is_for_tensors=True)
         rounds: list[tuple[Answer, Answer]] = []
         deadline = time.monotonic() + _TIMING_SECONDS
         while len(rounds) < 3 or (len(rounds) < _ROUNDS and time.monotonic() < deadline):
-            rounds.append((await old.run(one), await new.run(one)))
+            rounds.append((await old.run(request), await new.run(request)))
             for answer in rounds[-1]:
                 answer.outputs = {}
         theirs, ours = (_usual_ms(answers) for answers in zip(*rounds, strict=True))
@@ -193,7 +250,7 @@ async def _time_both(old: _Engine, new: _Engine, batch: Arrays) -> SpeedDifferen
 
 
 def _usual_ms(answers: Iterable[Answer]) -> float:
-    """Of the runs that were shared with the fewest rows of real requests."""
+    """Returns the median time of the runs that held the fewest rows of real requests."""
     runs = [answer.run for answer in answers]
     fewest = min(run.batch_size for run in runs)
     seconds = statistics.median(run.compute_seconds for run in runs if run.batch_size == fewest)

@@ -1,5 +1,6 @@
-"""The requests that two engines are compared on: the sample's rows, or generated ones."""
+"""Makes the tensors that two engines are compared on: the sample's rows, or generated ones."""
 
+import io
 import math
 import zipfile
 from collections.abc import Iterator, Sequence
@@ -13,12 +14,12 @@ from PIL import Image
 from enginesmith.answering.validation import Validator
 from enginesmith.backends import ladder
 from enginesmith.core.compatibility import Change
-from enginesmith.core.errors import InvalidInput
+from enginesmith.core.errors import InvalidInput, Unavailable
 from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import FREE, Array, Arrays, Shape, TensorSpec, is_float
 from enginesmith.core.traffic import Seen
 from enginesmith.tasks.pictures.pixels import to_pixels
-from enginesmith.tasks.serving import SentInput
+from enginesmith.tasks.serving import File, SentInput
 
 MOST_ROWS = 1024
 
@@ -40,7 +41,8 @@ def refused_shapes(old: Signature, new: Signature, traffic: Sequence[Seen]) -> l
     for extents in (*(dict(seen.shapes) for seen in traffic), *_corners(old)):
         # An input that only `new` has takes its stored default.
         more = {spec.name: new.profiles[0].inputs[spec.name].opt for spec in new.inputs}
-        with suppress(InvalidInput, KeyError):
+        # A request that must be split is put off only until its build's rows are proved.
+        with suppress(InvalidInput, KeyError, Unavailable):
             ours.check_extents(extents)
             try:
                 theirs.check_extents(more | extents)
@@ -88,15 +90,17 @@ def generated_batches(signature: Signature, other: Signature) -> Iterator[Arrays
 
 @dataclass(slots=True)
 class SharedInput(SentInput):
-    """Holds rows for both engines. Each gets them in its own type, with pictures at its size."""
+    """Holds rows for both engines. Each gets them in its own type."""
 
     array: Array
+    # They are pixels that each engine is to fit in its own way.
+    is_for_fitting: bool = False
+
+    def files(self, name: str, are_expected: bool) -> Sequence[File] | None:
+        return list(map(_as_file, self.array)) if are_expected and self.is_for_fitting else None
 
     def tensor(self, spec: TensorSpec, signature: Signature) -> Array:
         array = self.array
-        is_fixed = spec.name in signature.images and FREE not in spec.shape[1:]
-        if is_fixed and array.dtype == np.uint8 and array.shape[1:] != spec.shape[1:]:
-            array = np.stack([_resized(picture, *spec.shape[1:]) for picture in array])
         if (array.dtype.kind in "UO") != (spec.datatype == "BYTES"):
             raise InvalidInput(f"Input '{spec.name}' is {spec.datatype}.", "wrong_type")
         return np.asarray(array, spec.dtype, order="C")
@@ -167,8 +171,7 @@ def _generated(
     return np.ones(shape, spec.dtype)
 
 
-def _resized(picture: Array, height: int, width: int, depth: int) -> Array:
-    image = Image.fromarray(picture[..., 0] if picture.shape[-1] == 1 else picture)
-    image = image.convert("L" if depth == 1 else "RGB")
-    pixels = np.asarray(image.resize((width, height), Image.Resampling.BILINEAR))
-    return pixels.reshape(height, width, depth)
+def _as_file(pixels: Array) -> bytes:
+    picture = Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
+    picture.save(file := io.BytesIO(), "BMP")
+    return file.getvalue()

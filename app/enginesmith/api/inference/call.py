@@ -9,6 +9,7 @@ from functools import partial
 from typing import TypeVar
 
 from enginesmith.api.budget import Holding
+from enginesmith.api.comparison.answers import AnswerTally
 from enginesmith.api.inference.endpoint import Endpoint
 from enginesmith.api.inference.runner_client import RunnerLost, Terms
 from enginesmith.api.inference.running import Result, run
@@ -25,7 +26,7 @@ from enginesmith.core.signature import Signature
 from enginesmith.ipc.routes import Route
 from enginesmith.ipc.runner_messages import DEFAULT_PRIORITY, Reply, Step
 from enginesmith.ipc.usage import ANSWERED, DROPPED, Role, Usage
-from enginesmith.system.threads import WORKING_FOR
+from enginesmith.system.threads import LARGE_VALUES, WORKING_FOR, off_loop_if
 from enginesmith.tasks.serving import JpegDecoder, Prepared, TaskAnswer, TaskRequest, uncounted
 
 T = TypeVar("T")
@@ -34,6 +35,8 @@ T = TypeVar("T")
 _MOST_RESENDS = 3
 # Smaller outputs do not count in the budget, so that large ones cannot crowd them out.
 _LARGE_BYTES = 256 * 1024
+# A larger live answer is not kept for a shadow, as real requests need its shared memory.
+_MOST_COMPARED_BYTES = 8 * 2**20
 _LOWEST_PRIORITY = 2**31
 
 
@@ -64,6 +67,7 @@ class Answer(TaskAnswer):
     signature: Signature
     # The last one, if the request was split.
     run: Reply
+    rows: int
 
     def describe_run(self) -> dict[str, object]:
         return {
@@ -112,6 +116,7 @@ async def _answer(
             route=choice.route,
             signature=signature,
             run=result.runs[-1],
+            rows=result.rows,
         )
         with Holding(link.reply_budget) as held:
             if (size := sum([array.nbytes for array in answer.outputs.values()])) > _LARGE_BYTES:
@@ -133,7 +138,7 @@ async def _answer(
         usage.record_trial(choice.role, ANSWERED)
     link.shadows.note_answer(answer.run)
     if call.version is None and call.build is None and call.step is None:
-        _offer_to_shadow(link, call, choice.version)
+        _offer_to_shadow(link, call, answer)
     return reply
 
 
@@ -205,13 +210,15 @@ async def _wait_for_engine(link: SupervisorClient, call: Call) -> tuple[int, Rou
         raise deadline_passed() from None
 
 
-def _offer_to_shadow(link: SupervisorClient, call: Call, answered: int) -> None:
+def _offer_to_shadow(link: SupervisorClient, call: Call, live: Answer) -> None:
     routes = link.models.get(call.model)
     if not (routes and (shadow := routes.shadow) and random.random() < shadow.share):
         return
     route = link.route_to_trial(routes, shadow)
     endpoint = link.endpoints.get(route.build or "") if route else None
-    copy = partial(_run_copy, link, call, shadow.version, shadow.version != answered)
+    is_kept = sum([array.nbytes for array in live.outputs.values()]) <= _MOST_COMPARED_BYTES
+    is_counted = shadow.version != live.version
+    copy = partial(_run_copy, link, call, shadow.version, is_counted, live if is_kept else None)
     if not (endpoint and endpoint.is_open and link.shadows.start(partial(copy, endpoint))):
         link.usage[call.model][shadow.version].record_trial("shadow", DROPPED)
 
@@ -221,9 +228,10 @@ async def _run_copy(
     call: Call,
     version: int,
     is_counted: bool,
+    live: Answer | None,
     endpoint: Endpoint,
 ) -> None:
-    """Runs a request on the shadow, which prepares it in its own way.
+    """Runs a request on the shadow, which prepares it in its own way, and compares the answers.
 
     `is_counted` is false for another build of the version that answered, lest it count twice.
     """
@@ -234,6 +242,9 @@ async def _run_copy(
         names = endpoint.validator.outputs(prepared.outputs)
         terms = Terms(names, call.profile, _LOWEST_PRIORITY, call.deadline, alone=False)
         result = await run(link, endpoint, prepared.inputs, terms, traffic_of=None)
+        answer = TaskAnswer(outputs=result.outputs)
+        if prepared.finish:
+            await prepared.finish(answer)
     except ServiceError as error:
         outcome = error.code
     usage, seconds = link.usage[call.model][version], time.monotonic() - started
@@ -243,3 +254,9 @@ async def _run_copy(
         usage.record_answer(result.runs[-1], result.rows, seconds)
     elif is_counted:
         usage.record_failure(outcome, seconds)
+    if live and outcome == ANSWERED:
+        tally = AnswerTally(live.signature, endpoint.signature, endpoint.server.comparer)
+        values = sum(array.size for array in live.outputs.values())
+        await off_loop_if(values > LARGE_VALUES, tally.add, call, live, answer)
+        if (agrees := tally.agrees()) is not None:
+            link.usage[call.model][version].record_agreement(agrees)

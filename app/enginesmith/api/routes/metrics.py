@@ -143,6 +143,14 @@ def _request_counts(usage: dict[tuple[str, str], Usage]) -> Iterator[Metric]:
     ]
     meaning = "Requests that named no version, during a canary, and a shadow's copies."
     yield _counter("trial_requests", meaning, [*_VERSION, "role", "outcome"], trials)
+    verdicts = [
+        ([*key, outcome], count)
+        for key, one in usage.items()
+        if one.compared
+        for outcome, count in (("agreed", one.agreed), ("differed", one.compared - one.agreed))
+    ]
+    meaning = "A shadow's answers, held against the live version's."
+    yield _counter("shadow_answers", meaning, [*_VERSION, "outcome"], verdicts)
     rows = [(key, counts.rows) for key, counts in usage.items()]
     yield _counter("rows", "Rows in answered requests.", _VERSION, rows)
     profiles = [

@@ -19,6 +19,12 @@ class Timings(BaseModel):
     seconds: float = Field(description="Their sum.")
 
 
+class ShadowAgreement(BaseModel):
+    compared: int = Field(description="Answers that were held against the live version's.")
+    agreed: int
+    share: float
+
+
 class VersionUsage(BaseModel):
     version: int
     requests: int = Field(description="Answered requests. The timings count these.")
@@ -29,12 +35,17 @@ class VersionUsage(BaseModel):
     trials: dict[Role, dict[str, int]] = Field(
         description="During a canary or a shadow: by role, then `answered`, `dropped` or a code."
     )
+    agreement: ShadowAgreement | None = Field(description="Of its answers as a shadow.")
     latency: Timings
     queue: Timings
     compute: Timings
 
     @classmethod
     def of(cls, version: int, usage: Usage) -> "VersionUsage":
+        agreement = None
+        if compared := usage.compared:
+            share = usage.agreed / compared
+            agreement = ShadowAgreement(compared=compared, agreed=usage.agreed, share=share)
         return cls(
             version=version,
             requests=sum(usage.latency.counts),
@@ -43,6 +54,7 @@ class VersionUsage(BaseModel):
             profiles=usage.profiles,
             runs={str(size): usage.runs[size].count for size in sorted(usage.runs)},
             trials=usage.trials,
+            agreement=agreement,
             latency=Timings.model_validate(usage.latency, from_attributes=True),
             queue=Timings.model_validate(usage.queue, from_attributes=True),
             compute=Timings.model_validate(usage.compute, from_attributes=True),

@@ -1,4 +1,4 @@
-// What an upload may bring besides the model: sample inputs, a picture's preprocessing, labels.
+// What an upload may bring besides the model: examples, sample inputs, a picture's preprocessing, labels.
 
 import { FILES } from "../declared.js";
 import { h } from "../dom.js";

@@ -15,8 +15,11 @@ const MOST_VALUES = 2 ** 23;
 const COMMAND_CHARACTERS = 32_000;
 
 export function jsonInputs(build, profile, options, kept) {
-  const size = exampleSize(build.inputs, profile);
-  const example = () => exampleText(build.inputs, profile);
+  // The upload's example need not fit a profile that the user has chosen.
+  const uploaded = !kept.profile && build.example?.json.length <= COMMAND_CHARACTERS && build.example.json;
+  const size = uploaded ? 0 : exampleSize(build.inputs, profile);
+  const example = () => uploaded || exampleText(build.inputs, profile);
+  const origin = uploaded ? "This is the upload's first example." : "The example has made-up values that fit the profile.";
   const optional = build.inputs.filter((input) => input.optional).map(({ name }) => name);
   const mayAdd = optional.length ? ` You may add ${optional.join(", ")}.` : "";
   const isEditable = size <= EDITABLE_VALUES || kept.json !== undefined;
@@ -53,7 +56,7 @@ export function jsonInputs(build, profile, options, kept) {
   return {
     element: h("div.stack",
       editor
-        ? [field("Inputs", editor, `The example has made-up values that fit the profile.${mayAdd} Ctrl+Enter sends.`), h("div", reset)]
+        ? [field("Inputs", editor, `${origin}${mayAdd} Ctrl+Enter sends.`), h("div", reset)]
         : h("p.muted", `The example has ${format.count(size)} made-up values, too many to edit here.`)),
     body, check,
     command: () => jsonCommand(isInline() ? body() : "@request.json"),
@@ -71,7 +74,7 @@ export function fileInputs(build, options, kept) {
       kept.set(input.name, [...control.files]);
       fill(previews, [...control.files].filter(isImage).map(preview));
     };
-    setFiles(control, kept.get(input.name) ?? []);
+    setFiles(control, kept.get(input.name) ?? build.example?.pictures.get(input.name) ?? []);
     const file = `An ${input.optional ? "optional " : ""}.npy file: ${input.datatype}, ${format.shape(input.shape, input.dim_names)}.`;
     const hint = isPicture ? "One or more pictures." : file;
     const standIns = input.optional ? [] : [new File([], isPicture ? "picture.jpg" : "input.npy")];

@@ -4,10 +4,17 @@ import { h } from "../dom.js";
 import * as format from "../format.js";
 import { badge, card, table } from "../widgets.js";
 
+const SOURCES = {
+  examples: "the examples",
+  sample: "the sample",
+  built_in: "built-in texts or pictures",
+  generated: "generated inputs. Upload examples or a sample to compare on real ones",
+};
+
 const known = (value, write) => (value === null ? "–" : write(value));
 
-export function comparisonCards({ against, compatible, changes, inputs, rows, outputs, speed, reason }) {
-  const source = inputs === "sample" ? "the sample" : "generated inputs. Upload a sample to compare on real ones";
+export function comparisonCards({ against, compatible, changes, sources, outputs, speed, reason }) {
+  const sent = Object.entries(sources).map(([name, rows]) => `${format.plural(rows, "row")} of ${SOURCES[name]}`);
   const differences = Object.entries(outputs).map(([name, one]) => [
     h("code", name), one.reason ?? format.deviation(one.max_abs_error), format.deviation(one.relative_error),
     known(one.top_class_agreement, (share) => `${Math.floor(share * 1000) / 10}%`), known(one.cosine, (value) => value.toFixed(6)),
@@ -19,8 +26,8 @@ export function comparisonCards({ against, compatible, changes, inputs, rows, ou
     }, changes.length
       ? table(["Change", "Clients"], changes.map(({ message, breaking }) => [message, breaking ? badge("must change", "bad") : "Go on working"]))
       : h("p", "Its inputs, outputs and labels are the same.")),
-    card("Answers", { note: reason ?? `On ${format.plural(rows, "row")} of ${source}.` },
-      differences.length > 0 && table(["Output", "Absolute error", "Relative error", "Same top class", "Cosine"], differences)),
+    card("Answers", { note: reason ?? `On ${sent.join(" and ")}.` },
+      differences.length > 0 && table(["Output", "Absolute error", "Relative error", "Agreement", "Cosine"], differences)),
     speed && card("Speed", { note: `It runs at ${format.number(speed.speedup)} times the speed of the other.` },
       table(["Batch", "This build", `Build ${format.shortId(against.build)}`], speed.batches.map((one) =>
         [one.batch_size, format.seconds(one.latency_ms / 1000), format.seconds(one.against_latency_ms / 1000)]))),

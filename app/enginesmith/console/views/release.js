@@ -23,7 +23,7 @@ export function releaseView(signal, id) {
     build ??= await get(path`builds/${id}`, signal);
     const url = path`models/${build.model}`;
     const [model, usage] = await Promise.all([get(url, signal), get(`${url}/usage`, signal)]);
-    return { model, counts: usage.versions.map(({ version, trials }) => ({ version, trials })) };
+    return { model, counts: usage.versions.map(({ version, trials, agreement }) => ({ version, trials, agreement })) };
   }
   return live(signal, load, ({ model, counts }) => {
     const isLive = servingOf(model)?.id === id;
@@ -75,20 +75,21 @@ function trialForm({ model: name, version, id }, model) {
     return `The ${role} has started.`;
   };
   return card("Try it on real requests", {
-    note: "A canary answers its share, and ends by itself if it fails more often. A shadow gets copies, and its answers are dropped.",
+    note: "A canary answers its share, and ends by itself if it fails more often. A shadow gets copies, and its answers are compared with the live ones.",
   },
   h("div.columns", field("Share, %", share, "Of the requests that name no version.")),
   h("div.row", action("Start a shadow", start("shadow")), action("Start a canary", start("canary"))));
 }
 
 function countsCard(counts) {
-  const rows = counts.flatMap(({ version, trials }) => Object.entries(trials).map(([role, { answered = 0, dropped = 0, ...failures }]) => [
+  const rows = counts.flatMap(({ version, trials, agreement }) => Object.entries(trials).map(([role, { answered = 0, dropped = 0, ...failures }]) => [
     `Version ${version}`, role === "control" ? "live, beside a canary" : role, format.count(answered),
     Object.entries(failures).map(([code, count]) => `${format.count(count)} ${code}`).join(", ") || "0",
     role === "shadow" ? format.count(dropped) : "–",
+    role === "shadow" && agreement ? `${format.count(agreement.agreed)} of ${format.count(agreement.compared)}` : "–",
   ]));
   return rows.length > 0 && card("Requests on trial", { note: "Since this host started." },
-    table(["Version", "Role", "Answered", "Failed", "Dropped"], rows));
+    table(["Version", "Role", "Answered", "Failed", "Dropped", "Agree with live"], rows));
 }
 
 function compared(signal, { model, id }) {

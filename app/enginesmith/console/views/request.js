@@ -3,6 +3,7 @@
 import { copyButton } from "../actions.js";
 import { path, send } from "../api.js";
 import { fill, h } from "../dom.js";
+import { uploadedExample } from "../example.js";
 import { field, segments, select } from "../forms/fields.js";
 import { fileInputs, jsonInputs } from "../forms/inputs.js";
 import { textInputs } from "../forms/text.js";
@@ -39,7 +40,7 @@ export function requestView(signal, name, address) {
       kept = Object.assign(draft, { address: address ?? draft.lastAddress, answer });
     }
     const builds = askable(model);
-    if (builds.length) return requestPanel(signal, builds, servingOf(model), kept);
+    if (builds.length) return requestPanel(signal, model, builds, kept);
     return h("div.card", empty("Nothing to ask yet", "No version of this model can run on this host. The overview says why."));
   }, (model) => [servingOf(model)?.id, askable(model).map((build) => [build.id, build.staged])]);
 }
@@ -52,23 +53,26 @@ export function askable(model) {
   ]).filter(Boolean);
 }
 
-function requestPanel(signal, builds, liveBuild, kept) {
-  const panel = h("div.stack");
+function requestPanel(signal, model, builds, kept) {
+  const [panel, liveBuild] = [h("div.stack"), servingOf(model)];
   const note = (build) => (build === liveBuild ? " (live)" : build.staged ? ` (staged build ${format.shortId(build.id)})` : "");
   const choices = builds.map((build) => [addressOf(build), build.version + note(build)]);
   const chosen = builds.find((build) => addressOf(build) === kept.address) ?? liveBuild ?? builds[0];
   const version = select(choices, addressOf(chosen), {
-    onchange() {
+    async onchange() {
       kept.address = version.value;
-      draw();
+      await draw();
       version.focus();
     },
   });
-  function draw() {
+  async function draw() {
     const build = builds[version.selectedIndex];
     // Whoever left the page on the live version comes back to the one that is live then.
     kept.lastAddress = build === liveBuild ? undefined : addressOf(build);
-    fill(panel, requestForm(signal, build, build === liveBuild, field("Version", version), kept));
+    const upload = model.versions.find((one) => one.version === build.version);
+    const example = upload.examples && (await uploadedExample(upload, signal));
+    if (build !== builds[version.selectedIndex]) return;
+    fill(panel, requestForm(signal, { ...build, example }, build === liveBuild, field("Version", version), kept));
   }
   draw();
   return h("div.pair", panel, card("Answer", {}, kept.answer));

@@ -14,14 +14,14 @@ import { findingList } from "./findings.js";
 import { tensorTable } from "./signature.js";
 
 // By the ending of its name: the field that a file belongs in.
-const PARTS = [[/\.npz$/i, "sample"], [/tokenizer.*\.json$/i, "tokenizer"], [/\.(txt|names|labels)$/i, "labels"]];
+const PARTS = [[/\.npz$/i, "sample"], [/examples.*\.json$/i, "examples"], [/tokenizer.*\.json$/i, "tokenizer"], [/\.(txt|names|labels)$/i, "labels"]];
 
 export const isOnnx = (file) => /\.onnx$/i.test(file.name);
 
 export function uploadView(signal, name) {
   const form = uploadForm(signal, name);
   const prompt = h("div", h("strong", "Drop an ONNX model here"),
-    h("p.muted", "Add its weight files, labels, sample or tokenizer, if it has any. Nothing is sent until you start the build."),
+    h("p.muted", "Add its weight files, labels, examples, sample or tokenizer, if it has any. Nothing is sent until you start the build."),
     h("span.button", "Choose files"));
   const zone = h("label.drop", filePicker("Model file", take), prompt);
   let hasOnnx = false;

@@ -4,14 +4,17 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from enginesmith.core.signature import Signature
 from enginesmith.tasks.comparing import Agreement, Item, Leeway, first_difference, match_sets
 from enginesmith.tasks.detection.serve.boxes import THRESHOLD
 from enginesmith.tasks.pictures.serve.comparer import PictureComparer
 
 # Boxes of one class that overlap this much show the same object.
 _SAME_OBJECT = 0.5
-# Between two versions, an object that scores this near to the threshold may come or go.
-_MARGIN = 0.05
+# Between two versions, an object may come or go if its score is within this share of the threshold.
+_MARGIN = 0.2
+# No tolerance excuses an object whose score is further from the threshold.
+_MOST_MARGIN = 0.1
 # fp16 holds a coordinate to about this share of its value.
 _COORDINATE_ROUNDING = 0.002
 
@@ -20,19 +23,25 @@ class DetectionComparer(PictureComparer):
     least_tolerance = 0.02
     # NMS may keep another of two boxes that score almost the same.
     stray_share = 0.1
+    has_ordered_tensors = False
+
+    def varied_requests(self, signature: Signature) -> list[dict[str, Any]]:
+        """Asks for the best guesses, as these pictures show nothing that a model knows."""
+        guesses = {"threshold": 0.01, "top_k": 10}
+        return [body | guesses for body in super().varied_requests(signature)]
 
     def compare_row(self, expected: Any, actual: Any, leeway: Leeway) -> Agreement:
-        slack = _MARGIN if leeway.tolerance is None else 2 * leeway.tolerance
+        slack = None if leeway.tolerance is None else 2 * leeway.tolerance
         cut = leeway.parameters.get("threshold", THRESHOLD)
         # With one place, the only object would always be excused.
         if len(actual) == leeway.top_k != 1:
             cut = actual[-1]["score"]
+        margin = _MARGIN * cut if slack is None else min(slack, _MOST_MARGIN)
 
         def is_marginal(one: Item) -> bool:
-            return bool(abs(one.get("score", 2) - cut) <= min(slack, 2 * _MARGIN))
+            return bool(abs(one.get("score", 2) - cut) <= margin)
 
-        differs = partial(_difference, None if leeway.tolerance is None else slack)
-        return match_sets(expected, actual, _likeness, differs, is_marginal)
+        return match_sets(expected, actual, _likeness, partial(_difference, slack), is_marginal)
 
 
 def _likeness(wanted: Item, found: Item) -> float:

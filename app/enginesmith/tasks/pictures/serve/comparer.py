@@ -21,11 +21,11 @@ class PictureComparer(TaskComparer):
     vectors = ("embedding",)
     preparation_fields = ("pictures",)
 
-    def varied_inputs(self, signature: Signature) -> list[dict[str, Any]]:
+    def varied_requests(self, signature: Signature) -> list[dict[str, Any]]:
         if any(not one.optional and one.name not in signature.images for one in signature.inputs):
             return []
         files = ({"b64": _drawn(size, seed)} for seed, size in enumerate(_SIZES))
-        return [dict.fromkeys(signature.images, file) for file in files]
+        return [{"inputs": dict.fromkeys(signature.images, file)} for file in files]
 
 
 def _drawn(size: tuple[int, int], seed: int) -> str:

@@ -25,8 +25,8 @@ _LONG_TEXT = " ".join(f"{_TEXTS[n % 5]} ({n})" for n in range(48))
 class TextComparer(TaskComparer):
     vectors = (EMBEDDING,)
 
-    def varied_inputs(self, signature: Signature) -> list[dict[str, Any]]:
+    def varied_requests(self, signature: Signature) -> list[dict[str, Any]]:
         texts: list[Any] = [*_TEXTS, _LONG_TEXT]
         if FAMILY.stored(signature).task == "rerank":
             texts = [[_TEXTS[n // 2], text] for n, text in enumerate(texts)]
-        return [{TEXT_INPUT: texts[:-1]}, {TEXT_INPUT: texts[-1:]}]
+        return [{"inputs": {TEXT_INPUT: some}} for some in (texts[:-1], texts[-1:])]
