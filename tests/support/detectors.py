@@ -83,6 +83,58 @@ def detr(shape="N, 3, H, W"):
     return model
 
 
+def yolo_with(task, is_final=False, shape="1, 3, 64, 64"):
+    """Finds each object once, with its mask, its centre and last corner, or an angle of 0.5."""
+    weights = """, float[2, 2] ones = {1, 0, 0, 1}, float[2, 1] index = {0, 1},
+        int64[6] pads = {0, 2998, 0, 0, 0, 0}"""
+    nodes, outputs = "", ""
+    match task:
+        case "segment":
+            extra, columns, outputs = "mix_of", 2, f", float[{shape[0]}, 2, 32, 32] maps"
+            nodes = """mix_of = Mul(found, ones)
+                share = AveragePool <kernel_shape = [2, 2], strides = [2, 2]> (inside)
+                maps = Sub(share, half)"""
+        case "pose":
+            extra, columns, nodes = "centre, found, end, halved", 6, "halved = Mul(found, half)"
+        case "obb":
+            extra, columns, nodes = "angle", 1, "angle = Mul(found, half)"
+    if is_final:
+        box = "boxes" if task == "obb" else "start, end"
+        nodes += f""" start = Sub(end, size)
+            score = ReduceMax <axes = [2]> (scores)
+            class = Mul(found, index)
+            y = Concat <axis = 2> ({box}, score, class, {extra})"""
+        table = f"2, {6 + columns}"
+    else:
+        nodes += f""" rows_of = Concat <axis = 2> (boxes, scores, {extra})
+            padded = Pad(rows_of, pads)
+            y = Transpose <perm = [0, 2, 1]> (padded)"""
+        table = f"{6 + columns}, 3000"
+    metadata = {"task": task, "names": NAMES, "kpt_shape": "[2, 3]", "end2end": str(is_final)}
+    return _detector(shape, f"float[{shape[0]}, {table}] y{outputs}", weights, nodes, metadata)
+
+
+def answering(side, metadata=(), **tables):
+    """Gives these tables for every picture, which moves them far less than any tolerance."""
+    outputs = ", ".join(f"float{[1, *table.shape]} {name}" for name, table in tables.items())
+    nodes = " ".join(f"{name} = Add(nudge, stored_{name})" for name in tables)
+    model = graph(f"""g (float[1, 3, {side}, {side}] x) => ({outputs}) <float tiny = {{1e-12}}> {{
+        level = ReduceMean <axes = [0, 1, 2, 3], keepdims = 0> (x)
+        nudge = Mul(level, tiny) {nodes} }}""")
+    for name, table in tables.items():
+        stored = onnx.numpy_helper.from_array(np.float32(table[None]), f"stored_{name}")
+        model.graph.initializer.append(stored)
+    onnx.helper.set_model_props(model, dict(metadata))
+    return model
+
+
+def rt_detr(**metadata):
+    """Ultralytics' form: centre and size as shares of the picture, a score and a class."""
+    table = np.tile([0.3, 0.3, 0.2, 0.2, 0.02, 1], (300, 1))
+    table[:2] = [[0.6, 0.5, 0.3, 0.4, 0.9, 1], [0.2, 0.25, 0.3, 0.4, 0.7, 2]]
+    return answering(64, metadata, y=table)
+
+
 def scene(size, red=None, blue=None, kind="PNG"):
     """Green, with rectangles given as corners."""
     picture = Image.new("RGB", size, "lime")

@@ -11,6 +11,8 @@ from enginesmith.core.tensors import Array, Arrays
 ANCHORS = "detection_anchors"
 # The scores that they are picked by. Only the reference's answers have them.
 ANCHOR_SCORES = "detection_head/anchor_scores"
+# [N, prototypes, height, width]: what all the masks of a picture are mixed from.
+PROTOTYPES = "detection_mask_prototypes"
 
 _MOST_DETECTIONS = 10_000
 # Of each output, for one detection. A mask has far more values than it takes to tell two apart.
@@ -28,7 +30,7 @@ def at_picked_anchors(expected: Arrays, actual: Arrays) -> Arrays:
     if actual[ANCHORS].shape[:-1] != (pictures,):
         return expected
     picked = np.arange(pictures)[:, None], actual[ANCHORS].clip(0, anchors - 1)
-    names = expected.keys() - {ANCHORS, ANCHOR_SCORES}
+    names = expected.keys() - {ANCHORS, ANCHOR_SCORES, PROTOTYPES}
     return expected | {name: expected[name][picked] for name in names}
 
 

@@ -5,7 +5,7 @@ from typing import ClassVar, Literal
 
 from enginesmith.core.options.declaration import OptionGroup, option
 
-BoxLayout = Literal["yolo", "yolov5", "yolo_nms", "detr", "detr_sigmoid"]
+BoxLayout = Literal["yolo", "yolov5", "yolo_nms", "detr", "detr_sigmoid", "yolox", "rtdetr"]
 
 
 @dataclass(frozen=True)
@@ -14,9 +14,9 @@ class DetectionOptions(OptionGroup):
 
     boxes: BoxLayout | None = option(
         "Layout of the boxes",
-        "How the model's outputs hold its boxes, where their shapes do not tell.",
+        "How the model's outputs hold its boxes, where the model does not tell.",
         tasks=("detect",),
-        shown_as={"": "From the outputs' shapes"},
+        shown_as={"": "From the model"},
     )
 
 

@@ -1,16 +1,23 @@
 """The family of detectors. Their engines give candidate boxes, from which serving picks."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from enginesmith.tasks.detection.options import BoxLayout
 from enginesmith.tasks.family import Family
-
-BoxLayout = Literal["yolo", "yolov5", "yolo_nms", "detr", "detr_sigmoid"]
 
 # The engine's outputs, in place of the model's: [N, candidates, 4] as corners, and [N, candidates].
 BOXES, SCORES, CLASSES = "detection_boxes", "detection_scores", "detection_classes"
+# Some models say more of each candidate. These are [N, candidates] in radians,
+# [N, candidates, points, 2] and [N, candidates, points], and [N, candidates, prototypes].
+ANGLES = "detection_angles"
+KEYPOINTS, KEYPOINT_SCORES = "detection_keypoints", "detection_keypoint_scores"
+MASK_WEIGHTS = "detection_mask_weights"
+# [N, candidates, classes], where one box may be an object of several classes.
+ALL_SCORES = "detection_class_scores"
+EXTRAS = (ANGLES, KEYPOINTS, KEYPOINT_SCORES, MASK_WEIGHTS, ALL_SCORES)
 # Only a reference's answers have it. It judges the engine's choice of a class.
 CLASS_SCORES = "detection_head/class_scores"
 # A YOLO finds each object about ten times. TensorRT's TopK ends at 3,840.
@@ -25,12 +32,12 @@ class Detector:
     @property
     def gives_fractions(self) -> bool:
         """Tells whether its boxes are shares of the input's width and height, not in pixels."""
-        return self.layout in ("detr", "detr_sigmoid")
+        return self.layout in ("detr", "detr_sigmoid", "rtdetr")
 
     @property
     def repeats_objects(self) -> bool:
         """Tells whether it finds each object many times, and so needs NMS."""
-        return self.layout in ("yolo", "yolov5")
+        return self.layout in ("yolo", "yolov5", "yolox")
 
 
 class DetectionParameters(Struct):

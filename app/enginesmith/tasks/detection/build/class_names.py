@@ -1,4 +1,4 @@
-"""The class names that an exporter left in a model's metadata."""
+"""Reads the class names that an exporter left in a model's metadata."""
 
 from enginesmith.core.labels import MAX_LABEL_BYTES
 from enginesmith.doctor.diagnosis.metadata import read_literal
@@ -8,7 +8,7 @@ NAME_KEYS = ("names", "id2label")
 
 
 def parse_names(text: str) -> list[str] | None:
-    """A list, or a map from each index, as JSON or a Python literal. It is never evaluated."""
+    """Reads a list, or a map from each index, as JSON or a Python literal. It evaluates nothing."""
     names = read_literal(text.lstrip("\ufeff").strip()) if len(text) <= MAX_LABEL_BYTES else None
     if isinstance(names, dict):
         by_index = {str(index): name for index, name in names.items()}

@@ -7,7 +7,7 @@ MASK = "pixel_mask"
 
 
 def fill_mask(model: ModelProto, picture: str) -> None:
-    """The mask is no longer an input, but ones at its own fixed size, or that of NCHW `picture`."""
+    """Replaces the mask with ones, at its own fixed size or at that of the NCHW `picture`."""
     graph = model.graph
     mask = next(value for value in graph.input if value.name == MASK)
     tensor = mask.type.tensor_type
