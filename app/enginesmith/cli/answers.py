@@ -1,16 +1,20 @@
-"""A reply of /infer on the terminal, and its boxes on the pictures."""
+"""Shows a reply of /infer on the terminal, and saves its pictures with their objects."""
 
 import io
+import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image, ImageOps
 
+from enginesmith.cli.drawing import draw_objects, seen_keypoints
 from enginesmith.cli.exits import mistake
 from enginesmith.cli.report import describe_tensor
 from enginesmith.cli.terminal import err, say, show_table
 from enginesmith.core.tensors import DTYPES
+from enginesmith.tasks.detection.run_lengths import mask_area
 
 Detections = list[list[Mapping[str, Any]]]
 
@@ -56,36 +60,33 @@ def _class_lists(nested: list[Any], place: tuple[int, ...]) -> Iterator[tuple[st
 
 def _show_detections(detections: Detections, files: list[str]) -> None:
     titles = files if len(files) == len(detections) else map(str, range(len(detections)))
+    extras = next((_extras(one) for found in detections for one in found), {})
     rows: list[tuple[object, ...]] = []
     for title, found in zip(titles, detections, strict=True):
         for rank, one in enumerate(found):
             box = " ".join(f"{side:.0f}" for side in one["box"])
-            rows.append(
-                ("" if rank else title, one["index"], f"{one['score']:.3f}", box, one["label"])
-            )
-        rows += [] if found else [(title, None, None, "nothing found", None)]
-    show_table(("PICTURE", "INDEX", "SCORE", "X0 Y0 X1 Y1", "LABEL"), rows)
+            cells = (one["index"], f"{one['score']:.3f}", box, *_extras(one).values(), one["label"])
+            rows.append(("" if rank else title, *cells))
+        rows += [] if found else [(title, None, None, "nothing found", *[None] * len(extras), None)]
+    show_table(("PICTURE", "INDEX", "SCORE", "X0 Y0 X1 Y1", *extras, "LABEL"), rows)
+
+
+def _extras(one: Mapping[str, Any]) -> dict[str, str]:
+    """Sums up an object's mask, key points or angle, under its column's heading."""
+    if "mask" in one:
+        return {"MASK": f"{mask_area(one['mask'])} pixels"}
+    if "keypoints" in one:
+        return {"KEY POINTS": f"{len(seen_keypoints(one))} of {len(one['keypoints'])} seen"}
+    return {"ANGLE": f"{math.degrees(one['angle']):.1f} degrees"} if "angle" in one else {}
 
 
 def draw_boxes(files: list[tuple[str, bytes]], detections: Detections, folder: Path) -> None:
-    from PIL import Image, ImageDraw, ImageOps
-
     if len(files) != len(detections) or any(name.lower().endswith(".npy") for name, _ in files):
         raise mistake("--draw needs picture files as the only inputs.")
     folder.mkdir(parents=True, exist_ok=True)
     for number, ((name, content), found) in enumerate(zip(files, detections, strict=True), 1):
         picture = ImageOps.exif_transpose(Image.open(io.BytesIO(content))).convert("RGB")
-        pen, width = ImageDraw.Draw(picture), max(max(picture.size) // 400, 2)
-        for one in reversed(found):
-            colour = f"hsl({one['index'] * 137 % 360}, 90%, 40%)"
-            pen.rectangle(one["box"], outline=colour, width=width)
-            caption = f"{one['label'] or one['index']} {one['score']:.2f}"
-            style: dict[str, Any] = {
-                "font_size": 7 * width,
-                "stroke_width": width,
-                "stroke_fill": colour,
-            }
-            pen.text((one["box"][0] + width, one["box"][1]), caption, "white", **style)
+        draw_objects(picture, found)
         # Numbered, as pictures from two folders may have one name.
         picture.save(path := folder / f"{number}-{Path(name).stem}.png")
         say(f"Wrote {path}", "dim", err)
