@@ -105,25 +105,90 @@ def test_text_is_lowered_where_sentence_transformers_does_so(tmp_path, lowers, n
 PROMPTS = {"prompts": {"query": "ask: "}, "default_prompt_name": "query"}
 
 
+SENTENCE = "config_sentence_transformers.json"
+SCORER = "BertForSequenceClassification"
+POSITIONED = graph("""g (int64[N, L] input_ids, int64[N, L] position_ids)
+    => (float[N, L] last_hidden_state) { last_hidden_state = Cast <to = 1> (input_ids) }""")
+BARE = {"model.onnx": text.encoder(), "tokenizer.json": text.tokenizer_json()}
+
+
 @pytest.mark.parametrize(
-    ("files", "remark"),
+    ("files", "right"),
     [
         (
             EMBEDDER | {"config.json": {}, "sentence_bert_config.json": {"max_seq_length": 8192}},
-            "add --dims length=1:128:8192",
+            {"max_length": "8192"},
         ),
-        (EMBEDDER | {"config_sentence_transformers.json": PROMPTS}, "put 'ask: ' before each"),
         (
-            scorer("a", "b")
-            | named("BertForSequenceClassification", problem_type="multi_label_classification"),
-            "take the sigmoid",
+            EMBEDDER
+            | {SENTENCE: PROMPTS | {"truncate_dim": 4}}
+            | {"1_Pooling/config.json": {"pooling_mode": "mean", "include_prompt": False}},
+            {"prompts": '{"query": "ask: "}', "default_prompt": "query"}
+            | {"include_prompt": "false", "truncate_dim": "4"},
         ),
+        (
+            scorer("a", "b") | named(SCORER, problem_type="multi_label_classification"),
+            {"task": "classify", "activation": "sigmoid"},
+        ),
+        (
+            scorer("a") | named(SCORER, problem_type="regression", num_labels=1),
+            {"task": "classify", "activation": "none"},
+        ),
+        (
+            scorer("a") | {SENTENCE: {"activation_fn": "torch.nn.modules.linear.Identity"}},
+            {"task": "rerank", "activation": "none"},
+        ),
+        (
+            BARE
+            | {"model.onnx": POSITIONED}
+            | named("M", model_type="mpnet", pad_token_id=1, max_position_embeddings=514),
+            {"first_position": "2", "max_length": "512"},
+        ),
+        (
+            BARE
+            | {"tokenizer.json": text.tokenizer().to_str().encode()}
+            | named("GPT2Model", pad_token_id=3)
+            | {"tokenizer_config.json": {"truncation_side": "left"}},
+            {"pad_id": "3", "truncation_side": "left"},
+        ),
+        (BARE | named("SiglipTextModel", model_type="siglip_text_model"), {"pad_length": "64"}),
+        (scorer("O", "B-X") | named("BertForTokenClassification"), {"task": "entities"}),
     ],
-    ids=["length", "prompt", "several labels"],
+    ids=lambda value: "" if "tokenizer.json" in value else ",".join(value),
 )
-def test_what_differs_from_the_models_own_library_is_told(tmp_path, capsys, files, remark):
-    chosen(tmp_path, files)
-    assert remark in capsys.readouterr().err
+def test_what_the_models_own_library_does_is_read(tmp_path, files, right):
+    assert chosen(tmp_path, files).items() >= right.items()
+
+
+def test_a_model_that_fits_no_task_says_so(tmp_path, capsys):
+    encoder = BARE | named("T5ForConditionalGeneration", is_encoder_decoder=True)
+    assert chosen(tmp_path / "t5", encoder) == {}
+    assert "none fits" in capsys.readouterr().err
+    assert chosen(tmp_path / "t5", encoder, task="embed") == {"task": "embed"}
+    assert chosen(tmp_path, EMBEDDER, task="None") == {"task": "None"}
+    assert parse_options({"task": "None"}).task is None
+
+
+@pytest.mark.parametrize(
+    ("files", "flags", "cause"),
+    [
+        (
+            EMBEDDER | {"modules.json": modules("Transformer", "Pooling", "Dense")},
+            {"pooling": "mean"},
+            "module Dense",
+        ),
+        (
+            scorer("a", "b") | named("BertForTokenClassification"),
+            {"task": "classify"},
+            "--task entities",
+        ),
+        (scorer("a") | {SENTENCE: {"activation_fn": "torch.nn.Tanh"}}, {}, "--activation none"),
+    ],
+    ids=["dense", "entities", "activation"],
+)
+def test_no_flag_leads_to_wrong_answers(tmp_path, files, flags, cause):
+    with pytest.raises(Failure, match=cause):
+        chosen(tmp_path, files, **flags)
 
 
 def test_one_class_reranks_and_more_classify(tmp_path):

@@ -4,6 +4,7 @@ import numpy as np
 
 from tests.console.browsing import as_file, expect
 from tests.support import text
+from tests.support.entities import deploy_tagger
 from tests.support.service import unique_name
 
 TEXTS = ["a cat", "<b>the dog</b> ran", "a big car"]
@@ -50,3 +51,21 @@ def test_a_reranker_shows_its_ranking(console, service):
     rows = send(console, name, "Documents", "Ranking")
     scores = text.logits([(console.field("Query").input_value(), one) for one in TEXTS], 1)[:, 0]
     assert [row[1] for row in rows] == [TEXTS[index] for index in np.argsort(-scores)]
+
+
+def test_a_prompt_is_chosen(console, service, tmp_path):
+    fields = {"task": "embed", "prompts": '{"query": "good "}'}
+    name = service.deploy(text.encoder(), files=[text.tokenizer_part()], **fields)["model"]
+    send(console, name, "Texts", "Similarity")
+    console.field("Prompt").select_option("query")
+    vectors = [one["embedding"] for one in console.run_curl(tmp_path)["data"]]
+    right = text.unit(text.means([f"good {one}" for one in TEXTS]))
+    np.testing.assert_allclose(vectors, right, atol=1e-5)
+
+
+def test_entities_are_shown(console, service):
+    console.visit(f"models/{deploy_tagger(service)}/try")
+    console.field("Texts").fill("a big dog")
+    console.button("Send").click()
+    expect(console.field("Entities")).to_contain_text("big dog")
+    expect(console.field("Entities")).to_contain_text("PET")

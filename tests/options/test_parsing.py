@@ -120,7 +120,7 @@ def test_the_forms_of_image(text, expected):
         ("workspace_mb", "1.5", "a whole number from 1 to 1048576"),
         ("tolerance", "inf", "a number above 0"),
         ("pooling", "cls", "only serves task=embed. Add that"),
-        ("max_length", "8", "only serves the tasks embed, rerank and classify. Add one"),
+        ("max_length", "8", "only serves the tasks embed, rerank, classify and entities. Add one"),
         ("precison", "fp16", "Did you mean 'precision'"),
     ],
 )

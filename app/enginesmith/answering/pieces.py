@@ -80,7 +80,7 @@ def join(
         np.concatenate(
             [
                 result[spec.rows(overlap, result.shape[spec.batch_axis or 0])]
-                for result, overlap in zip(results, overlaps, strict=True)
+                for result, overlap in zip(_evened(spec, results), overlaps, strict=True)
             ],
             spec.batch_axis or 0,
         )
@@ -94,6 +94,17 @@ def reply_too_large(limit: int) -> TooLarge:
         "outputs, or raise ENGINESMITH_MAX_REPLY_BYTES.",
         "reply_too_large",
     )
+
+
+def _evened(spec: TensorSpec, results: Sequence[Array]) -> Sequence[Array]:
+    """Pads with zeros where runs differ in length, as their scores for each token do."""
+    sizes = np.array([result.shape for result in results])
+    lacking = sizes.max(0) - sizes
+    lacking[:, spec.batch_axis or 0] = 0
+    if not lacking.any():
+        return results
+    pairs = zip(results, lacking, strict=True)
+    return [np.pad(result, [(0, size) for size in lack]) for result, lack in pairs]
 
 
 def _cut(inputs: Sequence[TensorSpec], part: Part) -> list[list[Array]]:

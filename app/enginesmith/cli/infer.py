@@ -24,6 +24,9 @@ def infer(
     top_k: Annotated[int | None, typer.Option(min=1, help="Answer with the best classes.")] = None,
     softmax: Annotated[bool, typer.Option("--softmax", help="Their scores as shares.")] = False,
     query: Annotated[str | None, typer.Option(help="For a reranker, to rank the texts by.")] = None,
+    prompt_name: Annotated[
+        str | None, typer.Option(help="Which of the model's prompts goes before each text.")
+    ] = None,
     threshold: Annotated[float | None, typer.Option(help="A detection's least score.")] = None,
     iou: Annotated[float | None, typer.Option(help="The overlap that drops a lesser box.")] = None,
     draw: Annotated[
@@ -46,7 +49,7 @@ def infer(
     from enginesmith.cli.answers import draw_boxes, show_reply
     from enginesmith.cli.client import CommandClient, model_path, serving_build, split_version
     from enginesmith.cli.terminal import say, show_json
-    from enginesmith.cli.texts import read_texts, show_answer, text_input
+    from enginesmith.cli.texts import read_texts, show_answer, show_entities, text_input
 
     if output and top_k:
         raise mistake("--output saves whole tensors. Drop it, or --top-k.")
@@ -75,9 +78,12 @@ def infer(
     given = [("text", texts, "")] if text else [one for a in inputs for one in _read(a, only_input)]
     options = {"model": name, "version": version, "profile": profile, "outputs": outputs}
     options |= {"top_k": top_k, "score": "softmax" if softmax else None, "priority": priority}
+    options["prompt_name"] = prompt_name
     options["build"] = build and serving["id"]
     summed_up = None if as_json or output or outputs else text
-    if summed_up:  # Shares are worked out here, from all the classes.
+    if (
+        summed_up and summed_up["task"] != "entities"
+    ):  # Shares are worked out here, from all the classes.
         options["top_k"] = summed_up["width"] if summed_up["task"] == "classify" else None
         options["score"] = None
     request = _request(
@@ -90,6 +96,8 @@ def infer(
             draw_boxes(files, reply["detections"], draw)
         if as_json:
             return show_json(reply)
+        if "entities" in reply:
+            return show_entities(reply["entities"])
         if summed_up:
             return show_answer(reply["outputs"][summed_up["output"]], texts, summed_up, top_k)
         return show_reply(reply, [source for source, _ in files])

@@ -1,4 +1,4 @@
-"""Texts as arguments of `infer`, and the answer as similarities, a ranking or classes."""
+"""Texts as arguments of `infer`, and the answer as similarities, ranks, classes or entities."""
 
 import json
 import os
@@ -101,6 +101,24 @@ def show_answer(
             title = "" if rank else _excerpt(text)
             rows.append((title, one["index"], f"{scores[rank]:.4g}", one["label"]))
     return show_table(("TEXT", "INDEX", "SCORE", "LABEL"), rows)
+
+
+def show_entities(entities: list[list[Mapping[str, Any]]]) -> None:
+    rows = [
+        (
+            index,
+            one["label"],
+            f"{one['score']:.4g}",
+            one["start"],
+            one["end"],
+            _excerpt(one["text"]),
+        )
+        for index, found in enumerate(entities)
+        for one in found
+    ]
+    if not rows:
+        return say("No entities were found.")
+    return show_table(("INDEX", "LABEL", "SCORE", "START", "END", "TEXT"), rows)
 
 
 def _show_similarity(vectors: Any, texts: list[Any]) -> None:

@@ -14,6 +14,11 @@ if TYPE_CHECKING:
 class Parameters(TypedDict, total=False):
     threshold: float
     iou: float
+    prompt_name: str
+    truncate: bool
+    truncation_direction: str
+    dimensions: int
+    normalize: bool
     sequence_id: int | str
     sequence_start: bool
     sequence_end: bool

@@ -10,16 +10,19 @@ from enginesmith.tasks import FAMILIES, import_part
 _OF_FAMILIES = [import_part(family, "options").OPTIONS for family in FAMILIES]
 GROUPS: tuple[type[OptionGroup], ...] = (EngineOptions, *_OF_FAMILIES)
 _TASKS = {task: label for group in GROUPS for task, label in group.TASKS.items()}
+# A folder's files may suggest a task, and this declines it. A build stores it as None.
+NO_TASK = "none"
 
 
 @dataclass(frozen=True, kw_only=True)
 class BuildOptions(*_OF_FAMILIES, EngineOptions):  # type: ignore[misc]
     """What a build stores. Each field has a default, so rows from before it existed still load."""
 
-    task: Literal[*_TASKS] | None = option(  # type: ignore[valid-type]
+    task: Literal[*_TASKS, NO_TASK] | None = option(  # type: ignore[valid-type]
         "What the model does",
-        "With a task, requests send text or pictures, and get vectors, scores or boxes.",
-        shown_as={"": "None", **_TASKS},
+        "With a task, requests send text or pictures, and get vectors, scores, entities or boxes. "
+        "With none, they send tensors.",
+        shown_as={"": "None", **_TASKS, NO_TASK: "Tensors only"},
     )
 
 

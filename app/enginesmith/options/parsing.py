@@ -14,6 +14,7 @@ from enginesmith.options.build import (
     BUILD_OPTIONS,
     FILE_OPTIONS,
     GROUPS,
+    NO_TASK,
     SHAPE_OPTIONS,
     BuildOptions,
 )
@@ -29,6 +30,9 @@ def parse_options(given: Mapping[str, object], default_backend: str = "auto") ->
         name = _known_name(typed_name)
         if (value := stated(typed)) is not None:
             values[name] = _read(BUILD_OPTIONS[name], value)
+
+    if values.get("task") == NO_TASK:
+        del values["task"]
 
     shapes = [values.pop(name, {}) for name in SHAPE_OPTIONS]
     ways = [way for way in ("profiles", "dims") if values.get(way)]
@@ -55,6 +59,10 @@ def revise_options(
     kept = msgspec.json.decode(msgspec.json.encode(earlier))
     if changes.keys() & {"profiles", "dims", *SHAPE_OPTIONS}:
         del kept["profiles"], kept["dims"]
+    if "task" in changes:
+        task = str(changes["task"]).strip().lower()
+        unserved = {n for n, one in BUILD_OPTIONS.items() if one.tasks and task not in one.tasks}
+        kept = {name: value for name, value in kept.items() if name not in unserved}
     return parse_options(kept | changes, default_backend)
 
 

@@ -16,6 +16,7 @@ from types import ModuleType
 FAMILIES = (
     "detection",
     "text",
+    "entities",
     "pictures",
 )
 

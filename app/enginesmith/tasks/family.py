@@ -49,11 +49,11 @@ def families() -> list[Family[Any]]:
 
 def describe_tasks(signature: Signature | None) -> dict[str, Any]:
     """Returns the families' fields of a build's description. At most one is not None."""
-    return {
-        family.shown_as: family.stored(signature) if signature and family.owns(signature) else None
-        for family in families()
-        if family.shown_as
-    }
+    fields: dict[str, Any] = {family.shown_as: None for family in families() if family.shown_as}
+    for family in families():
+        if family.shown_as and signature and family.owns(signature):
+            fields[family.shown_as] = family.stored(signature)
+    return fields
 
 
 def parameter_owners() -> dict[str, list[Family[Any]]]:

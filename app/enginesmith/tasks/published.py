@@ -12,6 +12,7 @@ from typing import Any, Protocol
 from onnx import ModelProto
 
 from enginesmith.core.errors import InvalidInput
+from enginesmith.options.build import NO_TASK
 from enginesmith.tasks import FAMILIES, import_part
 
 UNSTATED = "the default, as no file states it"
@@ -99,6 +100,8 @@ def read_choices(model: PublishedModel) -> list[Choice]:
     readers = [import_part(family, "published") for family in FAMILIES]
     found = (task for reader in readers if (task := reader.task_of(model)))
     task = model.stated.get("task", "").strip().lower() or next(found, None)
+    if task == NO_TASK:
+        return []
     of_families = (own for reader in readers if (own := list(reader.choices(model, task))))
     choices = next(of_families, [])
     if task:

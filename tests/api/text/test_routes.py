@@ -90,6 +90,8 @@ def test_openai_lists_the_models_that_take_text(client, service, embedder, reran
         ({"input": [[]]}, 422, "empty_text", "Text 0"),
         ({"input": ["a", [1]]}, 422, "invalid_request", "mixes"),
         ({"input": [2, 9906, 3]}, 422, "value_out_of_range", "0 to 22"),
+        ({"input": [[6, 7]]}, 422, "foreign_token_ids", "check_embedding_ctx_length=False"),
+        ({"extra_body": {"input_type": "query"}}, 422, "unknown_prompt", "It has none"),
         ({"dimensions": 9}, 422, "invalid_request", "have 8"),
         ({"extra_body": {"truncate": False}}, 422, "text_too_long", "Text 1 has more than 48"),
         ({"input": ["a"] * (Settings.max_texts + 1)}, 413, "too_many_texts", "MAX_TEXTS"),
@@ -186,6 +188,31 @@ def test_documents_are_ranked_best_first(service, reranker):
     close([one["score"] for one in ranks], right[order])
     wrong = service.http.post(f"/tei/{reranker}/embed", json={"inputs": "a"})
     assert "/v1/rerank" in refusal(wrong, 422, "wrong_task")
+
+
+def test_coheres_second_route_cuts_each_document(service, reranker):
+    body = {"model": reranker, "query": QUERY, "documents": [LONG, "dog"], "max_tokens_per_doc": 2}
+    results = service.http.post("/v2/rerank", json=body).json()["results"]
+    right = sigmoid(text.logits([(QUERY, "the cat"), (QUERY, "dog")], 1)[:, 0])
+    close([one["relevance_score"] for one in results], np.sort(right)[::-1])
+    assert [one["index"] for one in results] == np.argsort(-right).tolist()
+
+
+def test_tei_tokenizes_with_offsets_in_bytes(service, classifier):
+    def tokenize(inputs, **options):
+        body = {"inputs": inputs, **options}
+        return service.http.post(f"/tei/{classifier}/tokenize", json=body)
+
+    (tokens,) = tokenize("🐈 Cats").json()
+    assert [list(token.values()) for token in tokens] == [
+        [2, "[CLS]", True, None, None],
+        [21, "🐈", False, 0, 4],
+        [6, "Cat", False, 5, 8],
+        [22, "s", False, 8, 9],
+        [3, "[SEP]", True, None, None],
+    ]
+    assert list(map(len, tokenize([LONG, ""], add_special_tokens=False).json())) == [120, 0]
+    refusal(tokenize("a " * 2**18), 413, "too_large")
 
 
 def test_raw_scores_of_two_classes_keep_the_order(service):

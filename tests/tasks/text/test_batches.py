@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from enginesmith.answering.validation import Validator
 from enginesmith.core.profiles import Profile, Range
-from enginesmith.core.signature import Padding, Signature
+from enginesmith.core.signature import PROOF_REVISION, Padding, Signature
 from enginesmith.core.tensors import TensorSpec
 from enginesmith.tasks.text.serve.batches import TokenBatcher
 from enginesmith.tasks.text.spec import TextModel
@@ -14,6 +14,7 @@ from enginesmith.tasks.text.tokenizer import Tokens
 
 NAMES = ("ids", "mask")
 BUDGET = 128
+TEXT = TextModel("embed", 64, {"ids": "ids", "mask": "mask"}, "y", 1, "", 0)
 
 
 def signature(spans, batchable, padded):
@@ -23,8 +24,7 @@ def signature(spans, batchable, padded):
         for n, (low, high) in enumerate(spans)
     ]
     padding = Padding({"ids": 1, "mask": 0}, dict.fromkeys(NAMES, 1), {}) if padded else None
-    text = TextModel("embed", 64, {"ids": "ids", "mask": "mask"}, "y", 1, "", 0)
-    return Signature(specs, [], profiles, batchable, padding, text=text)
+    return Signature(specs, [], profiles, batchable, padding, proof_revision=PROOF_REVISION)
 
 
 @pytest.mark.parametrize(("batchable", "padded"), [(True, True), (True, False), (False, False)])
@@ -36,7 +36,7 @@ def signature(spans, batchable, padded):
 def test_every_row_is_in_a_batch_that_a_profile_takes(spans, batchable, padded, lengths):
     engine = signature(spans, batchable, padded)
     rows = [Tokens([index + 2] * length) for index, length in enumerate(lengths)]
-    batches, places = TokenBatcher(engine, 1).batches(rows, None, BUDGET)
+    batches, places = TokenBatcher(engine, TEXT, 1).batches(rows, None, BUDGET)
     sent = []
     for batch in batches:
         ids, mask = batch["ids"], batch["mask"]
@@ -50,7 +50,7 @@ def test_every_row_is_in_a_batch_that_a_profile_takes(spans, batchable, padded, 
 
 def test_short_texts_are_not_padded_to_a_long_one():
     rows = [Tokens([2] * length) for length in (5, 60, 9, 12)]
-    batcher = TokenBatcher(signature([((1, 1), (8, 64))], True, True), 1)
+    batcher = TokenBatcher(signature([((1, 1), (8, 64))], True, True), TEXT, 1)
     assert [batch["ids"].shape for batch in batcher.batches(rows, None, 999)[0]] == [
         (3, 12),
         (1, 60),

@@ -31,7 +31,7 @@ def tokenizer(tmp_path_factory):
 @example((" " * 5000 + "a cat", "the dog " * 5000), 9, "right")
 def test_rows_are_cut_as_the_library_cuts_them(tokenizer, given_text, length, side):
     right = text.encoding(given_text, length, side)
-    ((ids, types),) = tokenizer.encode([given_text], length, side)
+    ((ids, types, _),) = tokenizer.encode([given_text], length, side)
     assert (ids, types or [0] * len(ids)) == (right.ids, right.type_ids)
 
 

@@ -32,6 +32,7 @@ _BY_PATH: dict[str, Handler] = {
     "/infer": handle_infer,
     "/v1/embeddings": handle_embeddings,
     "/v1/rerank": handle_rerank,
+    "/v2/rerank": handle_rerank,
 }
 
 

@@ -105,7 +105,7 @@ def add_errors(method: str, path: str, operation: Json) -> None:
         statuses |= {400, 408, 413, 422}
     if "Content-Encoding" in names:
         statuses |= {415}
-    if path.startswith(("/v1/", "/tei/")):
+    if path.startswith(("/v1/", "/tei/", "/v2/rerank")):
         statuses |= {404, 409, 422, 429, 504} if method == "POST" else {409, 422}
     errors = {str(status): _reply(status, path) for status in statuses}
     operation["responses"] = dict(sorted((errors | operation["responses"]).items()))

@@ -10,6 +10,7 @@ from enginesmith.api.oip.router import TAG
 from enginesmith.api.openapi.parts import FILE, JSON, TEXT, Json, header, media, parameter, ref
 from enginesmith.api.routes.infer import MAX_ITEMS_IN_HEADER, NPZ
 from enginesmith.core.targets import Backend, Device
+from enginesmith.tasks.entities.spec import Entity
 
 _NON_FINITE = 'NaN and infinities are the strings "NaN", "Infinity" and "-Infinity".'
 
@@ -66,6 +67,10 @@ Detections = Annotated[
     list[list[Detection]] | UnsetType,
     Meta(description="With task=detect: a list for each picture, best first."),
 ]
+Entities = Annotated[
+    list[list[Entity]] | UnsetType,
+    Meta(description="With task=entities: a list for each text. The offsets count characters."),
+]
 
 
 class InferReply(Run):
@@ -75,6 +80,7 @@ class InferReply(Run):
     timing: Timing
     pictures: Fitted = UNSET
     detections: Detections = UNSET
+    entities: Entities = UNSET
 
 
 class BinarySize(Struct):
@@ -97,6 +103,7 @@ class OipReply(Struct):
     id: str | UnsetType = UNSET
     pictures: Fitted = UNSET
     detections: Detections = UNSET
+    entities: Entities = UNSET
 
 
 _FIELDS = {

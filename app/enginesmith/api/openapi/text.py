@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from enginesmith.api.openapi.parts import JSON, Json, header, media, parameter, ref
-from enginesmith.api.text import openai, tei
+from enginesmith.api.text import openai, tei, tokenize
 
 
 class Embedding(Struct):
@@ -49,7 +49,16 @@ class TeiPrediction(Struct):
     score: float
 
 
+class TeiToken(Struct):
+    id: int
+    text: str
+    special: bool
+    start: Annotated[int | None, Meta(description="In bytes of UTF-8. Null for a special token.")]
+    stop: int | None
+
+
 STRUCTS = (
+    *(tokenize.TeiTokenizeRequest, TeiToken),
     *(openai.EmbeddingsRequest, EmbeddingsReply, openai.RerankRequest, RerankReply),
     *(tei.TeiEmbedRequest, tei.TeiRerankRequest, TeiRank, tei.TeiPredictRequest, TeiPrediction),
 )
@@ -93,6 +102,8 @@ def paths() -> Json:
             {"anyOf": [classes, _list(classes)]},
         ),
     }
+    example = {"model": "reranker", "query": _QUERY, "documents": _TEXTS, "top_n": 1}
+    rerank = ref("RerankRequest"), example, ref("RerankReply")
     requests, examples, replies = zip(*own.values(), strict=True)
     return {
         "/v1/embeddings": _post(
@@ -102,12 +113,14 @@ def paths() -> Json:
             {"model": "minilm", "input": _TEXTS},
             ref("EmbeddingsReply"),
         ),
-        "/v1/rerank": _post(
-            "rerank",
-            "Rank documents against a query",
-            ref("RerankRequest"),
-            {"model": "reranker", "query": _QUERY, "documents": _TEXTS, "top_n": 1},
-            ref("RerankReply"),
+        "/v1/rerank": _post("rerank", "Rank documents against a query", *rerank),
+        "/v2/rerank": _post("rerank_v2", "The same, for Cohere's ClientV2", *rerank),
+        "/tei/{name}/tokenize": _post(
+            "tei_tokenize",
+            "Show the tokens of texts, as TEI does",
+            ref("TeiTokenizeRequest"),
+            {"inputs": _TEXTS},
+            _list(_list(ref("TeiToken"))),
         ),
         **{
             f"/tei/{{name}}/{route}": _post(f"tei_{route}", f"{route.title()}, as TEI does", *parts)

@@ -18,18 +18,20 @@ from enginesmith.core.errors import InvalidInput, TooLarge
 from enginesmith.core.fixes import advise, joined
 from enginesmith.core.signature import Signature
 from enginesmith.system.threads import LARGE_BYTES, off_loop_if
+from enginesmith.tasks.text.options import TokenTask
 from enginesmith.tasks.text.serve.reading import Texts, text_too_large
-from enginesmith.tasks.text.spec import FAMILY, TEXT_INPUT, TextModel, TextParameters, TextTask
+from enginesmith.tasks.text.spec import FAMILY, TEXT_INPUT, TextModel, TextParameters, takes_text
 
 T = TypeVar("T")
 
 # Of 1,024 floats each, these take a few milliseconds to write.
 _ROWS_AT_ONCE = 64
 _VERSIONED = re.compile(r"(.+):([0-9]{1,9})")
-_ROUTES: dict[TextTask, str] = {
+_ROUTES: dict[TokenTask, str] = {
     "embed": "/v1/embeddings",
     "rerank": "/v1/rerank",
     "classify": "/tei/NAME/predict or /infer",
+    "entities": "/infer",
 }
 
 
@@ -51,8 +53,8 @@ def split_version(model: str) -> tuple[str, int | None]:
     return (found[1], int(found[2])) if found else (model, None)
 
 
-def require_task(name: str, signature: Signature | None, *tasks: TextTask) -> None:
-    if signature is None or not FAMILY.owns(signature):
+def require_task(name: str, signature: Signature | None, *tasks: TokenTask) -> None:
+    if signature is None or not takes_text(signature):
         words = "Upload it with {} and {}, or send tensors to /infer."
         fix = advise(words, tokenizer="@tokenizer.json", task=tasks[0])
         raise InvalidInput(joined(f"Model '{name}' takes no text.", fix), "wrong_task")
@@ -65,7 +67,7 @@ async def answer_texts(
     services: Services,
     http: HttpRequest,
     model: str,
-    tasks: tuple[TextTask, ...],
+    tasks: tuple[TokenTask, ...],
     texts: Texts,
     parameters: TextParameters,
     write: Callable[[TextModel, Answer], Awaitable[object]],

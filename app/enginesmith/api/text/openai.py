@@ -1,4 +1,4 @@
-"""/v1: OpenAI's embeddings and models, and reranking as Cohere, Jina and vLLM spell it."""
+"""OpenAI's embeddings and models, and reranking as Cohere, Jina and vLLM spell it."""
 
 import base64
 from typing import Annotated, Literal
@@ -17,10 +17,12 @@ from enginesmith.api.text.calls import (
     require_task,
     split_version,
 )
+from enginesmith.core.errors import InvalidInput
 from enginesmith.core.tensors import Array
+from enginesmith.tasks.text.options import TEXT_TASKS
 from enginesmith.tasks.text.serve.answers import finite_rows, ranking
 from enginesmith.tasks.text.serve.reading import Texts, texts_or_tokens
-from enginesmith.tasks.text.spec import FAMILY, TEXT_TASKS, TextModel, TextParameters
+from enginesmith.tasks.text.spec import FAMILY, TextModel, TextParameters
 
 TAG = "Text"
 router = APIRouter(prefix="/v1", tags=[TAG])
@@ -34,6 +36,14 @@ class EmbeddingsRequest(Struct):
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: Count | None = None
     truncate: bool | None = None
+    prompt_name: str | None = None
+    input_type: Annotated[str, Meta(description="The same as prompt_name.")] | None = None
+
+    def prompt(self) -> str | None:
+        if self.prompt_name and self.input_type and self.prompt_name != self.input_type:
+            message = "prompt_name and input_type both name the prompt, and differ. Keep one."
+            raise InvalidInput(message, "invalid_request")
+        return self.prompt_name or self.input_type
 
 
 class Document(Struct):
@@ -47,6 +57,8 @@ class RerankRequest(Struct):
     top_n: Count | None = None
     return_documents: bool | None = None
     truncate: bool | None = None
+    max_tokens_per_doc: Count | None = None
+    prompt_name: str | None = None
 
 
 class TextModelEntry(BaseModel):
@@ -76,7 +88,9 @@ async def handle_embeddings(services: Services, http: HttpRequest) -> None:
         return {"object": "list", "data": items, "model": request.model.strip(), "usage": usage}
 
     texts = Texts(texts_or_tokens(request.input, "input"))
-    asked = TextParameters(truncate=request.truncate, dimensions=request.dimensions)
+    asked = TextParameters(
+        truncate=request.truncate, dimensions=request.dimensions, prompt_name=request.prompt()
+    )
     await answer_texts(services, http, request.model, ("embed",), texts, asked, write)
 
 
@@ -97,8 +111,8 @@ async def handle_rerank(services: Services, http: HttpRequest) -> None:
             "usage": {"total_tokens": answer.tokens},
         }
 
-    texts = Texts([(request.query, document) for document in documents])
-    asked = TextParameters(truncate=request.truncate)
+    texts = Texts([(request.query, document) for document in documents], request.max_tokens_per_doc)
+    asked = TextParameters(truncate=request.truncate, prompt_name=request.prompt_name)
     await answer_texts(services, http, request.model, ("rerank",), texts, asked, write)
 
 

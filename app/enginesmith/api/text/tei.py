@@ -19,58 +19,54 @@ from enginesmith.api.text.calls import (
     split_version,
 )
 from enginesmith.api.text.openai import TAG, Count
+from enginesmith.api.text.tokenize import handle_tokenize
 from enginesmith.core.errors import InvalidInput, Unavailable
-from enginesmith.core.signature import Signature
 from enginesmith.ipc.routes import Route
-from enginesmith.tasks.text.serve.answers import finite_rows, ranking, scores
+from enginesmith.tasks.text.options import TOKEN_TASKS, Side, TokenTask
+from enginesmith.tasks.text.serve.answers import class_names, finite_rows, ranking, scores
 from enginesmith.tasks.text.serve.batches import BATCH_TOKENS
 from enginesmith.tasks.text.serve.reading import Texts, texts_or_pairs, texts_or_tokens
-from enginesmith.tasks.text.spec import (
-    FAMILY,
-    TEXT_TASKS,
-    Side,
-    TextModel,
-    TextParameters,
-    TextTask,
-)
+from enginesmith.tasks.text.spec import FAMILY, TextModel, TextParameters
 
 # The bare path serves the model's own task, which Hugging Face's clients rely on.
-TEI_PATH = re.compile(r"/tei/(?P<model>[^/]+)(/(?P<route>embed|rerank|predict))?/?")
+TEI_PATH = re.compile(r"/tei/(?P<model>[^/]+)(/(?P<route>embed|rerank|predict|tokenize))?/?")
 router = APIRouter(prefix="/tei/{name}", tags=[TAG])
 
 Kind = Literal["embedding", "reranker", "classifier"]
-_KINDS: dict[TextTask, Kind] = {
+_KINDS: dict[TokenTask, Kind] = {
     "embed": "embedding",
     "rerank": "reranker",
     "classify": "classifier",
+    "entities": "classifier",
 }
+_SIDES: dict[str, Side] = {"Left": "left", "left": "left", "Right": "right", "right": "right"}
 _DTYPES = {"fp16": "float16", "int8": "int8", "model": "float32"}
 
 
-class _Truncating(Struct, kw_only=True):
+class _TextRequest(Struct, kw_only=True):
     truncate: bool | None = None
     truncation_direction: Literal["Left", "Right", "left", "right"] | None = None
+    prompt_name: str | None = None
 
     def parameters(self, **more: Any) -> TextParameters:
-        side: Side = "left" if self.truncation_direction in ("Left", "left") else "right"
-        return TextParameters(truncate=self.truncate, truncation_direction=side, **more)
+        side = _SIDES.get(self.truncation_direction or "")
+        return TextParameters(self.truncate, side, prompt_name=self.prompt_name, **more)
 
 
-class TeiEmbedRequest(_Truncating):
+class TeiEmbedRequest(_TextRequest):
     inputs: str | list[str | int | list[int]]
     normalize: bool = True
     dimensions: Count | None = None
-    prompt_name: str | None = None
 
 
-class TeiRerankRequest(_Truncating):
+class TeiRerankRequest(_TextRequest):
     query: str
     texts: list[str]
     raw_scores: bool = False
     return_text: bool = False
 
 
-class TeiPredictRequest(_Truncating):
+class TeiPredictRequest(_TextRequest):
     inputs: str | list[str | list[str]]
     raw_scores: bool = False
 
@@ -97,15 +93,12 @@ async def handle_tei(services: Services, http: HttpRequest) -> None:
     path = TEI_PATH.fullmatch(http.scope["path"])
     assert path is not None
     route = path["route"] or _served(services, path["model"])[1].task
-    handle = {"embed": _embed, "rerank": _rerank}.get(route, _predict)
+    handle = {"embed": _embed, "rerank": _rerank, "tokenize": handle_tokenize}.get(route, _predict)
     await handle(services, http, path["model"])
 
 
 async def _embed(services: Services, http: HttpRequest, model: str) -> None:
     request = await read_request(services, http, TeiEmbedRequest, '{"inputs": ["a cat"]}')
-    if request.prompt_name is not None:
-        message = "The service stores no prompts. Put the prompt before each text, and drop this."
-        raise InvalidInput(f"'prompt_name' is given. {message}", "invalid_request")
 
     async def write(text: TextModel, answer: Answer) -> object:
         return await json_list(finite_rows(text, answer.outputs))
@@ -141,7 +134,7 @@ async def _predict(services: Services, http: HttpRequest, model: str) -> None:
         raise InvalidInput(message, "invalid_request")
 
     async def write(text: TextModel, answer: Answer) -> object:
-        labels = _labels(text, answer.signature)
+        labels = class_names(text, answer.signature)
         rows = (
             [
                 {"score": score, "label": label}
@@ -163,7 +156,7 @@ async def get_tei_info(services: Provided, name: str) -> TeiInfo:
     route, text = _served(services, name)
     assert route.signature is not None
     model, _ = split_version(name)
-    labels = dict(enumerate(_labels(text, route.signature))) if text.task != "embed" else {}
+    labels = dict(enumerate(class_names(text, route.signature))) if text.task != "embed" else {}
     classes = {"id2label": labels, "label2id": {label: n for n, label in labels.items()}}
     pooling = {"pooling": "last_token" if text.pooling == "last" else text.pooling or "mean"}
     return TeiInfo(
@@ -190,10 +183,6 @@ async def get_tei_health(services: Provided, name: str) -> None:
 def _served(services: Services, model: str) -> tuple[Route, TextModel]:
     name, version = split_version(model)
     _, route = services.link.route(name, version)
-    require_task(name, route.signature, *TEXT_TASKS)
+    require_task(name, route.signature, *TOKEN_TASKS)
     assert route.signature is not None
     return route, FAMILY.stored(route.signature)
-
-
-def _labels(text: TextModel, signature: Signature) -> list[str]:
-    return signature.labels.get(text.output) or [f"LABEL_{n}" for n in range(text.width)]

@@ -2,28 +2,35 @@
 
 import { jsonCommand } from "../curl.js";
 import { h } from "../dom.js";
-import { field } from "./fields.js";
+import { field, select } from "./fields.js";
 
 const QUERY = "Where does the cat sleep?";
 const EXAMPLES = ["A cat sleeps on the warm sofa.", "The kitten is napping on the couch.", "Our train was an hour late."];
+const WITH_NAMES = ["Maria Okafor left Siemens in Berlin for the United Nations."];
 
 /** As the ways in inputs.js, but for the route that a client of this task would call. */
 export function textInputs(build, options, kept) {
-  const { task } = build.text;
+  const { task, prompts, default_prompt: usual } = build.text;
+  const names = Object.keys(prompts);
+  const choices = [["", usual ? `The default: ${usual}` : "None"], ...names.map((name) => [name, name])];
+  const prompt = names.length > 0 && select(choices, kept.prompt, { onchange: () => (kept.prompt = prompt.value) });
   const query = task === "rerank" && (kept.query ??= h("input", { value: QUERY, required: true }));
-  const editor = (kept.texts ??= h("textarea", { rows: 6, required: true }, EXAMPLES.join("\n")));
+  const editor = (kept.texts ??= h("textarea", { rows: 6, required: true }, (task === "entities" ? WITH_NAMES : EXAMPLES).join("\n")));
   const texts = () => editor.value.split("\n").map((line) => line.trim()).filter(Boolean);
   const model = () => [options().model, options().version].filter(Boolean).join(":");
-  const route = () => ({ embed: "v1/embeddings", rerank: "v1/rerank", classify: `tei/${model()}/predict` })[task];
-  const body = () => JSON.stringify({
+  const route = () => ({ embed: "v1/embeddings", rerank: "v1/rerank", classify: `tei/${model()}/predict`, entities: "infer" })[task];
+  const body = () => JSON.stringify({ ...{
     embed: { model: model(), input: texts() },
     rerank: { model: model(), query: query.value, documents: texts() },
     classify: { inputs: texts().map((text) => [text]) },
-  }[task]);
+    entities: { model: options().model, version: options().version, inputs: { text: texts() } },
+  }[task], prompt_name: prompt.value || undefined });
+  const cut = task === "entities" ? "" : `, cut to ${build.text.max_length} tokens`;
   return {
     element: h("div.stack",
       query && field("Query", query),
-      field(query ? "Documents" : "Texts", editor, `One on each line, cut to ${build.text.max_length} tokens. Ctrl+Enter sends.`)),
+      prompt && field("Prompt", prompt, "It goes before each text."),
+      field(query ? "Documents" : "Texts", editor, `One on each line${cut}. Ctrl+Enter sends.`)),
     task, texts, route, body,
     command: () => jsonCommand(body(), route()),
     saveButton: () => null,

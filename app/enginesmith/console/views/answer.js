@@ -6,6 +6,7 @@ import { h } from "../dom.js";
 import * as format from "../format.js";
 import { facts, table } from "../widgets.js";
 import { detectionsOf } from "./detections.js";
+import { entityTable } from "./text.js";
 
 const SHOWN_CHARACTERS = 1200;
 const SHOWN_ROWS = 8;
@@ -24,6 +25,7 @@ export function answerOf(text, seconds, pictures) {
       ["Round trip", format.seconds(seconds)],
     ]),
     answer.detections && detectionsOf(answer, pictures),
+    answer.entities && entityTable(answer),
     Object.entries(answer.outputs).map(([name, { datatype, shape, data, classes }]) =>
       h("div.output", { role: "group", "aria-label": `Output ${name}` },
         h("div.row", h("code", name), h("span.muted", `${datatype}, ${format.shape(shape)}`)),

@@ -1,4 +1,4 @@
-// Sends texts to a model, and shows their similarities, their ranking or their classes.
+// Sends texts to a model, and shows their similarities, ranking, classes or entities.
 
 import { action } from "../actions.js";
 import { save, send } from "../api.js";
@@ -17,10 +17,12 @@ export async function askWithText(signal, inputs) {
   const content = await response.text();
   const seconds = (performance.now() - started) / 1000;
   const answer = JSON.parse(content);
-  const [label, draw] = { embed: ["Similarity", similarity], rerank: ["Ranking", ranking], classify: ["Classes", classes] }[inputs.task];
+  const [label, draw] = {
+    embed: ["Similarity", similarity], rerank: ["Ranking", ranking], classify: ["Classes", classes], entities: ["Entities", entityTable],
+  }[inputs.task];
   return [
     facts([
-      ["Version", response.headers.get("Enginesmith-Version")],
+      ["Version", answer.version ?? response.headers.get("Enginesmith-Version")],
       ["Tokens", answer.usage?.total_tokens],
       ["Dimensions", answer.data?.[0].embedding.length],
       ["Round trip", format.seconds(seconds)],
@@ -49,6 +51,12 @@ function similarity({ data }, texts) {
 function ranking({ results }, texts) {
   const rows = results.slice(0, SHOWN_TEXTS).map(({ index, relevance_score }) => [index, prose(texts[index]), share(relevance_score)]);
   return table(["Index", "Document", "Relevance"], rows);
+}
+
+export function entityTable({ entities }) {
+  const rows = entities.slice(0, SHOWN_TEXTS).flatMap((found, index) =>
+    found.map(({ label, score, start, end, text }) => [index, prose(text), prose(label), `${start}–${end}`, share(score)]));
+  return rows.length ? table(["Text", "Entity", "Label", "Characters", "Score"], rows) : h("p.muted", "No entities were found.");
 }
 
 function classes(predictions, texts) {

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from enginesmith.core.errors import InvalidInput, TooLarge
 from enginesmith.system.threads import give_way
-from enginesmith.tasks.text.spec import Side
+from enginesmith.tasks.text.options import Side
 from enginesmith.tasks.text.windows import Windows, first_window, widest_window
 
 if TYPE_CHECKING:
@@ -38,6 +38,8 @@ class Tokens(NamedTuple):
     ids: list[int]
     # Which text of a pair each token is from. None stands for zeros.
     types: list[int] | None = None
+    # How many of the first tokens the pooling leaves out.
+    unpooled: int = 0
 
 
 @dataclass(slots=True)
@@ -75,7 +77,11 @@ class Tokenizer:
         self._library.no_padding()
         self._library.no_truncation()
         usual = (self._library.token_to_id(name) for name in ("[PAD]", "<pad>"))
-        self.pad_id: int = next((n for n in (padding.get("pad_id"), *usual) if n is not None), 0)
+        named = [n for n in (padding.get("pad_id"), *usual) if n is not None]
+        self.names_pad_id = bool(named)
+        self.pad_id: int = next(iter(named), 0)
+        # The length to which the file says to pad each text on the right, or 0.
+        self.fixed_length: int = (padding.get("direction") == "right" and padding["length"]) or 0
         with _explained("invalid_tokenizer", "The tokenizer fails on ordinary text", HOW_TO_SAVE):
             single, pair = self._library.encode_batch([_PROBE, (_PROBE, _PROBE)])
         self.example, self.example_pair = _tokens(single), _tokens(pair)
@@ -85,17 +91,65 @@ class Tokenizer:
         is_bert = isinstance(self._library.normalizer, tokenizers.normalizers.BertNormalizer)
         self._plain = _PlainTexts(self._library) if is_bert else None
         self._layouts = _layouts(self._library)
-        self._windows = Windows(self._library, self._encode_with_offsets)
+        self._windows = Windows(self._library, self.encode_with_offsets)
 
     def special_count(self, is_pair: bool) -> int:
         return int(self._library.num_special_tokens_to_add(is_pair))
 
-    def encode(self, texts: Sequence[Text], max_length: int, cut: Side | None) -> list[Tokens]:
-        """Gives each a row of up to `max_length` tokens. Refuses a longer one if `cut` is None."""
+    def with_specials(self, ids: list[int]) -> Tokens:
+        """Makes a row of one text's tokens."""
+        return _laid_out(self._layouts[0], [ids])
+
+    @property
+    def frame(self) -> tuple[list[int], list[int]]:
+        """Returns the special tokens that stand before and after a text."""
+        ids = [token for token, _ in self._layouts[0]]
+        place = ids.index(_FIRST)
+        return ids[:place], ids[place + 1 :]
+
+    def prompt_length(self, prompt: str, max_length: int) -> int:
+        """Counts a prompt's tokens as sentence-transformers does: all but a closing special one."""
+        ((ids, _, _),) = self.encode([prompt], max_length, "right")
+        last = self._library.get_added_tokens_decoder().get(ids[-1]) if ids else None
+        return len(ids) - bool(self.frame[1] or (last and last.special))
+
+    def would_write(self, ids: list[int]) -> bool:
+        """Tells whether these ids are the very ones that it gives for the text that they spell."""
+        if self._library.decoder is None:  # Then it cannot spell them.
+            return True
+        with _explained("tokenizer_failed", _FAILS):
+            text = self._library.decode(ids, skip_special_tokens=False)
+        # A client may have cut the ids inside a character.
+        return "\ufffd" in text[-1:] or ids in self._encode_whole([text, f" {text}"])
+
+    def encode_with_offsets(self, text: str, with_specials: bool = False) -> "Encoding":
+        """Tokenizes a whole text, which takes about 500 bytes for each character."""
+        # Only the calls for batches let go of the GIL.
+        with _explained("tokenizer_failed", _FAILS):
+            return self._library.encode_batch([text], add_special_tokens=with_specials)[0]
+
+    @property
+    def marks_subwords(self) -> bool:
+        """Tells whether a token shows that it continues a word, as WordPiece's ## does."""
+        return bool(getattr(self._library.model, "continuing_subword_prefix", None))
+
+    @property
+    def unknown_token(self) -> str | None:
+        return getattr(self._library.model, "unk_token", None)
+
+    def encode(
+        self, texts: Sequence[Text], max_length: int, cut: Side | None, second: int | None = None
+    ) -> list[Tokens]:
+        """Gives each a row of up to `max_length` tokens. Refuses a longer one if `cut` is None.
+
+        Of a pair's second text, only the first `second` tokens count.
+        """
         parts = self._parts(texts, max_length, cut or "right")
         rows = []
         for index, text in enumerate(texts):
             own = [parts[text]] if isinstance(text, str) else [parts[one] for one in text]
+            if second and second < max_length:
+                own[1] = self._start_of(own[1], second, max_length)
             layout = self._layouts[len(own) - 1]
             room = max(max_length - len(layout) + len(own), 0)
             while part := _undecided(own, room, cut):
@@ -125,6 +179,13 @@ class Tokenizer:
                 parts[text] = _Part(text, _cut(ids, max_length, cut), len(ids), len(text))
         return parts
 
+    def _start_of(self, part: _Part, count: int, max_length: int) -> _Part:
+        """Returns a part that ends after `count` tokens."""
+        part = _Part(part.text, [], 0, 0)
+        while part.count < count and part.window < min(len(part.text), widest_window(max_length)):
+            self._widen(part, max_length, "right")
+        return part if part.count < count else _Part("", part.ids[:count], count, 0)
+
     def _widen(self, part: _Part, max_length: int, cut: Side) -> None:
         give_way()
         part.window = min(4 * part.window or first_window(max_length), widest_window(max_length))
@@ -140,11 +201,6 @@ class Tokenizer:
             library, texts = self._plain.library, normalized
         with _explained("tokenizer_failed", _FAILS):
             return [one.ids for one in library.encode_batch_fast(texts, add_special_tokens=False)]
-
-    def _encode_with_offsets(self, text: str) -> "Encoding":
-        # Only the calls for batches let go of the GIL.
-        with _explained("tokenizer_failed", _FAILS):
-            return self._library.encode_batch([text], add_special_tokens=False)[0]
 
 
 def too_long(index: int, max_length: int) -> InvalidInput:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
-from enginesmith.tasks.text.spec import Side
+from enginesmith.tasks.text.options import Side
 
 if TYPE_CHECKING:
     from tokenizers import Encoding

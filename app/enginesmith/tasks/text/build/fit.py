@@ -1,37 +1,39 @@
-"""Whether a graph can take a tokenizer's rows, and which of its outputs serves a text task."""
+"""Checks that a graph can take a tokenizer's rows, and that its labels suit its task."""
 
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from enginesmith.core.findings import Finding
-from enginesmith.core.tensors import DTYPES, Shape, TensorSpec, is_float
-from enginesmith.doctor.diagnosis.boundary import output_types
-from enginesmith.doctor.graph.outline import Outline, shape_of
+from enginesmith.core.fixes import advise, joined
+from enginesmith.core.labels import read_labels
+from enginesmith.core.tensors import TensorSpec
 from enginesmith.doctor.refusal import Refusal, listed, refusal
-from enginesmith.tasks.text.spec import SENTENCE_OUTPUT, TextTask, TokenRole
+from enginesmith.tasks.text.options import TokenTask
+from enginesmith.tasks.text.spec import TokenRole
 from enginesmith.tasks.text.tokenizer import Tokenizer
 
 # The first that matches. What matches none holds the ids.
 _ROLE_NAMES: dict[TokenRole, str] = {
+    "pooled": "pool",
     "mask": "mask|attention",
     "types": "type|segment",
     "positions": "position",
 }
-_USUAL_OUTPUTS = ("last_hidden_state", "token_embeddings", "logits")
 _EXPORT = "optimum-cli export onnx --model MODEL --task {} FOLDER"
-_EXPORT_TASKS = {"embed": "feature-extraction"}
+_EXPORT_TASKS = {"embed": "feature-extraction", "entities": "token-classification"}
 _OWN_TOKENIZER = "Upload the tokenizer.json that was published with this model."
 # Tables are often rounded up by a few hundred rows.
 _SPARE_ROWS, _SPARE_SHARE = 512, 0.03
 
 
-def token_inputs(specs: Sequence[TensorSpec], task: TextTask) -> dict[TokenRole, str]:
+def token_inputs(specs: Sequence[TensorSpec], task: TokenTask) -> dict[TokenRole, str]:
     roles: dict[TokenRole, str] = {}
     foreign = []
     for spec in sorted(specs, key=lambda spec: spec.name != "input_ids"):
         named = (role for role, words in _ROLE_NAMES.items() if re.search(words, spec.name, re.I))
         role: TokenRole = next(named, "ids")
-        kinds = "biuf" if role == "mask" else "iu"
+        kinds = "biuf" if role in ("mask", "pooled") else "iu"
         is_tokens = len(spec.shape) == 2 and spec.dtype.kind in kinds
         if is_tokens and role not in roles and not (spec.optional and role == "ids"):
             roles[role] = spec.name
@@ -44,7 +46,7 @@ def token_inputs(specs: Sequence[TensorSpec], task: TextTask) -> dict[TokenRole,
             "A tokenizer gives input_ids, attention_mask, token_type_ids and position_ids, as "
             f"integers of [batch, tokens]. The model {needs}. Its inputs are "
             f"{listed(spec.name for spec in specs)}.",
-            f"Export it with only those inputs, and no cache: {_export(task)}. Or drop tokenizer "
+            f"Export it with only those inputs: {_export(task)}. Or drop tokenizer "
             "and task, and send tensors.",
             input=next(iter(foreign), None),
         )
@@ -52,7 +54,7 @@ def token_inputs(specs: Sequence[TensorSpec], task: TextTask) -> dict[TokenRole,
 
 
 def check_vocabulary(
-    tokenizer: Tokenizer, specs: Mapping[TokenRole, TensorSpec], task: TextTask
+    tokenizer: Tokenizer, specs: Mapping[TokenRole, TensorSpec], task: TokenTask, pad_id: int | None
 ) -> list[Finding]:
     """Raises Refusal, or gives warnings."""
     example = tokenizer.example_pair if task == "rerank" else tokenizer.example
@@ -70,6 +72,10 @@ def check_vocabulary(
             raise refusal("tokenizer_mismatch", message, _OWN_TOKENIZER, input=spec.name)
     ids, count = specs["ids"], highest["ids"] + 1
     rows = ids.bounds[1] + 1 if ids.bounds else count
+    if pad_id is not None and pad_id >= rows:
+        message = f"pad_id is {pad_id}, but the model's vocabulary has {rows} rows."
+        fix = "State the pad_token_id of its config.json."
+        raise refusal("tokenizer_mismatch", message, fix, input=ids.name)
     if rows - count <= max(_SPARE_ROWS, _SPARE_SHARE * rows):
         return []
     message = (
@@ -79,38 +85,29 @@ def check_vocabulary(
     return [Finding("warning", "tokenizer_mismatch", message, _OWN_TOKENIZER, input=ids.name)]
 
 
-def task_output(outline: Outline, task: TextTask, must_pool: bool) -> tuple[str, int]:
-    """Its name and its rank."""
-    shapes = _float_outputs(outline)
-    ranks = {"embed": (3, 2), "rerank": (2, 1), "classify": (2, 1)}[task]
-    fitting = [name for rank in ranks for name, shape in shapes.items() if len(shape) == rank]
-    if task == "embed":
-        fitting = [name for name in fitting if name != "logits"]
-        usual = _USUAL_OUTPUTS if must_pool else (SENTENCE_OUTPUT, *_USUAL_OUTPUTS)
-        needs = "hidden states of [batch, tokens, width], or vectors of [batch, width]"
-    else:
-        fitting = [name for name in fitting if name not in ("pooler_output", SENTENCE_OUTPUT)]
-        usual, needs = _USUAL_OUTPUTS, "scores of [batch, classes]"
-    if not fitting:
-        has = ", ".join(f"'{name}' {list(shape)}" for name, shape in list(shapes.items())[:8])
-        raise task_mismatch(task, f"needs {needs}. The model gives {has or 'no floats'}")
-    name = next((name for name in usual if name in fitting), fitting[0])
-    return name, len(shapes[name])
+def refuse_entity_labels(labels: Path | None, task: TokenTask) -> None:
+    """Refuses a model for entities that was exported as a classifier, whose head is untrained."""
+    names = read_labels(labels) if labels and task != "entities" else []
+    begun = {name[2:] for name in names if name.startswith("B-")}
+    if kinds := sorted(kind for kind in begun if f"I-{kind}" in names):
+        raise refusal(
+            "task_mismatch",
+            f"Labels such as B-{kinds[0]} and I-{kinds[0]} name single tokens, so this model "
+            f"finds entities. With task={task} its scores would mean nothing.",
+            joined(
+                advise("Export it for that, and upload it with {}:", task="entities"),
+                _export("entities"),
+            ),
+        )
 
 
-def task_mismatch(task: TextTask, problem: str) -> Refusal:
-    fix = f"Choose another task, or export the model for this one: {_export(task)}"
+def task_mismatch(task: TokenTask, problem: str) -> Refusal:
+    fix = joined(
+        advise("Choose another task, or {} and no tokenizer for plain tensors.", task="none"),
+        f"If the model was trained for this one, export it so: {_export(task)}",
+    )
     return refusal("task_mismatch", f"task={task} {problem}.", fix)
 
 
-def _float_outputs(outline: Outline) -> dict[str, Shape]:
-    types = output_types(outline)
-    return {
-        value.name: outline.shape(value.name) or shape_of(value.type) or ()
-        for value in outline.model.graph.output
-        if is_float(DTYPES[types[value.name] or "FP32"])
-    }
-
-
-def _export(task: TextTask) -> str:
+def _export(task: TokenTask) -> str:
     return _EXPORT.format(_EXPORT_TASKS.get(task, "text-classification"))

@@ -2,150 +2,175 @@
 
 import hashlib
 import math
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
+import numpy as np
+
 from enginesmith.core.findings import Finding
-from enginesmith.core.fixes import advise, joined, offer
+from enginesmith.core.fixes import Fix, advise
 from enginesmith.core.signature import Signature
-from enginesmith.core.tensors import FREE, Arrays, Shape
+from enginesmith.core.tensors import FREE, Arrays, Shape, TensorSpec
 from enginesmith.doctor.diagnosis.boundary import input_specs
 from enginesmith.doctor.graph.outline import Outline
 from enginesmith.doctor.profiles.space import Space
 from enginesmith.doctor.refusal import refusal
+from enginesmith.doctor.repairs.steps import fresh_path
 from enginesmith.doctor.subject import Subject
 from enginesmith.tasks.building import TaskBuild, TaskJob
+from enginesmith.tasks.text.build import rows
+from enginesmith.tasks.text.build.caches import cache_inputs, without_caches
+from enginesmith.tasks.text.build.embedding import end_in_embedding
 from enginesmith.tasks.text.build.fit import (
     check_vocabulary,
+    refuse_entity_labels,
     task_mismatch,
-    task_output,
     token_inputs,
 )
+from enginesmith.tasks.text.build.lengths import Lengths
+from enginesmith.tasks.text.build.misreadings import misreadings
+from enginesmith.tasks.text.build.outputs import Outputs
 from enginesmith.tasks.text.build.tokenizer_file import read_tokenizer
-from enginesmith.tasks.text.options import TextOptions
-from enginesmith.tasks.text.spec import EMBEDDING, FAMILY, Activation, TextModel
-
-_POOLINGS = {
-    "mean": "the mean over its tokens of",
-    "cls": "the first token of",
-    "last": "the last token of",
-    None: "the model's own",
-}
+from enginesmith.tasks.text.options import Activation, TextOptions
+from enginesmith.tasks.text.spec import FAMILY, TextModel, TokenRole
+from enginesmith.tasks.text.tokenizer import Tokenizer
 
 
 class TextBuild(TaskBuild):
     # Its length and width are 0 until `settle`.
-    _text: TextModel
-    # The shortest text's, with the special ones.
-    _fewest_tokens: int
+    text: TextModel
+    _tokenizer: Tokenizer
 
     @staticmethod
     def claims(job: TaskJob) -> bool:
-        return job.options.text_task is not None and job.tokenizer is not None
+        return job.options.task in TextOptions.TASKS and job.tokenizer is not None
 
     def adapt_upload(self, outline: Outline, defaults: Arrays) -> Outline:
-        options: TextOptions = self.job.options
-        task, path = options.text_task, self.job.tokenizer
+        job, options = self.job, self.job.options
+        task = options.token_task
         assert task is not None
-        assert path is not None
-        if self.job.options.image:
+        assert job.tokenizer is not None
+        if options.image:
             raise task_mismatch(task, "takes text, so it has no use for the option image")
-        tokenizer = read_tokenizer(path)
-        specs = {spec.name: spec for spec in input_specs(outline, defaults)}
-        inputs = token_inputs(list(specs.values()), task)
-        for finding in check_vocabulary(tokenizer, {r: specs[n] for r, n in inputs.items()}, task):
-            self.job.note(finding)
-        output, rank = task_output(outline, task, must_pool=options.pooling is not None)
-        content = path.read_bytes()
-        digest = hashlib.sha256(content).hexdigest()
-        self._text = TextModel(task, 0, inputs, output, 0, digest, len(content))
-        self._fewest_tokens = tokenizer.special_count(task == "rerank") + 1 + (task == "rerank")
-        if task != "embed":
-            return outline
+        self._tokenizer = read_tokenizer(job.tokenizer)
+        specs = input_specs(outline, defaults)
+        caches = cache_inputs(outline, specs)
+        inputs = token_inputs([spec for spec in specs if spec.name not in caches], task)
+        by_role = {role: spec for role in inputs for spec in specs if spec.name == inputs[role]}
+        for finding in check_vocabulary(self._tokenizer, by_role, task, options.pad_id):
+            job.note(finding)
+        if caches:
+            to = fresh_path(job.work_dir, "uncached")
+            outline = Outline(without_caches(outline.path, to, caches, inputs["ids"]))
+            message = f"Each text is sent whole, so the {len(caches)} cache inputs stay empty."
+            job.note(Finding("info", "text_input", message))
+        content = job.tokenizer.read_bytes()
+        text = TextModel(
+            *(task, 0, inputs, "", 0, hashlib.sha256(content).hexdigest(), len(content)),
+            pad_id=options.pad_id,
+            truncation_side=options.truncation_side or "right",
+            prompts=options.prompts,
+            default_prompt=options.default_prompt,
+        )
+        outputs = Outputs(outline, task)
+        self.text = self._read(outline, outputs, text, by_role)
+        if task == "embed":
+            self.text, outline = end_in_embedding(job, outline, outputs, self.text)
+        return outline
 
-        from enginesmith.doctor.repairs.steps import fresh_path
-        from enginesmith.tasks.text.build.pooling import with_embedding
+    def _read(
+        self,
+        outline: Outline,
+        outputs: Outputs,
+        text: TextModel,
+        specs: Mapping[TokenRole, TensorSpec],
+    ) -> TextModel:
+        """Adds the output to take, and the form of a row."""
+        job, options, tokenizer = self.job, self.job.options, self._tokenizer
+        must_pool = options.pooling is not None
+        if job.earlier:
+            kept = FAMILY.stored(job.earlier)
+            source = outputs.choose(kept.source or outputs.usual(must_pool), must_pool)
+            text = replace(text, first_position=kept.first_position, pad_length=kept.pad_length)
+            return replace(text, source=source, output=source)
+        source = outputs.choose(options.text_output, must_pool)
+        refuse_entity_labels(job.labels, text.task)
+        text = replace(text, source=source, output=source)
+        if (first := options.first_position) is None:
+            first = rows.first_position(outline, specs.get("positions"), tokenizer)
+        if (length := options.pad_length) is None:
+            length = rows.pad_length(outputs, text, specs["ids"], tokenizer)
+            for finding in rows.unused_padding(replace(text, pad_length=length), tokenizer):
+                job.note(finding)
+        return replace(text, first_position=first, pad_length=length)
 
-        pooling = (options.pooling or "mean") if rank == 3 else None
-        normalize = options.normalize is not False
-        self._text = replace(self._text, output=EMBEDDING, pooling=pooling, normalize=normalize)
-        message = (
-            f"The model now gives '{EMBEDDING}' in place of its outputs: for each text, "
-            f"{_POOLINGS[pooling]} '{output}'{', at unit length' * normalize}."
-        )
-        fix = advise(
-            "If the model's card names another pooling, state it: {} or {}.",
-            pooling=("cls", "last"),
-        )
-        self.job.note(
-            Finding("info", "pooled", message, fix if pooling and not options.pooling else None)
-        )
-        to = fresh_path(self.job.work_dir, "pooled")
-        return Outline(
-            with_embedding(outline.path, to, output, inputs.get("mask"), pooling, normalize)
-        )
+    def adapt_sample(self, sample: Arrays) -> Arrays:
+        ids, pooled = sample.get(self.text.inputs["ids"]), self.text.inputs.get("pooled")
+        return {pooled: np.ones_like(ids)} | sample if pooled and ids is not None else sample
 
     def settle(self, subject: Subject) -> None:
-        text = self._text
-        shape = self._output_shape(subject, text.output)
-        width = math.prod(shape[1:])
-        if width < 1:
-            raise task_mismatch(
-                text.task, f"needs a fixed width, but '{text.output}' is {list(shape)}"
-            )
-        if text.task == "rerank" and width > 2:
-            problem = f"needs one score for a pair, or two classes, but '{text.output}' has {width}"
-            raise task_mismatch(text.task, problem)
-        activation: Activation = "sigmoid" if width == 1 else "softmax"
+        job, text, tokenizer = self.job, self.text, self._tokenizer
+        width = self.width_of(self._output_shape(subject, text.output))
+        activation: Activation = job.options.activation or ("sigmoid" if width == 1 else "softmax")
         if text.task == "embed" or subject.rules[text.output].kind in ("sigmoid", "softmax"):
             activation = "none"
-        length = self._max_length(subject, text)
-        self._text = replace(text, max_length=length, width=width, activation=activation)
-        message = f"The model takes text, for task={text.task}. Texts are cut to {length} tokens."
-        self.job.note(Finding("info", "text_input", message))
+        is_pair = text.task == "rerank"
+        fewest = tokenizer.special_count(is_pair) + 1 + is_pair
+        lengths = Lengths(subject.prober, job.recipe, text)
+        if job.is_refit and job.earlier:
+            length = FAMILY.stored(job.earlier).max_length
+        else:
+            length = lengths.settle(job.options.max_length, fewest)
+        is_padded = text.pad_length or lengths.shortest > fewest or lengths.has_steps
+        is_guessed = text.pad_id is None and not tokenizer.names_pad_id
+        if is_padded and is_guessed and job.recipe.base is not None and not job.earlier:
+            rows.require_known_pad_id(subject, text, job.recipe.base)
+        self.text = replace(text, max_length=length, width=width, activation=activation)
+
+    def width_of(self, shape: Shape) -> int:
+        """Returns the size of a vector or the number of classes, or raises Refusal."""
+        task, output, width = self.text.task, self.text.output, math.prod(shape[1:])
+        if width < 1:
+            raise task_mismatch(task, f"needs a fixed width, but '{output}' is {list(shape)}")
+        if task == "rerank" and width > 2:
+            problem = f"needs one score for a pair, or two classes, but '{output}' has {width}"
+            raise task_mismatch(task, problem)
+        return width
 
     def describe(self, signature: Signature, space: Space) -> Signature:
-        return FAMILY.mark(signature, self._text)
+        text = self.text
+        ends = [profile.inputs[text.inputs["ids"]].max[1] for profile in signature.profiles]
+        if FREE not in ends and max(ends) < text.max_length:
+            if self.job.options.max_length or text.pad_length:
+                raise refusal(
+                    "max_length_mismatch",
+                    f"The engine builds for {max(ends)} tokens, and not for {text.max_length}.",
+                    advise("To cut texts there, use {}.", max_length=max(ends)),
+                )
+            text = self.text = replace(text, max_length=max(ends))
+        self.job.note(self._text_input(text))
+        return FAMILY.mark(signature, text)
+
+    def misreadings(self, stored: Signature) -> Iterable[tuple[str, Fix | str]]:
+        assert self.job.tokenizer is not None
+        return misreadings(self.job, FAMILY.stored(stored), read_tokenizer(self.job.tokenizer))
+
+    def _text_input(self, text: TextModel) -> Finding:
+        long = "read in windows of" if text.task == "entities" else "cut to"
+        message = (
+            f"The model takes text, for task={text.task}. Texts are {long} {text.max_length} "
+            f"tokens{f', and padded to {text.pad_length}' * bool(text.pad_length)}."
+        )
+        if text.first_position:
+            message += f" Positions begin at {text.first_position}."
+        fix = advise("If the model's card names another length, state it as {}.", max_length="N")
+        return Finding("info", "text_input", message, None if self.job.options.max_length else fix)
 
     def _output_shape(self, subject: Subject, name: str) -> Shape:
         base = self.job.recipe.base
         if base is None or not subject.prober.works(base):
             return subject.outline.shape(name) or (FREE, FREE)
         return subject.prober.case(base).outputs[name].shape
-
-    def _max_length(self, subject: Subject, text: TextModel) -> int:
-        space, ids, stated = subject.prober.space, text.inputs["ids"], self.job.options.max_length
-        if space.batch_axes().get(ids):
-            message = f"'{ids}' is [tokens, batch], and a tokenizer gives [batch, tokens]."
-            raise refusal(
-                "tokenizer_mismatch", message, "Export it with the batch first.", input=ids
-            )
-        profiles = self.job.recipe.profiles
-        tried = [space.profile("", planned.spans).inputs[ids] for planned in profiles]
-        shortest, longest = min(r.min[1] for r in tried), max(r.max[1] for r in tried)
-        if "mask" not in text.inputs and shortest > self._fewest_tokens:
-            raise refusal(
-                "tokenizer_mismatch",
-                f"The model takes at least {shortest} tokens, and has no attention_mask to hide "
-                "the padding of shorter texts.",
-                "Export it with that input, or with a free length.",
-                input=ids,
-            )
-        is_unbounded = any(
-            planned.profile(space).inputs[ids].max[1] == FREE for planned in profiles
-        )
-        if stated and stated > longest and not is_unbounded:
-            raise refusal(
-                "max_length_mismatch",
-                f"max_length is {stated}, but the model and its profiles take {longest} tokens.",
-                joined(
-                    offer("Use {}.", max_length=longest),
-                    "If the model takes more, state a profile to match.",
-                ),
-            )
-        if (length := stated or longest) < self._fewest_tokens:
-            message = f"A length of {length} leaves no room for text beside the special tokens."
-            raise refusal("max_length_mismatch", message, f"Allow at least {self._fewest_tokens}.")
-        return length
 
 
 BUILD = TextBuild

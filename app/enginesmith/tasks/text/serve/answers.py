@@ -4,6 +4,7 @@ import numpy as np
 
 from enginesmith.core.errors import InvalidInput
 from enginesmith.core.fixes import advise, joined
+from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import Array, Arrays
 from enginesmith.tasks.text.spec import NORM, TextModel, TextParameters, shares
 
@@ -15,7 +16,7 @@ def as_asked(text: TextModel, outputs: Arrays, asked: TextParameters) -> Array:
     if text.normalize and not is_unit:
         rows = rows * outputs[NORM]
     rows = rows[:, : asked.dimensions]
-    if is_unit and (rows.shape[1] < text.width or not text.normalize):
+    if is_unit and (rows.shape[1] < text.width or text.truncate_dim or not text.normalize):
         rows = rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
     return np.ascontiguousarray(rows)
 
@@ -31,6 +32,10 @@ def ranking(text: TextModel, outputs: Arrays, raw: bool = False) -> list[tuple[i
     if raw and text.activation == "softmax":
         rows = np.diff(rows)  # The log odds. The second logit alone would give another order.
     return sorted(enumerate(rows[:, -1].tolist()), key=lambda pair: -pair[1])
+
+
+def class_names(text: TextModel, signature: Signature) -> list[str]:
+    return signature.labels.get(text.output) or [f"LABEL_{n}" for n in range(text.width)]
 
 
 def finite_rows(text: TextModel, outputs: Arrays) -> Array:

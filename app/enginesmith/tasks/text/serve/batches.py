@@ -37,6 +37,9 @@ class TokenBatcher:
         self._inputs = text.inputs
         ids = self._inputs["ids"]
         self._fills = {ids: pad_id} | (signature.padding.fills if signature.padding else {})
+        self._first_position, self._pad_length = text.first_position, text.pad_length
+        if text.pad_length:  # The model reads this padding.
+            self._fills[ids] = pad_id
         self._dtypes = {spec.name: spec.dtype for spec in signature.inputs}
         self._buckets = ladder.length_buckets(signature)
         rules = (rule for rule in signature.axis_rules if (rule.input, rule.axis) == (ids, 1))
@@ -81,19 +84,22 @@ class TokenBatcher:
             array = arrays[name] = np.zeros((len(rows), length), self._dtypes[name])
             if fill := self._fills.get(name):
                 array.fill(fill)
-            for index, (ids, types) in enumerate(rows):
+            for index, (ids, types, unpooled) in enumerate(rows):
                 if role == "ids":
                     array[index, : len(ids)] = ids
                 elif role == "mask":
                     array[index, : len(ids)] = 1
+                elif role == "pooled":
+                    array[index, unpooled : len(ids)] = 1
                 elif role == "positions":
-                    array[index, : len(ids)] = np.arange(len(ids))
+                    count = self._pad_length or len(ids)
+                    array[index, :count] = np.arange(count) + self._first_position
                 elif types or fill:
                     array[index, : len(ids)] = types or 0
         return arrays
 
     def _find_fit(self, tokens: int, name: str | None) -> _Fit:
-        signature, fits = self._signature, []
+        signature, fits, tokens = self._signature, [], max(tokens, self._pad_length)
         for profile in signature.stated_profiles():
             bounds = profile.inputs[self._inputs["ids"]]
             length = -(-max(tokens, bounds.min[1]) // self._step) * self._step

@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 from weakref import WeakValueDictionary
 
 from enginesmith.core.errors import InvalidInput, deadline_passed
@@ -21,8 +22,10 @@ from enginesmith.tasks.text.serve.answers import as_asked
 from enginesmith.tasks.text.serve.batches import BATCH_TOKENS, TokenBatcher
 from enginesmith.tasks.text.serve.comparer import TextComparer
 from enginesmith.tasks.text.serve.reading import Texts, read_texts
-from enginesmith.tasks.text.spec import FAMILY, NORM, TEXT_INPUT, Side, TextParameters
-from enginesmith.tasks.text.tokenizer import Tokenizer
+from enginesmith.tasks.text.spec import FAMILY, NORM, TEXT_INPUT, TextParameters
+from enginesmith.tasks.text.tokenizer import Tokenizer, Tokens
+
+T = TypeVar("T")
 
 # By SHA-256. The builds of a model mostly share one, and it can take hundreds of megabytes.
 _TOKENIZERS: WeakValueDictionary[str, Tokenizer] = WeakValueDictionary()
@@ -38,17 +41,22 @@ class TextServer(TaskServer):
         self._loading = asyncio.Lock()
 
     async def prepare(self, request: TaskRequest, jpegs: JpegDecoder | None) -> Prepared:
+        if (texts := self._texts(request.inputs)) is not None:
+            texts.check_size(self.model.settings)
+            return await self.prepare_texts(texts, request)
+        asked = TextParameters(**request.parameters)
+        if asked.dimensions or asked.normalize is not None or asked.prompt_name:
+            raise InvalidInput(
+                "dimensions, normalize and prompt_name only serve text. Send that, or drop them.",
+                "invalid_request",
+            )
+        return await super().prepare(request, jpegs)
+
+    async def prepare_texts(self, texts: Texts, request: TaskRequest) -> Prepared:
         asked = TextParameters(**request.parameters)
         self._check_vector_parameters(asked)
-        texts = self._texts(request.inputs)
-        if texts is None:
-            if asked.dimensions or asked.normalize is not None:
-                message = "dimensions and normalize only serve text. Send that, or drop them."
-                raise InvalidInput(message, "invalid_request")
-            return await super().prepare(request, jpegs)
-        texts.check_size(self.model.settings)
         shown = self._shown_outputs(request.outputs)
-        inputs, places, tokens = await self._batches(texts, asked.cut, request)
+        inputs, places, tokens = await self._batches(texts, asked, request)
 
         async def finish(answer: TaskAnswer) -> None:
             outputs = {name: array[places] for name, array in answer.outputs.items()}
@@ -97,29 +105,40 @@ class TextServer(TaskServer):
         return asked or offered[:1]
 
     async def _batches(
-        self, texts: Texts, cut: Side | None, request: TaskRequest
+        self, texts: Texts, asked: TextParameters, request: TaskRequest
     ) -> tuple[Inputs, list[int] | slice, int]:
         """Returns the batches, the row of each text among theirs, and the number of tokens."""
-        tokenizer, batcher = self._loaded or await self._load()
+        tokenizer, batcher = self._loaded or await self.tokenizing()
         if texts.is_one_short_text:
-            (row,) = texts.tokenize(tokenizer, self.text, cut)
+            (row,) = texts.tokenize(tokenizer, self.text, asked)
             return batcher.alone(row, request.profile), slice(1), len(row.ids)
 
         def work() -> tuple[Inputs, list[int], int]:
-            rows = texts.tokenize(tokenizer, self.text, cut)
-            batches, places = batcher.batches(rows, request.profile, BATCH_TOKENS[device])
-            tokens = sum(len(row.ids) for row in rows)
-            return batches if len(batches) > 1 else batches[0], places, tokens
+            rows = texts.tokenize(tokenizer, self.text, asked)
+            return *self.batched(rows, request), sum(len(row.ids) for row in rows)
 
-        device = self.model.device
+        return await self.in_time(request, work)
+
+    def batched(self, rows: list[Tokens], request: TaskRequest) -> tuple[Inputs, list[int]]:
+        """Returns the batches, and the place of each row among theirs."""
+        assert self._loaded is not None
+        tokens = BATCH_TOKENS[self.model.device]
+        batches, places = self._loaded[1].batches(rows, request.profile, tokens)
+        return batches if len(batches) > 1 else batches[0], places
+
+    @staticmethod
+    async def in_time(request: TaskRequest, work: Callable[[], T]) -> T:
+        """Does work on a thread, and gives it up at the request's deadline."""
         try:
             async with asyncio.timeout(request.deadline - time.monotonic()):
                 return await off_loop(work)
         except TimeoutError:
             raise deadline_passed() from None
 
-    async def _load(self) -> tuple[Tokenizer, TokenBatcher]:
-        """Reads the tokenizer, at its first use."""
+    async def tokenizing(self) -> tuple[Tokenizer, TokenBatcher]:
+        """Returns the tokenizer and the batcher. The first use reads the tokenizer's file."""
+        if self._loaded:
+            return self._loaded
         digest, size = self.text.tokenizer_sha256, self.text.tokenizer_bytes
         async with self._loading:
             tokenizer = _TOKENIZERS.get(digest)
@@ -128,7 +147,8 @@ class TextServer(TaskServer):
                     lambda: Tokenizer(self.model.fetch(digest, size))
                 )
             _TOKENIZERS[digest] = tokenizer
-            self._loaded = tokenizer, TokenBatcher(self.signature, self.text, tokenizer.pad_id)
+            pad_id = tokenizer.pad_id if self.text.pad_id is None else self.text.pad_id
+            self._loaded = tokenizer, TokenBatcher(self.signature, self.text, pad_id)
             return self._loaded
 
 

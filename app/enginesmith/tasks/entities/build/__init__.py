@@ -1,0 +1,1 @@
+"""This half runs in a build: it adapts the graph, and judges its outputs."""
