@@ -1,11 +1,13 @@
 """Compares detections as sets, since near ties change their order and their number."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from enginesmith.core.signature import Signature
-from enginesmith.tasks.comparing import Agreement, Item, Leeway, first_difference, match_sets
+from enginesmith.tasks.comparing import Agreement, Item, Leeway, first_difference, match_sets, shown
+from enginesmith.tasks.detection.run_lengths import area_between, mask_area
 from enginesmith.tasks.detection.serve.boxes import THRESHOLD
 from enginesmith.tasks.pictures.serve.comparer import PictureComparer
 
@@ -17,6 +19,8 @@ _MARGIN = 0.2
 _MOST_MARGIN = 0.1
 # fp16 holds a coordinate to about this share of its value.
 _COORDINATE_ROUNDING = 0.002
+# Between two versions: a share of an object's size, or an angle in radians.
+_PLAINLY_ANOTHER = 0.25
 
 
 class DetectionComparer(PictureComparer):
@@ -58,15 +62,51 @@ def _likeness(wanted: Item, found: Item) -> float:
 
 
 def _difference(slack: float | None, wanted: Item, found: Item) -> str | None:
-    if slack is None:
-        return None
+    """With no `slack`, only a mask, a pose or an angle that is plainly another one differs."""
     left, top, right, bottom = box = found["box"]
-    pixels = 1 + slack * max(right - left, bottom - top) + _COORDINATE_ROUNDING * max(box)
+    share = _PLAINLY_ANOTHER if slack is None else slack
+    pixels = 1 + share * max(right - left, bottom - top) + _COORDINATE_ROUNDING * max(box)
     for key, value in wanted.items():
-        allowed = pixels if key == "box" else slack
-        if difference := first_difference({key: value}, found, allowed):
+        if key in _EXTRAS and key in found:
+            try:
+                difference = _EXTRAS[key](value, found[key], share, pixels)
+            except (ValueError, TypeError, LookupError, OverflowError):  # An example is any JSON.
+                difference = f"'{key}' has another form than {shown(value)}"
+        elif slack is not None or key in _EXTRAS:
+            difference = first_difference({key: value}, found, pixels if key == "box" else share)
+        else:
+            continue
+        if difference:
             return difference
     return None
+
+
+def _other_mask(wanted: Any, found: Any, share: float, pixels: float) -> str | None:
+    if list(wanted["size"]) != list(found["size"]):
+        return f"'mask' has the size {shown(found['size'])}, not {shown(wanted['size'])}"
+    apart, area = area_between(wanted, found), max(mask_area(wanted), mask_area(found))
+    # Rounding moves the outline, which is much of a small mask.
+    is_same = apart <= 2 * share * area + 2 * math.sqrt(area) + pixels
+    return None if is_same else f"'mask' differs in {apart} pixels, and covers {area}"
+
+
+def _other_keypoints(wanted: Any, found: Any, share: float, pixels: float) -> str | None:
+    if len(wanted) != len(found):
+        return f"there are {len(found)} key points, not {len(wanted)}"
+    for number, (ours, theirs) in enumerate(zip(wanted, found, strict=True)):
+        limits = zip(ours, theirs, (pixels, pixels, share), strict=False)
+        if len(ours) > len(theirs) or any(abs(one - other) > most for one, other, most in limits):
+            return f"key point {number} is {shown(theirs)}, not {shown(ours)}"
+    return None
+
+
+def _other_angle(wanted: Any, found: Any, share: float, pixels: float) -> str | None:
+    # Half a turn gives the same box.
+    is_same = abs(math.remainder(wanted - found, math.pi)) <= share
+    return None if is_same else f"'angle' is {shown(found)}, not {shown(wanted)}"
+
+
+_EXTRAS = {"mask": _other_mask, "keypoints": _other_keypoints, "angle": _other_angle}
 
 
 def _area(box: Sequence[float]) -> float:
