@@ -9,8 +9,9 @@ from enginesmith.core.profiles import Profile
 from enginesmith.core.tensor_bytes import StoredTensor
 from enginesmith.core.tensors import TensorSpec
 
-Fit = Literal["resize", "crop", "letterbox", "limit"]
-Resample = Literal["nearest", "bilinear", "bicubic", "lanczos"]
+Fit = Literal["resize", "crop", "letterbox", "limit", "squash", "border", "centre", "none"]
+Resample = Literal["nearest", "bilinear", "bicubic", "lanczos", "linear", "nearest-exact"]
+Rounding = Literal["down", "detr", "timm"]
 Layout = Literal["nchw", "nhwc"]
 Channels = Literal["rgb", "bgr", "grey"]
 
@@ -51,7 +52,6 @@ class ImageInput:
     # With the fit "limit", both are the longest that a side may be.
     height: int
     width: int
-    # "crop" scales a picture until it covers size / crop_fraction, then cuts out the centre.
     fit: Fit = "resize"
     crop_fraction: float = 1.0
     resample: Resample = "bilinear"
@@ -67,10 +67,24 @@ class ImageInput:
     short_side: int | None = None
     min_side: int = 1
     multiple_of: int = 1
+    # In place of `short_side`: the size for whichever side needs the least scaling to get it.
+    closest_side: int | None = None
+    # Whether a picture that would pass `max_side` is scaled down, or refused.
+    shrink: bool = True
+    # Height, then width. In place of size / crop_fraction, as the size before a crop.
+    crop_from: tuple[int, int] | None = None
+    # Whose way of rounding sizes and crops to follow.
+    rounding: Rounding | None = None
 
     @property
     def max_side(self) -> int:
         return max(self.height, self.width)
+
+    @property
+    def uncropped(self) -> tuple[int, int]:
+        """Returns the height and width that a picture is scaled for, before its centre is cut."""
+        fraction = self.crop_fraction
+        return self.crop_from or (int(self.height / fraction), int(self.width / fraction))
 
     @property
     def depth(self) -> int:
