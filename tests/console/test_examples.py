@@ -3,8 +3,8 @@
 import json
 
 from tests.console.browsing import as_file, expect
-from tests.examples.test_guard import b64, example, part
-from tests.support import pictures
+from tests.examples.test_guard import TEXTS, b64, embeddings, example, part
+from tests.support import pictures, text
 from tests.support.models import scale
 from tests.support.service import unique_name
 
@@ -30,3 +30,9 @@ def test_examples_are_uploaded_and_offered(console, service):
     expect(console.page.get_by_alt_text("example-1")).to_be_visible()
     console.button("Send").click()
     expect(console.page.get_by_text("blue").first).to_be_visible()
+
+    build = service.deploy(
+        text.encoder(), task="embed", files=[text.tokenizer_part(), embeddings()]
+    )
+    console.visit(f"models/{build['model']}/try")
+    expect(console.field("Texts")).to_have_value("\n".join(TEXTS))

@@ -92,7 +92,7 @@ def _verdict(verification: Mapping[str, Any]) -> str:
     error, count = verification["max_abs_error"] or 0, verification["examples"]
     if verification["end_to_end"]:
         return f"yes, end to end, on {count} example{'s' * (count > 1)}"
-    return f"yes, with a largest error of {error:.2g}, as a graph only: no example has a reply"
+    return f"yes, as a graph only, with a largest error of {error:.2g}"
 
 
 def _show_finding(finding: Mapping[str, Any]) -> None:

@@ -8,14 +8,22 @@ const QUERY = "Where does the cat sleep?";
 const EXAMPLES = ["A cat sleeps on the warm sofa.", "The kitten is napping on the couch.", "Our train was an hour late."];
 const WITH_NAMES = ["Maria Okafor left Siemens in Berlin for the United Nations."];
 
+/** Prefers the upload's own texts. Of pairs, the first gives the query. */
+function startingTexts(task, uploaded) {
+  const rows = uploaded.map((one) => [one].flat()).filter((row) => row.every((one) => typeof one === "string"));
+  if (!rows.length) return { query: QUERY, texts: task === "entities" ? WITH_NAMES : EXAMPLES };
+  return { query: rows[0][0], texts: rows.map((row) => row.at(-1).replace(/\s*\n\s*/g, " ")) };
+}
+
 /** As the ways in inputs.js, but for the route that a client of this task would call. */
 export function textInputs(build, options, kept) {
   const { task, prompts, default_prompt: usual } = build.text;
   const names = Object.keys(prompts);
   const choices = [["", usual ? `The default: ${usual}` : "None"], ...names.map((name) => [name, name])];
   const prompt = names.length > 0 && select(choices, kept.prompt, { onchange: () => (kept.prompt = prompt.value) });
-  const query = task === "rerank" && (kept.query ??= h("input", { value: QUERY, required: true }));
-  const editor = (kept.texts ??= h("textarea", { rows: 6, required: true }, (task === "entities" ? WITH_NAMES : EXAMPLES).join("\n")));
+  const start = startingTexts(task, build.example?.texts ?? []);
+  const query = task === "rerank" && (kept.query ??= h("input", { value: start.query, required: true }));
+  const editor = (kept.texts ??= h("textarea", { rows: 6, required: true }, start.texts.join("\n")));
   const texts = () => editor.value.split("\n").map((line) => line.trim()).filter(Boolean);
   const model = () => [options().model, options().version].filter(Boolean).join(":");
   const route = () => ({ embed: "v1/embeddings", rerank: "v1/rerank", classify: `tei/${model()}/predict`, entities: "infer" })[task];
