@@ -80,7 +80,7 @@ def save_data(path, fill=fill):
             database.execute("UPDATE build_logs SET text = replace(text, ?, '')", [f"{folder}/"])
             database.commit()
             database.execute("VACUUM")  # Deleted rows name the worker's host.
-        files = [data / "enginesmith.db", data / "blobs" / MARK_NAME]
+        files = [data / "enginesmith.db", *data.glob(f"blobs/{MARK_NAME}")]
         files += sorted(data.glob("blobs/*/*"))
         private = [folder, sys.prefix, str(RELEASES.parents[2]), socket.gethostname()]
         for file in files:

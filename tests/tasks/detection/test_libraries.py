@@ -48,15 +48,16 @@ def test_a_yolox_is_decoded_once_the_upload_confirms_it(service):
 
 
 @pytest.mark.parametrize(
-    ("nodes", "layout"),
+    ("nodes", "shape", "layout"),
     [
-        ("raw = Conv(x, w) scores = Sigmoid(raw) y = Concat <axis = 1> (raw, scores)", "yolox"),
-        ("raw = Conv(x, w) size = Exp(raw) y = Mul(size, w)", "yolox"),
-        ("raw = Conv(x, w) y = GridSample(raw, x)", "rtdetr"),
-        ("c = Conv(x, w) box = Mul(c, w) s = Sigmoid(c) y = Concat <axis = 1> (box, s)", "yolo"),
+        ("s = Sigmoid(raw) y = Concat <axis = 1> (raw, s)", "1, 84, 7", "yolox"),
+        ("size = Exp(raw) y = Mul(size, w)", "1, 84, 7", "yolox"),
+        ("size = Exp(raw) y = Mul(size, w)", "1, 252, 7", "yolo"),
+        ("y = GridSample(raw, x)", "1, 300, 6", "rtdetr"),
+        ("box = Mul(raw, w) s = Sigmoid(raw) y = Concat <axis = 1> (box, s)", "1, 84, 7", "yolo"),
     ],
 )
-def test_a_graph_with_no_metadata_tells_its_kind(tmp_path, nodes, layout):
-    head = "g (float[1, 1, 2, 2] x) => (float[A, B, C, D] y) <float[1, 1, 1, 1] w = {2}>"
-    onnx.save(graph(f"{head} {{ {nodes} }}"), tmp_path / "model.onnx")
+def test_a_graph_with_no_metadata_tells_its_kind(tmp_path, nodes, shape, layout):
+    head = f"g (float[1, 1, 64, 64] x) => (float[{shape}] y) <float[1, 1, 1, 1] w = {{2}}>"
+    onnx.save(graph(f"{head} {{ raw = Conv(x, w) {nodes} }}"), tmp_path / "model.onnx")
     assert Clues(Outline(tmp_path / "model.onnx")).likely_layout() == layout

@@ -2,9 +2,10 @@
 
 import re
 
-from enginesmith.core.tensors import FREE
+from enginesmith.core.tensors import FREE, Shape
 from enginesmith.doctor.diagnosis.metadata import read_literal
-from enginesmith.doctor.graph.outline import Outline
+from enginesmith.doctor.graph.outline import Outline, shape_of
+from enginesmith.tasks.detection.build.grid import grid_of
 from enginesmith.tasks.detection.options import BoxLayout
 from enginesmith.tasks.pictures.options import MAX_SIDE
 
@@ -34,7 +35,7 @@ class Clues:
     @property
     def exported_size(self) -> tuple[int, int] | None:
         """The size that the metadata states, where the graph leaves both sides free."""
-        shapes = (self._outline.shape(one.name) or () for one in self._outline.model.graph.input)
+        shapes, _ = self._declared_shapes
         size = self.numbers("imgsz")
         is_free = any(shape[2:] == (FREE, FREE) for shape in shapes)
         return size if is_free and size and max(size) <= MAX_SIDE else None
@@ -73,17 +74,27 @@ class Clues:
         return any(map(_HYBRID_ENCODER.search, names))
 
     @property
+    def gives_raw_boxes(self) -> bool:
+        """Tells whether its one output joins a convolution's own values to scores, as YOLOX's."""
+        return len(self._outputs) == 1 and self._last_operations() == {"Conv", "Sigmoid"}
+
+    @property
     def is_yolox(self) -> bool:
-        """Tells whether its rows join a convolution's raw values, or their exponent, to scores."""
-        ends = self._last_operations()
+        """Tells whether it gives raw boxes, or decodes one for each cell with an exponent.
+
+        Darknet's models have the exponent too, but three boxes for each cell.
+        """
+        outline = self._outline
         has_exponent = any(
             user.op == "Mul"
-            for node in self._outline.nodes
+            for node in outline.nodes
             if node.op == "Exp"
-            for user in self._outline.consumers.get(node.proto.output[0], ())
+            for user in outline.consumers.get(node.proto.output[0], ())
         )
-        is_raw = ends == {"Conv", "Sigmoid"}
-        return not self.task and len(self._outputs) == 1 and (is_raw or has_exponent)
+        match self._declared_shapes:
+            case [(_, _, height, width)], [(_, rows, _)] if has_exponent and not self.task:
+                return bool(grid_of(rows, height, width))
+        return self.gives_raw_boxes and not self.task
 
     def likely_layout(self) -> BoxLayout:
         """Foresees the layout as far as the pictures' settings depend on it."""
@@ -91,11 +102,22 @@ class Clues:
         has_boxes = any(shape[2:] == (4,) or "box" in name for name, shape in shapes.items())
         if self.is_rf_detr or (has_boxes and len(shapes) > 1):
             return "detr"
-        named = " ".join(self.metadata.get(key, "") for key in ("head", "description"))
         # A description may end in the path of the training data, which tells nothing.
-        if _RT_DETR.search(named.partition(" trained on ")[0]) or self.has_deformable_attention:
+        described = self.metadata.get("description", "").partition(" trained on ")[0]
+        head = self.metadata.get("head")
+        # Some YOLOs sample their features too, to enlarge them.
+        has_anchors = any(len(shape) == 3 and shape[2] > shape[1] > 0 for shape in shapes.values())
+        may_attend = self.has_deformable_attention and not has_anchors and not head
+        if may_attend or _RT_DETR.search(head or described):
             return "rtdetr"
         return "yolox" if self.is_yolox else "yolo"
+
+    @property
+    def _declared_shapes(self) -> tuple[list[Shape], list[Shape]]:
+        """The shapes of the inputs that are no weights, and of the outputs."""
+        graph, weights = self._outline.model.graph, self._outline.constants
+        inputs = [shape_of(one.type) or () for one in graph.input if one.name not in weights]
+        return inputs, [shape_of(one.type) or () for one in graph.output]
 
     def _last_operations(self) -> set[str]:
         """Returns the operations that work out the values of the first output."""

@@ -65,8 +65,10 @@ class Trial:
         is_foreseen = clues.likely_layout() == "rtdetr"
         if is_filled and are_shares(boxes) and boxes[..., 2:].min() > 0 and is_foreseen:
             return "rtdetr"
-        if is_filled and is_upright and np.abs(boxes.astype(np.float32)).max() < _LARGEST_OFFSET:
-            if grid_of(rows, self.height, self.width) and not has_class_column(table):
+        if is_filled and is_upright:
+            is_small = (np.abs(boxes) < _LARGEST_OFFSET).mean() > 0.95
+            has_offsets = (is_small or clues.gives_raw_boxes) and not has_class_column(table)
+            if has_offsets and grid_of(rows, self.height, self.width):
                 return "yolox"
             if are_shares(boxes) and rows <= _MOST_FINAL_BOXES:
                 return "rtdetr"
