@@ -122,14 +122,14 @@ class Service(Process):
 
         def address():
             assert self.process.poll() is None, self.log
-            return re.search(r"Serving on http://[\d.]+:(\d+)", self.log)
+            return re.search(r"Serving on (https?)://[\d.]+:(\d+)", self.log)
 
         try:
-            self.port = int(eventually(address)[1])
+            scheme, port = eventually(address).groups()
         except BaseException:
             self.process.kill()
             raise
-        self.url = f"http://127.0.0.1:{self.port}"
+        self.port, self.url = int(port), f"{scheme}://127.0.0.1:{port}"
         self.http = self.client()
 
     def client(self, **options):

@@ -23,7 +23,7 @@ def test_the_page_lists_every_setting_with_its_default():
     stated = {f"ENGINESMITH_{n}": text.strip("`") for n, text in rows.items() if text[0] == "`"}
     assert load_settings(stated) == load_settings({})
     unset = [name for name, text in rows.items() if text[0] != "`"]
-    assert all(getattr(Settings, name.lower()) in (None, ()) for name in unset)
+    assert all(getattr(Settings, name.lower()) in (None, (), "") for name in unset)
 
 
 def test_values_are_read_as_people_type_them():

@@ -10,8 +10,8 @@ from starlette.types import ASGIApp
 
 from enginesmith import __version__
 from enginesmith.api.cors import Cors
+from enginesmith.api.http.errors import error_response
 from enginesmith.api.http.middleware import Middleware, inference_handler
-from enginesmith.api.http.request import error_body, error_headers
 from enginesmith.api.oip import router as oip
 from enginesmith.api.openapi import page
 from enginesmith.api.routes import (
@@ -64,13 +64,11 @@ async def _render_error(request: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
         problems = (f"'{problem['loc'][1]}': {problem['msg']}." for problem in error.errors())
         error = InvalidInput(f"A parameter is wrong. {' '.join(problems)}", "invalid_parameter")
-    path = request.scope["path"]
+    path = request.scope["path"].removeprefix(request.scope["root_path"])
     if isinstance(error, HTTPException):
         error = oip.unsupported_extension(path) or error
     if isinstance(error, ServiceError):
-        return Response(
-            error_body(error, path), error.status, error_headers(error), "application/json"
-        )
+        return error_response(error, path)
     if not isinstance(error, HTTPException):
         raise error  # The middleware answers it.
     status, headers = HTTPStatus(error.status_code), error.headers
@@ -82,7 +80,9 @@ async def _render_error(request: Request, error: Exception) -> Response:
     message = f"{status.phrase}: {request.method} {path[:200]}. {advice}"
     refusal = ServiceError(message, status.name.lower())
     refusal.status = status
-    return Response(error_body(refusal, path), status, headers, "application/json")
+    response = error_response(refusal, path)
+    response.headers.update(headers or {})
+    return response
 
 
 def _allowed_methods(request: Request) -> list[str]:

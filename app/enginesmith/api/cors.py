@@ -7,7 +7,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
-from enginesmith.api.http.request import error_body
+from enginesmith.api.http.errors import error_response
 from enginesmith.core.errors import Forbidden
 
 
@@ -33,4 +33,6 @@ class Cors(CORSMiddleware):
             "needs its origin in ENGINESMITH_CORS_ORIGINS.",
             "origin_not_allowed",
         )
-        return Response(error_body(refusal), refusal.status, {"vary": "Origin"}, "application/json")
+        response = error_response(refusal)
+        response.headers["vary"] = "Origin"
+        return response

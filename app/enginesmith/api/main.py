@@ -31,10 +31,11 @@ async def serve(task: ApiTask) -> None:
     if task.claimant:
         link.sequences.heed_other_hosts(SequenceClaims(catalog.database, task.claimant))
     app = create_app(services := Services(task.settings, task.host, catalog, link))
+    server = HttpServer(app, task.settings, link.reply_budget)
     stopping = asyncio.Event()
 
     def stop() -> None:
-        link.draining = True
+        link.draining = server.should_exit = True
         stopping.set()
 
     grpc = None
@@ -46,12 +47,11 @@ async def serve(task: ApiTask) -> None:
     following = await link.open()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop)
-    server = HttpServer(app, task.settings, link.reply_budget)
     servers = []
     if grpc and task.grpc_address:
         await grpc.start(task.grpc_address)
         servers.append(grpc.stop_after(stopping))
-    servers.append(server.serve(socket.socket(fileno=task.listener_fd), stopping))
+    servers.append(server.serve_on(socket.socket(fileno=task.listener_fd)))
     serving: asyncio.Future[Any] = asyncio.gather(*servers)
     # Stale routes would give wrong answers, so this process ends if it cannot follow them.
     ended, _ = await asyncio.wait([following, serving], return_when=asyncio.FIRST_COMPLETED)

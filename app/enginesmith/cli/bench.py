@@ -73,8 +73,8 @@ def bench(
     lines = []
     for level in levels:
         with err.status(f"Measuring at a concurrency of {level}"):
-            _measure(first.request, level, seconds * _WARM_UP_SHARE, rows)
-            lines.append(_measure(first.request, level, seconds, rows))
+            _measure(first.request, level, seconds * _WARM_UP_SHARE, rows, flags.cacert)
+            lines.append(_measure(first.request, level, seconds, rows, flags.cacert))
     shapes = {name: list(array.shape) for name, array in arrays.items()}
     report = {"model": name, "version": build["version"], "build": build["id"], "shapes": shapes}
     report |= {"batch_size": rows, "results": lines}
@@ -137,19 +137,24 @@ def _read_sample(path: Path, inputs: list[Mapping[str, Any]]) -> Arrays:
     return sample
 
 
-def _measure(request: httpx.Request, concurrency: int, seconds: float, rows: int) -> dict[str, Any]:
+def _measure(
+    request: httpx.Request, concurrency: int, seconds: float, rows: int, cacert: str
+) -> dict[str, Any]:
     """Repeats the request for that long, and gives one line of the report."""
     import asyncio
-    import ssl
 
+    import httpx
     import numpy as np
 
     from enginesmith.cli.load_generator import Load, generate
+    from enginesmith.client.connection import trusting
 
     url = request.url
     fields = b"".join(b"%s: %s\r\n" % header for header in request.headers.raw)
     message = b"POST %s HTTP/1.1\r\n%s\r\n%s" % (url.raw_path, fields, request.content)
-    tls = ssl.create_default_context() if url.scheme == "https" else None
+    tls = None
+    if url.scheme == "https":
+        tls = trusting(cacert) if cacert else httpx.create_ssl_context()
     port, start, used = url.port or (443 if tls else 80), time.monotonic(), time.process_time()
     load = Load(url.host, port, [message], start, start + seconds, tls=tls)
     outcomes = asyncio.run(generate(load, concurrency))

@@ -15,7 +15,7 @@ _SHORTEST_ID = 4
 class CommandClient(Client):
     def __init__(self, flags: ServerFlags, trust_env: bool = True) -> None:
         """Without `trust_env`, no proxy that the environment names is used."""
-        super().__init__(flags.url, flags.key, trust_env=trust_env)
+        super().__init__(flags.url, flags.key, verify=flags.cacert or True, trust_env=trust_env)
 
     def find_builds(self, reference: str) -> list[Document]:
         """Newest first, for MODEL, MODEL:VERSION, a build's id or the start of one."""

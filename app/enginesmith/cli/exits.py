@@ -34,6 +34,8 @@ _HINTS = {
     "unreachable": "--url or ENGINESMITH_URL names another.",
     "invalid_url": "Check --url.",
     "invalid_key": "Check --key.",
+    "invalid_certificate": "Check --cacert.",
+    "untrusted_certificate": "Give its CA as --cacert or ENGINESMITH_CACERT.",
 }
 
 
@@ -41,7 +43,7 @@ def as_failure(error: ServiceError) -> Failure:
     """Words a refusal for the command line, whether the server or the command made it."""
     cause = with_flags(error.details.get("error_parts", [error.message]))
     message = f"{cause} {_HINTS.get(error.code, '')}".rstrip()
-    if error.code in ("invalid_url", "invalid_key"):
+    if error.code in ("invalid_url", "invalid_key", "invalid_certificate", "untrusted_certificate"):
         return mistake(message)
     if error.status == 401:
         message = "The server needs a valid key. Give it as --key or ENGINESMITH_KEY."

@@ -33,6 +33,15 @@ class ServerFlags:
             envvar="ENGINESMITH_KEY", help="Its key.", show_default=False, rich_help_panel=_SERVER
         ),
     ] = ""
+    cacert: Annotated[
+        str,
+        typer.Option(
+            envvar="ENGINESMITH_CACERT",
+            help="A PEM file with the private CA that signed its certificate.",
+            show_default=False,
+            rich_help_panel=_SERVER,
+        ),
+    ] = ""
 
 
 def _flags_of(options: Iterable[Option], panel: str | None) -> Any:

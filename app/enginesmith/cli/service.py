@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 # To start without one of these could leave the service open, or its state in the wrong place.
-_GUARDED = ("admin_keys", "infer_keys", "database_url", "blob_url", "data_dir")
+_GUARDED = ("admin_keys", "infer_keys", "ssl_certfile", "database_url", "blob_url", "data_dir")
 
 DataDir = Annotated[
     str | None, typer.Option(help="Holds SQLite, blobs and caches.", show_default="data")
@@ -57,10 +57,24 @@ def serve(
     no_auth: Annotated[
         bool, typer.Option("--no-auth", help="Allow a public address with no key.")
     ] = False,
+    ssl_certfile: Annotated[
+        str | None, typer.Option(help="Serve TLS with this PEM certificate chain.")
+    ] = None,
+    ssl_keyfile: Annotated[
+        str | None, typer.Option(help="Its key, unless that is in the same file.")
+    ] = None,
+    root_path: Annotated[
+        str | None, typer.Option(help="The prefix that a proxy takes off every path.")
+    ] = None,
+    forwarded_allow_ips: Annotated[
+        str | None,
+        typer.Option(help="Proxies to trust: addresses, networks or *.", show_default="loopback"),
+    ] = None,
 ) -> None:
     """Migrate the database, then serve and build. Each flag has an ENGINESMITH_* variable."""
     from enginesmith.builder.worker.main import WorkerTask
     from enginesmith.supervisor.listeners import (
+        check_certificate,
         count_api_processes,
         open_listeners,
         require_keys_for_any_origin,
@@ -79,9 +93,14 @@ def serve(
             workers=workers,
             no_builder=no_builder or None,
             no_auth=no_auth or None,
+            ssl_certfile=ssl_certfile,
+            ssl_keyfile=ssl_keyfile,
+            root_path=root_path,
+            forwarded_allow_ips=forwarded_allow_ips,
         )
         _begin_log(settings, "serve")
         resolve_address(settings)  # A refusal should not wait for the probe.
+        check_certificate(settings)
         catalog = _open_catalog(settings)
         require_keys_for_any_origin(settings, has_named_keys=bool(catalog.keys.page(1)))
         machine = _probe(settings)

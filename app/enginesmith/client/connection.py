@@ -2,8 +2,10 @@
 
 import itertools
 import json
+import os
 import random
 import re
+import ssl
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -60,6 +62,8 @@ class Connection:
         self.address = str(base.copy_with(userinfo=b"")).rstrip("/")
         self._read_timeout = http_options.get("timeout", _QUICK)
         http_options.setdefault("timeout", _TIMEOUT)
+        if isinstance(trusted := http_options.get("verify"), str | os.PathLike):
+            http_options["verify"] = trusting(os.fspath(trusted))
         self.http = httpx.Client(base_url=base, **http_options)
         if key:
             self.http.headers["Authorization"] = f"Bearer {key}"
@@ -90,6 +94,9 @@ class Connection:
                 # Or clients that were refused together would all return together.
                 time.sleep(seconds * random.uniform(1, 1.25))
         except httpx.RequestError as error:
+            if "CERTIFICATE_VERIFY_FAILED" in str(error):
+                message = f"The certificate of {self.address} is not trusted ({error})."
+                raise Unreachable(message, "untrusted_certificate") from None
             never = isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
             cause = str(error).rstrip(".") or type(error).__name__
             message = f"{'Cannot reach' if never else 'Lost'} the server at {self.address}"
@@ -135,6 +142,18 @@ class Connection:
             "enginesmith does. Check the URL, and any proxy in front of the server."
         )
         return Unreachable(message, "unexpected_reply")
+
+
+def trusting(authorities: str) -> ssl.SSLContext:
+    """Makes a TLS context that trusts the certificates in a PEM file or a folder, and no others."""
+    path = os.path.expanduser(authorities.strip())
+    try:
+        if os.path.isdir(path):
+            return ssl.create_default_context(capath=path)
+        return ssl.create_default_context(cafile=path)
+    except OSError as error:
+        message = f"Cannot read PEM certificates from {path}: {error.strerror}."
+        raise InvalidInput(message, "invalid_certificate") from None
 
 
 def from_numpy(value: Any) -> Any:

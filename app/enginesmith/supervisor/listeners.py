@@ -4,6 +4,7 @@ import importlib.util
 import ipaddress
 import os
 import socket
+import ssl
 
 from enginesmith.core.keys import ORIGINS_OF_ANY_SITE
 from enginesmith.core.targets import Host
@@ -33,6 +34,22 @@ def resolve_address(settings: Settings) -> tuple[socket.AddressFamily, tuple[str
             "upload and run models. Set ENGINESMITH_ADMIN_KEYS, or pass --no-auth."
         )
     return family, (str(address[0]), settings.port)
+
+
+def check_certificate(settings: Settings) -> None:
+    """Refuses TLS files that would end every API process as it starts."""
+    certificate, key = settings.ssl_certfile, settings.ssl_keyfile
+    if key and not certificate:
+        raise SettingsError("--ssl-keyfile needs --ssl-certfile, or the service would have no TLS.")
+    if not certificate:
+        return
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
+    except OSError as error:
+        raise SettingsError(
+            f"Cannot serve TLS with {certificate} and the key in {key or 'that file'}: "
+            f"{error.strerror}. Give a PEM certificate and its own key, with no passphrase."
+        ) from None
 
 
 def require_keys_for_any_origin(settings: Settings, has_named_keys: bool) -> None:
@@ -69,7 +86,7 @@ def reserve_grpc_port(settings: Settings) -> socket.socket | None:
     """Bound, but not listening: each API process opens its own listener there."""
     if settings.grpc_port is None:
         return None
-    if not all(map(importlib.util.find_spec, ("grpc", "tritonclient"))):
+    if not all(map(importlib.util.find_spec, ("grpc", "grpc_health", "tritonclient"))):
         raise SettingsError("gRPC needs the extra 'grpc': pip install 'enginesmith[grpc]'")
     family, (host, _) = resolve_address(settings)
     try:

@@ -162,7 +162,7 @@ class Supervisor:
         self._starts_left = math.inf
         if self._grpc_address:
             log.info("Serving gRPC on %s", self._grpc_address)
-        log.info("Serving on http://%s", address)
+        log.info("Serving on %s://%s", "https" if self._settings.ssl_certfile else "http", address)
 
     def _hear(self, channel: Channel, message: ToSupervisor) -> None:
         if isinstance(message, Pong):

@@ -26,6 +26,13 @@ class Settings:
     port: Annotated[int, msgspec.Meta(ge=0, le=65535)] = 8000
     # None serves no gRPC.
     grpc_port: Annotated[int, msgspec.Meta(ge=0, le=65535)] | None = None
+    # PEM files, for HTTP and gRPC. The key may be in the certificate's file.
+    ssl_certfile: str | None = None
+    ssl_keyfile: str | None = None
+    # The prefix that a proxy takes off every path.
+    root_path: Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9._~/-]*$")] = ""
+    # The proxies whose X-Forwarded-Proto and X-Forwarded-For are believed.
+    forwarded_allow_ips: tuple[str, ...] = ("127.0.0.1", "::1")
     # API processes. None chooses by the host's cores and GPUs.
     workers: Positive | None = None
     no_builder: bool = False
@@ -115,15 +122,19 @@ def load_settings(environ: Mapping[str, str] = os.environ, **flags: object) -> S
         variable = PREFIX + name.upper()
         value = flags.get(name)
         if value is None:
-            value = _read_variable(environ.get(variable, "").strip(), kind)
+            value = environ.get(variable, "")
+        if isinstance(value, str):
+            value = _read_text(value.strip(), kind)
         if value is not None:
             try:
                 values[name] = msgspec.convert(value, kind, strict=False)
             except msgspec.ValidationError as error:
                 raise SettingsError(f"{variable} or its flag is wrong: {error}") from None
-    for folder in ("data_dir", "plugin_dir"):
-        if path := values.get(folder, getattr(Settings, folder)):
-            values[folder] = str(Path(str(path)).expanduser().absolute())
+    for name in ("data_dir", "plugin_dir", "ssl_certfile", "ssl_keyfile"):
+        if path := values.get(name, getattr(Settings, name)):
+            values[name] = str(Path(str(path)).expanduser().absolute())
+    segments = str(values.get("root_path", "")).split("/")
+    values["root_path"] = "".join(f"/{segment}" for segment in segments if segment)
     return msgspec.convert(values, Settings)
 
 
@@ -139,7 +150,7 @@ def misspelled_variables(environ: Mapping[str, str] = os.environ) -> dict[str, s
     }
 
 
-def _read_variable(text: str, kind: object) -> object:
+def _read_text(text: str, kind: object) -> object:
     if not text:
         return None
     if get_origin(kind) is tuple:

@@ -83,6 +83,17 @@ def test_whole_requests_are_answered_before_a_broken_one_is_refused(server):
         assert statuses == [b"200", b"200", b"200", b"400"]
 
 
+def test_a_trailer_does_not_pass_for_a_header(server):
+    head = b"POST /infer HTTP/1.1\r\nHost: localhost\r\nTransfer-Encoding: chunked\r\n\r\n"
+    with connect(server) as connection:
+        connection.sendall(
+            head + b"%x\r\n%b\r\n0\r\nX-Request-Id: late\r\n\r\n" % (len(BODY), BODY)
+        )
+        response = receive(connection)
+    assert output(response)[0, 0] == 2
+    assert response.headers["x-request-id"] != "late"
+
+
 @pytest.mark.parametrize(("more", "status"), [(0, 200), (1, 431)])
 def test_a_head_may_have_80_kib(server, more, status):
     filler = b"a" * (80 * 1024 - len(LIVE) - 5 + more)

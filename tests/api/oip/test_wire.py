@@ -4,15 +4,14 @@ import asyncio
 import gzip
 import json
 import zlib
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from enginesmith.api.budget import MemoryBudget
-from enginesmith.api.http.exchange import Exchange
-from enginesmith.api.http.request import HttpRequest
+from enginesmith.api.budget import Holding, MemoryBudget
 from enginesmith.api.oip.classification import MAX_CLASSES, classify
 from enginesmith.api.oip.compression import choose_coding, read_decompressed
 from enginesmith.api.oip.inputs import RawInput
@@ -126,10 +125,13 @@ def test_choice_of_coding():
 
 
 def decompressed(sent, limit, budget):
-    scope = {"headers": []}
-    exchange = Exchange(scope, None, None, keeps_alive=True)
-    exchange.body, exchange.is_whole = bytearray(sent), True
-    http = HttpRequest(scope, None, budget, None)
+    hold = Holding(budget).add
+
+    async def read_body(_limit, _seconds):
+        hold(len(sent))
+        return np.frombuffer(sent, np.uint8)
+
+    http = SimpleNamespace(read_body=read_body, hold=hold)
     return asyncio.run(read_decompressed(http, b"deflate", limit, 60)).tobytes()
 
 

@@ -5,11 +5,13 @@ import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import grpc
 from google.protobuf import json_format, message_factory
 from grpc import StatusCode
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from pydantic import BaseModel
 from tritonclient.grpc import service_pb2
 
@@ -132,13 +134,23 @@ class GrpcServer:
         self._server.add_generic_rpc_handlers(
             [grpc.method_handlers_generic_handler(_SERVICE.full_name, handlers)]
         )
+        self._health = health.aio.HealthServicer()
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
 
     async def start(self, address: str) -> None:
-        self._server.add_insecure_port(address)
+        settings = self._services.settings
+        if settings.ssl_certfile:
+            key = Path(settings.ssl_keyfile or settings.ssl_certfile).read_bytes()
+            chain = Path(settings.ssl_certfile).read_bytes()
+            self._server.add_secure_port(address, grpc.ssl_server_credentials([(key, chain)]))
+        else:
+            self._server.add_insecure_port(address)
+        await self._health.set(_SERVICE.full_name, health_pb2.HealthCheckResponse.SERVING)
         await self._server.start()
 
     async def stop_after(self, stopping: asyncio.Event) -> None:
         await stopping.wait()
+        await self._health.enter_graceful_shutdown()
         await self._server.stop(self._services.settings.drain_seconds)
 
     def _handler(self, method: Any) -> Any:

@@ -1,1 +1,1 @@
-"""HTTP below the routes: the connection, the body, keys and errors."""
+"""HTTP below the routes: a thin layer around uvicorn, and bodies, keys and errors."""

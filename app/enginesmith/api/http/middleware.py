@@ -7,10 +7,12 @@ import re
 import secrets
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from enginesmith.api.access import Access
+from enginesmith.api.http.errors import error_response
 from enginesmith.api.http.request import HttpRequest
 from enginesmith.api.oip.infer import INFER_PATH, handle_oip_infer
 from enginesmith.api.routes.infer import handle_infer
@@ -45,47 +47,49 @@ class Middleware:
         self._requests = itertools.count(1)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        status = 0
-
-        async def send_with_id(message: Message) -> None:
-            nonlocal status
-            if message["type"] == "http.response.start":
-                status = message["status"]
-                message["headers"] = [*message.get("headers", ()), (b"x-request-id", request_id)]
-            await send(message)
-
         link = self._services.link
-        http = HttpRequest(scope, send_with_id, link.request_budget, link.reply_budget)
-        request_id = http.headers.get(b"x-request-id", b"")
-        if not _CLIENT_ID.fullmatch(request_id):
-            request_id = b"%b-%x" % (self._id_prefix, next(self._requests))
-        REQUEST_ID.set(request_id.decode())
-        method, path, code = scope["method"], scope["path"], None
+        http = HttpRequest(scope, receive, send, link.request_budget, link.reply_budget)
+        http.id = http.headers.get(b"x-request-id", b"")
+        if not (http.id and _CLIENT_ID.fullmatch(http.id)):
+            http.id = b"%b-%x" % (self._id_prefix, next(self._requests))
+        REQUEST_ID.set(request_id := http.id.decode())
+        method, path, code = scope["method"], http.path, None
         handler = inference_handler(path) if method == "POST" else None
         try:
             CALLER.set(self._access.check(method, path, http.headers, link.keys))
             if handler:
-                http.exchange.task = asyncio.current_task()
+                http.cancel_on_hang_up()
                 await handler(self._services, http)
             else:
-                await self._framework(scope, receive, send_with_id)
+                await self._framework(scope, receive, http.send)
         except asyncio.CancelledError:
-            status = status or CLIENT_HUNG_UP
+            http.status = http.status or CLIENT_HUNG_UP
         except Exception as error:
-            refusal = as_refusal(error, request_id.decode())
+            refusal = as_refusal(error, request_id)
             code = refusal.code
-            if not status:
-                await http.refuse(refusal)
+            if not http.status:
+                http.release()
+                with suppress(asyncio.CancelledError):
+                    await error_response(refusal, path)(scope, receive, http.send)
         finally:
             http.release()
-        link.replies[status] += 1
+        link.replies[http.status] += 1
         # Reads and inferences are too many to log, unless they fail on our side.
-        is_routine = (handler or method in ("GET", "HEAD")) and status < 500
+        is_routine = (handler or method in ("GET", "HEAD")) and http.status < 500
         level = logging.DEBUG if is_routine else logging.INFO
         if log.isEnabledFor(level):
-            milliseconds = round((time.monotonic() - http.started) * 1000, 2)
-            fields = {"method": method, "path": path[:200], "status": status, "ms": milliseconds}
-            log.log(level, "request", extra={"fields": fields | ({"code": code} if code else {})})
+            log.log(level, "request", extra={"fields": _logged(http, code)})
+
+
+def _logged(http: HttpRequest, code: str | None) -> dict[str, object]:
+    fields = {
+        "method": http.scope["method"],
+        "path": http.path[:200],
+        "status": http.status,
+        "ms": round((time.monotonic() - http.started) * 1000, 2),
+        "client": client[0][:64] if (client := http.scope["client"]) else None,
+    }
+    return fields | ({"code": code} if code else {})
 
 
 def inference_handler(path: str) -> Handler | None:

@@ -1,17 +1,17 @@
 """One HTTP request and its reply, on bare ASGI. Inference uses this in place of a framework."""
 
+import asyncio
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
-import orjson
-from starlette.types import Scope, Send
+from starlette.types import Message, Receive, Scope, Send
+from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
 
 from enginesmith.api.budget import Holding, MemoryBudget
-from enginesmith.api.http.exchange import EXCHANGE, BodySink, Exchange
-from enginesmith.api.http.writer import Piece
-from enginesmith.api.text.errors import error_form
-from enginesmith.core.errors import ServiceError, TooLarge
+from enginesmith.api.http.connection import Connection
+from enginesmith.api.http.errors import BodyTimeout, ClientGone, request_too_large
+from enginesmith.api.http.sender import Piece
 from enginesmith.core.tensors import Array
 
 JSON = b"application/json"
@@ -19,96 +19,123 @@ JSON = b"application/json"
 Body = bytes | list[Piece]
 Headers = Iterable[tuple[bytes, bytes]]
 
-
-class ClientGone(ServiceError):
-    status = 400
-    default_code = "incomplete_request"
-
-
-class BodyTimeout(ServiceError):
-    status = 408
-    default_code = "request_timeout"
+# Up to this size, one copy is cheaper than a write of several pieces.
+_JOINED_BYTES = 64 * 1024
+# TLS takes a write of any size, so only between writes does it show that the client has stalled.
+_WRITTEN_BYTES = 512 * 1024
 
 
 class HttpRequest:
-    def __init__(self, scope: Scope, send: Send, bodies: MemoryBudget, replies: MemoryBudget):
-        self.scope = scope
-        self.exchange: Exchange = scope[EXCHANGE]
-        self.headers = self.exchange.headers
+    # Of the reply, once that has begun.
+    status = 0
+    id = b""
+
+    def __init__(
+        self,
+        scope: Scope,
+        receive: Receive,
+        send: Send,
+        bodies: MemoryBudget,
+        replies: MemoryBudget,
+    ) -> None:
         self.started = time.monotonic()
+        self.scope = scope
+        # Without the root path, which uvicorn puts before it.
+        self.path: str = scope["path"].removeprefix(scope["root_path"])
+        self.headers: dict[bytes, bytes] = dict(scope["headers"])
+        self._connection: Connection = scope["state"]["connection"]
+        # uvicorn's own record of the request tells how much of the body has arrived.
+        self._cycle: RequestResponseCycle = receive.__self__  # type: ignore[attr-defined]
         self._send = send
         self._replies = replies
         self._holding = Holding(bodies)
         # `hold` counts memory that this request keeps until it is answered.
         self.hold, self.release = self._holding.add, self._holding.release
 
+    def cancel_on_hang_up(self) -> None:
+        """Has the current task cancelled if the client hangs up before it is answered."""
+        if self._cycle.disconnected:
+            raise asyncio.CancelledError
+        self._connection.protocol.cancels_on_hang_up = True
+
     async def read_body(
         self, limit: int, seconds: float, allocate: Callable[[int], Array] | None = None
     ) -> Array:
-        """As bytes in an array, which `allocate` provides for a large body of known length."""
-        exchange = self.exchange
-        if exchange.is_whole and len(exchange.body) <= limit:
-            self.hold(len(exchange.body))
-            return np.frombuffer(exchange.body, np.uint8)
-        if b"content-length" not in self.headers:
-            return np.frombuffer((await self._fill(None, limit, seconds)).grown, np.uint8)
-        if (length := int(self.headers[b"content-length"])) > limit:
-            raise request_too_large(limit)
-        self._holding.require_room(length)
-        body = allocate(length) if allocate else np.empty(length, np.uint8)
-        await self._fill(body.data, limit, seconds)
-        return body
+        """Returns the body's bytes. `allocate` provides the array for a large one of known length.
+
+        Bytes count in the budget as they arrive, so a client that only promises them uses none.
+        """
+        cycle = self._cycle
+        if not cycle.more_body and len(cycle.body) <= limit:
+            body, cycle.body = cycle.body, bytearray()
+            self.hold(len(body))
+            return np.frombuffer(body, np.uint8)
+        try:
+            if b"content-length" not in self.headers:
+                async with asyncio.timeout(self.started + seconds - time.monotonic()):
+                    return await self._read_chunks(limit)
+            if (length := int(self.headers[b"content-length"])) > limit:
+                raise request_too_large(limit)
+            self._holding.require_room(length)
+            room = allocate(length) if allocate else np.empty(length, np.uint8)
+            await self._connection.fill(room.data, self.hold, self.started + seconds)
+        except TimeoutError:
+            raise BodyTimeout(f"The request's body did not arrive within {seconds:g} s.") from None
+        return room
 
     async def reply(
         self, status: int, body: Body, content_type: bytes, headers: Headers = ()
     ) -> None:
-        size = len(body) if isinstance(body, bytes) else sum(map(len, body))
-        start = [(b"content-type", content_type), (b"content-length", b"%d" % size), *headers]
+        """Returns once the client has read nearly all of it, which counts in the budget so long."""
+        pieces: list[Piece] = [body] if isinstance(body, bytes) else body
+        size = sum(map(len, pieces))
+        head = [(b"content-type", content_type), (b"content-length", b"%d" % size), *headers]
+        head.append((b"x-request-id", self.id))
+        self.status, send = status, self._send
         self.release()
+        self._connection.sender.holds_head = not self._cycle.disconnected
+        start = {"type": "http.response.start", "status": status, "headers": head}
+        if size <= _JOINED_BYTES:
+            await send(start)
+            await send({"type": "http.response.body", "body": b"".join(pieces)})
+            return
         with Holding(self._replies) as unread:
             unread.count(size)
-            await self._send({"type": "http.response.start", "status": status, "headers": start})
-            await self._send({"type": "http.response.body", "body": body})
+            await send(start)
+            for piece in _writes(pieces):
+                await send({"type": "http.response.body", "body": piece, "more_body": True})
+            await send({"type": "http.response.body"})
 
-    async def refuse(self, error: ServiceError) -> None:
-        headers = [(name.encode(), value.encode()) for name, value in error_headers(error).items()]
-        await self.reply(error.status, error_body(error, self.scope["path"]), JSON, headers)
+    async def send(self, message: Message) -> None:
+        """Passes on a message of the framework's reply, or of an error's."""
+        cycle, is_old = self._cycle, self.scope["http_version"] == "1.0"
+        if message["type"] == "http.response.start":
+            self.status = message["status"]
+            message["headers"] = [*message.get("headers", ()), (b"x-request-id", self.id)]
+            if cycle.waiting_for_100_continue and cycle.more_body:
+                cycle.keep_alive = False  # Its next bytes may be its body, or a new request.
+            if is_old:
+                cycle.chunked_encoding = False  # uvicorn would use chunks, which came with 1.1.
+        elif is_old:
+            cycle.expected_content_length = len(message.get("body", b""))
+        await self._send(message)
 
-    async def _fill(self, room: memoryview | None, limit: int, seconds: float) -> BodySink:
-        """Bytes count as they arrive, so a client that only promises them uses no budget."""
-        received = 0
-
-        def admit(size: int) -> None:
-            nonlocal received
-            received += size
-            if received > limit:
+    async def _read_chunks(self, limit: int) -> Array:
+        body = bytearray()
+        while (message := await self._cycle.receive())["type"] == "http.request":
+            if len(body) + len(message["body"]) > limit:
                 raise request_too_large(limit)
-            self.hold(size)
-
-        sink = BodySink(admit, room)
-        await self.exchange.fill(sink, self.started + seconds - time.monotonic())
-        if sink.failure:
-            raise sink.failure
-        if self.exchange.is_gone:
-            raise ClientGone("The client hung up before its request was complete.")
-        # Room that is left over would still hold an earlier request's data.
-        if sink.room or not self.exchange.is_whole:
-            raise BodyTimeout(f"The request's body did not arrive within {seconds:g} s.")
-        return sink
+            self.hold(len(message["body"]))
+            body += message["body"]
+            if not message["more_body"]:
+                return np.frombuffer(body, np.uint8)
+        raise ClientGone
 
 
-def request_too_large(limit: int) -> TooLarge:
-    return TooLarge(
-        f"The request is over the limit of {limit} bytes. Send fewer rows at a time, "
-        "or raise ENGINESMITH_MAX_REQUEST_BYTES."
-    )
-
-
-def error_body(error: ServiceError, path: str = "") -> bytes:
-    return orjson.dumps(error_form(error, path))
-
-
-def error_headers(error: ServiceError) -> dict[str, str]:
-    if error.status == 401:
-        return {"www-authenticate": "Bearer"}
-    return {"retry-after": "1"} if error.status == 429 or error.code == "too_many_files" else {}
+def _writes(pieces: list[Piece]) -> Iterator[Piece]:
+    """Cuts up the large pieces. The first write is joined to the head, and so is a short one."""
+    if len(pieces[0]) > _JOINED_BYTES:
+        yield b""
+    for piece in pieces:
+        for start in range(0, len(piece), _WRITTEN_BYTES):
+            yield memoryview(piece)[start : start + _WRITTEN_BYTES]

@@ -1,17 +1,17 @@
-"""Accepts connections, drops those that hold resources for nothing, and drains."""
+"""Runs uvicorn, and drops the connections that hold resources for nothing."""
 
 import asyncio
 import resource
 import socket
-from contextlib import suppress
-from email.utils import formatdate
+from contextlib import nullcontext
 from functools import partial
+from typing import Any, cast
 
+import uvicorn
 from starlette.types import ASGIApp
 
 from enginesmith.api.budget import MemoryBudget
 from enginesmith.api.http.connection import Connection
-from enginesmith.api.http.writer import Writer
 from enginesmith.core.errors import too_many_files
 from enginesmith.system.settings import Settings
 
@@ -23,29 +23,39 @@ _GRACE_SECONDS = 2
 _SPARE_FILES = 256
 
 
-class HttpServer:
+class HttpServer(uvicorn.Server):
     def __init__(self, app: ASGIApp, settings: Settings, replies: MemoryBudget) -> None:
-        self._app = app
+        config = uvicorn.Config(
+            app,
+            http=cast(Any, partial(Connection, self._admit, self._forget)),
+            ws="none",
+            lifespan="off",
+            interface="asgi3",
+            workers=1,
+            backlog=socket.SOMAXCONN,
+            log_config=None,
+            log_level="warning",
+            access_log=False,
+            server_header=False,
+            root_path=settings.root_path,
+            forwarded_allow_ips=list(settings.forwarded_allow_ips),
+            ssl_certfile=settings.ssl_certfile,
+            ssl_keyfile=settings.ssl_keyfile,
+            timeout_graceful_shutdown=cast(int, settings.drain_seconds),
+        )
+        super().__init__(config)
         self._settings = settings
         self._replies = replies
         self._connections: set[Connection] = set()
-        self._emptied = asyncio.Event()
 
-    async def serve(self, listener: socket.socket, stopping: asyncio.Event) -> None:
-        """Until `stopping` is set, and the requests under way are answered."""
-        connect = partial(Connection, self._app, self._admit, self._forget)
-        server = await asyncio.get_running_loop().create_server(
-            connect, sock=listener, backlog=socket.SOMAXCONN
-        )
+    def capture_signals(self) -> Any:
+        """Leaves signals to the process, which has gRPC to stop as well."""
+        return nullcontext()
+
+    async def serve_on(self, listener: socket.socket) -> None:
+        """Serves until `should_exit` is set, and the requests under way are answered."""
         sweeping = asyncio.create_task(self._sweep())
-        await stopping.wait()
-        server.close()
-        for connection in list(self._connections):
-            connection.close_when_answered()
-        self._emptied.clear()
-        if self._connections:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._emptied.wait(), self._settings.drain_seconds)
+        await self.serve([listener])
         sweeping.cancel()
 
     def _admit(self, connection: Connection) -> None:
@@ -53,37 +63,37 @@ class HttpServer:
         files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         spare = min(_SPARE_FILES, files // 2)
         if (excess := len(self._connections) - (files - spare)) > 0:
-            connection.refuse(too_many_files())
-            if excess > spare // 4:
-                connection.transport.close()
+            connection.protocol.refuse(too_many_files())
+            # Too many that linger would use up the spare descriptors.
+            connection.sender.may_linger = excess <= spare // 4
 
     def _forget(self, connection: Connection) -> None:
         self._connections.discard(connection)
-        if not self._connections:
-            self._emptied.set()
 
     async def _sweep(self) -> None:
-        """One timer for all, as one for each request is costly."""
+        """Looks at every connection once a second, as a timer for each request is costly."""
         while True:
             await asyncio.sleep(1)
-            Writer.date = formatdate(usegmt=True).encode()
             to_read = self._settings.request_timeout_ms / 1000
             if self._replies.is_contended:
                 to_read, self._replies.is_contended = min(to_read, _GRACE_SECONDS), False
             for connection in list(self._connections):
+                connection.expire_filling()
                 _drop_if_silent(connection, to_read)
 
 
 def _drop_if_silent(connection: Connection, seconds_to_read: float) -> None:
-    connection.silent_seconds += 1
-    if connection.writer.blocked:
-        if connection.writer.has_moved():
-            connection.silent_seconds = 0
-        elif connection.silent_seconds > seconds_to_read:
-            connection.transport.abort()
-    elif connection.exchanges and not connection.is_closing:
-        connection.silent_seconds = 0
-    elif connection.silent_seconds > (
-        _GRACE_SECONDS if connection.is_closing else _KEEP_ALIVE_SECONDS
-    ):
-        connection.transport.close()
+    protocol, sender = connection.protocol, connection.sender
+    transport = protocol.socket_transport
+    protocol.silent_seconds += 1
+    if transport.get_write_buffer_size() or (transport.is_closing() and sender.unread_bytes()):
+        if sender.has_moved():
+            protocol.silent_seconds = 0
+        elif protocol.silent_seconds > seconds_to_read:
+            transport.abort()
+    elif transport.is_closing():
+        transport.abort()  # TLS waits for the client's goodbye, which an idle one never sends.
+    elif protocol.answering and not sender.is_lingering:
+        protocol.silent_seconds = 0
+    elif protocol.silent_seconds > (_GRACE_SECONDS if sender.is_lingering else _KEEP_ALIVE_SECONDS):
+        transport.close()

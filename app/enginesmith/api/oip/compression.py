@@ -7,8 +7,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from enginesmith.api.http.request import HttpRequest, request_too_large
-from enginesmith.api.http.writer import Piece
+from enginesmith.api.http.errors import request_too_large
+from enginesmith.api.http.request import HttpRequest
+from enginesmith.api.http.sender import Piece
 from enginesmith.core.errors import InvalidInput, ServiceError
 from enginesmith.core.tensors import Array
 from enginesmith.system.threads import give_way, off_loop_if

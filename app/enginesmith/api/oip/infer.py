@@ -6,7 +6,7 @@ from functools import partial
 from enginesmith.answering.tensor_output import binary_tensor, json_pieces, json_tensor
 from enginesmith.api.codecs.json_body import read_as, read_json
 from enginesmith.api.http.request import JSON, Headers, HttpRequest
-from enginesmith.api.http.writer import Piece
+from enginesmith.api.http.sender import Piece
 from enginesmith.api.inference.call import Answer
 from enginesmith.api.oip.call import NO_PARAMETERS, answer_request
 from enginesmith.api.oip.compression import (
@@ -36,7 +36,7 @@ _RAW_REQUEST = OipRequest([], parameters=RequestParameters(binary_data_output=Tr
 
 
 async def handle_oip_infer(services: Services, http: HttpRequest) -> None:
-    settings, path = services.settings, INFER_PATH.fullmatch(http.scope["path"])
+    settings, path = services.settings, INFER_PATH.fullmatch(http.path)
     assert path is not None
     json_length = _json_length(http)
 

@@ -31,7 +31,8 @@ _HEADERS = {
 
 @router.get("/openapi.json")
 def read_document(request: Request) -> Response:
-    return Response(_encoded(request.app), media_type="application/json")
+    document = _encoded(request.app, request.scope["root_path"])
+    return Response(document, media_type="application/json")
 
 
 @router.get("/docs")
@@ -47,5 +48,6 @@ async def send_file(path: str) -> FileResponse:
 
 
 @functools.cache
-def _encoded(app: FastAPI) -> bytes:
-    return orjson.dumps(build_document(app))
+def _encoded(app: FastAPI, root_path: str) -> bytes:
+    servers = {"servers": [{"url": root_path}]} if root_path else {}
+    return orjson.dumps(build_document(app) | servers)

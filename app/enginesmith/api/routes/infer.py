@@ -13,7 +13,7 @@ from enginesmith.answering.tensor_output import json_pieces, to_npz, value_count
 from enginesmith.api.codecs.forms import FormReader, is_form
 from enginesmith.api.codecs.json_body import read_as, read_json
 from enginesmith.api.http.request import JSON, Body, Headers, HttpRequest
-from enginesmith.api.http.writer import Piece
+from enginesmith.api.http.sender import Piece
 from enginesmith.api.inference.call import Answer, Call, infer
 from enginesmith.api.inference.sequences import SequenceId, read_step
 from enginesmith.api.services import Services

@@ -8,7 +8,7 @@ from fastapi import Query, Request
 from starlette.requests import ClientDisconnect
 
 from enginesmith.api.codecs.json_body import read_json
-from enginesmith.api.http.request import BodyTimeout, ClientGone
+from enginesmith.api.http.errors import BodyTimeout, ClientGone
 from enginesmith.core.errors import InvalidInput, TooLarge
 from enginesmith.core.names import NAME
 
@@ -36,7 +36,7 @@ async def stream_body(
     except TimeoutError:
         raise BodyTimeout(f"No more of the request's body came for {seconds:g} s.") from None
     except ClientDisconnect:
-        raise ClientGone("The client hung up before its request was complete.") from None
+        raise ClientGone from None
 
 
 async def read_object(request: Request) -> dict[str, Any]:

@@ -67,9 +67,8 @@ async def reply_for(
         name=build.model, version=build.version, staged=staged, changed=changed, build=shown
     )
     status = status if changed or problem else 200
-    return JSONResponse(
-        problem | body.model_dump(mode="json"), status, {"Location": f"/builds/{build.id}"}
-    )
+    location = f"{services.settings.root_path}/builds/{build.id}"
+    return JSONResponse(problem | body.model_dump(mode="json"), status, {"Location": location})
 
 
 def describe(services: Services, build: BuildRecord) -> schemas.Build:

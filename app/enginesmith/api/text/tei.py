@@ -90,7 +90,7 @@ class TeiInfo(BaseModel):
 
 
 async def handle_tei(services: Services, http: HttpRequest) -> None:
-    path = TEI_PATH.fullmatch(http.scope["path"])
+    path = TEI_PATH.fullmatch(http.path)
     assert path is not None
     route = path["route"] or _served(services, path["model"])[1].task
     handle = {"embed": _embed, "rerank": _rerank, "tokenize": handle_tokenize}.get(route, _predict)
