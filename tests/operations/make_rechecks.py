@@ -10,6 +10,7 @@ from tests.support import text
 from tests.support.detectors import detr, yolo
 from tests.support.models import accumulator, graph, lookup, scale
 from tests.support.pictures import colour_classifier, labels_file
+from tests.tasks.text.test_readings import CLIP
 
 ARCHIVE = Path(__file__).with_name("rechecks-0.2.0.tar.xz")
 
@@ -35,6 +36,7 @@ def fill(service):
     service.deploy(scale(2), name="plan", backend="tensorrt")
     service.deploy(accumulator(), name="sums", state="total=next_total")
     service.deploy(text.encoder(), name="text", task="embed", files=[text.tokenizer_part()])
+    service.deploy(CLIP, name="clip", task="embed", refit="true", files=[text.tokenizer_part()])
     pictures = {"image": "imagenet", "files": [labels_file()], "refit": "true"}
     service.deploy(colour_classifier(), name="picture", **pictures)
     service.deploy(yolo(), name="yolo", task="detect", refit="true")

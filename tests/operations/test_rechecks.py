@@ -1,4 +1,4 @@
-"""A data folder as 0.2.0 left it, with builds that it batched or padded wrongly."""
+"""A data folder as 0.2.0 left it, with builds that it batched, padded or read wrongly."""
 
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -10,12 +10,15 @@ import pytest
 from enginesmith.catalog import Catalog
 from enginesmith.catalog.tables import builds
 from enginesmith.system.settings import Settings
+from tests.cli.test_commands import run_on
 from tests.operations.make_rechecks import ARCHIVE, filling_in
 from tests.operations.make_release import ADMIN
+from tests.support import text
 from tests.support.detectors import detr, found, scene, yolo
 from tests.support.operations import NO_GPU, log_of
 from tests.support.pictures import best_labels, colour_classifier, plain, send_pictures
 from tests.support.service import Service, Worker, eventually, output, refusal
+from tests.tasks.text.test_readings import CLIP, close, embed, run
 
 RARE_ROW = {"x": [[-999, 7]]}
 IDS = {"ids": [[0, 1]]}
@@ -77,7 +80,7 @@ def test_each_build_is_decided_again_in_place(upgraded):
 
     assert "not_batchable" in codes("sized")
     assert codes("long") & {"not_padded", "padding_proved"} == {"not_padded"}
-    for name in after.keys() - {"sized", "long"}:
+    for name in after.keys() - {"sized", "long", "clip"}:
         assert after[name]["findings"] == before[name]["findings"]
 
 
@@ -93,6 +96,23 @@ def test_a_refit_decides_for_itself(upgraded):
     service, _, _ = upgraded
     assert not service.deploy(filling_in("N, 2", 0), path="/models/sized/refit")["batching"]
     assert under_load(service, "sized", RARE_ROW) == ({(1, 7)}, 1)
+
+
+def test_a_misread_version_warns_and_keeps_its_vectors_until_it_is_rebuilt(upgraded):
+    service, _, after = upgraded
+    ids = text.encoding("a cat").ids
+    pooled, own = run(CLIP, "last_hidden_state", ids).mean(0), run(CLIP, "text_embeds", ids)
+    (warning,) = service.http.get("/models/clip").json()["warnings"]
+    assert (warning["code"], warning["options"]) == ("misread", {"text_output": "text_embeds"})
+    assert "Version 1 is misread" in run_on(service.url, "models", "--key", ADMIN).stderr
+    close(embed(service, after["clip"], ["a cat"], version=1)[0], text.unit(pooled))
+    service.deploy(CLIP, path="/models/clip/refit")
+    close(embed(service, after["clip"], ["a cat"], version=2)[0], text.unit(pooled))
+
+    service.http.post("/models/clip/versions/1/builds?wait=true", json=warning["options"])
+    close(embed(service, after["clip"], ["a cat"], version=1)[0], text.unit(own))
+    warnings = service.http.get("/models/clip").json()["warnings"]
+    assert not any("Version 1" in one["message"] for one in warnings)
 
 
 def test_engines_for_pictures_still_refit(upgraded):

@@ -18,7 +18,7 @@ from tests.support.builds import Recorder, finding, needs_rtx, normal
 from tests.support.models import graph, scale
 
 
-def build(folder, model, tokenizer=None, backend="onnxruntime", **options):
+def build(folder, model, tokenizer=None, backend="onnxruntime", earlier=None, **options):
     onnx.save(model, folder / "model.onnx")
     (folder / "tokenizer.json").write_bytes(tokenizer or text.tokenizer_json())
     job = BuildJob(
@@ -27,6 +27,7 @@ def build(folder, model, tokenizer=None, backend="onnxruntime", **options):
         Path(tempfile.mkdtemp(dir=folder)),
         BackendConfig(folder / "cache"),
         tokenizer=folder / "tokenizer.json",
+        **earlier or {},
     )
     return run_build(job, Recorder())
 

@@ -1,12 +1,14 @@
 """Models whose library does more than take the mean of their states, judged by their own graphs."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
 
+from enginesmith.builder.job import RecheckSource
 from tests.support import entities, text
 from tests.support.builds import finding, needs_rtx, normal
 from tests.support.models import graph
@@ -219,3 +221,23 @@ def test_labels_of_tokens_never_name_a_texts_classes(service):
     files = [text.tokenizer_part(), ("labels", ("labels.txt", "O\nB-PER\nI-PER"))]
     reply = service.upload(text.encoder(3), files=files, task="classify", wait=True)
     assert "--task token-classification" in reply.text
+
+
+@pytest.mark.parametrize(
+    ("model", "old_reading", "offered"),
+    [
+        (SIGLIP, {"pooling": "mean"}, [{"text_output": "pooler_output"}, {"pad_length": "20"}]),
+        (roberta(), {"first_position": "0"}, [{"first_position": "2"}]),
+        (BERT, {}, []),
+    ],
+    ids=["padding", "positions", "right"],
+)
+def test_an_older_reading_is_repeated_and_warned_of(tmp_path, model, old_reading, offered):
+    built = build(tmp_path, model, **old_reading)
+    task = built.signature.task | {"source": None}
+    old = replace(built.signature, task=task, reading_revision=0, reading_checked=0)
+    repeat = build(tmp_path, model, earlier={"repeated": old})
+    assert repeat.signature.task == built.signature.task
+    rechecked = build(tmp_path, model, earlier={"recheck": RecheckSource(old, repeat.recipe)})
+    assert [one.fix.rebuild_options() for one in rechecked.findings] == offered
+    assert repeat.signature.reading_checked < rechecked.signature.reading_checked
