@@ -15,7 +15,7 @@ import pytest
 from enginesmith.cli.exits import Failure
 from enginesmith.cli.flags import BuildFlags
 from enginesmith.cli.published import open_source
-from enginesmith.cli.published.files import in_folder
+from enginesmith.cli.published.files import can_export, in_folder
 from enginesmith.options.parsing import parse_options
 from enginesmith.tasks.text.tokenizer import Tokenizer
 from tests.cli.test_commands import run_on
@@ -264,7 +264,7 @@ def test_picture_settings(tmp_path, config, sides, right):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"onnx/model.onnx": None, "onnx/model_quantized.onnx": None}, "optimum-cli export onnx"),
+        ({"onnx/model.onnx": None, "onnx/model_quantized.onnx": None}, "has no ONNX file"),
         ({"onnx/model.onnx": None, "b.onnx": b""}, "--onnx: b.onnx, onnx/model_quantized.onnx"),
         ({"onnx/model.onnx": b"version https://git-lfs.github.com/spec/v1\n"}, "git lfs pull"),
         ({"tokenizer.json": None}, "save_pretrained"),
@@ -279,32 +279,6 @@ def test_what_cannot_be_served_is_explained(tmp_path, changes, cause):
     with pytest.raises(Failure) as raised:
         chosen(tmp_path, EMBEDDER | changes)
     assert cause in str(raised.value)
-
-
-@pytest.mark.parametrize(
-    ("files", "packages", "options", "flags"),
-    [
-        (scorer("a"), "", "--task text-classification --library-name transformers", ""),
-        (EMBEDDER, "sentence-transformers", "--task feature-extraction", "--max-length 32"),
-        (
-            {"modules.json": modules("Transformer", "Pooling")},
-            "sentence-transformers",
-            "--task feature-extraction",
-            "--normalize false",
-        ),
-        (named("DetrForObjectDetection"), "pillow timm", "--task object-detection", ""),
-        (named("ViTForImageClassification"), "pillow", "--task image-classification", ""),
-        ({"config.json": {"pretrained_cfg": {}}}, "pillow timm", "--task image-classification", ""),
-        (named("Dinov2Model") | {"preprocessor_config.json": {}}, "pillow", "", ""),
-    ],
-)
-def test_the_export_command_suits_the_model(tmp_path, files, packages, options, flags):
-    with pytest.raises(Failure) as raised:
-        chosen(tmp_path / "m", {n: file for n, file in files.items() if not n.endswith(".onnx")})
-    right = f"""pip install 'optimum-onnx[onnxruntime]' {packages} &&
-        optimum-cli export onnx --model {tmp_path / "m"} {options} m-onnx &&
-        enginesmith upload m-onnx {flags}"""
-    assert str(raised.value).endswith(" ".join(right.split()))
 
 
 @pytest.fixture
@@ -387,7 +361,8 @@ def test_a_repository_is_uploaded_and_compares_texts(hub, service, tmp_path):
     done, reply, asked = hub("upload", "hf:team/tiny", "--name", name, "--url", service.url)
     assert done.returncode == 0, done.stderr
     assert "pooling cls 1_Pooling/config.json" in " ".join(done.stderr.split())
-    assert not {"model.safetensors", "onnx/model_quantized.onnx"} & set(asked)
+    assert "onnx/model_quantized.onnx" not in asked
+    assert can_export() or "model.safetensors" not in asked
     assert reply["build"]["text"]["max_length"] == 32
 
     texts = ["a cat", "@ the dog = big", "", "a car"]

@@ -11,7 +11,7 @@ import typer
 
 from enginesmith.cli.exits import Exit, mistake
 from enginesmith.cli.flags import AsJson, BuildFlags, command
-from enginesmith.cli.published import ModelArgument, OnnxChoice, open_source
+from enginesmith.cli.published import ExportFlags, ModelArgument, OnnxChoice, open_source
 from enginesmith.core.findings import FindingReply
 
 if TYPE_CHECKING:
@@ -40,6 +40,7 @@ def check(
     ] = False,
     verbose: Annotated[bool, typer.Option("--verbose", help="Show the build's log.")] = False,
     as_json: AsJson = False,
+    export_flags: ExportFlags,
     build: BuildFlags,
 ) -> None:
     """Say whether a model builds, what was repaired, and how to fix the rest."""
@@ -50,7 +51,7 @@ def check(
     if output and not output.absolute().parent.is_dir():
         raise mistake(f"--output lies in {output.parent}, which is not a folder.")
     with (
-        open_source(model, onnx, build) as source,
+        open_source(model, onnx, build, export_flags) as source,
         tempfile.TemporaryDirectory(prefix="enginesmith-check-") as folder,
     ):
         if output and output.exists() and output.samefile(source.model):

@@ -13,7 +13,7 @@ import typer
 
 from enginesmith.cli.exits import Exit, Failure, mistake
 from enginesmith.cli.flags import AsJson, BuildFlags, ServerFlags, VersionFlags, command
-from enginesmith.cli.published import ModelArgument, OnnxChoice, open_source
+from enginesmith.cli.published import ExportFlags, ModelArgument, OnnxChoice, open_source
 from enginesmith.core.errors import ServiceError
 from enginesmith.core.names import require_name
 from enginesmith.options.version import parse_tags, take_version_options
@@ -40,6 +40,7 @@ def upload(
     wait: Annotated[bool, typer.Option(help="Follow the build until it serves.")] = True,
     verbose: Annotated[bool, typer.Option("--verbose", help="Keep the log on screen.")] = False,
     as_json: AsJson = False,
+    export_flags: ExportFlags,
     build: BuildFlags,
     flags: ServerFlags,
 ) -> None:
@@ -54,7 +55,7 @@ def upload(
         CommandClient(flags),
         uuid.uuid4().hex,
     )
-    with open_source(model, onnx, build) as source:
+    with open_source(model, onnx, build, export_flags) as source:
         source.build.checked_options()
         take_version_options(dict(vars(version_flags)))  # Refuses a mistake before the upload.
         client.get("/builds", limit=1)

@@ -7,6 +7,7 @@ Each family of tasks is a folder with the same parts. A process imports only tho
 - `build`: adapts the graph, and judges its outputs
 - `serve`: makes tensors of a request, and an answer of the outputs
 - `published`: reads the files of the model's own library
+- `library`, in some: runs the model in that library, to export it and to learn its answers
 """
 
 import importlib

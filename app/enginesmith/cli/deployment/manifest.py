@@ -12,7 +12,7 @@ import msgspec
 from enginesmith.cli.deployment.plan import Declared
 from enginesmith.cli.exits import Failure, mistake
 from enginesmith.cli.flags import BuildFlags, read_text
-from enginesmith.cli.published import open_source
+from enginesmith.cli.published import ExportFlags, open_source
 from enginesmith.client.uploads import as_text
 from enginesmith.core.devices import MAX_REPLICAS
 from enginesmith.core.errors import ServiceError
@@ -28,7 +28,8 @@ _SETTINGS: dict[str, Any] = {
     "live_version": Annotated[int, msgspec.Meta(ge=1)],
 }
 _OPTIONS = [flag.name for flag in fields(BuildFlags)]
-_KEYS = ["file", "onnx", "stage", "tags", *_SETTINGS, *_OPTIONS]
+_EXPORT = [flag.name for flag in fields(ExportFlags)]
+_KEYS = ["file", "onnx", "stage", "tags", *_EXPORT, *_SETTINGS, *_OPTIONS]
 _EXAMPLE = 'Each model is a table: [models.NAME], with file = "model.onnx" below it.'
 
 
@@ -78,8 +79,12 @@ def _read_model(
             flags[key] = f"@{folder / text.removeprefix('@')}"
     file = given["file"].strip()
     place = file if file.lower().startswith("hf:") else str(folder / Path(file).expanduser())
+    export: dict[str, Any] = {
+        key: str(given[key]) if key == "tower" else parse_switch(key, given[key])
+        for key in given.keys() & _EXPORT
+    }
     source = closing.enter_context(
-        open_source(place, str(given.get("onnx", "")), BuildFlags(**flags))
+        open_source(place, str(given.get("onnx", "")), BuildFlags(**flags), ExportFlags(**export))
     )
     source.build.checked_options()
     extras = {"stage": parse_switch("stage", given.get("stage", False)), "if_changed": True}

@@ -1,7 +1,5 @@
 """A model as it is published, in a folder or on the Hugging Face Hub, with its own settings."""
 
-from __future__ import annotations
-
 import os
 import re
 import tempfile
@@ -32,6 +30,30 @@ _ON_HUB = re.compile(
 )
 
 
+def _export_flag(*names: str, help: str) -> Any:
+    panel = "Export (for a folder or a repository)"
+    return typer.Option(*names, help=help, show_default=False, rich_help_panel=panel)
+
+
+@dataclass(frozen=True)
+class ExportFlags:
+    export: Annotated[
+        bool, _export_flag("--export", help="Export the weights, even if there is an ONNX file.")
+    ] = False
+    tower: Annotated[
+        str, _export_flag(help="Which half of a model such as CLIP: text or image.")
+    ] = ""
+    trust_remote_code: Annotated[
+        bool, _export_flag("--trust-remote-code", help="Run the model's own Python files.")
+    ] = False
+    trust_pickle: Annotated[
+        bool, _export_flag("--trust-pickle", help="Load a pytorch_model.bin.")
+    ] = False
+
+
+_NO_EXPORT_FLAGS = ExportFlags()
+
+
 @dataclass(frozen=True)
 class Source:
     model: Path
@@ -41,12 +63,16 @@ class Source:
 
 
 @contextmanager
-def open_source(argument: str, onnx: str, build: BuildFlags) -> Iterator[Source]:
+def open_source(
+    argument: str, onnx: str, build: BuildFlags, export: ExportFlags = _NO_EXPORT_FLAGS
+) -> Iterator[Source]:
     """A file is taken as it is. A folder's or a repository's settings fill the flags left open."""
     path, hub = Path(os.path.expanduser(argument)), _ON_HUB.fullmatch(argument.strip())
     if path.exists() and not path.is_dir():
         if onnx:
             raise mistake("--onnx chooses a file in a folder or a repository. Drop it.")
+        if export.export or export.tower:
+            raise mistake("--export and --tower take a model's folder or repository, not a file.")
         yield Source(path, build)
         return
     if not path.is_dir() and not hub:
@@ -55,7 +81,7 @@ def open_source(argument: str, onnx: str, build: BuildFlags) -> Iterator[Source]
         raise mistake(f"{argument} does not exist.{hint if is_like_repository else ''}")
 
     from enginesmith.cli.published.files import in_folder, on_hub
-    from enginesmith.cli.published.settings import read_settings
+    from enginesmith.cli.published.settings import SettingsReader
     from enginesmith.cli.terminal import err, show_table
 
     if hub and not path.is_dir():
@@ -64,8 +90,10 @@ def open_source(argument: str, onnx: str, build: BuildFlags) -> Iterator[Source]
     else:
         files = in_folder(path)
     with tempfile.TemporaryDirectory(prefix="enginesmith-") as folder:
-        model, choices = read_settings(files, onnx.strip(), build, Path(folder))
+        model, choices = SettingsReader(files, build, export, Path(folder)).read(onnx.strip())
         rows = [(choice.option, choice.shown, choice.origin) for choice in choices]
         show_table(("SETTING", "CHOSEN", "FROM"), rows, err)
         values: dict[str, Any] = {one.option: one.value for one in choices if one.value}
-        yield Source(model, replace(build, **values), files.name)
+        # Two towers under one name would be versions of each other.
+        name = "-".join(filter(None, (files.name, export.tower.strip().lower())))
+        yield Source(model, replace(build, **values), name)

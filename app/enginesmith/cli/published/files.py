@@ -2,10 +2,11 @@
 
 import json
 import logging
-import shlex
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -13,9 +14,12 @@ from enginesmith.cli.exits import Exit, Failure, mistake
 from enginesmith.cli.flags import read_text
 from enginesmith.cli.terminal import err
 from enginesmith.core.errors import InvalidInput
-from enginesmith.tasks.published import architecture
-from enginesmith.tasks.text.published import SURE_LENGTH
 
+INSTALL_EXPORT = "pip install 'enginesmith[export]'"
+SAFE_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
+PICKLED_WEIGHTS = re.compile(r"pytorch_model(-\d+-of-\d+)?\.bin")
+
+_EXPORT_MODULES = ("torch", "transformers", "sentence_transformers", "timm")
 # Beside them there often lie quantized and optimized variants.
 _USUAL_GRAPHS = ("model.onnx", "onnx/model.onnx")
 
@@ -27,13 +31,15 @@ class Files:
     name: str
     paths: list[str]
     fetch: Callable[[str], Path]
+    # The same for the same folder or revision, from wherever it is named.
+    identity: str
+
+    @property
+    def graphs(self) -> list[str]:
+        return [path for path in self.paths if path.lower().endswith(".onnx")]
 
     def graph(self, stated: str) -> str:
-        graphs = [path for path in self.paths if path.lower().endswith(".onnx")]
-        if not graphs:
-            raise Failure(
-                Exit.MISTAKE, f"{self.location} has no ONNX file. {self.export()}", "no_onnx_file"
-            )
+        graphs = self.graphs
         path = PurePosixPath(stated)  # A file, the end of its path, or a folder.
         within = [graph for graph in graphs if PurePosixPath(graph).is_relative_to(path)]
         usual = [graph for name in _USUAL_GRAPHS if (graph := str(path / name)) in graphs]
@@ -42,45 +48,32 @@ class Files:
             raise mistake(f"Choose one of its ONNX files with --onnx: {', '.join(graphs[:40])}")
         return found[0]
 
+    @property
+    def has_weights(self) -> bool:
+        """Tells whether a library saved its model here."""
+        names = (PurePosixPath(path).name for path in self.paths)
+        has_any = any(SAFE_WEIGHTS.fullmatch(n) or PICKLED_WEIGHTS.fullmatch(n) for n in names)
+        return has_any and bool({"config.json", "modules.json"} & set(self.paths))
+
     def export(self) -> str:
-        folder = shlex.quote(f"{self.name}-onnx")
-        packages, options, flags = self._export_arguments()
-        steps = (
-            f"pip install 'optimum-onnx[onnxruntime]' {packages}",
-            f"optimum-cli export onnx --model {shlex.quote(self.location)} {options}",
-            f"enginesmith upload {folder} {flags}",
-        )
-        install, export, upload = (step.rstrip() for step in steps)
-        return f"Export it, and upload the result: {install} && {export} {folder} && {upload}"
+        """Says how to get a graph of the whole model."""
+        if not self.has_weights:
+            return (
+                "Name a folder or repository with the model's config.json and model.safetensors, "
+                "and it is exported."
+            )
+        if can_export():
+            return "Add --export in place of --onnx, to export it from its weights."
+        return f"With the extra 'export', this command exports its weights: {INSTALL_EXPORT}"
 
-    def _export_arguments(self) -> tuple[str, str, str]:
-        """For pip, Optimum and `upload`. Optimum guesses no task for a folder or a reranker."""
-        with self.usual_form("Export it to ONNX, and upload that file."):
-            config = self.document(self.beside(_USUAL_GRAPHS[0], "config.json"))
-            kind = architecture(config)
-            if kind.endswith("ForSequenceClassification"):
-                return "", "--task text-classification --library-name transformers", ""
-            if "modules.json" in self.paths:
-                return "sentence-transformers", "--task feature-extraction", self._lost_settings()
-            # Without Pillow, Optimum leaves out the picture settings and does not say so.
-            if kind.endswith("ForObjectDetection"):
-                return "pillow timm", "--task object-detection", ""
-            if "pretrained_cfg" in config:
-                return "pillow timm", "--task image-classification", ""
-            if "ForImageClassification" in kind:
-                return "pillow", "--task image-classification", ""
-            return "pillow" * ("preprocessor_config.json" in self.paths), "", ""
+    def overlaid_by(self, folder: Path) -> "Files":
+        """Adds a folder's files, which win over those of the same name."""
+        added = in_folder(folder).paths
 
-    def _lost_settings(self) -> str:
-        """As flags, those of sentence-transformers, whose files an export leaves behind."""
-        modules = self.document("modules.json")
-        is_normalized = any(module["type"].endswith(".Normalize") for module in modules)
-        path = self.beside(_USUAL_GRAPHS[0], "sentence_bert_config.json")
-        length = self.document(path).get("max_seq_length")
-        flags = [] if is_normalized else ["--normalize false"]
-        if length and length < SURE_LENGTH:
-            flags.append(f"--max-length {int(length)}")
-        return " ".join(flags)
+        def fetch(path: str) -> Path:
+            return folder / path if path in added else self.fetch(path)
+
+        return replace(self, paths=sorted({*self.paths, *added}), fetch=fetch)
 
     @contextmanager
     def usual_form(self, fix: str) -> Iterator[None]:
@@ -105,12 +98,19 @@ class Files:
             raise mistake(f"{path} of {self.location} is not JSON ({error}).") from None
 
 
+def can_export() -> bool:
+    """Tells whether the extra `export` is installed."""
+    return all(map(find_spec, _EXPORT_MODULES))
+
+
 def in_folder(folder: Path) -> Files:
     # No published layout is deeper, and a folder named by mistake may be vast.
     found = (path for pattern in ("*", "*/*", "*/*/*") for path in folder.glob(pattern))
     paths = [path.relative_to(folder).as_posix() for path in found if path.is_file()]
     visible = sorted(path for path in paths if not path.startswith("."))
-    return Files(str(folder), folder.resolve().name, visible, folder.joinpath)
+    return Files(
+        str(folder), folder.resolve().name, visible, folder.joinpath, str(folder.resolve())
+    )
 
 
 def on_hub(reference: str) -> Files:
@@ -129,7 +129,7 @@ def on_hub(reference: str) -> Files:
             return Path(str(hub.hf_hub_download(repository, path, revision=listing.sha)))
 
     paths = sorted(file.rfilename for file in listing.siblings or ())
-    return Files(repository, repository.rpartition("/")[2], paths, fetch)
+    return Files(repository, repository.rpartition("/")[2], paths, fetch, reference)
 
 
 @contextmanager

@@ -10,7 +10,10 @@ MAX_MODEL_BYTES = 2**31 - 1
 
 _HEAD_BYTES = 2**18
 _TORCH = "Load it in PyTorch and export it: torch.onnx.export(model, (example,), 'model.onnx')."
-_OPTIMUM = "Export the model that it belongs to: optimum-cli export onnx --model MODEL out/"
+_EXPORT = (
+    "Give the model's whole folder or repository to the command line, which exports it: "
+    "pip install 'enginesmith[export]' && enginesmith upload FOLDER"
+)
 _TF2ONNX = "Convert it to ONNX: python -m tf2onnx.convert {} --output model.onnx"
 _UNPACK = "Unpack it, and upload the .onnx file inside, with any external weights as 'data'."
 _AGAIN = "Download or export it again, and compare its size with the source's."
@@ -88,9 +91,9 @@ def _binary_kind(head: bytes) -> Refusal | None:
         fix = f"{_TORCH} For scikit-learn, use skl2onnx."
         return not_onnx("a Python pickle, such as a PyTorch checkpoint", fix, "pytorch_checkpoint")
     if head[4:8] == bytes(4) and re.match(rb'\{\s*"', head[8:]):
-        return not_onnx("a safetensors file (weights with no graph)", _OPTIMUM, "other_format")
+        return not_onnx("a safetensors file (weights with no graph)", _EXPORT, "other_format")
     if head.startswith(b"GGUF"):
-        return not_onnx("a GGUF file for llama.cpp", _OPTIMUM, "other_format")
+        return not_onnx("a GGUF file for llama.cpp", _EXPORT, "other_format")
     if head.startswith(b"\x89HDF"):
         fix = "Load it in Keras, and call model.export('model.onnx', format='onnx')."
         return not_onnx("a Keras (HDF5) model", fix, "other_format")

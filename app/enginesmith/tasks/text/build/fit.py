@@ -20,8 +20,7 @@ _ROLE_NAMES: dict[TokenRole, str] = {
     "types": "type|segment",
     "positions": "position",
 }
-_EXPORT = "optimum-cli export onnx --model MODEL --task {} FOLDER"
-_EXPORT_TASKS = {"embed": "feature-extraction", "entities": "token-classification"}
+_EXPORT = "enginesmith upload FOLDER --export, where FOLDER holds its weights"
 _OWN_TOKENIZER = "Upload the tokenizer.json that was published with this model."
 # Tables are often rounded up by a few hundred rows.
 _SPARE_ROWS, _SPARE_SHARE = 512, 0.03
@@ -46,7 +45,7 @@ def token_inputs(specs: Sequence[TensorSpec], task: TokenTask) -> dict[TokenRole
             "A tokenizer gives input_ids, attention_mask, token_type_ids and position_ids, as "
             f"integers of [batch, tokens]. The model {needs}. Its inputs are "
             f"{listed(spec.name for spec in specs)}.",
-            f"Export it with only those inputs: {_export(task)}. Or drop tokenizer "
+            f"Export it with only those inputs: {_EXPORT}. Or drop tokenizer "
             "and task, and send tensors.",
             input=next(iter(foreign), None),
         )
@@ -94,20 +93,13 @@ def refuse_entity_labels(labels: Path | None, task: TokenTask) -> None:
             "task_mismatch",
             f"Labels such as B-{kinds[0]} and I-{kinds[0]} name single tokens, so this model "
             f"finds entities. With task={task} its scores would mean nothing.",
-            joined(
-                advise("Export it for that, and upload it with {}:", task="entities"),
-                _export("entities"),
-            ),
+            joined(advise("Export it for that, and upload it with {}:", task="entities"), _EXPORT),
         )
 
 
 def task_mismatch(task: TokenTask, problem: str) -> Refusal:
     fix = joined(
         advise("Choose another task, or {} and no tokenizer for plain tensors.", task="none"),
-        f"If the model was trained for this one, export it so: {_export(task)}",
+        f"If the model was trained for this one, export it so: {_EXPORT}",
     )
     return refusal("task_mismatch", f"task={task} {problem}.", fix)
-
-
-def _export(task: TokenTask) -> str:
-    return _EXPORT.format(_EXPORT_TASKS.get(task, "text-classification"))
