@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test test-image lint tools lock benchmark-cpu benchmark-gpu sweep-models
+.PHONY: run test test-image lint tools lock benchmark-cpu benchmark-gpu sweep-models sweep-libraries
 
 run: install
 	$(BIN)/enginesmith serve $(ARGS)
@@ -46,6 +46,15 @@ sweep-models: install-dev .venv-models/.installed
 	.venv-models/bin/python -m benchmarks.sweeps.published.prepare $(MODELS)
 	$(BIN)/python -m benchmarks.sweeps.published $(MODELS) --out $(RESULTS) $(ARGS); status=$$?; \
 		$(BIN)/python -m benchmarks.sweeps.published.table $(RESULTS) && exit $$status
+
+# Models from one command each, judged by their own libraries. Ultralytics is AGPL, and stays here.
+sweep-libraries: .venv-libraries/.installed
+	.venv-libraries/bin/python -m benchmarks.sweeps.libraries $(MODELS)/libraries $(ARGS)
+
+.venv-libraries/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv-libraries
+	.venv-libraries/bin/pip install --quiet --editable '.[export]' pytest ultralytics
+	touch $@
 
 .venv-models/.installed: benchmarks/sweeps/published/prepare/requirements.txt
 	$(PYTHON) -m venv .venv-models
