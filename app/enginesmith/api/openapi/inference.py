@@ -55,11 +55,24 @@ class FittedPicture(Struct):
     input: Annotated[str, Meta(description="If several inputs got pictures.")] | UnsetType = UNSET
 
 
+class Mask(Struct):
+    size: Annotated[list[int], Meta(description="The picture's height and width.")]
+    counts: Annotated[str, Meta(description="The runs, in COCO's compressed form.")]
+
+
 class Detection(Struct):
     index: int
     label: str | None
     score: float
     box: Annotated[list[float], Meta(description="x0, y0, x1, y1, in the picture's own pixels.")]
+    mask: Mask | UnsetType = UNSET
+    keypoints: Annotated[
+        list[list[float]] | UnsetType,
+        Meta(description="For each: x, y, and a score if it has one."),
+    ] = UNSET
+    angle: Annotated[
+        float | UnsetType, Meta(description="Radians by which the box is turned clockwise.")
+    ] = UNSET
 
 
 Fitted = Annotated[list[FittedPicture] | UnsetType, Meta(description="For each picture file.")]
