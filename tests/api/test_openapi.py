@@ -12,9 +12,7 @@ from fastapi import routing
 from enginesmith.api.app import create_framework
 from enginesmith.api.http.middleware import inference_handler
 from enginesmith.api.openapi.document import build_document
-from enginesmith.api.openapi.management import ADDITIONS
 from enginesmith.options.build import BUILD_OPTIONS
-from enginesmith.options.parsing import parse_options
 from tests.support import missing
 from tests.support.packages import require
 from tests.support.service import Service, refusal
@@ -65,9 +63,8 @@ def test_every_route_is_described(operations):
         for method in route.methods - {"HEAD"}
     }
     bare = {name for name in operations if inference_handler(name.removeprefix("POST "))}
-    assert len(bare) == 9
+    assert len(bare) == 11
     assert routed | bare == operations.keys()
-    assert ADDITIONS.keys() <= routed
     assert len({operation["operationId"] for operation in operations.values()}) == len(operations)
 
 
@@ -86,8 +83,7 @@ def test_every_build_option_and_file_is_described(document):
     assert schemas["UploadForm"]["properties"].keys() == {*BUILD_OPTIONS, *files, "name", *version}
     for name, schema in schemas["UploadForm"]["properties"].items():
         for word in schema.get("enum", ()):
-            task = {"boxes": "detect", "pooling": "embed"}.get(name)
-            assert getattr(parse_options({"task": task, name: word}), name) == word
+            assert BUILD_OPTIONS[name].read(word) == word
 
 
 def test_errors_have_our_form(document, operations):

@@ -17,6 +17,10 @@ _FOR_INFER_KEYS = re.compile(
 )
 
 
+def needs_no_key(method: str, path: str) -> bool:
+    return _OPEN.fullmatch(f"{method} {path}") is not None
+
+
 class Access:
     def __init__(self, settings: Settings) -> None:
         # Looked up by digest, so the time that it takes tells nothing of a secret.

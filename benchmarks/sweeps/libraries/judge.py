@@ -5,6 +5,7 @@ comparisons is used. An error of 1 is the most that a right answer may have.
 """
 
 import numpy as np
+
 from enginesmith.tasks.detection.run_lengths import mask_pixels
 
 # As shares of how far the answers to different inputs lie from their mean. A seeded model's

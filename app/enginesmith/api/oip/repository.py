@@ -9,8 +9,8 @@ from fastapi import APIRouter, Request
 from msgspec import Struct
 from pydantic import BaseModel
 
-from enginesmith.api.codecs.json_body import read_as
-from enginesmith.api.routes.parameters import read_object
+from enginesmith.api.openapi.parts import refusals
+from enginesmith.api.routes.bodies import JsonBody
 from enginesmith.api.services import Provided, Services
 from enginesmith.catalog.database import DatabaseAway
 from enginesmith.core.errors import Conflict, DeadlinePassed, InvalidInput, unknown_model
@@ -43,10 +43,14 @@ class Outcome(BaseModel):
     state: State
 
 
-@router.post("/index")
+_INDEX = JsonBody(IndexRequest, '{"ready": true}')
+_CONTROL = JsonBody(ControlRequest, "{}")
+
+
+@router.post("/index", openapi_extra=_INDEX.described)
 async def repository_index(services: Provided, request: Request) -> list[IndexEntry]:
     """Every version of every model or, with `ready`, those that are loaded."""
-    given = read_as(await read_object(request), IndexRequest, '{"ready": true}')
+    given = await _INDEX.read(request)
     return index(services, given.ready)
 
 
@@ -64,10 +68,14 @@ def index(services: Services, only_ready: bool) -> list[IndexEntry]:
     ]
 
 
-@router.post("/models/{name}/load")
+@router.post(
+    "/models/{name}/load",
+    responses=refusals(Conflict, DeadlinePassed),
+    openapi_extra=_CONTROL.described,
+)
 async def load_model(services: Provided, request: Request, name: str) -> Outcome:
     """Answers once the live version is loaded. One that is loaded already stays as it is."""
-    given = read_as(await read_object(request), ControlRequest, "{}")
+    given = await _CONTROL.read(request)
     return await load(services, name, given.parameters or ())
 
 
@@ -88,10 +96,12 @@ async def load(services: Services, name: str, parameters: Collection[str]) -> Ou
     return Outcome(name=name, state="READY")
 
 
-@router.post("/models/{name}/unload")
+@router.post(
+    "/models/{name}/unload", responses=refusals(Conflict), openapi_extra=_CONTROL.described
+)
 async def unload_model(services: Provided, request: Request, name: str) -> Outcome:
     """Free the memory of every version. The next request loads the engine again."""
-    read_as(await read_object(request), ControlRequest, "{}")
+    await _CONTROL.read(request)
     return await unload(services, name)
 
 

@@ -1,23 +1,15 @@
-"""Puts the document together."""
+"""Puts the document together, from the routes and from the types that they read and write."""
 
-import copy
+from typing import Any
 
-import msgspec
 from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 
-from enginesmith.api.oip.repository import ControlRequest, IndexRequest
-from enginesmith.api.oip.request import OipRequest
+from enginesmith.api.access import needs_no_key
 from enginesmith.api.oip.router import TAG
-from enginesmith.api.openapi import errors, examples, inference, management, text
-from enginesmith.api.openapi.parts import JSON, REFERENCE, TEXT, Json, media, parameter
-from enginesmith.api.routes.infer import InferRequest
-from enginesmith.api.routes.keys import KeyRequest
-from enginesmith.api.routes.models import ModelChanges, VersionChanges
-from enginesmith.api.routes.releases import CompareRequest, Promotion
-from enginesmith.api.routes.rollback import Rollback
+from enginesmith.api.openapi import errors, inference, text
+from enginesmith.api.openapi.parts import JSON, TEXT, Json, media, parameter
 from enginesmith.api.text.openai import TAG as TEXT_TAG
-from enginesmith.tasks.pictures.options import ImageOptions
 
 _DESCRIPTION = """\
 Upload an ONNX model, get a fast, verified TensorRT endpoint.
@@ -41,12 +33,8 @@ _TAGS = {
     "System": "Health, runtimes and metrics.",
     "Pages": "For browsers. The files hold no data, so they need no key.",
 }
-_STRUCTS = (
-    *(InferRequest, inference.InferReply, OipRequest, inference.OipReply),
-    *(ModelChanges, VersionChanges, IndexRequest, ControlRequest, ImageOptions),
-    *text.STRUCTS,
-    *(Promotion, Rollback, CompareRequest, KeyRequest),
-)
+# With these, "Try it out" works on examples/classifier.onnx.
+_PATH_EXAMPLES = {"name": "classifier", "version": 1}
 
 
 def build_document(app: FastAPI) -> Json:
@@ -55,55 +43,51 @@ def build_document(app: FastAPI) -> Json:
     )
     document["tags"] = [{"name": name, "description": about} for name, about in _TAGS.items()]
     document["security"] = [{"bearer": []}]
-    document["components"] = {
-        "schemas": _schemas(document["components"]["schemas"]),
-        "responses": errors.RESPONSES,
-        "securitySchemes": {"bearer": _BEARER},
-    }
     document["paths"] |= inference.paths() | text.paths() | _pages()
     for path, operations in document["paths"].items():
         for method, operation in operations.items():
             _complete(method.upper(), path, operation)
-    return document
-
-
-def _schemas(derived: Json) -> Json:
-    for name in ("HTTPValidationError", "ValidationError"):
-        del derived[name]
-    _, structs = msgspec.json.schema_components(_STRUCTS, ref_template=REFERENCE)
-    structs["InferForm"] = inference.describe_request(structs["InferRequest"])
-    by_hand = structs | management.SCHEMAS | errors.SCHEMAS
-    assert not (twice := derived.keys() & by_hand.keys()), f"Two schemas are named {twice}"
-    schemas = derived | by_hand
-    for name, example in examples.REPLIES.items():
-        schemas[name]["examples"] = [example]
-    return dict(sorted(schemas.items()))
+    components = document["components"]
+    components |= {"responses": errors.shared_replies(), "securitySchemes": {"bearer": _BEARER}}
+    schemas = components.pop("schemas")
+    del schemas["HTTPValidationError"], schemas["ValidationError"]
+    gathered: Json = _gather_schemas(document, schemas)
+    gathered["components"]["schemas"] = dict(sorted(schemas.items()))
+    return gathered
 
 
 def _complete(method: str, path: str, operation: Json) -> None:
-    additions = copy.deepcopy(management.ADDITIONS.get(f"{method} {path}", {}))
-    operation["responses"].pop("422", None)  # FastAPI's own form, which is never sent.
-    operation["responses"] |= additions.pop("responses", {})
-    operation |= additions
-    if "/health/" in path:
+    if "HTTPValidationError" in str(operation["responses"].get("422")):
+        del operation["responses"]["422"]  # FastAPI's own form, which is never sent.
+    if needs_no_key(method, path):
         operation |= {"security": [], "tags": operation["tags"][-1:]}
     for given in operation.get("parameters", ()):
-        if example := examples.path_example(given["name"], given["schema"]):
-            given["example"] = example
-    errors.add_errors(method, path, operation)
+        if example := _PATH_EXAMPLES.get(given["name"]):
+            given["example"] = example if given["schema"]["type"] == "integer" else str(example)
+    errors.add_errors(path, operation)
 
 
 def _pages() -> Json:
-    def page(name: str, summary: str, kind: str, schema: Json = TEXT, **more: object) -> Json:
-        reply = {"description": summary, "content": {kind: media(schema)}}
-        operation = {"tags": ["Pages"], "operationId": name, "summary": summary}
-        return {"get": operation | {"responses": {"200": reply}} | more}
+    def page(name: str, kind: str, schema: Json = TEXT, **more: object) -> Json:
+        replies = {"200": {"description": "The file.", "content": {kind: media(schema)}}}
+        return {"get": {"tags": ["Pages"], "operationId": name, "responses": replies, **more}}
 
-    file = [parameter("path", "path", "The file's name.")]
     return {
-        "/": page("console", "The web console", "text/html", security=[]),
-        "/console/{path}": page("console_file", "Its files", "*/*", security=[], parameters=file),
-        "/docs": page("docs", "This page", "text/html", security=[]),
-        "/docs/{path}": page("docs_file", "Its files", "*/*", security=[], parameters=file),
-        "/openapi.json": page("openapi", "This document (needs a key)", JSON, {"type": "object"}),
+        "/docs": page("docs", "text/html"),
+        "/docs/{path}": page("docs_file", "*/*", parameters=[parameter("path", "path", "")]),
+        "/openapi.json": page("openapi", JSON, {"type": "object"}),
     }
+
+
+def _gather_schemas(node: Any, schemas: Json) -> Any:
+    """Returns a copy of `node` without the `$defs` in it, which go to `schemas`."""
+    if isinstance(node, list):
+        return [_gather_schemas(item, schemas) for item in node]
+    if not isinstance(node, dict):
+        return node
+    node = {key: _gather_schemas(value, schemas) for key, value in node.items()}
+    for name, schema in node.pop("$defs", {}).items():
+        assert schemas.setdefault(name, schema) == schema, f"Two schemas are named {name}"
+    if "enum" in node and all(isinstance(word, str) for word in node["enum"]):
+        node["type"] = "string"  # msgspec leaves it out, and generators of clients need it.
+    return node

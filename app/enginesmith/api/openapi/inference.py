@@ -6,9 +6,24 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 
 from enginesmith.answering.top_k import Score
 from enginesmith.api.oip.infer import BINARY
+from enginesmith.api.oip.request import OipRequest
 from enginesmith.api.oip.router import TAG
-from enginesmith.api.openapi.parts import FILE, JSON, TEXT, Json, header, media, parameter, ref
-from enginesmith.api.routes.infer import MAX_ITEMS_IN_HEADER, NPZ
+from enginesmith.api.openapi.parts import (
+    FILE,
+    FORM,
+    JSON,
+    TEXT,
+    Json,
+    header,
+    media,
+    named,
+    parameter,
+    refusals,
+    schema_of,
+    takes,
+)
+from enginesmith.api.routes.infer import MAX_ITEMS_IN_HEADER, NPZ, InferRequest
+from enginesmith.core.errors import Conflict, DeadlinePassed, NotFound, Overloaded
 from enginesmith.core.targets import Backend, Device
 from enginesmith.tasks.entities.spec import Entity
 
@@ -134,22 +149,28 @@ _FIELDS = {
     "sequence_id": "Requests with one id share the state of a model that has `state`.",
     "sequence_start": "True for a sequence's first request.",
     "sequence_end": "True for its last.",
-    "truncate": "For the input `text`: false refuses a long text, which is otherwise cut.",
-    "threshold": "A detection's score must be over this. Default: 0.25.",
-    "iou": "Of two boxes of a class that overlap more than this, the better stays. Default: 0.45.",
 }
 _ROW = [5.1, 3.5, 1.4, 0.2]
 _LENGTH = "Inference-Header-Content-Length"
 _COUNT: Json = {"type": "integer", "minimum": 0}
 
 
-def describe_request(request: Json) -> Json:
-    """Explains the fields of InferRequest's schema, and returns the same as a form."""
+# Any route that runs a model may answer with these.
+_REFUSALS = refusals(NotFound, Conflict, Overloaded, DeadlinePassed)
+
+
+def _request() -> Json:
+    schema = schema_of(InferRequest)
     for name, text in _FIELDS.items():
-        request["properties"][name]["description"] = text
+        schema["$defs"]["InferRequest"]["properties"][name]["description"] = text
+    return schema
+
+
+def _form() -> Json:
+    """Describes the same fields as a form holds them, which has files in place of `inputs`."""
     fields = {
-        name: schema.get("anyOf", [schema])[0] | {"description": _FIELDS.get(name, "")}
-        for name, schema in request["properties"].items()
+        name: schema | schema.pop("anyOf", [{}])[0]
+        for name, schema in _request()["$defs"]["InferRequest"]["properties"].items()
         if name != "inputs"
     }
     fields["outputs"] = TEXT | {"description": "Names, with commas between."}
@@ -163,64 +184,51 @@ def describe_request(request: Json) -> Json:
     }
 
 
+def operation(name: str, tag: str, summary: str, about: str, request: Json, reply: Json) -> Json:
+    """Describes a route that runs a model. `request` is by media type."""
+    replies = {str(status): one for status, one in ({200: reply} | _REFUSALS).items()}
+    head = {"operationId": name, "tags": [tag], "summary": summary, "description": about}
+    return head | takes(request) | {"responses": replies}
+
+
 def _infer() -> Json:
     described = ("Model", "Version", "Build", "Backend", "Profile", "Batch-Size")
     headers = {f"Enginesmith-{name}": header("With an .npz.") for name in described}
     fitted = f"With an .npz: `pictures` as JSON, if there are at most {MAX_ITEMS_IN_HEADER}."
-    example = {"model": "classifier", "inputs": {"features": [_ROW]}}
-    return {
-        "tags": ["Inference"],
-        "operationId": "infer",
-        "summary": "Infer",
-        "description": "Waits for an engine that is not loaded. Requests share runs if they can.",
-        "requestBody": {
-            "required": True,
-            "content": {
-                JSON: media(ref("InferRequest"), example),
-                "multipart/form-data": media(
-                    ref("InferForm"), {"model": "resnet50", "input": "cat.jpg", "top_k": 5}
-                ),
-            },
-        },
-        "responses": {
-            "200": {
-                "description": f"The outputs; an .npz on `Accept: {NPZ.decode()}`.",
-                "headers": headers | {"Enginesmith-Pictures": header(fitted)},
-                "content": {JSON: media(ref("InferReply")), NPZ.decode(): media(FILE)},
-            }
-        },
+    request = {
+        JSON: media(_request(), {"model": "classifier", "inputs": {"features": [_ROW]}}),
+        FORM: media(named("InferForm", _form()), {"model": "resnet50", "input": "cat.jpg"}),
     }
+    reply = {
+        "description": f"The outputs; an .npz on `Accept: {NPZ.decode()}`.",
+        "headers": headers | {"Enginesmith-Pictures": header(fitted)},
+        "content": {JSON: media(schema_of(InferReply)), NPZ.decode(): media(FILE)},
+    }
+    about = "Waits for an engine that is not loaded. Requests share runs if they can."
+    return operation("infer", "Inference", "Infer", about, request, reply)
 
 
 def _oip_infer(*names: str) -> Json:
     tensor = {"name": "features", "datatype": "FP32", "shape": [1, 4], "data": _ROW}
     binary = FILE | {"description": "The JSON, then the binary tensors in its order."}
     length = "With binary tensors: the bytes of the JSON part, before any compression."
-    return {
-        "tags": [TAG],
-        "operationId": f"oip_infer_by_{'_and_'.join(names)}",
-        "summary": "Infer",
-        "description": "Tensors are JSON, or little-endian bytes after it, in any mix.",
-        "parameters": [
-            *(parameter(name, "path", f"The model's {name}.") for name in names),
-            parameter(_LENGTH, "header", f"{length} 0: the body is the one input, raw.", _COUNT),
-            parameter("Content-Encoding", "header", "", TEXT | {"enum": ["gzip", "deflate"]}),
-        ],
-        "requestBody": {
-            "required": True,
-            "content": {
-                JSON: media(ref("OipRequest"), {"inputs": [tensor]}),
-                BINARY.decode(): media(binary),
-            },
-        },
-        "responses": {
-            "200": {
-                "description": "The outputs, compressed if `Accept-Encoding` allows.",
-                "headers": {_LENGTH: header(length, _COUNT)},
-                "content": {JSON: media(ref("OipReply")), BINARY.decode(): media(binary)},
-            }
-        },
+    parameters = [
+        *(parameter(name, "path", f"The model's {name}.") for name in names),
+        parameter(_LENGTH, "header", f"{length} 0: the body is the one input, raw.", _COUNT),
+        parameter("Content-Encoding", "header", "", TEXT | {"enum": ["gzip", "deflate"]}),
+    ]
+    request = {
+        JSON: media(schema_of(OipRequest), {"inputs": [tensor]}),
+        BINARY.decode(): media(binary),
     }
+    reply = {
+        "description": "The outputs, compressed if `Accept-Encoding` allows.",
+        "headers": {_LENGTH: header(length, _COUNT)},
+        "content": {JSON: media(schema_of(OipReply)), BINARY.decode(): media(binary)},
+    }
+    name = f"oip_infer_by_{'_and_'.join(names)}"
+    about = "Tensors are JSON, or little-endian bytes after it, in any mix."
+    return operation(name, TAG, "Infer", about, request, reply) | {"parameters": parameters}
 
 
 def paths() -> Json:

@@ -4,7 +4,15 @@ from typing import Annotated, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from enginesmith.api.openapi.parts import JSON, Json, header, media, parameter, ref
+from enginesmith.api.openapi.inference import operation
+from enginesmith.api.openapi.parts import (
+    JSON,
+    Json,
+    header,
+    media,
+    parameter,
+    schema_of,
+)
 from enginesmith.api.text import openai, tei, tokenize
 
 
@@ -57,80 +65,72 @@ class TeiToken(Struct):
     stop: int | None
 
 
-STRUCTS = (
-    *(tokenize.TeiTokenizeRequest, TeiToken),
-    *(openai.EmbeddingsRequest, EmbeddingsReply, openai.RerankRequest, RerankReply),
-    *(tei.TeiEmbedRequest, tei.TeiRerankRequest, TeiRank, tei.TeiPredictRequest, TeiPrediction),
-)
-
 _TEXTS = ["A cat sleeps on the sofa.", "The train is late."]
 _QUERY = "Where is the cat?"
+_ABOUT = 'Name a version as `NAME:3`. Long text is cut, unless `"truncate": false`.'
+_VERSION = {"Enginesmith-Version": header("The version that answered.", {"type": "integer"})}
 
 
-def _list(items: Json) -> Json:
-    return {"type": "array", "items": items}
+def _either(*kinds: object) -> Json:
+    return {"anyOf": [*map(schema_of, kinds)]}
 
 
 def _post(name: str, summary: str, request: Json, example: Json, reply: Json) -> Json:
-    version = {"Enginesmith-Version": header("The version that answered.", {"type": "integer"})}
-    answer = {"description": "The answer.", "headers": version, "content": {JSON: media(reply)}}
-    operation: Json = {
-        "tags": [openai.TAG],
-        "operationId": name,
-        "summary": summary,
-        "description": 'Name a version as `NAME:3`. Long text is cut, unless `"truncate": false`.',
-        "requestBody": {"required": True, "content": {JSON: media(request, example)}},
-        "responses": {"200": answer},
-    }
+    answer = {"description": "The answer.", "headers": _VERSION, "content": {JSON: media(reply)}}
+    post = operation(name, openai.TAG, summary, _ABOUT, {JSON: media(request, example)}, answer)
     if name.startswith("tei_"):
-        operation["parameters"] = [parameter("name", "path", "The model's name.")]
-    return {"post": operation}
+        post["parameters"] = [parameter("name", "path", "The model's name.")]
+    return {"post": post}
 
 
 def paths() -> Json:
-    classes = _list(ref("TeiPrediction"))
-    own: dict[str, tuple[Json, Json, Json]] = {
-        "embed": (ref("TeiEmbedRequest"), {"inputs": _TEXTS}, _list(_list({"type": "number"}))),
-        "rerank": (
-            ref("TeiRerankRequest"),
-            {"query": _QUERY, "texts": _TEXTS},
-            _list(ref("TeiRank")),
-        ),
-        "predict": (
-            ref("TeiPredictRequest"),
-            {"inputs": _TEXTS[0]},
-            {"anyOf": [classes, _list(classes)]},
-        ),
-    }
+    vectors, ranks = list[list[float]], list[TeiRank]
+    classes = (list[TeiPrediction], list[list[TeiPrediction]])
     example = {"model": "reranker", "query": _QUERY, "documents": _TEXTS, "top_n": 1}
-    rerank = ref("RerankRequest"), example, ref("RerankReply")
-    requests, examples, replies = zip(*own.values(), strict=True)
+    rerank = schema_of(openai.RerankRequest), example, schema_of(RerankReply)
     return {
         "/v1/embeddings": _post(
             "embeddings",
             "Embed, as OpenAI does",
-            ref("EmbeddingsRequest"),
+            schema_of(openai.EmbeddingsRequest),
             {"model": "minilm", "input": _TEXTS},
-            ref("EmbeddingsReply"),
+            schema_of(EmbeddingsReply),
         ),
         "/v1/rerank": _post("rerank", "Rank documents against a query", *rerank),
         "/v2/rerank": _post("rerank_v2", "The same, for Cohere's ClientV2", *rerank),
         "/tei/{name}/tokenize": _post(
             "tei_tokenize",
             "Show the tokens of texts, as TEI does",
-            ref("TeiTokenizeRequest"),
+            schema_of(tokenize.TeiTokenizeRequest),
             {"inputs": _TEXTS},
-            _list(_list(ref("TeiToken"))),
+            schema_of(list[list[TeiToken]]),
         ),
-        **{
-            f"/tei/{{name}}/{route}": _post(f"tei_{route}", f"{route.title()}, as TEI does", *parts)
-            for route, parts in own.items()
-        },
+        "/tei/{name}/embed": _post(
+            "tei_embed",
+            "Embed, as TEI does",
+            schema_of(tei.TeiEmbedRequest),
+            {"inputs": _TEXTS},
+            schema_of(vectors),
+        ),
+        "/tei/{name}/rerank": _post(
+            "tei_rerank",
+            "Rerank, as TEI does",
+            schema_of(tei.TeiRerankRequest),
+            {"query": _QUERY, "texts": _TEXTS},
+            schema_of(ranks),
+        ),
+        "/tei/{name}/predict": _post(
+            "tei_predict",
+            "Predict, as TEI does",
+            schema_of(tei.TeiPredictRequest),
+            {"inputs": _TEXTS[0]},
+            _either(*classes),
+        ),
         "/tei/{name}": _post(
             "tei_task",
             "The model's own task",
-            {"anyOf": list(requests)},
-            examples[0],
-            {"anyOf": list(replies)},
+            _either(tei.TeiEmbedRequest, tei.TeiRerankRequest, tei.TeiPredictRequest),
+            {"inputs": _TEXTS},
+            _either(vectors, ranks, *classes),
         ),
     }

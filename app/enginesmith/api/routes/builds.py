@@ -8,6 +8,7 @@ from typing import Annotated
 from fastapi import APIRouter, Header, Query, Request
 from fastapi.responses import FileResponse, PlainTextResponse, Response, StreamingResponse
 
+from enginesmith.api.openapi.parts import DOWNLOAD, TEXT, media, refusals
 from enginesmith.api.routes import schemas
 from enginesmith.api.routes.parameters import Limit, Name, Position
 from enginesmith.api.routes.queueing import describe, read_build
@@ -46,12 +47,16 @@ def get_build(services: Provided, build_id: str) -> schemas.Build:
     return read_build(services, build_id)
 
 
-@router.post("/{build_id}/cancel")
+@router.post("/{build_id}/cancel", responses=refusals(Conflict))
 def cancel_build(services: Provided, build_id: str) -> schemas.Build:
     return describe(services, services.catalog.builds.cancel(build_id))
 
 
-@router.get("/{build_id}/logs", response_class=PlainTextResponse)
+@router.get(
+    "/{build_id}/logs",
+    response_class=PlainTextResponse,
+    responses={200: {"content": {_EVENTS: media(TEXT)}}},
+)
 async def read_log(
     services: Provided,
     request: Request,
@@ -70,7 +75,9 @@ async def read_log(
     return PlainTextResponse("".join(piece for _, piece in pieces), headers=_LOG_HEADERS)
 
 
-@router.get("/{build_id}/engine", response_class=FileResponse)
+@router.get(
+    "/{build_id}/engine", response_class=FileResponse, responses=DOWNLOAD | refusals(Conflict)
+)
 def download_engine(services: Provided, build_id: str) -> FileResponse:
     """A TensorRT plan, or ONNX Runtime's optimized graph."""
     build, artifacts = _succeeded(services, build_id)
@@ -79,14 +86,18 @@ def download_engine(services: Provided, build_id: str) -> FileResponse:
     )
 
 
-@router.get("/{build_id}/onnx", response_class=FileResponse)
+@router.get(
+    "/{build_id}/onnx", response_class=FileResponse, responses=DOWNLOAD | refusals(Conflict)
+)
 def download_onnx(services: Provided, build_id: str) -> FileResponse:
     """The graph as it was compiled, repairs included: one file, or a zip above 2 GB."""
     build, artifacts = _succeeded(services, build_id)
     return _download(services, build, artifacts.onnx, "onnx")
 
 
-@router.get("/{build_id}/reproducer", response_class=FileResponse)
+@router.get(
+    "/{build_id}/reproducer", response_class=FileResponse, responses=DOWNLOAD | refusals(Conflict)
+)
 def download_reproducer(services: Provided, build_id: str) -> FileResponse:
     """A zip of the smallest model that fails as this build did, with its inputs and profiles."""
     build = services.catalog.builds.get(build_id)

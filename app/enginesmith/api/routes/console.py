@@ -4,13 +4,15 @@ import json
 from pathlib import Path
 
 from fastapi import APIRouter, Request, Response
+from fastapi.responses import HTMLResponse
 from fastapi.staticfiles import StaticFiles
 
+from enginesmith.api.openapi.parts import ANY_FILE
 from enginesmith.core.options.declaration import Option
 from enginesmith.options.build import BUILD_OPTIONS, FILE_OPTIONS
 from enginesmith.options.version import STAGE, VERSION_OPTIONS
 
-router = APIRouter(include_in_schema=False)
+router = APIRouter(tags=["Pages"])
 
 _FILES = StaticFiles(directory=Path(__file__).parents[2] / "console")
 _POLICY = (
@@ -34,12 +36,14 @@ _HEADERS = {
 }
 
 
-@router.api_route("/", methods=["GET", "HEAD"])
+@router.head("/", include_in_schema=False)
+@router.get("/", response_class=HTMLResponse)
 async def show_console(request: Request) -> Response:
     return await send_file(request, "index.html")
 
 
-@router.api_route("/console/{path:path}", methods=["GET", "HEAD"])
+@router.head("/console/{path:path}", include_in_schema=False)
+@router.get("/console/{path:path}", response_class=Response, responses=ANY_FILE)
 async def send_file(request: Request, path: str) -> Response:
     if path == "declared.js":
         return Response(_declared_options(), headers=_HEADERS, media_type="text/javascript")

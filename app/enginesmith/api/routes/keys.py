@@ -9,8 +9,9 @@ from fastapi import APIRouter, Query, Request, Response
 from msgspec import Meta, Struct
 from pydantic import BaseModel, Field
 
-from enginesmith.api.codecs.json_body import read_as
+from enginesmith.api.openapi.parts import refusals
 from enginesmith.api.routes import schemas
+from enginesmith.api.routes.bodies import JsonBody
 from enginesmith.api.routes.parameters import (
     Limit,
     Name,
@@ -19,13 +20,12 @@ from enginesmith.api.routes.parameters import (
     refuse_other_parameters,
 )
 from enginesmith.api.services import Provided
-from enginesmith.core.errors import Unavailable
+from enginesmith.core.errors import Conflict, Unavailable
 from enginesmith.core.keys import Role, read_patterns
 from enginesmith.core.names import require_name
 
 router = APIRouter(tags=["Keys"])
 
-_EXAMPLE = '{"name": "team-a-ci", "role": "admin", "models": ["team-a-*"]}'
 _MODELS = "The names that it is limited to, where * is any text. Null is every model."
 
 
@@ -33,6 +33,9 @@ class KeyRequest(Struct, forbid_unknown_fields=True):
     name: str
     role: Role = "infer"
     models: Annotated[list[str] | None, Meta(description=_MODELS)] = None
+
+
+_KEY_REQUEST = JsonBody(KeyRequest, '{"name": "team-a", "role": "admin", "models": ["team-a-*"]}')
 
 
 class Key(BaseModel):
@@ -57,14 +60,16 @@ class Event(BaseModel):
     details: dict[str, Any]
 
 
-@router.post("/keys", status_code=201)
+@router.post(
+    "/keys", status_code=201, responses=refusals(Conflict), openapi_extra=_KEY_REQUEST.described
+)
 async def add_key(services: Provided, request: Request, response: Response) -> NewKey:
     """It works on this host at once, and on the others within 2 s."""
     refuse_other_parameters(request, [])
     body = await read_object(request)
     if isinstance(role := body.get("role"), str):
         body["role"] = role.strip().lower()
-    given = read_as(body, KeyRequest, _EXAMPLE)
+    given = _KEY_REQUEST.convert(body)
     models = None if given.models is None else read_patterns(given.models)
     name = require_name(given.name.strip())
     made, secret = await asyncio.to_thread(services.catalog.keys.add, name, given.role, models)
@@ -82,7 +87,7 @@ def list_keys(services: Provided, limit: Limit = 100, cursor: Name = None) -> sc
     return schemas.Page(items=items, next=items[-1].name if len(found) > limit else None)
 
 
-@router.delete("/keys/{name}", status_code=204)
+@router.delete("/keys/{name}", status_code=204, responses=refusals(Conflict))
 async def revoke_key(services: Provided, name: str) -> None:
     """It stops working on this host at once, and on the others within 2 s."""
     await asyncio.to_thread(services.catalog.keys.revoke, name)

@@ -8,12 +8,12 @@ from typing import Annotated
 from fastapi import APIRouter, Request
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from enginesmith.api.codecs.json_body import read_as
+from enginesmith.api.openapi.parts import refusals
 from enginesmith.api.routes import schemas
+from enginesmith.api.routes.bodies import JsonBody
 from enginesmith.api.routes.parameters import (
     Limit,
     Name,
-    read_object,
 )
 from enginesmith.api.routes.readiness import current_model, require_servable
 from enginesmith.api.services import Provided, Services
@@ -22,7 +22,7 @@ from enginesmith.catalog.database import DatabaseAway
 from enginesmith.catalog.models import find_build, find_version
 from enginesmith.catalog.releases import find_engine
 from enginesmith.core.devices import MAX_REPLICAS
-from enginesmith.core.errors import InvalidInput
+from enginesmith.core.errors import Conflict, DeadlinePassed, InvalidInput
 from enginesmith.core.trials import Trial
 
 router = APIRouter(prefix="/models", tags=["Models"])
@@ -62,6 +62,12 @@ class VersionChanges(Struct, forbid_unknown_fields=True):
     ] = False
 
 
+_MODEL_CHANGES = JsonBody(
+    ModelChanges, '{"live_version": 1}', '{"canary": {"version": 3, "share": 0.1}}'
+)
+_VERSION_CHANGES = JsonBody(VersionChanges, '{"active_build": "ID"}')
+
+
 @router.get("")
 def list_models(
     services: Provided, limit: Limit = 100, cursor: Name = None
@@ -82,12 +88,11 @@ def get_model(services: Provided, name: str) -> schemas.Model:
     return _describe(services, services.catalog.models.get(name))
 
 
-@router.patch("/{name}")
+@router.patch("/{name}", responses=refusals(Conflict), openapi_extra=_MODEL_CHANGES.described)
 async def change_model(services: Provided, request: Request, name: str) -> schemas.Model:
     """Pin the live version, say how it is loaded, or start or end a canary or a shadow.
     Answers once that holds on this host."""
-    example = '{"live_version": 2} or {"canary": {"version": 3, "share": 0.1}}'
-    given = read_as(await read_object(request), ModelChanges, example)
+    given = await _MODEL_CHANGES.read(request)
     changes: dict[str, object] = {
         "pinned_version": given.live_version,
         "keep_loaded": given.keep_loaded,
@@ -102,7 +107,7 @@ async def change_model(services: Provided, request: Request, name: str) -> schem
     return await asyncio.to_thread(get_model, services, name)
 
 
-@router.delete("/{name}", status_code=204)
+@router.delete("/{name}", status_code=204, responses=refusals(Conflict))
 async def delete_model(services: Provided, name: str) -> None:
     await _delete(services, name, None)
 
@@ -113,12 +118,16 @@ def get_version(services: Provided, name: str, version: int) -> schemas.Version:
     return _describe(services, model).versions[model.versions.index(find_version(model, version))]
 
 
-@router.patch("/{name}/versions/{version}")
+@router.patch(
+    "/{name}/versions/{version}",
+    responses=refusals(Conflict, DeadlinePassed),
+    openapi_extra=_VERSION_CHANGES.described,
+)
 async def change_version(
     services: Provided, request: Request, name: str, version: int
 ) -> schemas.Version:
     """Pin the build that serves this version; null follows the newest again."""
-    given = read_as(await read_object(request), VersionChanges, '{"active_build": "ID"}')
+    given = await _VERSION_CHANGES.read(request)
     if given.check and given.active_build:
         model = await current_model(services, name)
         await require_servable(services, find_engine(model, version, given.active_build))

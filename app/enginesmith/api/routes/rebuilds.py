@@ -9,7 +9,8 @@ from fastapi.responses import JSONResponse
 
 from enginesmith.api.codecs.forms import is_form
 from enginesmith.api.codecs.upload_form import ReceivedFile, receive_form
-from enginesmith.api.routes import schemas
+from enginesmith.api.openapi.options import REBUILD
+from enginesmith.api.openapi.queued import QUEUED
 from enginesmith.api.routes.parameters import (
     Wait,
     parse_object,
@@ -29,7 +30,9 @@ from enginesmith.system.scratch import scratch_folder_off_loop
 router = APIRouter(prefix="/models", tags=["Models"])
 
 
-@router.post("/{name}/versions/{version}/builds", status_code=202, response_model=schemas.Accepted)
+@router.post(
+    "/{name}/versions/{version}/builds", status_code=202, responses=QUEUED, openapi_extra=REBUILD
+)
 async def build_again(
     services: Provided, request: Request, name: str, version: int, wait: Wait = False
 ) -> JSONResponse:

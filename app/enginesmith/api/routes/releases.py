@@ -6,18 +6,19 @@ from typing import Annotated
 from fastapi import APIRouter, Request
 from msgspec import Meta, Struct
 
-from enginesmith.api.codecs.json_body import read_as
 from enginesmith.api.comparison.report import Comparison, compare
+from enginesmith.api.openapi.parts import refusals
 from enginesmith.api.routes import schemas
+from enginesmith.api.routes.bodies import JsonBody
 from enginesmith.api.routes.models import get_model
-from enginesmith.api.routes.parameters import read_object, refuse_other_parameters
+from enginesmith.api.routes.parameters import refuse_other_parameters
 from enginesmith.api.routes.readiness import current_model, require_servable
 from enginesmith.api.services import Provided, Services
 from enginesmith.catalog.models import find_build
 from enginesmith.catalog.records import BuildRecord, Model
 from enginesmith.catalog.releases import find_engine, require_engine, staged_build
 from enginesmith.catalog.succession import live_build, serving_build
-from enginesmith.core.errors import Conflict
+from enginesmith.core.errors import Conflict, DeadlinePassed, Overloaded
 
 router = APIRouter(prefix="/models", tags=["Models"])
 
@@ -39,13 +40,21 @@ class CompareRequest(Struct, forbid_unknown_fields=True):
     ] = None
 
 
-@router.post("/{name}/versions/{version}/promote")
+_PROMOTION = JsonBody(Promotion, "{}", '{"build": "ID"}')
+_COMPARISON = JsonBody(CompareRequest, '{"version": 2}', '{"version": 3, "against": 2}')
+
+
+@router.post(
+    "/{name}/versions/{version}/promote",
+    responses=refusals(Conflict, DeadlinePassed),
+    openapi_extra=_PROMOTION.described,
+)
 async def promote_version(
     services: Provided, request: Request, name: str, version: int
 ) -> schemas.Model:
     """Make it live, and end its canary. It is loaded first, so no request here waits for that."""
     refuse_other_parameters(request, [])
-    given = read_as(await read_object(request), Promotion, '{} or {"build": "ID"}')
+    given = await _PROMOTION.read(request)
     model = await current_model(services, name)
     build = _candidate(services, model, version, given.build)
     await require_servable(services, build)
@@ -54,11 +63,15 @@ async def promote_version(
     return await asyncio.to_thread(get_model, services, name)
 
 
-@router.post("/{name}/compare")
+@router.post(
+    "/{name}/compare",
+    responses=refusals(Conflict, Overloaded, DeadlinePassed),
+    openapi_extra=_COMPARISON.described,
+)
 async def compare_versions(services: Provided, request: Request, name: str) -> Comparison:
     """Whether today's requests would still work, how the answers differ, and which is faster."""
     refuse_other_parameters(request, [])
-    given = read_as(await read_object(request), CompareRequest, '{"version": 3, "against": 2}')
+    given = await _COMPARISON.read(request)
     model = await current_model(services, name)
     version = given.version
     if version is None:

@@ -6,10 +6,11 @@ from typing import Annotated
 from fastapi import APIRouter, Header, Request
 from msgspec import Meta, Struct
 
-from enginesmith.api.codecs.json_body import read_as
+from enginesmith.api.openapi.parts import refusals
 from enginesmith.api.routes import schemas
+from enginesmith.api.routes.bodies import JsonBody
 from enginesmith.api.routes.models import get_model
-from enginesmith.api.routes.parameters import read_object, refuse_other_parameters
+from enginesmith.api.routes.parameters import refuse_other_parameters
 from enginesmith.api.routes.readiness import cannot_run_here, current_model, try_loading
 from enginesmith.api.routes.release_schemas import rollback_choices
 from enginesmith.api.routes.releases import build_that_serves
@@ -19,7 +20,7 @@ from enginesmith.catalog.idempotency import key_digest
 from enginesmith.catalog.models import find_build
 from enginesmith.catalog.records import BuildRecord, Model
 from enginesmith.catalog.releases import find_engine
-from enginesmith.core.errors import InvalidInput
+from enginesmith.core.errors import Conflict, DeadlinePassed, InvalidInput
 
 router = APIRouter(prefix="/models", tags=["Models"])
 
@@ -31,7 +32,14 @@ class Rollback(Struct, forbid_unknown_fields=True):
     build: Annotated[str | None, Meta(description="By default, the one that serves it.")] = None
 
 
-@router.post("/{name}/rollback")
+_ROLLBACK = JsonBody(Rollback, "{}", '{"version": 2}')
+
+
+@router.post(
+    "/{name}/rollback",
+    responses=refusals(Conflict, DeadlinePassed),
+    openapi_extra=_ROLLBACK.described,
+)
 async def roll_back(
     services: Provided,
     request: Request,
@@ -42,7 +50,7 @@ async def roll_back(
 ) -> schemas.Model:
     """Pin what was live before, and end the canary and the shadow. The engine is loaded first."""
     refuse_other_parameters(request, [])
-    given = read_as(await read_object(request), Rollback, '{} or {"version": 2}')
+    given = await _ROLLBACK.read(request)
     releases, key = services.catalog.releases, idempotency_key and key_digest(idempotency_key)
     model = await current_model(services, name)
     if key and (first := await asyncio.to_thread(releases.find_rollback, model, key)):

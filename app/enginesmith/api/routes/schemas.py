@@ -35,14 +35,14 @@ class Page(BaseModel, Generic[T]):
     next: str | None = Field(description="Pass it as `cursor` for the next page.")
 
 
-class Range(TypedDict):
+class RangeReply(TypedDict):
     min: list[int]
     opt: list[int]
     max: list[int]
     values: NotRequired[bool]
 
 
-Profiles = dict[str, dict[str, Range]]
+Profiles = dict[str, dict[str, RangeReply]]
 
 
 def describe_profiles(profiles: Sequence[Profile]) -> Profiles:
@@ -50,7 +50,9 @@ def describe_profiles(profiles: Sequence[Profile]) -> Profiles:
     for profile in profiles:
         ranges = described[profile.name] = {}
         for name, bounds in profile.inputs.items():
-            ranges[name] = Range(min=list(bounds.min), opt=list(bounds.opt), max=list(bounds.max))
+            ranges[name] = RangeReply(
+                min=list(bounds.min), opt=list(bounds.opt), max=list(bounds.max)
+            )
             if bounds.values:
                 ranges[name]["values"] = True
     return described
@@ -149,6 +151,12 @@ class Accepted(BaseModel):
     staged: bool = Field(description="Whether it waits to be promoted.")
     changed: bool = Field(description="False if if_changed found the newest version the same.")
     build: Build
+
+
+class BuildError(TypedDict):
+    error: str
+    code: str
+    build: NotRequired[Build]
 
 
 class Serving(BaseModel):

@@ -9,9 +9,12 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel, Field
 
 from enginesmith.answering.validation import Validator
-from enginesmith.api.routes import schemas
+from enginesmith.api.openapi.options import TUNING
+from enginesmith.api.openapi.parts import refusals
+from enginesmith.api.openapi.queued import QUEUED
 from enginesmith.api.routes.parameters import Wait, read_object, refuse_other_parameters
 from enginesmith.api.routes.queueing import order_for, reply_for
+from enginesmith.api.routes.schemas import Profiles, describe_profiles
 from enginesmith.api.routes.suggestions import suggest_profiles
 from enginesmith.api.services import Provided, Services
 from enginesmith.catalog.models import find_version
@@ -38,11 +41,11 @@ class Traffic(BaseModel):
     refused: int
     shapes: list[SeenShapes] = Field(description="Commonest first; of all versions and hosts.")
     batch_sizes: dict[str, int] = Field(description="Requests, by the rows of the run they shared.")
-    profiles: schemas.Profiles
-    suggested_profiles: schemas.Profiles = Field(description="Those that tuning would add.")
+    profiles: Profiles
+    suggested_profiles: Profiles = Field(description="Those that tuning would add.")
 
 
-@router.get("/{name}/traffic")
+@router.get("/{name}/traffic", responses=refusals(Conflict))
 async def get_traffic(services: Provided, name: str) -> Traffic:
     """The shapes and batch sizes seen, refusals included, and the profiles that they suggest."""
     build, histogram, current, suggested = await _survey(services, name)
@@ -64,12 +67,12 @@ async def get_traffic(services: Provided, name: str) -> Traffic:
             for seen in histogram
         ],
         batch_sizes={str(size): sizes[size] for size in sorted(sizes)},
-        profiles=schemas.describe_profiles(current),
-        suggested_profiles=schemas.describe_profiles(suggested),
+        profiles=describe_profiles(current),
+        suggested_profiles=describe_profiles(suggested),
     )
 
 
-@router.post("/{name}/tune", status_code=202, response_model=schemas.Accepted)
+@router.post("/{name}/tune", status_code=202, responses=QUEUED, openapi_extra=TUNING)
 async def tune_model(
     services: Provided, request: Request, name: str, wait: Wait = False
 ) -> JSONResponse:

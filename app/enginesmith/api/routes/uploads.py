@@ -11,7 +11,8 @@ from fastapi import APIRouter, Header, Request
 from fastapi.responses import JSONResponse
 
 from enginesmith.api.codecs.upload_form import UploadForm, receive_form
-from enginesmith.api.routes import schemas
+from enginesmith.api.openapi.options import REFIT, UPLOAD
+from enginesmith.api.openapi.queued import QUEUED_OR_SAME
 from enginesmith.api.routes.parameters import Wait, refuse_other_parameters
 from enginesmith.api.routes.queueing import order_for, reply_for
 from enginesmith.api.services import Provided, Services
@@ -43,7 +44,7 @@ IdempotencyKey = Annotated[
 _CHECKS = asyncio.Semaphore(2)
 
 
-@router.post("/models", status_code=202, response_model=schemas.Accepted)
+@router.post("/models", status_code=202, responses=QUEUED_OR_SAME, openapi_extra=UPLOAD)
 async def upload_model(
     services: Provided, request: Request, wait: Wait = False, idempotency_key: IdempotencyKey = None
 ) -> JSONResponse:
@@ -55,7 +56,7 @@ async def upload_model(
     return await reply_for(services, request, build, wait, changed)
 
 
-@router.post("/models/{name}/refit", status_code=202, response_model=schemas.Accepted)
+@router.post("/models/{name}/refit", status_code=202, responses=QUEUED_OR_SAME, openapi_extra=REFIT)
 async def refit_model(
     services: Provided,
     request: Request,

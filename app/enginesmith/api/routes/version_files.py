@@ -9,6 +9,8 @@ from fastapi import APIRouter, Request
 from fastapi.responses import FileResponse
 
 from enginesmith.api.codecs.upload_form import ReceivedFile, receive_form
+from enginesmith.api.openapi.options import SAMPLE
+from enginesmith.api.openapi.parts import DOWNLOAD
 from enginesmith.api.services import Provided, Services
 from enginesmith.builder.intake.check import check_upload
 from enginesmith.catalog.models import find_version
@@ -19,7 +21,7 @@ from enginesmith.system.scratch import scratch_folder_off_loop
 router = APIRouter(prefix="/models/{name}/versions/{version}", tags=["Models"])
 
 
-@router.get("/file", response_class=FileResponse)
+@router.get("/file", response_class=FileResponse, responses=DOWNLOAD)
 def download_upload(services: Provided, name: str, version: int) -> FileResponse:
     """The ONNX file as it was uploaded, without any external weights."""
     blob = _upload_of(services, name, version).model
@@ -31,7 +33,7 @@ def download_upload(services: Provided, name: str, version: int) -> FileResponse
     )
 
 
-@router.get("/examples", response_class=FileResponse)
+@router.get("/examples", response_class=FileResponse, responses=DOWNLOAD)
 def download_examples(services: Provided, name: str, version: int) -> FileResponse:
     """The examples as they were uploaded."""
     if (blob := _upload_of(services, name, version).examples) is None:
@@ -44,7 +46,7 @@ def download_examples(services: Provided, name: str, version: int) -> FileRespon
     )
 
 
-@router.post("/sample", status_code=204)
+@router.post("/sample", status_code=204, openapi_extra=SAMPLE)
 async def replace_sample(services: Provided, request: Request, name: str, version: int) -> None:
     """The version's later builds use it. No engine changes."""
     upload = await asyncio.to_thread(_upload_of, services, name, version)
