@@ -205,62 +205,6 @@ def test_a_detectors_class_tells_its_layout(tmp_path, family, boxes):
     assert (found["task"], found.get("boxes")) == ("detect", boxes)
 
 
-NORMAL = {"image_mean": [0.5, 0.4, 0.3], "image_std": [0.2, 0.2, 0.2]}
-TIMM = {"input_size": [3, 224, 224], "crop_pct": 0.95, "mean": [0.5, 0.4, 0.3], "std": [0.2] * 3}
-CROPPED = {"fit": "crop", "crop_fraction": 0.875}
-CUT = {"size": {"shortest_edge": 224}, "do_center_crop": True, "crop_size": 224}
-
-
-@pytest.mark.parametrize(
-    ("config", "sides", "right"),
-    [
-        ({"size": 224}, "H, W", {"size": 224, "fit": "resize"}),
-        ({"size": {"height": 64, "width": 32}}, "H, W", {"size": [64, 32], "fit": "resize"}),
-        ({"size": 224, "crop_pct": 0.875}, "224, 224", CROPPED),
-        ({"size": {"shortest_edge": 384}, "crop_pct": 0.875}, "384, 384", {"fit": "resize"}),
-        (
-            {"size": {"shortest_edge": 256}, "do_center_crop": True, "crop_size": 224},
-            "H, W",
-            CROPPED | {"size": [224, 224]},
-        ),
-        (
-            {"size": {"shortest_edge": 800, "longest_edge": 1333}},
-            "H, W",
-            {"fit": "limit", "short_side": 800, "max_side": 1333},
-        ),
-        (None, "224, 224", {"fit": "crop", "crop_fraction": 0.95}),
-        (CUT | {"crop_pct": 0.9}, "224, 224", {"fit": "crop", "crop_fraction": 0.9}),
-        (CUT | {"image_processor_type": "LevitImageProcessor"}, "224, 224", CROPPED),
-        (
-            {"size": 512, "max_size": 1333, "feature_extractor_type": "YolosFeatureExtractor"},
-            "H, W",
-            {"fit": "limit", "short_side": 512, "max_side": 1333, "multiple_of": 16},
-        ),
-        (
-            {"size": {"max_height": 480, "max_width": 480}},
-            "H, W",
-            {"fit": "limit", "short_side": 480, "max_side": 480},
-        ),
-        ({"include_top": True}, "224, 224", {"fit": "resize", "std": [0.04] * 3}),
-        (
-            {"rescale_offset": True},
-            "224, 224",
-            {"fit": "resize", "mean": [1.5, 1.4, 1.3], "scale": 1 / 255},
-        ),
-    ],
-)
-def test_picture_settings(tmp_path, config, sides, right):
-    inputs, body = f"float[N, 3, {sides}] pixel_values", "logits = GlobalMaxPool(pixel_values)"
-    files = {
-        "net.onnx": graph(f"g ({inputs}) => (float[N, 3, 1, 1] logits) {{ {body} }}"),
-        "preprocessor_config.json": config and config | NORMAL | {"resample": 3},
-        "config.json": {"id2label": {"2": "c", "0": "a"}, "pretrained_cfg": TIMM},
-    }
-    found = chosen(tmp_path, files)
-    usual = {"resample": "bicubic", "mean": [0.5, 0.4, 0.3], "std": [0.2] * 3}
-    assert (json.loads(found["image"]), found["labels"]) == (usual | right, ["a", "1", "c"])
-
-
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [

@@ -28,6 +28,25 @@ def colour_classifier(shape="N, 3, 16, 16", gain=1.0):
         }}""")
 
 
+def embedder(*outputs):
+    """Its vector is a picture's mean colour, which `image_embeds` negates."""
+    made = {
+        "last_hidden_state": ("N, 64, 3", "Transpose <perm = [0, 2, 1]> (tokens)"),
+        "pooler_output": ("N, 3, 1, 1", "Identity(pooled)"),
+        "image_embeds": ("N, 3", "Neg(flat)"),
+        "logits": ("N, 3", "Identity(flat)"),
+    }
+    declared = ", ".join(f"float[{made[name][0]}] {name}" for name in outputs)
+    nodes = "\n".join(f"{name} = {made[name][1]}" for name in outputs)
+    return graph(f"""
+        g (float[N, 3, 8, 8] x) => ({declared}) <int64[3] shape = {{0, 3, 64}}> {{
+            tokens = Reshape(x, shape)
+            pooled = GlobalAveragePool(x)
+            flat = Flatten(pooled)
+            {nodes}
+        }}""")
+
+
 def noise(*shape, seed=0):
     return np.random.default_rng(seed).integers(0, 256, shape, np.uint8)
 

@@ -1,13 +1,12 @@
 """Shows a reply of /infer on the terminal, and saves its pictures with their objects."""
 
-import io
 import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ImageOps
 
 from enginesmith.cli.drawing import draw_objects, seen_keypoints
 from enginesmith.cli.exits import mistake
@@ -15,6 +14,7 @@ from enginesmith.cli.report import describe_tensor
 from enginesmith.cli.terminal import err, say, show_table
 from enginesmith.core.tensors import DTYPES
 from enginesmith.tasks.detection.run_lengths import mask_area
+from enginesmith.tasks.pictures.formats import MissingDecoder, open_picture
 
 Detections = list[list[Mapping[str, Any]]]
 
@@ -85,7 +85,10 @@ def draw_boxes(files: list[tuple[str, bytes]], detections: Detections, folder: P
         raise mistake("--draw needs picture files as the only inputs.")
     folder.mkdir(parents=True, exist_ok=True)
     for number, ((name, content), found) in enumerate(zip(files, detections, strict=True), 1):
-        picture = ImageOps.exif_transpose(Image.open(io.BytesIO(content))).convert("RGB")
+        try:
+            picture = ImageOps.exif_transpose(open_picture(content)).convert("RGB")
+        except MissingDecoder as error:
+            raise mistake(f"{name} {error}.") from None
         draw_objects(picture, found)
         # Numbered, as pictures from two folders may have one name.
         picture.save(path := folder / f"{number}-{Path(name).stem}.png")

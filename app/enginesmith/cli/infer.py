@@ -49,7 +49,13 @@ def infer(
     from enginesmith.cli.answers import draw_boxes, show_reply
     from enginesmith.cli.client import CommandClient, model_path, serving_build, split_version
     from enginesmith.cli.terminal import say, show_json
-    from enginesmith.cli.texts import read_texts, show_answer, show_entities, text_input
+    from enginesmith.cli.texts import (
+        read_texts,
+        show_answer,
+        show_entities,
+        show_similarity,
+        text_input,
+    )
 
     if output and top_k:
         raise mistake("--output saves whole tensors. Drop it, or --top-k.")
@@ -100,7 +106,13 @@ def infer(
             return show_entities(reply["entities"])
         if summed_up:
             return show_answer(reply["outputs"][summed_up["output"]], texts, summed_up, top_k)
-        return show_reply(reply, [source for source, _ in files])
+        sources, is_embedder = (
+            [source for source, _ in files],
+            serving.get("options", {}).get("task") == "embed",
+        )
+        if "pictures" in reply and is_embedder and not (outputs or top_k):
+            return show_similarity(reply["outputs"]["embedding"], sources, "picture")
+        return show_reply(reply, sources)
     with client.stream("POST", "/infer", headers={"Accept": "application/x-npz"}, **request) as npz:
         size = output.write_bytes(npz.read())
     return show_json({"path": str(output), "bytes": size}) if as_json else say(f"Saved {output}.")

@@ -83,7 +83,7 @@ def show_answer(
 ) -> None:
     """A classifier's `output` has all its classes, with raw scores."""
     if model["task"] == "embed":
-        return _show_similarity(np.array(output["data"], float), texts)
+        return show_similarity(output, texts, "text")
     if model["task"] == "rerank":
         logits = np.array(output["data"], float).reshape(len(texts), -1)
         scores = shares(logits, model["activation"])[:, -1]
@@ -121,10 +121,12 @@ def show_entities(entities: list[list[Mapping[str, Any]]]) -> None:
     return show_table(("INDEX", "LABEL", "SCORE", "START", "END", "TEXT"), rows)
 
 
-def _show_similarity(vectors: Any, texts: list[Any]) -> None:
+def show_similarity(output: Mapping[str, Any], texts: list[Any], kind: str) -> None:
+    """Compares the vectors of texts, or of whatever `kind` of thing the `texts` name."""
+    vectors = np.array(output["data"], float)
     if len(texts) == 1:
         start = ", ".join(f"{value:.4f}" for value in vectors[0, :_SHOWN_VALUES])
-        return say(f"A vector of {vectors.shape[1]}: [{start}, ...]. Give more texts to compare.")
+        return say(f"A vector of {vectors.shape[1]}: [{start}, ...]. Give more {kind}s to compare.")
     units = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
     others = units if len(texts) <= _MATRIX_TEXTS else units[:1]
     say(f"Cosine similarity of vectors of {vectors.shape[1]}", "bold")
@@ -132,7 +134,7 @@ def _show_similarity(vectors: Any, texts: list[Any]) -> None:
         (n, *(f"{value:.3f}" for value in row), _excerpt(texts[n]))
         for n, row in enumerate(units @ others.T)
     ]
-    return show_table(("INDEX", *(f"TO {n}" for n in range(len(others))), "TEXT"), rows)
+    return show_table(("INDEX", *(f"TO {n}" for n in range(len(others))), kind.upper()), rows)
 
 
 def _excerpt(item: Any) -> str:

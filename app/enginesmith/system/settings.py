@@ -59,7 +59,7 @@ class Settings:
     max_upload_bytes: Positive = 16 * 2**30
     max_request_bytes: Positive = 256 * 2**20
     max_reply_bytes: Annotated[int, msgspec.Meta(gt=0, lt=2**32)] = 2**31
-    max_image_pixels: Positive = 50_000_000
+    max_image_pixels: Positive = 2**26
     max_sequences: Positive = 4096
     sequence_idle_seconds: Positive = 60
     # The operator's word that all requests with one sequence id reach the same host.

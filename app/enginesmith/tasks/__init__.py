@@ -16,6 +16,7 @@ from types import ModuleType
 # The registry. A model belongs to the first family that claims it.
 FAMILIES = (
     "detection",
+    "picture_embedding",
     "text",
     "entities",
     "pictures",

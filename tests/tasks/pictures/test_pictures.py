@@ -1,15 +1,19 @@
 """Images in, labels out."""
 
+import io
 import json
 import struct
+import sys
 import zlib
 
 import numpy as np
 import onnx
 import onnxruntime
+import pillow_heif
 import pytest
 from PIL import Image
 
+from enginesmith.tasks.pictures.formats import MissingDecoder, open_picture
 from tests.support import models
 from tests.support.pictures import (
     MEAN,
@@ -258,7 +262,7 @@ def png_of_size(width, height):
         (encoded(PIXELS, "PPM"), 422, "Send JPEG, PNG"),
         (encoded(noise(64, 64, 3), "JPEG")[:-900], 422, "truncated"),
         (encoded(GREY.astype(np.float32), "TIFF"), 422, "no set range"),
-        (png_of_size(8000, 8000), 413, "ENGINESMITH_MAX_IMAGE_PIXELS"),
+        (png_of_size(9000, 9000), 413, "ENGINESMITH_MAX_IMAGE_PIXELS"),
         (png_of_size(60_000, 60_000), 413, "ENGINESMITH_MAX_IMAGE_PIXELS"),
         (png_of_size(1, 70_000), 413, "a side over"),
     ],
@@ -268,6 +272,38 @@ def test_a_bad_picture_is_named(service, mirror, picture, status, words):
     message = refusal(send_pictures(service, mirror, plain("red"), picture), status)
     assert message.startswith("Picture 2 of input 'x'")
     assert words in message
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"progressive": True}, {"subsampling": 0}, {"subsampling": 1}, {"keep_rgb": True}],
+)
+def test_a_jpeg_has_pillows_pixels_even_with_stray_bytes(service, mirror, options):
+    file = encoded(PIXELS, "JPEG", **options)
+    flawed = file[:-2] + bytes(40) + file[-2:]
+    seen = output(send_pictures(service, mirror, file, flawed))
+    assert np.array_equal(seen, [np.asarray(Image.open(io.BytesIO(file)))] * 2)
+
+
+def test_a_phones_photo_of_fifty_megapixels_is_turned_and_taken(service, mirror):
+    stored = Image.new("RGB", (8192, 6144), "red")
+    stored.paste("blue", (0, 0, 4096, 6144))
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    seen = output(send_pictures(service, mirror, encoded(stored, "JPEG", exif=exif)))[0]
+    assert np.abs(seen[[0, -1], 0] - [[0, 0, 255], [255, 0, 0]]).max() <= 2
+
+
+def test_heic_is_read_or_its_extra_is_named(service, mirror, monkeypatch):
+    exif, file = Image.Exif(), io.BytesIO()
+    exif[0x0112] = 6
+    stored = pillow_heif.from_pillow(Image.fromarray(np.rot90(PIXELS)))
+    stored.save(file, quality=-1, chroma=444, exif=exif.tobytes())
+    assert np.abs(output(send_pictures(service, mirror, file.getvalue()))[0] - PIXELS).max() <= 3
+    refusal(send_pictures(service, mirror, file.getvalue()[:-200]), 422, "invalid_image")
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    with pytest.raises(MissingDecoder, match=r"pip install 'enginesmith\[heic\]'"):
+        open_picture(file.getvalue())
 
 
 def test_a_model_with_no_image_input_says_how_to_declare_one_and_still_ranks(service):

@@ -6,6 +6,7 @@ import { h } from "../dom.js";
 import * as format from "../format.js";
 import { facts, table } from "../widgets.js";
 import { detectionsOf } from "./detections.js";
+import { similarityOf } from "./similarity.js";
 import { entityTable } from "./text.js";
 
 const SHOWN_CHARACTERS = 1200;
@@ -26,12 +27,18 @@ export function answerOf(text, seconds, pictures) {
     ]),
     answer.detections && detectionsOf(answer, pictures),
     answer.entities && entityTable(answer),
+    answer.pictures && pictureSimilarity(answer.outputs.embedding, pictures),
     Object.entries(answer.outputs).map(([name, { datatype, shape, data, classes }]) =>
       h("div.output", { role: "group", "aria-label": `Output ${name}` },
         h("div.row", h("code", name), h("span.muted", `${datatype}, ${format.shape(shape)}`)),
         classes ? classTables(classes, pictures) : h("pre", excerpt(data)))),
     h("div", action("Save the answer", () => save(new Blob([text]), "answer.json"))),
   ];
+}
+
+function pictureSimilarity(embedding, pictures) {
+  if (!embedding?.data || embedding.shape.length !== 2 || pictures.length < 2) return null;
+  return h("div.output", { role: "group", "aria-label": "Similarity" }, similarityOf("Picture", embedding.data, pictures.map(({ name }) => name)));
 }
 
 /** A JavaScript number would round a 64-bit integer. */

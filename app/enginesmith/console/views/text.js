@@ -5,9 +5,8 @@ import { save, send } from "../api.js";
 import { h } from "../dom.js";
 import * as format from "../format.js";
 import { facts, meter, table } from "../widgets.js";
+import { similarityOf } from "./similarity.js";
 
-// With more texts, each is compared with the first alone.
-const MATRIX_TEXTS = 6;
 const SHOWN_TEXTS = 50;
 const SHOWN_CLASSES = 5;
 
@@ -37,15 +36,7 @@ const prose = (text) => h("p.prose", text);
 const share = (score) => h("div.row", score.toFixed(4), meter("Score", score));
 
 function similarity({ data }, texts) {
-  const vectors = data.slice(0, SHOWN_TEXTS).map(({ embedding }) => embedding);
-  const dot = (a, b) => a.reduce((sum, value, place) => sum + value * b[place], 0);
-  const cosine = (a, b) => dot(a, b) / (Math.sqrt(dot(a, a) * dot(b, b)) || 1);
-  const others = vectors.length <= MATRIX_TEXTS ? vectors : vectors.slice(0, 1);
-  return [
-    h("p.muted", "The cosine of each text's vector with the others'. 1 is the same direction."),
-    table(["Index", "Text", ...others.map((_, index) => `To ${index}`)],
-      vectors.map((vector, index) => [index, prose(texts[index]), ...others.map((other) => cosine(vector, other).toFixed(3))])),
-  ];
+  return similarityOf("Text", data.slice(0, SHOWN_TEXTS).map(({ embedding }) => embedding), texts);
 }
 
 function ranking({ results }, texts) {

@@ -10,6 +10,7 @@ import msgspec
 from enginesmith.core.errors import InvalidInput
 from enginesmith.core.options.declaration import OptionGroup, option
 from enginesmith.core.options.values import invalid_option, plain_name
+from enginesmith.core.signature import Channels, Fit, Layout, Resample, Rounding
 
 # Stands for the name of the model's one image-like input.
 ONLY_IMAGE = "*"
@@ -19,15 +20,12 @@ Side = Annotated[int, msgspec.Meta(ge=1, le=MAX_SIDE)]
 Offset = Annotated[float, msgspec.Meta(ge=-1e6, le=1e6)]
 Factor = Annotated[float, msgspec.Meta(ge=1e-6, le=1e6)]
 
-Fit = Literal["resize", "crop", "letterbox", "limit"]
-Resample = Literal["nearest", "bilinear", "bicubic", "lanczos"]
-Layout = Literal["nchw", "nhwc"]
-Channels = Literal["rgb", "bgr", "grey"]
 Preset = Literal["imagenet", "yolo", "detr"]
 
 _EXAMPLE = '{"size": 224, "fit": "resize", "mean": 0.5, "std": 0.5}'
 _PRESET_USES = "Use imagenet for a classifier, yolo or detr for a detector, or JSON like"
 _CHOICES = {"fit": Fit, "resample": Resample, "layout": Layout, "channels": Channels}
+_CHOICES |= {"rounding": Rounding}
 
 
 @dataclass(frozen=True)
@@ -49,15 +47,25 @@ class ImageOptions:
     max_side: Side | None = None
     short_side: Side | None = None
     multiple_of: Side | None = None
+    closest_side: Side | None = None
+    shrink: bool | None = None
+    crop_from: tuple[Side, Side] | None = None
+    rounding: Rounding | None = None
 
     @property
     def implied_fit(self) -> Fit | None:
-        fits = (fit for name, fit in _SERVED_FIT.items() if getattr(self, name) is not None)
+        fits = (fits[0] for name, fits in SERVED_FITS.items() if getattr(self, name) is not None)
         return self.fit or next(fits, None)
 
 
-_SERVED_FIT: dict[str, Fit] = {"crop_fraction": "crop"}
-_SERVED_FIT |= {"max_side": "limit", "short_side": "limit", "multiple_of": "limit"}
+# The settings that serve only some fits. Where no fit is stated, they imply the first.
+SERVED_FITS: dict[str, tuple[Fit, ...]] = {
+    **dict.fromkeys(("crop_fraction", "crop_from"), ("crop", "squash", "border")),
+    **dict.fromkeys(("max_side", "short_side", "closest_side"), ("limit",)),
+    **dict.fromkeys(("multiple_of", "shrink"), ("limit",)),
+}
+_RIVALS = (("crop_fraction", "crop_from"), ("short_side", "closest_side"))
+_SIZES = ("size", "crop_from")
 _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
@@ -70,12 +78,13 @@ PRESETS = {
         mean=_IMAGENET_MEAN,
         std=_IMAGENET_STD,
     ),
-    "yolo": ImageOptions(size=(640, 640), fit="letterbox"),
+    "yolo": ImageOptions(size=(640, 640), fit="letterbox", resample="linear"),
     "detr": ImageOptions(
         size=(800, 800),
         fit="limit",
         short_side=800,
         max_side=1333,
+        rounding="detr",
         mean=_IMAGENET_MEAN,
         std=_IMAGENET_STD,
     ),
@@ -151,9 +160,15 @@ def _check(options: ImageOptions) -> None:
                 f"'{name}' holds {max(values):g}, but pixels are scaled to 0-1 first. For figures "
                 'on the scale of 0-255, add "scale": 1; otherwise "scale": 0.003921569.'
             )
-    for name, fit in _SERVED_FIT.items():
-        if getattr(options, name) is not None and options.implied_fit != fit:
-            raise _invalid(f"'{name}' only serves the fit '{fit}'. Drop one.")
+    for name, fits in SERVED_FITS.items():
+        if getattr(options, name) is not None and options.implied_fit not in fits:
+            served = " or ".join(map(repr, fits))
+            raise _invalid(f"'{name}' only serves the fit {served}. Drop one.")
+    for one, other in _RIVALS:
+        if getattr(options, one) and getattr(options, other):
+            raise _invalid(f"'{one}' and '{other}' both say how far to scale. Drop one.")
+    if options.fit == "border" and options.fill is not None:
+        raise _invalid("the fit 'border' pads with the mean. Drop 'fill', or use 'letterbox'.")
     if options.size and options.implied_fit == "limit":
         raise _invalid("with the fit 'limit', each picture sets its own size. Drop 'size'.")
 
@@ -169,13 +184,13 @@ def _known_setting(key: str) -> str:
 
 def _spelled_out(name: str, value: Any) -> Any:
     if isinstance(value, str):
-        value = _word(value).replace("gray", "grey")
-    if value is None or name not in ("size", "mean", "std"):
+        value = _word(value).replace("gray", "grey").replace("center", "centre")
+    if value is None or name not in (*_SIZES, "mean", "std"):
         return value
-    if name == "size" and isinstance(value, str):
+    if name in _SIZES and isinstance(value, str):
         value = [side.strip() for side in re.split("[x\u00d7]", value)]
     values = list(value) if isinstance(value, list | tuple) else [value]
-    return values * 2 if name == "size" and len(values) == 1 else values
+    return values * 2 if name in _SIZES and len(values) == 1 else values
 
 
 def _word(text: str) -> str:

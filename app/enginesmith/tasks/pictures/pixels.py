@@ -30,5 +30,11 @@ def to_pixels(values: Array, image: ImageInput) -> Array:
     return np.ascontiguousarray(np.rint(pixel_values(values, image)).clip(0, 255), np.uint8)
 
 
+def mean_colour(image: ImageInput) -> Array:
+    """Returns the pixel for which the graph gets zeros, as nearly as any does."""
+    colour: Array = np.rint(np.multiply(image.mean, 1 / image.scale)).clip(0, 255).astype(np.uint8)
+    return colour[::-1] if image.channels == "bgr" else colour
+
+
 def _figures(image: ImageInput) -> tuple[Array, Array]:
     return np.array(image.mean, np.float32), np.array(image.std, np.float32)

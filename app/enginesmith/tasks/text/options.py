@@ -32,7 +32,11 @@ _Prompts = Annotated[
 
 @dataclass(frozen=True)
 class TextOptions(OptionGroup):
-    TASKS: ClassVar = {task: f"{task.capitalize()} text" for task in TEXT_TASKS}
+    TASKS: ClassVar = {
+        "embed": "Embed text or pictures",
+        "rerank": "Rerank text",
+        "classify": "Classify text",
+    }
     FILES = (
         Option(
             "tokenizer",
@@ -50,7 +54,7 @@ class TextOptions(OptionGroup):
     )
     pooling: Pooling | None = option(
         "Pooling",
-        "How a text's tokens become one vector. By default the graph's own way, or the mean.",
+        "How tokens become one vector. By default the graph's own way or, for text, the mean.",
         tasks=("embed",),
         shown_as={"mean": "Mean of the tokens", "cls": "First token", "last": "Last token"},
     )
@@ -117,9 +121,11 @@ class TextOptions(OptionGroup):
             raise invalid_option("default_prompt", problem)
 
     def require_files(self, present: Collection[str]) -> None:
-        if self.token_task and "tokenizer" not in present:
+        takes_pictures = self.task == "embed" and getattr(self, "image", None)
+        if self.token_task and not takes_pictures and "tokenizer" not in present:
             problem = f"{self.task} takes text. Upload the model's tokenizer.json as 'tokenizer'."
-            raise invalid_option("task", problem)
+            other = " For pictures, state image." if self.task == "embed" else ""
+            raise invalid_option("task", problem + other)
 
 
 OPTIONS = TextOptions

@@ -8,12 +8,14 @@ from enginesmith.tasks.detection.options import BoxLayout
 from enginesmith.tasks.pictures.options import ImageOptions
 
 _STRETCHED = ImageOptions("yolo", fit="resize")
+# transformers smooths a picture that it shrinks, and Ultralytics does not.
+_RT_DETR = replace(_STRETCHED, resample="bilinear")
 _YOLOX = ImageOptions("yolo", channels="bgr", scale=1.0)
 
 
 def usual_pictures(layout: BoxLayout, clues: Clues) -> ImageOptions:
     if layout in DETRS:
-        return _STRETCHED if clues.has_hybrid_encoder else ImageOptions("detr")
+        return _RT_DETR if clues.has_hybrid_encoder else ImageOptions("detr")
     # A YOLOX that decodes its own grid has YOLOv5's layout.
     if layout == "yolox" or (layout == "yolov5" and clues.is_yolox):
         return _YOLOX

@@ -5,10 +5,10 @@ from dataclasses import asdict, replace
 
 from enginesmith.core.findings import Finding
 from enginesmith.core.fixes import Fix, advise
-from enginesmith.core.signature import ImageInput
+from enginesmith.core.signature import Fit, ImageInput, Layout
 from enginesmith.core.tensors import FREE, TensorSpec, is_float
 from enginesmith.doctor.refusal import Refusal, listed, refusal
-from enginesmith.tasks.pictures.options import ONLY_IMAGE, PRESETS, Fit, ImageOptions, Layout
+from enginesmith.tasks.pictures.options import ONLY_IMAGE, PRESETS, SERVED_FITS, ImageOptions
 
 # Of the height, the width and the channels.
 AXES: dict[Layout, tuple[int, int, int]] = {"nchw": (2, 3, 1), "nhwc": (1, 2, 3)}
@@ -25,9 +25,16 @@ def settle_images(
 def image_finding(name: str, image: ImageInput) -> Finding:
     size = f"{image.height}x{image.width}"
     short = f"a short side of {image.short_side} and " if image.short_side else ""
+    if image.closest_side:
+        short = f"a side of {image.closest_side} and "
+    uncropped = "{}x{}".format(*image.uncropped)
     fitted = {
         "resize": f"stretched to {size}",
-        "crop": f"scaled, and cropped to their central {image.crop_fraction:.1%}, to {size}",
+        "crop": f"scaled to cover {uncropped}, and cropped to their central {size}",
+        "squash": f"stretched to {uncropped}, and cropped to their central {size}",
+        "border": f"scaled to fit {uncropped}, and cropped or padded with the mean to {size}",
+        "centre": f"not scaled, but cropped or padded with {image.fill} to {size}",
+        "none": f"not scaled, and must be {size}",
         "letterbox": f"scaled to fit {size}, and padded with {image.fill}",
         "limit": f"scaled in proportion, to {short}no side over {image.max_side}",
     }
@@ -87,7 +94,8 @@ def _settle(spec: TensorSpec, stated: ImageOptions) -> ImageInput:
 
     size = stated.size or preset.size or (FREE, FREE)
     if fit == "limit":
-        size = (stated.max_side or preset.max_side or max(_MAX_SIDE, stated.short_side or 0),) * 2
+        wanted = stated.short_side or stated.closest_side or 0
+        size = (stated.max_side or preset.max_side or max(_MAX_SIDE, wanted),) * 2
     height, width = (b if a == FREE else a for a, b in zip(sides, size, strict=True))
     if FREE in (height, width):
         problem = f"{shape} leaves the picture's size open"
@@ -100,7 +108,7 @@ def _settle(spec: TensorSpec, stated: ImageOptions) -> ImageInput:
     settings = {"channels": "grey" if depth == 1 else "rgb", "layout": layout}
     for source in (preset, stated):
         settings |= {key: value for key, value in asdict(source).items() if value is not None}
-    unused = ["crop_fraction"] * (fit != "crop") + ["short_side", "multiple_of"] * (fit != "limit")
+    unused = [name for name, fits in SERVED_FITS.items() if fit not in fits]
     for key in ("preset", "size", "max_side", *unused):
         settings.pop(key, None)
     image = ImageInput(height, width, **settings | {"fit": fit})  # type: ignore[arg-type]

@@ -35,7 +35,8 @@ def up_to_max_side(images: Images, space: Space, planned: PlannedProfile) -> Pla
         high = max(image.max_side // step, 1) * step
         for place in set(_sides(space, name, image)) & set(planned.chosen):
             low = min(-(-planned.spans[place][0] // step) * step, high)
-            spans[place] = (low, max(min(image.short_side or high, high) // step * step, low), high)
+            usual = min(image.short_side or image.closest_side or high, high)
+            spans[place] = (low, max(usual // step * step, low), high)
     return planned.with_spans(space, spans) if spans else planned
 
 
@@ -65,6 +66,8 @@ def served_images(
         low, high = max(ends, key=lambda pair: (pair[1], -pair[0]))
         high = max(high // step, 1) * step
         low = min(-(-low // step) * step, high)
+        if image.rounding and high == image.max_side // step * step:
+            high = image.max_side  # The libraries scale to it first, and then round down.
         served[name] = replace(image, height=high, width=high, min_side=low, multiple_of=step)
     return served
 

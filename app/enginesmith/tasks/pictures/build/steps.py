@@ -1,7 +1,7 @@
 """Builds a model with image inputs. Its engine takes pixels, and normalises them itself."""
 
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from enginesmith.core.findings import Finding
+from enginesmith.core.fixes import Fix
 from enginesmith.core.labels import is_classifier
 from enginesmith.core.profiles import Profile, Range
 from enginesmith.core.signature import AxisRule, ImageInput, Signature
@@ -24,6 +25,7 @@ from enginesmith.doctor.refusal import refusal
 from enginesmith.doctor.subject import Subject
 from enginesmith.tasks.building import TaskBuild, TaskJob
 from enginesmith.tasks.pictures.build import sizes
+from enginesmith.tasks.pictures.build.misreadings import picture_misreadings
 from enginesmith.tasks.pictures.build.pixels import (
     permuted_range,
     pixel_spec,
@@ -55,6 +57,9 @@ class PictureProber(Prober):
 
 
 class PictureBuild(TaskBuild):
+    # Its answers are about a whole picture, as a classifier's are.
+    suits_crops = False
+
     @staticmethod
     def claims(job: TaskJob) -> bool:
         return bool(job.options.image)
@@ -72,6 +77,7 @@ class PictureBuild(TaskBuild):
         if not self.job.is_refit:
             required = [spec for spec in recipe.inputs if not spec.optional]
             recipe.images = settle_images(self.stated_images(outline), required)
+            self._prepare_as_earlier()
             outputs = {value.name for value in outline.model.graph.output}
             for name in self.images.keys() & outputs:
                 fix = "Give that output a name of its own."
@@ -141,7 +147,7 @@ class PictureBuild(TaskBuild):
 
     def describe(self, signature: Signature, space: Space) -> Signature:
         # A task with outputs of its own, which the signature lacks as yet, is no classifier.
-        if not (signature.outputs and is_classifier(signature.outputs)):
+        if not (self.suits_crops or (signature.outputs and is_classifier(signature.outputs))):
             self._note_crops()
         return replace(
             signature,
@@ -150,6 +156,15 @@ class PictureBuild(TaskBuild):
             images=sizes.served_images(self.images, space, self._profiles(space)),
             family=FAMILY.name,
         )
+
+    def misreadings(self, stored: Signature) -> Iterable[tuple[str, Fix | str]]:
+        return picture_misreadings(stored, self.job.upload)
+
+    def _prepare_as_earlier(self) -> None:
+        """Keeps the filter and rounding that the presets had when the first build was made."""
+        for name, first in (self.job.earlier.images if self.job.earlier else {}).items():
+            image = self.images[name]
+            self.images[name] = replace(image, resample=first.resample, rounding=first.rounding)
 
     def _profiles(self, space: Space) -> list[Profile]:
         return [self.engine_profile(one.profile(space)) for one in self.job.recipe.profiles]

@@ -2,17 +2,16 @@
 
 import asyncio
 import base64
-import io
 import re
 import threading
 import time
 import warnings
 from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, closing, nullcontext
 from typing import NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
 
 from enginesmith.core.errors import InvalidInput, ServiceError, TooLarge, deadline_passed
@@ -20,16 +19,20 @@ from enginesmith.core.resizing import MOST_PIXELS, Resize
 from enginesmith.core.signature import ImageInput
 from enginesmith.core.tensors import Array
 from enginesmith.system.threads import TURNS, off_loop
-from enginesmith.tasks.pictures.serve.fitting import Placement, place
+from enginesmith.tasks.pictures.formats import FORMAT_NAMES, MissingDecoder, open_picture
+from enginesmith.tasks.pictures.pixels import mean_colour
+from enginesmith.tasks.pictures.serve.colours import as_shown
+from enginesmith.tasks.pictures.serve.fitting import Placement, WrongSize, place
+from enginesmith.tasks.pictures.serve.jpegs import decoded_padded, unpadded
+from enginesmith.tasks.pictures.serve.resampling import resized
 from enginesmith.tasks.serving import File, JpegDecoder
 
-FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF")
 # JPEG's own limit. Resampling a longer line takes far more memory than its pixels do.
 MAX_SIDE = 65_535
 
 _DATA_URL = re.compile(r"\s*data:[^,]{0,200},", re.IGNORECASE)
 # A thread holds a few copies of its picture, so only a few work on large ones at once.
-_LARGE_PIXELS, _LARGE_TURNS = 2**22, threading.Semaphore(4)
+_TURNS_BY_PIXELS = ((2**24, threading.Semaphore(1)), (2**22, threading.Semaphore(4)))
 
 # A damaged or oversized picture is its sender's business, not the log's.
 warnings.filterwarnings("ignore", module=r"PIL\.")
@@ -60,7 +63,7 @@ async def read_pictures(
         done = await off_loop(_decode, *arguments, gpu is not None)
         if gpu and isinstance(done, _ForGpu):
             if (pixels := await gpu.decode(done.file, done.resize, deadline)) is not None:
-                _draw(pixels, done.placement, image.fill, batch[row])
+                _draw(pixels, done.placement, image, batch[row])
                 return done.placement
             done = await off_loop(_decode, *arguments, False)
         assert isinstance(done, Placement)
@@ -68,6 +71,8 @@ async def read_pictures(
 
     try:
         async with asyncio.timeout(deadline - time.monotonic()):
+            if len(files) == 1:  # It needs no task of its own.
+                return batch, [await fill(0)]
             for start in range(0, len(files), TURNS):
                 rows = range(len(files))[start : start + TURNS]
                 placements += await asyncio.gather(*map(fill, rows))
@@ -81,24 +86,25 @@ def _decode(
 ) -> Placement | _ForGpu:
     data = _from_base64(title, file) if isinstance(file, str) else file
     try:
-        with Image.open(io.BytesIO(data), formats=FORMATS) as picture:
+        with open_picture(data) as picture:
             if picture.width * picture.height > max_pixels or max(picture.size) > MAX_SIDE:
                 raise _too_large(title, max_pixels)
             if picture.mode in ("I", "F"):
                 raise ValueError("its 32-bit or signed values have no set range")
             if has_gpu and (left := _for_gpu(picture, data, image)):
                 return left
-            is_large = picture.width * picture.height > _LARGE_PIXELS
-            with _LARGE_TURNS if is_large else nullcontext():
-                part, placement = _fit_any(picture, image)
-            _draw(part, placement, image.fill, row)
+            with _turn_for(picture), closing(picture):
+                part, placement = _fit_any(picture, data, image)
+            _draw(part, placement, image, row)
             return placement
     except ServiceError:
         raise
     except Image.DecompressionBombError:
         raise _too_large(title, max_pixels) from None
+    except (WrongSize, MissingDecoder) as error:
+        problem = str(error)
     except UnidentifiedImageError:
-        problem = "is damaged, or of another format. Send JPEG, PNG, WebP, BMP, GIF, TIFF or .npy"
+        problem = f"is damaged, or of another format. Send {FORMAT_NAMES} or .npy"
     except Exception as error:  # Its decoders raise many kinds.
         problem = f"cannot be read: {str(error)[:200]}"
     raise InvalidInput(f"{title} {problem}.", "invalid_image")
@@ -135,37 +141,29 @@ def _from_base64(title: str, text: str) -> bytes:
         raise InvalidInput(message, "invalid_image") from None
 
 
-def _plain(picture: Image.Image, depth: int) -> Image.Image:
-    """Converts to 8-bit RGB or grey, as a viewer would show it on a white page."""
-    if picture.mode.startswith("I;16"):
-        # Pillow's own conversion clips, which turns nearly everything white.
-        levels = np.asarray(picture)
-        grey = (levels >> 8).astype(np.uint8)
-        grey[levels == picture.info.get("transparency", -1)] = 255
-        picture = Image.fromarray(grey)
-    elif picture.mode == "CMYK" and (inks := picture.info.get("icc_profile")):
-        with suppress(ImageCms.PyCMSError):  # Viewers pass over a broken profile too.
-            screen = ImageCms.createProfile("sRGB")
-            shown = ImageCms.profileToProfile(picture, io.BytesIO(inks), screen, outputMode="RGB")
-            picture = shown or picture
-    elif picture.has_transparency_data:
-        page = Image.new("RGBA", picture.size, "white")
-        picture = Image.alpha_composite(page, picture.convert("RGBA"))
-    mode = "L" if depth == 1 else "RGB"
-    return picture if picture.mode == mode else picture.convert(mode)
+def _turn_for(picture: Image.Image) -> AbstractContextManager[object]:
+    pixels = picture.width * picture.height
+    return next((turns for least, turns in _TURNS_BY_PIXELS if pixels > least), nullcontext())
 
 
-def _fit_any(picture: Image.Image, image: ImageInput) -> tuple[Array, Placement]:
+def _fit_any(
+    picture: Image.Image, file: bytes | bytearray, image: ImageInput
+) -> tuple[Array, Placement]:
+    padded = decoded_padded(picture, file) if image.depth == 3 else None
+    picture = padded or picture
     ImageOps.exif_transpose(picture, in_place=True)
-    placement, resample = place(picture.size, image), Image.Resampling[image.resample.upper()]
-    part = _plain(picture, image.depth).resize(placement.shown, resample, placement.kept)
-    return np.atleast_3d(np.asarray(part)), placement
+    placement = place(picture.size, image)
+    whole = padded or as_shown(picture, image.depth)
+    part = resized(whole, placement.kept, placement.shown, image.resample)
+    return np.atleast_3d(np.asarray(unpadded(part) if padded else part)), placement
 
 
-def _draw(part: Array, placement: Placement, fill: int, row: Array) -> None:
+def _draw(part: Array, placement: Placement, image: ImageInput, row: Array) -> None:
     (width, height), (left, top) = placement.shown, (max(edge, 0) for edge in placement.offset)
-    if placement.shown != placement.canvas:
-        row.fill(fill)
+    if placement.shown != placement.canvas and image.fit == "border":
+        row[:] = mean_colour(image)
+    elif placement.shown != placement.canvas and image.fit != "limit":
+        row.fill(image.fill)
     row[top : top + height, left : left + width] = part
 
 

@@ -14,7 +14,7 @@ from enginesmith.tasks.text.build.pooling_mask import with_pooling_mask
 from enginesmith.tasks.text.options import TextOptions
 from enginesmith.tasks.text.spec import EMBEDDING, POOLING_MASK, TextModel
 
-_POOLINGS = {
+POOLINGS = {
     "mean": "the mean over its tokens of",
     "cls": "the first token of",
     "last": "the last token of",
@@ -44,7 +44,7 @@ def end_in_embedding(
 
     message = (
         f"The model now gives '{EMBEDDING}' in place of its outputs: for each text, "
-        f"{_POOLINGS[pooling]} '{source}'{', at unit length' * normalize}"
+        f"{POOLINGS[pooling]} '{source}'{', at unit length' * normalize}"
         f"{f', cut to its first {width} values' * bool(width)}."
     )
     fix = advise(

@@ -1,0 +1,1 @@
+"""With task=embed and an image input, a model gives one vector for each picture."""

@@ -1,0 +1,1 @@
+"""Builds a model that embeds pictures."""
