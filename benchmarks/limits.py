@@ -18,6 +18,7 @@ from benchmarks.exports import exported
 from benchmarks.servers import ROOT, http_alone
 from benchmarks.wire import Binary, checked_requests
 from tests.support.models import scale
+from tests.support.pictures import encoded
 from tests.support.reference import Reference
 
 measure = partial(load.measure, seconds=2, processes=4)
@@ -165,14 +166,16 @@ def further_tiny_models(report, ours):
     report.add("Ratios", "Each further tiny model", {"gpu_mib": gpu, "host_mib": host})
 
 
-def _checked_jpeg(ours, size, seed):
-    """Smooth shapes with some grain, which compress like a photograph."""
+def photo(size, seed=0, grain=6):
+    """Makes a JPEG of smooth shapes with some grain, which compress like a photograph."""
     random = np.random.default_rng(seed)
     shapes = Image.fromarray(random.integers(0, 256, (24, 32, 3), np.uint8)).resize(size)
-    grainy = np.asarray(shapes) + random.normal(0, 6, (size[1], size[0], 1))
-    Image.fromarray(grainy.clip(0, 255).astype(np.uint8)).save(
-        file := io.BytesIO(), "JPEG", quality=90
-    )
+    grainy = np.asarray(shapes) + random.normal(0, grain, (size[1], size[0], 1))
+    return encoded(grainy.clip(0, 255).astype(np.uint8), "JPEG", quality=90)
+
+
+def _checked_jpeg(ours, size, seed):
+    file = io.BytesIO(photo(size, seed))
     form = {"data": {"model": "uint8", "top_k": 5}, "files": {"input": ("a.jpg", file.getvalue())}}
 
     scaled = Image.open(file).resize(
@@ -183,7 +186,10 @@ def _checked_jpeg(ours, size, seed):
     best = ours.infer_arrays("uint8", {"input": cropped})[0]["logits"].argmax()
     classes = ours.http.post("/infer", **form).json()["outputs"]["logits"]["classes"][0]
     assert best in [entry["index"] for entry in classes]
+    return form_request(form)
 
+
+def form_request(form):
     request = httpx.Request("POST", "http://localhost", **form)
     headers = {"Content-Type": request.headers["Content-Type"]}
     return load.http_request("/infer", request.read(), headers)
