@@ -18,6 +18,7 @@ from tests.support.models import graph, scale
 from tests.support.pictures import colour_classifier, plain
 from tests.support.programs import ROOT
 from tests.support.service import Service, npz
+from tests.tasks.text.test_readings import ENDLESS
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -54,6 +55,8 @@ def test_the_guides_run(tmp_path):
     classifier.graph.input[0].name = "input"
     files = {
         **{f"export/{name}": content for name, content in EMBEDDER.items()},
+        # The guide states a length that the usual tiny encoder lacks.
+        "export/onnx/model.onnx": ENDLESS,
         "resnet50.onnx": classifier,
         "labels.txt": b"red\ngreen\nblue",
         "cat.jpg": plain("green", kind="JPEG"),

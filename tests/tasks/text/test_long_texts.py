@@ -129,7 +129,7 @@ def test_long_texts_and_pairs_are_cut_as_the_library_cuts_them(library, ours, si
 def test_a_pair_has_its_types_with_no_post_processor(tmp_path):
     (library := word_piece()).save(str(tmp_path / "tokenizer.json"))
     (row,) = Tokenizer(tmp_path / "tokenizer.json").encode([("a", "the cat")], LENGTH, None)
-    assert row == (library.encode("a", "the cat").ids, [0, 1, 1])
+    assert row[:2] == (library.encode("a", "the cat").ids, [0, 1, 1])
 
 
 def test_a_long_word_at_the_start_does_not_have_the_rest_read(library, ours):
