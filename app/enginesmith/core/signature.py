@@ -9,7 +9,9 @@ from enginesmith.core.profiles import Profile
 from enginesmith.core.tensor_bytes import StoredTensor
 from enginesmith.core.tensors import TensorSpec
 
-Fit = Literal["resize", "crop", "letterbox", "limit", "squash", "border", "centre", "none"]
+Fit = Literal[
+    "resize", "crop", "letterbox", "limit", "squash", "border", "centre", "none", "corner"
+]
 Resample = Literal["nearest", "bilinear", "bicubic", "lanczos", "linear", "nearest-exact"]
 Rounding = Literal["down", "detr", "timm"]
 Layout = Literal["nchw", "nhwc"]

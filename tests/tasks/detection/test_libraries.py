@@ -44,7 +44,7 @@ def test_a_yolox_is_decoded_once_the_upload_confirms_it(service):
     assert "boxes=yolox" in refusal(service.upload(model, task="detect"), 422)
     build = service.deploy(model, task="detect", boxes="yolox")
     assert (build["images"]["x"]["channels"], build["images"]["x"]["scale"]) == ("bgr", 1)
-    assert detections(service, build, (256, 256)) == ([None], [0.45], [[64, 72, 160, 136]])
+    assert detections(service, build, (256, 160)) == ([None], [0.45], [[64, 72, 160, 136]])
 
 
 @pytest.mark.parametrize(

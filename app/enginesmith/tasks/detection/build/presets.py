@@ -10,7 +10,7 @@ from enginesmith.tasks.pictures.options import ImageOptions
 _STRETCHED = ImageOptions("yolo", fit="resize")
 # transformers smooths a picture that it shrinks, and Ultralytics does not.
 _RT_DETR = replace(_STRETCHED, resample="bilinear")
-_YOLOX = ImageOptions("yolo", channels="bgr", scale=1.0)
+_YOLOX = ImageOptions("yolo", fit="corner", channels="bgr", scale=1.0)
 
 
 def usual_pictures(layout: BoxLayout, clues: Clues) -> ImageOptions:

@@ -118,6 +118,7 @@ class DetectorBuild(PictureBuild):
 
     def misreadings(self, stored: Signature) -> Iterator[tuple[str, Fix | str]]:
         """Runs the stored graph once, and reads its outputs as a new upload's would be read."""
+        yield from super().misreadings(stored)
         if trial := self._stored_trial(stored):
             yield from misreadings(FAMILY.stored(stored), self.job.options, trial, self._clues)
 

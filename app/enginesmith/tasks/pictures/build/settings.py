@@ -35,6 +35,7 @@ def image_finding(name: str, image: ImageInput) -> Finding:
         "border": f"scaled to fit {uncropped}, and cropped or padded with the mean to {size}",
         "centre": f"not scaled, but cropped or padded with {image.fill} to {size}",
         "none": f"not scaled, and must be {size}",
+        "corner": f"scaled to fit {size}, and padded right and below with {image.fill}",
         "letterbox": f"scaled to fit {size}, and padded with {image.fill}",
         "limit": f"scaled in proportion, to {short}no side over {image.max_side}",
     }

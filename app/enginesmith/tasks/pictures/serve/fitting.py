@@ -59,6 +59,10 @@ def place(picture: Size, image: ImageInput) -> Placement:
         case "letterbox":
             scale = min(wide / width, high / height)
             scaled = max(round(width * scale), 1), max(round(height * scale), 1)
+        case "corner":
+            scale = min(wide / width, high / height)
+            scaled = max(int(width * scale), 1), max(int(height * scale), 1)
+            return Placement(picture, scaled, canvas)
         case "border":
             scaled = _divided(picture, max(width / wide, height / high))
         case "crop" if image.rounding == "timm" and wide != high:
