@@ -4,7 +4,6 @@ import onnx
 import typer
 from typer.testing import CliRunner
 
-from enginesmith.api.routes.tensor_schemas import Input
 from enginesmith.cli.check import check
 from tests.support import faults
 from tests.support.builds import CASES, needs_rtx, save_graph
@@ -47,9 +46,9 @@ def test_trtexec_flags():
 def test_tensors_are_described_as_the_service_describes_them():
     done = run(CASES / "kv_cache_decoder.onnx", "--backend=onnxruntime", "--batching=off", "--json")
     report = json.loads(done.stdout)
-    inputs = {one["name"]: Input.model_validate(one) for one in report["inputs"]}
-    (rule,) = inputs["attention_mask"].axis_rules
-    assert {part.input for part in rule.sum_of} == {"past_key_values.0.key", "input_ids"}
+    inputs = {one["name"]: one for one in report["inputs"]}
+    (rule,) = inputs["attention_mask"]["axis_rules"]
+    assert {part["input"] for part in rule["sum_of"]} == {"past_key_values.0.key", "input_ids"}
     assert {one["batch_axis"] for one in report["inputs"] + report["outputs"]} == {None}
 
 

@@ -4,8 +4,8 @@ import pytest
 
 from enginesmith.cli.deployment.triton_repository import read_triton_model
 from enginesmith.cli.exits import Failure
-from enginesmith.core.options.build import parse_options
 from enginesmith.core.profiles import Range
+from enginesmith.options.parsing import parse_options
 from tests.cli.test_commands import run_on
 from tests.cli.test_published import write
 from tests.support.models import accumulator, scale

@@ -6,7 +6,6 @@ import re
 import subprocess
 import sys
 import threading
-import typing
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -16,7 +15,7 @@ import onnx
 import pytest
 
 import enginesmith
-from enginesmith.client import connection, documents, tensors
+from enginesmith.client import connection, tensors
 from enginesmith.core.tensors import DTYPES
 from tests.support import models
 from tests.support.pictures import colour_classifier
@@ -200,14 +199,6 @@ def test_a_failed_build_is_raised_with_its_findings(client, saved):
     with pytest.raises(enginesmith.ServiceError) as refused:
         client.call("PUT", "/models")
     assert (refused.value.status, refused.value.code) == (405, "method_not_allowed")
-
-
-def test_its_types_are_those_of_the_openapi_document(client):
-    schemas = client.get("/openapi.json")["components"]["schemas"]
-    types = {name: kind for name, kind in vars(documents).items() if typing.is_typeddict(kind)}
-    assert "Build" in types
-    for name, kind in types.items():
-        assert kind.__annotations__.keys() <= schemas[name]["properties"].keys(), name
 
 
 FULL = json.dumps({"error": "Full.", "code": "queue_full"})

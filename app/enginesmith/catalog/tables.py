@@ -29,12 +29,12 @@ from sqlalchemy import (
 
 from enginesmith.catalog.records import Artifacts, Blob, RefitOrigin, Upload
 from enginesmith.core.findings import FindingReply, Verification
-from enginesmith.core.options.build import BuildOptions
 from enginesmith.core.signature import Signature
 from enginesmith.core.speed import PrecisionCandidate, Speed
 from enginesmith.core.targets import Target
 from enginesmith.core.traffic import Seen
 from enginesmith.core.trials import FailedCanary, Trial
+from enginesmith.options.build import BuildOptions
 
 T = TypeVar("T")
 

@@ -12,11 +12,9 @@ import typer
 from enginesmith.cli.exits import Exit, mistake
 from enginesmith.cli.flags import AsJson, BuildFlags, command
 from enginesmith.cli.published import ExportFlags, ModelArgument, OnnxChoice, open_source
-from enginesmith.core.findings import FindingReply
 
 if TYPE_CHECKING:
     from enginesmith.builder.job import BuildResult
-    from enginesmith.core.tensors import TensorSpec
 
 _NO_REPRODUCER = "There is no reproducer, as no compile or engine was seen to fail twice."
 
@@ -166,34 +164,15 @@ def _without_links(model: Path, folder: Path) -> Path:
 
 
 def _report(result: BuildResult, written: Path | None) -> Any:
-    """With the names that the service gives a build's fields."""
+    """Describes the result with the fields that the service gives a build."""
     import msgspec
 
-    from enginesmith.api.routes.tensor_schemas import Input, Tensor
-    from enginesmith.tasks.family import describe_tasks
+    from enginesmith.api.routes.engine_schemas import report_on
 
-    def described(kind: type[Tensor], specs: list[TensorSpec]) -> list[Any]:
-        assert signature is not None
-        return [msgspec.to_builtins(one) | kind.of(one, signature).model_dump() for one in specs]
-
-    signature = result.signature
-    labels = signature.labels if signature else {}
-    stated = signature.stated_profiles() if signature else []
     report = {
         "state": "failed" if result.error else "succeeded",
-        "error": result.error,
         "backend": result.target.backend if result.target else None,
-        "device": result.target.device_kind if result.target else None,
-        "runtime": result.target,
-        "inputs": described(Input, signature.inputs) if signature else [],
-        "outputs": described(Tensor, signature.outputs) if signature else [],
-        "images": signature.images if signature else {},
-        **describe_tasks(signature),
-        "labels": {name: len(names) for name, names in labels.items()},
-        "profiles": {profile.name: profile.inputs for profile in stated},
-        "batching": bool(signature and signature.batchable),
-        "findings": [FindingReply.of(finding) for finding in result.findings],
-        "verification": result.verification,
+        **report_on(result),
         "output": str(written) if written else None,
     }
     return msgspec.json.decode(msgspec.json.encode(report))

@@ -19,8 +19,8 @@ from enginesmith.core.names import require_name
 from enginesmith.options.version import parse_tags, take_version_options
 
 if TYPE_CHECKING:
+    from enginesmith.api.routes.schemas import Accepted
     from enginesmith.cli.client import CommandClient
-    from enginesmith.client.documents import Accepted
 
 
 @command

@@ -1,15 +1,19 @@
 """`Client`: a method for each route."""
 
+from __future__ import annotations
+
 import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 from enginesmith.client import downloads
 from enginesmith.client.connection import Document, model_path, segment
-from enginesmith.client.documents import Accepted, Build, Comparison, Model, Version
 from enginesmith.client.inference import InferenceMethods, stated
 from enginesmith.client.uploads import FilePath, Progress, open_form
+
+if TYPE_CHECKING:
+    from enginesmith.api.routes.schemas import Accepted, Build, Model, Version
 
 
 class Client(InferenceMethods):
@@ -52,22 +56,22 @@ class Client(InferenceMethods):
         return list(self.items("/models"))
 
     def model(self, name: str) -> Model:
-        return cast(Model, self.get(model_path(name)))
+        return cast("Model", self.get(model_path(name)))
 
     def version(self, model: str, version: int) -> Version:
-        return cast(Version, self.get(model_path(model, version)))
+        return cast("Version", self.get(model_path(model, version)))
 
     def update_model(self, name: str, **changes: Any) -> Model:
         """Change a model. `live_version=2` pins, and `live_version=None` follows the newest."""
-        return cast(Model, self.call("PATCH", model_path(name), json=changes))
+        return cast("Model", self.call("PATCH", model_path(name), json=changes))
 
     def update_version(self, model: str, version: int, **changes: Any) -> Version:
-        return cast(Version, self.call("PATCH", model_path(model, version), json=changes))
+        return cast("Version", self.call("PATCH", model_path(model, version), json=changes))
 
     def promote(self, model: str, version: int, *, build: str | None = None) -> Model:
         """Make it live, with its staged build if it has one, and end its canary."""
         route = f"{model_path(model, version)}/promote"
-        return cast(Model, self.call("POST", route, json=stated(build=build)))
+        return cast("Model", self.call("POST", route, json=stated(build=build)))
 
     def rollback(
         self,
@@ -79,7 +83,7 @@ class Client(InferenceMethods):
     ) -> Model:
         """Pin what was live before, or what is named, and end the canary and the shadow."""
         route, body = f"{model_path(model)}/rollback", stated(version=version, build=build)
-        return cast(Model, self.call("POST", route, json=body, headers=_once(idempotency_key)))
+        return cast("Model", self.call("POST", route, json=body, headers=_once(idempotency_key)))
 
     def compare(
         self,
@@ -88,10 +92,10 @@ class Client(InferenceMethods):
         *,
         build: str | None = None,
         against: int | str | None = None,
-    ) -> Comparison:
+    ) -> Document:
         """By default, the newest version against the live one. `against` may be a build."""
         body = stated(version=version, build=build, against=against)
-        return cast(Comparison, self.call("POST", f"{model_path(model)}/compare", json=body))
+        return cast(Document, self.call("POST", f"{model_path(model)}/compare", json=body))
 
     def delete(self, model: str, version: int | None = None) -> None:
         self.call("DELETE", model_path(model, version))
@@ -113,10 +117,10 @@ class Client(InferenceMethods):
         return self.items("/builds", model=model, state=states)
 
     def build(self, build_id: str) -> Build:
-        return cast(Build, self.get(_build_path(build_id)))
+        return cast("Build", self.get(_build_path(build_id)))
 
     def cancel(self, build_id: str) -> Build:
-        return cast(Build, self.call("POST", f"{_build_path(build_id)}/cancel"))
+        return cast("Build", self.call("POST", f"{_build_path(build_id)}/cancel"))
 
     def logs(self, build_id: str, *, follow: bool = False) -> Iterator[str]:
         """Line by line. With `follow`, until the build ends."""
@@ -175,7 +179,7 @@ class Client(InferenceMethods):
             return self._queue(route, wait, content=form, headers=headers)
 
     def _queue(self, route: str, wait: bool, **request: Any) -> Accepted:
-        return cast(Accepted, self.call("POST", route, params={"wait": wait}, **request))
+        return cast("Accepted", self.call("POST", route, params={"wait": wait}, **request))
 
 
 def _once(key: str | None) -> dict[str, str]:

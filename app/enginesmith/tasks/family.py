@@ -56,6 +56,15 @@ def describe_tasks(signature: Signature | None) -> dict[str, Any]:
     return fields
 
 
+def shown_types() -> dict[str, Any]:
+    """Returns the type of each field that `describe_tasks` gives."""
+    types: dict[str, Any] = {}
+    for family in families():
+        if family.shown_as:
+            types[family.shown_as] = family.stores | types.get(family.shown_as)
+    return types
+
+
 def parameter_owners() -> dict[str, list[Family[Any]]]:
     """Returns the families that take each parameter of a request."""
     owners: dict[str, list[Family[Any]]] = {}

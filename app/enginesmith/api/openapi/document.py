@@ -8,7 +8,7 @@ from fastapi.openapi.utils import get_openapi
 from enginesmith.api.access import needs_no_key
 from enginesmith.api.oip.router import TAG
 from enginesmith.api.openapi import errors, inference, text
-from enginesmith.api.openapi.parts import JSON, TEXT, Json, media, parameter
+from enginesmith.api.openapi.parts import Json
 from enginesmith.api.text.openai import TAG as TEXT_TAG
 
 _DESCRIPTION = """\
@@ -43,7 +43,7 @@ def build_document(app: FastAPI) -> Json:
     )
     document["tags"] = [{"name": name, "description": about} for name, about in _TAGS.items()]
     document["security"] = [{"bearer": []}]
-    document["paths"] |= inference.paths() | text.paths() | _pages()
+    document["paths"] |= inference.paths() | text.paths()
     for path, operations in document["paths"].items():
         for method, operation in operations.items():
             _complete(method.upper(), path, operation)
@@ -65,18 +65,6 @@ def _complete(method: str, path: str, operation: Json) -> None:
         if example := _PATH_EXAMPLES.get(given["name"]):
             given["example"] = example if given["schema"]["type"] == "integer" else str(example)
     errors.add_errors(path, operation)
-
-
-def _pages() -> Json:
-    def page(name: str, kind: str, schema: Json = TEXT, **more: object) -> Json:
-        replies = {"200": {"description": "The file.", "content": {kind: media(schema)}}}
-        return {"get": {"tags": ["Pages"], "operationId": name, "responses": replies, **more}}
-
-    return {
-        "/docs": page("docs", "text/html"),
-        "/docs/{path}": page("docs_file", "*/*", parameters=[parameter("path", "path", "")]),
-        "/openapi.json": page("openapi", JSON, {"type": "object"}),
-    }
 
 
 def _gather_schemas(node: Any, schemas: Json) -> Any:

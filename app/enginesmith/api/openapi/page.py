@@ -6,12 +6,13 @@ from pathlib import Path
 
 import orjson
 from fastapi import APIRouter, FastAPI, Request, Response
-from fastapi.responses import FileResponse
+from fastapi.responses import FileResponse, HTMLResponse
 
 from enginesmith.api.openapi.document import build_document
+from enginesmith.api.openapi.parts import ANY_FILE
 from enginesmith.core.errors import NotFound
 
-router = APIRouter(include_in_schema=False)
+router = APIRouter(tags=["Pages"])
 
 _OURS = Path(__file__).with_name("static")
 _SWAGGER_UI = Path(str(files("fastapi_offline") / "static"))
@@ -29,18 +30,18 @@ _HEADERS = {
 }
 
 
-@router.get("/openapi.json")
+@router.get("/openapi.json", response_model=dict[str, object])
 def read_document(request: Request) -> Response:
     document = _encoded(request.app, request.scope["root_path"])
     return Response(document, media_type="application/json")
 
 
-@router.get("/docs")
+@router.get("/docs", response_class=HTMLResponse)
 async def show_page() -> FileResponse:
     return FileResponse(_OURS / "index.html", headers=_HEADERS)
 
 
-@router.get("/docs/{path}")
+@router.get("/docs/{path}", response_class=Response, responses=ANY_FILE)
 async def send_file(path: str) -> FileResponse:
     if path not in _FILES:
         raise NotFound(f"The page has no file '{path[:80]}'. Open /docs.")

@@ -39,7 +39,9 @@ def list_builds(
     found = services.catalog.builds.page(limit + 1, cursor, model, state or ())
     workers = services.catalog.queue.workers()
     following = str(found[limit - 1].number) if len(found) > limit else None
-    return schemas.Page(items=[schemas.Build.of(b, workers) for b in found[:limit]], next=following)
+    return schemas.Page(
+        items=[schemas.describe_build(b, workers) for b in found[:limit]], next=following
+    )
 
 
 @router.get("/{build_id}")

@@ -77,10 +77,10 @@ def list_models(
         services.catalog.queue.workers(),
     )
     items = [
-        schemas.Model.of(model, services.link.models.get(model.name), workers)
+        schemas.describe_model(model, services.link.models.get(model.name), workers)
         for model in found[:limit]
     ]
-    return schemas.Page(items=items, next=items[-1].name if len(found) > limit else None)
+    return schemas.Page(items=items, next=items[-1]["name"] if len(found) > limit else None)
 
 
 @router.get("/{name}")
@@ -115,7 +115,9 @@ async def delete_model(services: Provided, name: str) -> None:
 @router.get("/{name}/versions/{version}")
 def get_version(services: Provided, name: str, version: int) -> schemas.Version:
     model = services.catalog.models.get(name)
-    return _describe(services, model).versions[model.versions.index(find_version(model, version))]
+    return _describe(services, model)["versions"][
+        model.versions.index(find_version(model, version))
+    ]
 
 
 @router.patch(
@@ -152,7 +154,7 @@ def _trial(services: Services, name: str, role: str, choice: CanaryChoice | Shad
 
 
 def _describe(services: Services, model: records.Model) -> schemas.Model:
-    return schemas.Model.of(
+    return schemas.describe_model(
         model, services.link.models.get(model.name), services.catalog.queue.workers()
     )
 

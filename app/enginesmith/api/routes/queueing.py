@@ -8,6 +8,7 @@ from functools import partial
 
 from fastapi import Request
 from fastapi.responses import JSONResponse
+from pydantic import TypeAdapter
 
 from enginesmith.api.routes import schemas
 from enginesmith.api.services import Services
@@ -21,6 +22,8 @@ log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.1
 # A wait ends early if for this long no worker could take the build, or the database was away.
 _PATIENCE_SECONDS = 30.0
+
+_ENCODER = TypeAdapter(schemas.Accepted)
 
 
 def order_for(services: Services, options: BuildOptions, staged: bool = False) -> BuildOrder:
@@ -46,33 +49,34 @@ async def reply_for(
     status, problem = 202, {}
     if wait:
         shown = await _wait_for_end(services, request, shown)
-    if wait and shown.state == "succeeded":
+    if wait and shown["state"] == "succeeded":
         await services.link.settle(build.model, build.id)
         shown = await asyncio.to_thread(read_build, services, build.id)
         routes, status = services.link.models.get(build.model), 201
         if routes and build.id in routes.failures:
             error = f"The engine was built, but does not serve. {routes.failures[build.id]}"
             status, problem = 422, {"error": error, "code": "load_failed"}
-    elif wait and shown.state in ("failed", "cancelled"):
+    elif wait and shown["state"] in ("failed", "cancelled"):
         await services.link.refresh()
         status = 422
         problem = {
-            "error": shown.error or "The build was cancelled.",
-            "code": f"build_{shown.state}",
+            "error": shown["error"] or "The build was cancelled.",
+            "code": f"build_{shown['state']}",
         }
     routes = services.link.models.get(build.model)
     route = routes.versions.get(build.version) if routes else None
-    staged = shown.staged or bool(route and route.staged)
+    staged = shown["staged"] or bool(route and route.staged)
     body = schemas.Accepted(
         name=build.model, version=build.version, staged=staged, changed=changed, build=shown
     )
     status = status if changed or problem else 200
     location = f"{services.settings.root_path}/builds/{build.id}"
-    return JSONResponse(problem | body.model_dump(mode="json"), status, {"Location": location})
+    encoded = _ENCODER.dump_python(body, mode="json")
+    return JSONResponse(problem | encoded, status, {"Location": location})
 
 
 def describe(services: Services, build: BuildRecord) -> schemas.Build:
-    return schemas.Build.of(
+    return schemas.describe_build(
         build, services.catalog.queue.workers() if build.state == "queued" else ()
     )
 
@@ -85,14 +89,14 @@ async def _wait_for_end(
     services: Services, request: Request, build: schemas.Build
 ) -> schemas.Build:
     hopeful = time.monotonic()
-    while build.finished_at is None and time.monotonic() < hopeful + _PATIENCE_SECONDS:
+    while build["finished_at"] is None and time.monotonic() < hopeful + _PATIENCE_SECONDS:
         if services.link.draining or await request.is_disconnected():
             break
         await asyncio.sleep(_POLL_SECONDS)
         try:
-            build = await asyncio.to_thread(read_build, services, build.id)
+            build = await asyncio.to_thread(read_build, services, build["id"])
         except DatabaseAway:
             continue
-        if not build.waiting_for:
+        if not build["waiting_for"]:
             hopeful = time.monotonic()
     return build

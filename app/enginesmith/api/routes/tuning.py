@@ -12,9 +12,9 @@ from enginesmith.answering.validation import Validator
 from enginesmith.api.openapi.options import TUNING
 from enginesmith.api.openapi.parts import refusals
 from enginesmith.api.openapi.queued import QUEUED
+from enginesmith.api.routes.engine_schemas import Profiles, describe_profiles
 from enginesmith.api.routes.parameters import Wait, read_object, refuse_other_parameters
 from enginesmith.api.routes.queueing import order_for, reply_for
-from enginesmith.api.routes.schemas import Profiles, describe_profiles
 from enginesmith.api.routes.suggestions import suggest_profiles
 from enginesmith.api.services import Provided, Services
 from enginesmith.catalog.models import find_version
