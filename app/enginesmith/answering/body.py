@@ -1,18 +1,19 @@
 """What a body of /infer asks of a model, and what its reply says of the answer."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, NotRequired, TypedDict
 
 from msgspec import Meta, Struct
 
 from enginesmith.answering.sent import JsonInput
 from enginesmith.answering.tensor_output import json_tensor
-from enginesmith.answering.top_k import Score, ranked_outputs, top_classes
+from enginesmith.answering.top_k import RankedClass, Score, ranked_outputs, top_classes
 from enginesmith.core.errors import InvalidInput
 from enginesmith.core.signature import Signature
-from enginesmith.core.tensors import DATATYPES
+from enginesmith.core.tensors import DATATYPES, Shape
 from enginesmith.tasks.family import with_task_parameters
 from enginesmith.tasks.serving import TaskAnswer, TaskRequest, stated_parameters
 
+NON_FINITE = 'NaN and infinities are the strings "NaN", "Infinity" and "-Infinity".'
 MAX_TIMEOUT_MS = 3_600_000
 
 
@@ -27,6 +28,15 @@ class InferBody(Struct, forbid_unknown_fields=True):
     priority: Annotated[int, Meta(ge=0, le=2**31 - 1)] | None = None
     top_k: Annotated[int, Meta(ge=1, le=2**31 - 1)] | None = None
     score: Score | None = None
+
+
+class Output(TypedDict):
+    datatype: str
+    shape: Shape
+    data: NotRequired[Annotated[Any, Meta(description=f"Nested like `shape`. {NON_FINITE}")]]
+    # With `top_k`, these two take the place of `data`.
+    score: NotRequired[Score]
+    classes: NotRequired[list[RankedClass | list[Any]]]
 
 
 def check_score(body: InferBody) -> None:
@@ -57,7 +67,7 @@ def shown_outputs(body: InferBody, answer: TaskAnswer) -> dict[str, Any]:
 
 def describe_outputs(
     body: InferBody, signature: Signature, answer: TaskAnswer
-) -> dict[str, object]:
+) -> dict[str, Output]:
     """Returns a reply's `outputs`, for `json_pieces` to write."""
     count, score = body.top_k, body.score or "raw"
     if answer.is_interpreted:  # The task has applied top_k.
@@ -66,9 +76,10 @@ def describe_outputs(
             message = "This model's scores are shares already. Drop score."
             raise InvalidInput(message, "invalid_request")
     ranked = ranked_outputs(signature, list(answer.outputs)) if count else ()
-    outputs: dict[str, object] = {}
+    outputs: dict[str, Output] = {}
     for name, array in answer.outputs.items():
-        output = outputs[name] = {"datatype": DATATYPES[array.dtype], "shape": array.shape}
+        output: Output = {"datatype": DATATYPES[array.dtype], "shape": array.shape}
+        outputs[name] = output
         if count and name in ranked:
             labels = signature.labels.get(name, [])
             output |= {"score": score, "classes": top_classes(array, count, score, labels)}

@@ -1,7 +1,7 @@
 """`top_k`: the highest-scoring classes of an output, with their labels."""
 
 import math
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 import numpy as np
 
@@ -16,6 +16,12 @@ Score = Literal["raw", "softmax"]
 
 # Each is a Python object, made on the event loop.
 MAX_CLASSES = 100_000
+
+
+class RankedClass(TypedDict):
+    index: int
+    label: str | None
+    score: float | Literal["NaN", "Infinity", "-Infinity"]
 
 
 def ranked_outputs(signature: Signature, names: list[str]) -> list[str]:
@@ -44,7 +50,7 @@ def top_classes(array: Array, count: int, score: Score, labels: list[str]) -> An
     return _entries(indices, np.take_along_axis(scores, indices, -1), labels)
 
 
-def _entries(indices: Array, scores: Array, labels: list[str]) -> Any:
+def _entries(indices: Array, scores: Array, labels: list[str]) -> list[RankedClass | list[Any]]:
     if indices.ndim > 1:
         return [_entries(*rows, labels) for rows in zip(indices, scores, strict=True)]
     return [

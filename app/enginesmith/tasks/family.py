@@ -1,6 +1,7 @@
 """What every process knows about a family of tasks."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar, cast
 
 import msgspec
@@ -30,6 +31,8 @@ class Family(Generic[Stored]):
     parameters: type[msgspec.Struct] = Nothing
     # The field of a build's description that shows what it stored.
     shown_as: str | None = None
+    # The type of each of the `TaskAnswer.fields` that it gives.
+    answers: Mapping[str, Any] = field(default_factory=dict)
 
     def owns(self, signature: Signature) -> bool:
         return signature.family == self.name
@@ -77,9 +80,9 @@ def parameter_owners() -> dict[str, list[Family[Any]]]:
 def with_task_parameters(request: type[Request]) -> type[Request]:
     """Adds the parameters of every family to a protocol's type for requests."""
     added = {
-        field.name: (field.name, field.type, None)
+        one.name: (one.name, one.type, None)
         for family in families()
-        for field in msgspec.structs.fields(family.parameters)
+        for one in msgspec.structs.fields(family.parameters)
     }
     extended = msgspec.defstruct(
         request.__name__, added.values(), bases=(request,), module=request.__module__

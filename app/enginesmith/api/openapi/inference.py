@@ -1,10 +1,10 @@
-"""The inference routes, which bypass the framework. The classes here only describe replies."""
+"""Describes the inference routes, which bypass the framework."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, NotRequired, TypedDict
 
-from msgspec import UNSET, Meta, Struct, UnsetType
+from msgspec import Meta
 
-from enginesmith.answering.top_k import Score
+from enginesmith.answering.body import NON_FINITE, Output
 from enginesmith.api.oip.infer import BINARY
 from enginesmith.api.oip.request import OipRequest
 from enginesmith.api.oip.router import TAG
@@ -25,34 +25,11 @@ from enginesmith.api.openapi.parts import (
 from enginesmith.api.routes.infer import MAX_ITEMS_IN_HEADER, NPZ, InferRequest
 from enginesmith.core.errors import Conflict, DeadlinePassed, NotFound, Overloaded
 from enginesmith.core.targets import Backend, Device
-from enginesmith.tasks.entities.spec import Entity
-
-_NON_FINITE = 'NaN and infinities are the strings "NaN", "Infinity" and "-Infinity".'
-
-
-class RankedClass(Struct):
-    index: int
-    label: str | None
-    score: float | Literal["NaN", "Infinity", "-Infinity"]
+from enginesmith.core.tensors import Shape
+from enginesmith.tasks.family import families
 
 
-class Output(Struct):
-    datatype: str
-    shape: list[int]
-    data: Annotated[Any, Meta(description=f"Nested like `shape`. {_NON_FINITE}")] = UNSET
-    score: Score | UnsetType = UNSET
-    classes: Annotated[
-        list[RankedClass | list[Any]] | UnsetType,
-        Meta(description="With `top_k`, in place of `data`: a list of RankedClass for each row."),
-    ] = UNSET
-
-
-class Timing(Struct):
-    queue_ms: float
-    compute_ms: float
-
-
-class Run(Struct):
+class RunDescription(TypedDict):
     build: str
     backend: Backend
     device: Device
@@ -60,78 +37,36 @@ class Run(Struct):
     batch_size: Annotated[int, Meta(description="The rows of the run that this request shared.")]
 
 
-class FittedPicture(Struct):
-    """A point of the upright picture lies at `point * scale + offset` in the model's input."""
-
-    width: int
-    height: int
-    scale: Annotated[list[float], Meta(description="x, y")]
-    offset: Annotated[list[int], Meta(description="x, y")]
-    input: Annotated[str, Meta(description="If several inputs got pictures.")] | UnsetType = UNSET
+class Timing(TypedDict):
+    queue_ms: float
+    compute_ms: float
 
 
-class Mask(Struct):
-    size: Annotated[list[int], Meta(description="The picture's height and width.")]
-    counts: Annotated[str, Meta(description="The runs, in COCO's compressed form.")]
-
-
-class Detection(Struct):
-    index: int
-    label: str | None
-    score: float
-    box: Annotated[list[float], Meta(description="x0, y0, x1, y1, in the picture's own pixels.")]
-    mask: Mask | UnsetType = UNSET
-    keypoints: Annotated[
-        list[list[float]] | UnsetType,
-        Meta(description="For each: x, y, and a score if it has one."),
-    ] = UNSET
-    angle: Annotated[
-        float | UnsetType, Meta(description="Radians by which the box is turned clockwise.")
-    ] = UNSET
-
-
-Fitted = Annotated[list[FittedPicture] | UnsetType, Meta(description="For each picture file.")]
-Detections = Annotated[
-    list[list[Detection]] | UnsetType,
-    Meta(description="With task=detect: a list for each picture, best first."),
-]
-Entities = Annotated[
-    list[list[Entity]] | UnsetType,
-    Meta(description="With task=entities: a list for each text. The offsets count characters."),
-]
-
-
-class InferReply(Run):
+class InferReply(RunDescription):
     model: str
     version: int
     outputs: dict[str, Output]
     timing: Timing
-    pictures: Fitted = UNSET
-    detections: Detections = UNSET
-    entities: Entities = UNSET
 
 
-class BinarySize(Struct):
+class BinarySize(TypedDict):
     binary_data_size: int
 
 
-class OipOutput(Struct):
+class OipOutput(TypedDict):
     name: str
     datatype: str
-    shape: list[int]
-    data: Annotated[list[Any] | UnsetType, Meta(description=f"Flat. {_NON_FINITE}")] = UNSET
-    parameters: BinarySize | UnsetType = UNSET
+    shape: Shape
+    data: NotRequired[Annotated[list[Any], Meta(description=f"Flat. {NON_FINITE}")]]
+    parameters: NotRequired[BinarySize]
 
 
-class OipReply(Struct):
+class OipReply(TypedDict):
     model_name: str
     model_version: str
-    parameters: Run
+    parameters: RunDescription
     outputs: list[OipOutput]
-    id: str | UnsetType = UNSET
-    pictures: Fitted = UNSET
-    detections: Detections = UNSET
-    entities: Entities = UNSET
+    id: NotRequired[str]
 
 
 _FIELDS = {
@@ -163,6 +98,15 @@ def _request() -> Json:
     schema = schema_of(InferRequest)
     for name, text in _FIELDS.items():
         schema["$defs"]["InferRequest"]["properties"][name]["description"] = text
+    return schema
+
+
+def _reply(kind: type) -> Json:
+    """Describes a protocol's reply, with the fields that the tasks may add to it."""
+    schema = schema_of(kind)
+    schema["$defs"][kind.__name__]["properties"] |= {
+        name: schema_of(answer) for family in families() for name, answer in family.answers.items()
+    }
     return schema
 
 
@@ -202,7 +146,7 @@ def _infer() -> Json:
     reply = {
         "description": f"The outputs; an .npz on `Accept: {NPZ.decode()}`.",
         "headers": headers | {"Enginesmith-Pictures": header(fitted)},
-        "content": {JSON: media(schema_of(InferReply)), NPZ.decode(): media(FILE)},
+        "content": {JSON: media(_reply(InferReply)), NPZ.decode(): media(FILE)},
     }
     about = "Waits for an engine that is not loaded. Requests share runs if they can."
     return operation("infer", "Inference", "Infer", about, request, reply)
@@ -224,7 +168,7 @@ def _oip_infer(*names: str) -> Json:
     reply = {
         "description": "The outputs, compressed if `Accept-Encoding` allows.",
         "headers": {_LENGTH: header(length, _COUNT)},
-        "content": {JSON: media(schema_of(OipReply)), BINARY.decode(): media(binary)},
+        "content": {JSON: media(_reply(OipReply)), BINARY.decode(): media(binary)},
     }
     name = f"oip_infer_by_{'_and_'.join(names)}"
     about = "Tensors are JSON, or little-endian bytes after it, in any mix."

@@ -1,8 +1,8 @@
-"""The routes that take text, which bypass the framework. The classes here only describe replies."""
+"""Describes the routes that take text, which bypass the framework."""
 
-from typing import Annotated, Literal
+from typing import Annotated, NotRequired, TypedDict
 
-from msgspec import UNSET, Meta, Struct, UnsetType
+from msgspec import Meta
 
 from enginesmith.api.openapi.inference import operation
 from enginesmith.api.openapi.parts import (
@@ -16,48 +16,18 @@ from enginesmith.api.openapi.parts import (
 from enginesmith.api.text import openai, tei, tokenize
 
 
-class Embedding(Struct):
-    object: Literal["embedding"]
-    index: int
-    embedding: Annotated[list[float] | str, Meta(description="As base64: little-endian float32.")]
-
-
-class TokenUsage(Struct):
-    total_tokens: Annotated[int, Meta(description="After cutting, with the special tokens.")]
-    prompt_tokens: int | UnsetType = UNSET
-
-
-class EmbeddingsReply(Struct):
-    object: Literal["list"]
-    model: str
-    data: list[Embedding]
-    usage: TokenUsage
-
-
-class RerankResult(Struct):
-    index: int
-    relevance_score: float
-    document: openai.Document | UnsetType = UNSET
-
-
-class RerankReply(Struct):
-    model: str
-    results: Annotated[list[RerankResult], Meta(description="Best first.")]
-    usage: TokenUsage
-
-
-class TeiRank(Struct):
+class TeiRank(TypedDict):
     index: int
     score: float
-    text: str | UnsetType = UNSET
+    text: NotRequired[str]
 
 
-class TeiPrediction(Struct):
+class TeiPrediction(TypedDict):
+    score: float
     label: str
-    score: float
 
 
-class TeiToken(Struct):
+class TeiToken(TypedDict):
     id: int
     text: str
     special: bool
@@ -87,14 +57,14 @@ def paths() -> Json:
     vectors, ranks = list[list[float]], list[TeiRank]
     classes = (list[TeiPrediction], list[list[TeiPrediction]])
     example = {"model": "reranker", "query": _QUERY, "documents": _TEXTS, "top_n": 1}
-    rerank = schema_of(openai.RerankRequest), example, schema_of(RerankReply)
+    rerank = schema_of(openai.RerankRequest), example, schema_of(openai.RerankReply)
     return {
         "/v1/embeddings": _post(
             "embeddings",
             "Embed, as OpenAI does",
             schema_of(openai.EmbeddingsRequest),
             {"model": "minilm", "input": _TEXTS},
-            schema_of(EmbeddingsReply),
+            schema_of(openai.EmbeddingsReply),
         ),
         "/v1/rerank": _post("rerank", "Rank documents against a query", *rerank),
         "/v2/rerank": _post("rerank_v2", "The same, for Cohere's ClientV2", *rerank),

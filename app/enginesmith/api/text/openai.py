@@ -1,7 +1,7 @@
 """OpenAI's embeddings and models, and reranking as Cohere, Jina and vLLM spell it."""
 
 import base64
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
 from fastapi import APIRouter
 from msgspec import Meta, Struct
@@ -61,6 +61,40 @@ class RerankRequest(Struct):
     prompt_name: str | None = None
 
 
+class Embedding(TypedDict):
+    object: Literal["embedding"]
+    index: int
+    embedding: Annotated[list[float] | str, Meta(description="As base64: little-endian float32.")]
+
+
+class TokenUsage(TypedDict):
+    total_tokens: Annotated[int, Meta(description="After cutting, with the special tokens.")]
+    prompt_tokens: NotRequired[int]
+
+
+class EmbeddingsReply(TypedDict):
+    object: Literal["list"]
+    data: list[Embedding]
+    model: str
+    usage: TokenUsage
+
+
+class DocumentReply(TypedDict):
+    text: str
+
+
+class RerankResult(TypedDict):
+    index: int
+    relevance_score: float
+    document: NotRequired[DocumentReply]
+
+
+class RerankReply(TypedDict):
+    model: str
+    results: Annotated[list[RerankResult], Meta(description="Best first.")]
+    usage: TokenUsage
+
+
 class TextModelEntry(BaseModel):
     id: str
     object: Literal["model"] = "model"
@@ -77,15 +111,16 @@ async def handle_embeddings(services: Services, http: HttpRequest) -> None:
     example = '{"model": "NAME", "input": ["a cat", "a dog"]}'
     request = await read_request(services, http, EmbeddingsRequest, example)
 
-    def written(row: Array) -> object:
+    def written(row: Array) -> Any:
         return base64.b64encode(row.data).decode() if request.encoding_format == "base64" else row
 
-    async def write(text: TextModel, answer: Answer) -> object:
-        rows = enumerate(finite_rows(text, answer.outputs))
-        data = ({"object": "embedding", "index": n, "embedding": written(row)} for n, row in rows)
-        usage = {"prompt_tokens": answer.tokens, "total_tokens": answer.tokens}
-        items = await json_list(data)
-        return {"object": "list", "data": items, "model": request.model.strip(), "usage": usage}
+    async def write(text: TextModel, answer: Answer) -> EmbeddingsReply:
+        data: Any = await json_list(
+            Embedding(object="embedding", index=index, embedding=written(row))
+            for index, row in enumerate(finite_rows(text, answer.outputs))
+        )
+        usage = TokenUsage(prompt_tokens=answer.tokens, total_tokens=answer.tokens)
+        return {"object": "list", "data": data, "model": request.model.strip(), "usage": usage}
 
     texts = Texts(texts_or_tokens(request.input, "input"))
     asked = TextParameters(
@@ -99,12 +134,11 @@ async def handle_rerank(services: Services, http: HttpRequest) -> None:
     request = await read_request(services, http, RerankRequest, example)
     documents = [one if isinstance(one, str) else one.text for one in request.documents]
 
-    async def write(text: TextModel, answer: Answer) -> object:
-        results = [
-            {"index": index, "relevance_score": score}
-            | ({"document": {"text": documents[index]}} if request.return_documents else {})
-            for index, score in ranking(text, answer.outputs)[: request.top_n]
-        ]
+    async def write(text: TextModel, answer: Answer) -> RerankReply:
+        ranked = ranking(text, answer.outputs)[: request.top_n]
+        results = [RerankResult(index=index, relevance_score=score) for index, score in ranked]
+        for result in results if request.return_documents else ():
+            result["document"] = {"text": documents[result["index"]]}
         return {
             "model": request.model.strip(),
             "results": results,

@@ -1,7 +1,7 @@
 """The family of detectors. Their engines give candidate boxes, from which serving picks."""
 
 from dataclasses import dataclass, field
-from typing import Annotated
+from typing import Annotated, NotRequired, TypedDict
 
 from msgspec import Meta, Struct
 
@@ -54,6 +54,29 @@ class DetectionParameters(Struct):
     ) = None
 
 
+class Mask(TypedDict):
+    size: Annotated[list[int], Meta(description="The picture's height and width.")]
+    counts: Annotated[str, Meta(description="The runs, in COCO's compressed form.")]
+
+
+class Detection(TypedDict):
+    index: int
+    label: str | None
+    score: float
+    box: Annotated[list[float], Meta(description="x0, y0, x1, y1, in the picture's own pixels.")]
+    angle: NotRequired[Annotated[float, Meta(description="The box's clockwise turn, in radians.")]]
+    keypoints: NotRequired[Annotated[list[list[float]], Meta(description="x, y, and any score.")]]
+    mask: NotRequired[Mask]
+
+
+# For each picture, best first.
+Detections = list[list[Detection]]
+
 FAMILY = Family(
-    "detection", "was built with task=detect", Detector, DetectionParameters, shown_as="detector"
+    "detection",
+    "was built with task=detect",
+    Detector,
+    DetectionParameters,
+    shown_as="detector",
+    answers={"detections": Detections},
 )

@@ -25,4 +25,10 @@ class Entity(TypedDict):
     text: str
 
 
-FAMILY = Family("entities", "finds entities", EntityModel, shown_as="text")
+FAMILY = Family(
+    "entities",
+    "finds entities",
+    EntityModel,
+    shown_as="text",
+    answers={ENTITIES: list[list[Entity]]},
+)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -22,12 +22,12 @@ from enginesmith.tasks.detection.spec import (
     KEYPOINTS,
     MASK_WEIGHTS,
     SCORES,
+    Detection,
+    Detections,
     Detector,
 )
 from enginesmith.tasks.pictures.serve.fitting import Placement
 from enginesmith.verification.detections import PROTOTYPES
-
-Detections = list[list[dict[str, object]]]
 
 # The outputs that detections are made of, as far as an engine has them.
 CANDIDATES = (BOXES, SCORES, CLASSES, PROTOTYPES, *EXTRAS)
@@ -142,7 +142,7 @@ def _choose(
 
 def _describe(
     detector: Detector, outputs: Arrays, found: _Found, placement: Placement, masks: MaskWriter
-) -> list[dict[str, object]]:
+) -> list[Detection]:
     labels, indices = detector.labels, found.classes.tolist()
     fields: dict[str, Iterable[object]] = {
         "index": indices,
@@ -160,4 +160,5 @@ def _describe(
             masks.mask(outputs[MASK_WEIGHTS][row], outputs[PROTOTYPES], box, placement)
             for row, box in zip(found.rows, found.boxes, strict=True)
         ]
-    return [dict(zip(fields, one, strict=True)) for one in zip(*fields.values(), strict=True)]
+    rows = zip(*fields.values(), strict=True)
+    return cast(list[Detection], [dict(zip(fields, one, strict=True)) for one in rows])

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from enginesmith.core.signature import ImageInput
+from enginesmith.tasks.pictures.spec import FittedPicture
 
 # Width, then height.
 Size = tuple[int, int]
@@ -39,7 +40,7 @@ class Placement:
             bottom * height / high,
         )
 
-    def describe(self) -> dict[str, object]:
+    def describe(self) -> FittedPicture:
         width, height = self.picture
         return {"width": width, "height": height, "scale": self.scale, "offset": self.offset}
 

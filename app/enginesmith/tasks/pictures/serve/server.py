@@ -96,7 +96,7 @@ async def report_pictures(placements: Placements, answer: TaskAnswer) -> None:
     """Adds the field `pictures`, unless the request sent only pixels."""
     if placements:
         answer.fields["pictures"] = [
-            placement.describe() | ({"input": name} if len(placements) > 1 else {})
+            placement.describe() | {"input": name} if len(placements) > 1 else placement.describe()
             for name, placed in placements.items()
             for placement in placed
         ]
