@@ -1,5 +1,7 @@
 """Raw tensors that pass protobuf by must read as protobuf reads them."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from google.protobuf.message import DecodeError
@@ -7,7 +9,6 @@ from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelInferResponse
 
 from enginesmith.api.grpc.tensors import read_request, write_reply
 from enginesmith.api.grpc.wire import parse_infer_request
-from enginesmith.api.oip.call import OipAnswer
 from enginesmith.core.errors import InvalidInput
 from enginesmith.core.tensor_bytes import to_bytes
 from enginesmith.core.tensors import DTYPES
@@ -42,14 +43,15 @@ def test_requests_in_any_order_and_damaged_ones():
 
 def test_a_lone_raw_input_is_not_copied():
     data = serialized(bytes(16), inputs=[{"name": "x", "datatype": "FP32", "shape": [4]}])
-    _, binary = read_request(parse_infer_request(data))
-    assert np.shares_memory(binary, np.frombuffer(data, np.uint8))
+    _, inputs = read_request(parse_infer_request(data))
+    assert np.shares_memory(inputs["x"].binary, np.frombuffer(data, np.uint8))
 
 
 def test_replies_of_every_type_and_layout():
     grid = np.arange(6000).reshape(2, 3000)
     arrays = [grid.astype(dtype) for dtype in DTYPES.values() if not dtype.hasobject]
     arrays += [grid.T, grid[0, ::2], grid[:0], np.array(1.5), np.array(["é", ""], object)]
-    answer = OipAnswer(1, {str(n): array for n, array in enumerate(arrays)}, {}, {})
+    outputs = {str(n): array for n, array in enumerate(arrays)}
+    answer = SimpleNamespace(version=1, outputs=outputs, fields={}, describe_run=dict)
     reply = ModelInferResponse.FromString(b"".join(write_reply(ModelInferRequest(), answer)))
     assert reply.raw_output_contents == [to_bytes(array) for array in arrays]

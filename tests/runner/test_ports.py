@@ -49,7 +49,7 @@ def test_an_engine_waits_while_its_answers_pile_up(relief, monkeypatch):
     with socket.socket(socket.AF_UNIX) as api:
         api.connect(task.address)
         for number in range(6):
-            api.sendall(frame(Request(number, ((1, 2),), (bytes(8),), ("y",), None, 1, 0, 9)))
+            api.sendall(frame([Request(number, ((1, 2),), (bytes(8),), ("y",), None, 1, 0, 9)]))
         assert 3 <= (left := left_after_turns()) <= 4
         if relief == "reads":
             for _ in range(10_000):

@@ -119,7 +119,7 @@ def cast(array: Array, spec: TensorSpec) -> Array:
         with np.errstate(all="ignore"):
             result = array.astype(target)
             if (
-                np.isinf(result).any()
+                np.count_nonzero(np.isinf(result))
                 and (lost := array[np.isinf(result) & np.isfinite(array)]).size
             ):
                 problem = f"holds {lost[0]}, which is too large for the model's {spec.datatype}"

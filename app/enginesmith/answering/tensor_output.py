@@ -76,7 +76,7 @@ def json_values(array: Array) -> Any:
     if is_float(array.dtype):
         if array.dtype.itemsize < 4:
             array = array.astype(np.float32)
-        if not np.isfinite(array).all():
+        if np.count_nonzero(np.isfinite(array)) < array.size:
             values = array.astype(object)
             values[np.isnan(array)] = "NaN"
             values[array == np.inf] = "Infinity"

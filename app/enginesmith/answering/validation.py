@@ -2,9 +2,10 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from operator import attrgetter
 
 import numpy as np
+from msgspec import Struct
 
 from enginesmith.backends.ladder import batch_span, rows_of, with_rows
 from enginesmith.core.defaults import with_defaults
@@ -13,11 +14,13 @@ from enginesmith.core.profiles import Profile
 from enginesmith.core.signature import AxisRule, Signature
 from enginesmith.core.targets import Backend
 from enginesmith.core.tensors import FREE, Array, Arrays, Shape, TensorSpec, fits
+from enginesmith.core.traffic import Shapes
 
 # Each piece is a message and a queued job, so one request may not become a flood of them.
 MAX_PIECES = 1024
 
 _CACHED = 1024
+_SHAPE = attrgetter("shape")
 # Past this, float32 cannot tell neighbouring whole numbers apart.
 _FLOAT32_WHOLE = 2.0**24
 
@@ -25,12 +28,25 @@ _FLOAT32_WHOLE = 2.0**24
 Pieces = tuple[tuple[int, int], ...]
 
 
-class Part(NamedTuple):
-    """Rows that share a tensor. With `pieces`, they are more than the engine takes at once."""
+class ShapePlan(Struct, frozen=True):
+    """What follows from the shapes of inputs that an engine takes. It is worked out once."""
+
+    # With any, the rows are more than the engine takes at once.
+    pieces: Pieces
+    rows: int
+    shapes: Shapes
+
+
+class Part(Struct):
+    """Rows that share a tensor."""
 
     # In the order of the signature's inputs.
     arrays: list[Array]
-    pieces: Pieces
+    plan: ShapePlan
+
+    @property
+    def pieces(self) -> Pieces:
+        return self.plan.pieces
 
 
 class Validator:
@@ -42,31 +58,32 @@ class Validator:
         self._bounded = [(spec.name, spec.bounds) for spec in signature.inputs if spec.bounds]
         doubles = [spec.name for spec in signature.inputs if spec.datatype == "FP64"]
         self._narrowed = doubles if backend == "tensorrt" else []
+        self._input_names = tuple(spec.name for spec in signature.inputs)
         self._output_names = tuple(spec.name for spec in signature.outputs)
         self._defaults = {name: stored.array() for name, stored in signature.defaults.items()}
-        self._plan = functools.lru_cache(_CACHED)(self._plan_pieces)
+        self._plan = functools.lru_cache(_CACHED)(self._make_plan)
 
     def outputs(self, names: Sequence[str] | None) -> tuple[str, ...]:
-        for name in names or ():
+        if not names or names == self._output_names:
+            return self._output_names
+        for name in names:
             if name not in self._output_names:
                 message = f"There is no output '{name[:80]}'. Use {_list(self._output_names)}."
                 raise InvalidInput(message, "unknown_output")
-        return tuple(dict.fromkeys(names)) if names else self._output_names
+        return tuple(dict.fromkeys(names))
 
     def completed(self, inputs: Arrays) -> Arrays:
         specs = self._signature.inputs
         return inputs if len(inputs) == len(specs) else with_defaults(specs, inputs, self._defaults)
 
     def part(self, inputs: Arrays, profile: str | None) -> Part:
-        """Completes and checks the inputs of one batch."""
+        """Completes and checks the inputs of one batch, which have the signature's types."""
         inputs = self.completed(inputs)
-        arrays = [inputs[spec.name] for spec in self._signature.inputs]
-        return Part(arrays, self.check(inputs, tuple([one.shape for one in arrays]), profile))
-
-    def check(self, inputs: Arrays, shapes: tuple[Shape, ...], profile: str | None) -> Pieces:
-        """`inputs` have the signature's names and types, and `shapes` its order."""
-        values = tuple(tuple(inputs[name].ravel()[:1024].tolist()) for name in self._value_inputs)
-        pieces = self._plan(shapes, values, profile)
+        arrays = list(map(inputs.__getitem__, self._input_names))
+        values: tuple[Shape, ...] = ()
+        for name in self._value_inputs:
+            values += (tuple(inputs[name].ravel()[:1024].tolist()),)
+        plan = self._plan(tuple(map(_SHAPE, arrays)), values, profile)
         for name, (low, high) in self._bounded:
             array = inputs[name]
             if array.size and (array.min() < low or array.max() > high):
@@ -87,7 +104,10 @@ class Validator:
                 )
         for name in self._narrowed:
             _check_narrowing(name, inputs[name])
-        return pieces
+        return Part(arrays, plan)
+
+    def check(self, inputs: Arrays, shapes: tuple[Shape, ...], profile: str | None) -> Pieces:
+        return self.part(inputs, profile).pieces
 
     def check_extents(self, extents: Mapping[str, Shape]) -> None:
         """`extents` gives each input's shape or, where a profile bounds its values, those."""
@@ -96,9 +116,9 @@ class Validator:
         shapes = tuple(s.shape if s.name in self._value_inputs else extents[s.name] for s in specs)
         self._plan(shapes, values, None)
 
-    def _plan_pieces(
+    def _make_plan(
         self, shapes: tuple[Shape, ...], values: tuple[Shape, ...], name: str | None
-    ) -> Pieces:
+    ) -> ShapePlan:
         profiles = [profile for profile in self._profiles if name in (None, profile.name)]
         if not profiles:
             known = _list([profile.name for profile in self._profiles])
@@ -121,7 +141,8 @@ class Validator:
                 )
         for rule in self._signature.axis_rules:
             _check_rule(rule, extents)
-        return pieces
+        rows = rows_of(self._signature, shapes) if self._signature.batchable else 1
+        return ShapePlan(pieces, rows, tuple(zip(self._input_names, shapes, strict=True)))
 
     def _split(self, shapes: tuple[Shape, ...], profiles: list[Profile]) -> Pieces:
         signature = self._signature

@@ -33,8 +33,7 @@ class Access:
         self, method: str, path: str, headers: Mapping[bytes, bytes], named: Mapping[str, Key]
     ) -> Key:
         """Finds the caller's key, or refuses. `named` holds the catalog's keys, by digest."""
-        request = f"{method} {path}"
-        if _OPEN.fullmatch(request):
+        if method != "POST" and needs_no_key(method, path):
             return NO_KEY
         if not (self._from_environment or named):
             self._other_sites.refuse(path, headers)
@@ -44,7 +43,7 @@ class Access:
         key = self._from_environment.get(digest) or named.get(digest)
         if scheme.lower() != b"bearer" or key is None:
             raise Unauthorized("This needs a valid key, sent as 'Authorization: Bearer KEY'.")
-        if key.role != "admin" and not _FOR_INFER_KEYS.fullmatch(request):
+        if key.role != "admin" and not _FOR_INFER_KEYS.fullmatch(f"{method} {path}"):
             raise Forbidden(
                 "This key may only infer, and read model metadata and /metrics. Use an admin key."
             )

@@ -36,8 +36,11 @@ class Holding:
             )
 
     def add(self, size: int) -> None:
-        self.require_room(size)
-        self.count(size)
+        budget = self._budget
+        if budget.used + size > budget.limit:
+            self.require_room(size)
+        self._size += size
+        budget.used += size
 
     def count(self, size: int) -> None:
         """For memory that is spent already."""

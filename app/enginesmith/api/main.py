@@ -22,6 +22,8 @@ from enginesmith.system.processes import begin_child, keep_freed_memory
 
 # These wait for the database and for files. An inference's work has threads of its own.
 _THREADS = 64
+# Requests leave no garbage, and a few dozen under way would pass the default of 700 all the time.
+_YOUNG_OBJECTS = 20_000
 
 
 async def serve(task: ApiTask) -> None:
@@ -44,6 +46,7 @@ async def serve(task: ApiTask) -> None:
 
         grpc = GrpcServer(services)
     gc.freeze()  # Or a full collection would pause requests for tens of milliseconds.
+    gc.set_threshold(_YOUNG_OBJECTS)
     following = await link.open()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop)

@@ -16,6 +16,7 @@ class Channel(asyncio.Protocol):
         self._on_message = on_message
         self._transport: asyncio.Transport | None = None
         self._unsent = bytearray()
+        self._items: list[object] = []
         self.closed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     async def open(self, connected: socket.socket) -> "Channel":
@@ -23,14 +24,15 @@ class Channel(asyncio.Protocol):
         return self
 
     def send(self, message: object) -> None:
+        self._seal()
         append_frame(self._unsent, message)
         self._flush()
 
-    def send_soon(self, message: object) -> None:
-        """In one write with all the others of this turn of the loop."""
-        if not self._unsent:
+    def send_soon(self, item: object) -> None:
+        """Sends it in one list with all the others of this turn of the loop."""
+        if not self._items:
             asyncio.get_running_loop().call_soon(self._flush)
-        append_frame(self._unsent, message)
+        self._items.append(item)
 
     def close(self) -> None:
         self._flush()
@@ -49,7 +51,13 @@ class Channel(asyncio.Protocol):
         if not self.closed.done():
             self.closed.set_result(None)
 
+    def _seal(self) -> None:
+        if self._items:
+            append_frame(self._unsent, self._items)
+            self._items.clear()
+
     def _flush(self) -> None:
+        self._seal()
         if self._transport is None:  # Messages wait until it is open.
             return
         data, self._unsent = self._unsent, bytearray()

@@ -107,6 +107,11 @@ class Failure(Struct, array_like=True, gc=False, tag=1):
     reason: str = ""
 
 
+# One message holds all that one turn of its sender's loop has brought about, such as a whole batch.
+ToPort = list[Request | Jpeg | Cancel]
+FromPort = list[Reply | Failure]
+
+
 class Load(Struct, tag=True):
     # The engine's number in this runner, and its place in the journal.
     slot: int

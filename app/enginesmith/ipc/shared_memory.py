@@ -13,6 +13,7 @@ from enginesmith.core.tensors import Array
 MIN_SHARED_BYTES = 32 * 1024
 
 _GRAIN = 4096
+_ALIGNMENT = 64
 
 
 class _Block:
@@ -39,10 +40,14 @@ class Arena:
         self._free = [(0, size)]
         self._returned: list[tuple[int, int]] = []
 
-    def allocate(self, size: int) -> Array:
-        """Bytes in shared memory or, if it is full, ordinary ones, which are slower to send."""
-        found = self.reserve(size)
-        return found[1] if found else np.empty(size, np.uint8)
+    def allocate(self, size: int, aligned_at: int = 0) -> Array:
+        """Returns bytes in shared memory or, if it is full, ordinary ones, which are sent slower.
+
+        The byte at `aligned_at` suits the start of a tensor.
+        """
+        lead = -aligned_at % _ALIGNMENT
+        found = self.reserve(lead + size)
+        return (found[1] if found else np.empty(lead + size, np.uint8))[lead:]
 
     def reserve(self, size: int) -> tuple[int, Array] | None:
         """Bytes in shared memory, after their offset. None if they are few, or there is no room."""

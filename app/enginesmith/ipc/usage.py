@@ -1,7 +1,7 @@
 """Counts and timings of requests. API processes gather them, and the supervisor adds them up."""
 
-import bisect
-import time
+from bisect import bisect_left
+from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct, field
@@ -21,7 +21,7 @@ class Histogram(Struct):
     seconds: float = 0.0
 
     def observe(self, seconds: float) -> None:
-        self.counts[bisect.bisect_left(BUCKETS, seconds)] += 1
+        self.counts[bisect_left(BUCKETS, seconds)] += 1
         self.seconds += seconds
 
     def add(self, other: "Histogram") -> None:
@@ -65,9 +65,9 @@ class Usage(Struct):
         self.rows += rows
         self.profiles[last.profile] = self.profiles.get(last.profile, 0) + 1
 
-    def record_runs(self, replies: list[Reply]) -> None:
-        """A request that was split has several replies."""
-        self.last_request = time.time()
+    def record_runs(self, replies: Sequence[Reply], now: float) -> None:
+        """Counts the runs that a request led. One that was split has several replies."""
+        self.last_request = now
         for reply in replies:
             if reply.leads:
                 _count(self.runs.setdefault(reply.batch_size, Tally()), 1, reply.compute_seconds)

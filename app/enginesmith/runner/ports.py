@@ -11,7 +11,7 @@ import numpy as np
 
 from enginesmith.core.tensor_bytes import from_bytes
 from enginesmith.core.tensors import Array, Arrays
-from enginesmith.ipc.runner_messages import Cancel, Failure, Jpeg, Load, Reply, Request
+from enginesmith.ipc.runner_messages import Failure, FromPort, Jpeg, Load, Reply, Request, ToPort
 from enginesmith.runner.jpegs import Jpegs
 from enginesmith.runner.scheduler import Scheduler
 from enginesmith.runner.sequences import Answer, Sequences
@@ -23,6 +23,8 @@ _SOCKET_BUFFER_BYTES = 4 * 2**20
 _MOST_UNSENT_BYTES = 32 * 2**20
 # But not for long, as an API process that hangs must not hold up the others.
 _WAIT_SECONDS = 1.0
+# An answer with a larger output ends its message.
+_MOST_SHARING_BYTES = 256 * 1024
 _CREDENTIALS = struct.Struct("3i")
 # All connections share it, as each read is parsed before the next.
 _RECEIVED = memoryview(bytearray(2**20))
@@ -83,18 +85,18 @@ class Port:
         self._stirred[self] = None
 
     def queue(self, request: Request, answer: Answer) -> None:
-        inputs = {
-            name: np.ndarray(shape, dtype, self._shared, data)
-            if isinstance(data, int)
-            else from_bytes(shape, dtype, data)
-            for (name, dtype), shape, data in zip(
-                self._inputs, request.shapes, request.data, strict=True
-            )
-        }
+        inputs = {}
+        for (name, dtype), shape, data in zip(
+            self._inputs, request.shapes, request.data, strict=True
+        ):
+            if isinstance(data, int):
+                inputs[name] = np.ndarray(shape, dtype, self._shared, data)
+            else:
+                inputs[name] = from_bytes(shape, dtype, data)
         (self.sequences if request.step else self.scheduler).add(request, inputs, answer)
 
     def advance(self) -> bool:
-        """As the scheduler's, and sends what that answers."""
+        """Advances the scheduler, and sends the replies that are ready."""
         while self._steps:
             self.scheduler.add(*self._steps.pop(0))
         if self.behind and self._waits_for(*self.behind):
@@ -139,8 +141,9 @@ class _Client:
     def __init__(self, port: Port, connection: socket.socket) -> None:
         self._port = port
         self._connection = connection
-        self._reader = FrameReader(Request | Jpeg | Cancel)
+        self._reader = FrameReader(ToPort)
         self._unanswered: dict[int, Request | Jpeg] = {}
+        self._answers: FromPort = []
         self.unsent = bytearray()
         self._is_blocked = False
 
@@ -153,11 +156,15 @@ class _Client:
 
     def answer(self, answer: Reply | Failure) -> None:
         del self._unanswered[answer.id]
-        if len(append_frame(self.unsent, answer)) > _MOST_UNSENT_BYTES:
-            self._port.behind = self, time.monotonic() + _WAIT_SECONDS
+        self._answers.append(answer)
         self._port.answered.add(self)
+        for place in answer.data if isinstance(answer, Reply) else ():
+            # An API process can use nothing of a message before it has all of it.
+            if isinstance(place, bytes) and len(place) > _MOST_SHARING_BYTES:
+                self._seal()
 
     def flush(self) -> None:
+        self._seal()
         try:
             del self.unsent[: self._connection.send(self.unsent)]
         except BlockingIOError:
@@ -169,6 +176,13 @@ class _Client:
             self._is_blocked = bool(self.unsent)
             events = select.EPOLLIN | (select.EPOLLOUT if self._is_blocked else 0)
             self._port.poller.modify(self._connection, events)
+
+    def _seal(self) -> None:
+        """Makes one message of the answers so far."""
+        if self._answers:
+            if len(append_frame(self.unsent, self._answers)) > _MOST_UNSENT_BYTES:
+                self._port.behind = self, time.monotonic() + _WAIT_SECONDS
+            self._answers.clear()
 
     def _answer_jpeg(self, answer: Reply | Failure) -> None:
         if self in self._port.clients:  # Or its engine may be unloaded by now.
@@ -186,17 +200,22 @@ class _Client:
                 size = 0
             if size == 0:
                 return self._hang_up()
-            for message in self._reader.feed(_RECEIVED[:size]):
-                if isinstance(message, Request):
-                    self._unanswered[message.id] = message
-                    self._port.queue(message, self.answer)
-                elif isinstance(message, Jpeg):
-                    self._unanswered[message.id] = message
-                    self._port.jpegs.add(message, self._port.slot, self._answer_jpeg)
-                elif request := self._unanswered.get(message.id):
-                    request.deadline = 0
+            for messages in self._reader.feed(_RECEIVED[:size]):
+                self._take(messages)
             if size < len(_RECEIVED):
                 return None
+
+    def _take(self, messages: ToPort) -> None:
+        port, answer = self._port, self.answer
+        for message in messages:
+            if isinstance(message, Request):
+                self._unanswered[message.id] = message
+                port.queue(message, answer)
+            elif isinstance(message, Jpeg):
+                self._unanswered[message.id] = message
+                port.jpegs.add(message, port.slot, self._answer_jpeg)
+            elif request := self._unanswered.get(message.id):
+                request.deadline = 0
 
     def _hang_up(self) -> None:
         for request in self._unanswered.values():

@@ -11,7 +11,7 @@ from enginesmith.backends.interface import Engine, OutOfMemory, RunError, Stoppe
 from enginesmith.backends.messages import without_noise
 from enginesmith.core.signature import Signature
 from enginesmith.core.tensor_bytes import to_bytes
-from enginesmith.core.tensors import Arrays
+from enginesmith.core.tensors import Arrays, Shape
 from enginesmith.ipc.journal import IDLE, SEVERAL
 from enginesmith.ipc.runner_messages import Failure, Reply, Request
 from enginesmith.runner.batching import Batch, Batcher, Job
@@ -51,8 +51,12 @@ class Scheduler(ABC):
         self, request: Request, inputs: Arrays, answer: Callable[[Reply | Failure], None]
     ) -> None:
         """To cancel it, move its deadline to the past."""
-        values = tuple([tuple(inputs[name].ravel().tolist()) for name in self._value_inputs])
-        shared = tuple([to_bytes(inputs[name]) for name in self._shared_inputs])
+        values: tuple[Shape, ...] = ()
+        for name in self._value_inputs:
+            values += (tuple(inputs[name].ravel().tolist()),)
+        shared: tuple[bytes, ...] = ()
+        for name in self._shared_inputs:
+            shared += (to_bytes(inputs[name]),)
         key = self._selector.key(request.profile, request.shapes, values)
         rows = ladder.rows_of(self._signature, request.shapes)
         self._batcher.add(Job(request, inputs, key, rows, answer, shared))

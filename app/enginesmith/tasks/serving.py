@@ -1,9 +1,11 @@
 """What serving asks of a task. Each family's `serve.server` fills this in, as `SERVER`."""
 
 from collections.abc import Awaitable, Callable, Container, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
+
+from msgspec import Struct, field
 
 from enginesmith.core.errors import InvalidInput
 from enginesmith.core.fixes import advise, joined
@@ -13,7 +15,7 @@ from enginesmith.core.signature import Signature, check_input_names
 from enginesmith.core.targets import Device
 from enginesmith.core.tensors import Array, Arrays, TensorSpec
 from enginesmith.system.settings import Settings
-from enginesmith.system.threads import off_loop_if
+from enginesmith.system.threads import off_loop
 from enginesmith.tasks import FAMILIES, import_part
 from enginesmith.tasks.comparing import TaskComparer
 from enginesmith.tasks.family import parameter_owners
@@ -54,8 +56,7 @@ def uncounted(size: int) -> None:
     """Stands in for `hold` in the service's own requests, which are few."""
 
 
-@dataclass(slots=True, kw_only=True)
-class TaskRequest:
+class TaskRequest(Struct, kw_only=True):
     """What a client asks of a model, whichever protocol brought it."""
 
     inputs: Mapping[str, SentInput]
@@ -74,8 +75,7 @@ class TaskRequest:
     is_for_tensors: bool = False
 
 
-@dataclass(slots=True, kw_only=True)
-class TaskAnswer:
+class TaskAnswer(Struct, kw_only=True):
     """What a model answers, for any protocol to encode."""
 
     outputs: Arrays
@@ -87,8 +87,7 @@ class TaskAnswer:
     tokens: int = 0
 
 
-@dataclass(slots=True)
-class Prepared:
+class Prepared(Struct):
     """A request that is ready for the engine."""
 
     inputs: Inputs
@@ -124,11 +123,13 @@ class TaskServer:
     def __init__(self, model: ServedModel) -> None:
         self.model = model
         self.signature = model.signature
+        self._input_names = {spec.name for spec in model.signature.inputs}
 
     async def prepare(self, request: TaskRequest, jpegs: JpegDecoder | None) -> Prepared:
         """Makes the engine's inputs, or raises InvalidInput."""
-        arrays = await off_loop_if(request.is_large, self.read_tensors, request.inputs)
-        return Prepared(arrays, request.outputs)
+        if request.is_large:
+            return Prepared(await off_loop(self.read_tensors, request.inputs), request.outputs)
+        return Prepared(self.read_tensors(request.inputs), request.outputs)
 
     def check_parameters(self, request: TaskRequest) -> None:
         for name in request.parameters:
@@ -145,7 +146,8 @@ class TaskServer:
         if ONLY_INPUT in inputs:
             inputs = {_only_input(signature): inputs[ONLY_INPUT]}
         try:
-            check_input_names(signature, inputs)
+            if inputs.keys() != self._input_names:
+                check_input_names(signature, inputs)
             return {
                 spec.name: inputs[spec.name].tensor(spec, signature)
                 for spec in signature.inputs
@@ -157,7 +159,7 @@ class TaskServer:
 
     def _refuse_stray_pictures(self, inputs: Mapping[str, SentInput]) -> None:
         """Names the likely cause, where a model got a picture for an input that takes none."""
-        images, known = self.signature.images, {spec.name for spec in self.signature.inputs}
+        images, known = self.signature.images, self._input_names
         for name, sent in inputs.items():
             if name not in images and (name in known or not images) and sent.files(name, False):
                 raise _not_an_image(name, self.signature)

@@ -15,6 +15,7 @@ from enginesmith.api.comparison import requests
 from enginesmith.api.comparison.answers import AnswerTally, OutputDifference
 from enginesmith.api.inference.call import Answer, Call, infer
 from enginesmith.api.services import Services
+from enginesmith.api.stages import Stages
 from enginesmith.backends.ladder import rows_of
 from enginesmith.catalog.blob_store import checked_path
 from enginesmith.catalog.models import find_version
@@ -103,15 +104,15 @@ class _Engine:
         async def keep(answer: Answer) -> Answer:
             return answer
 
-        now = time.monotonic()
+        stages = Stages()
         call = Call(
             model=self.build.model,
             build=self.build.id,
             inputs=request.inputs,
             parameters=request.parameters,
             top_k=request.top_k,
-            started=now,
-            deadline=now + self._seconds,
+            stages=stages,
+            deadline=stages.started + self._seconds,
             is_large=True,
             is_for_tensors=request.is_for_tensors,
             is_traffic=False,

@@ -1,18 +1,17 @@
 """ModelInfer, and its stream."""
 
 import asyncio
-import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from functools import partial
 from typing import Any
 
 from tritonclient.grpc import service_pb2
 
 from enginesmith.api.budget import Holding
-from enginesmith.api.grpc.tensors import read_request, write_reply
+from enginesmith.api.grpc.tensors import read_request, text_parameter, write_reply
 from enginesmith.api.grpc.wire import InferRequest, Piece, delimited
-from enginesmith.api.inference.call import Answer
-from enginesmith.api.oip.call import answer_request
-from enginesmith.api.oip.inputs import split_inputs
+from enginesmith.api.inference.call import Answer, infer
+from enginesmith.api.oip.plan import Plan
 from enginesmith.api.services import Services
 from enginesmith.core.errors import ServiceError
 from enginesmith.system.threads import LARGE_BYTES, off_loop_if
@@ -28,39 +27,34 @@ _FINAL = service_pb2.ModelInferResponse(
 
 
 async def model_infer(services: Services, sent: InferRequest, in_stream: bool = False) -> bytes:
-    started, message = time.monotonic(), sent.message
     is_large = sent.size > (_COPIED_INLINE_BYTES if sent.raw else LARGE_BYTES)
-
-    def serialize(answer: Answer) -> bytes:
-        reply = write_reply(message, answer)
-        return _streamed(reply) if in_stream else b"".join(reply)
-
-    async def encode(answer: Answer) -> bytes:
-        written = sum(array.nbytes for array in answer.outputs.values())
-        return await off_loop_if(written > _COPIED_INLINE_BYTES, serialize, answer)
-
     with Holding(services.link.request_budget) as held:
         held.add(sent.size)
-        request, binary = await off_loop_if(is_large, read_request, sent)
-        inputs = split_inputs(request.inputs, binary)
-        model, version = message.model_name, message.model_version or None
-        return await answer_request(
-            services,
-            model,
-            version,
-            request,
-            inputs,
-            encode,
-            hold=held.add,
-            started=started,
-            is_large=is_large,
-        )
+        plan, inputs = await off_loop_if(is_large, read_request, sent)
+        call = plan.call(inputs, services.settings, sent.stages, held.add, is_large)
+        return await infer(services.link, call, partial(_encode, plan, sent, in_stream))
+
+
+async def _encode(plan: Plan, sent: InferRequest, in_stream: bool, answer: Answer) -> bytes:
+    if plan.classes:
+        await plan.classify(answer)
+    written = sum([array.nbytes for array in answer.outputs.values()])
+    return await off_loop_if(written > _COPIED_INLINE_BYTES, _serialize, sent, in_stream, answer)
+
+
+def _serialize(sent: InferRequest, in_stream: bool, answer: Answer) -> bytes:
+    reply = write_reply(sent.message, answer) + _timing(sent)
+    return _streamed(reply) if in_stream else b"".join(reply)
+
+
+def _timing(sent: InferRequest) -> list[Piece]:
+    return text_parameter("server_timing", sent.stages.server_timing())
 
 
 async def stream_replies(
     services: Services,
     requests: AsyncIterator[InferRequest],
-    infer: Callable[[InferRequest], Awaitable[bytes]],
+    reply_to: Callable[[InferRequest], Awaitable[bytes]],
 ) -> AsyncGenerator[bytes, None]:
     """Requests run side by side, but for those of one sequence. Replies keep their order."""
     owed: asyncio.Queue[asyncio.Task[Any] | None] = asyncio.Queue(MOST_IN_STREAM)
@@ -73,14 +67,14 @@ async def stream_replies(
         try:
             if earlier:
                 await earlier
-            return await infer(sent)
+            return await reply_to(sent)
         except ServiceError as error:
             error.__traceback__ = None  # Its frames refer back to it, and keep the request.
             message = sent.message
             if sequence[1]:  # Its next steps may be on their way, and would leave this one out.
                 services.link.sequences.end(*sequence)
             failed = service_pb2.ModelInferResponse(model_name=message.model_name, id=message.id)
-            return _streamed([failed.SerializeToString()], error.message)
+            return _streamed([failed.SerializeToString(), *_timing(sent)], error.message)
         finally:
             if last_steps.get(sequence) is asyncio.current_task():
                 del last_steps[sequence]

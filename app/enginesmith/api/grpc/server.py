@@ -1,6 +1,7 @@
 """The gRPC service. Each call does what an HTTP route does, with that route's rights."""
 
 import asyncio
+import itertools
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing
@@ -17,12 +18,13 @@ from tritonclient.grpc import service_pb2
 
 from enginesmith.api.access import Access
 from enginesmith.api.grpc.inference import model_infer, stream_replies
-from enginesmith.api.grpc.wire import parse, parse_infer_request
+from enginesmith.api.grpc.wire import InferRequest, parse, parse_infer_request
 from enginesmith.api.http.middleware import CLIENT_HUNG_UP, as_refusal
 from enginesmith.api.oip import metadata, repository, statistics
 from enginesmith.api.oip.router import server_metadata
 from enginesmith.api.oip.versions import parse_version
 from enginesmith.api.services import Services
+from enginesmith.api.stages import Stages
 from enginesmith.core.errors import Conflict, NotFound, ServiceError, Unavailable
 from enginesmith.core.keys import CALLER
 from enginesmith.system.logs import REQUEST_ID
@@ -107,11 +109,12 @@ _CALLS: dict[str, tuple[str, Handler]] = {
 }
 
 
-def _refuse(context: Any, error: ServiceError) -> None:
+def _refuse(context: Any, error: ServiceError, stages: Stages | None = None) -> None:
     """`context.abort` would keep its exception in a reference cycle, and the request with it."""
     context.set_code(_STATUSES.get(error.status, StatusCode.INTERNAL))
     context.set_details(error.message[:_MESSAGE_CHARACTERS])
-    context.set_trailing_metadata((("enginesmith-code", error.code),))
+    timing = [("server-timing", stages.server_timing().decode())] if stages else []
+    context.set_trailing_metadata((("enginesmith-code", error.code), *timing))
     error.__traceback__ = None
 
 
@@ -119,6 +122,7 @@ class GrpcServer:
     def __init__(self, services: Services) -> None:
         self._services = services
         self._access = Access(services.settings)
+        self._id_prefix, self._calls = secrets.token_hex(4), itertools.count(1)
         options = [
             (
                 "grpc.max_receive_message_length",
@@ -157,14 +161,16 @@ class GrpcServer:
         request = message_factory.GetMessageClass(method.input_type)
         reply = message_factory.GetMessageClass(method.output_type)
         read = parse_infer_request if method.name == "ModelInfer" else partial(parse, request)
+        call = _CALLS.get(method.name)
 
         async def unary(data: bytes, context: Any) -> Any:
-            if method.name not in _CALLS:
+            if call is None:
                 await context.abort(StatusCode.UNIMPLEMENTED, f"{method.name} is not supported.")
+            sent = None
             try:
-                result = await self._call(*_CALLS[method.name], context, read(data))
+                result = await self._call(call[0], call[1], context, sent := read(data))
             except ServiceError as error:
-                _refuse(context, error)
+                _refuse(context, error, sent.stages if isinstance(sent, InferRequest) else None)
                 return b""
             if isinstance(result, bytes):
                 return result
@@ -189,8 +195,8 @@ class GrpcServer:
     async def _call(self, like: str, handler: Handler, context: Any, message: Any) -> Any:
         """For each message of a stream too, so that a revoked key ends there as well."""
         link, status = self._services.link, 200
-        REQUEST_ID.set(request_id := secrets.token_hex(6))
-        key = next((v for name, v in context.invocation_metadata() if name == "authorization"), "")
+        REQUEST_ID.set(request_id := f"{self._id_prefix}-{next(self._calls):x}")
+        key = dict(context.invocation_metadata()).get("authorization", "")
         headers = {b"authorization": key.encode()}
         method, _, path = like.partition(" ")
         try:

@@ -1,5 +1,6 @@
 """Keeps raw tensors out of protobuf's messages, which copy them on the way in and out."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,7 @@ from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2
 
 from enginesmith.api.oip.request import malformed
+from enginesmith.api.stages import Stages
 
 Piece = bytes | memoryview
 
@@ -20,9 +22,13 @@ _MOST_FIELDS = 256
 @dataclass(slots=True)
 class InferRequest:
     message: Any
+    # The bytes that `message` was parsed from.
+    header: bytes
     # Its raw_input_contents, as views of what was received.
     raw: list[Piece]
     size: int
+    # They begin once gRPC has handed over the whole message.
+    stages: Stages
 
 
 def parse(kind: Any, data: bytes) -> Any:
@@ -34,7 +40,7 @@ def parse(kind: Any, data: bytes) -> Any:
 
 
 def parse_infer_request(data: bytes) -> InferRequest:
-    view, start = memoryview(data), 0
+    stages, view, start = Stages(), memoryview(data), 0
     raw: list[Piece] = []
     others: list[Piece] = []
     while len(raw) + len(others) < _MOST_FIELDS and (content := _content_at(data, start)):
@@ -45,16 +51,21 @@ def parse_infer_request(data: bytes) -> InferRequest:
         start = content.stop
     rest = b"".join([*others, view[start:]]) if raw else data
     message = parse(service_pb2.ModelInferRequest, rest)
-    return InferRequest(message, [*raw, *message.raw_input_contents], len(data))
+    return InferRequest(message, rest, [*raw, *message.raw_input_contents], len(data), stages)
 
 
 def delimited(number: int, content: Sequence[Piece]) -> list[Piece]:
-    """A field of bytes or of a message, whose number is below 16."""
-    head, size = bytearray([number << 3 | _DELIMITED]), sum(map(len, content))
+    """Serializes a field of bytes or of a message, whose number is below 16."""
+    return [_field_head(number, sum(map(len, content))), *content]
+
+
+@functools.lru_cache(1024)
+def _field_head(number: int, size: int) -> bytes:
+    head = bytearray([number << 3 | _DELIMITED])
     while size > 0x7F:
         head.append(size & 0x7F | 0x80)
         size >>= 7
-    return [bytes([*head, size]), *content]
+    return bytes([*head, size])
 
 
 def _content_at(data: bytes, start: int) -> slice | None:

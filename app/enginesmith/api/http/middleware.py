@@ -8,12 +8,14 @@ import secrets
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from typing import Any
 
 from starlette.types import ASGIApp, Receive, Scope, Send
+from uvicorn.middleware.proxy_headers import ProxyHeadersMiddleware
 
 from enginesmith.api.access import Access
 from enginesmith.api.http.errors import error_response
-from enginesmith.api.http.request import HttpRequest
+from enginesmith.api.http.request import SERVER_TIMING, HttpRequest
 from enginesmith.api.oip.infer import INFER_PATH, handle_oip_infer
 from enginesmith.api.routes.infer import handle_infer
 from enginesmith.api.services import Services
@@ -43,12 +45,16 @@ class Middleware:
         self._services = services
         self._framework = framework
         self._access = Access(services.settings)
+        trusted = list(services.settings.forwarded_allow_ips)
+        self._apply_proxy_headers: Any = ProxyHeadersMiddleware(_do_nothing, trusted)
         self._id_prefix = secrets.token_hex(4).encode()
         self._requests = itertools.count(1)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         link = self._services.link
         http = HttpRequest(scope, receive, send, link.request_budget, link.reply_budget)
+        if b"x-forwarded-for" in http.headers or b"x-forwarded-proto" in http.headers:
+            await self._apply_proxy_headers(scope, receive, send)
         http.id = http.headers.get(b"x-request-id", b"")
         if not (http.id and _CLIENT_ID.fullmatch(http.id)):
             http.id = b"%b-%x" % (self._id_prefix, next(self._requests))
@@ -69,8 +75,11 @@ class Middleware:
             code = refusal.code
             if not http.status:
                 http.release()
+                response = error_response(refusal, path)
+                if handler:
+                    response.raw_headers.append((SERVER_TIMING, http.stages.server_timing()))
                 with suppress(asyncio.CancelledError):
-                    await error_response(refusal, path)(scope, receive, http.send)
+                    await response(scope, receive, http.send)
         finally:
             http.release()
         link.replies[http.status] += 1
@@ -81,12 +90,16 @@ class Middleware:
             log.log(level, "request", extra={"fields": _logged(http, code)})
 
 
+async def _do_nothing(scope: object, receive: object, send: object) -> None:
+    """Stands for the app behind uvicorn's middleware, which has changed the scope by then."""
+
+
 def _logged(http: HttpRequest, code: str | None) -> dict[str, object]:
     fields = {
         "method": http.scope["method"],
         "path": http.path[:200],
         "status": http.status,
-        "ms": round((time.monotonic() - http.started) * 1000, 2),
+        "ms": round((time.monotonic() - http.stages.started) * 1000, 2),
         "client": client[0][:64] if (client := http.scope["client"]) else None,
     }
     return fields | ({"code": code} if code else {})

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from starlette.types import Message, Receive, Scope, Send
@@ -12,9 +12,12 @@ from enginesmith.api.budget import Holding, MemoryBudget
 from enginesmith.api.http.connection import Connection
 from enginesmith.api.http.errors import BodyTimeout, ClientGone, request_too_large
 from enginesmith.api.http.sender import Piece
+from enginesmith.api.stages import Stages
 from enginesmith.core.tensors import Array
+from enginesmith.ipc.shared_memory import Arena
 
 JSON = b"application/json"
+SERVER_TIMING = b"server-timing"
 
 Body = bytes | list[Piece]
 Headers = Iterable[tuple[bytes, bytes]]
@@ -38,7 +41,7 @@ class HttpRequest:
         bodies: MemoryBudget,
         replies: MemoryBudget,
     ) -> None:
-        self.started = time.monotonic()
+        self.stages = Stages()
         self.scope = scope
         # Without the root path, which uvicorn puts before it.
         self.path: str = scope["path"].removeprefix(scope["root_path"])
@@ -59,9 +62,9 @@ class HttpRequest:
         self._connection.protocol.cancels_on_hang_up = True
 
     async def read_body(
-        self, limit: int, seconds: float, allocate: Callable[[int], Array] | None = None
+        self, limit: int, seconds: float, arena: Arena | None = None, aligned_at: int = 0
     ) -> Array:
-        """Returns the body's bytes. `allocate` provides the array for a large one of known length.
+        """Returns the body's bytes. A large one of known length goes into `arena`, if given.
 
         Bytes count in the budget as they arrive, so a client that only promises them uses none.
         """
@@ -70,15 +73,16 @@ class HttpRequest:
             body, cycle.body = cycle.body, bytearray()
             self.hold(len(body))
             return np.frombuffer(body, np.uint8)
+        deadline = self.stages.started + seconds
         try:
             if b"content-length" not in self.headers:
-                async with asyncio.timeout(self.started + seconds - time.monotonic()):
+                async with asyncio.timeout(deadline - time.monotonic()):
                     return await self._read_chunks(limit)
             if (length := int(self.headers[b"content-length"])) > limit:
                 raise request_too_large(limit)
             self._holding.require_room(length)
-            room = allocate(length) if allocate else np.empty(length, np.uint8)
-            await self._connection.fill(room.data, self.hold, self.started + seconds)
+            room = arena.allocate(length, aligned_at) if arena else np.empty(length, np.uint8)
+            await self._connection.fill(room.data, self.hold, deadline)
         except TimeoutError:
             raise BodyTimeout(f"The request's body did not arrive within {seconds:g} s.") from None
         return room
@@ -89,8 +93,13 @@ class HttpRequest:
         """Returns once the client has read nearly all of it, which counts in the budget so long."""
         pieces: list[Piece] = [body] if isinstance(body, bytes) else body
         size = sum(map(len, pieces))
-        head = [(b"content-type", content_type), (b"content-length", b"%d" % size), *headers]
-        head.append((b"x-request-id", self.id))
+        head = [
+            (b"content-type", content_type),
+            (b"content-length", b"%d" % size),
+            (b"x-request-id", self.id),
+            (SERVER_TIMING, self.stages.server_timing()),
+            *headers,
+        ]
         self.status, send = status, self._send
         self.release()
         self._connection.sender.holds_head = not self._cycle.disconnected

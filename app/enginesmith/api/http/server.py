@@ -38,7 +38,7 @@ class HttpServer(uvicorn.Server):
             access_log=False,
             server_header=False,
             root_path=settings.root_path,
-            forwarded_allow_ips=list(settings.forwarded_allow_ips),
+            proxy_headers=False,  # The middleware applies them, to the requests that have any.
             ssl_certfile=settings.ssl_certfile,
             ssl_keyfile=settings.ssl_keyfile,
             timeout_graceful_shutdown=cast(int, settings.drain_seconds),

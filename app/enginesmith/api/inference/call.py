@@ -3,10 +3,13 @@
 import asyncio
 import random
 import time
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, replace
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import TypeVar
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from enginesmith.api.budget import Holding
 from enginesmith.api.comparison.answers import AnswerTally
@@ -14,7 +17,8 @@ from enginesmith.api.inference.endpoint import Endpoint
 from enginesmith.api.inference.runner_client import RunnerLost, Terms
 from enginesmith.api.inference.running import Result, run
 from enginesmith.api.inference.sequences import lot_of
-from enginesmith.api.inference.supervisor_client import SupervisorClient
+from enginesmith.api.inference.supervisor_client import SupervisorClient, route_among
+from enginesmith.api.stages import LOAD, PREPARE, Stages
 from enginesmith.core.errors import (
     DeadlinePassed,
     Overloaded,
@@ -23,7 +27,7 @@ from enginesmith.core.errors import (
     deadline_passed,
 )
 from enginesmith.core.signature import Signature
-from enginesmith.ipc.routes import Route
+from enginesmith.ipc.routes import ModelRoutes, Route
 from enginesmith.ipc.runner_messages import DEFAULT_PRIORITY, Reply, Step
 from enginesmith.ipc.usage import ANSWERED, DROPPED, Role, Usage
 from enginesmith.system.threads import LARGE_VALUES, WORKING_FOR, off_loop_if
@@ -38,15 +42,14 @@ _LARGE_BYTES = 256 * 1024
 # A larger live answer is not kept for a shadow, as real requests need its shared memory.
 _MOST_COMPARED_BYTES = 8 * 2**20
 _LOWEST_PRIORITY = 2**31
+_BYTES, _COMPUTE_SECONDS = attrgetter("nbytes"), attrgetter("compute_seconds")
 
 
-@dataclass(slots=True, kw_only=True)
-class Call(TaskRequest):
+class Call(TaskRequest, kw_only=True):
     """A request, with the model that is to answer it. Every protocol translates to this."""
 
     model: str
-    # On the monotonic clock.
-    started: float
+    stages: Stages
     version: int | None = None
     build: str | None = None
     # 1 is the most urgent, and 0 the default.
@@ -58,8 +61,7 @@ class Call(TaskRequest):
     is_traffic: bool = True
 
 
-@dataclass(slots=True, kw_only=True)
-class Answer(TaskAnswer):
+class Answer(TaskAnswer, kw_only=True):
     """An answer, with the engine that gave it. Every protocol translates from this."""
 
     version: int
@@ -79,8 +81,7 @@ class Answer(TaskAnswer):
         }
 
 
-@dataclass(slots=True)
-class _Choice:
+class _Choice(Struct):
     version: int
     route: Route
     role: Role | None = None
@@ -104,47 +105,54 @@ async def _answer(
     encode: Callable[[Answer], Awaitable[T]],
 ) -> T:
     """Runs a request, and counts it as answered once `encode` has made its reply."""
-    choice = _choose(link, call)
+    stages = call.stages
+    stages.enter(PREPARE)
+    routes = link.routes_of(call.model)
+    choice = _choose(link, call, routes)
     WORKING_FOR.set(call.model)
+    runs: Sequence[Reply] = ()
     try:
         signature, prepared, result = await _run_with_resends(link, call, choice)
-        seconds = time.monotonic() - call.started
-        _usage(link, call, choice).record_runs(result.runs)
+        runs = result.runs
+        seconds = stages.end_runs(sum(map(_COMPUTE_SECONDS, runs)))
         answer = Answer(
             outputs=result.outputs,
             version=choice.version,
             route=choice.route,
             signature=signature,
-            run=result.runs[-1],
+            run=runs[-1],
             rows=result.rows,
         )
-        with Holding(link.reply_budget) as held:
-            if (size := sum([array.nbytes for array in answer.outputs.values()])) > _LARGE_BYTES:
-                held.add(size)
+        held = None
+        if (size := sum(map(_BYTES, result.outputs.values()))) > _LARGE_BYTES:
+            (held := Holding(link.reply_budget)).add(size)
+        try:
             if prepared.finish:
                 await prepared.finish(answer)
             reply = await encode(answer)
+        finally:
+            if held:
+                held.release()
     except Exception as error:
-        code, usage = as_service_error(error).code, _usage(link, call, choice)
-        usage.record_failure(code, time.monotonic() - call.started)
+        code, usage = as_service_error(error).code, _note_use(link, call, choice, runs)
+        usage.record_failure(code, time.monotonic() - stages.started)
         if choice.role:
             usage.record_trial(choice.role, code)
         if isinstance(error, Overloaded | DeadlinePassed):
             link.shadows.note_overload()
         raise
-    usage = _usage(link, call, choice)
+    usage = _note_use(link, call, choice, runs)
     usage.record_answer(answer.run, result.rows, seconds)
     if choice.role:
         usage.record_trial(choice.role, ANSWERED)
     link.shadows.note_answer(answer.run)
-    if call.version is None and call.build is None and call.step is None:
+    if routes.shadow and call.version is None and call.build is None and call.step is None:
         _offer_to_shadow(link, call, answer)
     return reply
 
 
-def _choose(link: SupervisorClient, call: Call) -> _Choice:
-    version, route = link.route(call.model, call.version, call.build)
-    routes = link.models[call.model]
+def _choose(link: SupervisorClient, call: Call, routes: ModelRoutes) -> _Choice:
+    version, route = route_among(routes, call.model, call.version, call.build)
     is_open = call.version is None and call.build is None
     if is_open and routes.canary and (tried := link.route_to_trial(routes, routes.canary)):
         lot = lot_of(call.step, route, tried) if call.step else random.random()
@@ -154,9 +162,12 @@ def _choose(link: SupervisorClient, call: Call) -> _Choice:
     return _Choice(version, route)
 
 
-def _usage(link: SupervisorClient, call: Call, choice: _Choice) -> Usage:
+def _note_use(link: SupervisorClient, call: Call, choice: _Choice, runs: Sequence[Reply]) -> Usage:
+    """Counts the request's runs and its use of the build. Returns the usage of its version."""
     usage = link.usage[call.model][choice.version] if call.is_traffic else Usage()
-    usage.last_used[choice.route.build or ""] = time.time()
+    usage.last_used[choice.route.build or ""] = now = time.time()
+    if runs:
+        usage.record_runs(runs, now)
     return usage
 
 
@@ -167,10 +178,10 @@ async def _run_with_resends(
     resends, alone = 0, False
     while True:
         endpoint = link.endpoints.get(choice.route.build or "")
-        if endpoint is None or not endpoint.is_open:
+        if endpoint is None or not (runner := endpoint.least_busy()).is_open:
             choice.role = None
             choice.version, choice.route, endpoint = await _wait_for_engine(link, call)
-        runner = endpoint.least_busy()
+            runner = endpoint.least_busy()
         runner.require_room()
         # Only at the first try, as one of its files may be what ended the runner.
         jpegs = runner if runner.decodes_jpegs and not resends else None
@@ -181,14 +192,14 @@ async def _run_with_resends(
             names = tuple(name for name in names if name not in kept) or names
         priority = call.priority or DEFAULT_PRIORITY
         terms = Terms(names, call.profile, priority, call.deadline, alone, call.step)
+        traffic_of = call.model if call.is_traffic else None
         try:
-            result = await run(
-                link, endpoint, prepared.inputs, terms, call.model if call.is_traffic else None
-            )
+            result = await run(link, endpoint, prepared.inputs, terms, call.stages, traffic_of)
         except RunnerLost as lost:
             resends, alone = resends + 1, alone or lost.alone
             if not lost.may_resend or resends > _MOST_RESENDS:
                 raise
+            call.stages.enter(PREPARE)
         else:
             return endpoint.signature, prepared, result
 
@@ -203,11 +214,14 @@ def _prepare(endpoint: Endpoint, call: Call, jpegs: JpegDecoder | None) -> Await
 
 
 async def _wait_for_engine(link: SupervisorClient, call: Call) -> tuple[int, Route, Endpoint]:
+    call.stages.enter(LOAD)
     try:
         async with asyncio.timeout(call.deadline - time.monotonic()):
-            return await link.wait_until_ready(call.model, call.version, call.build)
+            ready = await link.wait_until_ready(call.model, call.version, call.build)
     except TimeoutError:
         raise deadline_passed() from None
+    call.stages.enter(PREPARE)
+    return ready
 
 
 def _offer_to_shadow(link: SupervisorClient, call: Call, live: Answer) -> None:
@@ -216,7 +230,7 @@ def _offer_to_shadow(link: SupervisorClient, call: Call, live: Answer) -> None:
         return
     route = link.route_to_trial(routes, shadow)
     endpoint = link.endpoints.get(route.build or "") if route else None
-    is_kept = sum([array.nbytes for array in live.outputs.values()]) <= _MOST_COMPARED_BYTES
+    is_kept = sum(map(_BYTES, live.outputs.values())) <= _MOST_COMPARED_BYTES
     is_counted = shadow.version != live.version
     copy = partial(_run_copy, link, call, shadow.version, is_counted, live if is_kept else None)
     if not (endpoint and endpoint.is_open and link.shadows.start(partial(copy, endpoint))):
@@ -235,22 +249,23 @@ async def _run_copy(
 
     `is_counted` is false for another build of the version that answered, lest it count twice.
     """
-    started, outcome = time.monotonic(), ANSWERED
-    call = replace(call, hold=uncounted, deadline=started + call.deadline - call.started)
+    stages, outcome = Stages(), ANSWERED
+    deadline = stages.started + call.deadline - call.stages.started
+    call = replace(call, hold=uncounted, stages=stages, deadline=deadline)
     try:
         prepared = await _prepare(endpoint, call, None)
         names = endpoint.validator.outputs(prepared.outputs)
         terms = Terms(names, call.profile, _LOWEST_PRIORITY, call.deadline, alone=False)
-        result = await run(link, endpoint, prepared.inputs, terms, traffic_of=None)
+        result = await run(link, endpoint, prepared.inputs, terms, stages, traffic_of=None)
         answer = TaskAnswer(outputs=result.outputs)
         if prepared.finish:
             await prepared.finish(answer)
     except ServiceError as error:
         outcome = error.code
-    usage, seconds = link.usage[call.model][version], time.monotonic() - started
+    usage, seconds = link.usage[call.model][version], time.monotonic() - stages.started
     usage.record_trial("shadow", outcome)
     if is_counted and outcome == ANSWERED:
-        usage.record_runs(result.runs)
+        usage.record_runs(result.runs, time.time())
         usage.record_answer(result.runs[-1], result.rows, seconds)
     elif is_counted:
         usage.record_failure(outcome, seconds)

@@ -35,10 +35,11 @@ class Endpoint:
         """Runs on a replica. What has begun here ends here, even if another version takes over."""
         if terms.step:
             return self._run_step(inputs, terms, terms.step)
-        replica = self.least_busy()
-        if len(self.replicas) > 1:  # Equals take turns, as other API processes choose too.
-            self.replicas.remove(replica)
-            self.replicas.append(replica)
+        if len(self.replicas) == 1:
+            return self.replicas[0].run(inputs, terms)
+        # Equals take turns, as other API processes choose too.
+        self.replicas.remove(replica := self.least_busy())
+        self.replicas.append(replica)
         return replica.run(inputs, terms)
 
     def least_busy(self) -> RunnerClient:

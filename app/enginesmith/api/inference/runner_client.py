@@ -7,9 +7,9 @@ import secrets
 import socket
 import time
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from enginesmith.answering.pieces import reply_too_large
 from enginesmith.api.inference.busy_poll import BusyPoll
@@ -28,7 +28,7 @@ from enginesmith.core.tensors import Array, TensorSpec
 from enginesmith.ipc.channel import Channel
 from enginesmith.ipc.control_messages import RunnerEnded
 from enginesmith.ipc.journal import IDLE, SEVERAL
-from enginesmith.ipc.runner_messages import Cancel, Failure, Jpeg, Reply, Request, Step
+from enginesmith.ipc.runner_messages import Cancel, Failure, FromPort, Jpeg, Reply, Request, Step
 from enginesmith.ipc.shared_memory import MIN_SHARED_BYTES, Arena
 from enginesmith.system.settings import Settings
 
@@ -37,9 +37,11 @@ _IDS = itertools.count(1 + secrets.randbits(62))
 # Beyond the expected outputs, for their alignment.
 _SLACK_BYTES = 1024
 _MOST_EXPECTATIONS = 256
+# The least time between two looks at the deadlines.
+_SWEEP_SECONDS = 0.001
 
 
-class Terms(NamedTuple):
+class Terms(Struct):
     outputs: tuple[str, ...]
     profile: str | None
     priority: int
@@ -84,9 +86,11 @@ class RunnerClient:
         self._lone_seconds = math.inf
         # Where the last reply was large: its bytes for each element of the first input.
         self._growth: dict[tuple[str, ...], float] = {}
-        # A request keeps its shared memory until the runner answers, even if nobody waits.
-        self.pending: dict[int, tuple[asyncio.Future[Reply], object]] = {}
-        self._channel = Channel(Reply | Failure, self._hear)
+        # With each deadline. A request keeps its shared memory until the runner answers it.
+        self.pending: dict[int, tuple[asyncio.Future[Reply], float, object]] = {}
+        self._sweep_at = math.inf
+        self._sweeper: asyncio.TimerHandle | None = None
+        self._channel = Channel(FromPort, self._hear)
         self._channel.closed.add_done_callback(self._lost)
         self._loop = asyncio.get_running_loop()
         self._is_dropped = self._is_wound_up = False
@@ -114,24 +118,39 @@ class RunnerClient:
             raise Overloaded(f"{most} requests already wait for this model. Try again shortly.")
 
     async def run(self, inputs: Sequence[Array], terms: Terms) -> tuple[list[Array], Reply]:
-        """The outputs, and how they came about. To cancel this cancels the request."""
-        names, profile, priority, deadline, alone, step = terms
-        shared = [self._arena.share(array) for array in inputs]
+        """Returns the outputs, and how they came about. To cancel this cancels the request."""
+        names, step = terms.outputs, terms.step
+        shapes, data, kept = [], [], []
+        for array in inputs:
+            place, keeper = self._arena.share(array)
+            shapes.append(array.shape)
+            data.append(place)
+            kept.append(keeper)
         elements = (inputs[0].size or 1) if inputs else 1
         room, span = self._reserve(names, elements) if self._growth and not step else (None, None)
-        shapes, data = tuple([one.shape for one in inputs]), tuple([pair[0] for pair in shared])
-        number, now = next(_IDS), time.monotonic()
         request = Request(
-            number, shapes, data, names, profile, priority, now, deadline, span, alone, step
+            next(_IDS),
+            tuple(shapes),
+            tuple(data),
+            names,
+            terms.profile,
+            terms.priority,
+            time.monotonic(),
+            terms.deadline,
+            span,
+            terms.alone,
+            step,
         )
-        reply = await self._ask(request, (shared, room), now)
-        outputs = [
-            np.ndarray(shape, self._dtypes[name], room, place)
-            if isinstance(place, int)
-            else from_bytes(shape, self._dtypes[name], place)
-            for name, shape, place in zip(names, reply.shapes, reply.data, strict=True)
-        ]
-        self._expect(names, sum([output.nbytes for output in outputs]), elements)
+        reply = await self._ask(request, (kept, room))
+        outputs, size = [], 0
+        for name, shape, place in zip(names, reply.shapes, reply.data, strict=True):
+            if isinstance(place, int):
+                outputs.append(np.ndarray(shape, self._dtypes[name], room, place))
+            else:
+                outputs.append(from_bytes(shape, self._dtypes[name], place))
+            size += outputs[-1].nbytes
+        if size >= MIN_SHARED_BYTES or names in self._growth:
+            self._expect(names, size / elements)
         return outputs, reply
 
     async def decode(
@@ -144,30 +163,49 @@ class RunnerClient:
         span = None if room is None else (start, start + size)
         jpeg = Jpeg(next(_IDS), data, len(file), resize, deadline, span)
         try:
-            reply = await self._ask(jpeg, (kept, room), time.monotonic())
+            reply = await self._ask(jpeg, (kept, room))
         except (JpegRefused, RunnerLost):
             return None
         (shape,), (place,) = reply.shapes, reply.data
         return np.ndarray(shape, np.uint8, room if isinstance(place, int) else place)
 
-    async def _ask(self, request: Request | Jpeg, memory: object, now: float) -> Reply:
+    async def _ask(self, request: Request | Jpeg, memory: object) -> Reply:
         if self._is_wound_up:
             raise RunnerLost(may_resend=True)
-        if self.pending:  # The runner has work, and need not be woken for each request.
+        # While requests come together, this turn's travel as one, and the runner wakes once.
+        if self.pending or self._lone_seconds == math.inf:
             self._channel.send_soon(request)
         else:
-            self._channel.send(request)
+            self._channel.send([request])
             if self._busy_poll:
                 self._busy_poll.extend(self._lone_seconds)
         future: asyncio.Future[Reply] = self._loop.create_future()
-        self.pending[request.id] = (future, memory)
-        timer = self._loop.call_later(request.deadline - now, _expire, future)
+        self.pending[request.id] = (future, request.deadline, memory)
+        if request.deadline < self._sweep_at:
+            self._plan_sweep(request.deadline)
         try:
             return await future
         finally:
-            timer.cancel()
             if request.id in self.pending:
                 self._channel.send_soon(Cancel(request.id))
+
+    def _plan_sweep(self, deadline: float) -> None:
+        """Sets the one timer, for the earliest deadline. A timer for each request is costly."""
+        if self._sweeper:
+            self._sweeper.cancel()
+        self._sweep_at, self._sweeper = deadline, None
+        if deadline < math.inf:
+            self._sweeper = self._loop.call_later(deadline - time.monotonic(), self._sweep)
+
+    def _sweep(self) -> None:
+        """Fails the requests whose deadline has passed."""
+        now, earliest = time.monotonic(), math.inf
+        for future, deadline, _ in self.pending.values():
+            if deadline > now:
+                earliest = min(earliest, deadline)
+            elif not future.done():
+                future.set_exception(deadline_passed())
+        self._plan_sweep(max(earliest, now + _SWEEP_SECONDS))
 
     def _reserve(
         self, names: tuple[str, ...], elements: int
@@ -179,19 +217,19 @@ class RunnerClient:
             return room, (start, start + size)
         return None, None
 
-    def _expect(self, names: tuple[str, ...], size: int, elements: int) -> None:
-        if size >= MIN_SHARED_BYTES or names in self._growth:
-            if len(self._growth) > _MOST_EXPECTATIONS:
-                self._growth.clear()
-            self._growth[names] = size / elements
+    def _expect(self, names: tuple[str, ...], growth: float) -> None:
+        if len(self._growth) > _MOST_EXPECTATIONS:
+            self._growth.clear()
+        self._growth[names] = growth
 
-    def _hear(self, answer: Reply | Failure) -> None:
-        future, _ = self.pending.pop(answer.id)
-        if isinstance(answer, Failure):
-            _fail(future, self._explain(answer))
-        elif not future.done():
-            future.set_result(answer)
-            self._lone_seconds = answer.compute_seconds if answer.batch_size == 1 else math.inf
+    def _hear(self, answers: FromPort) -> None:
+        for answer in answers:
+            future = self.pending.pop(answer.id)[0]
+            if isinstance(answer, Failure):
+                _fail(future, self._explain(answer))
+            elif not future.done():
+                future.set_result(answer)
+                self._lone_seconds = answer.compute_seconds if answer.batch_size == 1 else math.inf
         if self._is_dropped and not self.pending:
             # After those who waited, as a split request may have more pieces to send.
             self._loop.call_soon(self._wind_up)
@@ -227,13 +265,15 @@ class RunnerClient:
 
     def _wind_up(self) -> None:
         self._is_wound_up = not self.pending or self._channel.closed.done()
+        if self._is_wound_up:
+            self._plan_sweep(math.inf)
         if not self.pending:
             self._channel.close()
         elif self._is_wound_up:
             running = self.ending.running.get(self.address, IDLE) if self.ending else SEVERAL
             # The one at fault first, as the pieces of its request end with the first error.
             for number in sorted(self.pending, key=lambda number: number != running):
-                future, _ = self.pending.pop(number)
+                future = self.pending.pop(number)[0]
                 is_clear = running not in (number, SEVERAL)
                 _fail(future, RunnerLost(True) if is_clear else self._blame(running))
 
@@ -250,10 +290,6 @@ class RunnerClient:
             "not send them again. An integer division or an index out of range can do that.",
             "inference_crashed",
         )
-
-
-def _expire(future: "asyncio.Future[Reply]") -> None:
-    _fail(future, deadline_passed())
 
 
 def _fail(future: "asyncio.Future[Reply]", error: ServiceError) -> None:

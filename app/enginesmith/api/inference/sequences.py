@@ -20,6 +20,8 @@ SequenceId = Annotated[int, Meta(ge=0)] | Annotated[str, Meta(max_length=128)] |
 
 def read_step(sequence: object, starts: bool, ends: bool) -> Step | None:
     """Reads a request's step. As in Triton, 0 and the empty string stand for no sequence."""
+    if not (sequence or starts or ends):
+        return None
     try:
         name = str(convert(sequence or "", SequenceId)).strip()
     except ValidationError as error:

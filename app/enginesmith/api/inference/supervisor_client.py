@@ -94,23 +94,15 @@ class SupervisorClient:
         await self._handle(await self._inbox.get())
         return asyncio.create_task(self._follow())
 
-    def route(self, model: str, version: int | None, build: str | None = None) -> tuple[int, Route]:
-        """The version that answers, if it has a build. That build may be unavailable."""
-        routes = self.models.get(model)
+    def routes_of(self, model: str) -> ModelRoutes:
+        """Finds a model that the current request's key may see."""
+        routes = visible(self._models).get(model)
         if routes is None:
             raise unknown_model(model)
-        if build is not None:
-            return _route_to_build(model, routes, version, build)
-        if version is None:
-            version = routes.live_version or _in_place_of_live(model, routes)
-        route = routes.versions.get(version)
-        if route is None:
-            raise unknown_version(model, version)
-        if route.build is None:
-            raise Conflict(
-                f"Version {version} of '{model}' has no engine. {route.reason}", route.code
-            )
-        return version, route
+        return routes
+
+    def route(self, model: str, version: int | None, build: str | None = None) -> tuple[int, Route]:
+        return route_among(self.routes_of(model), model, version, build)
 
     def route_to_trial(self, routes: ModelRoutes, trial: Trial) -> Route | None:
         """None until its engine is ready, as no request should wait for that."""
@@ -253,6 +245,22 @@ class SupervisorClient:
         )
         await runner.open()
         return runner
+
+
+def route_among(
+    routes: ModelRoutes, model: str, version: int | None, build: str | None
+) -> tuple[int, Route]:
+    """Finds the version that answers, if it has a build. That build may be unavailable."""
+    if build is not None:
+        return _route_to_build(model, routes, version, build)
+    if version is None:
+        version = routes.live_version or _in_place_of_live(model, routes)
+    route = routes.versions.get(version)
+    if route is None:
+        raise unknown_version(model, version)
+    if route.build is None:
+        raise Conflict(f"Version {version} of '{model}' has no engine. {route.reason}", route.code)
+    return version, route
 
 
 def _route_to_build(

@@ -23,18 +23,42 @@ from enginesmith.core.tensors import FREE, Array, Shape, TensorSpec
 from enginesmith.tasks.serving import File, SentInput
 
 
+class DeclaredInput:
+    """What a request's header says of one input."""
+
+    __slots__ = ("data", "datatype", "layout", "name", "shape", "size")
+
+    def __init__(self, tensor: RequestInput) -> None:
+        self.name, self.datatype = tensor.name, tensor.datatype
+        self.shape, self.data = tensor.shape, tensor.data
+        # Of its binary data, if it has no `data`.
+        self.size = tensor.parameters.binary_data_size if tensor.parameters else None
+        if (self.size is None) == (tensor.data is None):
+            name = tensor.name[:80]
+            message = f"Input '{name}' needs either 'data' or 'parameters.binary_data_size'."
+            raise InvalidInput(message, "invalid_tensor", input=name)
+        # The model's input that it was last found to fit, with its shape and type as that.
+        self.layout: tuple[TensorSpec, Shape, np.dtype[Any]] | None = None
+
+
 @dataclass(slots=True)
 class OipInput(SentInput):
-    declared: RequestInput
-    # Its part of the request's binary data, if it has no `data`.
+    declared: DeclaredInput
+    # Its part of the request's binary data, of the declared size.
     binary: Array | None
 
     def tensor(self, spec: TensorSpec, signature: Signature) -> Array:
-        if self.declared.datatype.upper() != spec.datatype:
-            given = self.declared.datatype[:20]
+        declared = self.declared
+        if (layout := declared.layout) and layout[0] is spec:
+            return np.ndarray(layout[1], layout[2], self.binary)
+        if declared.datatype.upper() != spec.datatype:
+            given = declared.datatype[:20]
             message = f"Input '{spec.name}' is {given}, but the model expects {spec.datatype}."
             raise InvalidInput(message, "wrong_type", input=spec.name)
-        return self._array(spec)
+        array = self._array(spec)
+        if self.binary is not None and spec.datatype not in ("BYTES", "BOOL"):  # Those are copied.
+            declared.layout = spec, array.shape, array.dtype
+        return array
 
     def files(self, name: str, are_expected: bool) -> Sequence[File] | None:
         if not (are_expected and (spec := self._as_strings(name))):
@@ -94,27 +118,6 @@ class RawInput(SentInput):
                 )
             shape[shape.index(FREE)] = size // step
         return _view(self.body, tuple(shape), spec)
-
-
-def split_inputs(tensors: list[RequestInput], binary: Array) -> dict[str, SentInput]:
-    """Gives each input its part of the binary data."""
-    inputs: dict[str, SentInput] = {}
-    offset = 0
-    for tensor in tensors:
-        size = tensor.parameters.binary_data_size if tensor.parameters else None
-        if (size is None) == (tensor.data is None):
-            name = tensor.name[:80]
-            message = f"Input '{name}' needs either 'data' or 'parameters.binary_data_size'."
-            raise InvalidInput(message, "invalid_tensor", input=name)
-        own = None if size is None else binary[offset : offset + size]
-        inputs[tensor.name] = OipInput(tensor, own)
-        offset += size or 0
-    if len(inputs) != len(tensors):
-        raise InvalidInput("An input is listed twice. Stack its rows in one.", "invalid_request")
-    if offset != len(binary):
-        problem = f"it has {len(binary)} bytes of binary data, but its inputs declare {offset}"
-        raise malformed(problem)
-    return inputs
 
 
 def _view(data: Array, shape: Shape, spec: TensorSpec) -> Array:

@@ -3,6 +3,7 @@
 import json
 import re
 from contextlib import closing
+from functools import partial
 from typing import Annotated, Any
 
 from msgspec import Meta
@@ -30,6 +31,8 @@ MAX_ITEMS_IN_HEADER = 16
 _COPYING = 16
 _JSON_EXAMPLE = '{"model": "NAME", "inputs": {"x": [[1, 2]]}}'
 _FORM_EXAMPLE = "-F model=NAME -F x=@x.npy"
+
+_Reply = tuple[Body, bytes, Headers]
 
 
 class InferRequest(InferBody, kw_only=True):
@@ -83,25 +86,27 @@ async def handle_infer(services: Services, http: HttpRequest) -> None:
         top_k=request.top_k,
         priority=request.priority or 0,
         step=read_step(request.sequence_id, request.sequence_start, request.sequence_end),
-        started=http.started,
-        deadline=http.started + (request.timeout_ms or settings.request_timeout_ms) / 1000,
+        stages=http.stages,
+        deadline=http.stages.started + (request.timeout_ms or settings.request_timeout_ms) / 1000,
         hold=http.hold,
         is_large=is_large,
         is_for_tensors=as_npz,
     )
-
-    def write(answer: Answer) -> list[Piece]:
-        return json_pieces(_document(call.model, request, answer))
-
-    async def encode(answer: Answer) -> tuple[Body, bytes, Headers]:
-        answer.outputs = shown_outputs(request, answer)
-        values = sum(map(value_count, answer.outputs.values()))
-        if as_npz:
-            archive = await off_loop_if(values > LARGE_VALUES * _COPYING, to_npz, answer.outputs)
-            return archive, NPZ, _describing_headers(call.model, answer)
-        return await off_loop_if(values > LARGE_VALUES, write, answer), JSON, ()
-
+    encode = partial(_encode_npz if as_npz else _encode_json, call.model, request)
     await http.reply(200, *await infer(services.link, call, encode))
+
+
+async def _encode_json(model: str, request: InferRequest, answer: Answer) -> _Reply:
+    answer.outputs = shown_outputs(request, answer)
+    is_large = sum(map(value_count, answer.outputs.values())) > LARGE_VALUES
+    return await off_loop_if(is_large, _write_json, model, request, answer), JSON, ()
+
+
+async def _encode_npz(model: str, request: InferRequest, answer: Answer) -> _Reply:
+    answer.outputs = shown_outputs(request, answer)
+    is_large = sum(map(value_count, answer.outputs.values())) > LARGE_VALUES * _COPYING
+    archive = await off_loop_if(is_large, to_npz, answer.outputs)
+    return archive, NPZ, _describing_headers(model, answer)
 
 
 def _read_json(_content_type: bytes, body: Array) -> InferRequest:
@@ -134,9 +139,9 @@ def _read_form(content_type: bytes, body: Array) -> InferRequest:
     return read_as(options | {"inputs": files}, InferRequest, _FORM_EXAMPLE)
 
 
-def _document(model: str, request: InferRequest, answer: Answer) -> dict[str, object]:
+def _write_json(model: str, request: InferRequest, answer: Answer) -> list[Piece]:
     run = answer.run
-    return {
+    document = {
         **_description(model, answer),
         "outputs": describe_outputs(request, answer.signature, answer),
         "timing": {
@@ -145,6 +150,7 @@ def _document(model: str, request: InferRequest, answer: Answer) -> dict[str, ob
         },
         **answer.fields,
     }
+    return json_pieces(document)
 
 
 def _description(model: str, answer: Answer) -> dict[str, object]:

@@ -83,8 +83,8 @@ async def answer_texts(
         version=version,
         inputs={TEXT_INPUT: texts},
         parameters=msgspec.to_builtins(parameters),
-        started=http.started,
-        deadline=http.started + services.settings.request_timeout_ms / 1000,
+        stages=http.stages,
+        deadline=http.stages.started + services.settings.request_timeout_ms / 1000,
         hold=http.hold,
         require=lambda signature: require_task(name, signature, *tasks),
     )

@@ -35,7 +35,7 @@ async def handle_tokenize(services: Services, http: HttpRequest, model: str) -> 
     name, version = split_version(model)
     require_task(name, services.link.route(name, version)[1].signature, *TOKEN_TASKS)
     WORKING_FOR.set(name)
-    deadline = http.started + services.settings.request_timeout_ms / 1000
+    deadline = http.stages.started + services.settings.request_timeout_ms / 1000
     try:
         async with asyncio.timeout(deadline - time.monotonic()):
             version, _, endpoint = await services.link.wait_until_ready(name, version)
