@@ -48,6 +48,13 @@ def uses_of(size, axis):
         "an overflow": f"m = Min({size}, big) v = Sub({size}, m)",
         "a threshold in a shape": f"""q = Div({size}s, end) k = Add(q, a1) z = ConstantOfShape(k)
             v = Size(z)""",
+        "a slice past the traced sizes": f"""k = Unsqueeze(big, a0) h = Slice(ones, k, end, a{axis})
+            v = ReduceSum(h)""",
+        "a slice in long strides": f"""k = Unsqueeze(big, a0) h = Slice(x, a0, end, a{axis}, k)
+            v = Shape<start = {axis}, end = {axis + 1}>(h)""",
+        "a pool in long strides": f"""t = Transpose<perm = [{1 - axis}, 2, {axis}]>(x)
+            p = MaxPool<kernel_shape = [1], strides = [100]>(t) v = Shape<start = 2>(p)""",
+        "a count of chunks": f"q = SplitToSequence<axis = {axis}>(x, big) v = SequenceLength(q)",
         "a sum of ones": f"v = ReduceSum(ones, a{axis})",
         "a sum of an expanded constant": "e = Expand(one, s) v = ReduceSum(e)",
         "a softmax of ones": f"v = Softmax<axis = {axis}>(ones)",
@@ -104,6 +111,7 @@ HARMLESS = {
     "a table cut from length - length": """k = Sub(ls, ls) t = Slice(table, k, ls)
         v = Unsqueeze(t, a02)""",
     "x[:, -length:]": "k = Neg(ls) v = Slice(x, k, end, a1)",
+    "x[:, :1]": "v = Slice(x, a0, a1, a1)",
     "a size against itself": f"""z = Shape(ones) k = Gather(z, i1) c = Equal(k, l)
         {branch("c", "Neg(x)", "Relu(x)")}""",
     "a causal mask": """k = Concat<axis = 0>(ls, ls) m = Expand(one, k) t = Trilu<upper = 0>(m)

@@ -33,6 +33,7 @@ from enginesmith.doctor.proofs.size_records import SizeRecords
 from enginesmith.doctor.proofs.size_rules import (
     MEASURING,
     FollowedSize,
+    grows_unseen,
     measured_marks,
     only_collects,
     only_reshapes,
@@ -138,7 +139,7 @@ class Flow:
         return Site(self._model, node, inputs, marks, outputs, lambda i: self._span(node.inputs[i]))
 
     def _through(self, node: ir.Node, outputs: list[Data]) -> tuple[Sequence[Marks], int]:
-        """Returns the marks of the outputs, and those of whatever decides what the node runs."""
+        """Returns the marks of the outputs, and those that decide their shapes or what runs."""
         if node.op_type in ("If", "Loop", "Scan"):
             return {"If": self._if, "Loop": self._loop, "Scan": self._scan}[node.op_type](node)
         site = self._site(node, outputs)
@@ -147,7 +148,7 @@ class Flow:
         if self._union(sources(node)) & ~union(site.marks):
             raise Unknown  # A subgraph of an operator with no rule reads marked values.
         if self._size:
-            return sized_marks(site, self._size), 0
+            return sized_marks(site, self._size), ANY_SIZE * grows_unseen(site, self._size)
         return result_marks(site) if union(site.marks) else [UNMARKED] * len(outputs), 0
 
     def _if(self, node: ir.Node) -> tuple[Sequence[Marks], int]:

@@ -55,6 +55,8 @@ _AVERAGING = named(
     """ReduceMean GlobalAveragePool InstanceNormalization GroupNormalization LayerNormalization
     RMSNormalization MeanVarianceNormalization"""
 )
+_SLIDING = named("Conv ConvInteger QLinearConv MaxPool AveragePool LpPool")
+_BEYOND_ANY_RUN = 2**24
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,29 @@ def sized_marks(site: Site, size: FollowedSize) -> Sequence[Marks]:
         steady = size.records.steady_elements(site.node.outputs[0]) & (marks[0] == SIZE)
         return [np.where(steady, UNMARKED, marks[0])]
     return marks
+
+
+def grows_unseen(site: Site, size: FollowedSize) -> bool:
+    """Tells whether an axis that was alike in these runs grows at larger sizes, as in x[100:]."""
+    op, result = site.node.op_type, site.outputs[0]
+    if op not in _SLIDING | {"Slice", "SplitToSequence"}:
+        return False
+    before, after = _varying(site, size, 0), _varying_result(site, size)
+    if op == "SplitToSequence":
+        has_equal_parts = site.given(1) is not None and np.ndim(site.given(1)) == 0
+        return has_equal_parts and before[attribute(site.node, "axis", 0)] and not any(after)
+    if op in _SLIDING:
+        return any(before[2:]) and not any(after[2:])
+    if union(site.marks[1:]):  # Bounds that are computed have their own rule.
+        return False
+    axes, steps = _sliced_axes(site), _operand(site, 4, "steps")
+    starts, ends = _operand(site, 1, "starts"), _operand(site, 2, "ends")
+    parts = map(slice, starts, ends, steps if len(steps) else [1] * len(axes))
+    return any(
+        len(range(_BEYOND_ANY_RUN)[part]) != result.shape[axis]
+        for axis, part in zip(axes, parts, strict=True)
+        if before[axis] and not after[axis]
+    )
 
 
 def only_reshapes(branches: Sequence[ir.Graph]) -> bool:
