@@ -182,7 +182,17 @@ def test_rollback_passes_over_a_version_that_cannot_run(service, run):
     service.deploy(models.scale(4), name=name)
     assert run("rollback", name, "--json")["live_version"] == 1
     assert "version 1 is pinned" in run("upload", saved(models.scale(5)), "--name", name).stderr
-    assert "cannot run" in run("rollback", f"{name}:2").stderr
+    warning = " ".join(run("rollback", f"{name}:2").stderr.split())
+    assert "cannot run" in warning
+
+
+def test_the_undo_of_a_rollback_returns_to_what_was_live(service, run):
+    name = unique_name()
+    for _ in range(3):
+        service.deploy(models.scale(), name=name)
+    said = [run("rollback", name).stdout for _ in range(2)]
+    undos = [one.partition("Undo: enginesmith ")[2].split() for one in reversed(said)]
+    assert [run(*undo, "--json")["live_version"] for undo in undos] == [2, 3]
 
 
 def test_delete_first_says_which_version_will_answer(service, run):

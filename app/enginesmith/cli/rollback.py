@@ -39,7 +39,10 @@ def rollback(
     if after["pinned"]:
         engine = serving_build(dict(after), None)["id"][:8]
         pin = f"{name} is pinned to version {after['live_version']}, on build {engine}."
-        say(f"{pin} Undo: enginesmith rollback {name} --latest")
+        # Behind an earlier pin, the newest version may be one that was left, or never live.
+        left = serving_build(dict(before), None)["id"][:8]
+        undo = left if before["pinned"] else f"{name} --latest"
+        say(pin if undo == engine else f"{pin} Undo: enginesmith rollback {undo}")
     else:
         say(f"{name} follows its newest version. Live: {after['live_version'] or 'none'}.")
     return show_trials(client, after)
