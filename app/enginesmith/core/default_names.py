@@ -5,14 +5,16 @@ import unicodedata
 
 _MAX_CHARACTERS = 64
 # The words that exporters, and habit, give to any model's file or folder.
-_GENERAL = re.compile(
-    r"(my|new|old|saved|frozen|pytorch|torch|tf|keras|onnx)?(models?|net|network|graph|weights?)?"
-    r"|exports?|exported|converted|out|outputs?|inference|infer|deploy|trained|checkpoint|ckpt"
-    r"|best|last|latest|final|epoch|step|version|copy|test|te?mp|upload|file|blob|stdin|end"
-    r"|encoder|decoder|merged|with|past|text|vision"
-    r"|quant|quantized|opt|optimized|sim|simplified|dynamic|static|batch|opset"
-    r"|fp|bf|float|half|q?u?int|bnb|avx|vnni|arm|cpu|gpu|[bfmoqvx]"
+_WORD = (
+    r"my|new|old|saved|frozen|pytorch|torch|tf|keras|onnx|ort|trt|tensorrt|models?|net|network"
+    r"|graph|weights?|exports?|exported|converted|out|outputs?|inference|infer|deploy|trained"
+    r"|checkpoint|ckpt|best|last|latest|final|epoch|step|version|copy|test|te?mp|upload|file|blob"
+    r"|stdin|end|untitled|default|encoder|decoder|merged|with|past|text|vision"
+    r"|quant|quanti[sz]ed|opt|optimi[sz]ed|sim|simplified|slim|fixed|dynamic|static|batch|opset"
+    r"|fp|bf|float|half|q?u?int|bnb|avx|vnni|arm|cpu|gpu"
 )
+# Words may run together, as in bestModel or modelV2. A lone letter goes with a number, as in q4.
+_GENERAL = re.compile(f"({_WORD})+v?|[bfmoqvx]")
 
 
 def default_name(stem: str) -> str:

@@ -29,6 +29,12 @@ def upload(service, file_name, model, **fields):
     [
         ("Model", "Model", True),
         ("model (1)", "model-1", True),
+        ("bestModel", "bestModel", True),
+        ("modelV2", "modelV2", True),
+        ("model_trt_fp16", "model_trt_fp16", True),
+        ("Untitled", "Untitled", True),
+        ("convnet", "convnet", False),
+        ("box", "box", False),
         ("model_q4f16", "model_q4f16", True),
         ("decoder_model_merged", "decoder_model_merged", True),
         ("best", "best", True),
