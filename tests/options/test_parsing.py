@@ -45,12 +45,40 @@ def assert_accepted_back(options):
     assert parse_options(form) == options
 
 
+def with_its_task(option, value):
+    """Without its task, an option is refused whatever its value."""
+    tasks = BUILD_OPTIONS[option].tasks
+    return {option: value} | ({"task": tasks[0]} if tasks else {})
+
+
+def right_values(option):
+    """Lists values that the option's declaration allows."""
+    if option.type is bool:
+        return [True, False]
+    return option.choices or [option.example or ("query" if option.type is str else 8)]
+
+
+# These three make one profile together, and tests of their own read them.
+@pytest.mark.parametrize("option", [name for name in BUILD_OPTIONS if not name.endswith("_shapes")])
+def test_each_option_takes_its_right_values(option):
+    declared = BUILD_OPTIONS[option]
+    prompts = {"prompts": '{"query": "query: "}'} if option == "default_prompt" else {}
+    for value in right_values(declared):
+        options = parse_options(with_its_task(option, value) | prompts)
+        if declared.example:
+            assert getattr(options, option) != declared.default
+        else:
+            expected = None if (option, value) == ("task", "none") else value
+            assert getattr(options, option) == expected
+        assert_accepted_back(options)
+
+
 @pytest.mark.parametrize("option", BUILD_OPTIONS)
 @settings(max_examples=60)
 @given(value=texts | values | values.map(json.dumps))
 def test_any_value_is_read_or_refused_by_name(option, value):
     try:
-        options = parse_options({option: value})
+        options = parse_options(with_its_task(option, value))
     except InvalidInput as error:
         assert msgspec.json.encode(error.body()).startswith(b'{"error":"Option ')  # noqa: PT017
         assert len(error.message) < 1000  # noqa: PT017
