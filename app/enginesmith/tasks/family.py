@@ -25,7 +25,7 @@ class Family(Generic[Stored]):
     name: str
     # Completes "It only serves a model that ...".
     serves: str
-    # What a build leaves in the signature for serving.
+    # What a build leaves in the signature for serving. A dataclass, if it is shown.
     stores: type[Stored]
     # What a request may state. Each field is None by default.
     parameters: type[msgspec.Struct] = Nothing
