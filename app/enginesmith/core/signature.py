@@ -2,20 +2,13 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any
 
 from enginesmith.core.errors import InvalidInput
+from enginesmith.core.picture_choices import Channels, Fit, Layout, Resample, Rounding
 from enginesmith.core.profiles import Profile
 from enginesmith.core.tensor_bytes import StoredTensor
 from enginesmith.core.tensors import TensorSpec
-
-Fit = Literal[
-    "resize", "crop", "letterbox", "limit", "squash", "border", "centre", "none", "corner"
-]
-Resample = Literal["nearest", "bilinear", "bicubic", "lanczos", "linear", "nearest-exact"]
-Rounding = Literal["down", "detr", "timm"]
-Layout = Literal["nchw", "nhwc"]
-Channels = Literal["rgb", "bgr", "grey"]
 
 # Raise this when the proofs of batching or padding get stricter. Stored builds are then rechecked.
 PROOF_REVISION = 1

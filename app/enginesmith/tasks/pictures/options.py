@@ -10,7 +10,7 @@ import msgspec
 from enginesmith.core.errors import InvalidInput
 from enginesmith.core.options.declaration import OptionGroup, option
 from enginesmith.core.options.values import invalid_option, plain_name
-from enginesmith.core.signature import Channels, Fit, Layout, Resample, Rounding
+from enginesmith.core.picture_choices import Channels, Fit, Layout, Resample, Rounding
 
 # Stands for the name of the model's one image-like input.
 ONLY_IMAGE = "*"

@@ -5,7 +5,8 @@ from dataclasses import asdict, replace
 
 from enginesmith.core.findings import Finding
 from enginesmith.core.fixes import Fix, advise
-from enginesmith.core.signature import Fit, ImageInput, Layout
+from enginesmith.core.picture_choices import Fit, Layout
+from enginesmith.core.signature import ImageInput
 from enginesmith.core.tensors import FREE, TensorSpec, is_float
 from enginesmith.doctor.refusal import Refusal, listed, refusal
 from enginesmith.tasks.pictures.options import ONLY_IMAGE, PRESETS, SERVED_FITS, ImageOptions

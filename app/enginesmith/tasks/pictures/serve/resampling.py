@@ -6,7 +6,7 @@ import numpy as np
 from cykooz_resizer import Algorithm, CropBox, FilterType, ResizeOptions, Resizer
 from PIL import Image
 
-from enginesmith.core.signature import Resample
+from enginesmith.core.picture_choices import Resample
 from enginesmith.core.tensors import Array
 from enginesmith.tasks.pictures.serve.fitting import Size
 
