@@ -6,9 +6,9 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from operator import attrgetter
-from typing import TypeVar
+from typing import Annotated, TypedDict, TypeVar
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from enginesmith.api.budget import Holding
@@ -27,6 +27,7 @@ from enginesmith.core.errors import (
     deadline_passed,
 )
 from enginesmith.core.signature import Signature
+from enginesmith.core.targets import Backend, Device
 from enginesmith.ipc.routes import ModelRoutes, Route
 from enginesmith.ipc.runner_messages import DEFAULT_PRIORITY, Reply, Step
 from enginesmith.ipc.usage import ANSWERED, DROPPED, Role, Usage
@@ -61,6 +62,14 @@ class Call(TaskRequest, kw_only=True):
     is_traffic: bool = True
 
 
+class RunDescription(TypedDict):
+    build: str
+    backend: Backend
+    device: Device
+    profile: str
+    batch_size: Annotated[int, Meta(description="The rows of the run that this request shared.")]
+
+
 class Answer(TaskAnswer, kw_only=True):
     """An answer, with the engine that gave it. Every protocol translates from this."""
 
@@ -71,11 +80,13 @@ class Answer(TaskAnswer, kw_only=True):
     run: Reply
     rows: int
 
-    def describe_run(self) -> dict[str, object]:
+    def describe_run(self) -> RunDescription:
+        route = self.route
+        assert route.build and route.backend and route.device  # noqa: PT018
         return {
-            "build": self.route.build,
-            "backend": self.route.backend,
-            "device": self.route.device,
+            "build": route.build,
+            "backend": route.backend,
+            "device": route.device,
             "profile": self.run.profile,
             "batch_size": self.run.batch_size,
         }

@@ -2,12 +2,16 @@
 
 import functools
 import re
+from typing import Annotated, Any, NotRequired, TypedDict
 
+from msgspec import Meta
+
+from enginesmith.answering.body import NON_FINITE
 from enginesmith.answering.tensor_output import binary_tensor, json_pieces, json_tensor
 from enginesmith.api.codecs.json_body import read_as, read_json
 from enginesmith.api.http.request import JSON, Headers, HttpRequest
 from enginesmith.api.http.sender import Piece
-from enginesmith.api.inference.call import Answer, infer
+from enginesmith.api.inference.call import Answer, RunDescription, infer
 from enginesmith.api.oip.compression import (
     MIN_COMPRESSED_BYTES,
     choose_coding,
@@ -18,7 +22,7 @@ from enginesmith.api.oip.inputs import RawInput
 from enginesmith.api.oip.plan import KEPT_HEADER_BYTES, KEPT_PLANS, Plan
 from enginesmith.api.oip.request import OipRequest, malformed
 from enginesmith.api.services import Services
-from enginesmith.core.tensors import DATATYPES, Array
+from enginesmith.core.tensors import DATATYPES, Array, Shape
 from enginesmith.system.threads import LARGE_BYTES, LARGE_VALUES, off_loop, off_loop_if
 from enginesmith.tasks.serving import ONLY_INPUT, SentInput
 
@@ -28,6 +32,26 @@ BINARY = b"application/octet-stream"
 
 _EXAMPLE = '{"inputs": [{"name": "x", "shape": [1, 2], "datatype": "FP32", "data": [1, 2]}]}'
 _RAW_HEADER = b'{"inputs": [], "parameters": {"binary_data_output": true}}'
+
+
+class BinarySize(TypedDict):
+    binary_data_size: int
+
+
+class OipOutput(TypedDict):
+    name: str
+    datatype: str
+    shape: Shape
+    data: NotRequired[Annotated[list[Any], Meta(description=f"Flat. {NON_FINITE}")]]
+    parameters: NotRequired[BinarySize]
+
+
+class OipReply(TypedDict):
+    model_name: str
+    model_version: str
+    parameters: RunDescription
+    outputs: list[OipOutput]
+    id: NotRequired[str]
 
 
 class _HttpPlan(Plan):
@@ -48,7 +72,7 @@ class _HttpPlan(Plan):
             await self.classify(answer)
         outputs, tensors, values = [], [], 0
         for name, array in answer.outputs.items():
-            output: dict[str, object] = {
+            output: OipOutput = {
                 "name": name,
                 "datatype": DATATYPES[array.dtype],
                 "shape": array.shape,
@@ -62,13 +86,13 @@ class _HttpPlan(Plan):
                 output["data"], values = json_tensor(array.ravel()), values + array.size
             outputs.append(output)
 
-        document: dict[str, object] = {
+        document: OipReply = {
             "model_name": self.model,
             "model_version": str(answer.version),
             "parameters": answer.describe_run(),
             "outputs": outputs,
-            **answer.fields,
         }
+        document.update(answer.fields)  # type: ignore[typeddict-item]
         if self.request.id is not None:
             document["id"] = self.request.id
         reply = await off_loop_if(values > LARGE_VALUES, json_pieces, document)

@@ -1,11 +1,6 @@
 """Describes the inference routes, which bypass the framework."""
 
-from typing import Annotated, Any, NotRequired, TypedDict
-
-from msgspec import Meta
-
-from enginesmith.answering.body import NON_FINITE, Output
-from enginesmith.api.oip.infer import BINARY
+from enginesmith.api.oip.infer import BINARY, OipReply
 from enginesmith.api.oip.request import OipRequest
 from enginesmith.api.oip.router import TAG
 from enginesmith.api.openapi.parts import (
@@ -22,52 +17,9 @@ from enginesmith.api.openapi.parts import (
     schema_of,
     takes,
 )
-from enginesmith.api.routes.infer import MAX_ITEMS_IN_HEADER, NPZ, InferRequest
+from enginesmith.api.routes.infer import MAX_ITEMS_IN_HEADER, NPZ, InferReply, InferRequest
 from enginesmith.core.errors import Conflict, DeadlinePassed, NotFound, Overloaded
-from enginesmith.core.targets import Backend, Device
-from enginesmith.core.tensors import Shape
 from enginesmith.tasks.family import families
-
-
-class RunDescription(TypedDict):
-    build: str
-    backend: Backend
-    device: Device
-    profile: str
-    batch_size: Annotated[int, Meta(description="The rows of the run that this request shared.")]
-
-
-class Timing(TypedDict):
-    queue_ms: float
-    compute_ms: float
-
-
-class InferReply(RunDescription):
-    model: str
-    version: int
-    outputs: dict[str, Output]
-    timing: Timing
-
-
-class BinarySize(TypedDict):
-    binary_data_size: int
-
-
-class OipOutput(TypedDict):
-    name: str
-    datatype: str
-    shape: Shape
-    data: NotRequired[Annotated[list[Any], Meta(description=f"Flat. {NON_FINITE}")]]
-    parameters: NotRequired[BinarySize]
-
-
-class OipReply(TypedDict):
-    model_name: str
-    model_version: str
-    parameters: RunDescription
-    outputs: list[OipOutput]
-    id: NotRequired[str]
-
 
 _FIELDS = {
     "inputs": 'By name: a nested list, a bare value, or `{"shape": [...], "data": [...]}`. '

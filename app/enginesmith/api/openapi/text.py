@@ -1,8 +1,6 @@
 """Describes the routes that take text, which bypass the framework."""
 
-from typing import Annotated, NotRequired, TypedDict
-
-from msgspec import Meta
+from typing import NotRequired, TypedDict
 
 from enginesmith.api.openapi.inference import operation
 from enginesmith.api.openapi.parts import (
@@ -25,14 +23,6 @@ class TeiRank(TypedDict):
 class TeiPrediction(TypedDict):
     score: float
     label: str
-
-
-class TeiToken(TypedDict):
-    id: int
-    text: str
-    special: bool
-    start: Annotated[int | None, Meta(description="In bytes of UTF-8. Null for a special token.")]
-    stop: int | None
 
 
 _TEXTS = ["A cat sleeps on the sofa.", "The train is late."]
@@ -73,7 +63,7 @@ def paths() -> Json:
             "Show the tokens of texts, as TEI does",
             schema_of(tokenize.TeiTokenizeRequest),
             {"inputs": _TEXTS},
-            schema_of(list[list[TeiToken]]),
+            schema_of(list[list[tokenize.TeiToken]]),
         ),
         "/tei/{name}/embed": _post(
             "tei_embed",

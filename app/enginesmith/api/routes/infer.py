@@ -4,18 +4,24 @@ import json
 import re
 from contextlib import closing
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, TypedDict
 
 from msgspec import Meta
 
-from enginesmith.answering.body import InferBody, check_score, describe_outputs, shown_outputs
+from enginesmith.answering.body import (
+    InferBody,
+    Output,
+    check_score,
+    describe_outputs,
+    shown_outputs,
+)
 from enginesmith.answering.sent import FormInput, JsonInput
 from enginesmith.answering.tensor_output import json_pieces, to_npz, value_count
 from enginesmith.api.codecs.forms import FormReader, is_form
 from enginesmith.api.codecs.json_body import read_as, read_json
 from enginesmith.api.http.request import JSON, Body, Headers, HttpRequest
 from enginesmith.api.http.sender import Piece
-from enginesmith.api.inference.call import Answer, Call, infer
+from enginesmith.api.inference.call import Answer, Call, RunDescription, infer
 from enginesmith.api.inference.sequences import SequenceId, read_step
 from enginesmith.api.services import Services
 from enginesmith.core.errors import InvalidInput
@@ -42,6 +48,18 @@ class InferRequest(InferBody, kw_only=True):
     sequence_id: SequenceId = None
     sequence_start: bool = False
     sequence_end: bool = False
+
+
+class Timing(TypedDict):
+    queue_ms: float
+    compute_ms: float
+
+
+class InferReply(RunDescription):
+    model: str
+    version: int
+    outputs: dict[str, Output]
+    timing: Timing
 
 
 class _File(bytearray):
@@ -141,26 +159,25 @@ def _read_form(content_type: bytes, body: Array) -> InferRequest:
 
 def _write_json(model: str, request: InferRequest, answer: Answer) -> list[Piece]:
     run = answer.run
-    document = {
-        **_description(model, answer),
+    reply: InferReply = {
+        "model": model,
+        "version": answer.version,
+        **answer.describe_run(),
         "outputs": describe_outputs(request, answer.signature, answer),
         "timing": {
             "queue_ms": round(run.queue_seconds * 1000, 3),
             "compute_ms": round(run.compute_seconds * 1000, 3),
         },
-        **answer.fields,
     }
-    return json_pieces(document)
-
-
-def _description(model: str, answer: Answer) -> dict[str, object]:
-    return {"model": model, "version": answer.version, **answer.describe_run()}
+    reply.update(answer.fields)  # type: ignore[typeddict-item]
+    return json_pieces(reply)
 
 
 def _describing_headers(model: str, answer: Answer) -> Headers:
+    described = {"model": model, "version": answer.version, **answer.describe_run()}
     headers = [
         (f"enginesmith-{name.replace('_', '-')}".encode(), str(value).encode())
-        for name, value in _description(model, answer).items()
+        for name, value in described.items()
     ]
     for name, items in answer.fields.items():
         if len(items) <= MAX_ITEMS_IN_HEADER:

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import re
 from collections.abc import Awaitable, Callable, Iterable
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import msgspec
 import orjson
@@ -92,11 +92,14 @@ async def answer_texts(
     await http.reply(200, body, JSON, [(b"enginesmith-version", b"%d" % answered)])
 
 
-async def json_list(items: Iterable[object]) -> orjson.Fragment:
-    """Writes a list in steps, between which other requests are served."""
+async def json_list(items: Iterable[T]) -> list[T]:
+    """Writes a list in steps, between which other requests are served.
+
+    The result is JSON already, and serves only as a part of a reply.
+    """
     remaining, parts = iter(items), []
     while step := list(itertools.islice(remaining, _ROWS_AT_ONCE)):
         parts.append(to_json(step)[1:-1])
         if len(step) == _ROWS_AT_ONCE:
             await asyncio.sleep(0)
-    return orjson.Fragment(b"[%b]" % b",".join(parts))
+    return cast(list[T], orjson.Fragment(b"[%b]" % b",".join(parts)))

@@ -115,7 +115,7 @@ async def handle_embeddings(services: Services, http: HttpRequest) -> None:
         return base64.b64encode(row.data).decode() if request.encoding_format == "base64" else row
 
     async def write(text: TextModel, answer: Answer) -> EmbeddingsReply:
-        data: Any = await json_list(
+        data = await json_list(
             Embedding(object="embedding", index=index, embedding=written(row))
             for index, row in enumerate(finite_rows(text, answer.outputs))
         )

@@ -3,8 +3,9 @@
 import asyncio
 import itertools
 import time
+from typing import Annotated, TypedDict
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from enginesmith.answering.tensor_output import to_json
 from enginesmith.api.http.request import JSON, HttpRequest
@@ -26,6 +27,14 @@ class TeiTokenizeRequest(Struct):
     inputs: str | list[str]
     add_special_tokens: bool = True
     prompt_name: str | None = None
+
+
+class TeiToken(TypedDict):
+    id: int
+    text: str
+    special: bool
+    start: Annotated[int | None, Meta(description="In bytes of UTF-8. Null for a special token.")]
+    stop: int | None
 
 
 async def handle_tokenize(services: Services, http: HttpRequest, model: str) -> None:
@@ -55,7 +64,7 @@ async def handle_tokenize(services: Services, http: HttpRequest, model: str) -> 
     await http.reply(200, body, JSON, [(b"enginesmith-version", b"%d" % version)])
 
 
-def _tokens(tokenizer: Tokenizer, text: str, with_specials: bool) -> list[dict[str, object]]:
+def _tokens(tokenizer: Tokenizer, text: str, with_specials: bool) -> list[TeiToken]:
     """Lists the tokens in TEI's form, whose offsets count the bytes of UTF-8."""
     give_way()
     encoding = tokenizer.encode_with_offsets(text, with_specials)
