@@ -54,6 +54,15 @@ def test_a_passing_failure_does_not_end_the_use_of_graphs(watched):
     assert watched.run() == ["graph"]
 
 
+def test_a_run_with_no_graph_is_kept_in_order_by_a_profiler(watched):
+    native = watched.context.native
+    native.profiler = None
+    watched.run()
+    assert native.profiler is None
+    watched.run(captures=False)
+    assert (native.profiler is not None, native.enqueue_emits_profile) == (True, False)
+
+
 def test_a_run_that_was_never_captured_is_tried_once(watched, caplog):
     watched.run(captures=False)
     assert watched.run(rows=2) == ["plain"]

@@ -13,6 +13,10 @@ _get_edges, _remove_edges, _add_edges = (
     getattr(driver, f"{name}_v2", getattr(driver, name))
     for name in ("cuGraphGetEdges", "cuGraphRemoveDependencies", "cuGraphAddDependencies")
 )
+_NESTING = (
+    driver.CUgraphNodeType.CU_GRAPH_NODE_TYPE_GRAPH,
+    driver.CUgraphNodeType.CU_GRAPH_NODE_TYPE_CONDITIONAL,
+)
 
 
 class NotCaptured(Exception):
@@ -38,6 +42,7 @@ class Graph:
             if not is_enqueued:
                 raise NotCaptured("the run was refused")
             if not dependent_launch:
+                _refuse_nested_graphs(definition)
                 _forbid_dependent_launch(definition)
             self._executable = checked(driver.cuGraphInstantiate(definition, 0))
         except DeviceError as error:
@@ -51,6 +56,14 @@ class Graph:
     def destroy(self) -> None:
         """A launch that is under way still completes."""
         checked(driver.cuGraphExecDestroy(self._executable))
+
+
+def _refuse_nested_graphs(definition: Any) -> None:
+    """Raises NotCaptured, as most drivers give no way to reach a conditional graph's edges."""
+    checked(counted := driver.cuGraphGetNodes(definition))
+    nodes = checked(driver.cuGraphGetNodes(definition, counted[-1])) if counted[-1] else ()
+    if any(checked(driver.cuGraphNodeGetType(node)) in _NESTING for node in nodes):
+        raise NotCaptured("it holds a nested graph")
 
 
 def _forbid_dependent_launch(definition: Any) -> None:

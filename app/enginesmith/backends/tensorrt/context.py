@@ -39,6 +39,16 @@ class Binding:
         return math.prod(shape) * self.dtype.itemsize
 
 
+class _SilentProfiler(trt.IProfiler):  # type: ignore[misc]
+    """Makes TensorRT record an event between two kernels, which then cannot overlap."""
+
+    def report_layer_time(self, layer_name: str, ms: float) -> None:
+        pass
+
+
+_SILENT_PROFILER = _SilentProfiler()
+
+
 class Plan:
     """A deserialized engine, matched to its signature."""
 
@@ -122,7 +132,10 @@ class Context:
         self._is_set_up = True
 
     def capture(self) -> Graph | None:
-        """Captures a run as a graph, if it can. The inputs must be valid, as they may be run."""
+        """Captures a run as a graph. The inputs must be valid, as they may be run.
+
+        If it cannot, the context's plain runs are kept in order from then on.
+        """
         if not self._is_set_up:
             self.enqueue()  # New settings compile and allocate, which a capture does not allow.
             self._plan.cuda.wait(self._stream)
@@ -134,10 +147,13 @@ class Context:
             log.warning(
                 "Shapes %s run with no graph (%s): %s", shapes, error, MESSAGES.take_errors()
             )
+            if not DEPENDENT_LAUNCH_IS_SAFE:
+                self.native.profiler = _SILENT_PROFILER
+                self.native.enqueue_emits_profile = False  # Or each run would block until it ends.
             return None
 
     def enqueue_in_order(self) -> None:
-        """Enqueues one run. Where dependent launch is unsafe, only a graph can be rid of it."""
+        """Enqueues one run. Where dependent launch is unsafe, a graph is the quickest cure."""
         if DEPENDENT_LAUNCH_IS_SAFE or self._is_capturable is False:
             self.enqueue()
         elif graph := self.capture():
