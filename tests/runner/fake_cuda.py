@@ -28,6 +28,7 @@ class Stream:
 class FakeCuda(Cuda):
     def __init__(self, capacity=math.inf):
         self.capacity, self.streams, self.is_held = capacity, [], False
+        self.queries = 0
         self.memory, self.contexts, self.context_bytes = {}, WeakSet(), 0
 
     def used(self):
@@ -71,6 +72,7 @@ class FakeCuda(Cuda):
 
     def idle(self, stream):
         """Does one piece of the stream's work each time that it is asked."""
+        self.queries += 1
         if stream.work and not self.is_held:
             stream.work.popleft()()
         return not stream.work
@@ -107,6 +109,8 @@ class NativeEngine:
         """One that `checks_inputs` refuses POISON and HUGE, and so cannot be captured."""
         self.cuda, self.on_run, self.scratch_bytes = cuda, on_run, scratch_bytes
         self.is_on_host, self.checks_inputs = is_on_host, checks_inputs
+        # Whether a graph goes wrong once its context is given another shape.
+        self.keeps_shape_in_context = False
         self.messages = require("enginesmith.backends.tensorrt.messages").MESSAGES
         self.trt = require("enginesmith.backends.tensorrt.edition").trt
 
@@ -158,7 +162,7 @@ class NativeContext:
         return []
 
     def update_device_memory_size_for_shapes(self):
-        return self._engine.scratch_bytes
+        return self._engine.scratch_bytes(self._shape)
 
     def set_device_memory(self, *_):
         pass
@@ -179,7 +183,8 @@ class NativeContext:
                     return engine.refuse(reason)
 
         def run():
-            np.multiply(x, 2, out=y)
+            is_spoilt = engine.keeps_shape_in_context and self._shape != x.shape
+            np.multiply(x, 3 if is_spoilt else 2, out=y)
             engine.on_run(stream, y)
 
         stream.work.append(run)

@@ -12,6 +12,7 @@ from enginesmith.backends import ladder
 from enginesmith.backends.interface import CONTEXT_BYTES, BackendConfig, RunError
 from enginesmith.core.profiles import Profile, Range
 from enginesmith.core.signature import Signature
+from enginesmith.core.targets import Target
 from enginesmith.core.tensors import TensorSpec
 from enginesmith.ipc.runner_messages import Request
 from enginesmith.runner.gpu_scheduler import GpuScheduler
@@ -22,6 +23,8 @@ from tests.support.packages import require
 
 # Enough for a lane's inputs and outputs.
 TENSOR_BYTES = 2**20
+# Too much for a tiny engine.
+PLAN = bytes(2 * 2**20)
 
 
 def signature(rows=(1, 8, 32), widths=(2, 4, 64)):
@@ -43,27 +46,42 @@ class StandInEngine:
         buffer_bytes=0,
         context_bytes=0,
         capacity=math.inf,
+        row_bytes=0,
+        plan=PLAN,
+        shares_contexts=False,
     ):
-        """`wrong` lists a lane's index and a shape at which that lane gives a wrong answer."""
+        """`wrong` lists a lane's index and a shape at which that lane gives a wrong answer.
+
+        Working memory is `buffer_bytes`, and `row_bytes` for each row.
+        """
+        self._plan, self._edition = plan, "tensorrt-rtx" if shares_contexts else "tensorrt"
         self.wrong, self.unwarmable, self.seconds = wrong, unwarmable, seconds
         self.lanes, self.runs, self.compiled = [], [], set()
         self.may_compile = threading.Event()
         self.may_compile.set()
         self.buffer_bytes, self.cuda = buffer_bytes, FakeCuda(capacity)
         self.cuda.context_bytes = context_bytes
-        self._native = NativeEngine(
-            self.cuda, self._on_run, buffer_bytes, not has_lanes, checks_inputs
+        self.native = NativeEngine(
+            self.cuda,
+            self._on_run,
+            lambda shape: buffer_bytes + row_bytes * shape[0],
+            not has_lanes,
+            checks_inputs,
         )
 
     def load(self, described):
         module = require("enginesmith.backends.tensorrt.engine")
-        with patch.multiple(
-            module,
-            open_cuda=lambda _: self.cuda,
-            trt=SimpleNamespace(Runtime=lambda _: self._native),
-            ContextFactory=lambda native, _: native,
+        with (
+            patch.multiple(
+                module,
+                open_cuda=lambda _: self.cuda,
+                trt=SimpleNamespace(Runtime=lambda _: self.native),
+                ContextFactory=lambda native, _: native,
+            ),
+            patch.object(module, "target", lambda _: Target(self._edition, "1")),
         ):
-            engine = module.TensorRTEngine(Path(__file__), described, BackendConfig(Path()))
+            file = SimpleNamespace(read_bytes=lambda: self._plan)
+            engine = module.TensorRTEngine(file, described, BackendConfig(Path()))
         self.lanes = engine._lanes
         return engine
 
@@ -84,10 +102,10 @@ class TimedLadder(WarmLadder):
         super().__init__(*arguments)
         self._stand_in = stand_in
 
-    def warm(self, lane, run_shape, inputs):
+    def warm(self, lane, run_shape, inputs, shares_context=False):
         if run_shape.shapes[0] in self._stand_in.unwarmable:
             raise RunError("the model does not take that size")
-        lane.warm(run_shape, inputs)
+        lane.warm(run_shape, inputs, shares_context)
         return self._stand_in.seconds(run_shape.shapes[0])
 
 

@@ -92,13 +92,75 @@ def test_a_second_lane_that_does_not_fit_costs_only_speed(
 def test_a_gpu_with_room_for_few_contexts_warms_the_largest_batch_first(tmp_path):
     engine = StandInEngine(context_bytes=10 * MIB, capacity=35 * MIB)
     runner = Runner(engine, ONE_WIDTH, reference=stored_answers(tmp_path))
-    assert runner.warm_shapes() == [(8, 4), (32, 4)]
+    assert runner.warm_shapes() == [(1, 4), (8, 4), (32, 4)]
     assert runner.ask(3, rows=5) == 6
+
+
+def test_on_rtx_a_lane_has_one_context_and_a_shape_that_joins_later_gets_its_own():
+    runner = Runner(engine := StandInEngine(shares_contexts=True))
+    assert (len(runner.warm_shapes()), len(engine.cuda.contexts)) == (3, 2)
+    engine.native.keeps_shape_in_context = True
+    assert [runner.ask(1, width=5) for _ in range(RUNS_BEFORE_WARMING + 1)] == [2] * 4
+    assert engine.runs[-1] == ("lane", (1, 5))
+    assert runner.ask(1) == 2  # The shared context's last shape.
+
+
+def test_graphs_that_cannot_share_a_context_get_one_each(caplog):
+    engine = StandInEngine(shares_contexts=True)
+    engine.native.keeps_shape_in_context = True
+    runner = Runner(engine, ONE_WIDTH)
+    assert "a context of its own" in caplog.text
+    assert [runner.ask(1, rows=rows) for rows in (1, 3, 12, 32)] == [2] * 4
+    assert len(engine.cuda.contexts) == 2 * len(runner.warm_shapes()) == 16
+
+
+def test_shapes_with_no_graph_share_no_context_and_stay_under_the_cap():
+    runner = Runner(StandInEngine(shares_contexts=True, checks_inputs=True), ONE_WIDTH, room=3)
+    for lane in runner.warm.lanes:
+        assert len({warm.context for warm in lane.run_shapes.values()}) == len(lane.run_shapes) == 3
+
+
+def test_only_the_first_lane_has_room_for_runs_that_fill_the_gpu():
+    runner = Runner(engine := StandInEngine(row_bytes=30 * MIB), ONE_WIDTH)
+    assert engine.cuda.used() // MIB == 30 * (32 + 8)
+    assert runner.values(*(runner.send(n) for n in range(64))) == list(range(0, 128, 2))
+    assert engine.runs[:2] == [("lane", (32, 4)), ("lane", (8, 4))]
+    assert runner.values(*(runner.send(n, rows=20) for n in range(3))) == [0, 2, 4]
+    assert {kind for kind, _ in engine.runs} == {"lane"}
+
+
+def test_a_shape_that_only_the_first_lane_can_hold_still_joins_the_ladder():
+    runner = Runner(StandInEngine(row_bytes=30 * MIB))
+    assert [runner.ask(1, width=5, rows=16) for _ in range(RUNS_BEFORE_WARMING + 1)] == [2] * 4
+    assert runner.engine.runs[-1] == ("lane", (16, 5))
+
+
+def test_a_lane_starts_its_next_batch_before_its_last_is_answered():
+    runner = Runner(engine := StandInEngine(), signature(rows=(1, 1, 1)))
+    numbers = [runner.send(value) for value in range(4)]
+    for _ in range(2):
+        runner.scheduler.advance()
+        for stream in engine.cuda.streams:
+            engine.cuda.wait(stream)
+    assert (len(engine.runs), runner.answers) == (4, {})
+    assert runner.values(*numbers) == [0, 2, 4, 6]
+
+
+def test_a_small_answer_takes_one_query_of_its_stream():
+    runner = Runner(engine := StandInEngine(), ONE_WIDTH)
+    number = runner.send(1, room=(0, 64))
+    runner.scheduler.advance()
+    for stream in engine.cuda.streams:
+        engine.cuda.wait(stream)
+    engine.cuda.queries = 0
+    runner.scheduler.advance()
+    assert (number in runner.answers, engine.cuda.queries) == (True, 1)
 
 
 def test_a_shape_that_lacked_memory_becomes_warm_later():
     runner = Runner(engine := StandInEngine(context_bytes=MIB))
-    runner.ask(1, width=5)
+    for _ in range(RUNS_BEFORE_WARMING - 1):
+        runner.ask(1, width=5)
     engine.cuda.capacity = engine.cuda.used() + MIB // 2
     assert [runner.ask(1, width=5) for _ in range(10)] == [2] * 10
     assert (1, 5) not in runner.warm_shapes()
@@ -213,9 +275,15 @@ requests = st.tuples(st.integers(0, 99) | st.just(POISON), st.integers(3, 7), st
 
 
 @settings(max_examples=40)
-@given(st.lists(st.lists(requests, max_size=8), max_size=12), st.integers(0, 5), st.booleans())
-def test_every_request_gets_its_own_answer_once(bursts, room, checks_inputs):
-    runner = Runner(StandInEngine(checks_inputs=checks_inputs), room=room)
+@given(
+    st.lists(st.lists(requests, max_size=8), max_size=12),
+    st.integers(0, 5),
+    st.booleans(),
+    st.booleans(),
+)
+def test_every_request_gets_its_own_answer_once(bursts, room, checks_inputs, shares_contexts):
+    engine = StandInEngine(checks_inputs=checks_inputs, shares_contexts=shares_contexts)
+    runner = Runner(engine, room=room)
     for burst in bursts:
         numbers = [runner.send(*request) for request in burst]
         runner.until(lambda: len(runner.answers) == runner.sent)
@@ -225,7 +293,7 @@ def test_every_request_gets_its_own_answer_once(bursts, room, checks_inputs):
                 assert answer.cause == "inputs"
             else:
                 assert answer.data == [np.full((rows, width), 2 * value, np.float32).tobytes()]
-        assert len(runner.warm.seconds) <= room
+        assert len(runner.warm.evictable()) <= room
 
 
 def test_only_an_engine_with_no_other_work_goes_ahead_of_other_engines():
@@ -238,22 +306,24 @@ def test_only_an_engine_with_no_other_work_goes_ahead_of_other_engines():
             runner.scheduler.advance()
         return [stream.is_urgent for stream in engine.cuda.streams if stream.work]
 
-    assert urgencies(1, 1) == [False, True]
+    assert urgencies(1, 1) == [True, False]
     assert urgencies(33) == [False, False]
 
 
-def test_a_tiny_engine_keeps_one_context_and_still_reports_each_batch_size():
-    tiny = Runner(StandInEngine(seconds=lambda shape: 20e-6), ONE_WIDTH)
+@pytest.mark.parametrize("seconds", [20e-6, 20e-3], ids=["on an idle GPU", "on a busy one"])
+def test_a_tiny_engine_keeps_one_context_and_still_reports_each_batch_size(seconds):
+    tiny = Runner(StandInEngine(plan=b"", seconds=lambda shape: seconds), ONE_WIDTH)
+    assert len(tiny.engine.cuda.contexts) == 1
     assert [tiny.ask(value) for value in range(6)] == [0, 2, 4, 6, 8, 10]
     assert (len(tiny.engine.lanes), tiny.warm_shapes()) == (1, [(32, 4)])
     assert set(tiny.engine.runs) == {("lane", (32, 4))}
     assert [timing.batch_size for timing in tiny.warm.timings()] == [1, 2, 4, 8, 12, 16, 24, 32]
 
 
-def test_a_slow_shape_after_quick_ones_brings_the_second_lane():
+def test_a_large_shape_after_tiny_ones_brings_the_second_lane():
     two = signature(widths=(4, 4, 4))
-    two.profiles.append(replace(signature(widths=(8, 8, 8)).profiles[0], name="wide"))
-    runner = Runner(StandInEngine(seconds=lambda shape: 20e-6 if shape[1] == 4 else 1e-3), two)
+    two.profiles.append(replace(signature(widths=(8192,) * 3).profiles[0], name="wide"))
+    runner = Runner(StandInEngine(plan=bytes(MIB // 2)), two)
     assert [set(lane.run_shapes) for lane in runner.engine.lanes] == [set(runner.warm.seconds)] * 2
     assert [shape for shape in runner.warm_shapes() if shape[1] == 4] == [(32, 4)]
 

@@ -116,20 +116,24 @@ def test_the_ladder_has_a_shape_for_every_batch_and_leaves_single_rows_to_their_
     ]
 
 
-@given(signatures(), st.integers(0, 8000))
-def test_the_ladder_takes_all_that_fits_under_its_cap(signature, cap_mb):
+@given(signatures(), st.integers(0, 8000), st.booleans())
+def test_the_ladder_takes_all_that_fits_under_its_cap(signature, cap_mb, shares):
     def lane_bytes(run_shape):
         return MIB * run_shape.shapes[0][0] * run_shape.shapes[0][1]
 
-    chosen = ladder.fit_ladder(ladder.wanted_shapes(signature), lane_bytes, cap_mb * MIB)
-    assert ladder.ladder_bytes(max(map(lane_bytes, chosen), default=0), len(chosen)) <= cap_mb * MIB
+    chosen = ladder.fit_ladder(ladder.wanted_shapes(signature), lane_bytes, cap_mb * MIB, shares)
+    assert (
+        ladder.ladder_bytes(max(map(lane_bytes, chosen), default=0), chosen, shares) <= cap_mb * MIB
+    )
     assert all(
         signature.profiles[run_shape.profile].holds({"x": run_shape.shapes[0]})
         for run_shape in chosen
     )
     for left_out in set(ladder.wanted_shapes(signature)) - set(chosen):
         room = max(map(lane_bytes, [*chosen, left_out]))
-        needed = max(ladder.ladder_bytes(room, len(chosen) + 1), 2 * ladder.LANES * room)
+        needed = max(
+            ladder.ladder_bytes(room, [*chosen, left_out], shares), 2 * ladder.LANES * room
+        )
         assert needed > cap_mb * MIB
 
 

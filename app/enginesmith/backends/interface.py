@@ -4,6 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from pathlib import Path
 from typing import Protocol
 
@@ -12,10 +13,11 @@ from enginesmith.core.targets import Gpu, Target
 from enginesmith.core.tensors import Array, Arrays, Shape, TensorSpec
 from enginesmith.system.settings import CudaBinding, Settings
 
-# GPU memory that CUDA and TensorRT take for themselves: for a process, and for each warm
-# context. These plan a first load, and stand in where the driver cannot measure it.
+# GPU memory that CUDA and TensorRT take for themselves: for a process, an execution context and
+# a CUDA graph. These plan a first load, and stand in where the driver cannot measure it.
 PROCESS_BYTES = 600 * 2**20
 CONTEXT_BYTES = 72 * 2**20
+GRAPH_BYTES = 2 * 2**20
 # With less free on a GPU, libraries fail in words that do not mention memory.
 LEAST_FREE_BYTES = 256 * 2**20
 
@@ -78,6 +80,10 @@ class RunError(Exception):
 
 class OutOfMemory(RunError):
     """The same inputs may run when more memory is free."""
+
+
+class NoRoom(RunError):
+    """A lane's buffers are too small for these shapes."""
 
 
 class Stopped(RunError):
@@ -158,14 +164,35 @@ class RunShape:
     shapes: tuple[Shape, ...]
 
 
+class Occupancy(Enum):
+    """How much of a GPU a run takes. It is judged by bytes, as timings depend on other work."""
+
+    # The run would be no quicker with fewer rows, and gains nothing from a second lane.
+    TINY = auto()
+    PARTIAL = auto()
+    # The run fills the GPU and copies little, so a second lane would only cost memory.
+    FULL = auto()
+
+
 class Lane(ABC):
     """Runs warm shapes, one batch at a time, without blocking. Lanes overlap on the device."""
 
+    @property
     @abstractmethod
-    def warm(self, run_shape: RunShape, inputs: Arrays) -> Arrays:
-        """Prepare `run_shape` by running `inputs` at it. RunError if it has no room.
+    def run_shapes(self) -> Container[RunShape]:
+        """The shapes that are warm on this lane."""
 
-        Returns them in pinned memory, as a request's are, until other inputs run."""
+    @abstractmethod
+    def warm(self, run_shape: RunShape, inputs: Arrays, shares_context: bool = False) -> Arrays:
+        """Prepares `run_shape` by running `inputs` at it, or raises NoRoom.
+
+        Returns the inputs in pinned memory, as a request's are, until other inputs run.
+        With `shares_context`, it uses the context of its profile's other such shapes, whose
+        answers must be checked after that."""
+
+    @abstractmethod
+    def has_graph(self, run_shape: RunShape) -> bool:
+        """Whether the warm shape runs as a CUDA graph. One that does not shares no context."""
 
     @abstractmethod
     def forget(self, run_shape: RunShape) -> None:
@@ -196,6 +223,10 @@ class Lane(ABC):
         """Valid until the next `start`."""
 
     @abstractmethod
+    def copies_on_device(self, requests: int) -> bool:
+        """Whether `copy` is worth using, if the last run's outputs go to that many requests."""
+
+    @abstractmethod
     def copy(self, place: Array, part: Array) -> None:
         """Write a part of `outputs` to `place`. That may go on until the lane is `done` again."""
 
@@ -205,6 +236,8 @@ class Engine(ABC):
 
     # Its runs then leave the runner's own thread, as a new shape can take seconds.
     is_on_gpu = False
+    # Whether one context may give the CUDA graphs of several shapes.
+    shares_contexts = False
 
     @abstractmethod
     def run(self, inputs: Arrays, profile: int) -> Arrays:
@@ -224,12 +257,16 @@ class Engine(ABC):
         """The GPU memory that a lane needs for `run_shape`, or None if it cannot run on one."""
         return None
 
+    def occupancy(self, run_shape: RunShape) -> Occupancy:
+        """Judges a shape that `lane_bytes` has measured."""
+        raise NotImplementedError
+
     def open_lane(self, run_shapes: Sequence[RunShape]) -> Lane:
         """A lane with room for each of `run_shapes`. They share buffers, so the largest counts."""
         raise NotImplementedError
 
-    def drop_plain_contexts(self) -> None:  # noqa: B027
-        """Give back what runs off the lanes hold, until the next such run."""
+    def free_plain_runs(self) -> None:  # noqa: B027
+        """Frees the contexts and buffers of runs off the lanes. None may be under way."""
 
     def device_bytes(self) -> int:
         """The GPU memory that it holds, as far as it can count that."""

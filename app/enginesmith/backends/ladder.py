@@ -1,8 +1,8 @@
 """Which shapes to keep warm on a GPU. Pure functions."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
-from enginesmith.backends.interface import CONTEXT_BYTES, RunShape
+from enginesmith.backends.interface import CONTEXT_BYTES, GRAPH_BYTES, RunShape
 from enginesmith.core.profiles import Profile
 from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import FREE, Shape
@@ -120,23 +120,30 @@ def wanted_shapes(signature: Signature) -> list[RunShape]:
 
 
 def fit_ladder(
-    run_shapes: Sequence[RunShape], lane_bytes: Callable[[RunShape], int | None], cap: int
+    run_shapes: Sequence[RunShape],
+    lane_bytes: Callable[[RunShape], int | None],
+    cap: int,
+    shares_contexts: bool,
 ) -> list[RunShape]:
-    """Those that fit under `cap` together, in order. Buffers may take half of it."""
+    """Returns the shapes that fit under `cap` together, in order. Buffers may take half of it."""
     chosen: list[RunShape] = []
     room = 0
     for run_shape in run_shapes:
         size = lane_bytes(run_shape)
         if size is None or LANES * size > cap // 2:
             continue
-        if ladder_bytes(max(room, size), len(chosen) + 1) <= cap:
+        if ladder_bytes(max(room, size), [*chosen, run_shape], shares_contexts) <= cap:
             room = max(room, size)
             chosen.append(run_shape)
     return chosen
 
 
-def ladder_bytes(room: int, run_shapes: int) -> int:
-    return LANES * (room + run_shapes * CONTEXT_BYTES)
+def ladder_bytes(room: int, run_shapes: Collection[RunShape], shares_contexts: bool) -> int:
+    """Estimates the GPU memory of all lanes, if each has those shapes and `room` for buffers."""
+    if not shares_contexts:
+        return LANES * (room + len(run_shapes) * CONTEXT_BYTES)
+    profiles = len({run_shape.profile for run_shape in run_shapes})
+    return LANES * (room + profiles * CONTEXT_BYTES + (len(run_shapes) - profiles) * GRAPH_BYTES)
 
 
 def _ranks(sizes: list[int]) -> dict[int, int]:

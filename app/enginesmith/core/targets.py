@@ -32,6 +32,14 @@ class Target:
         return self.backend == "onnxruntime" and self.device is not None
 
     @property
+    def shares_contexts(self) -> bool:
+        """Whether one context may give several CUDA graphs.
+
+        NVIDIA advises a context for each graph, but on RTX each takes tens of MiB.
+        """
+        return self.name == "tensorrt-rtx"
+
+    @property
     def device_kind(self) -> Device:
         return "gpu" if self.backend == "tensorrt" or self.device else "cpu"
 

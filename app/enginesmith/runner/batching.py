@@ -2,10 +2,11 @@
 
 import bisect
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from itertools import accumulate
 
+from enginesmith.backends.interface import RunShape
 from enginesmith.core.tensors import Arrays
 from enginesmith.ipc.runner_messages import Failure, Reply, Request
 from enginesmith.runner.shape_selection import Choice, Key, Readiness, ShapeSelector
@@ -59,26 +60,39 @@ class Batcher:
         else:
             queue.append(job)
 
-    def take(self, now: float, readiness: Readiness) -> Batch | None:
-        """The most urgent batch among those whose first job has a shape of that readiness."""
+    def take(
+        self, now: float, readiness: Readiness, among: Container[RunShape] | None = None
+    ) -> Batch | None:
+        """Returns the most urgent batch whose first job has a shape of that readiness.
+
+        With `among`, the batch runs at one of those shapes.
+        """
         while True:
             heads = [
                 queue[0]
                 for (key, _), queue in self._queues.items()
                 if (choice := self._selector.choose(key, queue[0].rows))
                 and choice.readiness == readiness
+                and (among is None or choice.run_shape in among)
             ]
             if not heads:
                 return None
             head = min(heads, key=Job.urgency)
             queue = self._queues[head.key, head.shared]
-            batch = self._form(head.key, queue, now, readiness)
+            batch = self._form(head.key, queue, now, readiness, among)
             if not queue:
                 del self._queues[head.key, head.shared]
             if batch:
                 return batch
 
-    def _form(self, key: Key, queue: deque[Job], now: float, readiness: Readiness) -> Batch | None:
+    def _form(
+        self,
+        key: Key,
+        queue: deque[Job],
+        now: float,
+        readiness: Readiness,
+        among: Container[RunShape] | None,
+    ) -> Batch | None:
         if queue[0].request.deadline <= now:
             queue.popleft().drop()
             return None
@@ -102,7 +116,11 @@ class Batcher:
                     queue.appendleft(jobs.pop())
                     rows -= queue[0].rows
         # Profiles may leave gaps, and the ladder may end early. The first job always fits.
-        while (choice := self._selector.choose(key, rows)) is None or choice.readiness < readiness:
+        while (
+            (choice := self._selector.choose(key, rows)) is None
+            or choice.readiness < readiness
+            or (among is not None and choice.run_shape not in among)
+        ):
             queue.appendleft(jobs.pop())
             rows -= queue[0].rows
         return Batch(jobs, choice, rows, now, waiting_rows)

@@ -3,7 +3,9 @@
 One thread takes only shapes that have run before, so that none of them waits for a compile.
 """
 
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 from enginesmith.backends import ladder
@@ -38,6 +40,8 @@ class GpuScheduler(Scheduler):
         self._lanes_can_stack = signature.batches_first_axis or not signature.batchable
         self._free_lanes = list(warm.lanes)
         self._on_lanes: dict[Lane, Batch] = {}
+        # Batches whose lanes have been started again, with copies of their outputs.
+        self._ended: list[tuple[Batch, Arrays]] = []
         # Answers wait here until their lane has written their outputs to shared memory.
         self._copying: dict[Lane, tuple[Batch, Answers]] = {}
         self._for_seen = WorkThread("seen-shapes", wake)
@@ -46,23 +50,27 @@ class GpuScheduler(Scheduler):
         self._warming: WarmingShape | None = None
 
     def advance(self) -> bool:
+        """Starts batches, or answers those that ended in the last call.
+
+        Doing both at once would keep the runner's other engines waiting twice as long.
+        """
+        if self._ended:
+            while self._ended:
+                batch, outputs = self._ended.pop(0)
+                self._follow(batch, outputs.copy)
+            return True
         for lane in [lane for lane in self._on_lanes if lane.done()]:
-            ended = self._on_lanes.pop(lane)
-            answers = self._conclude(ended, lane.outputs, lane.copy)
-            self._copying[lane] = ended, answers
-            self._note_running()
-            if answers:
-                self._learn_from(ended)
-            else:  # Before its failure is sent, which frees the memory.
-                self.finish_copies()
+            self._collect(lane, self._on_lanes.pop(lane))
         for lane in [lane for lane in self._copying if lane.done()]:
             self._hand_out(self._copying.pop(lane)[1])
             self._note_running()
             self._free_lanes.append(lane)
         self._advance_threads()
-        while self._free_lanes and (batch := self._take(Readiness.WARM)):
-            self._start(batch)
-        return bool(self._on_lanes or self._copying)
+        # The first lane goes first, as only it has the largest shapes.
+        for lane in self._warm.lanes if self._batcher else ():
+            while lane in self._free_lanes and (batch := self._take_for(lane)):
+                self._start(lane, batch)
+        return bool(self._on_lanes or self._copying or self._ended)
 
     def is_idle(self) -> bool:
         return super().is_idle() and self._warming is None and not self._copying
@@ -85,7 +93,33 @@ class GpuScheduler(Scheduler):
         else:
             super()._note_running()
 
-    def _start(self, batch: Batch) -> None:
+    def _take_for(self, lane: Lane) -> Batch | None:
+        if batch := self._batcher.take(time.monotonic(), Readiness.WARM, lane.run_shapes):
+            self._running.append(batch)
+            self._note_running()
+        return batch
+
+    def _collect(self, lane: Lane, batch: Batch) -> None:
+        """Takes the outputs of a batch that has ended, and frees its lane as early as it can."""
+        if lane.copies_on_device(len(batch.jobs)):
+            answers = self._conclude(batch, lane.outputs, lane.copy)
+            self._copying[lane] = batch, answers
+            self._note_running()
+            if answers:
+                self._learn_from(batch)
+            else:  # Before its failure is sent, which frees the memory.
+                self.finish_copies()
+            return
+        self._free_lanes.append(lane)
+        if self._batcher:
+            # Cutting a batch into answers takes long enough for the GPU to run dry.
+            with suppress(MemoryError):
+                copies = {name: output.copy() for name, output in lane.outputs().items()}
+                self._ended.append((batch, copies))
+                return
+        self._follow(batch, lane.outputs)
+
+    def _start(self, lane: Lane, batch: Batch) -> None:
         signature, run_shape = self._signature, batch.choice.run_shape
         parts = [job.inputs for job in batch.jobs]
         wanted = {name for job in batch.jobs for name in job.request.outputs}
@@ -96,12 +130,13 @@ class GpuScheduler(Scheduler):
                 filled = ladder.with_rows(signature, run_shape.shapes, batch.rows)
                 parts = [stack(signature, parts, filled)]
             # So a model with little traffic does not wait behind one that fills the GPU.
-            is_urgent = not (self._on_lanes or self._batcher)
-            self._free_lanes[-1].start(run_shape, parts, wanted, is_urgent)
+            is_urgent = len(self._running) == 1 and not self._batcher
+            lane.start(run_shape, parts, wanted, is_urgent)
         except (RunError, MemoryError) as error:
             self._fail(batch, error)
         else:
-            self._on_lanes[self._free_lanes.pop()] = batch
+            self._free_lanes.remove(lane)
+            self._on_lanes[lane] = batch
 
     def _advance_threads(self) -> None:
         new_is_free, seen_is_free = self._for_new.is_free(), self._for_seen.is_free()

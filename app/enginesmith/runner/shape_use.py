@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 from dataclasses import dataclass
 
-from enginesmith.backends.interface import Lane, OutOfMemory, RunError, RunShape
+from enginesmith.backends.interface import Lane, NoRoom, OutOfMemory, RunError, RunShape
 from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import Arrays
 from enginesmith.runner.stacking import stack
@@ -47,6 +47,8 @@ class WarmingShape:
                 if not self.lanes_left:
                     self.warm.seconds[self.run_shape] = seconds
         except (RunError, LaneMismatch, MemoryError) as error:
+            if isinstance(error, NoRoom) and self.lanes_left:
+                return  # The first lane, which comes last, has the most room.
             log.warning("Shapes %s stay off the ladder: %s", self.run_shape.shapes, error)
             self.is_sound = False
             self.lacked_memory = isinstance(error, OutOfMemory | MemoryError)
@@ -88,12 +90,12 @@ class ShapeUse:
         warm, uses = self._warm, self._counts[run_shape]
         if run_shape in warm.seconds or run_shape in self._given_up or run_shape in self._put_off:
             return None
-        if warm.quick_cover(run_shape):
+        if warm.tiny_cover(run_shape):
             self._given_up.add(run_shape)
             return None
         lanes, evicted = list(warm.lanes) if uses >= RUNS_BEFORE_WARMING else [], None
         if lanes and not warm.has_room_for_more():
-            evicted = min(warm.seconds, key=self._counts.__getitem__, default=None)
+            evicted = min(warm.evictable(), key=self._counts.__getitem__, default=None)
             if evicted is None or uses < 2 * self._counts[evicted] + RUNS_BEFORE_WARMING:
                 lanes, evicted = [], None
         if not (lanes or is_new):

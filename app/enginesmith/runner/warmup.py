@@ -1,23 +1,30 @@
 """Fills the lanes of an engine with warm shapes, and times and checks each."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from enginesmith.backends import ladder
-from enginesmith.backends.interface import Engine, Lane, OutOfMemory, RunError, RunShape
+from enginesmith.backends.interface import (
+    CONTEXT_BYTES,
+    Engine,
+    Lane,
+    Occupancy,
+    OutOfMemory,
+    RunError,
+    RunShape,
+)
 from enginesmith.core.signature import Signature
 from enginesmith.core.speed import BatchTiming
 from enginesmith.core.tensors import Arrays
-from enginesmith.verification.lanes import LaneCheck
+from enginesmith.verification.lanes import Expected, LaneCheck, LaneMismatch
 from enginesmith.verification.timing import as_timings, warm_and_time
 
 log = logging.getLogger(__name__)
 
 # However little of the GPU a context takes, it takes host memory too.
 _LEAST_SHAPE_BYTES = 32 * 2**20
-# A run this quick gains nothing from a smaller batch or a second lane, which cost a context each.
-QUICK_SECONDS = 200e-6
 
 
 class WarmLadder:
@@ -33,7 +40,8 @@ class WarmLadder:
     ) -> None:
         """`measure` gives the GPU memory of this process, if that can be known."""
         self._measure = measure
-        self._shape_bytes = ladder.ladder_bytes(0, 1)
+        # What a shape with contexts of its own takes, on all lanes.
+        self._shape_bytes = ladder.LANES * CONTEXT_BYTES
         self._engine = engine
         self._signature = signature
         self._cap = cap
@@ -42,108 +50,152 @@ class WarmLadder:
         self.lanes: list[Lane] = []
         self.seconds: dict[RunShape, float] = {}
         self._wanted = ladder.wanted_shapes(signature)
+        self._tiny: set[RunShape] = set()
+        # The shapes that share a context for each lane and profile. One that joins later gets
+        # its own, as a change to a shared context would void the checks of the others.
+        self._sharing: set[RunShape] = set()
 
     def fill(self) -> None:
         """Warms the shapes that fit, on one lane if two do not. Raises LaneMismatch."""
-        try:
-            self._fill(ladder.LANES)
-        except (OutOfMemory, MemoryError) as error:
-            log.warning("The engine gets one lane, which is slower under load: %s", error)
-        else:
-            return
-        # Not in the handler, where the error's frames keep a context alive.
-        while self.lanes:
-            self.lanes.pop().close()
-        self.seconds.clear()
-        self._fill(1)
+        most_lanes, shares_contexts = ladder.LANES, self._engine.shares_contexts
+        while True:
+            try:
+                return self._fill(most_lanes, shares_contexts)
+            except (OutOfMemory, MemoryError) as error:
+                if most_lanes == 1:
+                    raise
+                log.warning("The engine gets one lane, which is slower under load: %s", error)
+                most_lanes = 1
+            except LaneMismatch as error:
+                if not shares_contexts:
+                    raise
+                log.warning("Each shape gets a context of its own, which takes memory: %s", error)
+                shares_contexts = False
+            # Not in a handler, where the error's frames keep a context alive.
+            while self.lanes:
+                self.lanes.pop().close()
+            self.seconds.clear()
+            self._sharing.clear()
 
-    def quick_cover(self, run_shape: RunShape) -> RunShape | None:
-        """A warm shape with more rows, whose run is as good as its own."""
-        signature, profiles = self._signature, self._signature.profiles
-        rows = ladder.rows_of(signature, run_shape.shapes)
-        for warm, seconds in list(self.seconds.items()) if signature.batchable else ():
-            if (
-                seconds < QUICK_SECONDS
-                and profiles[warm.profile].name == profiles[run_shape.profile].name
-                and (more := ladder.rows_of(signature, warm.shapes)) > rows
-                and ladder.with_rows(signature, warm.shapes, rows) == run_shape.shapes
-                and more in ladder.batch_sizes(signature, profiles[warm.profile])
-            ):
-                return warm
-        return None
+    def tiny_cover(self, run_shape: RunShape) -> RunShape | None:
+        """Returns a warm shape with more rows, whose run is as quick as that of `run_shape`."""
+        return self._tiny_cover(run_shape, list(self.seconds))
 
     def has_room_for_more(self) -> bool:
-        contexts = (len(self.seconds) + 1) * self._shape_bytes
-        return ladder.ladder_bytes(self._room, 0) + contexts <= self._cap
+        """Whether one more shape with contexts of its own fits under the cap."""
+        held = ladder.ladder_bytes(self._room, self._sharing, shares_contexts=True)
+        return held + (len(self.evictable()) + 1) * self._shape_bytes <= self._cap
 
-    def warm(self, lane: Lane, run_shape: RunShape, inputs: Arrays) -> float:
+    def evictable(self) -> list[RunShape]:
+        """Returns the warm shapes that would free their contexts if they left."""
+        return [run_shape for run_shape in list(self.seconds) if run_shape not in self._sharing]
+
+    def warm(
+        self, lane: Lane, run_shape: RunShape, inputs: Arrays, shares_context: bool = False
+    ) -> float:
         """Warms the shape, and returns the seconds that a run takes, copies included."""
-        return warm_and_time(lane, run_shape, inputs)
+        return warm_and_time(lane, run_shape, inputs, shares_context)
 
     def timings(self) -> list[BatchTiming]:
-        covers = {shape: cover for shape in self._wanted if (cover := self.quick_cover(shape))}
+        covers = {shape: cover for shape in self._wanted if (cover := self.tiny_cover(shape))}
         padded_up = {shape: self.seconds[cover] for shape, cover in covers.items()}
         return as_timings(self._signature, padded_up | self.seconds)
 
-    def _fill(self, most_lanes: int) -> None:
-        run_shapes = ladder.fit_ladder(self._wanted, self._lane_bytes, self._cap)
+    def _fill(self, most_lanes: int, shares_contexts: bool) -> None:
+        run_shapes = ladder.fit_ladder(self._wanted, self._lane_bytes, self._cap, shares_contexts)
         if not run_shapes:
             return
-        # Leave room for each profile's largest shapes, so that any shape can join later.
+        sizes = self._sizes_to_hold(run_shapes, shares_contexts)
+        self._room = max(sizes.values())
+        occupancies = {run_shape: self._engine.occupancy(run_shape) for run_shape in sizes}
+        self._tiny = {shape for shape in run_shapes if occupancies[shape] == Occupancy.TINY}
+        # Plain runs come first, so that the lanes can have the memory that those took.
+        expected = self._expect(run_shapes)
+        self._engine.free_plain_runs()
+
+        room_for = [list(sizes)]
+        if any(occupancies[run_shape] == Occupancy.PARTIAL for run_shape in expected):
+            overlapping = [shape for shape in sizes if occupancies[shape] != Occupancy.FULL]
+            room_for += [overlapping] * (most_lanes - 1)
+        for shapes in room_for:
+            self.lanes.append(self._engine.open_lane(shapes))
+        lanes_for = {
+            run_shape: self.lanes[:1] if occupancies[run_shape] == Occupancy.FULL else self.lanes
+            for run_shape in expected
+        }
+        self._warm_all(lanes_for, shares_contexts, may_stop_short=most_lanes == 1)
+        # Only now, as the shapes share their buffers and working memory, and perhaps contexts.
+        for run_shape in self.seconds:
+            self.check.compare(lanes_for[run_shape], run_shape, expected[run_shape])
+
+    def _sizes_to_hold(
+        self, run_shapes: list[RunShape], shares_contexts: bool
+    ) -> dict[RunShape, int]:
+        """Adds each profile's largest shapes where they fit, so that any shape can join later."""
         corners = [
             ladder.corner(self._signature, i, "max") for i in range(len(self._signature.profiles))
         ]
         sizes = {run_shape: self._lane_bytes(run_shape) for run_shape in (*run_shapes, *corners)}
-        covered = {
+        return {
             run_shape: size
             for run_shape, size in sizes.items()
             if size is not None
             if run_shape in run_shapes
-            or ladder.ladder_bytes(size, len(run_shapes)) <= self._cap // 2
+            or ladder.ladder_bytes(size, run_shapes, shares_contexts) <= self._cap // 2
         }
-        self._room = max(covered.values())
-        self.lanes = [self._engine.open_lane(list(covered))]
-        costs: list[int] = []
+
+    def _expect(self, run_shapes: list[RunShape]) -> dict[RunShape, Expected]:
+        """Returns the shapes that are worth warming, with the answers that they must give."""
+        expected: dict[RunShape, Expected] = {}
         for run_shape in run_shapes:
-            if self.seconds and not self.has_room_for_more():
+            if not self._tiny_cover(run_shape, expected):
+                with _left_off_if_refused(run_shape):
+                    expected[run_shape] = self.check.expect(run_shape)
+        return expected
+
+    def _warm_all(
+        self, lanes_for: dict[RunShape, list[Lane]], shares_contexts: bool, may_stop_short: bool
+    ) -> None:
+        costs: list[int] = []
+        for run_shape, lanes in lanes_for.items():
+            if self.evictable() and not self.has_room_for_more():
                 break
-            if self.quick_cover(run_shape):
-                continue
+            before = None if shares_contexts else self._measure()
             try:
-                before, lanes = self._measure(), len(self.lanes)
-                self._add(run_shape, list(covered), most_lanes)
-                if before and (after := self._measure()):
-                    costs.append(after - before - (len(self.lanes) - lanes) * self._room)
-                    self._shape_bytes = max(sum(costs) // len(costs), _LEAST_SHAPE_BYTES)
+                with _left_off_if_refused(run_shape):
+                    self._add(run_shape, lanes, shares_contexts)
             except (OutOfMemory, MemoryError) as error:
-                if most_lanes > 1 or not self.seconds:
+                if not (may_stop_short and self.seconds):
                     raise
                 log.warning("Only %d shapes are warm: %s", len(self.seconds), error)
                 break
-            except RunError as error:
-                # A model may take only some of its profile's shapes, such as even ones.
-                log.warning("Shapes %s stay off the ladder: %s", run_shape.shapes, error)
-        if costs:
-            log.info("Warmed %d shapes, of %d MiB each", len(costs), self._shape_bytes // 2**20)
-        # Only now, as the shapes share their buffers and working memory.
-        for run_shape in self.seconds:
-            self.check.compare(self.lanes, run_shape, self.check.expect(run_shape))
-        if len(self.lanes) < ladder.LANES:
-            self._engine.drop_plain_contexts()
+            if before and run_shape in self.seconds and (after := self._measure()):
+                costs.append(after - before)
+                self._shape_bytes = max(sum(costs) // len(costs), _LEAST_SHAPE_BYTES)
+        log.info("Warmed %d shapes on %d lanes", len(self.seconds), len(self.lanes))
 
-    def _add(self, run_shape: RunShape, room_for: list[RunShape], most_lanes: int) -> None:
+    def _add(self, run_shape: RunShape, lanes: list[Lane], shares_context: bool) -> None:
         inputs = self.check.inputs(run_shape)
-        seconds = self.warm(self.lanes[0], run_shape, inputs)
-        while seconds >= QUICK_SECONDS and len(self.lanes) < most_lanes:
-            self.lanes.append(lane := self._engine.open_lane(room_for))
-            # Until they are warm on this lane too, which may fail.
-            earlier, self.seconds = self.seconds, {}
-            for shape, taken in earlier.items():
-                lane.warm(shape, self.check.inputs(shape))
-                self.seconds[shape] = taken
-        for lane in self.lanes[1:]:
-            lane.warm(run_shape, inputs)
+        seconds = self.warm(lanes[0], run_shape, inputs, shares_context)
+        for lane in lanes[1:]:
+            lane.warm(run_shape, inputs, shares_context)
         self.seconds[run_shape] = seconds
+        if shares_context and all(lane.has_graph(run_shape) for lane in lanes):
+            self._sharing.add(run_shape)
+
+    def _tiny_cover(self, run_shape: RunShape, among: Iterable[RunShape]) -> RunShape | None:
+        signature, profiles = self._signature, self._signature.profiles
+        rows = ladder.rows_of(signature, run_shape.shapes)
+        for other in among if signature.batchable else ():
+            if (
+                other in self._tiny
+                and profiles[other.profile].name == profiles[run_shape.profile].name
+                and (more := ladder.rows_of(signature, other.shapes)) > rows
+                and ladder.with_rows(signature, other.shapes, rows) == run_shape.shapes
+                and more in ladder.batch_sizes(signature, profiles[other.profile])
+            ):
+                return other
+        return None
 
     def _lane_bytes(self, run_shape: RunShape) -> int | None:
         try:
@@ -152,3 +204,14 @@ class WarmLadder:
             raise
         except RunError:
             return None
+
+
+@contextmanager
+def _left_off_if_refused(run_shape: RunShape) -> Iterator[None]:
+    """Skips a shape that the model refuses. It may take only some, such as even ones."""
+    try:
+        yield
+    except OutOfMemory:
+        raise
+    except RunError as error:
+        log.warning("Shapes %s stay off the ladder: %s", run_shape.shapes, error)

@@ -72,7 +72,9 @@ class Capacity:
         size = (0 if joins else process) + build.artifacts.engine.bytes
         if build.backend == "onnxruntime":
             return size
-        warm = ladder.ladder_bytes(0, len(ladder.wanted_shapes(build.signature)))
+        assert build.target is not None
+        run_shapes = ladder.wanted_shapes(build.signature)
+        warm = ladder.ladder_bytes(0, run_shapes, build.target.shares_contexts)
         return size + min(warm, self.ladder_cap(budget))
 
     def record_loaded(self, build: BuildRecord, has_joined: bool, size: int) -> None:

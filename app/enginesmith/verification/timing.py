@@ -22,9 +22,11 @@ _BUILD_SECONDS = 5.0
 _LANE_BYTES = 2**30
 
 
-def warm_and_time(lane: Lane, run_shape: RunShape, inputs: Arrays) -> float:
-    """The seconds of its quickest run, copies included. Others may wait for a busy GPU."""
-    pinned, timings = lane.warm(run_shape, inputs), list[float]()
+def warm_and_time(
+    lane: Lane, run_shape: RunShape, inputs: Arrays, shares_context: bool = False
+) -> float:
+    """Returns the seconds of the quickest run, copies included. Others may wait for a busy GPU."""
+    pinned, timings = lane.warm(run_shape, inputs, shares_context), list[float]()
     while len(timings) < TIMED_RUNS or sum(timings) < _LANE_SECONDS:
         started = time.perf_counter()
         lane.start(run_shape, [pinned])
@@ -55,7 +57,7 @@ def time_engine(
         )
         with suppress(RunError, MemoryError):  # A model may take only some sizes of its profile.
             if lane and run_shape in warm:
-                seconds[run_shape] = warm_and_time(lane, run_shape, inputs)
+                seconds[run_shape] = warm_and_time(lane, run_shape, inputs, engine.shares_contexts)
                 lane.forget(run_shape)
             else:
                 seconds[run_shape] = _time_runs(engine, run_shape.profile, inputs)

@@ -47,8 +47,11 @@ class AnyShape:
             self._contexts[profile] = Context(self._plan, profile, self._stream)
         return self._contexts[profile]
 
-    def drop_contexts(self) -> None:
+    def free(self) -> None:
+        """Frees its contexts and buffers, which the next run makes again."""
         self._contexts.clear()
+        for buffer in (self._scratch, *self._buffers.values()):
+            buffer.free()
 
     def run(self, inputs: Arrays, profile: int) -> Arrays:
         arrays = [np.asarray(inputs[b.spec.name], b.dtype, order="C") for b in self._plan.inputs]

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from enginesmith.backends.cuda import open_cuda
 from enginesmith.backends.interface import (
-    CONTEXT_BYTES,
     BackendConfig,
     Engine,
     Lane,
     LoadError,
+    Occupancy,
     RunShape,
 )
 from enginesmith.backends.tensorrt.any_shape import AnyShape
@@ -21,6 +21,12 @@ from enginesmith.backends.tensorrt.messages import MESSAGES
 from enginesmith.backends.tensorrt.plugins import load_plugins
 from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import FREE, Arrays
+
+# Of weights, tensors and working memory together.
+_TINY_BYTES = 2 * 2**20
+# A run fills the GPU with this much working memory, and its copies do not matter if its tensors
+# are this many times smaller.
+_FULL_SCRATCH_BYTES, _FULL_SCRATCH_RATIO = 320 * 2**20, 16
 
 
 class TensorRTEngine(Engine):
@@ -35,7 +41,9 @@ class TensorRTEngine(Engine):
         engine = self._runtime.deserialize_cuda_engine(data)
         if engine is None:
             raise LoadError(f"TensorRT cannot load the engine: {MESSAGES.take_errors()}")
-        cache_name = f"{hashlib.sha256(data).hexdigest()}-{target(self._cuda).file_name}.cache"
+        runtime = target(self._cuda)
+        self.shares_contexts = runtime.shares_contexts
+        cache_name = f"{hashlib.sha256(data).hexdigest()}-{runtime.file_name}.cache"
         factory = ContextFactory(engine, config.cache_dir / "runtime" / cache_name)
         self._plan = Plan(engine, signature, factory, self._cuda)
         self._any_shape = AnyShape(self._plan)
@@ -54,11 +62,19 @@ class TensorRTEngine(Engine):
         bindings = (*self._plan.inputs, *self._plan.outputs)
         if any(binding.on_host or binding.spec.is_shape_tensor for binding in bindings):
             return None
-        context = self._any_shape.context(run_shape.profile)
+        # The lanes' checks use the same contexts, and RTX keeps the memory of each that it makes.
+        context = self._for_new_shapes.context(run_shape.profile)
         self._rooms[run_shape] = Room.measure(self._plan, context, run_shape)
         if any(FREE in shape for shape in context.output_shapes()):
             return None
         return self._rooms[run_shape].total
+
+    def occupancy(self, run_shape: RunShape) -> Occupancy:
+        room = self._rooms[run_shape]
+        if self._plan_bytes + room.total <= _TINY_BYTES:
+            return Occupancy.TINY
+        is_full = room.scratch > max(_FULL_SCRATCH_BYTES, _FULL_SCRATCH_RATIO * sum(room.tensors))
+        return Occupancy.FULL if is_full else Occupancy.PARTIAL
 
     def open_lane(self, run_shapes: Sequence[RunShape]) -> Lane:
         lane = TensorRTLane(
@@ -67,12 +83,12 @@ class TensorRTEngine(Engine):
         self._lanes.append(lane)
         return lane
 
-    def drop_plain_contexts(self) -> None:
-        self._any_shape.drop_contexts()
-        self._for_new_shapes.drop_contexts()
+    def free_plain_runs(self) -> None:
+        self._any_shape.free()
+        self._for_new_shapes.free()
 
     def device_bytes(self) -> int:
-        lanes = sum(lane.room.total + len(lane.run_shapes) * CONTEXT_BYTES for lane in self._lanes)
+        lanes = sum(lane.device_bytes() for lane in self._lanes)
         buffers = self._any_shape.device_bytes() + self._for_new_shapes.device_bytes()
         return self._plan_bytes + buffers + lanes
 

@@ -1,4 +1,4 @@
-"""One stream with a warm context and CUDA graph per shape, all on one set of buffers."""
+"""One stream with a CUDA graph for each warm shape, all on one set of buffers."""
 
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ import numpy as np
 
 from enginesmith.backends.cuda.buffers import DeviceBuffer, pinned_bytes
 from enginesmith.backends.cuda.graphs import Graph
-from enginesmith.backends.interface import Lane, RunError, RunShape
+from enginesmith.backends.interface import CONTEXT_BYTES, GRAPH_BYTES, Lane, NoRoom, RunShape
 from enginesmith.backends.tensorrt.context import Binding, Context, Plan
 from enginesmith.core.tensors import Array, Arrays, Shape
 
@@ -70,7 +70,9 @@ class TensorRTLane(Lane):
         self.stream = self._last_stream = plan.cuda.create_stream()
         self._urgent_stream = plan.cuda.create_stream(urgent=True)
         self.room = room
-        self.run_shapes: dict[RunShape, _WarmShape] = {}
+        self._warm: dict[RunShape, _WarmShape] = {}
+        # By profile.
+        self._shared_contexts: dict[int, Context] = {}
         self._scratch = DeviceBuffer(plan.cuda)
         self._tensors = [DeviceBuffer(plan.cuda) for _ in room.tensors]
         try:
@@ -84,11 +86,23 @@ class TensorRTLane(Lane):
         self._inputs, self._outputs = slots[: len(plan.inputs)], slots[len(plan.inputs) :]
         self._results: list[tuple[_Slot, Array]] = []
 
-    def warm(self, run_shape: RunShape, inputs: Arrays) -> Arrays:
+    @property
+    def run_shapes(self) -> dict[RunShape, _WarmShape]:
+        return self._warm
+
+    def device_bytes(self) -> int:
+        shapes = list(self._warm.values())
+        contexts = len({warm.context for warm in shapes})
+        return self.room.total + contexts * CONTEXT_BYTES + (len(shapes) - contexts) * GRAPH_BYTES
+
+    def warm(self, run_shape: RunShape, inputs: Arrays, shares_context: bool = False) -> Arrays:
         self._cuda.bind_thread()
-        context = Context(self._plan, run_shape.profile, self.stream)
+        # It is shared again only if this gives a graph. A failure may spoil it, and a shape with
+        # no graph needs it to stay as it is.
+        context = self._shared_contexts.pop(run_shape.profile, None) if shares_context else None
+        context = context or Context(self._plan, run_shape.profile, self.stream)
         if Room.covering([self.room, Room.measure(self._plan, context, run_shape)]) != self.room:
-            raise RunError("the lane has no room for these shapes")
+            raise NoRoom("the lane has no room for these shapes")
         context.set_scratch(self._scratch)
         for slot in (*self._inputs, *self._outputs):
             context.bind(slot.binding, slot.device)
@@ -108,16 +122,22 @@ class TensorRTLane(Lane):
         warm.graph = context.capture()
         self._enqueue(warm, [pinned])
         self._cuda.wait(self.stream)
-        self.run_shapes[run_shape] = warm
+        self._warm[run_shape] = warm
+        if shares_context and warm.graph:
+            self._shared_contexts[run_shape.profile] = context
         return pinned
 
+    def has_graph(self, run_shape: RunShape) -> bool:
+        return self._warm[run_shape].graph is not None
+
     def forget(self, run_shape: RunShape) -> None:
-        if (warm := self.run_shapes.pop(run_shape, None)) and warm.graph:
+        if (warm := self._warm.pop(run_shape, None)) and warm.graph:
             warm.graph.destroy()
 
     def close(self) -> None:
-        for run_shape in list(self.run_shapes):
+        for run_shape in list(self._warm):
             self.forget(run_shape)
+        self._shared_contexts.clear()
         for buffer in (self._scratch, *self._tensors):
             buffer.free()
         self.room = Room(0, ())
@@ -129,7 +149,7 @@ class TensorRTLane(Lane):
         wanted: Container[str] | None = None,
         urgent: bool = False,
     ) -> None:
-        self._enqueue(self.run_shapes[run_shape], parts, wanted, urgent)
+        self._enqueue(self._warm[run_shape], parts, wanted, urgent)
 
     def done(self) -> bool:
         return self._cuda.idle(self._last_stream)
@@ -139,6 +159,9 @@ class TensorRTLane(Lane):
             slot.binding.spec.name: result.astype(slot.binding.spec.dtype, copy=False)
             for slot, result in self._results
         }
+
+    def copies_on_device(self, requests: int) -> bool:
+        return sum(result.nbytes for _, result in self._results) >= requests * DIRECT_OUTPUT_BYTES
 
     def copy(self, place: Array, part: Array) -> None:
         if part.nbytes >= DIRECT_OUTPUT_BYTES and part.flags.c_contiguous:
