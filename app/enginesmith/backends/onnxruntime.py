@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 import onnxruntime as ort
 
 from enginesmith.backends.cuda.shortage import SHORTAGES
@@ -50,6 +49,7 @@ _CUDA_OPTIONS = {
 # These last until the process ends: cudaErrorIllegalAddress, Assert, LaunchFailure and so on.
 _STICKY = re.compile(r"CUDA failure 7(00|1\d)\b|cudaError(Illegal|Assert|LaunchFailure|Misaligned)")
 _BF16 = DTYPES["BF16"]
+_ONNX_BFLOAT16 = 16
 _ORT_NAMES = {"FP16": "float16", "BF16": "bfloat16", "FP32": "float", "FP64": "double"}
 _ORT_NAMES |= {"BYTES": "string"}
 _DATATYPE_OF = {f"tensor({_ORT_NAMES.get(name, name.lower())})": name for name in DTYPES}
@@ -144,6 +144,8 @@ class OrtCompiler(Compiler):
         workspace_mb: int | None = None,
         refittable: bool = False,
     ) -> ParsedModel:
+        import onnx  # Only builds wait for it.
+
         parsed = _describe(model, session_options())
         # An optimized graph would suit one device and version, and some do not load again.
         pack(model, weights := weight_files(model), engine)
@@ -235,11 +237,11 @@ def _to_ort_value(array: Array) -> Any:
     if array.dtype != _BF16:
         return ort.OrtValue.ortvalue_from_numpy(array)
     bits = array.view(np.uint16)
-    return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, onnx.TensorProto.BFLOAT16)
+    return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, _ONNX_BFLOAT16)
 
 
 def _from_ort_value(value: Any) -> Array:
-    if value.element_type() != onnx.TensorProto.BFLOAT16:
+    if value.element_type() != _ONNX_BFLOAT16:
         return np.array(value.numpy())
     data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
     return np.frombuffer(data, _BF16).reshape(value.shape())

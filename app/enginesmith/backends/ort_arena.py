@@ -6,7 +6,6 @@ A session's own pool has no limit, and keeps the most that any run has needed.
 from typing import Any
 
 import numpy as np
-import onnx.parser
 import onnxruntime as ort
 
 _NOTHING = '<ir_version: 8, opset_import: ["": 17]> g (float[n] x) => (float[n] y) { y = Neg(x) }'
@@ -27,6 +26,8 @@ def open_arena(limit: int) -> None:
     options = ort.SessionOptions()
     options.intra_op_num_threads = 1
     use_arena(options)
+    import onnx.parser  # Of those that import this module, only a CPU's runner needs it.
+
     model = onnx.parser.parse_model(_NOTHING).SerializeToString()
     _idler = ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     # The pool never frees its first block, which this makes a tiny one.

@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import onnx
 
 from enginesmith.backends import load_engine, open_compiler
 from enginesmith.backends.cuda.shortage import SHORTAGES
@@ -85,6 +84,8 @@ def _unusable(version: str, cause: str, fix: str) -> Runtime:
 
 
 def run_tiny_engine(backend: Backend, config: BackendConfig, folder: Path) -> None:
+    import onnx
+
     model, plan = folder / "tiny.onnx", folder / "tiny.plan"
     onnx.save(onnx.parser.parse_model(_TINY_MODEL), model)
     profiles = [Profile("default", {"x": Range((1, 4), (1, 4), (2, 4))})]

@@ -13,6 +13,7 @@ import typer
 
 from enginesmith.core.errors import Unavailable
 from enginesmith.core.targets import Host
+from enginesmith.system.imports import quick_imports
 from enginesmith.system.logs import configure_logging
 from enginesmith.system.processes import spawn
 from enginesmith.system.scratch import scratch_folder
@@ -72,16 +73,17 @@ def serve(
     ] = None,
 ) -> None:
     """Migrate the database, then serve and build. Each flag has an ENGINESMITH_* variable."""
-    from enginesmith.builder.worker.main import WorkerTask
-    from enginesmith.supervisor.listeners import (
-        check_certificate,
-        count_api_processes,
-        open_listeners,
-        require_keys_for_any_origin,
-        reserve_grpc_port,
-        resolve_address,
-    )
-    from enginesmith.supervisor.main import Supervisor
+    with quick_imports():
+        from enginesmith.builder.worker.main import WorkerTask
+        from enginesmith.supervisor.listeners import (
+            check_certificate,
+            count_api_processes,
+            open_listeners,
+            require_keys_for_any_origin,
+            reserve_grpc_port,
+            resolve_address,
+        )
+        from enginesmith.supervisor.main import Supervisor
 
     with _explaining_failure():
         settings = load_settings(

@@ -44,7 +44,7 @@ class Reconciler:
         self.unloaded_by_hand: set[str] = set()
         self._reading = asyncio.Lock()
         self._closed = False
-        self.pool = RunnerPool(setup, host, self._writes, last_request, self._reconcile)
+        self.pool = RunnerPool(setup, host, self._writes, last_request, self._preload_next)
         self.routes: dict[str, ModelRoutes] = {}
 
     async def refresh(self) -> None:
@@ -75,11 +75,15 @@ class Reconciler:
         self._reconcile()
 
     def tick(self) -> None:
-        """What the mere passing of time changes: retries, lingering and preloading."""
+        """Makes the changes that only time brings: retries, and the end of lingering."""
         for replica in self.pool.replicas:
             is_idle = time.time() - self.pool.last_used(replica) > LINGER_SECONDS
             if replica.state == "ready" and is_idle and not self._stays(replica.build):
                 self.pool.retire(replica.build.id)
+        self._preload_next()
+
+    def _preload_next(self) -> None:
+        """Reconciles, and starts on the next live version as soon as no other engine is loading."""
         while self._preload and not self.pool.is_loading:
             build = self._preload.pop()
             is_wanted = build.id in self._engines and build.id not in self.unloaded_by_hand

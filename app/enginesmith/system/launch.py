@@ -1,13 +1,11 @@
 """Runs the `main` of the module that it is given, for `processes.spawn`."""
 
-import gc
 import importlib
 import sys
 
+from enginesmith.system.imports import quick_imports
+
 if __name__ == "__main__":
-    # Imports make little garbage, and collections would be a sixth of their time.
-    gc.disable()
-    module = importlib.import_module(sys.argv[1])
-    gc.freeze()
-    gc.enable()
+    with quick_imports():
+        module = importlib.import_module(sys.argv[1])
     module.main()

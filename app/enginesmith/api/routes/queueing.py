@@ -19,7 +19,7 @@ from enginesmith.options.build import BuildOptions
 
 log = logging.getLogger(__name__)
 
-_POLL_SECONDS = 0.1
+_POLL_SECONDS = 0.05
 # A wait ends early if for this long no worker could take the build, or the database was away.
 _PATIENCE_SECONDS = 30.0
 

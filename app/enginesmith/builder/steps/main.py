@@ -11,6 +11,7 @@ from enginesmith.backends.cuda.shortage import SHORTAGES
 from enginesmith.backends.interface import DeviceError
 from enginesmith.builder.job import ChildTask, Event, Finished, PhaseProgress, ShortOfMemory
 from enginesmith.system.frames import frame
+from enginesmith.system.imports import quick_imports
 from enginesmith.system.processes import begin_child
 from enginesmith.system.settings import CudaBinding
 
@@ -56,7 +57,8 @@ def main() -> None:
 
         reporter.send(Finished(find_fault(task.job, task.failed, reporter)))
     else:
-        from enginesmith.builder.steps.run import run_build
+        with quick_imports():
+            from enginesmith.builder.steps.run import run_build
 
         if task.job.config.gpu:
             _report_shortages(task.job.config.cuda, reporter)

@@ -26,7 +26,7 @@ from enginesmith.system.settings import Settings
 
 log = logging.getLogger("enginesmith.builder.worker.main")
 
-_POLL_SECONDS = 0.2
+_POLL_SECONDS = 0.1
 _PAUSE_SECONDS = 1.0
 _WARNING_SECONDS = 60.0
 

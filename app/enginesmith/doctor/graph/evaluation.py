@@ -1,7 +1,8 @@
 """Runs single nodes on ONNX Runtime, so that a rewrite can see real values and shapes."""
 
+import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx
 import onnx_ir as ir
@@ -12,6 +13,12 @@ from enginesmith.doctor.graph.editing import Unsupported, constant, label, subgr
 
 # An array, or a list of arrays for a sequence.
 Data = Any
+
+_KEPT_SESSIONS = 512
+# A larger attribute is data, which a kept session would hold on to.
+_KEPT_NODE_BYTES = 2**14
+# A session of one of these remembers its earlier runs.
+_RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 
 
 def sources(node: ir.Node) -> list[ir.Value]:
@@ -63,34 +70,70 @@ class Evaluation:
 
 
 def run_node(model: ir.Model, node: ir.Node, data: Sequence[Data]) -> dict[ir.Value, Data]:
-    """`data` is in the order of `sources`."""
+    """Runs one node. `data` is in the order of `sources`."""
     if node.op_type == "Constant" and (stored := constant(node.outputs[0])) is not None:
         return {node.outputs[0]: stored}
     if node.op_type == "Cast" and data[0].dtype == DTYPES["BF16"]:  # Its arrays cannot be fed.
         return {node.outputs[0]: data[0].astype(ir.DataType(node.attributes["to"].value).numpy())}
-    feeds = {str(value.name): item for value, item in zip(sources(node), data, strict=True)}
     outputs = [value for value in node.outputs if value.name]
-    graph = onnx.helper.make_graph(
-        [ir.serde.serialize_node(node)],
-        "node",
-        [_declare(value, item) for value, item in zip(sources(node), data, strict=True)],
-        [onnx.ValueInfoProto(name=value.name) for value in outputs],
-    )
-    opsets = [onnx.helper.make_opsetid(*pair) for pair in model.opset_imports.items()]
-    proto = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=model.ir_version)
-    options = session_options(as_written=True)
-    options.intra_op_num_threads = 1  # A pool takes longer to start than most nodes to run.
+    feeds = dict(zip(sources(node), data, strict=True))
+    names = {value: str(value.name) for value in (*feeds, *outputs)}
+    proto = ir.serde.serialize_node(node)
+    is_shared = not (subgraphs(node) or node.op_type.startswith(_RANDOM))
+    if is_shared:  # Without their names, the nodes of one layer equal those of the next.
+        names = {value: f"v{number}" for number, value in enumerate(names)}
+        proto = onnx.NodeProto(
+            op_type=proto.op_type,
+            domain=proto.domain,
+            attribute=proto.attribute,
+            input=[names[value] if value else "" for value in node.inputs],
+            output=[names.get(value, "") for value in node.outputs[: len(proto.output)]],
+        )
+    serialized = proto.SerializeToString()
+    is_kept = is_shared and len(serialized) <= _KEPT_NODE_BYTES
+    declared = tuple(_declare(names[value], value, item) for value, item in feeds.items())
+    opsets = tuple(model.opset_imports.items())
     try:
-        session = open_session(proto.SerializeToString(), options)
-        return dict(zip(outputs, session.run(None, feeds), strict=True))
+        session = (_kept_session if is_kept else _session)(
+            serialized, declared, opsets, model.ir_version
+        )
+        results = session.run(None, {names[value]: item for value, item in feeds.items()})
+        return dict(zip(outputs, results, strict=True))
     except Exception as error:  # Its exceptions share no other base.
         raise Unsupported(f"ONNX Runtime cannot run '{label(node)}': {error}") from None
 
 
-def _declare(value: ir.Value, data: Data) -> onnx.ValueInfoProto:
-    name = str(value.name)
+class _Input(NamedTuple):
+    name: str
+    element_type: int
+    is_sequence: bool
+
+
+def _declare(name: str, value: ir.Value, data: Data) -> _Input:
     if not isinstance(data, list):
-        element = onnx.helper.np_dtype_to_tensor_dtype(data.dtype)
-        return onnx.helper.make_tensor_value_info(name, element, None)
+        return _Input(name, onnx.helper.np_dtype_to_tensor_dtype(data.dtype), False)
     dtype = ir.DataType.from_numpy(data[0].dtype) if data else value.dtype or ir.DataType.FLOAT
-    return onnx.helper.make_tensor_sequence_value_info(name, int(dtype), None)
+    return _Input(name, int(dtype), True)
+
+
+def _session(
+    node: bytes, inputs: tuple[_Input, ...], opsets: tuple[tuple[str, int], ...], ir_version: int
+) -> Any:
+    """Opens a graph of one node, which takes inputs of any shape."""
+    proto, helper = onnx.NodeProto.FromString(node), onnx.helper
+    declare = {False: helper.make_tensor_value_info, True: helper.make_tensor_sequence_value_info}
+    graph = helper.make_graph(
+        [proto],
+        "node",
+        [declare[one.is_sequence](one.name, one.element_type, None) for one in inputs],
+        [onnx.ValueInfoProto(name=name) for name in proto.output if name],
+    )
+    imports = [helper.make_opsetid(*pair) for pair in opsets]
+    model = helper.make_model(graph, opset_imports=imports, ir_version=ir_version)
+    options = session_options(as_written=True)
+    options.intra_op_num_threads = 1  # A pool takes longer to start than most nodes to run.
+    return open_session(model.SerializeToString(), options)
+
+
+# Opening a session takes far longer than running most nodes.
+_kept_session = functools.lru_cache(_KEPT_SESSIONS)(_session)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 import onnx_ir as ir
@@ -42,6 +42,7 @@ from enginesmith.doctor.proofs.size_rules import (
 
 # Enough for a loop over a few rows to end, and for any state to have met all that it will.
 _STEPS = 6
+_RECENT_CONSTANTS = 8
 
 
 class Flow:
@@ -64,10 +65,12 @@ class Flow:
         self.mixed_at: dict[ir.Value, ir.Node] = {}
         # For a value that depends on the size, the node at which that size met a request's data.
         self.sized_at: dict[ir.Value, ir.Node] = {}
+        # Each reading of a weight copies it, and a node reads its own several times.
+        self._constant = lru_cache(_RECENT_CONSTANTS)(constant)
         records.begin_run()
 
     def value(self, value: ir.Value | None) -> Data:
-        return self._values[value] if value in self._values else constant(value)
+        return self._values[value] if value in self._values else self._constant(value)
 
     def marks(self, value: ir.Value | None) -> Marks:
         if value in self._marks:
