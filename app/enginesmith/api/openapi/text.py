@@ -1,7 +1,5 @@
 """Describes the routes that take text, which bypass the framework."""
 
-from typing import NotRequired, TypedDict
-
 from enginesmith.api.openapi.inference import operation
 from enginesmith.api.openapi.parts import (
     JSON,
@@ -12,18 +10,6 @@ from enginesmith.api.openapi.parts import (
     schema_of,
 )
 from enginesmith.api.text import openai, tei, tokenize
-
-
-class TeiRank(TypedDict):
-    index: int
-    score: float
-    text: NotRequired[str]
-
-
-class TeiPrediction(TypedDict):
-    score: float
-    label: str
-
 
 _TEXTS = ["A cat sleeps on the sofa.", "The train is late."]
 _QUERY = "Where is the cat?"
@@ -44,8 +30,8 @@ def _post(name: str, summary: str, request: Json, example: Json, reply: Json) ->
 
 
 def paths() -> Json:
-    vectors, ranks = list[list[float]], list[TeiRank]
-    classes = (list[TeiPrediction], list[list[TeiPrediction]])
+    vectors, ranks = list[list[float]], list[tei.TeiRank]
+    classes = (list[tei.TeiPrediction], list[list[tei.TeiPrediction]])
     example = {"model": "reranker", "query": _QUERY, "documents": _TEXTS, "top_n": 1}
     rerank = schema_of(openai.RerankRequest), example, schema_of(openai.RerankReply)
     return {

@@ -1,7 +1,7 @@
 """/tei/NAME: the routes of Text Embeddings Inference, for one model."""
 
 import re
-from typing import Any, Literal
+from typing import Any, Literal, NotRequired, TypedDict
 
 from fastapi import APIRouter, Response
 from msgspec import Struct
@@ -71,6 +71,17 @@ class TeiPredictRequest(_TextRequest):
     raw_scores: bool = False
 
 
+class TeiRank(TypedDict):
+    index: int
+    score: float
+    text: NotRequired[str]
+
+
+class TeiPrediction(TypedDict):
+    score: float
+    label: str
+
+
 class TeiInfo(BaseModel):
     model_id: str
     model_sha: str | None
@@ -112,12 +123,12 @@ async def _rerank(services: Services, http: HttpRequest, model: str) -> None:
     example = '{"query": "a pet", "texts": ["a cat", "a car"]}'
     request = await read_request(services, http, TeiRerankRequest, example)
 
-    async def write(text: TextModel, answer: Answer) -> object:
-        return [
-            {"index": index, "score": score}
-            | ({"text": request.texts[index]} if request.return_text else {})
-            for index, score in ranking(text, answer.outputs, request.raw_scores)
-        ]
+    async def write(text: TextModel, answer: Answer) -> list[TeiRank]:
+        ranked = ranking(text, answer.outputs, request.raw_scores)
+        ranks = [TeiRank(index=index, score=score) for index, score in ranked]
+        for rank in ranks if request.return_text else ():
+            rank["text"] = request.texts[rank["index"]]
+        return ranks
 
     texts = Texts([(request.query, text) for text in request.texts])
     await answer_texts(services, http, model, ("rerank",), texts, request.parameters(), write)
@@ -137,7 +148,7 @@ async def _predict(services: Services, http: HttpRequest, model: str) -> None:
         labels = class_names(text, answer.signature)
         rows = (
             [
-                {"score": score, "label": label}
+                TeiPrediction(score=score, label=label)
                 for score, label in sorted(zip(row.tolist(), labels, strict=True), reverse=True)
             ]
             for row in scores(text, answer.outputs, request.raw_scores)
