@@ -10,6 +10,7 @@ from pathlib import Path
 from enginesmith.backends.cuda.shortage import SHORTAGES
 from enginesmith.backends.interface import DeviceError
 from enginesmith.builder.job import ChildTask, Event, Finished, PhaseProgress, ShortOfMemory
+from enginesmith.builder.steps.lazy_sympy import defer_sympy
 from enginesmith.system.frames import frame
 from enginesmith.system.imports import quick_imports
 from enginesmith.system.processes import begin_child
@@ -51,6 +52,7 @@ def main() -> None:
     with suppress(OSError):  # If the host runs out of memory, the kernel should end this first.
         Path("/proc/self/oom_score_adj").write_text("1000")
 
+    defer_sympy()
     reporter = _PipeReporter(task.events_fd)
     if task.failed:
         from enginesmith.builder.steps.fault import find_fault
