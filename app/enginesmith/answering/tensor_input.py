@@ -2,6 +2,8 @@
 
 import io
 import math
+import struct
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
@@ -19,6 +21,8 @@ NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 MAX_STRINGS = 2**18
 
 _JSON_TYPES: dict[str, tuple[type, ...]] = {"BOOL": (int, float, bool), "BYTES": (str,)}
+# Up to so many floats, `struct` converts and checks them several times faster than NumPy.
+_PACKED_VALUES = 1024
 _NPY_HEADER_BYTES = 16 * 1024
 _EXACT_IN_FLOAT = 2**53 - 1
 
@@ -54,6 +58,9 @@ def from_values(value: Any, spec: TensorSpec) -> Array:
     if float not in kinds and flat and not is_float(spec.dtype):
         _check_range(min(flat), max(flat), spec)
         return np.array(flat, spec.dtype).reshape(shape)
+    if spec.datatype == "FP32" and len(flat) <= _PACKED_VALUES:
+        with suppress(OverflowError, struct.error):  # `cast` names the value that is too large.
+            return np.ndarray(shape, spec.dtype, struct.pack(f"={len(flat)}f", *flat))
     try:
         return cast(np.array(flat, np.float64).reshape(shape), spec)
     except OverflowError:
@@ -199,7 +206,11 @@ def _flatten(value: Any, spec: TensorSpec) -> tuple[Shape, list[Any]]:
                     spec, f"axis {len(shape)} has lists of {size} and of {len(item)} items"
                 )
         shape.append(size)
-        level = list(chain.from_iterable(i if isinstance(i, list) else i.tolist() for i in level))
+        if len(level) == 1 and isinstance(level[0], list):
+            level = level[0]
+        else:
+            lists = (one if isinstance(one, list) else one.tolist() for one in level)
+            level = list(chain.from_iterable(lists))
     return tuple(shape), level
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
@@ -29,6 +30,7 @@ Inputs = Arrays | list[Arrays]
 ONLY_INPUT = "\0"
 
 _OWNERS = parameter_owners()
+_read_parameters, _NO_PARAMETERS = attrgetter(*_OWNERS), (None,) * len(_OWNERS)
 
 
 class SentInput:
@@ -172,6 +174,8 @@ def server_types() -> dict[str | None, type[TaskServer]]:
 
 def stated_parameters(request: object) -> dict[str, Any]:
     """Takes the tasks' parameters from a request whose type is made `with_task_parameters`."""
+    if _read_parameters(request) == _NO_PARAMETERS:
+        return {}
     return {name: value for name in _OWNERS if (value := getattr(request, name)) is not None}
 
 

@@ -129,6 +129,9 @@ class GrpcServer:
                 min(services.settings.max_request_bytes, 2**31 - 1),
             ),
             ("grpc.so_reuseport", 1),
+            # A picture's tensor then comes in one frame, with no wait for more window.
+            ("grpc.http2.max_frame_size", 2**20),
+            ("grpc.http2.lookahead_bytes", 2**20),
             # Or a client that keeps an idle channel alive would be dropped for its pings.
             ("grpc.keepalive_permit_without_calls", 1),
             ("grpc.http2.min_ping_interval_without_data_ms", 5000),
