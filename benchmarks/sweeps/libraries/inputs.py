@@ -19,7 +19,7 @@ _SENTENCES = [
 TEXTS = [*_SENTENCES, " ".join(f"{_SENTENCES[n % 4]} Part {n}." for n in range(40))]
 QUERY = "When does the boat leave?"
 
-_SIZES = ((612, 408), (333, 500), (256, 256), (701, 233), (150, 110))
+_SIZES = ((612, 408), (333, 500), (256, 256), (701, 311), (150, 110))
 
 
 def pictures():

@@ -197,6 +197,12 @@ def test_tensorrt_gets_a_profile_for_long_texts_and_needs_no_cache(tmp_path):
     assert result.signature.task["max_length"] == 2048
 
 
+@needs_rtx
+def test_an_input_that_is_never_read_takes_long_texts_too(tmp_path):
+    result = build(tmp_path, ENDLESS, backend="tensorrt", max_length="2048")
+    assert max(one.inputs["attention_mask"].max[1] for one in result.signature.profiles) == 2048
+
+
 UNPADDED = text.tokenizer().to_str().encode()
 PADS_WITH_ONE = text.tokenizer(["[UNK]", "<pad>", *text.VOCABULARY[2:]]).to_str().encode()
 NAMES_NO_PAD = text.tokenizer(["x", *text.VOCABULARY[1:]]).to_str().encode()

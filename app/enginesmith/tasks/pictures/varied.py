@@ -7,7 +7,8 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 # Wide, tall, square and small, so that every way to crop, pad or stretch gives other pixels.
-_SIZES = ((640, 480), (360, 640), (512, 512), (800, 300), (97, 131), (500, 375))
+# None is so oblong that the fit "limit" refuses it by default.
+_SIZES = ((640, 480), (360, 640), (512, 512), (720, 320), (97, 131), (500, 375))
 _SHAPES = 8
 
 

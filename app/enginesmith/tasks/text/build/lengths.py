@@ -26,8 +26,11 @@ class Lengths:
             fix = "Export it with the batch first."
             raise refusal("tokenizer_mismatch", message, fix, input=self._ids)
         axes = [(axis.input, axis.index) for axis in self._space.axes]
-        own = axes.index((self._ids, 1)) if (self._ids, 1) in axes else None
-        self._places = next((one for one in self._space.dimensions() if own in one), [])
+        # An input that the graph never reads is a dimension of its own, and must grow too.
+        own = {axes.index((name, 1)) for name in text.inputs.values() if (name, 1) in axes}
+        is_free = (self._ids, 1) in axes
+        groups = [one for one in self._space.dimensions() if is_free and own.intersection(one)]
+        self._places = [place for one in groups for place in one]
         tried = [self._range(planned, planned.spans) for planned in recipe.profiles]
         self.shortest = min(one.min[1] for one in tried)
         self._longest = max(one.max[1] for one in tried)
@@ -85,7 +88,7 @@ class Lengths:
         first = profiles[0]
         if base is None or not self._places or not set(self._places) <= set(first.chosen):
             return False
-        step = space.structure.steps[self._places[0]]
+        step = max(space.structure.steps[place] for place in self._places)
         length = -(-length // step) * step
         floor = resized(base, space.batch, first.spans[space.batch[0]][0] if space.batch else 1)
         floor = space.moved(floor, self._places, self._longest + step)
