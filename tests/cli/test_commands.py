@@ -184,6 +184,7 @@ def test_rollback_passes_over_a_version_that_cannot_run(service, run):
     assert "version 1 is pinned" in run("upload", saved(models.scale(5)), "--name", name).stderr
     warning = " ".join(run("rollback", f"{name}:2").stderr.split())
     assert "cannot run" in warning
+    assert "Or build it with --backend onnxruntime." in warning
 
 
 def test_the_undo_of_a_rollback_returns_to_what_was_live(service, run):

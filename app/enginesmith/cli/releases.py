@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from enginesmith.cli.exits import mistake
+from enginesmith.cli.fixes import with_flags
 from enginesmith.cli.flags import AsJson, ServerFlags, command
 
 if TYPE_CHECKING:
@@ -81,7 +82,7 @@ def show_trials(client: "CommandClient", model: Mapping[str, Any]) -> None:
             f"The canary {named(failed)} ended {age(failed['ended_at'])}. {failed['reason']}", "red"
         )
     for warning in model.get("warnings", ()):
-        say(f"{warning['message']} {warning['fix']}", "yellow", err)
+        say(f"{warning['message']} {with_flags(warning['fix_parts'])}", "yellow", err)
 
 
 def _change(role: str, target: str, share: float | None, as_json: bool, flags: ServerFlags) -> None:

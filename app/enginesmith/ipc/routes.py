@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from enginesmith.core.fixes import Fix
 from enginesmith.core.signature import Signature
 from enginesmith.core.targets import Backend, Device
 from enginesmith.core.trials import Trial
@@ -15,16 +16,16 @@ class Route:
     """Where requests for one version go. With no `build`, none has succeeded."""
 
     state: ServingState
-    reason: str | None = None
+    reason: Fix | str | None = None
     build: str | None = None
     backend: Backend | None = None
     signature: Signature | None = None
-    # Of its replicas that are ready.
+    # The addresses of its replicas that are ready.
     addresses: tuple[str, ...] = ()
     # Why there is no build: "not_built", "build_failed" or "staged".
     code: str | None = None
     device: Device | None = None
-    # Of the version. Only a request that names it may reach it.
+    # Whether the version is staged. Only a request that names it may then reach it.
     staged: bool = False
     precision: str | None = None
 
@@ -54,7 +55,7 @@ class ModelRoutes:
         return next((pair for pair in self.all_routes() if pair[1].build == build), None)
 
     def of_trial(self, trial: Trial) -> Route | None:
-        """None if its version has no engine, or that engine is the live one."""
+        """Returns the trial's route, or None if it has no engine or its engine is the live one."""
         route = self.spares[trial.build][1] if trial.build in self.spares else None
         route = route or self.versions.get(trial.version)
         return route if route and route.build not in (None, self.live_build) else None

@@ -7,6 +7,7 @@ from enginesmith.backends.interface import PROCESS_BYTES
 from enginesmith.catalog.inventory import awaits_verification
 from enginesmith.catalog.records import BuildRecord
 from enginesmith.core.devices import serving_runtimes
+from enginesmith.core.fixes import Fix, joined, offer
 from enginesmith.core.targets import Gpu, Host
 from enginesmith.system.resources import memory_bytes
 from enginesmith.system.settings import Settings
@@ -84,7 +85,7 @@ class Capacity:
         sizes = self._measured_bytes.items()
         self._measured_bytes = {key: size for key, size in sizes if key[0] in build_ids}
 
-    def why_not_here(self, build: BuildRecord) -> str:
+    def why_not_here(self, build: BuildRecord) -> Fix:
         own = [r for r in self._host.runtimes if r.target.backend == build.backend]
         if not own:
             cause = "TensorRT is not installed on this host."
@@ -92,9 +93,10 @@ class Capacity:
             cause = "ENGINESMITH_BUILD_GPUS sets all of this host's GPUs aside for builds."
         else:
             cause = own[0].reason or f"This host runs {own[0].target}."
-        return (
+        return joined(
             f"Its engine is for {build.target}, which cannot run here. {cause} Serve it from a GPU "
-            f"host, fetch it from /builds/{build.id}/engine, or build it with backend=onnxruntime."
+            f"host, or fetch it from /builds/{build.id}/engine.",
+            offer("Or build it with {}.", backend="onnxruntime"),
         )
 
     def why_no_room(self, build: BuildRecord, size: int) -> str:

@@ -1,10 +1,11 @@
-"""What serves: from the catalog and the state of this host's engines. Pure functions."""
+"""Works out which build serves each version, from the catalog and this host's engines."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from enginesmith.catalog.inventory import ModelStock, VersionStock
 from enginesmith.catalog.records import ACTIVE_STATES, BuildRecord
+from enginesmith.core.fixes import Fix
 from enginesmith.core.targets import Device
 from enginesmith.ipc.routes import ModelRoutes, Route, ServingState
 
@@ -12,8 +13,8 @@ from enginesmith.ipc.routes import ModelRoutes, Route, ServingState
 @dataclass(frozen=True)
 class EngineState:
     state: ServingState
-    reason: str | None = None
-    # Of its replicas that are ready.
+    reason: Fix | str | None = None
+    # The addresses of its replicas that are ready.
     addresses: tuple[str, ...] = ()
     # This host has its runtime, but its last load failed.
     failed: bool = False
@@ -24,7 +25,7 @@ class EngineState:
 def route_model(
     model: ModelStock, state_of: Callable[[BuildRecord], EngineState], previous_live: int | None
 ) -> tuple[ModelRoutes, list[BuildRecord]]:
-    """The routes, and the builds that should be loaded to replace ones that still serve.
+    """Returns the routes, and the builds that should be loaded to replace ones that still serve.
 
     A build whose last load failed is tried again behind the others, and displaces none of them.
     """
@@ -49,7 +50,7 @@ def route_model(
             live = max(sound, default=live)
 
     loading = [build for build, state in states.items() if state.state == "loading"]
-    failures = {build: state.reason or "" for build, state in states.items() if state.failed}
+    failures = {build: str(state.reason or "") for build, state in states.items() if state.failed}
     spares = {
         build.id: (number, _route_spare(build, states[build.id]))
         for number, version in model.versions.items()
@@ -61,7 +62,7 @@ def route_model(
 
 
 def standing_by(model: ModelStock, routes: ModelRoutes) -> set[str]:
-    """The builds that stay loaded though idle: those on trial, and the newest if it is staged."""
+    """Lists the builds that stay loaded though idle: those on trial, and the newest if staged."""
     on_trial = (routes.of_trial(trial) for trial in (routes.canary, routes.shadow) if trial)
     builds = {route.build for route in on_trial if route and route.build}
     engines = (build for version in model.versions.values() for build in version.engines)
@@ -96,7 +97,7 @@ def _route_version(version: VersionStock, states: Mapping[str, EngineState]) -> 
 
 
 def _route_spare(build: BuildRecord, state: EngineState) -> Route:
-    """A model may have many, and each signature holds all its labels."""
+    """Routes a build that serves no version. Only a loaded one keeps its large signature."""
     route = _route_build(build, state)
     return route if route.addresses else replace(route, signature=None)
 

@@ -129,6 +129,10 @@ def test_an_rtx_engine_is_built_with_no_gpu_and_never_displaces_one_that_runs(ea
     assert serving(each_service, name, 2)["state"] == "unavailable"
     assert each_service.http.get(f"/models/{name}").json()["live_version"] == 1
     assert factor_of(each_service, name) == 2
+    pinned = each_service.http.patch(f"/models/{name}", json={"live_version": 2}).json()
+    (warning,) = pinned["warnings"]
+    assert (warning["code"], warning["options"]) == ("cannot_run_here", {"backend": "onnxruntime"})
+    assert warning["fix"] == serving(each_service, name, 2)["reason"]
 
 
 def test_a_build_shows_the_rules_of_its_axes(service):

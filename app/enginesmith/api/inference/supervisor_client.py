@@ -23,6 +23,7 @@ from enginesmith.core.errors import (
     unknown_model,
     unknown_version,
 )
+from enginesmith.core.fixes import joined
 from enginesmith.core.keys import CALLER, Key, visible
 from enginesmith.core.signature import Signature
 from enginesmith.core.traffic import MAX_SHAPES, Seen, Shapes
@@ -124,8 +125,8 @@ class SupervisorClient:
             if endpoint and endpoint.is_open:
                 return number, route, endpoint
             if route.state == "unavailable":
-                message = f"Version {number} of '{model}' cannot be served. {route.reason}"
-                raise Unavailable(message, "cannot_run_here")
+                message = f"Version {number} of '{model}' cannot be served."
+                raise Unavailable(joined(message, route.reason), "cannot_run_here")
             if route.state == "unloaded" and route.build:
                 self._channel.send(Demand(route.build))
             await self._changed.wait()

@@ -60,7 +60,7 @@ def index(services: Services, only_ready: bool) -> list[IndexEntry]:
             name=name,
             version=str(version),
             state=_STATES.get(route.state, "UNAVAILABLE"),
-            reason=route.reason or ("unloaded" if route.state == "unloaded" else ""),
+            reason=str(route.reason or ("unloaded" if route.state == "unloaded" else "")),
         )
         for name, routes in sorted(services.link.models.items())
         for version, route in sorted(routes.versions.items())

@@ -7,6 +7,7 @@ from enginesmith.api.routes.release_schemas import serves_now, why_unavailable
 from enginesmith.api.services import Services
 from enginesmith.catalog.records import BuildRecord, Model
 from enginesmith.core.errors import Conflict, DeadlinePassed, Unavailable
+from enginesmith.core.fixes import Fix, joined
 
 
 async def current_model(services: Services, name: str) -> Model:
@@ -34,9 +35,9 @@ async def require_servable(services: Services, build: BuildRecord) -> None:
     _, route = services.link.route(build.model, None, build.id)
     routes = services.link.models[build.model]
     if reason := failure or (serves_now(routes) and why_unavailable(routes, route)):
-        raise cannot_run_here(build, f"{reason} If other hosts run it, ask one of them.")
+        raise cannot_run_here(build, joined(reason, "If other hosts run it, ask one of them."))
 
 
-def cannot_run_here(build: BuildRecord, reason: str) -> Conflict:
-    message = f"Version {build.version} cannot run on this host, so nothing has changed. {reason}"
-    return Conflict(message, "cannot_run_here")
+def cannot_run_here(build: BuildRecord, reason: Fix | str) -> Conflict:
+    message = f"Version {build.version} cannot run on this host, so nothing has changed."
+    return Conflict(joined(message, reason), "cannot_run_here")

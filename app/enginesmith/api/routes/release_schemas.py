@@ -12,6 +12,7 @@ from enginesmith.catalog.succession import (
     serving_build,
 )
 from enginesmith.core.findings import Finding
+from enginesmith.core.fixes import Fix
 from enginesmith.ipc.routes import ModelRoutes, Route
 
 
@@ -61,7 +62,7 @@ def serves_now(routes: ModelRoutes) -> bool:
     return live is not None and live.state != "unavailable"
 
 
-def why_unavailable(routes: ModelRoutes, route: Route) -> str | None:
+def why_unavailable(routes: ModelRoutes, route: Route) -> Fix | str | None:
     if route.state == "unavailable":
         return route.reason
     return routes.failures.get(route.build or "")

@@ -140,7 +140,8 @@ def _describe_version(
 ) -> Version:
     serving = Serving(state="unavailable", build=None, reason="It is not built yet.")
     if routes and (route := routes.versions.get(version.version)):
-        serving = Serving(state=route.state, build=route.build, reason=route.reason)
+        reason = str(route.reason) if route.reason else None
+        serving = Serving(state=route.state, build=route.build, reason=reason)
     return Version(
         name=version.model,
         version=version.version,
