@@ -28,7 +28,7 @@ _EXACT_IN_FLOAT = 2**53 - 1
 
 
 def from_json(value: Any, spec: TensorSpec) -> Array:
-    """A nested list, a bare number, or {"shape": ..., "data": ...}."""
+    """Reads a tensor from a nested list, a bare number, or {"shape": ..., "data": ...}."""
     if not isinstance(value, dict):
         return from_values(value, spec)
     if not {"shape", "data"} <= value.keys() <= {"shape", "data", "datatype"}:
@@ -70,7 +70,10 @@ def from_values(value: Any, spec: TensorSpec) -> Array:
 
 
 def from_npy(data: bytes | bytearray, spec: TensorSpec) -> Array:
-    """The header is read apart, so that nothing is unpickled, or allocated on its word."""
+    """Reads a tensor from an .npy file.
+
+    The header is read apart, so that nothing is unpickled, or allocated on its word.
+    """
     stream = io.BytesIO(data[:_NPY_HEADER_BYTES])
     try:
         is_first_form = np.lib.format.read_magic(stream) == (1, 0)

@@ -31,12 +31,15 @@ class LargeValues:
 
 
 def to_json(document: object) -> bytes:
-    """`document` may hold what `json_values` returns."""
+    """Encodes a document, which may hold what `json_values` returns."""
     return orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY)
 
 
 def json_pieces(document: object) -> list[bytes | memoryview]:
-    """`document` may also hold what `json_tensor` returns. Other threads get their turns."""
+    """Encodes a document in pieces, so that other threads get their turns.
+
+    It may also hold what `json_tensor` returns.
+    """
     large: list[Array] = []
 
     def leave_gap(values: LargeValues) -> orjson.Fragment:
@@ -61,7 +64,7 @@ def json_tensor(array: Array) -> Any:
 
 
 def value_count(array: Array) -> int:
-    """An empty list takes its place in JSON too."""
+    """Counts the array's values. An empty list takes its place in JSON too."""
     return array.size or math.prod(array.shape[: array.shape.index(0)])
 
 
@@ -72,7 +75,7 @@ def binary_tensor(array: Array) -> bytes | memoryview:
 
 
 def json_values(array: Array) -> Any:
-    """Nested like the array, with NaN and infinities as strings."""
+    """Returns the values nested like the array, with NaN and infinities as strings."""
     if is_float(array.dtype):
         if array.dtype.itemsize < 4:
             array = array.astype(np.float32)
@@ -113,7 +116,10 @@ def _chunks(array: Array) -> Iterator[bytes]:
 
 
 def _check_strings(name: str, array: Array) -> None:
-    """An .npy pads every string with NUL to the length of the longest."""
+    """Refuses strings that an .npz cannot hold well.
+
+    An .npy pads every string with NUL to the length of the longest.
+    """
     if any(text.endswith("\0") for text in array.flat):
         problem = "a string that ends in NUL, which an .npz would lose"
     elif array.size * max(map(len, array.flat), default=0) > _MAX_NPY_CHARACTERS:

@@ -25,7 +25,7 @@ class RankedClass(TypedDict):
 
 
 def ranked_outputs(signature: Signature, names: list[str]) -> list[str]:
-    """Those of `names` that have labels or, failing that, those that hold scores."""
+    """Returns those of `names` that have labels or, failing that, those that hold scores."""
     scored = [s.name for s in signature.outputs if s.shape and is_float(s.dtype)]
     ranked = [name for name in names if name in signature.labels]
     ranked = ranked or [name for name in names if name in scored]
@@ -36,7 +36,7 @@ def ranked_outputs(signature: Signature, names: list[str]) -> list[str]:
 
 
 def top_classes(array: Array, count: int, score: Score, labels: list[str]) -> Any:
-    """Nested like the axes before the classes."""
+    """Returns the best classes, nested like the axes before the classes."""
     scores: Array = array.reshape(array.shape[: (class_axis(array.shape) or 0) + 1])
     if math.prod(scores.shape[:-1]) * min(count, scores.shape[-1]) > MAX_CLASSES:
         message = f"A reply may list {MAX_CLASSES} classes. Lower top_k, or send fewer rows."

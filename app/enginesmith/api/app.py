@@ -44,7 +44,7 @@ def create_app(services: Services) -> ASGIApp:
 
 
 def create_framework() -> FastAPI:
-    """Every route but those of inference."""
+    """Creates the app that serves every route but those of inference."""
     app = FastAPI(
         title="enginesmith",
         version=__version__,
@@ -86,7 +86,10 @@ async def _render_error(request: Request, error: Exception) -> Response:
 
 
 def _allowed_methods(request: Request) -> list[str]:
-    """The framework names only those of the first route with this path."""
+    """Lists the methods that the request's path allows.
+
+    The framework names only those of the first route with this path.
+    """
     return [
         method
         for method in _METHODS

@@ -43,7 +43,7 @@ class Holding:
         budget.used += size
 
     def count(self, size: int) -> None:
-        """For memory that is spent already."""
+        """Counts memory that is spent already, whatever the budget allows."""
         self._size += size
         self._budget.used += size
 

@@ -47,7 +47,10 @@ class OtherSites:
             )
 
     def _check_host(self, header: bytes) -> bool:
-        """A site can point a name of its own at this machine, but no address or local name."""
+        """Tells whether the Host header names this machine.
+
+        A site can point a name of its own at this machine, but no address or local name.
+        """
         name = re.sub(r":\d*$", "", _text(header)).strip("[]")
         try:
             ipaddress.ip_address(name)

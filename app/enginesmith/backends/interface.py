@@ -49,7 +49,7 @@ class Reporter(Protocol):
     def log(self, line: str) -> None: ...
 
     def progress(self, phase: str, fraction: float) -> None:
-        """`fraction` is the part of `phase` that is done."""
+        """Reports progress. `fraction` is the part of `phase` that is done."""
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,10 @@ class Stopped(RunError):
 
 
 def run_error(cause: BaseException | str) -> RunError:
-    """The runtimes tell a lack of memory from a bad input only in words."""
+    """Wraps a run's failure, as OutOfMemory if it is that.
+
+    The runtimes tell a lack of memory from a bad input only in words.
+    """
     if isinstance(cause, MemoryError) or _OUT_OF_MEMORY.search(str(cause)):
         return OutOfMemory(str(cause) or "there is not enough memory")
     return RunError(str(cause))
@@ -149,11 +152,11 @@ class Compiler(ABC):
         workspace_mb: int | None = None,
         refittable: bool = False,
     ) -> ParsedModel:
-        """Write the engine, as one file, to `engine`."""
+        """Writes the engine, as one file, to `engine`."""
 
     @abstractmethod
     def refit(self, source: Path, model: Path, engine: Path) -> None:
-        """Write to `engine` the engine `source` with the weights of `model`."""
+        """Writes to `engine` the engine `source` with the weights of `model`."""
 
 
 @dataclass(frozen=True)
@@ -192,11 +195,14 @@ class Lane(ABC):
 
     @abstractmethod
     def has_graph(self, run_shape: RunShape) -> bool:
-        """Whether the warm shape runs as a CUDA graph. One that does not shares no context."""
+        """Tells whether the warm shape runs as a CUDA graph.
+
+        One that does not shares no context.
+        """
 
     @abstractmethod
     def forget(self, run_shape: RunShape) -> None:
-        """Free what `warm` made, if it did. The lane must be idle."""
+        """Frees what `warm` made, if it did. The lane must be idle."""
 
     @abstractmethod
     def close(self) -> None:
@@ -210,25 +216,27 @@ class Lane(ABC):
         wanted: Container[str] | None = None,
         urgent: bool = False,
     ) -> None:
-        """Stack `parts` along axis 0 and run them. Rows left over hold old data.
+        """Stacks `parts` along axis 0 and runs them. Rows left over hold old data.
 
-        With `wanted`, only those outputs leave the device. An `urgent` run goes ahead of the
-        others in this process."""
+        With `wanted`, only those outputs leave the device. An `urgent` run goes ahead of the others
+        in this process.
+        """
 
     @abstractmethod
     def done(self) -> bool: ...
 
     @abstractmethod
     def outputs(self) -> Arrays:
-        """Valid until the next `start`."""
+        """Returns the last run's outputs, which are valid until the next `start`."""
 
     @abstractmethod
     def copies_on_device(self, requests: int) -> bool:
-        """Whether `copy` is worth using, if the last run's outputs go to that many requests."""
+        """Tells whether `copy` is worth using, if the last run's outputs go to that many
+        requests."""
 
     @abstractmethod
     def copy(self, place: Array, part: Array) -> None:
-        """Write a part of `outputs` to `place`. That may go on until the lane is `done` again."""
+        """Writes a part of `outputs` to `place`. That may go on until the lane is `done` again."""
 
 
 class Engine(ABC):
@@ -241,20 +249,24 @@ class Engine(ABC):
 
     @abstractmethod
     def run(self, inputs: Arrays, profile: int) -> Arrays:
-        """Run any shapes within the profile of that index, and wait. One thread at a time."""
+        """Runs any shapes within the profile of that index, and waits.
+
+        Only one thread may call it at a time.
+        """
 
     def run_new(self, inputs: Arrays, profile: int) -> Arrays:
-        """As `run`, which may go on meanwhile on another thread."""
+        """Runs a shape that has not run before, while `run` may go on in another thread."""
         return self.run(inputs, profile)
 
     def stop(self) -> None:  # noqa: B027
         """Makes runs raise Stopped until `resume`, if the runtime can. Any thread may call it."""
 
     def resume(self) -> None:  # noqa: B027
-        """Undo `stop`."""
+        """Lets runs go on after `stop`."""
 
     def lane_bytes(self, run_shape: RunShape) -> int | None:
-        """The GPU memory that a lane needs for `run_shape`, or None if it cannot run on one."""
+        """Returns the GPU memory that a lane needs for `run_shape`, or None if it cannot run on
+        one."""
         return None
 
     def occupancy(self, run_shape: RunShape) -> Occupancy:
@@ -262,18 +274,21 @@ class Engine(ABC):
         raise NotImplementedError
 
     def open_lane(self, run_shapes: Sequence[RunShape]) -> Lane:
-        """A lane with room for each of `run_shapes`. They share buffers, so the largest counts."""
+        """Opens a lane with room for each of `run_shapes`.
+
+        They share buffers, so the largest counts.
+        """
         raise NotImplementedError
 
     def free_plain_runs(self) -> None:  # noqa: B027
         """Frees the contexts and buffers of runs off the lanes. None may be under way."""
 
     def device_bytes(self) -> int:
-        """The GPU memory that it holds, as far as it can count that."""
+        """Returns the GPU memory that it holds, as far as it can count that."""
         return 0
 
     def save_cache(self) -> None:  # noqa: B027
-        """Keep what was compiled so far for the next load."""
+        """Keeps what was compiled so far for the next load."""
 
     def close(self) -> None:  # noqa: B027
-        """Free what Python's collector would not. No run may be under way, or follow."""
+        """Frees what Python's collector would not. No run may be under way, or follow."""

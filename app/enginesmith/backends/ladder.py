@@ -16,7 +16,7 @@ _FINE_STEPS = sorted([*_POWERS, *(power * 3 // 2 for power in _POWERS[3:])])
 
 
 def batch_span(signature: Signature, profile: Profile) -> tuple[int, int] | None:
-    """The batch sizes that all inputs allow."""
+    """Returns the batch sizes that all inputs allow."""
     lows, highs = [], []
     for spec in signature.inputs:
         bounds, axis = profile.inputs[spec.name], spec.batch_axis
@@ -50,7 +50,7 @@ def length_buckets(signature: Signature) -> list[int]:
 
 
 def length_of(signature: Signature, shapes: Sequence[Shape]) -> int:
-    """The size of the padded axis."""
+    """Returns the size of the padded axis."""
     axes = signature.padding.input_axes if signature.padding else {}
     pairs = zip(signature.inputs, shapes, strict=True)
     return next((shape[axes[spec.name]] for spec, shape in pairs if spec.name in axes), 0)
@@ -79,7 +79,7 @@ def with_rows(signature: Signature, shapes: Sequence[Shape], rows: int) -> tuple
 
 
 def corner(signature: Signature, index: int, which: str) -> RunShape:
-    """The `min`, `opt` or `max` shapes of a profile."""
+    """Returns the `min`, `opt` or `max` shapes of a profile."""
     ranges = signature.profiles[index].inputs
     shapes = (
         spec.shape if ranges[spec.name].values else getattr(ranges[spec.name], which)
@@ -89,14 +89,14 @@ def corner(signature: Signature, index: int, which: str) -> RunShape:
 
 
 def has_free_sizes(signature: Signature, index: int) -> bool:
-    """Whether requests to that profile can differ in more than rows and a padded length."""
+    """Tells whether requests to that profile can differ in more than rows and a padded length."""
     low, high = (corner(signature, index, end).shapes for end in ("min", "max"))
     return not signature.padding and with_rows(signature, low, 1) != with_rows(signature, high, 1)
 
 
 def wanted_shapes(signature: Signature) -> list[RunShape]:
-    """Most useful first: the largest batches, which any request can round up to, then single
-    rows, then ever finer steps between."""
+    """Lists the shapes to warm, most useful first: the largest batches, which any request can round
+    up to, then single rows, then ever finer steps between."""
     ranked = []
     for index, profile in enumerate(signature.profiles):
         best = corner(signature, index, "opt").shapes
@@ -161,7 +161,8 @@ def _ranks(sizes: list[int]) -> dict[int, int]:
 
 
 def _is_needed(signature: Signature, run_shape: RunShape) -> bool:
-    """It lies in its profile, and no profile added for exactly such shapes has it too."""
+    """Tells whether the shape lies in its profile, and in no other that was added for such
+    shapes."""
     profile = signature.profiles[run_shape.profile]
     if any(bounds.values for bounds in profile.inputs.values()):
         return False

@@ -56,7 +56,10 @@ _DATATYPE_OF = {f"tensor({_ORT_NAMES.get(name, name.lower())})": name for name i
 
 
 def session_options(as_written: bool = False, cpu_models: int = 1) -> Any:
-    """With `as_written`, no node is optimized away, and no memory is kept between runs."""
+    """Returns the options for a session.
+
+    With `as_written`, no node is optimized away, and no memory is kept between runs.
+    """
     options = ort.SessionOptions()
     # Every error also comes as an exception.
     options.log_severity_level = _FATAL_ONLY
@@ -73,7 +76,7 @@ def session_options(as_written: bool = False, cpu_models: int = 1) -> Any:
 
 
 def has_cuda() -> bool:
-    """Whether the package that is installed is onnxruntime-gpu."""
+    """Tells whether the package that is installed is onnxruntime-gpu."""
     return _CUDA in ort.get_available_providers()
 
 

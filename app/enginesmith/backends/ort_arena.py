@@ -16,7 +16,7 @@ _idler: Any = None
 
 
 def open_arena(limit: int) -> None:
-    """For the sessions that are opened afterwards, with `use_arena`."""
+    """Opens one pool of memory for the sessions that are opened afterwards, with `use_arena`."""
     global _idler
     cpu = ort.OrtMemoryInfo(
         "Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT
@@ -43,7 +43,7 @@ def use_arena(options: Any) -> None:
 
 
 def shrink_arena() -> bool:
-    """Free what no run is using. False if this process has no such pool."""
+    """Frees what no run is using. Returns False if this process has no such pool."""
     if _idler:
         options = ort.RunOptions()
         options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")

@@ -104,7 +104,7 @@ def main() -> None:
         return
 
     def pass_untried(_: Shortage) -> None:
-        """A full GPU counts as usable. Or all models would go to the CPU until the next start."""
+        """Reports a full GPU as usable, or all models would go to the CPU until the next start."""
         parent.send(None)
         os._exit(0)
 

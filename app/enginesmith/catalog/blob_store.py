@@ -120,7 +120,7 @@ class FolderStore:
             copy.unlink(missing_ok=True)
 
     def tidy(self, known: Callable[[], set[str]]) -> None:
-        """It keeps no copies."""
+        """Does nothing, as this store keeps no copies."""
 
     def _path(self, sha256: str) -> Path:
         return self._root / sha256[:2] / sha256

@@ -84,7 +84,10 @@ class Blobs:
             return set(connection.scalars(select(blobs.c.sha256)))
 
     def _free(self, sha256: str) -> None:
-        """The store is called between transactions, as it may hang and SQLite has one lock."""
+        """Deletes a blob that nothing uses.
+
+        The store is called between transactions, as it may hang and SQLite has one lock.
+        """
         mark, until = uuid.uuid4().hex, self._database.now() + self._deletion_seconds
         with self._database.write() as connection:
             if not _lock_if_unused(connection, sha256):

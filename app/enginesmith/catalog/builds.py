@@ -32,7 +32,7 @@ class Builds:
     def page(
         self, limit: int, before: int | None, model: str | None, states: Collection[str]
     ) -> list[BuildRecord]:
-        """Newest first."""
+        """Returns a page of builds, newest first."""
         query = _visible_builds().order_by(builds.c.number.desc()).limit(limit)
         if before is not None:
             query = query.where(builds.c.number < before)
@@ -65,7 +65,10 @@ class Builds:
             return build
 
     def repeat_once(self, build_id: str, wanted: Target | None, cause: str) -> BuildRecord | None:
-        """None if some host has already queued its version for this target and cause."""
+        """Queues a build again for another target.
+
+        Returns None if some host has already queued its version for this target and cause.
+        """
         with self._database.change() as connection:
             first = fetch_build(connection, build_id)
             key = f"{first.model}/{first.version}/{wanted}/{cause}{'/staged' * first.staged}"
@@ -110,7 +113,7 @@ class Builds:
         return as_record(BuildRecord, connection.execute(build.returning(builds)).one())
 
     def cancel(self, build_id: str) -> BuildRecord:
-        """Its worker finds out at its next write, and kills the child."""
+        """Cancels a build. Its worker finds out at its next write, and kills the child."""
         with self._database.change() as connection:
             build = fetch_build(connection, build_id)
             if build.state == "cancelled":
@@ -127,14 +130,17 @@ class Builds:
             return fetch_build(connection, build_id)
 
     def record_verification(self, build_id: str, verification: Verification) -> None:
-        """From an engine's first load, where its build could not run it."""
+        """Stores the verification from an engine's first load, where its build could not run it."""
         with self._database.change() as connection:
             connection.execute(
                 update(builds).filter_by(id=build_id).values(verification=verification)
             )
 
     def record_speed(self, build_id: str, loaded: Speed) -> None:
-        """From an engine's first load. With no warm shapes, its build's timings stand."""
+        """Stores the timings from an engine's first load.
+
+        With no warm shapes, its build's timings stand.
+        """
         with self._database.write() as connection:
             row = builds.c.id == build_id
             known = connection.scalar(select(builds.c.speed).where(row).with_for_update())
@@ -144,7 +150,7 @@ class Builds:
                 connection.execute(update(builds).where(row).values(speed=speed))
 
     def read_log(self, build_id: str, after: int = 0) -> tuple[BuildRecord, list[tuple[int, str]]]:
-        """The build, and the numbered pieces of its log, at one moment."""
+        """Returns the build, and the numbered pieces of its log, at one moment."""
         pieces = (
             select(build_logs.c.number, build_logs.c.text)
             .where(build_logs.c.build == build_id, build_logs.c.number > after)

@@ -55,7 +55,7 @@ class DatabaseAway(Unavailable):
 
 class Database:
     def __init__(self, place: str | Path) -> None:
-        """`place` is a URL, or an SQLite file."""
+        """Opens the database at `place`, which is a URL or an SQLite file."""
         try:
             is_file = isinstance(place, Path)
             address = URL.create("sqlite", database=str(place)) if is_file else make_url(str(place))
@@ -81,7 +81,7 @@ class Database:
             raise SettingsError("The database URL must be sqlite:///FILE or postgresql://...")
 
     def read(self) -> AbstractContextManager[Connection]:
-        """A transaction that sees one moment of the database."""
+        """Begins a transaction that sees one moment of the database."""
         snapshot = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY"
         return self._transaction(snapshot if self.is_postgres else "BEGIN")
 
@@ -91,7 +91,7 @@ class Database:
 
     @contextmanager
     def change(self) -> Iterator[Connection]:
-        """A write that may change what serves. These run one at a time, across all hosts."""
+        """Begins a write that may change what serves. These run one at a time, across all hosts."""
         with self.write() as connection:
             connection.execute(update(revision).values(number=revision.c.number + 1))
             yield connection
@@ -118,7 +118,10 @@ class Database:
 
     @contextmanager
     def altering(self) -> Iterator["Config"]:
-        """For an Alembic command, in one transaction. These run one at a time, across all hosts."""
+        """Yields the configuration for an Alembic command, in one transaction.
+
+        These run one at a time, across all hosts.
+        """
         from alembic.config import Config
 
         alembic = Config()

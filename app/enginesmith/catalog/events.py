@@ -31,14 +31,17 @@ class Events:
         self._database = database
 
     def add(self, action: str, model: str) -> None:
-        """For a change to one host, which has no transaction to join."""
+        """Records a change to one host, which has no transaction to join."""
         with self._database.write() as connection:
             record(connection, action, model)
 
     def page(
         self, limit: int, before: int | None, model: str | None, key: str | None
     ) -> list[Event]:
-        """Newest first. Those of keys have no model, so a limited key sees none of them."""
+        """Returns a page of events, newest first.
+
+        Those of keys have no model, so a limited key sees none of them.
+        """
         query = select(events).where(is_visible(events.c.model))
         if before is not None:
             query = query.where(events.c.id < before)
@@ -59,7 +62,8 @@ def record(
     /,
     **details: object,
 ) -> None:
-    """In the change's own transaction, so that there is never one without the other.
+    """Records an event in the change's own transaction, so that there is never one without the
+    other.
 
     That also stops a key that was revoked after its request began, as during a long upload.
     """

@@ -52,7 +52,10 @@ class FirstUpload:
             raise self._reused(" and ".join(f"'{part}'" for part in parts))
 
     def differences(self, name: str, upload: Upload, order: BuildOrder, backend: str) -> list[str]:
-        """`backend` is as the form had it."""
+        """Names the parts in which a request differs from the first.
+
+        `backend` is as the form had it.
+        """
         first = self.upload
         differs = {
             "name": name != self.build.model,

@@ -32,7 +32,7 @@ class Keys:
         self._revision = -1
 
     def page(self, limit: int, after: str = "") -> list[KeyRecord]:
-        """By name."""
+        """Returns a page of keys, by name."""
         query = select(keys).where(keys.c.name > after).order_by(keys.c.name).limit(limit)
         with self._database.read() as connection:
             return [as_record(KeyRecord, row) for row in connection.execute(query)]
@@ -45,7 +45,7 @@ class Keys:
         return found
 
     def add(self, name: str, role: Role, models: tuple[str, ...] | None) -> tuple[KeyRecord, str]:
-        """With its secret, which cannot be had again."""
+        """Makes a key, and returns it with its secret, which cannot be had again."""
         made, secret = (
             KeyRecord(name, role, models, datetime.now(UTC)),
             _PREFIX + secrets.token_urlsafe(32),
@@ -73,7 +73,10 @@ class Keys:
             self._require_manager(connection)
 
     def _require_manager(self, connection: Connection) -> None:
-        """Or the service would lock its owner out or, with no key left, let anyone in."""
+        """Refuses to leave no key that manages keys.
+
+        The service would lock its owner out or, with no key left, let anyone in.
+        """
         if not (self._environment_has_admin or any(k.manages_keys for k in _all_keys(connection))):
             raise Conflict(
                 "That would leave no key that can manage keys. First make an admin key with no "

@@ -45,7 +45,7 @@ class Models:
             return fetch_model(connection, name)
 
     def page(self, limit: int, after: str = "") -> list[Model]:
-        """By name."""
+        """Returns a page of models, by name."""
         names = select(models.c.name).where(
             _HAS_VERSIONS, is_visible(models.c.name), models.c.name > after
         )

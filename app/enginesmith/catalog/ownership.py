@@ -98,7 +98,7 @@ class Ownership:
             self._renew(tie)
 
     def is_used_by_another(self) -> bool:
-        """Whether another database has used the store within `LAPSE_SECONDS`."""
+        """Tells whether another database has used the store within `LAPSE_SECONDS`."""
         mark = self._read_mark()
         with self._database.read() as connection:
             tie = self._read_tie(connection)
@@ -138,7 +138,10 @@ class Ownership:
             raise self._mismatch(f"lacks {len(missing)} of this database's files", _SECOND_STORE)
 
     def _judge_unmarked(self, connection: Connection, tie: _Tie) -> None:
-        """A store with no mark is new, or from before marks. Only its files tell whose it is."""
+        """Decides whose a store with no mark is.
+
+        A store with no mark is new, or from before marks. Only its files tell whose it is.
+        """
         if tie.store_place is not None:
             raise self._mismatch("is not the one that this database uses", _SECOND_STORE)
         stored = {blob.sha256 for blob in self._store.files()}
@@ -185,7 +188,8 @@ class Ownership:
         return mark.database_id == tie.id and is_same_store and not _is_database_copy(tie, mark)
 
     def _is_beside_database(self) -> bool:
-        """Whether one data folder holds both, so that they are copied and restored together."""
+        """Tells whether one data folder holds both, so that they are copied and restored
+        together."""
         file = self._database.file
         if file is None or file.name != "enginesmith.db":
             return False
@@ -228,5 +232,8 @@ class Ownership:
 
 
 def _is_database_copy(tie: _Tie, mark: Mark) -> bool:
-    """A dump is loaded in another place. A disk's snapshot keeps its place, but falls behind."""
+    """Tells whether this database is a copy of the store's owner.
+
+    A dump is loaded in another place. A disk's snapshot keeps its place, but falls behind.
+    """
     return mark.database_place != tie.place or mark.used_at > tie.used_at + LAPSE_SECONDS

@@ -131,7 +131,8 @@ class BuildRecord:
         return self.state not in ACTIVE_STATES
 
     def repeats(self, other: "BuildRecord") -> bool:
-        """Whether a host queued this as the like of `other`: for its own GPU, or as a repair."""
+        """Tells whether a host queued this as the like of `other`: for its own GPU, or as a
+        repair."""
         is_alike = (self.version, self.options) == (other.version, other.options)
         return self.rebuild_key is not None and self.number > other.number and is_alike
 

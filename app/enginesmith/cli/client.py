@@ -14,11 +14,15 @@ _SHORTEST_ID = 4
 
 class CommandClient(Client):
     def __init__(self, flags: ServerFlags, trust_env: bool = True) -> None:
-        """Without `trust_env`, no proxy that the environment names is used."""
+        """Connects as the flags say.
+
+        Without `trust_env`, no proxy that the environment names is used.
+        """
         super().__init__(flags.url, flags.key, verify=flags.cacert or True, trust_env=trust_env)
 
     def find_builds(self, reference: str) -> list[Document]:
-        """Newest first, for MODEL, MODEL:VERSION, a build's id or the start of one."""
+        """Finds builds, newest first, for MODEL, MODEL:VERSION, a build's id or the start of
+        one."""
         name, version = split_version(reference)
         try:
             found: list[Document] = self.get(model_path(name, version))["builds"]
@@ -36,7 +40,7 @@ class CommandClient(Client):
         return found
 
     def find_target(self, reference: str) -> tuple[str, int | None, str | None]:
-        """The model, and the version and the build as far as the reference names them."""
+        """Returns the model, and the version and the build as far as the reference names them."""
         name, version = split_version(reference)
         found = self.find_builds(reference)[0]
         if found["model"] == name:
@@ -52,7 +56,7 @@ def split_version(reference: str) -> tuple[str, int | None]:
 
 
 def serving_build(model: Document, version: int | None) -> Document:
-    """The build that answers requests or, failing that, the newest that has an engine."""
+    """Returns the build that answers requests or, failing that, the newest that has an engine."""
     number = version or model["live_version"]
     serving = [one["serving"]["build"] for one in model["versions"] if one["version"] == number]
     builds: list[Document] = [b for b in model["builds"] if number in (None, b["version"])]

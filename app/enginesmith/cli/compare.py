@@ -38,7 +38,10 @@ class Limits:
     ] = False
 
     def breaches(self, report: Mapping[str, Any]) -> Iterator[str]:
-        """A limit that nothing could be held against is one, or CI would pass on no evidence."""
+        """Yields each limit that the report breaks.
+
+        One that nothing could be held against counts, or CI would pass on no evidence.
+        """
         if not (report["compatible"] or self.allow_incompatible):
             yield "It is not compatible."
         for flag, field, limit in (
@@ -93,7 +96,10 @@ def compare(
 
 
 def _is_version(text: str, model: Mapping[str, Any]) -> bool:
-    """The start of a build's id may be all digits too."""
+    """Tells whether the text is a version's number.
+
+    The start of a build's id may be all digits too.
+    """
     return text.isdigit() and not any(
         len(text) >= 4 and build["id"].startswith(text) for build in model["builds"]
     )

@@ -119,14 +119,18 @@ def infer(
 
 
 def _are_texts(arguments: list[str], tensors: list[Mapping[str, Any]]) -> bool:
-    """A model with a tokenizer still takes its token tensors."""
+    """Tells whether the arguments are texts.
+
+    A model with a tokenizer still takes its token tensors.
+    """
     named = tuple(f"{one['name']}=" for one in tensors if one["name"] != "text")
     files = (a for a in arguments if a.lower().endswith((".npy", ".npz", ".json")))
     return not any(map(_is_file, files)) and not any(a.startswith(named) for a in arguments)
 
 
 def _read(argument: str, only_input: Callable[[], str]) -> Iterator[tuple[str, Any, str]]:
-    """Each input's name, its JSON value or the bytes of its file, and where that came from."""
+    """Yields each input's name, its JSON value or the bytes of its file, and where that came
+    from."""
     name, equals, source = argument.partition("=")
     if not equals or _is_file(argument):
         name, source = "", argument

@@ -44,7 +44,10 @@ def with_bar(title: str, chunks: Iterable[bytes], size: int | None) -> Generator
 
 
 def watch_build(client: CommandClient, build: Mapping[str, Any], whole_log: bool) -> None:
-    """Until it ends. A terminal shows its phase and the log's last lines, a pipe the whole log."""
+    """Follows a build until it ends.
+
+    A terminal shows its phase and the log's last lines, a pipe the whole log.
+    """
     columns = (SpinnerColumn(), _TITLE, BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
     bar, recent = Progress(*columns, console=err), deque[Text](maxlen=_SHOWN_LINES)
     task = bar.add_task("queued", total=None)

@@ -40,7 +40,7 @@ def describe_precision(build: Mapping[str, Any]) -> str:
 
 
 def _show_speed(build: Mapping[str, Any]) -> None:
-    """An older server tells none."""
+    """Shows a build's timings, and the precisions that were tried."""
     if timings := (build.get("speed") or {}).get("timings"):
         say("")
         rows = [

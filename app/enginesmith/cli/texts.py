@@ -81,7 +81,7 @@ def text_input(texts: list[str], query: str | None, model: Mapping[str, Any]) ->
 def show_answer(
     output: Mapping[str, Any], texts: list[Any], model: Mapping[str, Any], top_k: int | None
 ) -> None:
-    """A classifier's `output` has all its classes, with raw scores."""
+    """Shows a text model's answer. A classifier's `output` has all its classes, with raw scores."""
     if model["task"] == "embed":
         return show_similarity(output, texts, "text")
     if model["task"] == "rerank":

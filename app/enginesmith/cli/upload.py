@@ -132,7 +132,10 @@ def read_tags(given: list[str] | None) -> dict[str, str] | None:
 def wait_for_unchanged(
     client: CommandClient, build: Mapping[str, Any], verbose: bool
 ) -> Mapping[str, Any]:
-    """Another job may have uploaded it a moment ago."""
+    """Waits for the build of a version that was there already.
+
+    Another job may have uploaded it a moment ago.
+    """
     from enginesmith.cli.progress import watch_build
 
     if build["state"] != "succeeded":

@@ -48,7 +48,10 @@ class Connection:
         retries: int = 5,
         **http_options: Any,
     ) -> None:
-        """`http_options` go to `httpx.Client`: `verify`, `proxy`, `timeout` and the like."""
+        """Prepares a client of the service at `url`.
+
+        `http_options` go to `httpx.Client`: `verify`, `proxy`, `timeout` and the like.
+        """
         address, key = url.strip(), (key or "").strip()
         if not (key.isascii() and key.isprintable()):
             raise InvalidInput("The key holds a character that no key has.", "invalid_key")
@@ -80,7 +83,7 @@ class Connection:
 
     @contextmanager
     def stream(self, method: str, path: str, **options: Any) -> Iterator[httpx.Response]:
-        """A successful response, with its body unread. `options` are those of httpx."""
+        """Yields a successful response, with its body unread. `options` are those of httpx."""
         try:
             for attempt in itertools.count():
                 with self.http.stream(method, path, **options) as response:
@@ -103,7 +106,7 @@ class Connection:
             raise Unreachable(f"{message} ({cause}). Is it running?") from None
 
     def call(self, method: str, path: str, **options: Any) -> Any:
-        """The JSON of any route."""
+        """Returns the JSON of any route."""
         if "json" in options:
             options["content"] = _ENCODER.encode(options.pop("json"))
             options["headers"] = {"Content-Type": "application/json", **options.get("headers", {})}
@@ -120,7 +123,7 @@ class Connection:
         return self.call("GET", path, params=stated, timeout=self._read_timeout)
 
     def items(self, path: str, limit: int = PAGE, **parameters: Any) -> Iterator[Any]:
-        """All of a list, fetched `limit` at a time."""
+        """Yields all of a list, fetched `limit` at a time."""
         page: Mapping[str, Any] = {"next": ""}
         while page["next"] is not None:
             page = self.get(path, limit=min(limit, PAGE), cursor=page["next"], **parameters)
@@ -170,7 +173,7 @@ _ENCODER = json.JSONEncoder(
 
 
 def segment(name: str) -> str:
-    """A name as part of a path, where a slash in it would reach another route."""
+    """Checks a name as part of a path, where a slash in it would reach another route."""
     if not re.fullmatch(r"\w[\w.-]*", name.strip(), re.ASCII):
         raise InvalidInput(f"'{name[:80]}' is not a name such as resnet50.", "invalid_name")
     return name.strip()
@@ -182,7 +185,10 @@ def model_path(name: str, version: int | None = None) -> str:
 
 
 def _asked_wait(response: httpx.Response) -> float | None:
-    """Only these two statuses say that the request was not carried out."""
+    """Returns the seconds that a 429 or a 503 asks to wait.
+
+    Only these two statuses say that the request was not carried out.
+    """
     text = response.headers.get("retry-after", "").strip()
     if response.status_code not in (429, 503) or not text:
         return None

@@ -76,7 +76,8 @@ class InferenceMethods(Connection):
         return send()
 
     def infer_json(self, model: str, inputs: Mapping[str, Any], **options: Any) -> Document:
-        """The whole reply of POST /infer, for `top_k`, timings, and which build answered."""
+        """Returns the whole reply of POST /infer, for `top_k`, timings, and which build
+        answered."""
         from enginesmith.client import tensors
 
         values = {name: tensors.as_json(name, value) for name, value in _by_name(inputs)}

@@ -28,7 +28,7 @@ class Client(InferenceMethods):
         progress: Progress | None = None,
         **options: Any,
     ) -> Accepted:
-        """Make a new version. `options` are the upload's fields, as Python values."""
+        """Makes a new version. `options` are the upload's fields, as Python values."""
         return self._send("/models", path, options, wait, idempotency_key, progress)
 
     def refit(
@@ -41,12 +41,15 @@ class Client(InferenceMethods):
         progress: Progress | None = None,
         **files: Any,
     ) -> Accepted:
-        """Make a new version from the live engine and new weights."""
+        """Makes a new version from the live engine and new weights."""
         route = f"{model_path(model)}/refit"
         return self._send(route, path, files, wait, idempotency_key, progress)
 
     def rebuild(self, model: str, version: int, *, wait: bool = True, **options: Any) -> Accepted:
-        """With the newest build's options, changed as given. None resets one."""
+        """Builds a version again with the newest build's options, changed as given.
+
+        None resets one.
+        """
         return self._queue(f"{model_path(model, version)}/builds", wait, json=options)
 
     def tune(self, model: str, *, wait: bool = True, **options: Any) -> Accepted:
@@ -62,14 +65,14 @@ class Client(InferenceMethods):
         return cast("Version", self.get(model_path(model, version)))
 
     def update_model(self, name: str, **changes: Any) -> Model:
-        """Change a model. `live_version=2` pins, and `live_version=None` follows the newest."""
+        """Changes a model. `live_version=2` pins, and `live_version=None` follows the newest."""
         return cast("Model", self.call("PATCH", model_path(name), json=changes))
 
     def update_version(self, model: str, version: int, **changes: Any) -> Version:
         return cast("Version", self.call("PATCH", model_path(model, version), json=changes))
 
     def promote(self, model: str, version: int, *, build: str | None = None) -> Model:
-        """Make it live, with its staged build if it has one, and end its canary."""
+        """Makes a version live, with its staged build if it has one, and ends its canary."""
         route = f"{model_path(model, version)}/promote"
         return cast("Model", self.call("POST", route, json=stated(build=build)))
 
@@ -81,7 +84,7 @@ class Client(InferenceMethods):
         build: str | None = None,
         idempotency_key: str | None = None,
     ) -> Model:
-        """Pin what was live before, or what is named, and end the canary and the shadow."""
+        """Pins what was live before, or what is named, and ends the canary and the shadow."""
         route, body = f"{model_path(model)}/rollback", stated(version=version, build=build)
         return cast("Model", self.call("POST", route, json=body, headers=_once(idempotency_key)))
 
@@ -93,7 +96,10 @@ class Client(InferenceMethods):
         build: str | None = None,
         against: int | str | None = None,
     ) -> Document:
-        """By default, the newest version against the live one. `against` may be a build."""
+        """Compares two versions, by default the newest and the live one.
+
+        `against` may be a build.
+        """
         body = stated(version=version, build=build, against=against)
         return cast(Document, self.call("POST", f"{model_path(model)}/compare", json=body))
 
@@ -113,7 +119,7 @@ class Client(InferenceMethods):
         return cast(Document, self.get(f"{model_path(model)}/usage"))
 
     def builds(self, model: str | None = None, states: Sequence[str] = ()) -> Iterator[Build]:
-        """Newest first."""
+        """Lists the builds, newest first."""
         return self.items("/builds", model=model, state=states)
 
     def build(self, build_id: str) -> Build:
@@ -123,7 +129,7 @@ class Client(InferenceMethods):
         return cast("Build", self.call("POST", f"{_build_path(build_id)}/cancel"))
 
     def logs(self, build_id: str, *, follow: bool = False) -> Iterator[str]:
-        """Line by line. With `follow`, until the build ends."""
+        """Yields a build's log line by line and, with `follow`, until the build ends."""
         with self.stream("GET", f"{_build_path(build_id)}/logs", params={"follow": follow}) as log:
             yield from log.iter_lines()
 
@@ -134,7 +140,8 @@ class Client(InferenceMethods):
         *,
         kind: Literal["engine", "onnx", "reproducer"] = "engine",
     ) -> Path:
-        """To a file, or into a folder. Its SHA-256 is checked."""
+        """Downloads a build's engine or graph to a file or into a folder, and checks its
+        SHA-256."""
         with self.stream("GET", f"{_build_path(build_id)}/{segment(kind)}") as response:
             file = downloads.destination(response, Path(path).expanduser())
             downloads.save(response, response.iter_bytes(), file)
@@ -146,7 +153,7 @@ class Client(InferenceMethods):
     def add_key(
         self, name: str, role: str = "infer", models: Sequence[str] | None = None
     ) -> Document:
-        """Its secret is in `key`, this once."""
+        """Makes a key. Its secret is in `key`, this once."""
         patterns = [models] if isinstance(models, str) else models
         body = {"name": name, "role": role, "models": patterns}
         return cast(Document, self.call("POST", "/keys", json=body))
@@ -155,7 +162,7 @@ class Client(InferenceMethods):
         self.call("DELETE", f"/keys/{segment(name)}")
 
     def events(self, model: str | None = None, key: str | None = None) -> Iterator[Document]:
-        """Newest first."""
+        """Lists the recorded changes, newest first."""
         return self.items("/events", model=model or None, key=key or None)
 
     def system(self) -> Document:

@@ -67,7 +67,10 @@ def as_text(value: object) -> str:
 
 
 def weights_beside(model: Path) -> list[Path]:
-    """Whatever is wrong with the file, the server will say."""
+    """Lists the model's external weights that exist.
+
+    Whatever is wrong with the file, the server will say.
+    """
     if not model.stat().st_size:
         return []
     with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:

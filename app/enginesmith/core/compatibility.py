@@ -21,7 +21,10 @@ class Change:
 
 
 def interface_changes(old: Signature, new: Signature) -> list[Change]:
-    """Those that break come first. The ranges of profiles are left out."""
+    """Lists how the inputs and outputs changed.
+
+    Those that break come first. The ranges of profiles are left out.
+    """
     changes = [*_input_changes(old, new), *_output_changes(old, new)]
     return sorted(changes, key=lambda change: not change.breaking)
 

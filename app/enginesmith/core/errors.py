@@ -12,7 +12,10 @@ class ServiceError(Exception):
     default_code: ClassVar[str] = "internal_error"
 
     def __init__(self, message: Fix | str, code: str | None = None, **details: object) -> None:
-        """A message that names options is a Fix, so that each client can spell them its own way."""
+        """Keeps the message, the code and the details.
+
+        A message that names options is a Fix, so that each client can spell them its own way.
+        """
         if isinstance(message, Fix):
             details["error_parts"] = [
                 p if isinstance(p, str) else asdict(p) for p in message.parts()
@@ -88,7 +91,7 @@ def too_many_files() -> Unavailable:
 
 
 def as_service_error(error: Exception) -> ServiceError:
-    """A plain ServiceError stands for a bug."""
+    """Turns any exception into a ServiceError. A plain ServiceError stands for a bug."""
     if isinstance(error, ServiceError):
         return error
     if isinstance(error, MemoryError):

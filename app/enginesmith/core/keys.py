@@ -55,7 +55,7 @@ class Key:
         return self.models is None or self.names.match(model) is not None
 
     def require_own(self, model: str) -> None:
-        """For a name that is about to be made. The answer is the same whether or not it exists."""
+        """Refuses a new model's name that this key may not use, whether or not it exists."""
         if not self.sees(model):
             patterns = ", ".join(self.models or ())
             message = f"This key is limited to models named {patterns}, so not '{model}'."
@@ -89,7 +89,10 @@ class _Visible(Mapping[str, T]):
 
 
 def digest_of(secret: bytes) -> str:
-    """A made key has 256 random bits, so a slow or salted hash would add nothing."""
+    """Hashes a secret.
+
+    A made key has 256 random bits, so a slow or salted hash would add nothing.
+    """
     return hashlib.sha256(secret).hexdigest()
 
 

@@ -26,7 +26,8 @@ def read_labels(path: Path) -> list[str]:
 
 
 def class_axis(shape: Shape) -> int | None:
-    """The last axis, past those of size 1 that pooling leaves: axis 1 of [N, 1000, 1, 1]."""
+    """Returns the last axis, past those of size 1 that pooling leaves: axis 1 of [N, 1000, 1,
+    1]."""
     if not shape:
         return None
     longer = (axis for axis in reversed(range(1, len(shape))) if shape[axis] != 1)
@@ -34,7 +35,8 @@ def class_axis(shape: Shape) -> int | None:
 
 
 def is_classifier(outputs: Sequence[TensorSpec]) -> bool:
-    """Each output is one list of scores for each row, which says nothing of places."""
+    """Tells whether each output is one list of scores for each row, which says nothing of
+    places."""
     return all(
         class_axis(spec.shape) == min(1, len(spec.shape) - 1)
         and FREE not in spec.shape[1:]

@@ -42,5 +42,8 @@ class Profile:
     added: bool = False
 
     def holds(self, extents: Mapping[str, Shape]) -> bool:
-        """`extents` gives each input's shape or, for a range of values, its flat contents."""
+        """Tells whether the profile takes these inputs.
+
+        `extents` gives each input's shape or, for a range of values, its flat contents.
+        """
         return all(bounds.holds(extents[name]) for name, bounds in self.inputs.items())

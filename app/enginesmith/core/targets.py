@@ -57,7 +57,7 @@ class Target:
         return replace(self, device=gpu.compute_capability, gpu_model=model)
 
     def runs(self, engine: "Target") -> bool:
-        """Whether a host with this target can load an engine built for `engine`."""
+        """Tells whether a host with this target can load an engine built for `engine`."""
         if self.name != engine.name:
             return False
         if self.backend == "onnxruntime":

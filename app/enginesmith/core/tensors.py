@@ -58,7 +58,7 @@ class TensorSpec:
         return DTYPES[self.datatype]
 
     def rows(self, start: int, end: int) -> tuple[slice | EllipsisType, ...]:
-        """An index for those rows of the batch."""
+        """Returns an index for those rows of the batch."""
         if self.batch_axis is None:
             return (...,)
         return (*(slice(None),) * self.batch_axis, slice(start, end))
@@ -69,13 +69,14 @@ def is_float(dtype: np.dtype[Any]) -> bool:
 
 
 def for_npy(array: Array) -> Array:
-    """That format has no bfloat16, and would pickle strings that are objects."""
+    """Converts an array for .npy, which has no bfloat16, and would pickle strings that are
+    objects."""
     if array.dtype.hasobject:
         return array.astype(str)
     return array.astype(np.float32) if array.dtype == DTYPES["BF16"] else array
 
 
 def fits(shape: Shape, pattern: Shape) -> bool:
-    """`pattern` may have free axes."""
+    """Tells whether a shape matches `pattern`, which may have free axes."""
     sizes = zip(shape, pattern, strict=False)
     return len(shape) == len(pattern) and all(want in (FREE, have) for have, want in sizes)

@@ -66,7 +66,8 @@ class Arena:
         return None
 
     def share(self, array: Array) -> tuple[bytes | int, Array | None]:
-        """Its bytes, or its offset in shared memory with the array that keeps that place."""
+        """Returns the array's bytes, or its offset in shared memory with the array that keeps that
+        place."""
         if array.nbytes < MIN_SHARED_BYTES or array.dtype.hasobject:
             return to_bytes(array), None
         flags = array.flags

@@ -37,7 +37,7 @@ class HostMemory:
         self._trimmed_at = 0.0
 
     def trim(self) -> int:
-        """Give back what no run is using. Returns what is left."""
+        """Gives back what no run is using, and returns what is left."""
         self._shrink_arena()
         ctypes.CDLL(None).malloc_trim(0)
         self._trimmed_at, self._trimmed_bytes = time.monotonic(), self._private_bytes()
@@ -54,7 +54,7 @@ class HostMemory:
                 self._trimmed_bytes = least
 
     def by_slot(self, own_bytes: dict[int, int]) -> dict[int, int]:
-        """The oldest engine counts with the process itself."""
+        """Returns each engine's memory. The oldest engine counts with the process itself."""
         return {
             slot: size + (self._process_bytes if index == 0 else 0)
             for index, (slot, size) in enumerate(own_bytes.items())
@@ -92,7 +92,10 @@ class GpuMemory:
         self.refresh()
 
     def refresh(self) -> None:
-        """The oldest engine counts with all that the others do not explain."""
+        """Measures each engine's memory again.
+
+        The oldest engine counts with all that the others do not explain.
+        """
         sizes = {
             slot: max(engine.device_bytes() + uncounted, 0)
             for slot, (engine, uncounted) in self._engines.items()

@@ -62,7 +62,10 @@ class Port:
         poller: Poller,
         stirred: dict["Port", None],
     ) -> None:
-        """It enters itself in `stirred` whenever it has something to do."""
+        """Listens for one engine's requests.
+
+        It enters itself in `stirred` whenever it has something to do.
+        """
         self.slot = task.slot
         self.scheduler = scheduler
         self.sequences = Sequences(task.signature, settings, self._add_step)
@@ -119,7 +122,7 @@ class Port:
         return is_behind and time.monotonic() < until
 
     def _add_step(self, request: Request, inputs: Arrays, answer: Answer) -> None:
-        """Not at once, as the scheduler may be going through its queues."""
+        """Keeps a sequence's step for later, as the scheduler may be going through its queues."""
         self._steps.append((request, inputs, answer))
 
     def _accept(self, _events: int) -> None:

@@ -29,7 +29,7 @@ class Scheduler(ABC):
     def __init__(
         self, engine: Engine, signature: Signature, outlet: Outlet, note: Callable[[int], None]
     ) -> None:
-        """`note` writes the engine's entry in the journal."""
+        """Starts with empty queues. `note` writes the engine's entry in the journal."""
         self._engine = engine
         self._signature = signature
         self._outlet = outlet
@@ -50,7 +50,7 @@ class Scheduler(ABC):
     def add(
         self, request: Request, inputs: Arrays, answer: Callable[[Reply | Failure], None]
     ) -> None:
-        """To cancel it, move its deadline to the past."""
+        """Queues a request. To cancel it, move its deadline to the past."""
         values: tuple[Shape, ...] = ()
         for name in self._value_inputs:
             values += (tuple(inputs[name].ravel().tolist()),)
@@ -63,24 +63,25 @@ class Scheduler(ABC):
 
     @abstractmethod
     def advance(self) -> bool:
-        """True if it must be called again without waiting for a request or a wake-up."""
+        """Moves the work on, and returns True if it must be called again without waiting for a
+        request or a wake-up."""
 
     def is_idle(self) -> bool:
         return not (self._running or self._batcher)
 
     def busy_seconds(self, now: float) -> float:
-        """How long its oldest work has lasted."""
+        """Returns how long its oldest work has lasted."""
         return now - self._running[0].started if self._running else 0.0
 
     def lane_seconds(self, now: float) -> float:
-        """How long the oldest batch on a GPU's lane has been running."""
+        """Returns how long the oldest batch on a GPU's lane has been running."""
         return 0.0
 
     def finish_copies(self) -> None:  # noqa: B027
-        """Return once nothing more is being written to the shared memory of past requests."""
+        """Returns once nothing more is being written to the shared memory of past requests."""
 
     def is_stuck(self, now: float) -> bool:
-        """Whether requests wait behind a run that nobody wants, and that does not stop."""
+        """Tells whether requests wait behind a run that nobody wants, and that does not stop."""
         return bool(self._batcher) and any(
             self._is_overlong(batch, now, _SECONDS_TO_EXIT) and all(batch.abandoned(now))
             for batch in self._running
@@ -91,7 +92,7 @@ class Scheduler(ABC):
         return now - batch.started > max(seconds, _OVERLONG_FACTOR * self._longest_seconds)
 
     def _take(self, readiness: Readiness) -> Batch | None:
-        """It counts as running until `_conclude`."""
+        """Takes the next batch. It counts as running until `_conclude`."""
         if batch := self._batcher.take(time.monotonic(), readiness):
             self._running.append(batch)
             self._note_running()
@@ -113,7 +114,7 @@ class Scheduler(ABC):
     def _conclude(
         self, batch: Batch, get_outputs: Callable[[], Arrays], copy: Copy = np.copyto
     ) -> Answers:
-        """The answers to hand out. A batch that has failed has none."""
+        """Ends a batch, and returns the answers to hand out. A batch that has failed has none."""
         try:
             answers = split(self._signature, batch, get_outputs(), self._outlet, copy)
         except (RunError, MemoryError) as error:
@@ -128,7 +129,7 @@ class Scheduler(ABC):
             job.answer(answer)
 
     def _fail(self, batch: Batch, error: Exception) -> None:
-        """Each request of a failed batch runs again alone, so only the one at fault fails."""
+        """Runs each request of a failed batch again alone, so that only the one at fault fails."""
         self._end(batch)
         if len(batch.jobs) > 1 or isinstance(error, Stopped):
             for job in batch.jobs:

@@ -38,7 +38,10 @@ class WarmLadder:
         reference: Path | None = None,
         measure: Callable[[], int | None] = lambda: None,
     ) -> None:
-        """`measure` gives the GPU memory of this process, if that can be known."""
+        """Plans an engine's warm shapes.
+
+        `measure` gives the GPU memory of this process, if that can be known.
+        """
         self._measure = measure
         # What a shape with contexts of its own takes, on all lanes.
         self._shape_bytes = ladder.LANES * CONTEXT_BYTES
@@ -82,7 +85,7 @@ class WarmLadder:
         return self._tiny_cover(run_shape, list(self.seconds))
 
     def has_room_for_more(self) -> bool:
-        """Whether one more shape with contexts of its own fits under the cap."""
+        """Tells whether one more shape with contexts of its own fits under the cap."""
         held = ladder.ladder_bytes(self._room, self._sharing, shares_contexts=True)
         return held + (len(self.evictable()) + 1) * self._shape_bytes <= self._cap
 

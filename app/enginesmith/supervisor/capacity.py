@@ -39,7 +39,10 @@ class Capacity:
         }
 
     def budgets_for(self, build: BuildRecord) -> dict[int, int]:
-        """Of the devices that can run it. A CPU stands in only where no GPU can."""
+        """Returns the budgets of the devices that can run it.
+
+        A CPU stands in only where no GPU can.
+        """
         able = [one for one in self._runtimes if build.target and one.target.runs(build.target)]
         devices = [device_of(runtime.gpu) for runtime in able]
         gpus = [device for device in devices if device != _CPU]
@@ -52,7 +55,10 @@ class Capacity:
         return self._run_bytes or max(budget // 2, _LEAST_RUN_BYTES)
 
     def suits_shared_runner(self, build: BuildRecord) -> bool:
-        """Its build has run it, in a process of its own."""
+        """Tells whether an engine may share a runner.
+
+        On a GPU, its build must have run it, in a process of its own.
+        """
         assert build.artifacts is not None
         if _CPU in self.budgets_for(build):
             is_small = build.artifacts.engine.bytes <= _SHARED_ENGINE_BYTES
@@ -62,7 +68,7 @@ class Capacity:
         return self._shares_gpus and build.backend == "tensorrt" and has_run
 
     def expected_bytes(self, build: BuildRecord, joins: bool) -> int:
-        """With `joins`, in a runner that is there already."""
+        """Estimates an engine's memory and, with `joins`, in a runner that is there already."""
         assert build.artifacts is not None
         assert build.signature is not None
         budget = max(self.budgets_for(build).values())

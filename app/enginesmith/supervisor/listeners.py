@@ -16,7 +16,10 @@ _MAX_DEFAULT_WORKERS = 8
 
 
 def count_api_processes(settings: Settings, host: Host) -> int:
-    """A GPU needs several to feed it. On a CPU, the engines need most of the cores."""
+    """Decides how many API processes to start.
+
+    A GPU needs several to feed it. On a CPU, the engines need most of the cores.
+    """
     cores_each = 2 if host.running("tensorrt") else 4
     return settings.workers or max(1, min(core_count() // cores_each, _MAX_DEFAULT_WORKERS))
 
@@ -64,7 +67,10 @@ def require_keys_for_any_origin(settings: Settings, has_named_keys: bool) -> Non
 
 
 def open_listeners(settings: Settings, count: int) -> list[socket.socket]:
-    """One each, as the kernel then spreads connections; on a shared one, a few would take all."""
+    """Opens a socket for each API process, as the kernel then spreads connections.
+
+    On a shared one, a few would take all.
+    """
     family, address = resolve_address(settings)
     try:
         # Alone first: with SO_REUSEPORT, a second service would silently share the port.
@@ -83,7 +89,7 @@ def open_listeners(settings: Settings, count: int) -> list[socket.socket]:
 
 
 def reserve_grpc_port(settings: Settings) -> socket.socket | None:
-    """Bound, but not listening: each API process opens its own listener there."""
+    """Binds the gRPC port without listening, as each API process opens its own listener there."""
     if settings.grpc_port is None:
         return None
     if not all(map(importlib.util.find_spec, ("grpc", "grpc_health", "tritonclient"))):

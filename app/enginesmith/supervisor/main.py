@@ -90,7 +90,7 @@ class Supervisor:
         self._starts_left: float = _STARTS_BEFORE_SERVING * len(listeners)
 
     async def run(self, api_module: str, start_worker: Callable[[], Child] | None) -> None:
-        """Until SIGTERM or SIGINT, after which requests under way are answered."""
+        """Serves until SIGTERM or SIGINT, after which requests under way are answered."""
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._stopping.set)
         await self._read_catalog()
@@ -148,7 +148,10 @@ class Supervisor:
         return child, watchdog
 
     async def _start_worker(self, start: Callable[[], Child]) -> tuple[Child, Watchdog]:
-        """It sends no heartbeat, but never goes a whole lease without using a CPU."""
+        """Starts the build worker, with its watchdog.
+
+        It sends no heartbeat, but never goes a whole lease without using a CPU.
+        """
         child, settings = start(), self._settings
         return child, Watchdog(child.pid, max(settings.stall_seconds, settings.build_lease_seconds))
 

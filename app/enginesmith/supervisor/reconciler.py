@@ -60,7 +60,7 @@ class Reconciler:
             self._reconcile()
 
     def end_canary(self, name: str, reason: str) -> None:
-        """On this host at once, as the database may be away."""
+        """Ends a canary on this host at once, as the database may be away."""
         assert self._stock is not None
         if canary := self._stock[name].canary:
             self._writes.add_failed_canary(name, canary, reason)
@@ -139,7 +139,7 @@ class Reconciler:
             self._publish(changes)
 
     def _step(self) -> bool:
-        """Route every model and act on it. True if that changed an engine's state."""
+        """Routes every model and acts on it. Returns True if that changed an engine's state."""
         routes, needed, wishes = {}, set(), Wishes(records=self._engines)
         for name, model in (self._stock or {}).items():
             live = self.routes[name].live_version if name in self.routes else None
@@ -196,7 +196,7 @@ class Reconciler:
             self._writes.add_rebuild(build, self._gpu_targets[0])
 
     def _pins(self) -> set[tuple[str, int, str | None]]:
-        """Of versions and of builds. What is newly pinned is loaded at once."""
+        """Returns the pins of versions and of builds. What is newly pinned is loaded at once."""
         pins: set[tuple[str, int, str | None]] = set()
         for name, model in (self._stock or {}).items():
             if model.pinned_version:
@@ -205,7 +205,10 @@ class Reconciler:
         return pins
 
     def _trials(self) -> set[tuple[str, bool]]:
-        """The builds on trial, and whether each is a canary. These too are loaded at once."""
+        """Returns the builds on trial, and whether each is a canary.
+
+        These too are loaded at once.
+        """
         return {
             (route.build, trial is routes.canary)
             for routes in self.routes.values()

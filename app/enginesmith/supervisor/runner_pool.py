@@ -96,7 +96,7 @@ class RunnerPool:
         return max(replica.ready_since or time.time(), self._last_request(replica.build))
 
     def demand(self, build: BuildRecord) -> bool:
-        """False if that changes nothing."""
+        """Asks for an engine to be loaded. Returns False if that changes nothing."""
         if is_new := self.state_of(build).state == "unloaded":
             self._demanded[build.id] = build
         return is_new
@@ -116,7 +116,7 @@ class RunnerPool:
         self._capacity.forget_all_but(build_ids)
 
     def advance(self, wishes: Wishes) -> bool:
-        """Start what is demanded, evicting others for it. True if any state changed."""
+        """Starts what is demanded, evicting others for it. Returns True if any state changed."""
         self._wishes, changed = wishes, False
         for build in list(self._demanded.values()):
             if self._may_start(build):
@@ -162,7 +162,10 @@ class RunnerPool:
         return True
 
     def _follow_wishes(self, replicas: list[Replica]) -> bool:
-        """Further replicas evict nothing. One leaves only when those that stay are ready."""
+        """Adds or retires replicas to reach the wanted number.
+
+        Further replicas evict nothing. One leaves only when those that stay are ready.
+        """
         build = self._wishes.records.get(replicas[0].build.id, replicas[0].build)
         wanted = self._wishes.replicas.get(build.id, 1)
         if any(replica.state != "ready" for replica in replicas):
@@ -217,7 +220,10 @@ class RunnerPool:
         return self._capacity.expected_bytes(build, joins=runner is not None)
 
     def _devices_with_room(self, build: BuildRecord) -> list[int]:
-        """The emptiest first. An engine that is retiring still holds its memory."""
+        """Lists the devices that have room, the emptiest first.
+
+        An engine that is retiring still holds its memory.
+        """
         free, size = self._capacity.budgets_for(build), self._expected_bytes(build)
         for replica in self.replicas:
             if (device := device_of(replica.runner.gpu)) in free:

@@ -101,7 +101,7 @@ class RunnerProcess:
         on_ready: Callable[[Replica], None],
         on_gone: Callable[[Replica], None],
     ) -> None:
-        """`on_gone` is for an engine that leaves while the process goes on."""
+        """Prepares a runner. `on_gone` is for an engine that leaves while the process goes on."""
         self._setup = setup
         self._on_ready = on_ready
         self._on_gone = on_gone
@@ -133,7 +133,10 @@ class RunnerProcess:
         return replica
 
     def retire(self, replica: Replica) -> None:
-        """It answers what it has been sent, and goes when the API processes have hung up."""
+        """Retires an engine.
+
+        It answers what it has been sent, and goes when the API processes have hung up.
+        """
         was_loading, replica.state = replica.state == "loading", "retiring"
         if was_loading and len(self.replicas) == 1:
             self._end()
@@ -141,7 +144,7 @@ class RunnerProcess:
             self._channel.send(Retire(replica.slot))
 
     async def live(self, run_memory_bytes: int) -> RunnerEnded:
-        """Run it to its end. `replicas` then holds those that it still had."""
+        """Runs the process to its end. `replicas` then holds those that it still had."""
         try:
             with open(memory_file("journal"), "rb") as file:
                 journal = open_journal(file.fileno())
@@ -159,7 +162,7 @@ class RunnerProcess:
         return RunnerEnded(*_describe_ending(code), list(entries), running)
 
     async def _live(self, run_memory_bytes: int, journal_fd: int) -> int | None:
-        """Its exit status, or None if it hung."""
+        """Runs the process, and returns its exit status, or None if it hung."""
         settings = self._setup.settings
         ours, theirs = socket.socketpair()
         with closing(await self._channel.open(ours)) as channel, theirs:
@@ -228,7 +231,10 @@ class RunnerProcess:
         )
 
     def _fetch(self, build: BuildRecord) -> tuple[Path, Path | None]:
-        """The runner compares the engine with its SHA-256 itself."""
+        """Fetches an engine and its reference.
+
+        The runner compares the engine with its SHA-256 itself.
+        """
         store, artifacts = self._setup.store, build.artifacts
         assert artifacts is not None
         engine = store.local_path(artifacts.engine)
@@ -253,7 +259,10 @@ class RunnerProcess:
         self._remove(replica)
 
     def _remove(self, replica: Replica) -> None:
-        """The last one counts until the process has exited, as only then is its memory free."""
+        """Removes a replica.
+
+        The last one counts until the process has exited, as only then is its memory free.
+        """
         if len(self.replicas) == 1:
             self._end()
         else:

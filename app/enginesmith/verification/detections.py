@@ -37,7 +37,7 @@ def at_picked_anchors(expected: Arrays, actual: Arrays) -> Arrays:
 def count_unmatched(
     name: str, expected: Arrays, actual: Arrays, limits: Mapping[str, float]
 ) -> tuple[int, int] | None:
-    """Of the detections in output `name`, how many have no match, and how many there are.
+    """Counts the detections in output `name` that have no match, and all of them.
 
     A detection is what the outputs in `limits` hold at one index: a box, its score and its label.
     None if the outputs cannot be read like that.
@@ -67,13 +67,14 @@ def count_unmatched(
 
 
 def _listed(want: Array, have: Array) -> tuple[Array, Array]:
-    """NonZero lists its findings along the last axis."""
+    """Puts detections on the first axis. NonZero lists its findings along the last axis."""
     is_turned = want.ndim == have.ndim == 2 and len(want) == len(have) > 1
     return (want.T, have.T) if is_turned and want.shape != have.shape else (want, have)
 
 
 def _table(array: Array, depth: int) -> Array:
-    """As [pictures, detections, values], all finite: NaN matches NaN, and an infinity its like."""
+    """Reshapes detections as [pictures, detections, values], all finite: NaN matches NaN, and an
+    infinity its like."""
     shape, width = array.shape, math.prod(array.shape[depth:])
     table = array.reshape(math.prod(shape[: depth - 1]), shape[depth - 1], width)
     table = table[..., :: -(-width // _MOST_VALUES) or 1].astype(np.float64).clip(-HUGE, HUGE)

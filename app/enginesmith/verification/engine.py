@@ -55,7 +55,10 @@ def verify_engine(engine: Engine, signature: Signature, reference: Path) -> Veri
 def compare_repeated(
     signature: Signature, comparer: Comparer, case: Case, run_shape: RunShape, outputs: Arrays
 ) -> Iterator[tuple[str, Difference]]:
-    """By output. `outputs` are for the inputs of `case`, with its rows repeated to `run_shape`."""
+    """Compares each output with the case's.
+
+    `outputs` are for the inputs of `case`, with its rows repeated to `run_shape`.
+    """
     rows = ladder.rows_of(signature, run_shape.shapes)
     whole = distinct = with_rows(signature, case, rows).against(outputs)
     own = ladder.rows_of(signature, [case.inputs[spec.name].shape for spec in signature.inputs])
@@ -71,7 +74,10 @@ def compare_repeated(
 def _at_warm_shapes(
     engine: Engine, signature: Signature, cases: Sequence[Case], comparer: Comparer
 ) -> Iterator[tuple[tuple[str, str], Difference]]:
-    """TensorRT-RTX picks kernels for each shape, so right corners say little of those between."""
+    """Compares the answers at each warm shape.
+
+    TensorRT-RTX picks kernels for each shape, so right corners say little of those between.
+    """
     verified = {signature.profiles[number].name for case in cases for number in case.profiles}
     for run_shape in ladder.wanted_shapes(signature) if signature.batchable else ():
         profile, case = (

@@ -39,7 +39,10 @@ def warm_and_time(
 def time_engine(
     engine: Engine, signature: Signature, cases: Sequence[Case], times_lanes: bool
 ) -> list[BatchTiming]:
-    """In a build, as it will serve. The smallest batches come first, while time lasts."""
+    """Times an engine in a build, as it will serve.
+
+    The smallest batches come first, while time lasts.
+    """
     seconds, deadline = {}, time.monotonic() + _BUILD_SECONDS
     runs = sorted(_runs(signature, cases), key=lambda run: run[0])
     sizes = {}
@@ -65,7 +68,8 @@ def time_engine(
 
 
 def _runs(signature: Signature, cases: Sequence[Case]) -> Iterator[tuple[int, RunShape, Case]]:
-    """Each profile's opt sizes by batch size or, where rows cannot be repeated, each case."""
+    """Yields each profile's opt sizes by batch size or, where rows cannot be repeated, each
+    case."""
     for number, profile in enumerate(signature.profiles):
         own = [case for case in cases if number in case.profiles]
         span = ladder.batch_span(signature, profile) if signature.batchable else None
@@ -89,7 +93,10 @@ def _shapes(signature: Signature, case: Case) -> tuple[Shape, ...]:
 
 
 def _time_runs(engine: Engine, profile: int, inputs: Arrays) -> float:
-    """The first run at a shape is slower, so it counts only if there is no time for another."""
+    """Returns the median time of a run.
+
+    The first run at a shape is slower, so it counts only if there is no time for another.
+    """
     timings: list[float] = []
     first = time.perf_counter()
     while (spent := (started := time.perf_counter()) - first) < _MOST_SECONDS or not timings:

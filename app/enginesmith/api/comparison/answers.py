@@ -93,7 +93,10 @@ class OutputTally:
         self._cosines += cosines.clip(-1, 1).tolist()
 
     def _as_rows(self, array: Array) -> Array:
-        """Single scores, one for each row, are taken as one vector."""
+        """Reshapes an output to one vector for each row.
+
+        Single scores, one for each row, are taken as one vector.
+        """
         rows = np.moveaxis(array, self._batch_axis, 0)
         return rows.reshape(1 if rows.size == len(rows) else len(rows), -1)
 
@@ -165,7 +168,10 @@ class AnswerTally:
         return not found.max_abs_error or (found.relative_error or 1) <= _CLOSE
 
     def _holds_classes(self, name: str) -> bool:
-        """With no labels and no task, a row of floats may as well be measurements."""
+        """Tells whether an output scores classes.
+
+        With no labels and no task, a row of floats may as well be measurements.
+        """
         spec = self._specs.get(name)
         if spec is None or not is_float(spec.dtype) or name in self._old.labels:
             return True

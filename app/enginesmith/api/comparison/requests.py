@@ -31,7 +31,7 @@ _UNBOUNDED = 1024
 
 
 def refused_shapes(old: Signature, new: Signature, traffic: Sequence[Seen]) -> list[Change]:
-    """What `old` takes and `new` does not. They have the same inputs."""
+    """Lists what `old` takes and `new` does not. They have the same inputs."""
     names = {profile.name for profile in new.profiles}
     gone = [one.name for one in old.stated_profiles() if one.name not in names]
     changes = [Change(f"A request that names the profile '{name}' fails.", False) for name in gone]
@@ -52,7 +52,7 @@ def refused_shapes(old: Signature, new: Signature, traffic: Sequence[Seen]) -> l
 
 
 def sample_batches(path: Path, owner: Signature, other: Signature) -> list[Arrays]:
-    """`owner` was built with that sample."""
+    """Cuts batches from the sample that `owner` was built with."""
     sample = _first_rows(path)
     required = [spec.name for spec in owner.inputs if not spec.optional]
     if len(required) == 1 and list(sample) == ["arr_0"]:
@@ -76,7 +76,7 @@ def sample_batches(path: Path, owner: Signature, other: Signature) -> list[Array
 
 
 def generated_batches(signature: Signature, other: Signature) -> Iterator[Arrays]:
-    """Seeded, so that a comparison can be repeated."""
+    """Yields random batches. They are seeded, so that a comparison can be repeated."""
     generator, shapes = np.random.default_rng(0), ladder.corner(signature, 0, "opt").shapes
     if span := shared_span(signature, other):
         shapes = ladder.with_rows(signature, shapes, max(span[0], min(span[1], _BATCH_ROWS)))
@@ -107,7 +107,7 @@ class SharedInput(SentInput):
 
 
 def shared_span(signature: Signature, other: Signature) -> tuple[int, int] | None:
-    """The batch sizes that both take or, with none in common, those of the first."""
+    """Returns the batch sizes that both take or, with none in common, those of the first."""
     ours, theirs = (ladder.batch_span(one, one.profiles[0]) for one in (signature, other))
     if ours is None or not ours[1]:
         return None
@@ -130,7 +130,10 @@ def _corners(signature: Signature) -> Iterator[dict[str, Shape]]:
 
 
 def _first_rows(path: Path) -> Arrays:
-    """A sample may unpack to gigabytes, and this process serves requests. Intake checked it."""
+    """Reads only the sample's first rows.
+
+    A sample may unpack to gigabytes, and this process serves requests. Intake checked it.
+    """
     arrays, read = {}, np.lib.format
     with zipfile.ZipFile(path) as archive:
         share = min(1, _SAMPLE_BYTES / sum(member.file_size for member in archive.infolist()))

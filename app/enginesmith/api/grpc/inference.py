@@ -91,7 +91,10 @@ async def stream_replies(
             await owed.put(task)
 
     async def read_to_end() -> Exception | None:
-        """What stopped the reading ends the stream, after the replies that are owed."""
+        """Reads the stream's requests, and returns the error that stopped it, if any.
+
+        That ends the stream, after the replies that are owed.
+        """
         failure = None
         try:
             await read()

@@ -110,7 +110,10 @@ _CALLS: dict[str, tuple[str, Handler]] = {
 
 
 def _refuse(context: Any, error: ServiceError, stages: Stages | None = None) -> None:
-    """`context.abort` would keep its exception in a reference cycle, and the request with it."""
+    """Sets the error as the call's status.
+
+    `context.abort` would keep its exception in a reference cycle, and the request with it.
+    """
     context.set_code(_STATUSES.get(error.status, StatusCode.INTERNAL))
     context.set_details(error.message[:_MESSAGE_CHARACTERS])
     timing = [("server-timing", stages.server_timing().decode())] if stages else []
@@ -196,7 +199,10 @@ class GrpcServer:
         return grpc.unary_unary_rpc_method_handler(unary)
 
     async def _call(self, like: str, handler: Handler, context: Any, message: Any) -> Any:
-        """For each message of a stream too, so that a revoked key ends there as well."""
+        """Checks the key and runs the handler.
+
+        Each message of a stream comes this way, so that a revoked key ends there as well.
+        """
         link, status = self._services.link, 200
         REQUEST_ID.set(request_id := f"{self._id_prefix}-{next(self._calls):x}")
         key = dict(context.invocation_metadata()).get("authorization", "")

@@ -87,7 +87,10 @@ def _kept_plan(header: bytes, sizes: tuple[int, ...]) -> Plan:
 
 
 def _read_plan(message: Any, contents: Sequence[Array | int], is_raw: bool) -> Plan:
-    """`contents` has each input's values, or the size of its binary data."""
+    """Makes the plan for a request.
+
+    `contents` has each input's values, or the size of its binary data.
+    """
     if len(contents) != len(message.inputs):
         raise malformed(
             f"it has {len(message.inputs)} inputs and {len(contents)} raw_input_contents"

@@ -32,7 +32,7 @@ class InferRequest:
 
 
 def parse(kind: Any, data: bytes) -> Any:
-    """Not left to gRPC, which would log a traceback and answer UNKNOWN."""
+    """Parses a message. Left to gRPC, a bad one would log a traceback and answer UNKNOWN."""
     try:
         return kind.FromString(data)
     except DecodeError:
@@ -69,7 +69,10 @@ def _field_head(number: int, size: int) -> bytes:
 
 
 def _content_at(data: bytes, start: int) -> slice | None:
-    """None unless a whole field starts there, with a tag of one byte and a length."""
+    """Locates the content of the field at `start`.
+
+    Returns None unless a whole field starts there, with a tag of one byte and a length.
+    """
     if start == len(data) or data[start] & 0x87 != _DELIMITED:
         return None
     size = 0

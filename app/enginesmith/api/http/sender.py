@@ -16,7 +16,7 @@ _INT = struct.Struct("i")
 
 class Sender:
     def __init__(self, transport: asyncio.Transport, has_unread: Callable[[], bool]) -> None:
-        """`has_unread` tells whether the client may still be sending."""
+        """Wraps the transport. `has_unread` tells whether the client may still be sending."""
         self._transport = transport
         self._has_unread = has_unread
         self.get_extra_info = transport.get_extra_info

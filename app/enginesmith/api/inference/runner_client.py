@@ -75,7 +75,10 @@ class RunnerClient:
         settings: Settings,
         busy_poll: BusyPoll | None,
     ) -> None:
-        """`busy_poll` is for an engine on a GPU. One on the CPU has better use for the core."""
+        """Prepares a connection to one runner.
+
+        `busy_poll` is for an engine on a GPU. One on the CPU has better use for the core.
+        """
         self.address = address
         self._dtypes = {spec.name: spec.dtype for spec in outputs}
         self._arena = arena
@@ -109,7 +112,7 @@ class RunnerClient:
         self.is_open = True
 
     def close_when_answered(self) -> None:
-        """No route leads here any more."""
+        """Closes the connection once its requests are answered, as no route leads here any more."""
         self.is_open, self._is_dropped = False, True
         self._loop.call_soon(self._wind_up)
 
@@ -210,7 +213,10 @@ class RunnerClient:
     def _reserve(
         self, names: tuple[str, ...], elements: int
     ) -> tuple[Array | None, tuple[int, int] | None]:
-        """Room for outputs like the last ones. Any that do not fit come through the socket."""
+        """Reserves room for outputs like the last ones.
+
+        Any that do not fit come through the socket.
+        """
         size = math.ceil(self._growth.get(names, 0) * elements) + _SLACK_BYTES
         if found := self._arena.reserve(size):
             start, room = found
@@ -278,7 +284,7 @@ class RunnerClient:
                 _fail(future, RunnerLost(True) if is_clear else self._blame(running))
 
     def _blame(self, running: int) -> ServiceError:
-        """For a request that was running, or may have been."""
+        """Returns the error for a request that was running, or may have been."""
         ending = self.ending
         if ending is None or ending.kind != "crashed":
             return RunnerLost(may_resend=False)

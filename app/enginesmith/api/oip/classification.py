@@ -11,7 +11,10 @@ MAX_CLASSES = 2**18
 
 
 def classify(array: Array, name: str, signature: Signature, count: int) -> tuple[Shape, list[str]]:
-    """As in Triton, all axes but the batch count as one, and values are not normalized."""
+    """Lists the best classes as Triton's strings.
+
+    As in Triton, all axes but the batch count as one, and values are not normalized.
+    """
     if array.dtype.hasobject:
         message = f"Output '{name}' holds strings, and classification needs scores. Drop it."
         raise InvalidInput(message, "invalid_request")

@@ -72,7 +72,8 @@ async def compress(body: list[Piece], coding: bytes) -> list[Piece]:
 
 
 def _decompress(data: memoryview, coding: bytes) -> Iterator[bytes]:
-    """In bounded pieces, the first of them small, as a few bytes may stand for very many."""
+    """Decompresses in bounded pieces, the first of them small, as a few bytes may stand for very
+    many."""
     stream, size = zlib.decompressobj(_WINDOW_BITS[coding]), _INLINE_BYTES
     position = 0
     while not stream.eof:

@@ -49,7 +49,7 @@ _CONTROL = JsonBody(ControlRequest, "{}")
 
 @router.post("/index", openapi_extra=_INDEX.described)
 async def repository_index(services: Provided, request: Request) -> list[IndexEntry]:
-    """Every version of every model or, with `ready`, those that are loaded."""
+    """Lists every version of every model or, with `ready`, those that are loaded."""
     given = await _INDEX.read(request)
     return index(services, given.ready)
 
@@ -100,7 +100,7 @@ async def load(services: Services, name: str, parameters: Collection[str]) -> Ou
     "/models/{name}/unload", responses=refusals(Conflict), openapi_extra=_CONTROL.described
 )
 async def unload_model(services: Provided, request: Request, name: str) -> Outcome:
-    """Free the memory of every version. The next request loads the engine again."""
+    """Frees the memory of every version. The next request loads the engine again."""
     await _CONTROL.read(request)
     return await unload(services, name)
 

@@ -35,7 +35,7 @@ def list_builds(
     model: Name = None,
     state: Annotated[list[BuildState] | None, Query()] = None,
 ) -> schemas.Page[schemas.Build]:
-    """Newest first."""
+    """Lists the builds, newest first."""
     found = services.catalog.builds.page(limit + 1, cursor, model, state or ())
     workers = services.catalog.queue.workers()
     following = str(found[limit - 1].number) if len(found) > limit else None
@@ -66,7 +66,10 @@ async def read_log(
     follow: Annotated[bool, Query(description="Stream until the build ends.")] = False,
     last_event_id: Annotated[int, Header(ge=0, lt=2**63)] = 0,
 ) -> Response:
-    """Plain text. `Accept: text/event-stream` follows it: an event for each line, then `end`."""
+    """Returns the build's log as plain text.
+
+    `Accept: text/event-stream` follows it: an event for each line, then `end`.
+    """
     _, pieces = await asyncio.to_thread(services.catalog.builds.read_log, build_id)
     if _EVENTS in request.headers.get("accept", "").lower():
         events = _events(services, build_id, last_event_id)
@@ -81,7 +84,7 @@ async def read_log(
     "/{build_id}/engine", response_class=FileResponse, responses=DOWNLOAD | refusals(Conflict)
 )
 def download_engine(services: Provided, build_id: str) -> FileResponse:
-    """A TensorRT plan, or ONNX Runtime's optimized graph."""
+    """Returns the engine: a TensorRT plan, or ONNX Runtime's optimized graph."""
     build, artifacts = _succeeded(services, build_id)
     return _download(
         services, build, artifacts.engine, "engine" if build.backend == "tensorrt" else "onnx"
@@ -92,7 +95,7 @@ def download_engine(services: Provided, build_id: str) -> FileResponse:
     "/{build_id}/onnx", response_class=FileResponse, responses=DOWNLOAD | refusals(Conflict)
 )
 def download_onnx(services: Provided, build_id: str) -> FileResponse:
-    """The graph as it was compiled, repairs included: one file, or a zip above 2 GB."""
+    """Returns the graph as it was compiled, repairs included: one file, or a zip above 2 GB."""
     build, artifacts = _succeeded(services, build_id)
     return _download(services, build, artifacts.onnx, "onnx")
 
@@ -101,7 +104,8 @@ def download_onnx(services: Provided, build_id: str) -> FileResponse:
     "/{build_id}/reproducer", response_class=FileResponse, responses=DOWNLOAD | refusals(Conflict)
 )
 def download_reproducer(services: Provided, build_id: str) -> FileResponse:
-    """A zip of the smallest model that fails as this build did, with its inputs and profiles."""
+    """Returns a zip of the smallest model that fails as this build did, with its inputs and
+    profiles."""
     build = services.catalog.builds.get(build_id)
     if not build.ended:
         raise Conflict(f"Build {build_id} has not ended: it is {build.state}.", "not_built")
@@ -117,7 +121,7 @@ def download_reproducer(services: Provided, build_id: str) -> FileResponse:
 async def _follow(
     services: Services, build_id: str, after: int
 ) -> AsyncIterator[tuple[int, str, str | None]]:
-    """Numbered pieces, then an empty one with the state that the build ended in.
+    """Yields the log's numbered pieces, then an empty one with the state that the build ended in.
 
     A service that stops breaks off with no ending, so that the client resumes elsewhere.
     """

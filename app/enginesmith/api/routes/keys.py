@@ -64,7 +64,7 @@ class Event(BaseModel):
     "/keys", status_code=201, responses=refusals(Conflict), openapi_extra=_KEY_REQUEST.described
 )
 async def add_key(services: Provided, request: Request, response: Response) -> NewKey:
-    """It works on this host at once, and on the others within 2 s."""
+    """Makes a key. It works on this host at once, and on the others within 2 s."""
     refuse_other_parameters(request, [])
     body = await read_object(request)
     if isinstance(role := body.get("role"), str):
@@ -81,7 +81,7 @@ async def add_key(services: Provided, request: Request, response: Response) -> N
 
 @router.get("/keys")
 def list_keys(services: Provided, limit: Limit = 100, cursor: Name = None) -> schemas.Page[Key]:
-    """By name. Those from the environment are not listed."""
+    """Lists the keys by name. Those from the environment are not listed."""
     found = services.catalog.keys.page(limit + 1, cursor or "")
     items = [Key(**vars(key)) for key in found[:limit]]
     return schemas.Page(items=items, next=items[-1].name if len(found) > limit else None)
@@ -89,7 +89,7 @@ def list_keys(services: Provided, limit: Limit = 100, cursor: Name = None) -> sc
 
 @router.delete("/keys/{name}", status_code=204, responses=refusals(Conflict))
 async def revoke_key(services: Provided, name: str) -> None:
-    """It stops working on this host at once, and on the others within 2 s."""
+    """Revokes a key. It stops working on this host at once, and on the others within 2 s."""
     await asyncio.to_thread(services.catalog.keys.revoke, name)
     await services.link.refresh()
 
@@ -102,7 +102,7 @@ def list_events(
     model: Name = None,
     key: Annotated[str | None, Query(pattern=r"^[A-Za-z0-9._:-]{1,64}$")] = None,
 ) -> schemas.Page[Event]:
-    """Every change, newest first. A limited key gets those to its own models."""
+    """Lists every change, newest first. A limited key gets those to its own models."""
     found = services.catalog.events.page(limit + 1, cursor, model, key)
     items = [Event(**vars(event)) for event in found[:limit]]
     return schemas.Page(items=items, next=str(items[-1].id) if len(found) > limit else None)

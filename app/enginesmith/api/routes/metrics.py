@@ -46,7 +46,7 @@ Samples = Iterable[tuple[Sequence[object], float]]
 
 @router.get("/metrics", response_class=PlainTextResponse)
 async def read_metrics(services: Provided) -> PlainTextResponse:
-    """In Prometheus's text format, for this host. Answers even if the database is away."""
+    """Returns this host's metrics in Prometheus's text format, even if the database is away."""
     status, builds = await asyncio.gather(services.link.status(), _count_builds(services))
     snapshot = _Snapshot(status, services.link.models, services.host.gpus, builds)
     text = await asyncio.to_thread(generate_latest, snapshot)

@@ -90,8 +90,7 @@ def get_model(services: Provided, name: str) -> schemas.Model:
 
 @router.patch("/{name}", responses=refusals(Conflict), openapi_extra=_MODEL_CHANGES.described)
 async def change_model(services: Provided, request: Request, name: str) -> schemas.Model:
-    """Pin the live version, say how it is loaded, or start or end a canary or a shadow.
-    Answers once that holds on this host."""
+    """Pins the live version, says how it is loaded, or starts or ends a canary or a shadow."""
     given = await _MODEL_CHANGES.read(request)
     changes: dict[str, object] = {
         "pinned_version": given.live_version,
@@ -128,7 +127,7 @@ def get_version(services: Provided, name: str, version: int) -> schemas.Version:
 async def change_version(
     services: Provided, request: Request, name: str, version: int
 ) -> schemas.Version:
-    """Pin the build that serves this version; null follows the newest again."""
+    """Pins the build that serves this version; null follows the newest again."""
     given = await _VERSION_CHANGES.read(request)
     if given.check and given.active_build:
         model = await current_model(services, name)
@@ -140,7 +139,10 @@ async def change_version(
 
 @router.delete("/{name}/versions/{version}", status_code=204)
 async def delete_version(services: Provided, name: str, version: int) -> None:
-    """If it is pinned, the pin moves to the nearest older version that can serve."""
+    """Deletes a version.
+
+    If it is pinned, the pin moves to the nearest older version that can serve.
+    """
     await _delete(services, name, version)
 
 

@@ -57,7 +57,10 @@ def parse_object(body: bytes) -> dict[str, Any]:
 
 
 def refuse_other_parameters(request: Request, known: Collection[str]) -> None:
-    """An option in the URL would otherwise be ignored, and the wrong engine built."""
+    """Refuses unknown query parameters.
+
+    An option in the URL would otherwise be ignored, and the wrong engine built.
+    """
     for name in request.query_params:
         if name not in known:
             message = f"'{name[:80]}' is not a query parameter here. Options go in the body."

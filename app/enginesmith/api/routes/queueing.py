@@ -27,7 +27,7 @@ _ENCODER = TypeAdapter(schemas.Accepted)
 
 
 def order_for(services: Services, options: BuildOptions, staged: bool = False) -> BuildOrder:
-    """A host with a GPU asks for an engine that it can run itself."""
+    """Makes the order for a build. A host with a GPU asks for an engine that it can run itself."""
     own_targets = partial(serving_gpu_targets, services.host, services.settings.build_gpus)
     if options.backend == "auto":
         options = replace(options, backend="tensorrt" if own_targets("tensorrt") else "onnxruntime")

@@ -36,8 +36,10 @@ router = APIRouter(prefix="/models", tags=["Models"])
 async def build_again(
     services: Provided, request: Request, name: str, version: int, wait: Wait = False
 ) -> JSONResponse:
-    """Queue a build with the options of the version's newest one, changed as the body says.
-    A form also replaces the version's sample, if the build is queued."""
+    """Queues a build with the options of the version's newest one, changed as the body says.
+
+    A form also replaces the version's sample, if the build is queued.
+    """
     refuse_other_parameters(request, ["wait"])
     if is_form(request.headers.get("content-type", "").encode("latin-1")):
         async with scratch_folder_off_loop(services.settings, "upload") as folder:

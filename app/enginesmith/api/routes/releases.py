@@ -52,7 +52,10 @@ _COMPARISON = JsonBody(CompareRequest, '{"version": 2}', '{"version": 3, "agains
 async def promote_version(
     services: Provided, request: Request, name: str, version: int
 ) -> schemas.Model:
-    """Make it live, and end its canary. It is loaded first, so no request here waits for that."""
+    """Makes a version live, and ends its canary.
+
+    It is loaded first, so no request here waits for that.
+    """
     refuse_other_parameters(request, [])
     given = await _PROMOTION.read(request)
     model = await current_model(services, name)
@@ -69,7 +72,8 @@ async def promote_version(
     openapi_extra=_COMPARISON.described,
 )
 async def compare_versions(services: Provided, request: Request, name: str) -> Comparison:
-    """Whether today's requests would still work, how the answers differ, and which is faster."""
+    """Tells whether today's requests would still work, how the answers differ, and which is
+    faster."""
     refuse_other_parameters(request, [])
     given = await _COMPARISON.read(request)
     model = await current_model(services, name)

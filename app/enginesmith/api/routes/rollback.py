@@ -48,7 +48,7 @@ async def roll_back(
         str | None, Header(description="A repeat with the same key changes nothing.")
     ] = None,
 ) -> schemas.Model:
-    """Pin what was live before, and end the canary and the shadow. The engine is loaded first."""
+    """Pins what was live before, and ends the canary and the shadow. The engine is loaded first."""
     refuse_other_parameters(request, [])
     given = await _ROLLBACK.read(request)
     releases, key = services.catalog.releases, idempotency_key and key_digest(idempotency_key)

@@ -207,7 +207,7 @@ def describe_model(
 
 
 def unloadable_versions(routes: ModelRoutes | None) -> set[int]:
-    """Those that this host cannot run, or whose last load failed."""
+    """Returns the versions that this host cannot run, or whose last load failed."""
     if routes is None:
         return set()
     return {

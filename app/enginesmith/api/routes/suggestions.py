@@ -24,7 +24,8 @@ Shapes = tuple[Shape, ...]
 
 
 def suggest_profiles(signature: Signature, histogram: Sequence[Seen]) -> list[Profile]:
-    """New ones only: a wider one for what was refused, and narrow ones for what is common."""
+    """Suggests new profiles: a wider one for what was refused, and narrow ones for what is
+    common."""
     if any(bounds.values for bounds in signature.profiles[0].inputs.values()):
         return []  # Only shapes are counted, not the values of shape tensors.
     usable = {shapes: seen for seen in histogram if (shapes := _shapes_for(signature, seen))}
@@ -43,7 +44,10 @@ def suggest_profiles(signature: Signature, histogram: Sequence[Seen]) -> list[Pr
 
 
 def _shapes_for(signature: Signature, seen: Seen) -> Shapes | None:
-    """None if no profile could ever take them, as when they were meant for another version."""
+    """Returns the seen shapes in the order of the inputs, or None if no profile could take them.
+
+    They may have been meant for another version.
+    """
     given = dict(seen.shapes)
     shapes = tuple(given.get(spec.name, (0,)) for spec in signature.inputs)
     is_possible = len(given) == len(shapes) and all(
@@ -98,7 +102,7 @@ def _narrowed(signature: Signature, usable: Mapping[Shapes, Seen]) -> list[Range
 
 
 def _kind(signature: Signature, shapes: Shapes) -> Shapes:
-    """What requests that share a run have in common."""
+    """Returns what requests that share a run have in common."""
     if signature.padding:
         buckets = ladder.length_buckets(signature)
         index = bisect.bisect_left(buckets, ladder.length_of(signature, shapes))

@@ -68,7 +68,10 @@ async def check_live() -> Live:
 @router.get("/health/ready")
 @router.get("/v2/health/ready", tags=["Open Inference Protocol"])
 async def check_ready() -> Ready:
-    """A process accepts connections only while it has routes, and needs no database to infer."""
+    """Answers that the process is ready.
+
+    A process accepts connections only while it has routes, and needs no database to infer.
+    """
     return Ready(ready=True)
 
 

@@ -47,7 +47,8 @@ class Traffic(BaseModel):
 
 @router.get("/{name}/traffic", responses=refusals(Conflict))
 async def get_traffic(services: Provided, name: str) -> Traffic:
-    """The shapes and batch sizes seen, refusals included, and the profiles that they suggest."""
+    """Returns the shapes and batch sizes seen, refusals included, and the profiles that they
+    suggest."""
     build, histogram, current, suggested = await _survey(services, name)
     assert build.signature is not None
     validator = Validator(build.signature)
@@ -76,7 +77,7 @@ async def get_traffic(services: Provided, name: str) -> Traffic:
 async def tune_model(
     services: Provided, request: Request, name: str, wait: Wait = False
 ) -> JSONResponse:
-    """Build the live version again, with the suggested profiles beside those that it has."""
+    """Builds the live version again, with the suggested profiles beside those that it has."""
     refuse_other_parameters(request, ["wait"])
     staged = take_stage(given := await read_object(request))
     if given:
@@ -114,7 +115,7 @@ def _fits(validator: Validator, seen: Seen) -> bool:
 async def _survey(
     services: Services, name: str
 ) -> tuple[BuildRecord, list[Seen], list[Profile], list[Profile]]:
-    """The live build, the traffic, that build's profiles and the suggested ones."""
+    """Returns the live build, the traffic, that build's profiles and the suggested ones."""
     await services.link.refresh(save_traffic=True)
     _, route = services.link.route(name, None)
     assert route.build is not None

@@ -48,7 +48,7 @@ _CHECKS = asyncio.Semaphore(2)
 async def upload_model(
     services: Provided, request: Request, wait: Wait = False, idempotency_key: IdempotencyKey = None
 ) -> JSONResponse:
-    """Store an ONNX model as a new version, and queue its build."""
+    """Stores an ONNX model as a new version, and queues its build."""
     first = await _first_upload(services, idempotency_key, refit_of=None)
     build, changed = await _accept(
         services, request, first, partial(_add_upload, services, idempotency_key)
@@ -64,7 +64,7 @@ async def refit_model(
     wait: Wait = False,
     idempotency_key: IdempotencyKey = None,
 ) -> JSONResponse:
-    """Make a new version from the live one's engine and new weights, with no compile."""
+    """Makes a new version from the live one's engine and new weights, with no compile."""
     if first := await _first_upload(services, idempotency_key, refit_of=name):
         # The live version may have changed since, and with it the sample and labels to keep.
         order = BuildOrder(first.build.options, refit=first.build.refit)
@@ -169,7 +169,7 @@ def _store(
 
 
 def _refit_order(services: Services, name: str) -> BuildOrder:
-    """From the build that serves here or, on a host that runs none, the newest."""
+    """Orders a refit from the build that serves here or, on a host that runs none, the newest."""
     model, routes = services.catalog.models.get(name), services.link.models.get(name)
     live = routes.versions[routes.live_version].build if routes and routes.live_version else None
     engines = [build for build in model.builds if build.artifacts and live in (None, build.id)]

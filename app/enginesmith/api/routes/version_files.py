@@ -23,7 +23,7 @@ router = APIRouter(prefix="/models/{name}/versions/{version}", tags=["Models"])
 
 @router.get("/file", response_class=FileResponse, responses=DOWNLOAD)
 def download_upload(services: Provided, name: str, version: int) -> FileResponse:
-    """The ONNX file as it was uploaded, without any external weights."""
+    """Returns the ONNX file as it was uploaded, without any external weights."""
     blob = _upload_of(services, name, version).model
     return FileResponse(
         services.catalog.blobs.store.local_path(blob),
@@ -35,7 +35,7 @@ def download_upload(services: Provided, name: str, version: int) -> FileResponse
 
 @router.get("/examples", response_class=FileResponse, responses=DOWNLOAD)
 def download_examples(services: Provided, name: str, version: int) -> FileResponse:
-    """The examples as they were uploaded."""
+    """Returns the examples as they were uploaded."""
     if (blob := _upload_of(services, name, version).examples) is None:
         raise NotFound(f"Version {version} of '{name}' was uploaded with no examples.")
     return FileResponse(
@@ -48,7 +48,7 @@ def download_examples(services: Provided, name: str, version: int) -> FileRespon
 
 @router.post("/sample", status_code=204, openapi_extra=SAMPLE)
 async def replace_sample(services: Provided, request: Request, name: str, version: int) -> None:
-    """The version's later builds use it. No engine changes."""
+    """Replaces a version's sample. The version's later builds use it. No engine changes."""
     upload = await asyncio.to_thread(_upload_of, services, name, version)
     async with scratch_folder_off_loop(services.settings, "upload") as folder:
         form = await receive_form(request, folder, services.settings.max_upload_bytes)

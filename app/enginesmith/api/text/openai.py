@@ -152,7 +152,7 @@ async def handle_rerank(services: Services, http: HttpRequest) -> None:
 
 @router.get("/models")
 async def list_text_models(services: Provided) -> TextModelList:
-    """The models whose live version takes text."""
+    """Lists the models whose live version takes text."""
     live = {
         name: routes.versions[routes.live_version].signature
         for name, routes in sorted(services.link.models.items())
@@ -164,7 +164,7 @@ async def list_text_models(services: Provided) -> TextModelList:
 
 @router.get("/models/{name}")
 async def get_text_model(services: Provided, name: str) -> TextModelEntry:
-    """One model that takes text."""
+    """Describes one model that takes text."""
     name, version = split_version(name)
     require_task(name, services.link.route(name, version)[1].signature, *TEXT_TASKS)
     return _entry(services, name)

@@ -163,7 +163,7 @@ async def _predict(services: Services, http: HttpRequest, model: str) -> None:
 
 @router.get("/info")
 async def get_tei_info(services: Provided, name: str) -> TeiInfo:
-    """The model and its limits, as Text Embeddings Inference tells them."""
+    """Describes the model and its limits, as Text Embeddings Inference tells them."""
     route, text = _served(services, name)
     assert route.signature is not None
     model, _ = split_version(name)
@@ -185,7 +185,7 @@ async def get_tei_info(services: Provided, name: str) -> TeiInfo:
 
 @router.get("/health", response_class=Response)
 async def get_tei_health(services: Provided, name: str) -> None:
-    """200 if this host can answer for the model."""
+    """Answers 200 if this host can answer for the model."""
     route, _ = _served(services, name)
     if route.state == "unavailable":
         raise Unavailable(f"'{name}' cannot be served. {route.reason}", "cannot_run_here")

@@ -11,7 +11,8 @@ ALIGNMENT = 256
 
 
 def aligned(size: int) -> int:
-    """Never 0: TensorRT wants an address even for an empty tensor."""
+    """Rounds a size up to the alignment, and never to 0: TensorRT wants an address even for an
+    empty tensor."""
     return max(1, -(-size // ALIGNMENT)) * ALIGNMENT
 
 
@@ -38,7 +39,7 @@ class DeviceBuffer:
 
 
 def pinned_bytes(cuda: Cuda, size: int) -> Array:
-    """Zeroed host memory, pinned until `cuda` is released."""
+    """Allocates zeroed host memory, pinned until `cuda` is released."""
     memory = np.frombuffer(mmap.mmap(-1, aligned(size), flags=mmap.MAP_PRIVATE), np.uint8)
     cuda.pin(memory)
     return memory

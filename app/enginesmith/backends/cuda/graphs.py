@@ -25,7 +25,7 @@ class NotCaptured(Exception):
 
 class Graph:
     def __init__(self, stream: int, enqueue: Callable[[], bool], dependent_launch: bool) -> None:
-        """The work that `enqueue` puts on `stream`. Raises NotCaptured.
+        """Captures the work that `enqueue` puts on `stream`. Raises NotCaptured.
 
         Without `dependent_launch`, no kernel starts before those that it follows have ended.
         """
@@ -54,7 +54,7 @@ class Graph:
         checked(driver.cuGraphLaunch(self._executable, stream))
 
     def destroy(self) -> None:
-        """A launch that is under way still completes."""
+        """Frees the graph. A launch that is under way still completes."""
         checked(driver.cuGraphExecDestroy(self._executable))
 
 

@@ -10,7 +10,7 @@ class Cuda(ABC):
 
     @abstractmethod
     def bind_thread(self) -> None:
-        """Call before any other use on a new thread."""
+        """Binds this thread to the device. Call it before any other use on a new thread."""
 
     @abstractmethod
     def compute_capability(self) -> str: ...
@@ -24,20 +24,24 @@ class Cuda(ABC):
 
     @abstractmethod
     def allocate(self, size: int) -> int:
-        """Device memory, aligned to 256 bytes."""
+        """Allocates device memory, aligned to 256 bytes."""
 
     @abstractmethod
     def free(self, address: int) -> None: ...
 
     @abstractmethod
     def pin(self, memory: Array) -> None:
-        """Lock host memory, so that copies from and to it run at full speed and overlap.
+        """Locks host memory, so that copies from and to it run at full speed and overlap.
 
-        It is kept until `release`, as CUDA would go on treating its addresses as pinned."""
+        It is kept until `release`, as CUDA would go on treating its addresses as pinned.
+        """
 
     @abstractmethod
     def create_stream(self, urgent: bool = False) -> int:
-        """The kernels of an urgent stream start before those that wait on others."""
+        """Creates a stream.
+
+        The kernels of an urgent stream start before those that wait on others.
+        """
 
     @abstractmethod
     def upload(self, device: int, host: int, size: int, stream: int) -> None: ...
@@ -53,4 +57,4 @@ class Cuda(ABC):
 
     @abstractmethod
     def release(self) -> None:
-        """Free the streams, memory and pins that were made through this object."""
+        """Frees the streams, memory and pins that were made through this object."""

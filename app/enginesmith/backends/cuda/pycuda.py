@@ -68,7 +68,10 @@ class PyCuda(Cuda):
         self._pinned.append(memory)
 
     def create_stream(self, urgent: bool = False) -> int:
-        """pycuda has no priorities, which only order the engines of one process."""
+        """Creates a plain stream.
+
+        pycuda has no priorities, which only order the engines of one process.
+        """
         non_blocking = 1
         stream = _call(driver.Stream, non_blocking)
         self._streams[stream.handle] = stream
@@ -87,7 +90,7 @@ class PyCuda(Cuda):
         _call(self._streams[stream].synchronize)
 
     def release(self) -> None:
-        """Its process ends with its engine."""
+        """Does nothing, as its process ends with its engine."""
 
 
 def _call(function: Callable[..., Any], *arguments: object, size: int = 0) -> Any:

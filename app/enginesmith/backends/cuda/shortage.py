@@ -73,7 +73,10 @@ class ShortageWatch:
 
     @contextmanager
     def compiling(self) -> Iterator[_Compile]:
-        """A compile skips the kernels that do not fit, so a shortage counts only if it raises."""
+        """Marks a compile.
+
+        A compile skips the kernels that do not fit, so a shortage counts only if it raises.
+        """
         self._compile = compile = _Compile()
         try:
             yield compile

@@ -92,7 +92,10 @@ class ContextFactory:
             _write(self._cache_path, self._cache.serialize())
 
     def close(self) -> None:
-        """Each of these must outlive the one before it."""
+        """Frees the config, the cache and the engine.
+
+        Each of these must outlive the one before it.
+        """
         del self._config, self._cache, self._engine
 
 

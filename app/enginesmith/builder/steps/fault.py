@@ -155,7 +155,7 @@ class _Search:
 
 
 def _runs(answers: Answers, cases: list[Case]) -> Iterator[tuple[Case, int]]:
-    """Those of verification: the cases from the smallest up, and then the warm shapes."""
+    """Yields the runs of verification: the cases from the smallest up, and then the warm shapes."""
     signature = answers.signature
     for case in sorted(cases, key=lambda case: case.nbytes):
         yield from ((case, profile) for profile in case.profiles)

@@ -197,7 +197,8 @@ class Attempt:
         log.info("Build %s %s", self._build.id, "failed" if outcome.error else "succeeded")
 
     def _patiently(self, step: Callable[[], T]) -> T:
-        """An engine may have taken an hour, so it waits for a database or store that is away."""
+        """Runs a step, and waits for a database or store that is away, as an engine may have taken
+        an hour."""
         deadline = time.monotonic() + _OUTAGE_SECONDS
         while True:
             try:

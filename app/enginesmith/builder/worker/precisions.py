@@ -52,7 +52,10 @@ def build_fastest(
 
 
 def choose(rows: list[PrecisionCandidate]) -> list[PrecisionCandidate]:
-    """`rows` go from the model's own precision to the lowest. One with a reason is out."""
+    """Chooses a precision.
+
+    `rows` go from the model's own precision to the lowest. One with a reason is out.
+    """
     best = rows[0]
     for row in rows[1:]:
         if not row.reason and (row.speedup or 0) >= LEAST_GAIN * (best.speedup or 1):
@@ -103,7 +106,10 @@ def _row(precision: Precision, result: BuildResult, own: BuildResult) -> Precisi
 
 
 def _serves_less(result: BuildResult, own: BuildResult) -> bool:
-    """A build narrows the ranges that it chose, if it does not compile with them."""
+    """Tells whether a build takes fewer requests than the one at the model's own precision.
+
+    A build narrows the ranges that it chose, if it does not compile with them.
+    """
     assert result.signature is not None
     assert own.signature is not None
     lost_batching = own.signature.batchable and not result.signature.batchable

@@ -36,7 +36,7 @@ _EXAMPLE = 'Each model is a table: [models.NAME], with file = "model.onnx" below
 def read_manifest(
     path: Path, tags: dict[str, str], closing: ExitStack
 ) -> dict[str, tuple[Declared, dict[str, Any]]]:
-    """Each model's upload, and its settings. The files last until `closing` ends."""
+    """Reads each model's upload, and its settings. The files last until `closing` ends."""
     try:
         document = tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:

@@ -35,7 +35,7 @@ class Declared:
     extras: dict[str, Any] = field(default_factory=dict)
 
     def differences(self, version: Document) -> list[str]:
-        """As `if_changed` finds them, but with no upload."""
+        """Names the parts that differ from a version, as `if_changed` does, but with no upload."""
         build = version["builds"][-1]
         files = {"file": self.model, **dict.fromkeys(FILE_OPTIONS)} | self.files
         differs = {
@@ -82,7 +82,10 @@ def upload_step(client: CommandClient, name: str, declared: Declared, reason: st
 def setting_steps(
     client: CommandClient, name: str, model: Document | None, wanted: Document, is_uploaded: bool
 ) -> Iterator[Step]:
-    """`wanted` holds fields of PATCH /models/NAME."""
+    """Yields the step that changes a model's settings, if they differ.
+
+    `wanted` holds fields of PATCH /models/NAME.
+    """
     now = {"keep_loaded": False, "replicas": 1, "isolated": False, **(model or {})}
     now["live_version"] = model["live_version"] if model and model["pinned"] else None
     if changes := {key: value for key, value in wanted.items() if value != now[key]}:
@@ -97,7 +100,10 @@ def setting_steps(
 
 
 def not_live_steps(model: Document, is_replaced: bool) -> Iterator[Step]:
-    """A pin or a staged version is someone's decision, so it is told and not undone."""
+    """Yields a note if the declared model is not live.
+
+    A pin or a staged version is someone's decision, so it is told and not undone.
+    """
     name, live, newest = model["name"], model["live_version"], model["versions"][-1]
     if not is_replaced and newest.get("staged"):
         fix = f"enginesmith promote {name}:{newest['version']}"
@@ -108,7 +114,7 @@ def not_live_steps(model: Document, is_replaced: bool) -> Iterator[Step]:
 
 
 def carry_out(steps: list[Step], dry_run: bool, as_json: bool) -> None:
-    """A failure stops no other upload."""
+    """Runs the steps, and shows how each ended. A failure stops no other upload."""
     failed: set[str] = set()
     for step in () if dry_run else steps:
         if step.action == "set" and step.model in failed:

@@ -97,7 +97,8 @@ def _read_accelerator(config: Any, found: Translation) -> None:
 
 
 def _read_sizes(config: Any, model: Path, found: Translation) -> None:
-    """By the names of the free dimensions or, where those do not tell them apart, by shapes."""
+    """Reads the config's sizes by the names of the free dimensions or, where those do not tell them
+    apart, by shapes."""
     graph, most = read_model(model, ModelProto).graph, config.max_batch_size
     best = min(max(config.dynamic_batching.preferred_batch_size, default=_USUAL_BATCH), most)
     weights = {tensor.name for tensor in graph.initializer}

@@ -85,7 +85,7 @@ def _check(file: Path, read: Callable[[Path], object]) -> None:
 
 
 def _read_config(file: Path) -> Any:
-    """Triton completes a missing one from the ONNX file."""
+    """Reads a config.pbtxt. Triton completes a missing one from the ONNX file."""
     from tritonclient.grpc.model_config_pb2 import ModelConfig
 
     try:

@@ -66,7 +66,10 @@ class Source:
 def open_source(
     argument: str, onnx: str, build: BuildFlags, export: ExportFlags = _NO_EXPORT_FLAGS
 ) -> Iterator[Source]:
-    """A file is taken as it is. A folder's or a repository's settings fill the flags left open."""
+    """Finds the model that an argument names.
+
+    A file is taken as it is. A folder's or a repository's settings fill the flags left open.
+    """
     path, hub = Path(os.path.expanduser(argument)), _ON_HUB.fullmatch(argument.strip())
     if path.exists() and not path.is_dir():
         if onnx:

@@ -87,7 +87,7 @@ class Files:
             raise mistake(f"{problem} {fix}") from None
 
     def beside(self, graph: str, name: str) -> str | None:
-        """In the graph's own folder, or in the nearest one above it."""
+        """Finds a file in the graph's own folder, or in the nearest one above it."""
         paths = (str(folder / name) for folder in PurePosixPath(graph).parents)
         return next((path for path in paths if path in self.paths), None)
 

@@ -41,7 +41,7 @@ class Result:
 
 @contextmanager
 def own_service(log: Path) -> Iterator[CommandClient]:
-    """Its data lies beside its log."""
+    """Runs a service for the self-test. Its data lies beside its log."""
     environment = {
         name: value
         for name, value in os.environ.items()
@@ -108,7 +108,10 @@ def _upload(
 
 
 def _worst_error(client: CommandClient, name: str, check: Check, model: onnx.ModelProto) -> float:
-    """As a share of the largest value. Infinite for another shape, or a NaN."""
+    """Returns the worst error as a share of the largest value.
+
+    It is infinite for another shape, or a NaN.
+    """
     reference = open_session(model.SerializeToString(), session_options())
 
     def error_of(inputs: Arrays) -> float:

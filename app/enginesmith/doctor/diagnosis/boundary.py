@@ -28,7 +28,10 @@ _ADVICE = {
 
 
 def declared_inputs(model: ModelProto) -> list[ValueInfoProto]:
-    """Older files list their weights among the inputs."""
+    """Returns the graph's inputs, without weights.
+
+    Older files list their weights among the inputs.
+    """
     weights = {tensor.name for tensor in model.graph.initializer}
     weights |= {sparse.values.name for sparse in model.graph.sparse_initializer}
     return [value for value in model.graph.input if value.name not in weights]
@@ -51,7 +54,7 @@ def input_specs(outline: Outline, optional: Collection[str] = ()) -> list[Tensor
 
 
 def output_types(outline: Outline) -> dict[str, str | None]:
-    """In order. None where the graph does not say."""
+    """Returns the outputs' types in order, with None where the graph does not say."""
     outputs = outline.model.graph.output
     return {value.name: DATATYPE_OF.get(value.type.tensor_type.elem_type) for value in outputs}
 

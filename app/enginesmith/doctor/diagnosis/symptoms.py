@@ -242,7 +242,7 @@ def _missing_operator(node: Node, runtime: str) -> Cause:
 
 
 def foreseen_cause(node: Node, top_k: int | None, is_rtx: bool) -> Cause | None:
-    """What TensorRT is known to refuse, though it only says so once the rest has parsed."""
+    """Returns what TensorRT is known to refuse, though it only says so once the rest has parsed."""
     if node.op == "TopK" and (top_k or 0) > 3840:
         return TOPK_LIMIT
     return (_NOT_IN_RTX if is_rtx else _IN_NO_EDITION).get(node.op)

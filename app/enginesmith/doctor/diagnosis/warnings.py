@@ -12,7 +12,10 @@ LACK_OF_MEMORY = re.compile(
 
 
 def require_consistent(parsed: ParsedModel) -> None:
-    """Such an engine builds, and then fails or is wrong at a corner of its profile."""
+    """Refuses a profile that TensorRT calls inconsistent.
+
+    Such an engine builds, and then fails or is wrong at a corner of its profile.
+    """
     if warnings := [text for text in parsed.warnings if "not self-consistent" in text]:
         raise CompileError([Problem(text) for text in warnings])
 

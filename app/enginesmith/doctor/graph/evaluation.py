@@ -22,7 +22,7 @@ _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 
 
 def sources(node: ir.Node) -> list[ir.Value]:
-    """All that `node` reads, including what its subgraphs take from outside."""
+    """Returns all that `node` reads, including what its subgraphs take from outside."""
     found = [value for value in node.inputs if value is not None]
     for graph in subgraphs(node):
         own = {*graph.inputs, *graph.initializers.values()}
@@ -57,7 +57,8 @@ class Evaluation:
         return self.known[value]
 
     def output_shapes(self) -> list[Shape]:
-        """Run the whole graph, and keep no value for longer than it is needed."""
+        """Runs the whole graph for its outputs' shapes, and keeps no value for longer than it is
+        needed."""
         graph = self._model.graph
         last_user = {value: node for node in graph for value in sources(node)}
         for node in graph:

@@ -138,7 +138,7 @@ def _protobuf_kind(head: bytes) -> Refusal | None:
 
 
 def _claimed_size(path: Path) -> int:
-    """Where the model's top-level fields say that they end. 0 if they are not ONNX's."""
+    """Returns where the model's top-level fields say that they end, or 0 if they are not ONNX's."""
     end = 0
     with path.open("rb") as file:
         for _ in range(_MAX_FIELDS):
@@ -160,7 +160,7 @@ def _claimed_size(path: Path) -> int:
 
 
 def _varint(data: bytes) -> tuple[int, int]:
-    """The number and its size, which is past the end of `data` if it was cut off."""
+    """Reads the number and its size, which is past the end of `data` if it was cut off."""
     value = 0
     for index, byte in enumerate(data):
         value |= (byte & 0x7F) << (7 * index)

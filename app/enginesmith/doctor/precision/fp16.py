@@ -25,7 +25,10 @@ from enginesmith.doctor.repairs.steps import fresh_path, name_places
 def to_fp16(
     model: Path, cases: Sequence[Arrays], work_dir: Path, keep: Sequence[str] | None = None
 ) -> Lowered:
-    """With `keep`, the `kept` of an earlier call, exactly those nodes stay in fp32 again."""
+    """Converts a graph to fp16.
+
+    With `keep`, the `kept` of an earlier call, exactly those nodes stay in fp32 again.
+    """
     with explained("fp16"):
         graph = graph_files.load(model)
         if finding := already_low(graph, "fp16"):
@@ -62,7 +65,7 @@ def explained(precision: str) -> Iterator[None]:
 
 
 def prepare(model: ir.Model) -> None:
-    """One flat graph, with every constant as a weight and every type known."""
+    """Makes one flat graph, with every constant as a weight and every type known."""
     if model.functions:
         InlinePass()(model)
     for node in list(model.graph):

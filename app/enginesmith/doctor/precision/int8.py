@@ -41,7 +41,10 @@ def to_int8(
     half: bool = True,
     convolutions: bool = True,
 ) -> Lowered:
-    """`keep` is as for fp16. Without `half` the rest stays in fp32, which suits a CPU."""
+    """Quantizes a graph to int8.
+
+    `keep` is as for fp16. Without `half` the rest stays in fp32, which suits a CPU.
+    """
     with explained("int8"):
         graph = graph_files.load(model)
         if finding := already_low(graph, "int8"):
@@ -106,7 +109,10 @@ def _layers(model: ir.Model) -> list[ir.Node]:
 
 
 def _sensitive(errors: dict[ir.Node, float]) -> list[ir.Node]:
-    """A few layers, whose channels differ widely in size, cause most of a model's error."""
+    """Picks the layers that int8 would harm most.
+
+    A few layers, whose channels differ widely in size, cause most of a model's error.
+    """
     worst = sorted(errors, key=lambda node: -errors[node])[: len(errors) // 4]
     return [node for node, error in errors.items() if node in worst and error > _LAYER_ERROR]
 
@@ -143,7 +149,10 @@ def _has_weights(node: ir.Node) -> bool:
 
 
 def _edges(model: ir.Model, layers: Sequence[ir.Node]) -> list[tuple[ir.Node, int]]:
-    """The inputs to quantize. With its shortcut, a residual Conv and Add become one kernel."""
+    """Lists the inputs to quantize.
+
+    With its shortcut, a residual Conv and Add become one kernel.
+    """
     convolutions = {node for node in layers if node.op_type == "Conv"}
 
     def is_convolved(value: ir.Value) -> bool:

@@ -212,7 +212,10 @@ def _without_harmless_uses(site: Site, size: FollowedSize) -> Site:
 
 
 def _as_shape(site: Site, size: FollowedSize) -> _Uses:
-    """Where an axis stayed the same in these runs, it may change at a size that was not run."""
+    """Allows a size as the result's shape, on the axes that were seen to vary.
+
+    Where an axis stayed the same in these runs, it may change at a size that was not run.
+    """
     index, varying = len(site.inputs) - 1, np.array(_varying_result(site, size), bool)
     yield index, varying[len(varying) - site.inputs[index].size :] * ANY_SIZE
 
@@ -276,7 +279,7 @@ def _takes_whole_axis(site: Site, size: FollowedSize) -> Array:
 
 
 def _as_same_size(site: Site, size: FollowedSize) -> _Uses:
-    """Two ways to read one size compare alike at every size."""
+    """Allows two readings of one size to be compared, as they compare alike at every size."""
     if union(site.marks) == SIZE and size.records.are_always_equal(*site.node.inputs):
         yield from ((0, SIZE), (1, SIZE))
 

@@ -60,7 +60,8 @@ def by_running(
     tolerance: float,
     lower: Callable[[Cut], Path | None] = lambda cut: cut.model,
 ) -> CutJudge:
-    """The engine of what `lower` makes of a cut, against ONNX Runtime on the cut itself."""
+    """Returns a judge that compares the engine of what `lower` makes of a cut, against ONNX Runtime
+    on the cut itself."""
 
     def judge(cut: Cut) -> Evidence | None:
         expected = reference.run(cut.model, cut.inputs, seconds=sandbox.seconds_left())

@@ -46,7 +46,10 @@ class Parts:
                 data.update(node.outputs)
 
     def of_steps(self, numbers: Sequence[int]) -> Part:
-        """It returns what the rest of the graph reads, so an unread result stays unread."""
+        """Makes the part that holds these steps.
+
+        It returns what the rest of the graph reads, so an unread result stays unread.
+        """
         chosen = [self.steps[number] for number in numbers]
         inside, outputs = set(chosen), list[ir.Value]()
         for node in reversed(chosen):

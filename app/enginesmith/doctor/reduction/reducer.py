@@ -30,9 +30,10 @@ def reduce_graph(
     hint: str | None,
     is_certain: bool,
 ) -> Reduction | None:
-    """None if no cut fails. `keep` gets each that does, and the last is the smallest.
+    """Cuts a graph down to the nodes that fail, or returns None if no cut fails.
 
-    The whole graph is the dearest to test, so it is left out if its failure `is_certain`.
+    `keep` gets each that does, and the last is the smallest. The whole graph is the dearest to
+    test, so it is left out if its failure `is_certain`.
     """
     verdicts: dict[Part, bool] = {}
 

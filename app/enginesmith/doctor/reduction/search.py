@@ -23,7 +23,10 @@ class Smallest:
 
 
 def smallest_failing(count: int, fails: Judge, hint: int | None = None) -> Smallest:
-    """All `count` nodes, in execution order, fail together. `hint` is tried first."""
+    """Finds the fewest nodes that still fail.
+
+    All `count` nodes, in execution order, fail together. `hint` is tried first.
+    """
     found = Smallest(list(range(count)), range(count))
     with suppress(OutOfTime):
         if hint is not None and fails([hint]):
@@ -59,7 +62,7 @@ def _drop_the_rest(found: Smallest, fails: Judge) -> None:
 
 
 def fewest_needed(count: int, suffices: Judge) -> list[int]:
-    """All `count` together suffice, and none does not. So does the result."""
+    """Finds the fewest items that suffice. All `count` together do, and none does not."""
     needed = list(range(count))
     pending = [range(count)]
     with suppress(OutOfTime):

@@ -63,7 +63,8 @@ def _values(node: ir.Node) -> list[ir.Value]:
 
 
 def _quantized(model: ir.Model, narrow: Collection[ir.Value]) -> set[ir.Value]:
-    """The integers of quantized layers and of plugins, and all that they are moved to or from."""
+    """Finds the integers of quantized layers and of plugins, and all that they are moved to or
+    from."""
     pending = [
         node
         for node in nodes_of(model)

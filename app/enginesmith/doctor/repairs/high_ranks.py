@@ -158,7 +158,10 @@ class _Merger:
         return _Tensor(data, self._pick(tensor.shape, kept))
 
     def _broadcast(self, node: ir.Node) -> _Tensor:
-        """Neighbouring axes merge if each operand has both, or broadcasts along both."""
+        """Rewrites a broadcast at a lower rank.
+
+        Neighbouring axes merge if each operand has both, or broadcasts along both.
+        """
         edit, output = self._edit, node.outputs[0]
         rank, is_expand = rank_of(output), node.op_type == "Expand"
         operands = [one for one in node.inputs[: 1 if is_expand else None] if one and rank_of(one)]

@@ -11,7 +11,10 @@ _HALVES = (Type.FLOAT16, Type.BFLOAT16)
 
 
 def promote(model: ir.Model, blamed: Blamed) -> list[Place]:
-    """As in PyTorch, the result is fp32, and so is what follows until the graph casts it."""
+    """Casts the operands of mixed float types.
+
+    As in PyTorch, the result is fp32, and so is what follows until the graph casts it.
+    """
     nodes = nodes_of(model)
     if not any(node.op_type in blamed and _is_mixed(_operands(model, node)) for node in nodes):
         return []
@@ -40,7 +43,7 @@ def promote(model: ir.Model, blamed: Blamed) -> list[Place]:
 
 
 def _operands(model: ir.Model, node: ir.Node) -> dict[int, ir.Value]:
-    """The float inputs that TensorRT wants in one type, by their places."""
+    """Returns the float inputs that TensorRT wants in one type, by their places."""
     schema = schema_of(model, node)
     if schema is None or subgraphs(node) or node.op_type.startswith("Cast"):
         return {}

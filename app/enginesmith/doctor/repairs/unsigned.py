@@ -16,7 +16,10 @@ _NO_REWRITE = ("Pow", "ReduceMean", "ReduceL1", "ReduceL2", "ReduceLogSum", "Red
 
 
 def depends_on_sign(node: ir.Node) -> bool:
-    """Call it while the node still has its uint64 types."""
+    """Tells whether a node reads uint64 values otherwise than int64 ones.
+
+    Call it while the node still has its uint64 types.
+    """
     types = [value.dtype for value in (*node.inputs[:1], node.outputs[0]) if value is not None]
     if node.op_type in ("Cast", "CastLike"):
         return Type.UINT64 in types and any(one and one.is_floating_point() for one in types)

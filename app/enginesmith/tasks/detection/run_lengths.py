@@ -31,7 +31,7 @@ def encode_runs(runs: Array) -> str:
 
 
 def decode_runs(counts: str | Sequence[int]) -> Array:
-    """Also takes COCO's uncompressed form, which is the list of the runs."""
+    """Decodes COCO's run lengths, compressed or as a plain list."""
     if not isinstance(counts, str):
         return np.array(counts, np.int64).ravel()
     runs: list[int] = []

@@ -63,7 +63,10 @@ class _Modules(LibraryModel):
         save_tokenizer(self.model.tokenizer, folder)
 
     def graph_of(self, modules: list[Any], texts: list[Any], outputs: dict[str, str]) -> Graph:
-        """`outputs` has the graph's name for each feature that it gives."""
+        """Describes the graph of these modules.
+
+        `outputs` has the graph's name for each feature that it gives.
+        """
 
         def run(features: dict[str, Tensor]) -> list[Tensor]:
             for module in modules:

@@ -33,7 +33,10 @@ def widest_window(max_length: int) -> int:
 
 class Windows:
     def __init__(self, library: Any, encode: Callable[[str], "Encoding"]) -> None:
-        """`encode` gives a text's tokens with their offsets, and no special ones."""
+        """Finds out where this tokenizer's texts can be cut.
+
+        `encode` gives a text's tokens with their offsets, and no special ones.
+        """
         self._library, self._encode = library, encode
         added = [token.content.encode() for token in library.get_added_tokens_decoder().values()]
         # The edge may cut an added token, such as [MASK], into a token for each of its bytes.

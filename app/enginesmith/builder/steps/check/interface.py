@@ -70,7 +70,8 @@ def _with_optional_inputs(build: BuildContext, outline: Outline) -> Outline:
 
 
 def _apart_from_batch(build: BuildContext, outline: Outline, names: list[str]) -> list[str]:
-    """Without those whose first axis only happens to have the size of the batch, as a gain [1]."""
+    """Leaves out the inputs whose first axis only happens to have the size of the batch, as a gain
+    [1]."""
     shapes = (outline.shape(value.name) or () for value in outline.model.graph.input)
     widest = max(shapes, key=len, default=())
     alike = [
@@ -105,7 +106,7 @@ def _profiled(build: BuildContext) -> set[str]:
 
 
 def _obstacles(build: BuildContext, outline: Outline) -> set[str | None]:
-    """The nodes that do not parse, or else the inputs that need a range of values."""
+    """Names the nodes that do not parse, or else the inputs that need a range of values."""
     try:
         inputs = build.compiler.parse(outline.path).inputs
     except CompileError as error:

@@ -10,7 +10,8 @@ from enginesmith.doctor.graph.outline import Outline
 
 
 def other_causes(build: BuildContext, outline: Outline) -> list[Finding]:
-    """For a model refused early: the nodes that would fail next, and that no repair mends."""
+    """Finds the nodes that would fail next, and that no repair mends, in a model that was refused
+    early."""
     failure = parse_failure(build, outline.path)
     if failure is None:
         return []

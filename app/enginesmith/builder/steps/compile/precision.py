@@ -19,7 +19,10 @@ _RANGE_BATCHES = 4
 
 
 def lower(build: BuildContext, subject: Subject, keep: list[str] | None = None) -> "Lowered":
-    """With `keep`, the `kept` of an earlier conversion, exactly those nodes stay in fp32."""
+    """Converts the graph to the build's precision.
+
+    With `keep`, the `kept` of an earlier conversion, exactly those nodes stay in fp32.
+    """
     build.phase("precision", f"Converting the graph to {build.job.options.precision}")
     lowered = convert(build, subject, keep)
     build.recipe.kept_in_fp32 = lowered.kept
@@ -62,7 +65,7 @@ def convert(build: BuildContext, subject: Subject, keep: list[str] | None) -> "L
 
 
 def _sample_batches(build: BuildContext, subject: Subject) -> list[Arrays]:
-    """The sample's rows, in batches that the graph takes."""
+    """Returns the sample's rows, in batches that the graph takes."""
     prober, space, base = subject.prober, subject.prober.space, build.recipe.base
     if prober.sample is None or base is None:
         return []

@@ -29,7 +29,10 @@ def may_use_gpu(build: BuildContext) -> bool:
 def choose_device(
     build: BuildContext, on_cpu: Engine, signature: Signature, usual: Case, reference: Path
 ) -> Engine:
-    """The winner. If that is the GPU, the build's target and verification become the GPU's."""
+    """Returns the faster of the engines on the CPU and the GPU.
+
+    If the GPU wins, the build's target and verification become the GPU's.
+    """
     if not may_use_gpu(build):
         return on_cpu
     if not has_cuda():
@@ -58,7 +61,10 @@ def choose_device(
 
 
 def _seconds(engine: Engine, cases: Sequence[Case]) -> float:
-    """The cases take turns, as batch sizes do under load: cuDNN pays for each change of shape."""
+    """Times a usual run.
+
+    The cases take turns, as batch sizes do under load: cuDNN pays for each change of shape.
+    """
     timings: list[list[float]] = [[] for _ in cases]
     deadline = time.monotonic() + _TIMING_SECONDS
     while len(timings[0]) < 2 or (len(timings[0]) <= _ROUNDS and time.monotonic() < deadline):

@@ -13,8 +13,11 @@ from enginesmith.doctor.subject import Subject
 
 
 def verify_compiled(build: BuildContext, subject: Subject, compiled: Compilation) -> Path | None:
-    """A wrong engine is compiled again with more nodes in fp32, and then without the profiles and
-    the tiny sizes that nobody asked for."""
+    """Verifies the compiled engine.
+
+    A wrong engine is compiled again with more nodes in fp32, and then without the profiles and the
+    tiny sizes that nobody asked for.
+    """
     remedies = [_raise_precision, drop_added_profiles, drop_smallest_sizes]
     while True:
         noted = len(build.findings)
@@ -35,7 +38,10 @@ def verify_compiled(build: BuildContext, subject: Subject, compiled: Compilation
 
 
 def _note_amplified_rounding(build: BuildContext, subject: Subject) -> None:
-    """Verification allows what rounding alone does, which a higher precision would avoid."""
+    """Warns if rounding alone moves the answers far.
+
+    Verification allows what rounding alone does, which a higher precision would avoid.
+    """
     precision, result = build.job.options.precision, build.verification
     if precision == "model" or not (result and result.passed and result.tolerance):
         return

@@ -49,7 +49,7 @@ def _first(value: ir.Value) -> int | None:
 
 
 def _likely_sizes(model: ir.Model) -> list[int]:
-    """The batch size of the export is not recorded, but it leads most stored shapes."""
+    """Guesses the export's batch size, which is not recorded, but leads most stored shapes."""
     shapes = (constant(value) for node in nodes_of(model) for value in node.inputs[1:])
     leading = Counter(
         int(shape[0])
@@ -95,7 +95,8 @@ def _with_axis(shape: ir.Shape | None, axis: int, name: str | None) -> ir.Shape 
 def _working_inputs(
     model: ir.Model, batched: Sequence[ir.Value], sizes: Sequence[int]
 ) -> tuple[int, int, int]:
-    """A batch size, a size for other free axes and a value for integers that the graph runs."""
+    """Finds a batch size, a size for other free axes and a value for integers that the graph
+    runs."""
     inputs = model.graph.inputs
     axes = [size for value in inputs for size in (value.shape or ())[value in batched :]]
     others = _TRIED_SIZES if any(not isinstance(size, int) or size < 0 for size in axes) else (1,)

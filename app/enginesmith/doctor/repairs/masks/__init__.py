@@ -73,7 +73,7 @@ def _require_prefix(value: ir.Value) -> None:
 
 
 def _everywhere(edit: Editor, value: ir.Value, mask: ir.Value, trailing: int) -> ir.Value:
-    """`f(b[mask])` becomes `f(b)`, where `f` treats each of the picked rows by itself."""
+    """Rewrites `f(b[mask])` as `f(b)`, where `f` treats each of the picked rows by itself."""
     node = value.producer()
     if not searches(value):
         if rank_of(value) > trailing and size_of(value, 0) != 1:
@@ -95,7 +95,7 @@ def _everywhere(edit: Editor, value: ir.Value, mask: ir.Value, trailing: int) ->
 
 
 def _in_order(edit: Editor, rows: ir.Value, mask: ir.Value) -> ir.Value:
-    """The nth place that the mask selects gets the nth row."""
+    """Spreads the rows, so that the nth place that the mask selects gets the nth row."""
     zero = edit.const(0, Type.INT64)
     selected = edit.reshape(edit.cast(edit.cast(mask, Type.BOOL), Type.INT64), -1)
     counts = edit.op("CumSum", selected, zero, exclusive=1)

@@ -41,7 +41,7 @@ def _split_if_symmetric(model: ir.Model, blamed: Blamed) -> list[Place]:
 
 
 def _real(edit: Editor, node: ir.Node, index: int, axis: int = 1) -> ir.Value:
-    """The input at `index`, whose scale and zero point follow it."""
+    """Dequantizes the input at `index`, whose scale and zero point follow it."""
     data, scale, zero = required(node, index), required(node, index + 1), optional(node, index + 2)
     is_per_axis = scale.shape is not None and len(scale.shape) == 1 and scale.shape[0] != 1
     if is_per_axis and edit.opset < 13:

@@ -97,7 +97,10 @@ def has_class_column(table: Array) -> bool:
 
 
 def _evident_detr(logits: Array, clues: Clues) -> BoxLayout | None:
-    """Most queries find nothing: with a softmax as the last class, and with a sigmoid as none."""
+    """Tells a softmax from a sigmoid by a trial run's logits, if they show it.
+
+    Most queries find nothing: with a softmax as the last class, and with a sigmoid as none.
+    """
     if clues.has_deformable_attention or clues.is_rf_detr or logits.shape[2] == 1:
         return "detr_sigmoid"
     best, last = np.median(logits.max(-1)), np.median(logits[..., -1])

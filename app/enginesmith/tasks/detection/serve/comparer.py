@@ -62,7 +62,10 @@ def _likeness(wanted: Item, found: Item) -> float:
 
 
 def _difference(slack: float | None, wanted: Item, found: Item) -> str | None:
-    """With no `slack`, only a mask, a pose or an angle that is plainly another one differs."""
+    """Says how two detections differ, if they do.
+
+    With no `slack`, only a mask, a pose or an angle that is plainly another one differs.
+    """
     left, top, right, bottom = box = found["box"]
     share = _PLAINLY_ANOTHER if slack is None else slack
     pixels = 1 + share * max(right - left, bottom - top) + _COORDINATE_ROUNDING * max(box)

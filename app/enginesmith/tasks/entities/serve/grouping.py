@@ -29,7 +29,7 @@ class _Piece(NamedTuple):
 def entities_in(
     text: str, window: Window, shares: Array, labels: Sequence[str], aggregation: Aggregation
 ) -> Iterator[Entity]:
-    """`shares` has a row for each of the window's tokens."""
+    """Yields the entities in a window. `shares` has a row for each of the window's tokens."""
     groups: list[list[_Piece]] = []
     for piece in _pieces(window, shares, labels, aggregation):
         if not groups or piece.label.startswith("B-") or piece.kind != groups[-1][-1].kind:
@@ -43,7 +43,7 @@ def entities_in(
 
 
 def without_repeats(entities: list[Entity]) -> list[Entity]:
-    """Of entities that overlap, as those of two windows do, keeps the longer or else the surer."""
+    """Keeps the longer or else the surer of entities that overlap, as those of two windows do."""
     kept: list[Entity] = []
     for entity in sorted(entities, key=lambda entity: entity["start"]):
         if kept and entity["start"] < kept[-1]["end"]:

@@ -127,7 +127,10 @@ def _settle(spec: TensorSpec, stated: ImageOptions) -> ImageInput:
 
 
 def _fit(stated: ImageOptions, preset: ImageOptions, is_free: bool) -> Fit:
-    """A preset keeps the proportions only where nothing fixes the size."""
+    """Chooses how a picture is fitted.
+
+    A preset keeps the proportions only where nothing fixes the size.
+    """
     is_overruled = preset.fit == "limit" and (stated.size or not is_free)
     return stated.implied_fit or (None if is_overruled else preset.fit) or "resize"
 

@@ -26,9 +26,10 @@ def with_embedding(
     normalize: bool,
     cut: int | None = None,
 ) -> Path:
-    """`source` is [batch, tokens, width] or, with no `pooling`, [batch, width].
+    """Adds the embedding to the graph.
 
-    With `cut`, only that many values of each finished vector are kept.
+    `source` is [batch, tokens, width] or, with no `pooling`, [batch, width]. With `cut`, only that
+    many values of each finished vector are kept.
     """
     model = graph_files.load(path)
     graph, edit = model.graph, Editor(model)

@@ -23,7 +23,10 @@ def with_pooling_mask(path: Path, to: Path, ids: str, mask: str | None, states: 
 
 
 def _redirect(edit: Editor, states: ir.Value, mask: ir.Value, added: ir.Value) -> None:
-    """The layers may share values of the mask with the pooling, so those are computed twice."""
+    """Makes the pooling read the added mask.
+
+    The layers may share values of the mask with the pooling, so those are computed twice.
+    """
     while (source := states.producer()) and source.op_type in ("Identity", "Cast"):
         states = required(source, 0)
     pooling, twins = {states}, {mask: added}
