@@ -5,8 +5,8 @@ import onnx_ir as ir
 from enginesmith.core.tensors import Array, Arrays, is_float
 from enginesmith.tasks.detection.build.clues import Clues
 from enginesmith.tasks.detection.build.nodes import HeadEditor
+from enginesmith.tasks.detection.build.observed_run import Trial
 from enginesmith.tasks.detection.build.source import Extras
-from enginesmith.tasks.detection.build.trial import Trial
 from enginesmith.tasks.detection.spec import ANGLES, KEYPOINT_SCORES, KEYPOINTS, MASK_WEIGHTS
 
 

@@ -8,18 +8,18 @@ from enginesmith.doctor.refusal import Refusal, refusal
 from enginesmith.tasks.detection.build.clues import Clues
 from enginesmith.tasks.detection.build.extras import find_extras
 from enginesmith.tasks.detection.build.grid import grid_of
+from enginesmith.tasks.detection.build.observed_run import (
+    Trial,
+    are_probabilities,
+    are_shares,
+    has_class_column,
+)
 from enginesmith.tasks.detection.build.source import (
     DETRS,
     FINAL_COLUMNS,
     SHAPES,
     BoxSource,
     Extras,
-)
-from enginesmith.tasks.detection.build.trial import (
-    Trial,
-    are_probabilities,
-    are_shares,
-    has_class_column,
 )
 from enginesmith.tasks.detection.options import BoxLayout
 

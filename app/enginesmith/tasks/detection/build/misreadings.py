@@ -7,9 +7,9 @@ from enginesmith.doctor.refusal import Refusal
 from enginesmith.options.build import BuildOptions
 from enginesmith.tasks.detection.build.clues import Clues
 from enginesmith.tasks.detection.build.layouts import check_values, read_as
+from enginesmith.tasks.detection.build.observed_run import Trial
 from enginesmith.tasks.detection.build.presets import usual_pictures
 from enginesmith.tasks.detection.build.source import DETRS, SHAPES
-from enginesmith.tasks.detection.build.trial import Trial
 from enginesmith.tasks.detection.spec import Detector
 
 

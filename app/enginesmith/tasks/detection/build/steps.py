@@ -33,10 +33,10 @@ from enginesmith.tasks.detection.build.head import (
 from enginesmith.tasks.detection.build.layouts import DROP_TASK, find_boxes, read_as
 from enginesmith.tasks.detection.build.misreadings import misreadings
 from enginesmith.tasks.detection.build.nodes import PREFIX
+from enginesmith.tasks.detection.build.observed_run import Trial
 from enginesmith.tasks.detection.build.pixel_mask import MASK, fill_mask
 from enginesmith.tasks.detection.build.presets import usual_pictures
 from enginesmith.tasks.detection.build.source import DETRS, LIBRARIES, SHAPES, BoxSource
-from enginesmith.tasks.detection.build.trial import Trial
 from enginesmith.tasks.detection.spec import (
     BOXES,
     CLASSES,
