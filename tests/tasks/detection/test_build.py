@@ -12,7 +12,7 @@ from enginesmith.tasks.detection.build.class_names import parse_names
 from enginesmith.tasks.detection.build.clues import Clues
 from enginesmith.tasks.detection.build.head import KNOWN_SCALES, Head, add_head, expected_outputs
 from enginesmith.tasks.detection.build.layouts import find_boxes
-from enginesmith.tasks.detection.build.observed_run import Trial
+from enginesmith.tasks.detection.build.observed_run import ObservedRun
 from enginesmith.tasks.detection.serve.boxes import suppress_overlaps
 from enginesmith.tasks.detection.spec import (
     ANGLES,
@@ -57,7 +57,7 @@ def read(tmp_path):
         onnx.helper.set_model_props(model, metadata)
         onnx.save(model, tmp_path / "model.onnx")
         clues = Clues(Outline(tmp_path / "model.onnx"))
-        return find_boxes(Trial(outputs, 64, 64), clues, stated, labels)
+        return find_boxes(ObservedRun(outputs, 64, 64), clues, stated, labels)
 
     return read
 

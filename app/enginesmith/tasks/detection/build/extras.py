@@ -5,25 +5,25 @@ import onnx_ir as ir
 from enginesmith.core.tensors import Array, Arrays, is_float
 from enginesmith.tasks.detection.build.clues import Clues
 from enginesmith.tasks.detection.build.nodes import HeadEditor
-from enginesmith.tasks.detection.build.observed_run import Trial
+from enginesmith.tasks.detection.build.observed_run import ObservedRun
 from enginesmith.tasks.detection.build.source import Extras
 from enginesmith.tasks.detection.spec import ANGLES, KEYPOINT_SCORES, KEYPOINTS, MASK_WEIGHTS
 
 
-def find_extras(trial: Trial, clues: Clues, columns: int, label_count: int) -> Extras:
+def find_extras(observed: ObservedRun, clues: Clues, columns: int, label_count: int) -> Extras:
     """Tells what shares this many columns with the classes."""
     if clues.task == "obb":
         return Extras(is_rotated=True)
     if clues.task == "pose":
         points, values = clues.numbers("kpt_shape") or (0, 0)
         return Extras(points=points, point_values=values) if values in (2, 3) else Extras()
-    for name, maps in trial.outputs.items():
+    for name, maps in observed.outputs.items():
         if maps.ndim != 4 or not is_float(maps.dtype) or not 0 < maps.shape[1] < columns:
             continue
         _, weights, height, width = maps.shape
         # With no word from the metadata, it could also be a map of features.
-        fits = label_count == columns - weights if label_count else len(trial.outputs) == 2
-        covers_input = height * trial.width == width * trial.height
+        fits = label_count == columns - weights if label_count else len(observed.outputs) == 2
+        covers_input = height * observed.width == width * observed.height
         if clues.task == "segment" or (fits and covers_input and not clues.task):
             return Extras(name, weights, (height, width))
     return Extras()

@@ -9,7 +9,7 @@ from enginesmith.tasks.detection.build.clues import Clues
 from enginesmith.tasks.detection.build.extras import find_extras
 from enginesmith.tasks.detection.build.grid import grid_of
 from enginesmith.tasks.detection.build.observed_run import (
-    Trial,
+    ObservedRun,
     are_probabilities,
     are_shares,
     has_class_column,
@@ -32,47 +32,49 @@ _ONLY_ULTRALYTICS = (
 )
 
 
-def find_boxes(trial: Trial, clues: Clues, stated: BoxLayout | None, label_count: int) -> BoxSource:
+def find_boxes(
+    observed: ObservedRun, clues: Clues, stated: BoxLayout | None, label_count: int
+) -> BoxSource:
     """Raises Refusal where the model fits no layout, or several."""
     if clues.task in _OTHER_TASKS:
         message = f"The model is no detector: its metadata says that its task is {clues.task}."
         raise refusal("boxes_unknown", message, "Drop task, and state image to send it pictures.")
-    evident = trial.evident_layout(clues)
+    evident = observed.evident_layout(clues)
     if stated and evident and stated != evident and not {stated, evident} <= {*DETRS}:
         raise refusal(
             "boxes_unknown",
-            f"The model's outputs do not fit boxes={stated}: in a trial run, they held "
+            f"The model's outputs do not fit boxes={stated}: in a test run, they held "
             f"{evident}'s {SHAPES[evident]}.",
             offer("Use {}.", boxes=evident),
         )
-    layout = stated or evident or _by_shape(trial, clues, label_count)
-    source = read_as(layout, trial, clues, label_count, with_extras=True)
-    check_values(source, trial, clues, is_stated=stated is not None)
+    layout = stated or evident or _by_shape(observed, clues, label_count)
+    source = read_as(layout, observed, clues, label_count, with_extras=True)
+    check_values(source, observed, clues, is_stated=stated is not None)
     return source
 
 
 def read_as(
-    layout: BoxLayout, trial: Trial, clues: Clues, label_count: int, with_extras: bool
+    layout: BoxLayout, observed: ObservedRun, clues: Clues, label_count: int, with_extras: bool
 ) -> BoxSource:
     """Finds the rows and columns of a layout that is settled."""
-    tables, pair = trial.tables, trial.logits_and_boxes()
+    tables, pair = observed.tables, observed.logits_and_boxes()
     if layout in DETRS and pair:
         _, rows, columns = tables[pair[0]].shape
         source = BoxSource(layout, pair, rows, columns - (layout == "detr"))
     elif layout not in DETRS and tables:
-        source = _one_table(layout, trial, clues, label_count, with_extras)
+        source = _one_table(layout, observed, clues, label_count, with_extras)
     else:
-        raise _no_layout(trial, layout)
+        raise _no_layout(observed, layout)
     if source.classes is not None and source.classes < 1:
-        raise _no_layout(trial, layout)
+        raise _no_layout(observed, layout)
     return source
 
 
-def check_values(source: BoxSource, trial: Trial, clues: Clues, is_stated: bool) -> None:
-    """Refuses a reading that the trial's values rule out."""
-    name, table = source.outputs[0], trial.outputs[source.outputs[0]]
+def check_values(source: BoxSource, observed: ObservedRun, clues: Clues, is_stated: bool) -> None:
+    """Refuses a reading that the run's values rule out."""
+    name, table = source.outputs[0], observed.outputs[source.outputs[0]]
     table = table.transpose(0, 2, 1) if source.is_turned else table
-    boxes = trial.outputs[source.outputs[1]] if source.layout in DETRS else table[..., :4]
+    boxes = observed.outputs[source.outputs[1]] if source.layout in DETRS else table[..., :4]
     is_sized = bool(boxes.size and (boxes[..., 2:] > 0).all())
     # Whoever states the layout, or exported with Ultralytics, vouches for the scores.
     is_vouched = is_stated or bool(clues.task)
@@ -103,10 +105,10 @@ def check_values(source: BoxSource, trial: Trial, clues: Clues, is_stated: bool)
     )
 
 
-def _by_shape(trial: Trial, clues: Clues, label_count: int) -> BoxLayout:
+def _by_shape(observed: ObservedRun, clues: Clues, label_count: int) -> BoxLayout:
     """Chooses among the layouts whose values look alike, by the number of labels."""
-    if pair := trial.logits_and_boxes():
-        logits = trial.outputs[pair[0]]
+    if pair := observed.logits_and_boxes():
+        logits = observed.outputs[pair[0]]
         if label_count and label_count != logits.shape[2]:
             return "detr"
         words = (
@@ -114,13 +116,13 @@ def _by_shape(trial: Trial, clues: Clues, label_count: int) -> BoxLayout:
             "DETR and their kin."
         )
         raise _ambiguous(pair[0], logits, advise(words, boxes=DETRS))
-    name, table = next(iter(trial.tables.items()), ("", None))
+    name, table = next(iter(observed.tables.items()), ("", None))
     if table is None or min(table.shape[1:]) < 5:
-        raise _no_layout(trial, None)
+        raise _no_layout(observed, None)
     _, rows, columns = table.shape
     if rows < columns or (label_count and rows == 4 + label_count):
         return "yolo"
-    extras = find_extras(trial, clues, columns - 5, label_count)
+    extras = find_extras(observed, clues, columns - 5, label_count)
     if label_count and columns == 5 + label_count + extras.columns:
         return "yolov5"
     words = (
@@ -131,20 +133,20 @@ def _by_shape(trial: Trial, clues: Clues, label_count: int) -> BoxLayout:
 
 
 def _one_table(
-    layout: BoxLayout, trial: Trial, clues: Clues, label_count: int, with_extras: bool
+    layout: BoxLayout, observed: ObservedRun, clues: Clues, label_count: int, with_extras: bool
 ) -> BoxSource:
-    name, table = next(iter(trial.tables.items()))
+    name, table = next(iter(observed.tables.items()))
     _, rows, columns = table.shape
 
     def extras_within(spare: int, labelled: int) -> Extras:
-        return find_extras(trial, clues, spare, labelled) if with_extras else Extras()
+        return find_extras(observed, clues, spare, labelled) if with_extras else Extras()
 
     has_final_shape = columns == FINAL_COLUMNS and has_class_column(table)
     if layout == "yolo_nms" or (layout == "rtdetr" and has_final_shape):
         # The column of the class counts as one class.
         extras = extras_within(columns - 5, 1)
         if columns != FINAL_COLUMNS + extras.columns:
-            raise _no_layout(trial, layout)
+            raise _no_layout(observed, layout)
         return BoxSource(layout, (name,), rows, None, extras=extras)
     others = 5 if layout in ("yolov5", "yolox") else 4
     # Some exporters swap the last two axes. Anchors far outnumber classes.
@@ -158,21 +160,21 @@ def _one_table(
     source = BoxSource(layout, (name,), rows, classes, is_turned, extras)
     if layout != "yolox":
         return source
-    if not (grid := grid_of(rows, trial.height, trial.width)):
-        raise _no_layout(trial, layout)
+    if not (grid := grid_of(rows, observed.height, observed.width)):
+        raise _no_layout(observed, layout)
     return replace(source, grid=grid)
 
 
 def _ambiguous(name: str, array: Array, choices: Fix) -> Refusal:
     message = (
-        f"Neither the shape of output '{name}', {list(array.shape)}, nor its values in a trial "
+        f"Neither the shape of output '{name}', {list(array.shape)}, nor its values in a test "
         "run tell its layout."
     )
     return refusal("boxes_unknown", message, joined(choices, DROP_TASK))
 
 
-def _no_layout(trial: Trial, layout: BoxLayout | None) -> Refusal:
-    has = ", ".join(f"'{name}' {list(a.shape)}" for name, a in list(trial.outputs.items())[:8])
+def _no_layout(observed: ObservedRun, layout: BoxLayout | None) -> Refusal:
+    has = ", ".join(f"'{name}' {list(a.shape)}" for name, a in list(observed.outputs.items())[:8])
     message = f"The model's outputs, {has}, do not fit boxes={layout}."
     if layout is None:
         message = (

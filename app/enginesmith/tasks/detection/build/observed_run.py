@@ -1,4 +1,4 @@
-"""Reads a detector's kind from the values of a trial run, as many kinds share their shapes."""
+"""Reads a detector's kind from the values of a test run, as many kinds share their shapes."""
 
 from dataclasses import dataclass
 
@@ -22,7 +22,7 @@ _IDLE_LOGIT, _SURE_LOGIT = -2, 2
 
 
 @dataclass(frozen=True)
-class Trial:
+class ObservedRun:
     """One run of the model, on pictures of this size."""
 
     outputs: Arrays
@@ -97,7 +97,7 @@ def has_class_column(table: Array) -> bool:
 
 
 def _evident_detr(logits: Array, clues: Clues) -> BoxLayout | None:
-    """Tells a softmax from a sigmoid by a trial run's logits, if they show it.
+    """Tells a softmax from a sigmoid by a test run's logits, if they show it.
 
     Most queries find nothing: with a softmax as the last class, and with a sigmoid as none.
     """

@@ -33,7 +33,7 @@ from enginesmith.tasks.detection.build.head import (
 from enginesmith.tasks.detection.build.layouts import DROP_TASK, find_boxes, read_as
 from enginesmith.tasks.detection.build.misreadings import misreadings
 from enginesmith.tasks.detection.build.nodes import PREFIX
-from enginesmith.tasks.detection.build.observed_run import Trial
+from enginesmith.tasks.detection.build.observed_run import ObservedRun
 from enginesmith.tasks.detection.build.pixel_mask import MASK, fill_mask
 from enginesmith.tasks.detection.build.presets import usual_pictures
 from enginesmith.tasks.detection.build.source import DETRS, LIBRARIES, SHAPES, BoxSource
@@ -90,15 +90,15 @@ class DetectorBuild(PictureBuild):
         self._require_room_for_head(subject)
         assert base is not None
         case = subject.prober.case(base)
-        trial = self._trial(case.inputs, case.outputs)
+        observed = self._observed(case.inputs, case.outputs)
         labels, origin = self._labels()
         if earlier := self.job.earlier:
             has_extras = any(spec.name in EXTRAS for spec in earlier.outputs)
             layout = FAMILY.stored(earlier).layout
-            source = read_as(layout, trial, self._clues, len(labels), has_extras)
+            source = read_as(layout, observed, self._clues, len(labels), has_extras)
         else:
             has_extras = True
-            source = find_boxes(trial, self._clues, self.job.options.boxes, len(labels))
+            source = find_boxes(observed, self._clues, self.job.options.boxes, len(labels))
             self._require_foreseen(source)
         _require_label_count(source, len(labels), origin)
         sides = space.of_role("spatial")
@@ -119,8 +119,8 @@ class DetectorBuild(PictureBuild):
     def misreadings(self, stored: Signature) -> Iterator[tuple[str, Fix | str]]:
         """Runs the stored graph once, and reads its outputs as a new upload's would be read."""
         yield from super().misreadings(stored)
-        if trial := self._stored_trial(stored):
-            yield from misreadings(FAMILY.stored(stored), self.job.options, trial, self._clues)
+        if observed := self._observe_stored(stored):
+            yield from misreadings(FAMILY.stored(stored), self.job.options, observed, self._clues)
 
     def edit_for_engine(self, model: ir.Model) -> None:
         super().edit_for_engine(model)
@@ -168,12 +168,12 @@ class DetectorBuild(PictureBuild):
         return usual_pictures(self.job.options.boxes or self._clues.likely_layout(), self._clues)
 
     def _require_foreseen(self, source: BoxSource) -> None:
-        """Refuses a model that only its trial gave away, as that ran on other settings."""
+        """Refuses a model that only its test run gave away, as that ran on other settings."""
         layout, options = source.layout, self.job.options
         if not options.image and usual_pictures(layout, self._clues) != self._foreseen_pictures():
             raise refusal(
                 "boxes_unknown",
-                f"In a trial run, the model gave {layout}'s {SHAPES[layout]}. Neither its metadata "
+                f"In a test run, the model gave {layout}'s {SHAPES[layout]}. Neither its metadata "
                 "nor its graph confirms that, and pictures must be prepared to suit.",
                 joined(
                     offer(f"If it comes from {LIBRARIES[layout]}, use {{}}.", boxes=layout),
@@ -181,12 +181,14 @@ class DetectorBuild(PictureBuild):
                 ),
             )
 
-    def _trial(self, inputs: Arrays, outputs: Arrays) -> Trial:
+    def _observed(self, inputs: Arrays, outputs: Arrays) -> ObservedRun:
         ((name, image),) = self.images.items()
         height, width, _ = (inputs[name].shape[axis] for axis in AXES[image.layout])
-        return Trial({one: outputs[one] for one in output_types(self.job.upload)}, height, width)
+        return ObservedRun(
+            {one: outputs[one] for one in output_types(self.job.upload)}, height, width
+        )
 
-    def _stored_trial(self, stored: Signature) -> Trial | None:
+    def _observe_stored(self, stored: Signature) -> ObservedRun | None:
         """Runs the upload on made-up pictures. Returns None if it needs other inputs too."""
         ((name, image),) = stored.images.items()
         if any(spec.name != name and not spec.optional for spec in stored.inputs):
@@ -197,7 +199,7 @@ class DetectorBuild(PictureBuild):
         inputs = {name: from_pixels(pixels, image).astype(declared.dtype)}
         graph = self.adapt_upload(self.job.upload, {}).path
         with closing(Reference()) as reference, suppress(RunError):
-            return self._trial(inputs, reference.run(graph, inputs))
+            return self._observed(inputs, reference.run(graph, inputs))
         return None
 
     def _note_reading(self, origin: str) -> None:
