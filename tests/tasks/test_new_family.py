@@ -1,6 +1,11 @@
 """A new task takes one folder, and one line in the registry."""
 
+import os
 import shutil
+import subprocess
+import sys
+
+import onnx
 
 from tests.support.models import scale
 from tests.support.operations import NO_GPU
@@ -72,7 +77,11 @@ def test_a_new_family_is_built_and_served_on_each_protocol(tmp_path):
     environment = NO_GPU | {"PYTHONPATH": str(tmp_path / "app")}
     with Service(tmp_path / "service", environment=environment) as service:
         build = service.deploy(scale(2), task="total", name="sums")
-        service.deploy(scale(2), name="plain")
+        # An upload from a folder asks each family, and this one reads no library's files.
+        (plain := tmp_path / "plain").mkdir()
+        onnx.save(scale(2), plain / "model.onnx")
+        upload = [sys.executable, "-m", "enginesmith", "upload", plain, "--url", service.url]
+        subprocess.run(upload, env=os.environ | environment | {"no_proxy": "*"}, check=True)
         rows = {"x": [[1, 2, 3, 4]]}
         tensor = {"name": "x", "datatype": "FP32", "shape": [1, 4], "data": [1, 2, 3, 4]}
         body = {"inputs": [tensor], "parameters": {"start": 100}}

@@ -7,12 +7,11 @@ another family's model. Only the command line imports those parts, as they need 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from enginesmith import tasks
 from enginesmith.core.errors import InvalidInput
+from enginesmith.tasks import optional_parts
 from enginesmith.tasks.published import PublishedModel, architecture
 
 # PyTorch's. It is not imported here, so that this module loads without the extra.
@@ -114,9 +113,8 @@ class LibraryModel(ABC):
 
 
 def load_in_library(checkpoint: Checkpoint) -> LibraryModel:
-    for family in tasks.FAMILIES:
-        has_part = find_spec(f"{tasks.__name__}.{family}.library")
-        if has_part and (model := tasks.import_part(family, "library").load(checkpoint)):
+    for library in optional_parts("library"):
+        if model := library.load(checkpoint):
             assert isinstance(model, LibraryModel)
             return model
     raise unexportable(

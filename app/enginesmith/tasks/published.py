@@ -13,7 +13,7 @@ from onnx import ModelProto
 
 from enginesmith.core.errors import InvalidInput
 from enginesmith.options.build import NO_TASK
-from enginesmith.tasks import FAMILIES, import_part
+from enginesmith.tasks import optional_parts
 
 UNSTATED = "the default, as no file states it"
 
@@ -97,7 +97,7 @@ class PublishedModel:
 
 def read_choices(model: PublishedModel) -> list[Choice]:
     """Returns a choice for each option that the files settle and the user left open."""
-    readers = [import_part(family, "published") for family in FAMILIES]
+    readers = list(optional_parts("published"))
     found = (task for reader in readers if (task := reader.task_of(model)))
     task = model.stated.get("task", "").strip().lower() or next(found, None)
     if task == NO_TASK:
