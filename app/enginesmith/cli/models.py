@@ -95,8 +95,7 @@ def _role(model: Mapping[str, Any], version: Mapping[str, Any]) -> str | None:
 
 
 def _after_deleting(model: Mapping[str, Any], version: int) -> str | None:
-    # An older server does not tell.
-    if version != model["live_version"] or "live_if_deleted" not in model:
+    if version != model["live_version"]:
         return None
     successor = model["live_if_deleted"]
     if successor is None:

@@ -10,9 +10,6 @@ from enginesmith.tasks.text.options import TEXT_TASKS
 from enginesmith.tasks.text.spec import OWN_VECTORS, POOLING_MASK, SENTENCE_OUTPUT
 from enginesmith.tasks.text.tokenizer import HOW_TO_SAVE
 
-# A default profile reaches this far, unless the model's table of positions ends sooner.
-SURE_LENGTH = 512
-
 _POOLINGS = {"mean_tokens": "mean", "cls_token": "cls", "lasttoken": "last"}
 _ACTIVATIONS = {"Identity": "none", "Sigmoid": "sigmoid", "Softmax": "softmax"}
 _PROBLEM_TYPES = {"multi_label_classification": "sigmoid", "regression": "none"}
