@@ -20,7 +20,7 @@ from tests.support.programs import ROOT
 from tests.support.service import Service, npz
 from tests.tasks.text.test_readings import ENDLESS
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def run(command, service, folder):
