@@ -37,7 +37,10 @@ def batch_sizes(signature: Signature, profile: Profile) -> list[int]:
 
 
 def length_edges(signature: Signature) -> list[int]:
-    """Lengths at which a profile ends or the next one begins. No bucket reaches across one."""
+    """Returns the lengths at which a profile ends or the next one begins.
+
+    No bucket reaches across one.
+    """
     edges: set[int] = set()
     for name, axis in signature.padding.input_axes.items() if signature.padding else ():
         for profile in signature.profiles:

@@ -97,7 +97,7 @@ class Database:
             yield connection
 
     def now(self) -> ColumnElement[float]:
-        """Seconds by the database's clock, which all hosts share."""
+        """Returns the time in seconds by the database's clock, which all hosts share."""
         if self.is_postgres:
             return literal_column("extract(epoch from clock_timestamp())::float8", Double)
         return literal_column("((julianday('now') - 2440587.5) * 86400)", Double)

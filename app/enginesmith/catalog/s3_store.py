@@ -134,7 +134,10 @@ class S3Store:
 
 @contextmanager
 def _reaching(action: str) -> Iterator[None]:
-    """S3's own words name the endpoint and the key's id, so only the log gets them."""
+    """Turns S3's failures into StoreAway.
+
+    S3's own words name the endpoint and the key's id, so only the log gets them.
+    """
     try:
         yield
     except (BaseError, OSError) as error:

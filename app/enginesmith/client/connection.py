@@ -160,7 +160,8 @@ def trusting(authorities: str) -> ssl.SSLContext:
 
 
 def from_numpy(value: Any) -> Any:
-    """Sizes often come from NumPy, whose numbers and arrays `json` does not know."""
+    """Converts NumPy's numbers and arrays, which `json` does not know, as sizes often come from
+    them."""
     if not hasattr(value, "tolist"):
         raise TypeError(f"A {type(value).__name__} cannot be sent as JSON.")
     return value.tolist()

@@ -43,7 +43,10 @@ class InferenceMethods(Connection):
         build: str | None = None,
         **parameters: Unpack[Parameters],
     ) -> "Arrays":
-        """Arrays in and out by name, as binary tensors. Lists and other types are converted."""
+        """Runs a model on arrays by name, which travel as binary tensors.
+
+        Lists and other types are converted.
+        """
         from enginesmith.client import tensors
 
         # The protocol ignores unknown parameters, so a misspelt `version` would ask the live one.

@@ -50,7 +50,10 @@ class Arena:
         return (found[1] if found else np.empty(lead + size, np.uint8))[lead:]
 
     def reserve(self, size: int) -> tuple[int, Array] | None:
-        """Bytes in shared memory, after their offset. None if they are few, or there is no room."""
+        """Reserves bytes in shared memory, and returns them after their offset.
+
+        Returns None if they are few, or there is no room.
+        """
         while self._returned:
             self._merge(*self._returned.pop())
         length = -(-size // _GRAIN) * _GRAIN

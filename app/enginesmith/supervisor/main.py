@@ -222,7 +222,10 @@ class Supervisor:
             self._reconciler.end_canary(name, reason)
 
     async def _recover_builds(self) -> None:
-        """Workers do this too, but the one that was lost may have been the last."""
+        """Queues again the builds of lost workers.
+
+        Workers do this too, but the one that was lost may have been the last.
+        """
         with suppress(DatabaseAway):
             await asyncio.to_thread(self._catalog.queue.recover_lost)
 

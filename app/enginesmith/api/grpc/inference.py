@@ -56,7 +56,10 @@ async def stream_replies(
     requests: AsyncIterator[InferRequest],
     reply_to: Callable[[InferRequest], Awaitable[bytes]],
 ) -> AsyncGenerator[bytes, None]:
-    """Requests run side by side, but for those of one sequence. Replies keep their order."""
+    """Yields the replies in their requests' order.
+
+    Requests run side by side, but for those of one sequence.
+    """
     owed: asyncio.Queue[asyncio.Task[Any] | None] = asyncio.Queue(MOST_IN_STREAM)
     last_steps: dict[tuple[str, str], asyncio.Task[Any]] = {}
     running: set[asyncio.Task[Any]] = set()

@@ -70,7 +70,7 @@ class ModelUsage(BaseModel):
 
 @router.get("/models/{name}/usage")
 async def get_usage(services: Provided, name: str) -> ModelUsage:
-    """Totals on this host since it started. Subtract two readings for a rate."""
+    """Returns the totals on this host since it started. Subtract two readings for a rate."""
     if name not in services.link.models:
         await services.link.refresh()  # Another host may have only just taken its upload.
         if name not in services.link.models:

@@ -50,7 +50,7 @@ def examine(upload: UploadedFiles) -> dict[str, str]:
 
 
 def _model_type() -> Any:
-    """ONNX's message class alone loads several times faster than its package."""
+    """Loads ONNX's message class alone, which is several times faster than its package."""
     package = importlib.util.find_spec("onnx")
     assert package is not None
     return runpy.run_path(str(Path(str(package.origin)).with_name("onnx_ml_pb2.py")))["ModelProto"]

@@ -96,7 +96,10 @@ def declare_ranks(model: ModelProto, ranks: Mapping[str, int]) -> None:
 
 
 def forget_names(model: ModelProto, axes: Collection[tuple[str, int]]) -> None:
-    """Runtimes take axes of one name to be equal, so a name that misleads has to go."""
+    """Removes these axes' names.
+
+    Runtimes take axes of one name to be equal, so a name that misleads has to go.
+    """
     for value in model.graph.input:
         for index, dim in enumerate(value.type.tensor_type.shape.dim):
             if (value.name, index) in axes:

@@ -21,5 +21,8 @@ def require_consistent(parsed: ParsedModel) -> None:
 
 
 def memory_warning(warnings: Sequence[str]) -> str | None:
-    """Kernels that did not fit are skipped, and the error then says only that none was found."""
+    """Finds the last warning of a lack of memory.
+
+    Kernels that did not fit are skipped, and the error then says only that none was found.
+    """
     return next(filter(LACK_OF_MEMORY.search, reversed(warnings)), None)

@@ -140,7 +140,10 @@ def _is_stored(value: ir.Value) -> bool:
 
 
 def _has_weights(node: ir.Node) -> bool:
-    """Products of two activations, as in attention, lose too much in int8."""
+    """Tells whether a node multiplies by stored weights.
+
+    Products of two activations, as in attention, lose too much in int8.
+    """
     if node.domain or node.op_type not in ("Conv", "Gemm", "MatMul"):
         return False
     data, weight = required(node, 0), required(node, 1)

@@ -132,7 +132,10 @@ class _Merger:
         return _Tensor(tensor.data, self._pick(tensor.shape, axes))
 
     def _transpose(self, node: ir.Node, tensor: _Tensor) -> _Tensor:
-        """Axes that stay neighbours move as one. If that leaves too many, it takes more passes."""
+        """Rewrites a Transpose at a lower rank.
+
+        Axes that stay neighbours move as one. If that leaves too many, it takes more passes.
+        """
         rank = rank_of(required(node, 0))
         order, wanted = list(range(rank)), list(attribute(node, "perm", range(rank)[::-1]))
         while order != wanted:
