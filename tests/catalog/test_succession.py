@@ -39,3 +39,15 @@ def test_a_build_that_failed_verification_at_its_first_load(catalog, blob, is_ac
     catalog.releases.pin_build("m", 2, wrong.id if is_active else None)
     catalog.models.delete("m", 3)
     assert catalog.models.get("m").pinned_version == pin
+
+
+@pytest.mark.parametrize(("examples", "code"), [(0, "verification_failed"), (3, "example_differs")])
+def test_a_failure_at_the_first_load_becomes_one_finding(catalog, blob, examples, code):
+    catalog.builds.add("m", 2, ORDER)
+    build = finish(catalog, blob, passed=None)
+    for _ in range(2):
+        failed = Verification(False, reason="It differs.", examples=examples)
+        catalog.builds.record_verification(build.id, failed)
+    (finding,) = catalog.builds.get(build.id).findings
+    assert (finding.severity, finding.code) == ("error", code)
+    assert finding.message.endswith("It differs.")

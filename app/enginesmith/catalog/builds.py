@@ -15,7 +15,7 @@ from enginesmith.catalog.records import Blob, BuildOrder, BuildRecord
 from enginesmith.catalog.tables import as_record, build_logs, builds, versions
 from enginesmith.catalog.visibility import is_visible
 from enginesmith.core.errors import Conflict, NotFound, Overloaded, unknown_version
-from enginesmith.core.findings import Verification
+from enginesmith.core.findings import Finding, Verification
 from enginesmith.core.speed import Speed
 from enginesmith.core.targets import Target
 
@@ -132,9 +132,14 @@ class Builds:
     def record_verification(self, build_id: str, verification: Verification) -> None:
         """Stores the verification from an engine's first load, where its build could not run it."""
         with self._database.change() as connection:
-            connection.execute(
-                update(builds).filter_by(id=build_id).values(verification=verification)
-            )
+            row = builds.c.id == build_id
+            known = connection.scalar(select(builds.c.findings).where(row)) or []
+            # Two hosts may each have loaded it first.
+            findings = [finding for finding in known if finding.severity != "error"]
+            if verification.passed is False:
+                findings.insert(0, _first_load_failure(verification))
+            change = update(builds).where(row).values(verification=verification, findings=findings)
+            connection.execute(change)
 
     def record_speed(self, build_id: str, loaded: Speed) -> None:
         """Stores the timings from an engine's first load.
@@ -196,3 +201,12 @@ def append_log(connection: Connection, build_id: str, text: str) -> None:
 def storable(text: str) -> str:
     """Postgres refuses NUL, and node names come from uploads."""
     return text.replace("\0", "\ufffd")
+
+
+def _first_load_failure(verification: Verification) -> Finding:
+    message = f"The engine failed at its first load, and never serves. {verification.reason}"
+    if verification.examples:  # They only run on an engine that matches its graph.
+        fix = "Check the tokenizer or the option image, and that the examples come from this model."
+        return Finding("error", "example_differs", message, fix)
+    fix = "Build it again on a host with a GPU. That build's findings say what to change."
+    return Finding("error", "verification_failed", message, fix)
