@@ -131,6 +131,24 @@ def test_a_release_with_the_wrong_tokenizer_fails_though_it_has_a_sample(service
     assert same["sources"] == {"examples": 3}
 
 
+def test_prompts_and_the_activation_count_though_the_graph_is_the_same(service):
+    fields = {"task": "rerank", "name": unique_name(), "files": [text.tokenizer_part()]}
+    service.deploy(text.encoder(classes=1), prompts='{"query": "cat "}', **fields)
+
+    def compared(**options):
+        service.deploy(text.encoder(classes=1), stage=True, **options, **fields)
+        return service.http.post(f"/models/{fields['name']}/compare", json={}).json()
+
+    reworded = compared(prompts='{"query": "dog "}')
+    assert reworded["compatible"]
+    assert reworded["outputs"]["logits"]["max_abs_error"] > 1e-3
+    broken = compared(activation="none")
+    assert not broken["compatible"]
+    scale, prompt = (change["message"] for change in broken["changes"])
+    assert scale.startswith("Its activation was sigmoid, and is none")
+    assert prompt == "The prompt 'query' is gone."
+
+
 def test_detections_are_matched_as_sets_in_each_pictures_own_pixels(service):
     scene = detectors.scene((64, 64), red=(8, 8, 24, 24), blue=(32, 16, 56, 48))
     sample = ("sample", ("s.npz", npz(x=[np.asarray(Image.open(io.BytesIO(scene)))] * 20)))

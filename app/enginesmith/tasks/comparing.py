@@ -6,10 +6,11 @@ say the same thing, so they ignore how sure each is.
 
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from enginesmith.core.compatibility import Change
 from enginesmith.core.signature import Signature
 
 # One thing that a model found, such as a detection, as JSON.
@@ -62,6 +63,10 @@ class TaskComparer:
     def varied_requests(self, signature: Signature) -> list[dict[str, Any]]:
         """Returns some bodies of /infer that a difference in preparation would show in."""
         return []
+
+    def changes(self, old: Signature, new: Signature) -> Iterable[Change]:
+        """Names the changes that clients would meet, though the tensors do not show them."""
+        return ()
 
 
 def match_sets(

@@ -69,7 +69,10 @@ async def compare(
     services: Services, model: Model, candidate: BuildRecord, against: BuildRecord
 ) -> Comparison:
     old, new = _Engine(services, against), _Engine(services, candidate)
+    task = server_types()[old.signature.family].comparer
     changes = interface_changes(old.signature, new.signature)
+    changes += task.changes(old.signature, new.signature)
+    changes.sort(key=lambda change: not change.breaking)
     if not any(change.breaking for change in changes):
         await services.link.refresh(save_traffic=True)
         traffic = await asyncio.to_thread(services.catalog.traffic.read, model.name)
