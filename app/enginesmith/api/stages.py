@@ -18,7 +18,10 @@ _TEMPLATES = {one: _template(one) for one in product((False, True), repeat=len(N
 
 
 class Stages:
-    """A request is in exactly one stage at a time, so the stages add up to its whole time."""
+    """Times a request's stages.
+
+    A request is in exactly one stage at a time, so the stages add up to its whole time.
+    """
 
     __slots__ = ("_current", "_since", "milliseconds", "started")
 

@@ -133,7 +133,10 @@ class ParsedModel:
 
 
 class Compiler(ABC):
-    """Every call starts from a fresh parser and network, and raises CompileError on failure."""
+    """Makes engines of ONNX files.
+
+    Every call starts from a fresh parser and network, and raises CompileError on failure.
+    """
 
     target: Target
     has_int8_convolutions = True

@@ -32,7 +32,7 @@ class StoreAway(Unavailable):
 
 
 class BlobStore(Protocol):
-    """Any call may raise StoreAway."""
+    """Keeps files under their SHA-256. Any call may raise StoreAway."""
 
     # Whether `local_path` has already compared the file with its SHA-256.
     checks_reads: bool

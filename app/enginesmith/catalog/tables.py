@@ -69,7 +69,7 @@ class Findings(Typed):
 
 
 class Time(TypeDecorator[datetime]):
-    """UTC, which SQLite stores without its zone."""
+    """Holds a time in UTC, which SQLite stores without its zone."""
 
     impl = DateTime(timezone=True)
     cache_ok = True

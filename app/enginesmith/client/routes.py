@@ -17,7 +17,10 @@ if TYPE_CHECKING:
 
 
 class Client(InferenceMethods):
-    """One server. Threads may share it. Refusals are raised as ServiceError's subclasses."""
+    """Talks to one server.
+
+    Threads may share it. Refusals are raised as ServiceError's subclasses.
+    """
 
     def upload(
         self,

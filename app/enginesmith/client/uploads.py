@@ -26,7 +26,7 @@ _LOCATION = b"\n\x08location\x12"
 
 @dataclass(frozen=True)
 class Form:
-    """It can be sent again, as a retry needs."""
+    """Holds an upload's form so that it can be sent again, as a retry needs."""
 
     request: httpx.Request
     progress: Progress | None

@@ -47,7 +47,7 @@ class HostStatus(Struct):
 
 
 class RouteChanges(Struct, tag=True):
-    """None for a model that is gone."""
+    """Brings the routes of the models that changed, with None for one that is gone."""
 
     models: dict[str, ModelRoutes | None]
     # All the named keys, if they may have changed.
@@ -80,7 +80,7 @@ class Pong(Struct, tag=True):
 
 
 class Demand(Struct, tag=True):
-    """A request waits for this build."""
+    """Asks the supervisor to load a build, as a request waits for it."""
 
     build: str
     # A shadow's copy does not wait, and must not cost another engine its place.
@@ -90,7 +90,10 @@ class Demand(Struct, tag=True):
 
 
 class Refresh(Struct, tag=True):
-    """Read the catalog now. Done comes when every API process has the result."""
+    """Asks the supervisor to read the catalog now.
+
+    Done comes when every API process has the result.
+    """
 
     id: int
     save_traffic: bool = False

@@ -130,7 +130,7 @@ class Load(Struct, tag=True):
 
 
 class Retire(Struct, tag=True):
-    """Unload that engine when every API process has hung up."""
+    """Tells a runner to unload an engine when every API process has hung up."""
 
     slot: int
 
@@ -156,7 +156,7 @@ class Unloaded(Struct, tag=True):
 
 
 class Alive(Struct, tag=True):
-    """Sent each second."""
+    """A runner sends this each second."""
 
     # By slot.
     memory_bytes: dict[int, int]

@@ -35,7 +35,10 @@ class Entry(NamedTuple):
 
 
 class Tickets:
-    """A sequence's name is a hash of NAME_BYTES. Writers lock its bucket, and readers need not."""
+    """Keeps each sequence's ticket in a shared file.
+
+    A sequence's name is a hash of NAME_BYTES. Writers lock its bucket, and readers need not.
+    """
 
     def __init__(self, descriptor: int) -> None:
         self._file = descriptor

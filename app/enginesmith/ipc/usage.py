@@ -37,7 +37,10 @@ class Tally(Struct):
 
 
 class Usage(Struct):
-    """Of one version, since the service started. The histograms count answered requests."""
+    """Counts one version's use since the service started.
+
+    The histograms count answered requests.
+    """
 
     latency: Histogram = field(default_factory=Histogram)
     queue: Histogram = field(default_factory=Histogram)

@@ -91,7 +91,7 @@ class Replica:
 
 
 class RunnerProcess:
-    """It ends with its last engine."""
+    """Starts and watches one runner, which ends with its last engine."""
 
     def __init__(
         self,

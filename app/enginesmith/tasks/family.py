@@ -19,7 +19,7 @@ class Nothing(msgspec.Struct):
 
 @dataclass(frozen=True)
 class Family(Generic[Stored]):
-    """A family's `spec` declares it, as `FAMILY`."""
+    """Describes a family of tasks. A family's `spec` declares it, as `FAMILY`."""
 
     # Its folder.
     name: str

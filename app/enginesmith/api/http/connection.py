@@ -29,7 +29,10 @@ class _Filling:
 
 
 class Connection(asyncio.BufferedProtocol):
-    """It wraps uvicorn's protocol, as the loop reads into the buffers of no subclass of that."""
+    """Reads a client's bytes.
+
+    It wraps uvicorn's protocol, as the loop reads into the buffers of no subclass of that.
+    """
 
     def __init__(
         self, opened: Callable[["Connection"], None], closed: Callable[..., None], **uvicorn: Any

@@ -34,7 +34,10 @@ class _Flow(FlowControl):
 
 
 class Protocol(HttpToolsProtocol):
-    """In uvicorn, a *cycle* is one request with its reply, and `cycle` is the last one parsed."""
+    """Adds limits and hang-ups to uvicorn's HTTP protocol.
+
+    In uvicorn, a *cycle* is one request with its reply, and `cycle` is the last one parsed.
+    """
 
     answering: RequestResponseCycle | None = None
     # The task of `answering` is cancelled if the client hangs up.

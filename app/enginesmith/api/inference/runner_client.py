@@ -51,7 +51,10 @@ class Terms(Struct):
 
 
 class RunnerLost(Unavailable):
-    """With `may_resend`, the request is not known to have harmed its runner."""
+    """The runner ended before it answered.
+
+    With `may_resend`, the request is not known to have harmed its runner.
+    """
 
     default_code = "runner_lost"
 

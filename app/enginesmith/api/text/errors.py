@@ -12,7 +12,7 @@ _TEI_TYPES = {"empty_text": "Empty", "tokenizer_failed": "Tokenizer", "queue_ful
 
 
 class ErrorReply(TypedDict):
-    """Some errors add details, such as the `input` at fault."""
+    """This is the body of every error. Some errors add details, such as the `input` at fault."""
 
     error: Annotated[str, Meta(description="What is wrong, and how to fix it.")]
     code: Annotated[str, Meta(pattern="^[a-z0-9_]+$", description="For programs to act on.")]

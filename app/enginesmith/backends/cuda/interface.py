@@ -6,7 +6,10 @@ from enginesmith.core.tensors import Array
 
 
 class Cuda(ABC):
-    """Every failure is a DeviceError, or a MemoryError when the GPU is full."""
+    """Wraps the calls to one GPU.
+
+    Every failure is a DeviceError, or a MemoryError when the GPU is full.
+    """
 
     @abstractmethod
     def bind_thread(self) -> None:

@@ -47,7 +47,7 @@ def create_config(builder: Any) -> Any:
 
 
 class TimingCache:
-    """Kernel timings that shorten later builds on 10 and 11. RTX times nothing."""
+    """Holds kernel timings that shorten later builds on 10 and 11. RTX times nothing."""
 
     def __init__(self, config: Any, path: Path) -> None:
         self._path = path

@@ -24,7 +24,7 @@ Document = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Declared:
-    """One upload."""
+    """Describes one upload that a manifest or a repository asks for."""
 
     model: Path
     # The build's options, as a form spells them.

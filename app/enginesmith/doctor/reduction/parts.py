@@ -23,10 +23,11 @@ class Part:
 
 
 class Parts:
-    """`steps` are the nodes that work on data. An If, Loop or Scan is one step.
+    """Cuts a graph into parts.
 
-    Weights and arithmetic on shapes come along with the steps that read them, since TensorRT
-    would treat them otherwise as inputs.
+    `steps` are the nodes that work on data. An If, Loop or Scan is one step. Weights and arithmetic
+    on shapes come along with the steps that read them, since TensorRT would treat them otherwise as
+    inputs.
     """
 
     def __init__(self, path: Path) -> None:
