@@ -12,7 +12,7 @@ from enginesmith.system.processes import describe_exit
 
 log = logging.getLogger(__name__)
 
-Child = subprocess.Popen[bytes]
+Process = subprocess.Popen[bytes]
 
 _POLL_SECONDS = 0.1
 # A child that lived this long is started again at once.
@@ -21,9 +21,9 @@ _MAX_DELAY_SECONDS = 30.0
 
 
 async def keep_running(
-    name: str, start: Callable[[], Awaitable[tuple[Child, Watchdog]]], stopping: asyncio.Event
+    name: str, start: Callable[[], Awaitable[tuple[Process, Watchdog]]], stopping: asyncio.Event
 ) -> None:
-    """Until `stopping` is set and the child has obeyed SIGTERM. Cancelling this kills it."""
+    """Restarts a child until `stopping` is set and it has obeyed SIGTERM. Cancelling kills it."""
     delay = 0.0
     while not stopping.is_set():
         started = time.monotonic()
@@ -39,7 +39,7 @@ async def keep_running(
                 await asyncio.wait_for(stopping.wait(), delay)
 
 
-async def _attend(child: Child, watchdog: Watchdog, stopping: asyncio.Event) -> str:
+async def _attend(child: Process, watchdog: Watchdog, stopping: asyncio.Event) -> str:
     was_told = has_hung = False
     try:
         while child.poll() is None:

@@ -32,7 +32,7 @@ from enginesmith.ipc.control_messages import (
 from enginesmith.ipc.tickets import Tickets
 from enginesmith.supervisor.api_processes import ApiProcesses
 from enginesmith.supervisor.canaries import CanaryWatch
-from enginesmith.supervisor.children import Child, keep_running
+from enginesmith.supervisor.children import Process, keep_running
 from enginesmith.supervisor.housekeeping import release_abandoned_sequences, tidy
 from enginesmith.supervisor.listeners import address_of
 from enginesmith.supervisor.reconciler import Reconciler
@@ -89,7 +89,7 @@ class Supervisor:
         self._database_away = False
         self._starts_left: float = _STARTS_BEFORE_SERVING * len(listeners)
 
-    async def run(self, api_module: str, start_worker: Callable[[], Child] | None) -> None:
+    async def run(self, api_module: str, start_worker: Callable[[], Process] | None) -> None:
         """Serves until SIGTERM or SIGINT, after which requests under way are answered."""
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._stopping.set)
@@ -123,7 +123,7 @@ class Supervisor:
         if self._starts_left < 0:
             raise OSError("The API processes fail as they start. The log above tells why.")
 
-    async def _start_api(self, module: str, index: int) -> tuple[Child, Watchdog]:
+    async def _start_api(self, module: str, index: int) -> tuple[Process, Watchdog]:
         def hear(message: ToSupervisor) -> None:
             watchdog.feed()
             self._hear(channel, message)
@@ -147,7 +147,7 @@ class Supervisor:
         self._apis.add(channel, self._reconciler.routes)
         return child, watchdog
 
-    async def _start_worker(self, start: Callable[[], Child]) -> tuple[Child, Watchdog]:
+    async def _start_worker(self, start: Callable[[], Process]) -> tuple[Process, Watchdog]:
         """Starts the build worker, with its watchdog.
 
         It sends no heartbeat, but never goes a whole lease without using a CPU.
