@@ -9,10 +9,12 @@ import numpy as np
 import onnx
 import pytest
 
+from enginesmith.answering.validation import Validator
 from enginesmith.backends import load_engine
 from enginesmith.backends.interface import BackendConfig
 from enginesmith.builder.job import BuildJob
 from enginesmith.builder.steps.run import run_build
+from enginesmith.core.errors import InvalidInput
 from enginesmith.core.findings import FindingReply
 from enginesmith.options.build import BUILD_OPTIONS, FILE_OPTIONS
 from enginesmith.options.parsing import parse_options
@@ -77,6 +79,21 @@ def finding(result, code):
     found = [one for one in result.findings if one.code == code]
     assert found, result.findings
     return found[0]
+
+
+def complaint(result, **shapes):
+    """What the API says to a request of these shapes. None if it takes it."""
+    signature = result.signature
+    inputs = {s.name: np.zeros(shapes[s.name.replace(".", "_")], s.dtype) for s in signature.inputs}
+    try:
+        Validator(signature).check(inputs, tuple(array.shape for array in inputs.values()), None)
+    except InvalidInput as error:
+        return error.message
+    return None
+
+
+def warnings(result):
+    return [one.code for one in result.findings if one.severity == "warning"]
 
 
 def pasted_profiles(fix):

@@ -224,15 +224,14 @@ def _check_shape(spec: TensorSpec, shape: Shape) -> None:
 def _check_rule(rule: AxisRule, extents: dict[str, Shape]) -> None:
     shape, step = extents[rule.input], rule.multiple_of
     size = shape[rule.axis]
-    total = rule.offset + sum(extents[name][axis] for name, axis in rule.sum_of)
+    summed = sum(extents[name][axis] for name, axis in rule.sum_of)
+    total = (rule.times * summed + rule.offset) // rule.divisor
     if size % step:
         below = size - size % step
         near = f"{below} or {below + step}" if below else step
         need = f"a multiple of {step}. Resize or pad it to {near}"
     elif rule.sum_of and size != total:
-        parts = [f"axis {axis} of '{name}'" for name, axis in rule.sum_of]
-        parts += [str(rule.offset)] if rule.offset else []
-        need = f"{total}: {' plus '.join(parts)}"
+        need = f"{total}: {_formula(rule)}"
     else:
         return
     raise InvalidInput(
@@ -241,6 +240,15 @@ def _check_rule(rule: AxisRule, extents: dict[str, Shape]) -> None:
         "shape_mismatch",
         input=rule.input,
     )
+
+
+def _formula(rule: AxisRule) -> str:
+    text = " plus ".join(f"axis {axis} of '{name}'" for name, axis in rule.sum_of)
+    if rule.times != 1:
+        text = f"{rule.times} times {f'({text})' if len(rule.sum_of) > 1 else text}"
+    if rule.offset:
+        text += f" {'plus' if rule.offset > 0 else 'minus'} {abs(rule.offset)}"
+    return text if rule.divisor == 1 else f"{text}, divided by {rule.divisor} and rounded down"
 
 
 def _outside(extents: dict[str, Shape], profiles: list[Profile]) -> InvalidInput:

@@ -76,8 +76,9 @@ function shapesAt(corner, inputs, profile) {
     return [name, sizes];
   }));
   for (const { name, axis_rules } of inputs) {
-    for (const { axis, sum_of, offset } of axis_rules.filter(({ sum_of }) => sum_of.length)) {
-      shapes.get(name)[axis] = sum_of.reduce((total, part) => total + shapes.get(part.input)[part.axis], offset);
+    for (const { axis, sum_of, times, offset, divisor } of axis_rules.filter(({ sum_of }) => sum_of.length)) {
+      const sum = sum_of.reduce((total, part) => total + shapes.get(part.input)[part.axis], 0);
+      shapes.get(name)[axis] = Math.floor((times * sum + offset) / divisor);
     }
   }
   return shapes;

@@ -33,11 +33,14 @@ class AxisRule:
     input: str
     axis: int
     multiple_of: int = 1
-    # Its size is that of these axes together, plus `offset`: a mask over past and new tokens.
+    # Its size is (times * the sum of these axes + offset) // divisor: a mask over past and new
+    # tokens, or a side that the model names "2*h".
     sum_of: tuple[tuple[str, int], ...] = ()
     offset: int = 0
     # It has the size of the other axes of its name, or 1.
     broadcasts: bool = False
+    times: int = 1
+    divisor: int = 1
 
 
 @dataclass(frozen=True)

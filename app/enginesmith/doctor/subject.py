@@ -36,6 +36,8 @@ class Recipe:
     repairs: list[str] = field(default_factory=list)
     structure: Structure | None = None
     fixed_values: dict[str, int] = field(default_factory=dict)
+    # By input of lengths: the input and axis whose size stands for its largest value.
+    padded_axes: dict[str, tuple[str, int]] = field(default_factory=dict)
     kept_in_fp32: list[str] | None = None
     images: dict[str, ImageInput] = field(default_factory=dict)
 

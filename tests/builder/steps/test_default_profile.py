@@ -16,30 +16,17 @@ from tests.support.builds import (
     Recorder,
     build,
     built,
+    complaint,
     finding,
     needs_rtx,
     normal,
     save_graph,
     save_sample,
+    warnings,
 )
 from tests.support.reference import Reference
 
 each_backend = pytest.mark.parametrize("backend", BACKENDS)
-
-
-def complaint(result, **shapes):
-    """What the API says to a request of these shapes. None if it takes it."""
-    signature = result.signature
-    inputs = {s.name: np.zeros(shapes[s.name.replace(".", "_")], s.dtype) for s in signature.inputs}
-    try:
-        Validator(signature).check(inputs, tuple(array.shape for array in inputs.values()), None)
-    except InvalidInput as error:
-        return error.message
-    return None
-
-
-def warnings(result):
-    return [one.code for one in result.findings if one.severity == "warning"]
 
 
 def pictures(folder, body, **weights):
@@ -134,32 +121,19 @@ def test_one_sampled_value_is_repeated_to_any_length_and_slow_runs_are_logged(
 POOLING = "(float[n, 3, h, w] x) => (y) { y = GlobalAveragePool(x) }"
 
 
-def slow_down(monkeypatch, ever_ends=True):
+def test_if_large_pictures_time_out_more_than_the_smallest_is_verified(tmp_path, monkeypatch):
     run = reference.Reference.run
 
-    def slow(self, model, inputs, rows=None, seconds=None):
-        if inputs["x"].size > 2 * 3 * 224 * 224 and (seconds or not ever_ends):
+    def slow(self, model, inputs, *more, **limits):
+        if inputs["x"].size > 2 * 3 * 224 * 224:
             raise reference.TimedOut("stopped")
-        return run(self, model, inputs, rows, seconds)
+        return run(self, model, inputs, *more, **limits)
 
     monkeypatch.setattr(reference.Reference, "run", slow)
-
-
-def test_a_range_that_a_slow_cpu_has_cut_short_says_so(tmp_path, monkeypatch):
-    slow_down(monkeypatch)
-    result = built(tmp_path, save_graph(tmp_path, POOLING))
-    assert "took too long" in finding(result, "default_profile").message
-
-
-@pytest.mark.parametrize(("ever_ends", "size"), [(True, 500), (False, 224)])
-def test_on_a_slow_cpu_more_than_the_smallest_picture_is_verified(
-    tmp_path, monkeypatch, ever_ends, size
-):
-    slow_down(monkeypatch, ever_ends)
     dims, log = "n=1:8:8,h=1:224:500,w=1:224:500", Recorder()
     result = built(tmp_path, save_graph(tmp_path, POOLING), dims=dims, reporter=log)
     cases = [line for line in log.lines if line.startswith("Case")]
-    assert any(line.endswith(f"{size}]") for line in cases), cases
+    assert any(line.endswith("224]") for line in cases), cases
     assert min(timing.shapes["x"][2] for timing in result.speed.timings) > 1
 
 

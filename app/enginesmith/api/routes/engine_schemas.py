@@ -48,8 +48,12 @@ class AxisRule(TypedDict):
 
     axis: int
     multiple_of: int
-    sum_of: Annotated[list[InputAxis], about("If any, its size is their sum, plus `offset`.")]
+    sum_of: Annotated[
+        list[InputAxis], about("If any, its size is (`times` * their sum + `offset`) // `divisor`.")
+    ]
+    times: int
     offset: int
+    divisor: int
     broadcasts: Annotated[bool, about("It may be 1, whatever the other axes of its name are.")]
 
 
@@ -135,7 +139,9 @@ def _describe_input(spec: TensorSpec, signature: Signature) -> Input:
             axis=rule.axis,
             multiple_of=rule.multiple_of,
             sum_of=[InputAxis(input=name, axis=axis) for name, axis in rule.sum_of],
+            times=rule.times,
             offset=rule.offset,
+            divisor=rule.divisor,
             broadcasts=rule.broadcasts,
         )
         for rule in signature.axis_rules

@@ -19,11 +19,16 @@ from enginesmith.builder.steps.check.labels import match_labels
 from enginesmith.builder.steps.check.parsing import other_causes
 from enginesmith.builder.steps.check.profiles import note_chosen_sizes, settle_profiles
 from enginesmith.builder.steps.check.sequence_states import check_states
+from enginesmith.builder.steps.compile.lengths import (
+    read_lengths_from_shapes,
+    refuse_sizes_from_values,
+)
 from enginesmith.builder.steps.compile.refit import refit
 from enginesmith.builder.steps.compile.repair import compile_or_repair
 from enginesmith.builder.steps.context import BuildContext
 from enginesmith.builder.steps.verify.engine import verify
 from enginesmith.builder.steps.verify.recheck import recheck
+from enginesmith.builder.steps.verify.sample import require_sample_accepted
 from enginesmith.builder.steps.verify.wrong_engine import verify_compiled
 from enginesmith.core.findings import Finding
 from enginesmith.core.fixes import advise, joined, offer
@@ -118,8 +123,11 @@ def _run_steps(build: BuildContext, outline: Outline) -> BuildResult:
         reference = verify(build, subject, source.signature.profiles, source.signature.outputs)
     else:
         subject = _check(build, outline)
+        read_lengths_from_shapes(build, subject)
         compilation = compile_or_repair(build, subject)
+        refuse_sizes_from_values(build, subject)
         reference = verify_compiled(build, subject, compilation)
+        require_sample_accepted(build, subject)
         note_chosen_sizes(build, subject)
         graph = compilation.compiled
     packed = _pack(outline if graph == outline.path else Outline(graph), build.job.work_dir)

@@ -39,6 +39,7 @@ _OPERATOR = re.compile(
 )
 # Layers that TensorRT compiles as one. Its ends are no likelier to be at fault than the rest.
 _FUSED_RANGE = re.compile(r"\{ForeignNode\[(.+?)\.\.\.(.+?)\]\}")
+_FLOAT_SIZE = re.compile(r"Network input (.+?) is a shape tensor and must have type")
 _NO_KERNEL = "Could not find any implementation"
 # Words of the runtimes' messages that people also use as names.
 _COMMON_WORDS = {"input", "output", "shape", "reshape", "tensor", "profile", "axis", "a", "node"}
@@ -137,6 +138,8 @@ def _finding(
 ) -> Finding:
     runtime = "TensorRT" if target.backend == "tensorrt" else "ONNX Runtime"
     detail = without_noise(text)
+    if is_float := _FLOAT_SIZE.search(text):
+        return _float_size(is_float[1], detail)
     cause = find_cause(without_names(text, outline), node, runtime)
     if memory and _NO_KERNEL in text:
         cause, detail = OUT_OF_MEMORY, f"{detail}\n{without_noise(memory)}"
@@ -165,6 +168,19 @@ def _finding(
         inputs = "; ".join(outline.describe(name) for name in node.proto.input[:8] if name)
         return replace(finding, message=f"{finding.message} Its inputs are: {inputs or 'none'}.")
     return finding
+
+
+def _float_size(name: str, detail: str) -> Finding:
+    message = (
+        f"The values of input '{name}' set the size of a tensor, and TensorRT takes such values "
+        "only from an input of 32- or 64-bit integers."
+    )
+    fix = joined(
+        f"Export the model with '{name}' as an integer input, and give the range of its values in "
+        'the profile, marked "values": true.',
+        FALLBACK,
+    )
+    return Finding("error", "shape_tensor_needs_values", message, fix, input=name, detail=detail)
 
 
 def _end_of_range(layer: str, outline: Outline) -> str:

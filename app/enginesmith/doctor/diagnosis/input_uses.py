@@ -10,6 +10,7 @@ from enginesmith.doctor.graph.outline import Node, Outline
 _REARRANGING = REORDERS | named("Expand Tile Concat Cast")
 _SHAPE_ARITHMETIC = MOVES | ARITHMETIC
 _SHAPE_ARITHMETIC |= named("Cast Where Min Max Mod Neg Abs Floor Ceil Clip ReduceProd")
+_SUMMING_UP = named("ReduceMax ReduceMin ReduceSum ReduceMean CumSum Round")
 _KEEPING_AXES = ARITHMETIC | named("Identity Cast Relu Clip Sigmoid Tanh Dropout")
 _KEEPING_AXES |= named("QuantizeLinear DequantizeLinear")
 # By operator, the inputs that name axes, or scale them. So does the second input of each Reduce.
@@ -23,6 +24,7 @@ _AXIS_INPUTS = {
     "Unsqueeze": (1,),
     "Upsample": (1,),
 }
+_WORK_INPUTS = SHAPE_INPUTS | {"Loop": (0, 1), "Resize": (2, 3), "Upsample": (1,)}
 _CONVOLUTIONS = ("Conv", "FusedConv", "ConvInteger")
 
 
@@ -42,11 +44,35 @@ def index_bounds(outline: Outline, name: str) -> tuple[int, int] | None:
     return (max(lows), min(highs)) if highs else None
 
 
-def sets_shapes(outline: Outline, name: str) -> bool:
+def sets_shapes(outline: Outline, name: str, through: Collection[str] = _SHAPE_ARITHMETIC) -> bool:
     return any(
         node.input(slot) == value
-        for node, value in _uses(outline, name, _SHAPE_ARITHMETIC)
+        for node, value in _uses(outline, name, through)
         for slot in SHAPE_INPUTS.get(node.op, ())
+    )
+
+
+def sets_shapes_by_any_arithmetic(outline: Outline, name: str) -> bool:
+    """Also follows what sums an input up, as `lengths.max()` and `durations.sum()` do."""
+    return sets_shapes(outline, name, _SHAPE_ARITHMETIC | _SUMMING_UP)
+
+
+def longest_sets_shapes(outline: Outline, name: str) -> bool:
+    """Tells whether a size comes from an input's largest value, as in `arange(lengths.max())`."""
+    return any(
+        node.op == "ReduceMax" and sets_shapes(outline, node.proto.output[0])
+        for node, _ in _uses(outline, name, _SHAPE_ARITHMETIC)
+        if node.proto.output
+    )
+
+
+def decides_amount_of_work(outline: Outline, name: str) -> bool:
+    """Tells whether an input's values reach a size, a scale or a loop's end, by any way."""
+    reached = outline.downstream([name])
+    return any(
+        node.input(slot) in reached
+        for node in outline.nodes
+        for slot in _WORK_INPUTS.get(node.op, ())
     )
 
 

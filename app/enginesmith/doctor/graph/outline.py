@@ -155,6 +155,12 @@ class Outline:
                 enclosing[node] = outputs
         return enclosing
 
+    def shapes_at(self, inputs: Mapping[str, Shape]) -> dict[str, Shape]:
+        """Returns what can be inferred of all shapes, given those of the inputs."""
+        found = ((name, shape_of(kind)) for name, kind in self._inferred(inputs).items())
+        shapes = {name: shape for name, shape in found if shape is not None}
+        return shapes | {name: tuple(tensor.dims) for name, tensor in self.constants.items()}
+
     def pools_fit(self, shapes: Mapping[str, Shape]) -> bool:
         """Tells whether, at these input shapes, each pooling window fits into what it pools.
 

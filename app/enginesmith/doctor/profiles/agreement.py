@@ -8,7 +8,7 @@ from enginesmith.core.signature import AxisRule
 from enginesmith.core.tensors import TensorSpec
 from enginesmith.doctor.profiles.planning import PlannedProfile
 from enginesmith.doctor.profiles.prober import Prober
-from enginesmith.doctor.profiles.space import Space, Structure, corners
+from enginesmith.doctor.profiles.space import Sizes, Space, Structure, corners
 
 
 def unsatisfiable(prober: Prober, planned: PlannedProfile) -> Finding | None:
@@ -49,8 +49,12 @@ def loosened(space: Space, profiles: Sequence[PlannedProfile]) -> Structure:
             if any(size % steps[place] for one in profiles for size in one.spans[place]):
                 steps[place] = 1
     shapes = (sizes for one in profiles for sizes in corners(one.spans))
-    total = structure.total if all(space.summed(sizes) == sizes for sizes in shapes) else None
+    total = structure.total if all(_has_total(space, sizes) for sizes in shapes) else None
     return replace(structure, dimensions=tuple(dimensions), steps=tuple(steps), total=total)
+
+
+def _has_total(space: Space, sizes: Sizes) -> bool:
+    return space.summed(sizes) == space.with_derived(sizes)
 
 
 def misleading_axes(space: Space) -> list[tuple[str, int]]:
@@ -96,5 +100,14 @@ def axis_rules(space: Space) -> list[AxisRule]:
         if structure.total and place in structure.total.places:
             parts = tuple((space.axes[p].input, space.axes[p].index) for p in structure.total.parts)
             rule = replace(rule, sum_of=parts, offset=structure.total.offset)
+        for derived in (one for one in structure.derived if one.place == place):
+            parts = tuple((space.axes[p].input, space.axes[p].index) for p in derived.parts)
+            rule = replace(
+                rule,
+                sum_of=parts,
+                times=derived.times,
+                offset=derived.offset,
+                divisor=derived.divisor,
+            )
         rules += [rule] if rule != plain else []
     return rules

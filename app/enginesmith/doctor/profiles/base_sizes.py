@@ -1,6 +1,6 @@
 """Finds a first set of sizes that a model runs, and a style of inputs for it."""
 
-import time
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 
 from enginesmith.backends.interface import RunError
@@ -8,9 +8,14 @@ from enginesmith.doctor.profiles.inputs import STYLES, Style, is_mask
 from enginesmith.doctor.profiles.prober import COST_CAP, Prober
 from enginesmith.doctor.profiles.space import Sizes, Space, resized
 from enginesmith.doctor.profiles.stated_profiles import Stated
+from enginesmith.doctor.profiles.work import TRIAL_WORK, WorkEstimator
 from enginesmith.doctor.proofs.reference import Exhausted, TimedOut
 
-_SEARCH_SECONDS = 30
+# A run that fails mostly does so early, so it is far less work than it is counted as.
+_SEARCH_WORK = 16 * TRIAL_WORK
+_FEWEST_TRIES = 24
+# The first length to try where the model stretches it, and the usual one is too much work.
+_SHORT = 16
 _MAX_CRASHES = 3
 # Costlier guesses wait until all the others have failed.
 _QUICK = 2**19
@@ -35,24 +40,35 @@ def guess(space: Space, stated: Stated, length: int = 128, side: int = 224) -> S
     return space.shrink(sizes, floor, COST_CAP)
 
 
-def find_base(prober: Prober, stated: Iterable[Stated], hints: Sequence[int]) -> Sizes:
+def find_base(
+    prober: Prober, estimator: WorkEstimator, stated: Iterable[Stated], hints: Sequence[int]
+) -> Sizes:
     """Raises the first RunError. It may find that an axis past the first is the batch."""
     space, profiles = prober.space, list(stated)
     states = _state_axes(space) if prober.rows is None else []
-    deadline = time.monotonic() + _SEARCH_SECONDS
+    usual = guess(space, profiles[0])
+    is_heavy = estimator.depends_on_values and estimator.work(usual) > TRIAL_WORK
+    pending = deque(dict.fromkeys(_candidates(prober, profiles, hints, is_heavy)))
     failures: list[RunError] = []
-    for sizes, style in dict.fromkeys(_candidates(prober, profiles, hints)):
-        prober.style = style
+    spent = 0
+    while pending:
+        sizes, prober.style = pending.popleft()
         if states and _follow_the_batch(prober, sizes, states):
             space.give_role(states, "batch")
             sizes = resized(sizes, states, sizes[space.batch[0]])
         failure = prober.failure(sizes)
         if failure is None:
             _avoid_bad_values(prober, sizes)
-            return sizes
+            return space.with_derived(sizes)
         failures.append(failure)
+        spent += estimator.work(usual) * space.cost(sizes) // space.cost(usual)
         crashes = sum(isinstance(one, Exhausted) for one in failures)
-        if isinstance(failure, TimedOut) or crashes >= _MAX_CRASHES or time.monotonic() > deadline:
+        if crashes >= _MAX_CRASHES or (spent > _SEARCH_WORK and len(failures) >= _FEWEST_TRIES):
+            break
+        if isinstance(failure, Exhausted) and estimator.depends_on_values and not prober.sample:
+            # Its values may have asked for an endless run.
+            pending.appendleft((sizes, "flat" if prober.style == "ones" else "ones"))
+        elif isinstance(failure, TimedOut):
             break
     prober.style = STYLES[0]
     raise failures[0]
@@ -74,13 +90,13 @@ def _follow_the_batch(prober: Prober, sizes: Sizes, places: list[int]) -> bool:
 
 
 def _candidates(
-    prober: Prober, stated: list[Stated], hints: Sequence[int]
+    prober: Prober, stated: list[Stated], hints: Sequence[int], is_heavy: bool
 ) -> Iterator[tuple[Sizes, Style]]:
     space = prober.space
     unstated = (None,) * len(space.axes)
     likely = [guess(space, one) for one in (*stated, unstated)]
-    if prober.sample is not None:
-        likely.insert(0, resized(space.sizes_of(prober.sample), space.batch, 1))
+    if is_heavy:
+        likely.insert(0, guess(space, stated[0], _SHORT))
     others = [
         sizes
         for one in (stated[0], unstated)
@@ -88,6 +104,8 @@ def _candidates(
         for sizes in _variants(space, one, *pair)
     ]
     shapes = [sizes for sizes in (*likely, *others) if space.cost(sizes) <= COST_CAP] or likely
+    if prober.sample is not None:
+        shapes.insert(0, resized(space.sizes_of(prober.sample), space.batch, 1))
     styles = STYLES[:1] if prober.sample is not None else STYLES
     baked = [resized(shapes[0], space.batch, rows) for rows in _BAKED_BATCHES]
     # Other values come before other shapes, so that a stated profile is not blamed for them.

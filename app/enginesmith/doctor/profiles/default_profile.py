@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from enginesmith.doctor.profiles.base_sizes import guess
 from enginesmith.doctor.profiles.inputs import is_sound_wave
 from enginesmith.doctor.profiles.limits import DimensionProbe, Flaws, Limits
-from enginesmith.doctor.profiles.prober import COST_CAP, Prober
+from enginesmith.doctor.profiles.prober import COST_CAP, Prober, TooMuchWork
 from enginesmith.doctor.profiles.space import Role, Sizes, Space, Span, Spans, corners, resized
 from enginesmith.doctor.profiles.stated_profiles import Stated
-from enginesmith.doctor.proofs.reference import Exhausted, TimedOut
+from enginesmith.doctor.proofs.reference import Exhausted
 
 BATCH: Span = (1, 8, 32)
 
@@ -29,6 +29,8 @@ class Choice:
     spans: Spans
     # The places at which the model refused a larger size, or may do so.
     capped: Collection[int] = ()
+    # For a profile beside the one that was asked for.
+    name: str | None = None
 
 
 class SizeChooser:
@@ -43,6 +45,8 @@ class SizeChooser:
         """Finds each dimension's step at once, and its limits when a profile leaves it open."""
         self._prober, self._space = prober, prober.space
         self._base, self._small, self._tables = base, small, tables
+        # A range ends lower than it might, as larger sizes were too much work to try.
+        self.is_cut_short = False
         self._probes = {
             places[0]: DimensionProbe(prober, self._start(places), places, flaws)
             for places in self._space.dimensions(*_OPEN)
@@ -68,23 +72,42 @@ class SizeChooser:
             if self._is_new(places[0]) or space.axes[places[0]].role == "past":
                 best = min(best, high // 4 if limits.is_capped else high)  # They share one limit.
             capped |= set(places) if limits.is_capped else set()
+            self.is_cut_short |= limits.is_cut_short
             for place in places:
                 spans[place] = (low, max(best, low), high)
         apart = summed(space, stated, tuple(spans))
         together = self._together(stated, apart, [place for one in opened for place in one])
-        choices = [together]
+        choices: dict[str | None, Spans] = {None: together}
         if space.structure.total and together != apart and capped:
             new, pasts = (
                 [p for p in space.of_role("length") if self._is_new(p)],
                 space.of_role("past"),
             )
-            for short, long in ((new, pasts), (pasts, new)) if new else ():
+            kinds = (("decode", new, pasts), ("prefill", pasts, new))
+            for name, short, long in kinds if new else ():
                 spans = [apart[p] if p in long else span for p, span in enumerate(together)]
                 spans = [(span[0],) * 3 if p in short else span for p, span in enumerate(spans)]
                 if all(stated[place] is None for place in (*short, *long)):
-                    choices.append(summed(space, stated, tuple(spans)))
+                    choices[name] = summed(space, stated, tuple(spans))
+        if own := self._for_sample(stated, list(choices.values())):
+            choices["sample"] = own
         capped |= {p for p in space.of_role("total") if capped & {*space.of_role("past", "length")}}
-        return [Choice(self._with_batch(stated, spans), capped) for spans in choices]
+        return [
+            Choice(summed(space, stated, self._with_batch(stated, spans)), capped, name)
+            for name, spans in choices.items()
+        ]
+
+    def _for_sample(self, stated: Stated, choices: list[Spans]) -> Spans | None:
+        """Returns ranges that reach a sample whose past and new tokens fit no other choice."""
+        space, base = self._space, self._base
+        shared = [p for p in space.of_role("past", "length") if self._is_new(p) and not stated[p]]
+        if self._prober.sample is None or any(
+            all(spans[p][0] <= base[p] <= spans[p][2] for p in shared) for spans in choices
+        ):
+            return None
+        pairs = enumerate(zip(choices[0], base, strict=True))
+        spans = tuple((span[0], size, size) if p in shared else span for p, (span, size) in pairs)
+        return summed(space, stated, spans)
 
     def _start(self, places: list[int]) -> Sizes:
         """A past is longest beside one new token."""
@@ -118,23 +141,35 @@ class SizeChooser:
     def _together(self, stated: Stated, spans: Spans, opened: list[int]) -> Spans:
         """The ends of `opened` were found apart. They move in until they also run together."""
         space, small = self._space, self._small
-
-        def at(sizes: Sequence[int]) -> Sizes:
-            return space.summed(tuple(s if p in opened else small[p] for p, s in enumerate(sizes)))
-
         low, best, high = corners(spans)
-        if not self._prober.is_sound(at(low)) and self._prober.is_sound(small):
+        if not self._prober.is_sound(self._among(low, opened)) and self._prober.is_sound(small):
             low = tuple(min(small[p], best[p]) if p in opened else s for p, s in enumerate(low))
-        while not (space.cost(at(high)) <= 2 * COST_CAP and self._prober.works(at(high))):
-            lower = [
-                space.halved(high, p, best[p]) if p in opened else s for p, s in enumerate(high)
-            ]
-            if tuple(lower) == high:
-                break
-            if space.cost(at(high)) <= 2 * COST_CAP:
-                self._prober.was_too_slow |= isinstance(self._prober.failure(at(high)), TimedOut)
-            high = tuple(lower)
+        # A limit that the past and the new tokens share must not shorten an encoder's length.
+        shared = [p for p in opened if self._is_new(p) or space.axes[p].role == "past"]
+        others = [place for place in opened if place not in shared]
+        for moving, tried in ((shared, shared), (others, opened), (opened, opened)):
+            while moving and not self._runs(self._among(high, tried)):
+                lower = tuple(
+                    space.halved(high, p, best[p]) if p in moving else s for p, s in enumerate(high)
+                )
+                if lower == high:
+                    break
+                high = lower
         return summed(space, stated, tuple(zip(low, best, high, strict=True)))
+
+    def _among(self, sizes: Sizes, places: Collection[int]) -> Sizes:
+        """Returns `sizes` at these places, and small sizes at all others."""
+        pairs = enumerate(zip(sizes, self._small, strict=True))
+        return self._space.summed(
+            tuple(size if p in places else small for p, (size, small) in pairs)
+        )
+
+    def _runs(self, sizes: Sizes) -> bool:
+        if self._space.cost(sizes) > 2 * COST_CAP:
+            return False
+        failure = self._prober.failure(sizes)
+        self.is_cut_short |= isinstance(failure, TooMuchWork)
+        return failure is None
 
     def _with_batch(self, stated: Stated, spans: Spans) -> Spans:
         """A model that runs one batch size only still gets the usual span: a repair may free it."""
@@ -145,7 +180,7 @@ class SizeChooser:
         start = self._space.summed(tuple(small if span else low for low, small, span in lows))
         pair, most = (resized(start, places, size) for size in (2, BATCH[2]))
         is_cheap = self._space.cost(most) <= COST_CAP
-        # Running out of time says how fast this CPU is, not what the model takes.
+        # A batch that is too much work to try says nothing of what the model takes.
         if is_cheap and prober.works(pair) and not isinstance(prober.failure(most), Exhausted):
             highest = prober.furthest(pair, most)[places[0]]
             if self._base[places[0]] == 1 or highest > 2:
@@ -154,7 +189,7 @@ class SizeChooser:
 
 
 def summed(space: Space, stated: Stated, spans: Spans) -> Spans:
-    """With the totals that are not stated worked out."""
+    """Works out the totals and derived sizes that are not stated."""
     sums = zip(*map(space.summed, corners(spans)), strict=True)
     return tuple(
         span if given else own for span, given, own in zip(spans, stated, sums, strict=True)
@@ -167,7 +202,8 @@ def unchecked_spans(space: Space, stated: Stated) -> Spans:
     ends = (
         _UNCHECKED.get(axis.role, (size, size)) for axis, size in zip(space.axes, best, strict=True)
     )
-    return tuple(
+    spans = tuple(
         span or (low, size, high)
         for span, size, (low, high) in zip(stated, best, ends, strict=True)
     )
+    return summed(space, stated, spans)

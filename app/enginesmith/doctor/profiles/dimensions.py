@@ -4,16 +4,15 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from enginesmith.doctor.profiles.inputs import is_mask
+from enginesmith.doctor.profiles.caches import find_total, with_short_past
 from enginesmith.doctor.profiles.prober import Prober
-from enginesmith.doctor.profiles.space import Role, Sizes, Space, Total, resized
+from enginesmith.doctor.profiles.space import Role, Sizes, Space, resized
 
 # Sizes at which a run costs little. None is 1, which broadcasts against anything.
 _SMALL: dict[Role, Sequence[int]] = {"length": (16,), "spatial": (64, 56)}
 _SIZED: tuple[Role, ...] = ("length", "spatial", "channel")
 # More axes than this are tried in groups, by name or by place.
 _TRIED_ALONE = 8
-_LONGER_PAST = 3
 
 
 def find_dimensions(prober: Prober, base: Sizes, is_batch: Callable[[Sizes], bool]) -> Sizes:
@@ -23,14 +22,21 @@ def find_dimensions(prober: Prober, base: Sizes, is_batch: Callable[[Sizes], boo
     """
     space = prober.space
     _part_leading_axes(prober, base)
-    _find_total(prober, _small_sizes(prober, base))
+    lengths = _blocks(space, space.of_role("length"))
+    base = with_short_past(prober, base, lengths)
+    # Until a mask's rule is known, its length is right only as it is, or with no past.
+    has_past = any(base[place] for place in space.of_role("past"))
+    find_total(prober, base if has_past else _small_sizes(prober, base), lengths)
     small = _small_sizes(prober, base)
     groups = [space.batch, space.of_role("past"), space.of_role("total")]
     for role in (*_SIZED, "required"):
         for size in dict.fromkeys(small[place] for place in space.of_role(role)):
             alike = [place for place in space.of_role(role) if small[place] == size]
             groups += [alike] if role == "required" else _partition(prober, small, alike)
-    numbers = {place: min(group) for group in groups for place in group}
+    derived: dict[str | None, list[int]] = {}
+    for place in space.of_role("derived"):
+        derived.setdefault(space.axes[place].name, []).append(place)
+    numbers = {place: min(group) for group in (*groups, *derived.values()) for place in group}
     broadcasting = tuple(
         place
         for group in groups[3:]
@@ -59,40 +65,6 @@ def _part_leading_axes(prober: Prober, base: Sizes) -> None:
 
     kept = max(_partition(prober, four, space.batch), key=likeness)
     space.give_role([place for place in space.batch if place not in kept], "length")
-
-
-def _find_total(prober: Prober, base: Sizes) -> None:
-    space = prober.space
-    if not (pasts := space.of_role("past")):
-        return
-    past, lengths = base[pasts[0]], space.of_role("length")
-    longer = resized(base, pasts, past + _LONGER_PAST)
-    masks = {spec.name for spec in space.specs if is_mask(spec)}
-    blocks = _blocks(space, lengths)
-    # A mask that is too short may be stretched, or padded, with no error. So those come first.
-    likely = [
-        block
-        for block in blocks
-        if (axis := space.axes[block[0]]).input in masks
-        or any(word in str(axis).lower() for word in ("total", "past"))
-    ]
-    for block in (*likely, [], *blocks):
-        size = base[block[0]] + _LONGER_PAST if block else 0
-        if prober.works(resized(longer, block, size)):
-            break
-    else:
-        return
-    if not block:
-        return
-    new = base[block[0]] - past
-    tokens = {spec.name for spec in space.specs if spec.bounds}
-    alike = [place for place in lengths if place not in block and base[place] == new]
-    alike.sort(key=lambda place: space.axes[place].input not in tokens)
-    total = Total(tuple(block), (pasts[0],), new)
-    if alike and prober.works(resized(resized(longer, alike, new + 2), block, size + 2)):
-        total = Total(tuple(block), (pasts[0], alike[0]))
-    space.give_role(block, "total")
-    space.adopt(replace(space.structure, total=total))
 
 
 def _small_sizes(prober: Prober, base: Sizes) -> Sizes:

@@ -84,7 +84,10 @@ def cut_from(sample: Arrays, space: Space, sizes: Sizes, seed: int) -> Arrays:
                 # NumPy's mode="wrap" subtracts in a loop, which takes minutes on a long sound.
                 array = array.take(np.arange(start, start + size) % array.shape[axis], axis)
         if _is_lengths(space, spec):
-            array = np.minimum(array, sizes[space.of_role("length")[0]]).astype(spec.dtype)
+            size = sizes[padded_place(space, spec.name)]
+            array = np.minimum(array, size).astype(spec.dtype)
+            if spec.name in space.row_lengths and array.size:
+                array.flat[array.argmax()] = size
         arrays[spec.name] = array
     return arrays
 
@@ -127,11 +130,19 @@ def is_position(spec: TensorSpec) -> bool:
     return "position" in spec.name.lower() and bool(spec.shape)
 
 
+def padded_place(space: Space, name: str) -> int:
+    """Returns the axis whose rows an input of lengths measures: "text" for "text_lengths"."""
+    places = space.of_role("length")
+    words = set(name.split("_"))
+    return max(places, key=lambda p: len(words.intersection(space.axes[p].input.split("_"))))
+
+
 def _is_lengths(space: Space, spec: TensorSpec) -> bool:
     """It tells how much of each row of another input is filled."""
     is_counts = spec.dtype.kind in "iu" and len(spec.shape) == 1 and not spec.is_shape_tensor
     is_named = re.search(r"(\b|_)len(gth)?s?(\b|_)", spec.name.lower()) is not None
-    return is_counts and is_named and not spec.bounds and bool(space.of_role("length"))
+    is_lengths = (is_counts and is_named) or spec.name in space.row_lengths - space.valued
+    return is_lengths and not spec.bounds and bool(space.of_role("length"))
 
 
 def _type_name(spec: TensorSpec) -> str:
@@ -190,7 +201,7 @@ def _lifelike(
     if is_position(spec) and len(shape) > 1 and (spec.shape[-1] == FREE or past):
         return np.broadcast_to(past + np.arange(shape[-1]), shape)
     if _is_lengths(space, spec):
-        return np.full(shape, sizes[space.of_role("length")[0]])
+        return np.full(shape, sizes[padded_place(space, spec.name)])
     if spec.bounds or is_mask(spec) or not (is_float(spec.dtype) or spec.datatype == "UINT8"):
         return None
     if len(shape) == 4:
@@ -201,6 +212,12 @@ def _lifelike(
             return np.ascontiguousarray(pixels / 127.5 - 1 if is_float(spec.dtype) else pixels)
     if is_float(spec.dtype) and is_sound_wave(spec) and shape[-1] >= _SHORTEST_SOUND:
         return signals.tones(shape, generator)
+    if spec.name in space.length_setters and spec.shape in _SETTINGS:
+        # A rate or a scale. Far from 1, it may make an output endless. At 1, it would be hidden.
+        return np.asarray(generator.uniform(1, 1.1, shape))
+    if spec.name in space.length_setters and len(shape) <= 2 and FREE not in spec.shape[1:]:
+        # A voice, say. Trained models predict absurd lengths from loud noise.
+        return np.asarray(generator.uniform(0, 0.1, shape))
     if is_float(spec.dtype) and len(space.specs) > 1 and spec.shape in _SETTINGS:
         return np.asarray(generator.uniform(0.5, 1, shape))
     return None

@@ -1,7 +1,7 @@
 """Finds the sizes that one dimension can have, by runs in which the others stay small."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -27,6 +27,8 @@ class Limits:
     high: int
     # It refused the next size up.
     is_capped: bool
+    # Larger sizes were too much work to try.
+    is_cut_short: bool = False
 
 
 class DimensionProbe:
@@ -54,30 +56,43 @@ class DimensionProbe:
         """From `floor` at the least, to `usual` or a later end of one of `tables`."""
         size = self._size
         low = _edge(self._is_sound, size, floor - step, step)
-        high = self._highest(size, max(usual, size), step)
-        if high + step > usual:
-            for table in (table for table in tables if high < table <= _LONGEST_TABLE):
-                if self._is_refused(high + step):
-                    break
-                if self._is_refused((table // step + 1) * step):
-                    return Limits(low, self._highest(high, table, step), is_capped=True)
-        return Limits(low, high, self._is_refused(high + step))
+        limits = self._highest(low, size, max(usual, size), step)
+        if limits.high + step > usual:
+            for table in (table for table in tables if limits.high < table <= _LONGEST_TABLE):
+                if limits.is_capped or self._is_refused(limits.high + step):
+                    return replace(limits, is_capped=True)
+                past_end = (table // step + 1) * step
+                if not self._prober.can_afford(self._at(past_end)):
+                    return self._highest(low, limits.high, table, step)
+                if self._is_refused(past_end):
+                    return replace(self._highest(low, limits.high, table, step), is_capped=True)
+        # One more large run pays only where a model's own limit is likely to be just this size.
+        is_likely_end = limits.high in (size, *tables) or limits.high.bit_count() == 1
+        is_open = not (limits.is_capped or limits.is_cut_short)
+        if is_open and is_likely_end and self._is_refused(limits.high + step):
+            return replace(limits, is_capped=True)
+        return limits
 
-    def _highest(self, good: int, target: int, step: int) -> int:
-        """Lower than the model's own limit, if a CPU cannot run that in time."""
+    def _highest(self, low: int, good: int, target: int, step: int) -> Limits:
+        """Ends lower than the model's own limit, if that is too much work to try."""
+        is_cut_short = False
         while (target := target - target % step) > good:
             if self._prober.space.cost(self._at(target)) <= 2 * COST_CAP:
                 if self._works(target):
-                    return target
+                    return Limits(low, target, False, is_cut_short)
                 if self._is_refused(target):
-                    # Large sizes fail quickly and run slowly, so the likely edges come first.
-                    for near in (target - step, target - 2 * step):
-                        if near > good and self._works(near):
-                            return near
-                    is_last = not self._works(good + step)
-                    return good if is_last else _edge(self._works, good, target, step)
+                    high = self._last_before(good, target, step)
+                    return Limits(low, high, self._is_refused(high + step))
+                is_cut_short = True
             target //= 2
-        return good
+        return Limits(low, good, False, is_cut_short)
+
+    def _last_before(self, good: int, refused: int, step: int) -> int:
+        # Large sizes fail quickly and run slowly, so the likely edges come first.
+        for near in (refused - step, refused - 2 * step):
+            if near > good and self._works(near):
+                return near
+        return _edge(self._works, good, refused, step) if self._works(good + step) else good
 
     def _at(self, size: int) -> Sizes:
         return self._prober.space.moved(self._small, self._places, size)

@@ -117,9 +117,10 @@ class ProfilePlanner:
                 role, (low, best, _) = space.axes[place].role, published[place]
                 if role not in ("batch", "required", "value") and place not in choice.capped:
                     published[place] = (low if self._chooser else min(low, 1), best, FREE)
-            has_past = any(choice.spans[place][2] > 1 for place in space.of_role("past"))
-            own = ("decode" if has_past else "prefill") if planned else name
-            planned.append(PlannedProfile(own, choice.spans, chosen, tuple(published)))
+            derived = zip(*map(space.with_derived, corners(tuple(published))), strict=True)
+            planned.append(
+                PlannedProfile(choice.name or name, choice.spans, chosen, tuple(derived))
+            )
         return planned
 
     def bad_corner(self, planned: PlannedProfile) -> BadCorner | None:

@@ -15,7 +15,8 @@ from enginesmith.doctor.profiles.inputs import (
     generate,
 )
 from enginesmith.doctor.profiles.space import Sizes, Space
-from enginesmith.doctor.proofs.reference import Exhausted, FixedBatch, Reference, TimedOut
+from enginesmith.doctor.profiles.work import TRIAL_WORK, WorkEstimator
+from enginesmith.doctor.proofs.reference import Exhausted, FixedBatch, Reference
 from enginesmith.verification.cases import Case
 
 # In the units of `Space.cost`. A batch of 32 pictures of 224 x 224 fits, as do 4,096 tokens.
@@ -25,6 +26,12 @@ HARD_COST_CAP = 2**28
 _KEPT_BYTES = 2**29
 # A longer run is logged, so that a slow model's build is not silent for minutes.
 SLOW_SECONDS = 3.0
+# A large model may always be tried at this many times the work of its usual sizes.
+_TIMES_THE_BASE = 5
+
+
+class TooMuchWork(Exhausted):
+    """The run was not begun, as the graph shows that it would take long."""
 
 
 class Prober:
@@ -36,10 +43,11 @@ class Prober:
         self.style: Style = "wide"
         # Set when the original runs at one batch size only.
         self.rows: FixedBatch | None = None
-        # For one run. None is the reference's own limit.
-        self.patience: float | None = None
-        # A range ends lower than it might, as a run was cut short.
-        self.was_too_slow = False
+        # Set while sizes are searched for. It bounds each run.
+        self.estimator: WorkEstimator | None = None
+        self._base: Sizes | None = None
+        # A chosen range ends lower than it might, as larger sizes were too much work to try.
+        self.was_cut_short = False
         self.log: Callable[[str], None] = lambda _: None
         self._results: dict[tuple[Sizes, int, Style, bool], Case | RunError] = {}
         self._kept_bytes = 0
@@ -56,7 +64,10 @@ class Prober:
 
     def case(self, sizes: Sizes, seed: int = 0) -> Case:
         """Raises RunError."""
+        sizes = self.space.with_derived(sizes)
         key = (sizes, seed, self.style, self.rows is None)
+        if key not in self._results and not self.can_afford(sizes):
+            raise TooMuchWork(f"{self.space.describe(sizes)} is too much work for a trial")
         result = self._results.get(key) or self._run(sizes, seed)
         if key not in self._results:
             self._results[key] = result
@@ -66,10 +77,19 @@ class Prober:
             raise result
         return result
 
-    def take_time(self) -> None:
-        """Runs get the reference's own limit from now on, and so do those that were cut short."""
-        self.patience = None
-        self._results = {k: one for k, one in self._results.items() if type(one) is not TimedOut}
+    def limit_work(self, base: Sizes) -> None:
+        """Leaves out, from now on, the runs that are far more work than one at `base`."""
+        self._base = base
+
+    def end_search(self) -> None:
+        """Lets every later run take the reference's own limit."""
+        self.estimator = self._base = None
+
+    def can_afford(self, sizes: Sizes) -> bool:
+        estimator, base = self.estimator, self._base
+        if estimator is None or base is None or self.space.cost(sizes) <= self.space.cost(base):
+            return True
+        return estimator.work(sizes) <= max(TRIAL_WORK, _TIMES_THE_BASE * estimator.work(base))
 
     def failure(self, sizes: Sizes, seed: int = 0) -> RunError | None:
         try:
@@ -82,10 +102,8 @@ class Prober:
         return self.space.cost(sizes) <= HARD_COST_CAP and self.failure(sizes) is None
 
     def is_refused(self, sizes: Sizes) -> bool:
-        """By the model itself. That comes early in a run, so the end is not waited for."""
-        patience = self.patience
-        self.patience = patience and patience / 5
-        error, self.patience = self.failure(sizes), patience
+        """Tells whether the model itself refuses these sizes."""
+        error = self.failure(sizes)
         return error is not None and not isinstance(error, Exhausted)
 
     def is_sound(self, sizes: Sizes) -> bool:
@@ -123,9 +141,16 @@ class Prober:
     def _run(self, sizes: Sizes, seed: int) -> Case | RunError:
         if self.space.cost(sizes) > HARD_COST_CAP:
             return Exhausted(f"{self.space.describe(sizes)} is too large to run on a CPU")
+        if any(sizes[rule.place] < 1 for rule in self.space.structure.derived):
+            return RunError(f"{self.space.describe(sizes)} leaves a derived size with no elements")
+        # The sample's values are real, so a long run on them is no runaway.
+        estimator = self.estimator if self.sample is None else None
+        limit = estimator.runaway_seconds(sizes) if estimator else None
         inputs, started = self.inputs(sizes, seed), time.monotonic()
         try:
-            return Case(inputs, self.reference.run(self.model, inputs, self.rows, self.patience))
+            return Case(
+                inputs, self.reference.run(self.model, inputs, self.rows, cpu_seconds=limit)
+            )
         except RunError as error:
             return error
         finally:

@@ -9,7 +9,9 @@ from typing import Literal
 from enginesmith.core.profiles import Profile, Range
 from enginesmith.core.tensors import FREE, Array, Arrays, Shape, TensorSpec
 
-Role = Literal["batch", "length", "spatial", "channel", "past", "total", "required", "value"]
+Role = Literal[
+    "batch", "length", "spatial", "channel", "past", "total", "derived", "required", "value"
+]
 # One number, or one min, opt and max, for each axis of a Space.
 Sizes = tuple[int, ...]
 Span = tuple[int, int, int]
@@ -44,8 +46,9 @@ class Axis:
 
 @dataclass(frozen=True)
 class Total:
-    """Axes as long as the past and the new tokens together. All are places in a Space."""
+    """The past and the new tokens together. All are places in a Space."""
 
+    # The axes that are as long as both. A decoder with no mask has none.
     places: tuple[int, ...]
     parts: tuple[int, ...]
     # Stands for the new tokens where their number is fixed.
@@ -53,8 +56,31 @@ class Total:
 
 
 @dataclass(frozen=True)
+class Derived:
+    """An axis whose size is (times * the sum of `parts` + offset) // divisor."""
+
+    place: int
+    parts: tuple[int, ...]
+    times: int
+    offset: int
+    divisor: int
+    # The role that it has without this rule.
+    own_role: Role
+
+    def size(self, sizes: Sizes) -> int:
+        parts = [sizes[part] for part in self.parts]
+        if FREE in parts:
+            return FREE
+        return max((self.times * sum(parts) + self.offset) // self.divisor, 0)
+
+    def root_size(self, size: int) -> int:
+        """Returns the smallest sum of its parts that gives at least `size`."""
+        return FREE if size == FREE else -((self.offset - size * self.divisor) // self.times)
+
+
+@dataclass(frozen=True)
 class Structure:
-    """What runs of the model showed of a Space's axes. All but `total` are by place."""
+    """What runs of the model showed of a Space's axes. The first three are by place."""
 
     roles: tuple[Role, ...]
     # Axes with the same number here are one dimension: they have one size in a request.
@@ -64,6 +90,7 @@ class Structure:
     total: Total | None = None
     # These may also have size 1.
     broadcasting: tuple[int, ...] = ()
+    derived: tuple[Derived, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -78,6 +105,10 @@ class Clues:
     # For an input of strings: some to try, for each column or for all.
     texts: Sequence[Sequence[str]] = ()
     default: Array | None = None
+    # For an input of floats: its values help to decide a length, as a speaking rate does.
+    sets_length: bool = False
+    # For an input of integers: its largest value is a size, so it holds the lengths of rows.
+    holds_lengths: bool = False
 
 
 class Space:
@@ -90,6 +121,8 @@ class Space:
         self.switches = {n: one.compared for n, one in clues.items() if one.compared is not None}
         self.texts = {name: one.texts for name, one in clues.items()}
         self.defaults = {n: one.default for n, one in clues.items() if one.default is not None}
+        self.length_setters = {name for name, one in clues.items() if one.sets_length}
+        self.row_lengths = {name for name, one in clues.items() if one.holds_lengths}
         self.axes: list[Axis] = []
         for spec in specs:
             if spec.name in valued:
@@ -101,6 +134,14 @@ class Space:
                 size, role = clues[spec.name].required.get(index), _role(spec, index)
                 role = "past" if index == clues[spec.name].cache_axis else role
                 self.axes.append(Axis(spec.name, index, name, "required" if size else role, size))
+        # An encoder's cache may be named as a past, but unlike the decoder's it does not grow.
+        if grown := {a.name for a in self.axes if a.index == clues[a.input].cache_axis}:
+            self.axes = [
+                replace(axis, role="length")
+                if axis.role == "past" and axis.name not in grown
+                else axis
+                for axis in self.axes
+            ]
         # Until runs show more, names are believed.
         keys = [
             axis.role if axis.role in ("batch", "past") else axis.telling_name or place
@@ -118,6 +159,15 @@ class Space:
     def give_role(self, places: Collection[int], role: Role) -> None:
         roles = (role if place in places else axis.role for place, axis in enumerate(self.axes))
         self.adopt(replace(self.structure, roles=tuple(roles)))
+
+    def derive(self, rules: Sequence[Derived]) -> None:
+        """Makes these the only axes whose sizes follow from a formula."""
+        roles = list(self.structure.roles)
+        for rule in self.structure.derived:
+            roles[rule.place] = rule.own_role
+        for rule in rules:
+            roles[rule.place] = "derived"
+        self.adopt(replace(self.structure, roles=tuple(roles), derived=tuple(rules)))
 
     def of_role(self, *roles: Role) -> list[int]:
         return [place for place, axis in enumerate(self.axes) if axis.role in roles]
@@ -141,17 +191,22 @@ class Space:
         return self.summed(resized(sizes, places, size))
 
     def summed(self, sizes: Sizes) -> Sizes:
-        """With the totals worked out."""
-        if (total := self.structure.total) is None:
-            return sizes
-        return resized(sizes, total.places, total.offset + sum(sizes[p] for p in total.parts))
+        """Works out the totals and the derived sizes."""
+        if (total := self.structure.total) is not None:
+            sizes = resized(sizes, total.places, total.offset + sum(sizes[p] for p in total.parts))
+        return self.with_derived(sizes)
+
+    def with_derived(self, sizes: Sizes) -> Sizes:
+        for rule in self.structure.derived:
+            sizes = resized(sizes, [rule.place], rule.size(sizes))
+        return sizes
 
     def extents(self, sizes: Sizes) -> dict[str, Shape]:
         extents = {
             spec.name: [0] * math.prod(spec.shape) if spec.name in self.valued else list(spec.shape)
             for spec in self.specs
         }
-        for axis, size in zip(self.axes, sizes, strict=True):
+        for axis, size in zip(self.axes, self.with_derived(sizes), strict=True):
             extents[axis.input][axis.index] = size
         return {name: tuple(extent) for name, extent in extents.items()}
 
@@ -169,7 +224,7 @@ class Space:
         return Profile(name, ranges, added)
 
     def cost(self, sizes: Sizes) -> int:
-        """Roughly the work of one run, in input elements."""
+        """Measures how large a run's inputs are, in elements."""
         counts = {name: abs(math.prod(extent)) for name, extent in self.extents(sizes).items()}
         tokens = (counts[spec.name] * _TOKEN_COST for spec in self.specs if spec.bounds)
         return max(sum(counts.values()), max(tokens, default=0), 1)

@@ -15,6 +15,8 @@ from enginesmith.system.processes import environment_without_secrets
 
 RUN_SECONDS = 180.0
 _GRACE_SECONDS = 20.0
+# The exit status of a child that could not stop a run in any other way.
+RAN_AWAY = 75
 # On top of what the weights take.
 RUN_BYTES = 6 * 2**30
 _COPIES_OF_WEIGHTS = 6
@@ -49,6 +51,8 @@ class ReferenceRun:
     seconds: float
     # None only loads the model.
     inputs: Packed | None
+    # Unlike `seconds`, this does not run out sooner on a busy host.
+    cpu_seconds: float | None = None
 
 
 @dataclass(frozen=True)
@@ -81,15 +85,16 @@ class Reference:
         inputs: Arrays,
         rows: FixedBatch | None = None,
         seconds: float | None = None,
+        cpu_seconds: float | None = None,
     ) -> Arrays:
         """With `rows`, runs that many at a time and joins the results."""
         if rows is None or (count := len(inputs[rows.inputs[0]])) in (0, rows.size):
-            return self._ask(model, inputs, seconds)
+            return self._ask(model, inputs, seconds, cpu_seconds)
         parts = []
         for start in range(0, count, rows.size):
             picked = range(start, start + rows.size)
             part = {name: inputs[name].take(picked, 0, mode="wrap") for name in rows.inputs}
-            parts.append(self._ask(model, inputs | part, seconds))
+            parts.append(self._ask(model, inputs | part, seconds, cpu_seconds))
         return {name: _join(name, parts, rows.size, count) for name in parts[0]}
 
     def close(self) -> None:
@@ -105,15 +110,24 @@ class Reference:
             self._child = Child(module, None, ReferenceResult, environment)
         return self._child
 
-    def _ask(self, model: Path, inputs: Arrays | None, seconds: float | None = None) -> Arrays:
+    def _ask(
+        self,
+        model: Path,
+        inputs: Arrays | None,
+        seconds: float | None = None,
+        cpu_seconds: float | None = None,
+    ) -> Arrays:
         child = self._connect()
         memory = RUN_BYTES + _COPIES_OF_WEIGHTS * self.model_bytes
         seconds = min(seconds or RUN_SECONDS, RUN_SECONDS)
-        timed_out = TimedOut(f"ONNX Runtime was stopped after {seconds:g} seconds")
+        timed_out = TimedOut(
+            f"ONNX Runtime was stopped after {min(seconds, cpu_seconds or seconds):.3g} seconds"
+        )
         # The child stops itself between two nodes, so this limit is for one that never ends.
         patience = min(seconds + _GRACE_SECONDS, RUN_SECONDS)
         try:
-            run = ReferenceRun(model, memory, seconds, None if inputs is None else pack(inputs))
+            packed = None if inputs is None else pack(inputs)
+            run = ReferenceRun(model, memory, seconds, packed, cpu_seconds)
             child.send(run, patience)
             result: ReferenceResult = child.receive(patience)
         except TimeoutError:
@@ -121,6 +135,8 @@ class Reference:
             raise timed_out from None
         except ChildEnded as ended:
             self.close()
+            if ended.status == RAN_AWAY:
+                raise timed_out from None
             if inputs is None and ended.status > 0:
                 # No model makes it exit like this, so builds must not go on unverified.
                 raise LoadError("ONNX Runtime does not start; see the build's log.") from None

@@ -1,7 +1,7 @@
 """What runs of the original show of its free axes, before any profile is settled."""
 
-import time
 from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -16,17 +16,19 @@ from enginesmith.doctor.diagnosis.explanation import explain
 from enginesmith.doctor.diagnosis.input_uses import table_sizes
 from enginesmith.doctor.profiles.base_sizes import find_base
 from enginesmith.doctor.profiles.default_profile import SizeChooser
+from enginesmith.doctor.profiles.derived import drop_unproved_rules
 from enginesmith.doctor.profiles.dimensions import find_dimensions
 from enginesmith.doctor.profiles.inputs import is_position
 from enginesmith.doctor.profiles.limits import flaws_at
-from enginesmith.doctor.profiles.space import resized
+from enginesmith.doctor.profiles.prober import Prober
+from enginesmith.doctor.profiles.space import Sizes, resized
 from enginesmith.doctor.profiles.stated_profiles import Stated
+from enginesmith.doctor.profiles.work import WorkEstimator
+from enginesmith.doctor.proofs.reference import Exhausted
 from enginesmith.doctor.refusal import Refusal
 from enginesmith.doctor.subject import Subject
 
 _MAX_HINTS = 24
-# A run that looks for a limit may take this long, or a few times what the first one took.
-_RUN_SECONDS = 10.0
 _ASK_FOR_SAMPLE = advise(
     "If it needs particular values or sizes, upload real inputs: {}", sample="@inputs.npz"
 )
@@ -36,13 +38,13 @@ def explore(build: BuildContext, subject: Subject, stated: list[Stated]) -> Size
     """Sets the recipe's base. None if the model ran on nothing that was tried."""
     prober, space = subject.prober, subject.prober.space
     prober.log = build.reporter.log
-    _find_base(build, subject, stated)
+    prober.estimator = estimator = WorkEstimator(subject.outline, space)
+    _find_base(build, subject, estimator, stated)
     if (base := build.recipe.base) is None:
         return None
     build.reporter.log(f"It runs {space.describe(base)}. Looking for the limits of its sizes")
-    started = time.monotonic()
-    prober.failure(base, seed=1)
-    prober.patience = max(_RUN_SECONDS, 8 * (time.monotonic() - started))
+    prober.limit_work(base)
+    drop_unproved_rules(prober, base)
     batch = space.batch
     small = find_dimensions(prober, base, lambda sizes: rows_are_apart(build, subject, sizes))
     if not set(space.batch) <= set(batch):
@@ -58,7 +60,9 @@ def explore(build: BuildContext, subject: Subject, stated: list[Stated]) -> Size
     return SizeChooser(prober, base, small, tables, flaws)
 
 
-def _find_base(build: BuildContext, subject: Subject, stated: list[Stated]) -> None:
+def _find_base(
+    build: BuildContext, subject: Subject, estimator: WorkEstimator, stated: list[Stated]
+) -> None:
     prober = subject.prober
     if subject.no_reference is None:
         # A size that must match a weight is one of the weights' own, or stands in a Reshape.
@@ -68,7 +72,7 @@ def _find_base(build: BuildContext, subject: Subject, stated: list[Stated]) -> N
         sizes += (size for target in targets for size in target or ())
         hints = list(dict.fromkeys(size for size in sizes if size > 1))[:_MAX_HINTS]
         try:
-            build.recipe.base = find_base(prober, stated, hints)
+            build.recipe.base = _search(prober, estimator, stated, hints)
         except RunError as error:
             subject.no_reference = without_noise(str(error))
             guessed = (
@@ -81,6 +85,22 @@ def _find_base(build: BuildContext, subject: Subject, stated: list[Stated]) -> N
                 raise _never_runs(build, subject, error) from None
     if subject.no_reference and prober.rows:
         raise batch_not_freed(f"the original cannot be run row by row: {subject.no_reference}.")
+
+
+def _search(
+    prober: Prober, estimator: WorkEstimator, stated: list[Stated], hints: list[int]
+) -> Sizes:
+    """Finds a base with the declared formulas or, as they may be untrue, without them."""
+    space, declared = prober.space, prober.space.structure
+    try:
+        return find_base(prober, estimator, stated, hints)
+    except RunError as error:
+        if declared.derived and not isinstance(error, Exhausted):
+            space.derive(())
+            with suppress(RunError):
+                return find_base(prober, estimator, stated, hints)
+            space.adopt(declared)
+        raise
 
 
 def _never_runs(build: BuildContext, subject: Subject, error: RunError) -> Refusal:

@@ -26,6 +26,8 @@ from enginesmith.doctor.diagnosis.boundary import (
 from enginesmith.doctor.diagnosis.input_uses import (
     cache_axis,
     compared_value,
+    decides_amount_of_work,
+    longest_sets_shapes,
     required_rank,
     required_sizes,
 )
@@ -103,7 +105,10 @@ def _clues(build: BuildContext, outline: Outline, spec: TensorSpec) -> Clues:
         compared = 1 if spec.datatype == "BOOL" else compared_value(outline, name)
     texts = likely_texts(outline, name) if spec.datatype == "BYTES" else []
     sizes, cache = required_sizes(outline, name, rank), cache_axis(outline, name, rank)
-    return Clues(sizes, cache, compared, texts, build.defaults.get(name))
+    sets_length = spec.dtype.kind == "f" and decides_amount_of_work(outline, name)
+    holds_lengths = spec.dtype.kind in "iu" and longest_sets_shapes(outline, name)
+    default = build.defaults.get(name)
+    return Clues(sizes, cache, compared, texts, default, sets_length, holds_lengths)
 
 
 def _with_ranks(build: BuildContext, outline: Outline, sample: Arrays | None) -> Outline:

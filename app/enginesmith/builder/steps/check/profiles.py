@@ -15,6 +15,7 @@ from enginesmith.doctor.diagnosis.boundary import forget_names
 from enginesmith.doctor.diagnosis.explanation import locate, node_title
 from enginesmith.doctor.graph.outline import edited_copy
 from enginesmith.doctor.profiles.agreement import loosened, misleading_axes, unsatisfiable
+from enginesmith.doctor.profiles.derived import adopt_declared_rules
 from enginesmith.doctor.profiles.flattening import flattened_batch
 from enginesmith.doctor.profiles.planning import BadCorner, PlannedProfile, ProfilePlanner
 from enginesmith.doctor.profiles.space import Space
@@ -31,7 +32,7 @@ _ASK_FOR_SAMPLE = advise("If requests have other sizes, upload one with {}.", sa
 def settle_profiles(build: BuildContext, subject: Subject) -> None:
     recipe, prober, options = build.recipe, subject.prober, build.job.options
     space = prober.space
-    stated = read_profiles(options, space, build.backend)
+    stated = adopt_declared_rules(prober, read_profiles(options, space, build.backend))
     chooser = explore(build, subject, list(stated.values()))
     planner = ProfilePlanner(prober, recipe.base, chooser, len(stated))
     unbounded, alone = build.backend == "onnxruntime", bool(options.profiles)
@@ -40,13 +41,19 @@ def settle_profiles(build: BuildContext, subject: Subject) -> None:
         for name, spans in stated.items()
         for planned in planner.plan(name, spans, unbounded, alone)
     ]
+    prober.end_search()
+    prober.was_cut_short = chooser is not None and chooser.is_cut_short
     errors: dict[str, Finding] = {}
     mended: dict[str, PlannedProfile] = {}
     for index, planned in enumerate(list(recipe.profiles)):
         bad = planner.bad_corner(planned)
         if bad and prober.rows is None and (rows := planner.baked_rows(bad)):
             subject.baked, prober.rows = bad, rows
-            bad = planner.bad_corner(planned)
+            if still := planner.bad_corner(planned):
+                # Its rows cannot be run apart either, so no repair of the batch could be proved.
+                is_ours = set(space.batch) <= set(planned.chosen)
+                subject.baked, prober.rows = (None, None) if is_ours else (bad, rows)
+            bad = bad if still and prober.rows is None else still
         if bad and recipe.base is not None and (safe := _safe(build, space, planner, planned)):
             recipe.profiles[recipe.profiles.index(planned)] = safe
             note_retreat(build, corner_error(subject, bad), is_pinned=False)
@@ -64,7 +71,6 @@ def settle_profiles(build: BuildContext, subject: Subject) -> None:
     if errors:
         fix = offer_profiles(build, space, mended.values())
         raise Refusal(*(replace(e, fix=fix) if name in mended else e for name, e in errors.items()))
-    prober.take_time()
     space.adopt(loosened(space, recipe.profiles))
     recipe.style, recipe.rows, recipe.case_cap = prober.style, prober.rows, planner.case_cap
     recipe.structure, recipe.misleading_axes = space.structure, misleading_axes(space)
@@ -187,8 +193,8 @@ def note_chosen_sizes(build: BuildContext, subject: Subject) -> None:
         sizes = ", ".join(_spell(space, planned, place) for place in sorted(shown.values()))
         checked = "and ran the model at them" if recipe.base is not None else "unchecked"
         message = f"{given}, so the service chose {sizes} (min:opt:max), {checked}."
-        if subject.prober.was_too_slow:
-            message += " Larger sizes may work, but took too long on this host's CPU."
+        if subject.prober.was_cut_short:
+            message += " Larger sizes may work, but are too much work to try on a CPU."
         fix = advise(
             "To choose others, edit and send {}", profiles=_all_profiles(build, space, [planned])
         )

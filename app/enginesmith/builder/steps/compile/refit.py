@@ -6,6 +6,7 @@ from enginesmith.backends.interface import CompileError, RunError
 from enginesmith.backends.messages import without_noise
 from enginesmith.builder.job import RefitSource
 from enginesmith.builder.steps.check.profiles import forget_misleading_names
+from enginesmith.builder.steps.compile.lengths import with_lengths_from_shapes
 from enginesmith.builder.steps.compile.precision import lower
 from enginesmith.builder.steps.compile.proof import prove
 from enginesmith.builder.steps.context import BuildContext
@@ -56,6 +57,8 @@ def repeat_repairs(build: BuildContext, subject: Subject) -> None:
         "it ran on none of the inputs tried" if recipe.base is None else None
     )
     forget_misleading_names(build, subject)
+    if recipe.padded_axes:
+        subject.graph = with_lengths_from_shapes(build, subject.graph, recipe.padded_axes)
     if recipe.repairs:
         from enginesmith.doctor.repairs import replay
 

@@ -1,0 +1,157 @@
+"""Reads the sizes that an exporter names by a formula, such as `2*h` or `s0 + 1`."""
+
+import ast
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+
+from enginesmith.doctor.profiles.prober import Prober
+from enginesmith.doctor.profiles.space import Derived, Sizes, Space, corners, resized
+from enginesmith.doctor.profiles.stated_profiles import Stated
+
+_LONGEST_NAME = 120
+_LARGEST_NUMBER = 2**20
+
+
+@dataclass(frozen=True)
+class _Formula:
+    """A factor times a sum of symbols, plus a constant, and the whole rounded down."""
+
+    symbols: tuple[str, ...]
+    factor: Fraction
+    constant: Fraction
+    is_rounded: bool = False
+
+
+def declared_rules(space: Space) -> list[Derived]:
+    """Returns a rule for each axis whose name gives its size in terms of other axes."""
+    formulas = {
+        place: formula
+        for place, axis in enumerate(space.axes)
+        if (formula := _parse(axis.telling_name or ""))
+    }
+    # By symbol, the axis that stands for it: the symbol itself, or else its smallest multiple.
+    roots: dict[str, int] = {}
+    for place in sorted(formulas, key=lambda p: (formulas[p].factor, abs(formulas[p].constant))):
+        if len(formulas[place].symbols) == 1 and not formulas[place].is_rounded:
+            roots.setdefault(formulas[place].symbols[0], place)
+    rules = []
+    for place, formula in formulas.items():
+        parts = tuple(roots[symbol] for symbol in formula.symbols if symbol in roots)
+        # Optimum's "past_sequence_length + 1" is often untrue, so only runs say what a cache asks.
+        is_open = (
+            all(space.axes[p].role != "past" for p in parts) and not space.axes[place].required
+        )
+        factors = {formulas[part].factor for part in parts}
+        is_root = any(formulas[part] == formula for part in parts)
+        if len(parts) == len(formula.symbols) and len(factors) == 1 and is_open and not is_root:
+            factor = formula.factor / factors.pop()
+            constant = formula.constant - factor * sum(formulas[part].constant for part in parts)
+            divisor = math.lcm(factor.denominator, constant.denominator)
+            times, offset = int(factor * divisor), int(constant * divisor)
+            if max(times, abs(offset), divisor) <= _LARGEST_NUMBER:
+                rules.append(Derived(place, parts, times, offset, divisor, space.axes[place].role))
+    return rules
+
+
+def adopt_declared_rules(prober: Prober, profiles: Mapping[str, Stated]) -> dict[str, Stated]:
+    """Believes the rules that no profile or sample contradicts. Returns the profiles, with the
+    ranges that follow from them."""
+    space = prober.space
+    rules = declared_rules(space)
+    if prober.sample is not None:
+        own = space.sizes_of(prober.sample)
+        rules = [rule for rule in rules if rule.size(own) == own[rule.place]]
+    rules = [
+        rule
+        for rule in rules
+        if all(_keeps(rule, _with_roots([rule], stated)) for stated in profiles.values())
+    ]
+    space.derive(rules)
+    return {name: _with_roots(rules, stated) for name, stated in profiles.items()}
+
+
+def drop_unproved_rules(prober: Prober, base: Sizes) -> None:
+    """Keeps the rules without which a run fails."""
+    space = prober.space
+    for name in dict.fromkeys(space.axes[rule.place].name for rule in space.structure.derived):
+        rules = space.structure.derived
+        places = [rule.place for rule in rules if space.axes[rule.place].name == name]
+        space.derive([rule for rule in rules if rule.place not in places])
+        size = base[places[0]]
+        others = (other for other in (size // 2, 2 * size + 1) if other > 1)
+        if not all(prober.works(resized(base, places, other)) for other in others):
+            space.derive(rules)
+
+
+def _with_roots(rules: Sequence[Derived], stated: Stated) -> Stated:
+    spans = list(stated)
+    for rule in rules:
+        if (span := spans[rule.place]) and len(rule.parts) == 1 and not spans[rule.parts[0]]:
+            low, best, high = map(rule.root_size, span)
+            spans[rule.parts[0]] = (low, best, high)
+    return tuple(spans)
+
+
+def _keeps(rule: Derived, stated: Stated) -> bool:
+    if stated[rule.place] is None:
+        return True
+    spans = tuple(span or (0, 0, 0) for span in stated)
+    return all(rule.size(sizes) == sizes[rule.place] for sizes in corners(spans))
+
+
+def _parse(name: str) -> _Formula | None:
+    try:
+        formula = _read(ast.parse(name.strip()[:_LONGEST_NAME], mode="eval").body)
+    except (SyntaxError, ValueError, ZeroDivisionError):
+        return None
+    return formula if formula.symbols and formula.factor > 0 else None
+
+
+def _read(node: ast.expr) -> _Formula:
+    """Raises ValueError for what is not linear."""
+    match node:
+        case ast.Name(symbol):
+            return _Formula((symbol,), Fraction(1), Fraction(0))
+        case ast.Constant(int(number)):
+            return _Formula((), Fraction(0), Fraction(number))
+        case ast.UnaryOp(ast.USub(), operand):
+            return _scaled(_read(operand), Fraction(-1))
+        case ast.Call(ast.Name("floor"), [operand]):
+            return replace(_read(operand), is_rounded=True)
+        case ast.BinOp(left, ast.Add(), right):
+            return _added(_read(left), _read(right))
+        case ast.BinOp(left, ast.Sub(), right):
+            return _added(_read(left), _scaled(_read(right), Fraction(-1)))
+        case ast.BinOp(left, ast.Mult(), right):
+            scalar, other = sorted((_read(left), _read(right)), key=lambda one: len(one.symbols))
+            return _scaled(other, _number(scalar))
+        case ast.BinOp(left, ast.Div(), right):
+            return _scaled(_read(left), 1 / _number(_read(right)))
+        case ast.BinOp(left, ast.FloorDiv(), right):
+            exact = replace(_read(left), is_rounded=False)
+            return replace(_scaled(exact, 1 / _number(_read(right))), is_rounded=True)
+    raise ValueError
+
+
+def _number(formula: _Formula) -> Fraction:
+    if formula.symbols:
+        raise ValueError
+    return formula.constant
+
+
+def _scaled(formula: _Formula, number: Fraction) -> _Formula:
+    if formula.is_rounded:
+        raise ValueError
+    return _Formula(formula.symbols, formula.factor * number, formula.constant * number)
+
+
+def _added(left: _Formula, right: _Formula) -> _Formula:
+    is_rounded = left.is_rounded or right.is_rounded
+    if left.symbols and right.symbols and (is_rounded or left.factor != right.factor):
+        raise ValueError
+    factor = left.factor if left.symbols else right.factor
+    return _Formula(
+        left.symbols + right.symbols, factor, left.constant + right.constant, is_rounded
+    )
