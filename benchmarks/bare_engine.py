@@ -8,29 +8,21 @@ import os
 import sys
 import time
 
-from enginesmith.backends import load_engine
-from enginesmith.backends.cuda import open_cuda
-from enginesmith.backends.interface import BackendConfig
-from enginesmith.catalog import Catalog
-from enginesmith.runner.warmup import WarmLadder
-from enginesmith.system.settings import load_settings
+from cuda.bindings import driver
+
+from benchmarks.raw_lanes import open_lanes
+from enginesmith.backends.cuda.bindings import checked
 
 RUNS = 150
 
 if __name__ == "__main__":
-    settings = load_settings({}, data_dir=sys.argv[1])
-    catalog, cuda = Catalog(settings), open_cuda("cuda-bindings")
-    build = catalog.builds.get(sys.argv[2])
-    plan = catalog.blobs.store.local_path(build.artifacts.engine)
-    engine = load_engine("tensorrt", plan, build.signature, BackendConfig.of(settings, gpu=True))
-    warm = WarmLadder(engine, build.signature, 2**34)
-    warm.fill()
-    for run_shape in sorted(warm.seconds, key=lambda run_shape: run_shape.shapes[0][0]):
-        rows, started = run_shape.shapes[0][0], time.perf_counter()
-        for lane in warm.lanes * RUNS:
-            lane.run_shapes[run_shape].graph.launch(lane.stream)
-        for lane in warm.lanes:
-            cuda.wait(lane.stream)
-        per_second = rows * RUNS * len(warm.lanes) / (time.perf_counter() - started)
+    opened = open_lanes(*sys.argv[1:], count=2)
+    for rows in opened[0].graphs:
+        lanes, started = [lane for lane in opened if rows in lane.graphs], time.perf_counter()
+        for lane in lanes * RUNS:
+            checked(driver.cuGraphLaunch(lane.graphs[rows], lane.stream))
+        for lane in lanes:
+            checked(driver.cuStreamSynchronize(lane.stream))
+        per_second = rows * RUNS * len(lanes) / (time.perf_counter() - started)
         print(json.dumps({"batch": rows, "per_second": round(per_second)}), flush=True)
     os._exit(0)

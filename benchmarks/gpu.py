@@ -1,4 +1,4 @@
-"""The GPU suite: enginesmith and Triton's Python backend, on the very same engines."""
+"""The GPU suite: enginesmith and Triton, on the very same engines."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import limits, load
+from benchmarks import limits, load, targets
 from benchmarks.exports import VOCABULARY, exported
 from benchmarks.perf_analyzer import perf_analyzer
 from benchmarks.servers import Enginesmith, http_alone, triton
@@ -56,13 +56,24 @@ class Workloads:
         feeds = self.pixels if uint8 else self.images
         return checked_requests(server, Binary(model, "logits"), feeds, self.logits, FP16_TOLERANCE)
 
+    def check_grpc(self, server, model):
+        from tritonclient import grpc
+
+        with grpc.InferenceServerClient(f"127.0.0.1:{server.grpc_port}") as client:
+            for feed, right in zip(self.images, self.logits, strict=True):
+                tensor = grpc.InferInput("input", feed["input"].shape, "FP32")
+                tensor.set_data_from_numpy(feed["input"])
+                found = client.infer(model, [tensor]).as_numpy("logits")
+                assert np.abs(found - right).max() < FP16_TOLERANCE * np.abs(right).max()
+
     def of_texts(self, server, model, lengths=range(8, 257)):
         feeds, answers = ([items[n - 8] for n in lengths] for items in (self.texts, self.pooled))
         return checked_requests(server, Binary(model, "pooled"), feeds, answers, FP16_TOLERANCE)
 
 
 def run(report, folder, peers, wanted):
-    ours = Enginesmith(folder / "ours", wanted("grpc"), gpu_jpeg=True)
+    rows = [row for row in targets.ROWS if wanted("targets") or wanted(row)]
+    ours = Enginesmith(folder / "ours", wanted("grpc") or "rate-grpc" in rows, gpu_jpeg=True)
     with ThreadPoolExecutor() as pool, ours:
         resnet, encoder = pool.map(exported, ("resnet50", "encoder"))
         uploads = {
@@ -74,16 +85,21 @@ def run(report, folder, peers, wanted):
             ),
         }
         uploads |= dict.fromkeys(limits.COPIES, uploads["resnet50"])
-        needed = [n for n in uploads if wanted(n) or (wanted("limits") and n != "skewed")]
+        needed = {n for n in uploads if wanted(n) or (wanted("limits") and n != "skewed")}
+        needed |= {name for row in rows for name in targets.ROWS[row]}
         with ExitStack() as builders:
-            for _ in needed[1:]:
+            for _ in range(len(needed) - 1):
                 builders.enter_context(Worker(folder / "builder", data_dir=ours.data_dir))
             deploying = {name: pool.submit(uploads[name], name=name) for name in needed}
             work = Workloads()
             builds = {name: build.result() for name, build in deploying.items()}
+        for name, build in builds.items():
+            # Such as not_padded, which changes what is measured.
+            report.add("findings", name, {one["code"]: one["message"] for one in build["findings"]})
         system = ours.http.get("/system").json()
         report.add("host", "enginesmith", {key: system[key] for key in ("runtimes", "gpus")})
         report.add("host", "enginesmith", {"api_processes": len(ours.children("api.main"))})
+        targets.run(report, folder / "targets", peers, ours, builds, work, rows)
         if wanted("limits"):
             _limits(report, ours, work, builds)
 
@@ -115,8 +131,6 @@ def _limits(report, ours, work, builds):
     images, texts = work.of_images(ours, "resnet50"), work.of_texts(ours, "encoder")
     pixels = work.of_images(ours, "uint8", uint8=True)
     limits.over_the_floor(report, ours, builds["resnet50"], images)
-    limits.against_the_bare_engine(report, ours, builds["uint8"], pixels)
-    limits.beside_a_busy_model(report, ours, texts, pixels)
     limits.large_replies(report, ours, work.texts, texts, FP16_TOLERANCE)
     limits.jpegs(report, ours, pixels)
     limits.spread_over_four(report, ours, work.of_images)
@@ -217,5 +231,3 @@ def _triton(report, folder, peers, ours, build, title, requests_for):
                 report.add(title, label, measure(peer, requests, count, SECONDS))
             if build["model"] == "resnet50":
                 _second_opinions(report, label, peer, name, peers)
-                if model["instances"] == 1:
-                    limits.sparse(report, ours, requests_for(ours, "resnet50"), peer, requests)

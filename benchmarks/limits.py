@@ -5,7 +5,6 @@ import json
 import statistics
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 
@@ -24,9 +23,6 @@ from tests.support.reference import Reference
 measure = partial(load.measure, seconds=2, processes=4)
 
 ROUNDS = 3
-P99_MS = 15
-# Requests a second that leave every process asleep between two of them.
-SPARSE = 50
 TINY_MODELS = 4
 # Of ResNet-50.
 COPIES = ("second", "third", "fourth")
@@ -83,11 +79,6 @@ def over_the_floor(report, ours, build, requests):
             ratio(report, title, lone(ours, requests), lambda: run_ms + floor())
 
 
-def sparse(report, ours, requests, peer, its_requests):
-    title = f"ResNet-50 at {SPARSE} requests a second, p50, against Triton"
-    ratio(report, title, lone(ours, requests, rate=SPARSE), lone(peer, its_requests, rate=SPARSE))
-
-
 def bare_engine(report, title, ours, build):
     """Reports each batch size, and gives the best rate."""
     command = [sys.executable, "-m", "benchmarks.bare_engine", ours.data_dir, build["id"]]
@@ -96,39 +87,10 @@ def bare_engine(report, title, ours, build):
     return max(size["per_second"] for size in sizes)
 
 
-def against_the_bare_engine(report, ours, build, requests):
-    bare = bare_engine(report, "uint8", ours, build)
-
-    def best():
-        points = [sound(measure(ours, requests, count)) for count in (64, 96, 128, 160, 192)]
-        return max((one.per_second for one in points if one.p99_ms < P99_MS), default=0)
-
-    title = f"uint8 with p99 under {P99_MS} ms, against the bare engine"
-    with stages(report, ours, build["model"], title):
-        ratio(report, title, best, lambda: bare)
-
-
 def spread_over_four(report, ours, requests_for):
     each = [requests_for(ours, name) for name in ("resnet50", *COPIES)]
     every = [request for requests in each for request in requests]
     ratio(report, "Four ResNet-50s, against one", rate(ours, every, 16), rate(ours, each[0], 16))
-
-
-def beside_a_busy_model(report, ours, texts, pixels):
-    """With uint8, as float images would saturate the API processes before the GPU."""
-
-    def beside():
-        with ThreadPoolExecutor() as pool:
-            busy = pool.submit(measure, ours, pixels, 128, seconds=3)
-            with stages(report, ours, "encoder", title):
-                p50 = lone(ours, texts, warm_up=0.7)()
-            sound(busy.result())
-        return p50
-
-    title = "A lone encoder request beside a saturated ResNet-50, against alone"
-    ratio(report, title, beside, lone(ours, texts))
-    with stages(report, ours, "encoder", "A lone encoder request"):
-        lone(ours, texts)()
 
 
 def large_replies(report, ours, feeds, pooled, tolerance):

@@ -1,10 +1,12 @@
 """Drives any server with the load generator of `enginesmith bench`, from several processes."""
 
+import asyncio
 import multiprocessing
 import random
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 import psutil
@@ -32,9 +34,16 @@ def http_request(path, body, headers):
     return "\r\n".join([*lines, "", ""]).encode() + body
 
 
-def _client(seed, sender, load, connections):
+def _client(seed, sender, load, connections, ramp):
+    async def open_in_turn():
+        async def one(index):
+            await asyncio.sleep(load.start + ramp * index / connections - time.monotonic())
+            return await generate(load, 1)
+
+        return list(chain(*await asyncio.gather(*map(one, range(connections)))))
+
     random.seed(seed)
-    sender.send(uvloop.run(generate(load, connections)))
+    sender.send(uvloop.run(open_in_turn() if ramp else generate(load, connections)))
 
 
 def _cpu_seconds(processes):
@@ -45,8 +54,14 @@ def _cpu_seconds(processes):
     return seconds
 
 
-def measure(server, requests, connections, seconds, *, processes=1, warm_up=0.5, rate=None):
-    """Closed loop or, with `rate` requests a second, random arrivals at that mean."""
+def measure(
+    server, requests, connections, seconds, *, processes=1, warm_up=0.5, rate=None, ramp=False
+):
+    """Runs a closed loop or, with `rate` requests a second, random arrivals at that mean.
+
+    With `ramp`, connections open one by one during the warm-up. Triton gives a new connection to
+    any thread that is idle, so those that open before the load can all land on one.
+    """
     processes = min(processes, connections)
     begin = time.monotonic() + 0.15 + connections / 2000
     window = (begin + warm_up, begin + warm_up + seconds)
@@ -56,7 +71,7 @@ def measure(server, requests, connections, seconds, *, processes=1, warm_up=0.5,
     for index in range(processes):
         receiver, sender = context.Pipe(duplex=False)
         share = len(range(index, connections, processes))
-        arguments = (index, sender, load, share)
+        arguments = (index, sender, load, share, 0.8 * warm_up * ramp)
         clients.append((context.Process(target=_client, args=arguments, daemon=True), receiver))
         clients[-1][0].start()
         sender.close()

@@ -1,6 +1,7 @@
 """NVIDIA's own load generator, as a check on ours."""
 
 import csv
+import os
 import subprocess
 import tempfile
 from pathlib import Path
@@ -17,7 +18,9 @@ def perf_analyzer(site_packages, server, model, grpc=False, connections=1):
         command = [program, "--sync", "-i", protocol, "-u", f"127.0.0.1:{port}", "-m", model]
         command += ["--concurrency-range", str(connections), "-f", table.name]
         command += ["--measurement-interval", str(WINDOW_MS), "--stability-percentage", "50"]
-        subprocess.run(command, check=True, timeout=60)
+        # Or its gRPC connections share channels, and few API processes get traffic.
+        environment = os.environ | {"TRITON_CLIENT_GRPC_CHANNEL_MAX_SHARE_COUNT": "1"}
+        subprocess.run(command, check=True, timeout=60, env=environment, stdout=subprocess.DEVNULL)
         (row,) = csv.DictReader(table)
     return {
         "connections": connections,

@@ -51,18 +51,21 @@ class Peer(_Tree):
             )
 
     def __enter__(self):
+        try:
+            self.wait_until_ready()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def wait_until_ready(self):
         def is_ready():
             assert self.process.poll() is None, self._log.read_text()[-3000:]
             with suppress(httpx.TransportError):
                 url = f"http://127.0.0.1:{self.port}{self._health_path}"
                 return httpx.get(url, trust_env=False, verify=False).is_success
 
-        try:
-            eventually(is_ready, 300)
-        except BaseException:
-            self.__exit__()
-            raise
-        return self
+        eventually(is_ready, 300)
 
     def __exit__(self, *_):
         tree = self.processes() if self.process.poll() is None else []
@@ -85,78 +88,128 @@ def http_alone(folder, processes):
     return Peer(folder, lambda port: [sys.executable, script, port, str(processes)], "/")
 
 
+def minimal_server(folder, service, build):
+    """Serves the engine that `service` built, with as many API processes."""
+    module = [sys.executable, "-m", "benchmarks.peers.minimal_server"]
+    arguments = [str(len(service.children("api.main"))), service.data_dir, build["id"]]
+    paths = {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
+    return Peer(folder, lambda port: [*module, port, *arguments], "/", paths)
+
+
+def native_triton(site_packages, folder, service, build, models):
+    """Starts Triton on our native backend. `models` maps names to instances and batch limits."""
+    library = folder / "backends" / "native" / "libtriton_native.so"
+    library.parent.mkdir(parents=True)
+    source = PEERS / "native_backend.c"
+    subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-o", library, "-ldl"], check=True)
+    table, (stored, _, _) = str(folder / "table"), _stored(service, build)
+    for name, (instances, most_rows) in models.items():
+        model = folder / "models" / name
+        _write_triton_config(model, "native", stored.signature, instances, most_rows)
+        (model / "setup.py").write_text(
+            f"import sys; sys.path[:0] = {[str(ROOT), *sys.path]!r}\n"
+            "from benchmarks.raw_lanes import write_table\n"
+            f"write_table({str(service.data_dir)!r}, {build['id']!r}, {table!r})\n"
+        )
+    environment = {
+        "NATIVE_PYTHON": str(Path(*sysconfig.get_config_vars("LIBDIR", "INSTSONAME"))),
+        "NATIVE_TABLE": table,
+        # Freed memory is kept, as in our own processes.
+        "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
+        "MALLOC_TRIM_THRESHOLD_": str(256 * 2**20),
+    }
+    home = Path(site_packages, "pytriton", "tritonserver")
+    return _start_triton(home, folder, [f"--backend-directory={folder / 'backends'}"], environment)
+
+
 def triton(site_packages, folder, models, http_threads=8):
-    """`models` maps each name to its build, its file, its instance count and our data folder."""
+    """Starts Triton's Python backend.
+
+    `models` maps each name to its build, its file, its instance count and our data folder.
+    """
     home = Path(site_packages, "pytriton", "tritonserver")
     stub = f"python_backend_stubs/{sysconfig.get_python_version()}/triton_python_backend_stub"
     placed = home / "backends" / "python" / Path(stub).name
     placed.unlink(missing_ok=True)  # A stub of the last server may still be running from it.
     shutil.copy(home / stub, placed)
-    for program in (*home.glob("bin/*"), placed):
-        program.chmod(0o755)
+    placed.chmod(0o755)
     for name, model in models.items():
         _write_triton_model(folder / "models" / name, **model)
     libraries = [sysconfig.get_config_var("LIBDIR"), os.environ.get("LD_LIBRARY_PATH")]
+    flags = [
+        f"--backend-directory={home / 'backends'}",
+        f"--http-thread-count={http_threads}",
+        "--backend-config=python,shm-default-byte-size=134217728",
+    ]
+    environment = {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, libraries))}
+    return _start_triton(home, folder, flags, environment)
 
-    grpc_port = free_port()
+
+def _start_triton(home, folder, flags, environment):
+    program, grpc_port = home / "bin" / "tritonserver", free_port()
+    program.chmod(0o755)
 
     def command(port):
         return [
-            home / "bin" / "tritonserver",
+            program,
             f"--model-repository={folder / 'models'}",
-            f"--backend-directory={home / 'backends'}",
             "--http-address=127.0.0.1",
             f"--http-port={port}",
-            f"--http-thread-count={http_threads}",
             "--grpc-address=127.0.0.1",
             f"--grpc-port={grpc_port}",
             *(f"--allow-{other}=false" for other in ("metrics", "vertex-ai", "sagemaker")),
-            "--backend-config=python,shm-default-byte-size=134217728",
+            *flags,
         ]
 
-    environment = {
-        "LD_LIBRARY_PATH": os.pathsep.join(filter(None, libraries)),
-        # Triton imports NumPy from the first Python on the path, and ignores PYTHONPATH.
-        "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
-    }
-    peer = Peer(folder, command, "/v2/health/ready", environment)
+    # Triton imports NumPy from the first Python on the path, and ignores PYTHONPATH.
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    peer = Peer(folder, command, "/v2/health/ready", environment | {"PATH": path})
     peer.grpc_port = grpc_port
     return peer
 
 
-def _write_triton_model(folder, service, build, instances):
-    """The engine that `service` built, with the same warm shapes and compiled kernels."""
-    import msgspec
-
+def _stored(service, build):
+    """Returns the build's record, its engine's file, and the folder of compiled kernels."""
     from enginesmith.catalog import Catalog
     from enginesmith.system.settings import load_settings
 
     settings = load_settings({}, data_dir=str(service.data_dir))
     catalog = Catalog(settings)
     stored = catalog.builds.get(build["id"])
-    (folder / "1").mkdir(parents=True)
+    return stored, catalog.blobs.store.local_path(stored.artifacts.engine), settings.cache_path
+
+
+def _write_triton_model(folder, service, build, instances):
+    """Serves the engine that `service` built, with the same warm shapes and compiled kernels."""
+    import msgspec
+
+    stored, engine, cache_dir = _stored(service, build)
+    ranges = next(iter(stored.signature.profiles[0].inputs.values()))
+    _write_triton_config(folder, "python", stored.signature, instances, ranges.max[0])
     shutil.copy(PEERS / "triton_model.py", folder / "1" / "model.py")
     setup = {
         "path": [str(ROOT / "app"), *sys.path],
         "backend": stored.backend,
-        "engine": catalog.blobs.store.local_path(stored.artifacts.engine),
+        "engine": engine,
         "signature": stored.signature,
-        "cache_dir": settings.cache_path,
+        "cache_dir": cache_dir,
     }
     (folder / "1" / "setup.json").write_bytes(msgspec.json.encode(setup, enc_hook=str))
 
+
+def _write_triton_config(folder, backend, signature, instances, most_rows):
     def tensors(specs):
         return ", ".join(
             f'{{name: "{s.name}" data_type: TYPE_{s.datatype} dims: {list(s.shape[1:])}}}'
             for s in specs
         )
 
-    ranges = next(iter(stored.signature.profiles[0].inputs.values()))
+    (folder / "1").mkdir(parents=True)
     (folder / "config.pbtxt").write_text(f"""
-        backend: "python"
-        max_batch_size: {ranges.max[0]}
+        backend: "{backend}"
+        max_batch_size: {most_rows}
         dynamic_batching {{}}
         instance_group [{{count: {instances} kind: KIND_CPU}}]
-        input [{tensors(stored.signature.inputs)}]
-        output [{tensors(stored.signature.outputs)}]
+        input [{tensors(signature.inputs)}]
+        output [{tensors(signature.outputs)}]
     """)

@@ -66,7 +66,7 @@ def test_engines_join_and_leave_under_load_and_return_their_memory(tmp_path):
             load.wait_for_answers()
         assert (load.failures, load.wrong, service.runner(name)) == ({}, [], runner)
         # RTX keeps what its contexts took, and gives it to the next ones. A leak would grow in
-        # every round. One round may, as an engine timed on a busy GPU gets a second lane.
+        # every round.
         assert np.median(np.diff(left)) < 8
 
 

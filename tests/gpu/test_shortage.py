@@ -114,11 +114,12 @@ def test_a_load_makes_do_with_one_lane_and_waits_if_that_does_not_fit(tmp_path):
         (engine,) = service.http.get("/system").json()["engines"]
 
         def unload():
+            runner = service.runner(name)
             service.http.post(f"/v2/repository/models/{name}/unload").raise_for_status()
-            eventually(lambda: not service.http.get("/system").json()["engines"])
+            eventually(lambda: not runner.is_running(), 20)  # Until then it holds memory.
 
         unload()
-        with leaving(engine["memory_bytes"] * 4 // 5 // 2**20):
+        with leaving(engine["memory_bytes"] // 2**20 - 200):
             np.testing.assert_allclose(service.infer_arrays(name, {"x": x})[0]["y"], 2 * x, 0.01)
         assert "gets one lane" in service.log
 
