@@ -3,7 +3,6 @@
 One thread takes only shapes that have run before, so that none of them waits for a compile.
 """
 
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -56,8 +55,8 @@ class GpuScheduler(Scheduler):
         """
         if self._ended:
             while self._ended:
-                batch, outputs = self._ended.pop(0)
-                self._follow(batch, outputs.copy)
+                ended, outputs = self._ended.pop(0)
+                self._follow(ended, outputs.copy)
             return True
         for lane in [lane for lane in self._on_lanes if lane.done()]:
             self._collect(lane, self._on_lanes.pop(lane))
@@ -65,11 +64,7 @@ class GpuScheduler(Scheduler):
             self._hand_out(self._copying.pop(lane)[1])
             self._note_running()
             self._free_lanes.append(lane)
-        self._advance_threads()
-        # The first lane goes first, as only it has the largest shapes.
-        for lane in self._warm.lanes if self._batcher else ():
-            while lane in self._free_lanes and (batch := self._take_for(lane)):
-                self._start(lane, batch)
+        self._start_batches()
         return bool(self._on_lanes or self._copying or self._ended)
 
     def is_idle(self) -> bool:
@@ -92,12 +87,6 @@ class GpuScheduler(Scheduler):
             self._note(SEVERAL)
         else:
             super()._note_running()
-
-    def _take_for(self, lane: Lane) -> Batch | None:
-        if batch := self._batcher.take(time.monotonic(), Readiness.WARM, lane.run_shapes):
-            self._running.append(batch)
-            self._note_running()
-        return batch
 
     def _collect(self, lane: Lane, batch: Batch) -> None:
         """Takes the outputs of a batch that has ended, and frees its lane as early as it can."""
@@ -138,12 +127,26 @@ class GpuScheduler(Scheduler):
             self._free_lanes.remove(lane)
             self._on_lanes[lane] = batch
 
-    def _advance_threads(self) -> None:
-        new_is_free, seen_is_free = self._for_new.is_free(), self._for_seen.is_free()
-        if seen_is_free and self._batcher:
-            self._start_on(self._for_seen, Readiness.SEEN, self._engine.run)
-        if new_is_free and not self._advance_warming() and self._batcher:
-            self._start_on(self._for_new, Readiness.NEW, self._engine.run_new)
+    def _start_batches(self) -> None:
+        seen_is_free = self._for_seen.is_free()
+        # A warming shape goes first, or it might never get a lane.
+        new_is_free = self._for_new.is_free() and not self._advance_warming()
+        self._start_lanes()
+        if self._batcher:
+            if seen_is_free:
+                self._start_on(self._for_seen, Readiness.SEEN, self._engine.run)
+            if new_is_free:
+                self._start_on(self._for_new, Readiness.NEW, self._engine.run_new)
+            if seen_is_free or new_is_free:
+                self._start_lanes()  # For requests that were queued behind those.
+
+    def _start_lanes(self) -> None:
+        # The first lane goes first, as only it has the largest shapes.
+        for lane in self._warm.lanes:
+            while lane in self._free_lanes and self._batcher:
+                if not (batch := self._take(Readiness.WARM, lane.run_shapes)):
+                    break
+                self._start(lane, batch)
 
     def _start_on(
         self, thread: WorkThread, readiness: Readiness, run: Callable[[Arrays, int], Arrays]
@@ -194,6 +197,6 @@ class GpuScheduler(Scheduler):
             self._selector.record_seen(ran)
         wanted = self._selector.best_fit(first.key, batch.waiting_rows) or ran
         self._use.count(ran, wanted)
-        if self._warming is None:
+        if self._warming is None and wanted not in self._warm.seconds:
             is_new = self._selector.readiness(wanted) == Readiness.NEW
             self._warming = self._use.begin_warming(wanted, first.inputs, is_new)

@@ -2,12 +2,19 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 import numpy as np
 
 from enginesmith.backends import ladder
-from enginesmith.backends.interface import Engine, OutOfMemory, RunError, Stopped, run_error
+from enginesmith.backends.interface import (
+    Engine,
+    OutOfMemory,
+    RunError,
+    RunShape,
+    Stopped,
+    run_error,
+)
 from enginesmith.backends.messages import without_noise
 from enginesmith.core.signature import Signature
 from enginesmith.core.tensor_bytes import to_bytes
@@ -91,9 +98,9 @@ class Scheduler(ABC):
     def _is_overlong(self, batch: Batch, now: float, seconds: float) -> bool:
         return now - batch.started > max(seconds, _OVERLONG_FACTOR * self._longest_seconds)
 
-    def _take(self, readiness: Readiness) -> Batch | None:
-        """Takes the next batch. It counts as running until `_conclude`."""
-        if batch := self._batcher.take(time.monotonic(), readiness):
+    def _take(self, readiness: Readiness, among: Container[RunShape] | None = None) -> Batch | None:
+        """Takes the next batch, which counts as running until `_conclude`."""
+        if batch := self._batcher.take(time.monotonic(), readiness, among):
             self._running.append(batch)
             self._note_running()
         return batch
