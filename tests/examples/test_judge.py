@@ -52,6 +52,20 @@ def test_numbers_are_close_and_all_else_is_equal(expected, reply, words):
     assert words in found if words else found is None
 
 
+@pytest.mark.parametrize(
+    ("reply", "counts"),
+    [
+        (tensor([1.0]), True),
+        ({"detections": [[]]}, True),
+        ({"outputs": {"y": {"shape": [1, 4]}}, "pictures": {}}, False),
+        (None, False),
+    ],
+)
+def test_only_a_reply_with_values_verifies_end_to_end(reply, counts):
+    example = msgspec.convert({"request": {"inputs": {}}, "reply": reply}, Example)
+    assert Judge(FP16, DetectionComparer()).has_values(example) == counts
+
+
 def ranking(**scores):
     classes = [{"label": label, "score": score} for label, score in scores.items()]
     return {"outputs": {"y": {"score": "softmax", "classes": [classes]}}}

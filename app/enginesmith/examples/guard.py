@@ -67,10 +67,10 @@ class Guard:
     async def _run(
         self, model: LocalModel, engine: Engine, judge: Judge
     ) -> tuple[int, int, list[str]]:
-        """Returns the number of examples, of those that have a reply, and each one's flaw."""
+        """Returns the number of examples, of those that state values, and each one's flaw."""
         number, with_replies, flaws = 0, 0, []
         for number, example in enumerate(read_examples(self.examples), 1):
-            with_replies += example.reply is not None
+            with_replies += judge.has_values(example)
             try:
                 reply = await model.reply(engine, example.request)
             except (ServiceError, RunError) as error:

@@ -38,6 +38,13 @@ class Judge:
         except (TypeError, ValueError, KeyError, AttributeError, OverflowError) as error:
             return f"its reply is not in the form that /infer gives ({error!r:.100})"
 
+    def has_values(self, example: Example) -> bool:
+        """Tells whether its reply states an answer, and not only a shape or a picture's fit."""
+        reply = example.reply or {}
+        outputs = reply.get("outputs", {}).values()
+        fields = reply.keys() - {"outputs", *self.task.preparation_fields}
+        return bool(fields) or any(output.keys() & {"data", "classes"} for output in outputs)
+
     @property
     def _tolerance(self) -> float:
         return max(self.tolerance, self.task.least_tolerance)
