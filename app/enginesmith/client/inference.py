@@ -66,7 +66,10 @@ class InferenceMethods(Connection):
             typed = {name: tensors.converted(a, types.get(name)) for name, a in given.items()}
             body, headers = tensors.encode_request(typed, fields)
             with self.stream("POST", f"{path}/infer", content=body, headers=headers) as response:
-                return tensors.decode_reply(response.read(), response.headers)
+                if answer := tensors.decode_reply(response.read(), response.headers):
+                    return answer
+            message = f"'{model}' answers this with no tensors. Use infer_json for its reply."
+            raise InvalidInput(message, "invalid_request")
 
         try:
             return send()

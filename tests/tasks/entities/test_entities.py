@@ -4,6 +4,8 @@ import re
 
 import pytest
 
+from enginesmith.client import Client
+from enginesmith.core.errors import InvalidInput
 from tests.cli.test_commands import run_on
 from tests.support.entities import SURE, deploy_tagger
 from tests.support.service import refusal
@@ -45,6 +47,8 @@ def test_other_protocols_and_the_command_line(service, tagger):
     wrong = service.http.post(f"/tei/{tagger}/predict", json={"inputs": "a cat"})
     assert "task=entities" in refusal(wrong, 422, "wrong_task")
     refusal(service.infer(tagger, {"text": [["a", "b"]]}), 422, "invalid_request")
+    with Client(service.url) as client, pytest.raises(InvalidInput, match="Use infer_json"):
+        client.infer(tagger, {"text": ["a cat"]})
     shown = run_on(service.url, "infer", tagger, "road", "a big dog").stdout.splitlines()[1]
     assert shown.split() == ["1", "PET", f"{SURE:.4g}", "2", "9", "big", "dog"]
 
