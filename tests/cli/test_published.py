@@ -160,6 +160,12 @@ def test_what_the_models_own_library_does_is_read(tmp_path, files, right):
     assert chosen(tmp_path, files).items() >= right.items()
 
 
+def test_only_the_last_module_decides_on_unit_vectors(tmp_path):
+    twice = modules("Transformer", "Pooling", "Normalize", "Dense", "Normalize")
+    fields = chosen(tmp_path, EMBEDDER | {"modules.json": twice}, text_output="last_hidden_state")
+    assert fields["normalize"] == "true"
+
+
 def test_a_model_that_fits_no_task_says_so(tmp_path, capsys):
     encoder = BARE | named("T5ForConditionalGeneration", is_encoder_decoder=True)
     assert chosen(tmp_path / "t5", encoder) == {}

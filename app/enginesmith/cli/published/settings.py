@@ -19,7 +19,10 @@ from enginesmith.doctor.graph.model_file import external_files, read_model
 from enginesmith.doctor.refusal import Refusal
 from enginesmith.tasks.published import Choice, PublishedModel, read_choices
 
-_QUANTIZED = {"DequantizeLinear", "DynamicQuantizeLinear", "MatMulNBits", "QuantizeLinear"}
+_QUANTIZED = {
+    *("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"),
+    *("DynamicQuantizeMatMul", "MatMulBnb4", "MatMulNBits", "GatherBlockQuantized"),
+}
 
 
 @dataclass(frozen=True)

@@ -50,7 +50,7 @@ def picture_input(model: PublishedModel) -> str:
 
 
 class _Pictures(LibraryModel):
-    overridden_by: tuple[str, ...] = ("image", "pooling")
+    overridden_by: tuple[str, ...] = ("image", "pooling", "truncate_dim")
     outputs: tuple[str, ...] = ("logits",)
     model: Any
 

@@ -19,7 +19,12 @@ from enginesmith.tasks.exporting import (
     unexportable,
 )
 from enginesmith.tasks.published import PublishedModel
-from enginesmith.tasks.text.published import longest_taken
+from enginesmith.tasks.text.published import (
+    longest_taken,
+    saved_activation,
+    scorer_task,
+    writes_text,
+)
 from enginesmith.tasks.text.spec import EMBEDDING, TEXT_INPUT
 from enginesmith.tasks.text.varied import TEXTS, varied_texts
 
@@ -44,6 +49,11 @@ def load(checkpoint: Checkpoint) -> LibraryModel | None:
     if kind.endswith("TextModelWithProjection") or kind.startswith(("SiglipText", "Siglip2Text")):
         return _TextTower(checkpoint, getattr(transformers, kind))
     is_bare = kind.endswith("Model") and not kind.endswith("HeadModel")
+    if is_bare and not checkpoint.task and writes_text(checkpoint.config):
+        raise unexportable(
+            f"No task fits {kind}, which belongs to a model that writes text. Add --task none for "
+            "its encoder's states, or --task embed to pool them all the same."
+        )
     if checkpoint.task == "embed" or is_bare:
         return _Encoder(checkpoint)
     return _Scorer(checkpoint) if kind.endswith("ForSequenceClassification") else None
@@ -116,7 +126,7 @@ class TransformersText(LibraryModel):
 class _Scorer(TransformersText):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint, transformers.AutoModelForSequenceClassification)
-        usual = "rerank" if self.model.config.num_labels == 1 else "classify"
+        usual = scorer_task(checkpoint.config, bool(saved_activation(checkpoint.config)))
         self.task = checkpoint.task if checkpoint.task in ("rerank", "classify") else usual
 
     def examples(self, model: PublishedModel, options: Mapping[str, str]) -> Iterator[Example]:

@@ -32,11 +32,27 @@ def task_of(model: PublishedModel) -> str | None:
     if model.outputs & _STATES and "logits" not in model.outputs:
         return None if _is_half_a_model(model) else "embed"
     if architecture(model.config).endswith("ForSequenceClassification"):
-        classes = len(model.config.get("id2label") or ()) or model.config.get("num_labels")
-        is_regression = model.config.get("problem_type") == "regression"
-        is_cross_encoder = _cross_encoder_activation(model)[1] is not None
-        return "rerank" if classes == 1 and (is_cross_encoder or not is_regression) else "classify"
+        return scorer_task(model.config, _cross_encoder_activation(model)[1] is not None)
     return None
+
+
+def scorer_task(config: dict[str, Any], is_cross_encoder: bool) -> str:
+    """Returns the task of a sequence classifier. A regression's one score may be of one text."""
+    classes = len(config.get("id2label") or ()) or config.get("num_labels")
+    is_regression = config.get("problem_type") == "regression"
+    return "rerank" if classes == 1 and (is_cross_encoder or not is_regression) else "classify"
+
+
+def writes_text(config: dict[str, Any]) -> bool:
+    """Tells whether it is a model that writes text, such as T5, or the encoder of one."""
+    kinds = ("EncoderModel", "ForConditionalGeneration")
+    return bool(config.get("is_encoder_decoder")) or architecture(config).endswith(kinds)
+
+
+def saved_activation(config: dict[str, Any]) -> str | None:
+    """Returns the activation that older cross-encoders saved in their config.json."""
+    name = (config.get("sentence_transformers") or {}).get("activation_fn")
+    return name or config.get("sbert_ce_default_activation_function")
 
 
 def choices(model: PublishedModel, task: str | None) -> Iterator[Choice]:
@@ -86,10 +102,7 @@ def _text_config(model: PublishedModel) -> dict[str, Any]:
 
 def _is_half_a_model(model: PublishedModel) -> bool:
     """Tells whether it is the encoder of a model that writes text, and was not made to embed."""
-    is_encoder = model.config.get("is_encoder_decoder") or architecture(model.config).endswith(
-        ("EncoderModel", "ForConditionalGeneration")
-    )
-    return bool(is_encoder) and not (
+    return writes_text(model.config) and not (
         model.read("modules.json")[0] or model.outputs & {*OWN_VECTORS}
     )
 
@@ -169,8 +182,7 @@ def _cross_encoder_activation(model: PublishedModel) -> tuple[str | None, str | 
     path, config = model.read(_SENTENCE_CONFIG)
     if name := config.get("activation_fn"):
         return path, name
-    name = (model.config.get("sentence_transformers") or {}).get("activation_fn")
-    return model.config_path, name or model.config.get("sbert_ce_default_activation_function")
+    return model.config_path, saved_activation(model.config)
 
 
 def _activation(model: PublishedModel) -> Iterator[Choice]:
@@ -213,7 +225,8 @@ def _vectors(model: PublishedModel) -> Iterator[Choice]:
     path, modules = model.read("modules.json")
     folders = {module["type"].rpartition(".")[2]: module["path"] for module in modules}
     if path:
-        yield Choice.of("normalize", str(list(folders)[-1:] == ["Normalize"]).lower(), path)
+        ends_in_unit = any(last["type"].endswith(".Normalize") for last in modules[-1:])
+        yield Choice.of("normalize", str(ends_in_unit).lower(), path)
     others = sorted(folders.keys() - {"Transformer", "Pooling", "Normalize"})
     if others and SENTENCE_OUTPUT not in model.outputs and "text_output" not in model.stated:
         raise unservable(
