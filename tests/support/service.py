@@ -53,6 +53,8 @@ class Process:
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         self.data_dir = Path(settings.setdefault("data_dir", self.folder / "data"))
+        # So that a held build keeps the others queued, however many cores there are.
+        settings.setdefault("builds_at_once", 1)
         self.log_path = self.folder / f"{arguments[0]}-{uuid.uuid4().hex[:6]}.log"
         self.arguments = arguments
         self.environment = {k: v for k, v in os.environ.items() if not k.startswith("ENGINESMITH_")}

@@ -3,8 +3,9 @@
 import time
 from collections.abc import Sequence
 from datetime import UTC, datetime
+from typing import Any
 
-from sqlalchemy import Connection, Update, delete, or_, select, update
+from sqlalchemy import Connection, Select, Update, delete, or_, select, update
 
 from enginesmith.catalog.blobs import record_uses
 from enginesmith.catalog.builds import append_log, storable
@@ -59,22 +60,16 @@ class Queue:
         with self._database.read() as connection:
             return [as_record(Worker, row) for row in connection.execute(alive.order_by("id"))]
 
-    def claim(self, targets: Sequence[Target]) -> BuildRecord | None:
-        # A GPU's turn is not spent on builds for the CPU.
-        backends = [target.backend for target in targets if not target.is_gpu_fallback]
-        labels = [label for target in targets for label in target.labels]
-        oldest = (
-            select(builds.c.number)
-            .where(
-                builds.c.state == "queued",
-                or_(
-                    builds.c.wanted.is_(None) & builds.c.backend.in_(backends),
-                    builds.c.wanted.in_(labels),
-                ),
-            )
-            .order_by(builds.c.number)
-            .limit(1)
-        )
+    def next_for(self, targets: Sequence[Target]) -> BuildRecord | None:
+        """Returns the build that `claim` would take, and leaves it queued."""
+        query = select(builds).where(builds.c.number == _oldest(targets).scalar_subquery())
+        with self._database.read() as connection:
+            row = connection.execute(query).first()
+        return as_record(BuildRecord, row) if row else None
+
+    def claim(self, targets: Sequence[Target], only: str | None = None) -> BuildRecord | None:
+        """Takes the oldest queued build for these targets or, with `only`, the one of that id."""
+        oldest = _oldest(targets).where(builds.c.id == only) if only else _oldest(targets)
         with self._database.read() as connection:  # An idle worker takes no write lock.
             if connection.scalar(oldest) is None:
                 return None
@@ -210,3 +205,15 @@ def _apply(connection: Connection, build: BuildRecord, change: Update, log: str)
         raise ClaimLost
     if log:
         append_log(connection, build.id, log)
+
+
+def _oldest(targets: Sequence[Target]) -> Select[Any]:
+    """Selects the number of the oldest queued build for these targets."""
+    # A GPU's turn is not spent on builds for the CPU.
+    backends = [target.backend for target in targets if not target.is_gpu_fallback]
+    labels = [label for target in targets for label in target.labels]
+    is_wanted = or_(
+        builds.c.wanted.is_(None) & builds.c.backend.in_(backends), builds.c.wanted.in_(labels)
+    )
+    queued = select(builds.c.number).where(builds.c.state == "queued", is_wanted)
+    return queued.order_by(builds.c.number).limit(1).correlate(None)

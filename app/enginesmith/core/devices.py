@@ -13,7 +13,7 @@ MAX_REPLICAS = 16
 
 @dataclass(frozen=True)
 class BuildSlot:
-    """Runs one build at a time."""
+    """A device that builds, and the targets that it builds for."""
 
     gpu: Gpu | None
     targets: tuple[Target, ...]

@@ -82,6 +82,8 @@ class Settings:
     reduce_seconds: Annotated[float, msgspec.Meta(ge=0, le=10**8)] = 300
     # None allows a build three quarters of the host's memory.
     build_memory_mb: Positive | None = None
+    # On each device, where memory allows. None is one for every three cores.
+    builds_at_once: Positive | None = None
     # How long a build waits for GPU memory that other processes hold.
     gpu_wait_seconds: Annotated[float, msgspec.Meta(ge=0, le=10**8)] = 600
     build_lease_seconds: Seconds = 20

@@ -9,7 +9,7 @@ from enginesmith.backends.interface import Compiler, Reporter
 from enginesmith.builder.job import BuildJob, Compiled, Compiling, Event
 from enginesmith.core.findings import Finding, Verification
 from enginesmith.core.profiles import Profile
-from enginesmith.core.signature import Signature
+from enginesmith.core.signature import Padding, Signature
 from enginesmith.core.speed import Speed
 from enginesmith.core.targets import Backend
 from enginesmith.core.tensors import Arrays
@@ -19,6 +19,16 @@ from enginesmith.doctor.reduction.suspect import Failure, Suspect
 from enginesmith.doctor.subject import Recipe
 from enginesmith.system.stalls import allowed_silence
 from enginesmith.tasks.building import TaskBuild, TaskJob, task_build
+
+
+@dataclass(frozen=True)
+class BatchingProof:
+    """What the proofs of batching and padding have shown."""
+
+    # By output. None if requests may not share a run.
+    batch_axes: dict[str, int] | None
+    padding: Padding | None = None
+    findings: list[Finding] = field(default_factory=list)
 
 
 @dataclass
@@ -43,6 +53,8 @@ class BuildContext:
     # Set with a refusal that a smaller graph might show too.
     suspect: Suspect | None = None
     onnxruntime_may_load: bool = True
+    # By the graph and the recipe that they hold for.
+    proofs: dict[str, BatchingProof] = field(default_factory=dict)
     task: TaskBuild = field(init=False)
 
     def __post_init__(self) -> None:

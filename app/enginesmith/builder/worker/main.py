@@ -1,4 +1,4 @@
-"""The build worker: announces its targets, and runs one build at a time in each slot."""
+"""The build worker: announces its targets, and runs builds on each of its devices."""
 
 import fcntl
 import logging
@@ -8,14 +8,17 @@ import threading
 import time
 import uuid
 from collections.abc import Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from enginesmith.builder.worker.attempt import Attempt
+from enginesmith.builder.worker.overlap import Need, Room
 from enginesmith.builder.worker.rechecker import Rechecker
 from enginesmith.catalog import Catalog
 from enginesmith.catalog.database import DatabaseAway
-from enginesmith.catalog.records import Worker
+from enginesmith.catalog.queue import ClaimLost
+from enginesmith.catalog.records import BuildRecord, Worker
 from enginesmith.core.devices import BuildSlot, build_slots
 from enginesmith.core.errors import Unavailable
 from enginesmith.core.targets import Host
@@ -75,14 +78,47 @@ class BuildWorker:
 
     def _fill(self, slot: BuildSlot) -> None:
         rechecker = Rechecker(self._settings, self._catalog, self._stopping)
+        room = Room.of(self._settings, slot, len(self._slots))
         while not self._stopping.is_set():
-            build = None
             with self._surviving("The worker cannot build"), self._turn(slot) as ours:
-                if ours and (build := self._catalog.queue.claim(slot.targets)):
-                    Attempt(self._settings, self._catalog, slot, build, self._stopping).run()
+                if ours:
+                    self._build_all(slot, room)
             with self._surviving("The worker cannot recheck older builds"):
-                if build is None and not rechecker.run_next():
+                if not self._stopping.is_set() and not rechecker.run_next():
                     self._stopping.wait(_POLL_SECONDS)
+
+    def _build_all(self, slot: BuildSlot, room: Room) -> None:
+        """Runs builds in the queue's order, as many at once as fit, until none is left."""
+        running: dict[Future[None], Need] = {}
+        with ThreadPoolExecutor(room.builds) as threads:
+            while not self._stopping.is_set():
+                running = {attempt: need for attempt, need in running.items() if not attempt.done()}
+                if claimed := self._claim(slot, room, list(running.values())):
+                    running[threads.submit(self._attempt, slot, claimed[0])] = claimed[1]
+                elif running:
+                    wait(running, _POLL_SECONDS, FIRST_COMPLETED)
+                else:
+                    return
+
+    def _claim(
+        self, slot: BuildSlot, room: Room, running: list[Need]
+    ) -> tuple[BuildRecord, Need] | None:
+        """Takes the next build if it fits beside those that run. Alone, any build fits."""
+        queue = self._catalog.queue
+        if len(running) >= room.builds or not (build := queue.next_for(slot.targets)):
+            return None
+        try:
+            need = Need.of(build, queue.upload_of(build), slot)
+        except ClaimLost:  # Its version has just been deleted.
+            return None
+        if running and not room.admits(need, running):
+            return None
+        claimed = queue.claim(slot.targets, only=build.id)
+        return (claimed, need) if claimed else None
+
+    def _attempt(self, slot: BuildSlot, build: BuildRecord) -> None:
+        with self._surviving("The worker cannot build"):
+            Attempt(self._settings, self._catalog, slot, build, self._stopping).run()
 
     @contextmanager
     def _turn(self, slot: BuildSlot) -> Iterator[bool]:

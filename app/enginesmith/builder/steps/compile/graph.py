@@ -1,5 +1,6 @@
 """Compiles one graph, at the build's precision and with its profiles."""
 
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -7,8 +8,10 @@ from enginesmith.backends.interface import CompileError, ParsedModel
 from enginesmith.builder.steps.check.baked_batch import baked_failure
 from enginesmith.builder.steps.check.parsing import parse_failure
 from enginesmith.builder.steps.check.profiles import engine_profiles
+from enginesmith.builder.steps.compile.alongside import alongside
 from enginesmith.builder.steps.compile.precision import lower
 from enginesmith.builder.steps.context import BuildContext
+from enginesmith.builder.steps.verify.batchability import prove_on_reference
 from enginesmith.core.findings import Finding
 from enginesmith.core.profiles import Profile
 from enginesmith.doctor.diagnosis.warnings import require_consistent
@@ -19,6 +22,8 @@ if TYPE_CHECKING:
 
 # A profile may take a copy of the weights, which a large model cannot spare.
 _LARGEST_WITH_ADDED_PROFILE = 2**30
+# The proofs and the compiler each hold copies of the weights.
+_LARGEST_WITH_EARLY_PROOFS = 2**29
 
 
 class Compilation:
@@ -33,6 +38,7 @@ class Compilation:
         self._build = build
         self._subject = subject
         self.adds_profiles = True
+        self._is_first = True
         # The nodes whose precision was lowered.
         self.choices: list[Choice] = []
 
@@ -80,7 +86,7 @@ class Compilation:
             [build.task.engine_profile(p) for p in profiles],
         )
         try:
-            with build.watched(model, profiles):
+            with self._early_proofs(), build.watched(model, profiles):
                 parsed = build.compiler.compile(
                     model,
                     profiles,
@@ -93,3 +99,11 @@ class Compilation:
             return error
         self.parsed, self.profiles, self.compiled = parsed, profiles, model
         return None
+
+    def _early_proofs(self) -> AbstractContextManager[None]:
+        """Proves batching beside the first compile. Later ones try graphs that may not be kept."""
+        build, subject = self._build, self._subject
+        is_first, self._is_first = self._is_first, False
+        if not is_first or subject.no_reference or build.upload.bytes > _LARGEST_WITH_EARLY_PROOFS:
+            return nullcontext()
+        return alongside(lambda: prove_on_reference(build, subject))

@@ -1,5 +1,6 @@
 """Decides whether requests may share a run of the engine. Batching and padding must be proved."""
 
+import copy
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING
 from onnx import TensorProto
 
 from enginesmith.backends.interface import Engine
-from enginesmith.builder.steps.context import BuildContext
+from enginesmith.builder.steps.context import BatchingProof, BuildContext
 from enginesmith.core.findings import Finding, Severity
 from enginesmith.core.fixes import advise, offer
 from enginesmith.core.signature import PROOF_REVISION, Padding, Signature
@@ -43,14 +44,38 @@ def with_batching(
     build: BuildContext, subject: Subject, signature: Signature, engine: Engine | None
 ) -> Signature:
     """Tests the graph on ONNX Runtime or, with no reference, `engine` itself."""
+    if subject.no_reference:
+        proof = _prove_batching(build, subject, engine)
+    else:
+        proof = prove_on_reference(build, subject)
+        build.findings += [one for one in proof.findings if one not in build.findings]
+    if (axes := proof.batch_axes) is None:
+        return signature
+    outputs = [replace(spec, batch_axis=axes[spec.name]) for spec in signature.outputs]
+    proved = replace(signature, batchable=True, proof_revision=PROOF_REVISION)
+    return replace(proved, outputs=outputs, padding=proof.padding)
+
+
+def prove_on_reference(build: BuildContext, subject: Subject) -> BatchingProof:
+    """Runs the proofs once for each graph and its profiles. Its caller notes the findings."""
+    recipe = build.recipe
+    key = repr((subject.graph, recipe.repairs, recipe.profiles, recipe.base, subject.prober.rows))
+    if key not in build.proofs:
+        aside = copy.copy(build)
+        aside.findings = []
+        build.proofs[key] = replace(_prove_batching(aside, subject, None), findings=aside.findings)
+    return build.proofs[key]
+
+
+def _prove_batching(build: BuildContext, subject: Subject, engine: Engine | None) -> BatchingProof:
     options, space = build.job.options, subject.prober.space
     if options.batching == "off":
-        return signature
+        return BatchingProof(None)
     try:
         require_batch_layout(space, subject.rules)
         if subject.no_reference and engine is None:
             raise RowsDepend("neither the model nor its engine can run on this host, to test them")
-        tests = _Tests(build, subject, engine if subject.no_reference else None)
+        tests = _Tests(build, subject, engine)
         axes = tests.rows()
     except RowsDepend as obstacle:
         if options.fills:
@@ -59,13 +84,10 @@ def with_batching(
         fix = offer("If the first axis is the batch, free it with {}.", dynamic_batch=True)
         can_help = _may_batch_once_freed(subject)
         build.note(replace(_not_batchable(obstacle), fix=fix if can_help else None))
-        return signature
+        return BatchingProof(None)
 
     build.reporter.log("Rows are independent, so requests can share a batch")
-    outputs = [replace(spec, batch_axis=axes[spec.name]) for spec in signature.outputs]
-    padding = None if options.pad == "off" else tests.padding()
-    proved = replace(signature, batchable=True, proof_revision=PROOF_REVISION)
-    return replace(proved, outputs=outputs, padding=padding)
+    return BatchingProof(axes, None if options.pad == "off" else tests.padding())
 
 
 def with_batching_rechecked(build: BuildContext, subject: Subject, stored: Signature) -> Signature:

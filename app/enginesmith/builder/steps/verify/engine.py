@@ -68,7 +68,9 @@ def verify(
         _add_buckets(build, subject, signature, cases)
     build.reporter.progress("verify", 0.6)
     # ONNX Runtime on a CPU rounds as the reference does, unless the precision is low.
-    if not options.tolerance and tolerance > _FLOAT32_TOLERANCE:
+    allows_rounding = not options.tolerance and tolerance > _FLOAT32_TOLERANCE
+    measures_later = allows_rounding and _may_measure_later(build, comparer)
+    if allows_rounding and not measures_later:
         cases = _with_instability(build, subject, cases, comparer)
     build.reference.close()
     write_cases(path, cases, comparer)
@@ -80,7 +82,13 @@ def verify(
         return path
 
     engine = _load(build, signature)
-    build.verification = result = verify_engine(engine, signature, path)
+    result = verify_engine(engine, signature, path)
+    if measures_later and not _passed_easily(result, tolerance):
+        cases = _with_instability(build, subject, cases, comparer)
+        build.reference.close()
+        write_cases(path, cases, comparer)
+        result = verify_engine(engine, signature, path)
+    build.verification = result
     if result.passed is False:
         raise WrongEngine(_wrong(build, result, has_sample=subject.prober.sample is not None))
     engine.save_cache()
@@ -149,6 +157,21 @@ def _wrong(build: BuildContext, result: Verification, has_sample: bool) -> Findi
         fix = joined("This is more than rounding.", fix)
     message = f"The engine's answers differ from ONNX Runtime's on the upload. {result.reason}"
     return Finding("error", "verification_failed", message, fix)
+
+
+def _may_measure_later(build: BuildContext, comparer: Comparer) -> bool:
+    """Tells whether the engine can first show, by itself, that it needs no allowance for rounding.
+
+    Measuring that allowance runs every case on the CPU again, which can be a third of a build.
+    """
+    is_plain = all(r.is_continuous and not r.has_probabilities for r in comparer.rules.values())
+    return is_plain and build.can_run and not (build.job.examples or may_use_gpu(build))
+
+
+def _passed_easily(result: Verification, tolerance: float) -> bool:
+    """Tells whether the errors leave a margin for the runners, which compare again as they load."""
+    errors = [output.relative_error for output in result.outputs]
+    return bool(result.passed) and all(one is not None and one <= tolerance / 2 for one in errors)
 
 
 def _with_instability(
