@@ -24,6 +24,7 @@ _POLL_SECONDS = 0.05
 _PATIENCE_SECONDS = 30.0
 
 _ENCODER = TypeAdapter(schemas.Accepted)
+_ENCODER.rebuild()  # Now, and not while inferences wait behind the first upload.
 
 
 def order_for(services: Services, options: BuildOptions, staged: bool = False) -> BuildOrder:

@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import Annotated, Any, Generic, NotRequired, TypeVar
 
 import msgspec
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, ConfigDict, Field, with_config
 from typing_extensions import TypedDict
 
 from enginesmith.api.routes.engine_schemas import BuildReport, Encoded, about, report_on
@@ -23,6 +23,9 @@ from enginesmith.core.trials import FailedCanary, Trial
 from enginesmith.ipc.routes import ModelRoutes, ServingState
 
 T = TypeVar("T")
+
+# For types that routes name only for the OpenAPI document. Each mention would slow the start.
+_ON_DEMAND = ConfigDict(defer_build=True)
 
 
 class Page(BaseModel, Generic[T]):
@@ -98,6 +101,7 @@ def waiting_for(build: records.BuildRecord, workers: Sequence[records.Worker]) -
     return f"a worker with {needed}. Run 'enginesmith worker' on a host that has it."
 
 
+@with_config(_ON_DEMAND)
 class Accepted(TypedDict):
     name: str
     version: int
@@ -106,6 +110,7 @@ class Accepted(TypedDict):
     build: Build
 
 
+@with_config(_ON_DEMAND)
 class BuildError(TypedDict):
     error: str
     code: str
