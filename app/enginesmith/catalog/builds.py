@@ -199,7 +199,7 @@ def append_log(connection: Connection, build_id: str, text: str) -> None:
 
 
 def storable(text: str) -> str:
-    """Postgres refuses NUL, and node names come from uploads."""
+    """Replaces NUL, which Postgres refuses, as node names come from uploads."""
     return text.replace("\0", "\ufffd")
 
 

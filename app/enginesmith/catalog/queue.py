@@ -114,14 +114,14 @@ class Queue:
         return as_record(BuildRecord, row) if row else None
 
     def report(self, build: BuildRecord, phase: str, fraction: float, log: str) -> None:
-        """Also renews the lease."""
+        """Stores a build's progress and log, and renews its lease."""
         lease_until = self._database.now() + self._lease_seconds
         change = _own(build).values(phase=phase, fraction=fraction, lease_until=lease_until)
         with self._database.write() as connection:
             _apply(connection, build, change, log)
 
     def finish(self, build: BuildRecord, outcome: Outcome, reuse_key: str | None, log: str) -> None:
-        """Call while the outcome's blobs are held."""
+        """Stores a build's outcome. Call it while the outcome's blobs are held."""
         # An equal build's findings may warn of another host's GPU, or of another live version.
         of_model = [f for f in outcome.findings if f.code not in ("gpu_unused", INTERFACE_CHANGED)]
         change = _own(build).values(
@@ -146,12 +146,12 @@ class Queue:
             note_live(connection, fetch_model(connection, build.model))
 
     def release(self, build: BuildRecord, log: str) -> None:
-        """Give a build back through no fault of its own."""
+        """Gives a build back through no fault of its own."""
         with self._database.write() as connection:
             _apply(connection, build, _own(build).values(state="queued", phase="queued"), log)
 
     def recover_lost(self) -> None:
-        """Queue again the builds whose workers stopped renewing their leases."""
+        """Queues again the builds whose workers stopped renewing their leases."""
         try:
             self._recover_lost()
         except DatabaseAway:
@@ -185,7 +185,7 @@ class Queue:
 
 
 def _against_live(connection: Connection, build: BuildRecord, outcome: Outcome) -> list[Finding]:
-    """A warning, if this build may take the live one's place and has other inputs or outputs."""
+    """Warns if this build may take the live one's place and has other inputs or outputs."""
     try:
         live = live_build(fetch_model(connection, build.model))
     except NotFound:

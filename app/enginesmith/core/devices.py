@@ -30,7 +30,7 @@ class Resident(Generic[T]):
 
 
 def build_slots(host: Host, build_gpus: Collection[int]) -> list[BuildSlot]:
-    """One slot for the CPU, and one for each GPU that may build."""
+    """Returns one slot for the CPU, and one for each GPU that may build."""
     on_gpus = [(runtime.gpu, runtime.target) for runtime in host.running("tensorrt") if runtime.gpu]
     reserved = {target for gpu, target in on_gpus if gpu.index in build_gpus}
     # An engine is built on the kind of GPU that will run it, so a kind with no GPU
@@ -65,7 +65,8 @@ def serving_gpu_targets(host: Host, build_gpus: Collection[int], backend: Backen
 def choose_device(
     size: int, budgets: Mapping[int, int], residents: Mapping[int, Sequence[Resident[T]]]
 ) -> tuple[int, list[T]] | None:
-    """The device for an engine of `size` and those to evict first, or None if none has room.
+    """Returns the device for an engine of `size` and those to evict first, or None if none has
+    room.
 
     The emptiest device wins; where all are full, the one whose victims were used longest ago.
     """
@@ -85,7 +86,10 @@ def choose_device(
 
 
 def excess(budget: int, residents: Sequence[Resident[T]]) -> list[T]:
-    """The engines to evict from a device that is over its budget. The one used last stays."""
+    """Returns the engines to evict from a device that is over its budget.
+
+    The one used last stays.
+    """
     over, victims = sum(resident.size for resident in residents) - budget, []
     for resident in sorted(residents, key=lambda resident: resident.last_used)[:-1]:
         if over > 0 and resident.evictable:

@@ -18,7 +18,7 @@ from enginesmith.verification.comparison import Rule
 
 @dataclass
 class Recipe:
-    """Everything that a build decided, so that a refit can repeat it on other weights."""
+    """Holds everything that a build decided, so that a refit can repeat it on other weights."""
 
     backend: Backend
     # For inputs that declare none.

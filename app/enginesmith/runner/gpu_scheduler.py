@@ -31,7 +31,10 @@ class GpuScheduler(Scheduler):
         wake: Callable[[], None],
         warm: WarmLadder,
     ) -> None:
-        """`wake` is called from another thread when `advance` has something new to do."""
+        """Schedules an engine's batches on its lanes.
+
+        `wake` is called from another thread when `advance` has something new to do.
+        """
         super().__init__(engine, signature, outlet, note)
         self._warm = warm
         for run_shape, seconds in warm.seconds.items():

@@ -118,7 +118,7 @@ class Settings:
 
 
 def load_settings(environ: Mapping[str, str] = os.environ, **flags: object) -> Settings:
-    """Flags that are not None win over variables."""
+    """Reads the settings. Flags that are not None win over variables."""
     values: dict[str, object] = {}
     for name, kind in get_type_hints(Settings, include_extras=True).items():
         variable = PREFIX + name.upper()
@@ -141,7 +141,10 @@ def load_settings(environ: Mapping[str, str] = os.environ, **flags: object) -> S
 
 
 def misspelled_variables(environ: Mapping[str, str] = os.environ) -> dict[str, str]:
-    """Each with the one that was probably meant. The prefix has other users, so not all are."""
+    """Maps each misspelled variable to the one that was probably meant.
+
+    The prefix has other users, so not every unknown one counts.
+    """
     known = [setting.name.upper() for setting in fields(Settings)]
     given = [name.removeprefix(PREFIX) for name in environ if name.startswith(PREFIX)]
     return {

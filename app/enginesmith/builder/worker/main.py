@@ -51,7 +51,7 @@ class BuildWorker:
         self._next_warning = 0.0
 
     def run(self) -> None:
-        """Until SIGTERM or SIGINT, which gives running builds back to the queue."""
+        """Takes builds until SIGTERM or SIGINT, which gives running builds back to the queue."""
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: self._stopping.set())
         log.info("Building for %s", ", ".join(map(str, self._identity.targets)))
@@ -122,7 +122,10 @@ class BuildWorker:
 
     @contextmanager
     def _turn(self, slot: BuildSlot) -> Iterator[bool]:
-        """Workers that share a host and data folder take turns on each GPU."""
+        """Yields whether this worker may use the slot now.
+
+        Workers that share a host and data folder take turns on each GPU.
+        """
         if slot.gpu is None:
             yield True
             return
@@ -135,7 +138,10 @@ class BuildWorker:
 
     @contextmanager
     def _surviving(self, event: str) -> Iterator[None]:
-        """An interrupted build's lease runs out, and it is queued again."""
+        """Logs an error and pauses, so that the worker goes on.
+
+        An interrupted build's lease runs out, and it is queued again.
+        """
         try:
             yield
         except (Unavailable, OSError) as error:

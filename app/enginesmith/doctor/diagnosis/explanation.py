@@ -198,7 +198,7 @@ def _untyped_outputs(outline: Outline) -> list[str]:
 
 
 def _merged(findings: Sequence[Finding]) -> list[Finding]:
-    """One finding for all the nodes of one operator that fail alike."""
+    """Makes one finding for all the nodes of one operator that fail alike."""
     groups: dict[object, list[Finding]] = {}
     for finding in findings:
         key = (finding.severity, finding.code, finding.op, finding.fix)

@@ -28,7 +28,7 @@ _LINE_WIDTH = 320
 
 
 def guess(space: Space, stated: Stated, length: int = 128, side: int = 224) -> Sizes:
-    """Stated sizes at their opt, and the smallest batch."""
+    """Guesses sizes that work: stated sizes at their opt, and the smallest batch."""
     usual = {"batch": 1, "spatial": side, "channel": 3, "past": 0, "value": 8}
     batch = next((span[0] for place in space.batch if (span := stated[place])), 1)
     sizes = tuple(
@@ -75,7 +75,7 @@ def find_base(
 
 
 def _state_axes(space: Space) -> list[int]:
-    """The first free axis of each input that lacks the batch, as in a state [2, ?, 128]."""
+    """Returns the first free axis of each input that lacks the batch, as in a state [2, ?, 128]."""
     batched, firsts = space.batch_axes(), dict[str, int]()
     for place in space.of_role("length", "spatial", "channel") if batched else ():
         if space.axes[place].input not in batched:
@@ -84,7 +84,10 @@ def _state_axes(space: Space) -> list[int]:
 
 
 def _follow_the_batch(prober: Prober, sizes: Sizes, places: list[int]) -> bool:
-    """Not tried at a batch of 1, which broadcasts against anything."""
+    """Tells whether these axes must equal the batch.
+
+    It is not tried at a batch of 1, which broadcasts against anything.
+    """
     three = resized(sizes, [*prober.space.batch, *places], 3)
     return prober.works(three) and not prober.works(resized(three, places, 2))
 

@@ -49,13 +49,15 @@ def generate(space: Space, sizes: Sizes, style: Style, seed: int) -> Arrays:
 
 
 def with_other_branch(space: Space, inputs: Arrays) -> Arrays:
-    """With values that fail the graph's tests, as a rate of 8,000 does where it asks for 16,000."""
+    """Returns the inputs with values that fail the graph's tests, as a rate of 8,000 does where it
+    asks for 16,000."""
     others = {name: value // 2 if value else 1 for name, value in space.switches.items()}
     return inputs | {name: np.full_like(inputs[name], value) for name, value in others.items()}
 
 
 def at_integer_extremes(space: Space, inputs: Arrays) -> list[Arrays]:
-    """`inputs` with integers of unknown meaning all 0, then all at the top of the wide style."""
+    """Returns `inputs` with integers of unknown meaning all 0, then all at the top of the wide
+    style."""
     specs = [
         spec
         for spec in space.specs
@@ -70,7 +72,7 @@ def at_integer_extremes(space: Space, inputs: Arrays) -> list[Arrays]:
 
 
 def cut_from(sample: Arrays, space: Space, sizes: Sizes, seed: int) -> Arrays:
-    """The sample, cropped or repeated to `sizes`. Each seed takes the next rows."""
+    """Returns the sample, cropped or repeated to `sizes`. Each seed takes the next rows."""
     arrays = {}
     for spec, extent in zip(space.specs, space.extents(sizes).values(), strict=True):
         array = sample[spec.name]
@@ -93,7 +95,7 @@ def cut_from(sample: Arrays, space: Space, sizes: Sizes, seed: int) -> Arrays:
 
 
 def fit_sample(sample: Arrays, space: Space) -> Arrays:
-    """The sample under the inputs' names and types. It may have any number of rows."""
+    """Returns the sample under the inputs' names and types. It may have any number of rows."""
     specs, names = space.specs, [spec.name for spec in space.specs]
     sample = with_defaults(specs, sample, space.defaults)
     if missing := [name for name in names if name not in sample]:
@@ -121,7 +123,7 @@ def is_mask(spec: TensorSpec) -> bool:
 
 
 def is_sound_wave(spec: TensorSpec) -> bool:
-    """One number for each step of a free length."""
+    """Tells whether an input holds one number for each step of a free length."""
     is_plain = len(spec.shape) in (1, 2) or spec.shape[1:2] == (1,) == spec.shape[-2:-1]
     return is_float(spec.dtype) and is_plain and spec.shape[-1] == FREE and not is_mask(spec)
 
@@ -138,7 +140,7 @@ def padded_place(space: Space, name: str) -> int:
 
 
 def _is_lengths(space: Space, spec: TensorSpec) -> bool:
-    """It tells how much of each row of another input is filled."""
+    """Tells whether an input says how much of each row of another is filled."""
     is_counts = spec.dtype.kind in "iu" and len(spec.shape) == 1 and not spec.is_shape_tensor
     is_named = re.search(r"(\b|_)len(gth)?s?(\b|_)", spec.name.lower()) is not None
     is_lengths = (is_counts and is_named) or spec.name in space.row_lengths - space.valued
@@ -150,14 +152,17 @@ def _type_name(spec: TensorSpec) -> str:
 
 
 def _suits(space: Space, spec: TensorSpec, shape: Shape) -> bool:
-    """Whether its default is the best guide to what an input may hold."""
+    """Tells whether its default is the best guide to what an input may hold."""
     is_known = spec.bounds or spec.name in space.switches
     is_setting = FREE not in spec.shape or spec.is_shape_tensor
     return is_setting and not is_known and space.defaults[spec.name].shape == shape
 
 
 def _near(default: Array, spec: TensorSpec, style: Style, generator: np.random.Generator) -> Array:
-    """Floats are moved a little: a default of 0 or 1 would hide an engine that ignores it."""
+    """Returns a value near the default.
+
+    Floats are moved a little: a default of 0 or 1 would hide an engine that ignores it.
+    """
     if style != "wide" or spec.is_shape_tensor or not is_float(spec.dtype):
         return default
     share = generator.uniform(0.1, 0.3, default.shape)
@@ -191,7 +196,7 @@ def _flaw(array: Array, spec: TensorSpec) -> str | None:
 def _lifelike(
     space: Space, sizes: Sizes, spec: TensorSpec, style: Style, generator: np.random.Generator
 ) -> Array | None:
-    """For an input whose name, shape or use shows what it holds."""
+    """Makes values for an input whose name, shape or use shows what it holds."""
     shape = space.extents(sizes)[spec.name]
     if style != "wide":
         return None
@@ -247,7 +252,8 @@ def _values(spec: TensorSpec, shape: Shape, style: Style, generator: np.random.G
 
 
 def _mask(shape: Shape, generator: np.random.Generator) -> Array:
-    """Each row attends to a prefix of at least half its length, and the first to all of it."""
+    """Makes a mask in which each row attends to a prefix of at least half its length, and the first
+    to all of it."""
     length = shape[-1]
     kept = generator.integers((length + 1) // 2, length, shape[0], endpoint=True)
     kept[:1] = length

@@ -107,14 +107,17 @@ class Prober:
         return error is not None and not isinstance(error, Exhausted)
 
     def is_sound(self, sizes: Sizes) -> bool:
-        """It runs, and gives numbers that are worth comparing."""
+        """Tells whether it runs, and gives numbers that are worth comparing."""
         return self.works(sizes) and not any(
             is_float(array.dtype) and np.isnan(array).any()
             for array in self.case(sizes).outputs.values()
         )
 
     def takes_any_integers(self, sizes: Sizes) -> bool:
-        """A rare bad value, such as a divisor of 0, would else be blamed on a larger shape."""
+        """Tells whether the model runs at its integers' extremes.
+
+        A rare bad value, such as a divisor of 0, would else be blamed on a larger shape.
+        """
         try:
             for inputs in at_integer_extremes(self.space, self.inputs(sizes, 0)):
                 self.reference.run(self.model, inputs, self.rows)
@@ -123,7 +126,8 @@ class Prober:
         return True
 
     def furthest(self, start: Sizes, target: Sizes) -> Sizes:
-        """The sizes nearest to `target` that work, on the way there from `start`, which does."""
+        """Finds the sizes nearest to `target` that work, on the way there from `start`, which
+        does."""
         steps = max((abs(b - a) for a, b in zip(start, target, strict=True)), default=0)
 
         def at(step: int) -> Sizes:

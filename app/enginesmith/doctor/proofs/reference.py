@@ -64,7 +64,7 @@ class ReferenceResult:
 
 @dataclass(frozen=True)
 class FixedBatch:
-    """For a model that runs at one batch size only: that size, and the inputs that have it."""
+    """Holds the one batch size that a model runs at, and the inputs that have it."""
 
     size: int
     inputs: Sequence[str]
@@ -87,7 +87,10 @@ class Reference:
         seconds: float | None = None,
         cpu_seconds: float | None = None,
     ) -> Arrays:
-        """With `rows`, runs that many at a time and joins the results."""
+        """Runs the model on ONNX Runtime.
+
+        With `rows`, it runs that many at a time and joins the results.
+        """
         if rows is None or (count := len(inputs[rows.inputs[0]])) in (0, rows.size):
             return self._ask(model, inputs, seconds, cpu_seconds)
         parts = []

@@ -106,7 +106,10 @@ def _notice_flattening(build: BuildContext, subject: Subject, planned: PlannedPr
 def _cut_back(
     build: BuildContext, planned: PlannedProfile, near: PlannedProfile | None, error: Finding
 ) -> None:
-    """Requests that the model could never take must not stop it from being tuned."""
+    """Cuts a profile back to what the model takes.
+
+    Requests that the model could never take must not stop it from being tuned.
+    """
     profiles = build.recipe.profiles
     if near and not any(near.lies_within(other) for other in profiles if other is not planned):
         profiles[profiles.index(planned)] = near

@@ -27,7 +27,10 @@ _LARGEST_WITH_EARLY_PROOFS = 2**29
 
 
 class Compilation:
-    """Its fields describe the last compile that succeeded, whose engine is at `build.engine`."""
+    """Compiles a build's graphs.
+
+    Its fields describe the last compile that succeeded, whose engine is at `build.engine`.
+    """
 
     parsed: ParsedModel
     profiles: list[Profile]
@@ -48,19 +51,22 @@ class Compilation:
         return lowered.model, lowered.findings
 
     def attempt(self, model: Path) -> CompileError | None:
-        """Also fails for a graph that would compile, but runs only one batch size."""
+        """Compiles a graph, and returns its failure, if any.
+
+        A graph that would compile, but runs only one batch size, fails too.
+        """
         if baked := baked_failure(self._subject, model):
             return parse_failure(self._build, model) or baked
         return self.compile(model)
 
     def again(self) -> bool:
-        """Whether the same graph compiles with the profiles that the recipe now has."""
+        """Tells whether the same graph compiles with the profiles that the recipe now has."""
         if self._build.job.options.precision == "model":
             return self.compile(self._subject.graph) is None
         return self.again_keeping(self._build.recipe.kept_in_fp32)
 
     def again_keeping(self, kept: list[str] | None) -> bool:
-        """Whether it compiles with exactly these nodes in fp32."""
+        """Tells whether it compiles with exactly these nodes in fp32."""
         return self.compile(self.lower(kept)[0]) is None
 
     def compile(self, model: Path) -> CompileError | None:

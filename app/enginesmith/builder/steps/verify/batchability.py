@@ -248,7 +248,10 @@ class _Tests:
         return f"node '{user.label}' ({user.op}) can use the padded length" if user else None
 
     def _note_length(self, dependence: str) -> None:
-        """No run has shown a wrong answer, so even a build that asks for padding goes on."""
+        """Notes that lengths are not padded.
+
+        No run has shown a wrong answer, so even a build that asks for padding goes on.
+        """
         severity: Severity = "warning" if self._build.job.options.fills else "info"
         message = f"Only requests of one length share a run, as {dependence}."
         fix = "If the model needs the real length, have it sum its mask."

@@ -209,7 +209,7 @@ def _measure_instability(
 
 
 def _for_lanes(signature: Signature, cases: list[Case]) -> list[Case]:
-    """The few rows that a runner checks its warm shapes with, at every load."""
+    """Returns the few rows that a runner checks its warm shapes with, at every load."""
     matches = (case_for(signature, cases, shape) for shape in ladder.wanted_shapes(signature))
     kept = []
     for case in {id(case): case for case in matches if case}.values():
@@ -237,7 +237,10 @@ def _load(build: BuildContext, signature: Signature) -> Engine:
 
 
 def _cases(build: BuildContext, subject: Subject, profiles: list[Profile]) -> list[Case]:
-    """Each shape is run once, on every profile that has it as a corner."""
+    """Makes the cases that verification runs.
+
+    Each shape is run once, on every profile that has it as a corner.
+    """
     recipe, prober, space = build.recipe, subject.prober, subject.prober.space
     if (base := recipe.base) is None or subject.no_reference:
         return []
@@ -280,7 +283,7 @@ def _cases(build: BuildContext, subject: Subject, profiles: list[Profile]) -> li
 def _add_buckets(
     build: BuildContext, subject: Subject, signature: Signature, cases: list[Case]
 ) -> None:
-    """A case for each padded length, which verification repeats to every batch size."""
+    """Adds a case for each padded length, which verification repeats to every batch size."""
     space, seen = subject.prober.space, set()
     for run_shape in sorted(
         ladder.wanted_shapes(signature), key=lambda run_shape: run_shape.shapes
