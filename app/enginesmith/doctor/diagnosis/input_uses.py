@@ -53,7 +53,7 @@ def sets_shapes(outline: Outline, name: str, through: Collection[str] = _SHAPE_A
 
 
 def sets_shapes_by_any_arithmetic(outline: Outline, name: str) -> bool:
-    """Also follows what sums an input up, as `lengths.max()` and `durations.sum()` do."""
+    """Tells whether an input sets shapes, also through sums such as `lengths.max()`."""
     return sets_shapes(outline, name, _SHAPE_ARITHMETIC | _SUMMING_UP)
 
 

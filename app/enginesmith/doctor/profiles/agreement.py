@@ -38,7 +38,8 @@ def unsatisfiable(prober: Prober, planned: PlannedProfile) -> Finding | None:
 
 
 def loosened(space: Space, profiles: Sequence[PlannedProfile]) -> Structure:
-    """Without what a stated profile contradicts: the model ran at its corners all the same."""
+    """Returns the structure without what a stated profile contradicts, as the model ran at its
+    corners."""
     structure = space.structure
     dimensions, steps = list(structure.dimensions), list(structure.steps)
     for places in space.dimensions():
@@ -58,7 +59,7 @@ def _has_total(space: Space, sizes: Sizes) -> bool:
 
 
 def misleading_axes(space: Space) -> list[tuple[str, int]]:
-    """The input axes that share a name with others, yet need not have their size."""
+    """Returns the input axes that share a name with others, yet need not have their size."""
     pairs = list(zip(space.axes, space.structure.dimensions, strict=True))
     return [
         (axis.input, axis.index)
@@ -68,7 +69,8 @@ def misleading_axes(space: Space) -> list[tuple[str, int]]:
 
 
 def described_inputs(space: Space, misleading: Sequence[tuple[str, int]]) -> list[TensorSpec]:
-    """With their batch axes, and one name for each dimension, so that the API checks it."""
+    """Returns the inputs with their batch axes, and one name for each dimension, so that the API
+    checks it."""
     names = {
         (axis.input, axis.index): None if (axis.input, axis.index) in misleading else axis.name
         for axis in space.axes

@@ -59,8 +59,11 @@ class SizeChooser:
         self._space.adopt(replace(self._space.structure, steps=tuple(steps)))
 
     def choose(self, stated: Stated) -> list[Choice]:
-        """One range for each axis. Where a past and new tokens share one limit, no single range
-        holds both a long past and a long prompt, so each of those follows with its own."""
+        """Chooses one range for each axis.
+
+        Where a past and new tokens share one limit, no single range holds both a long past and a
+        long prompt, so each of those follows with its own.
+        """
         space, base = self._space, self._base
         spans = [span or (size, size, size) for span, size in zip(stated, base, strict=True)]
         opened = [places for places in space.dimensions(*_OPEN) if stated[places[0]] is None]
@@ -110,7 +113,7 @@ class SizeChooser:
         return summed(space, stated, spans)
 
     def _start(self, places: list[int]) -> Sizes:
-        """A past is longest beside one new token."""
+        """Returns the sizes to start a search from. A past is longest beside one new token."""
         space, small = self._space, self._small
         new = [place for place in space.of_role("length") if self._is_new(place)]
         single = space.moved(small, new, 1)
@@ -139,7 +142,8 @@ class SizeChooser:
         return self._probes[place].limits(step, floor, usual, tables)
 
     def _together(self, stated: Stated, spans: Spans, opened: list[int]) -> Spans:
-        """The ends of `opened` were found apart. They move in until they also run together."""
+        """Moves the ends of `opened`, which were found apart, inwards until they also run
+        together."""
         space, small = self._space, self._small
         low, best, high = corners(spans)
         if not self._prober.is_sound(self._among(low, opened)) and self._prober.is_sound(small):
@@ -172,7 +176,10 @@ class SizeChooser:
         return failure is None
 
     def _with_batch(self, stated: Stated, spans: Spans) -> Spans:
-        """A model that runs one batch size only still gets the usual span: a repair may free it."""
+        """Adds the batch's span.
+
+        A model that runs one batch size only still gets the usual span: a repair may free it.
+        """
         prober, batch = self._prober, BATCH
         if not (places := [place for place in self._space.batch if stated[place] is None]):
             return spans
@@ -197,7 +204,7 @@ def summed(space: Space, stated: Stated, spans: Spans) -> Spans:
 
 
 def unchecked_spans(space: Space, stated: Stated) -> Spans:
-    """For a model that ONNX Runtime cannot run."""
+    """Guesses the spans for a model that ONNX Runtime cannot run."""
     best = resized(guess(space, stated), space.batch, BATCH[1])
     ends = (
         _UNCHECKED.get(axis.role, (size, size)) for axis, size in zip(space.axes, best, strict=True)

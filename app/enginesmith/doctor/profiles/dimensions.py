@@ -50,7 +50,10 @@ def find_dimensions(prober: Prober, base: Sizes, is_batch: Callable[[Sizes], boo
 
 
 def _part_leading_axes(prober: Prober, base: Sizes) -> None:
-    """A first axis that need not match the others, such as a number of boxes, is no batch."""
+    """Takes other first axes out of the batch.
+
+    A first axis that need not match the others, such as a number of boxes, is no batch.
+    """
     space = prober.space
     if prober.rows or len({space.axes[p].telling_name or p for p in space.batch}) < 2:
         return
@@ -77,7 +80,7 @@ def _small_sizes(prober: Prober, base: Sizes) -> Sizes:
 
 
 def _partition(prober: Prober, sizes: Sizes, places: list[int]) -> list[list[int]]:
-    """Of axes that all have one size: the groups that can take another on their own."""
+    """Splits axes that all have one size into the groups that can take another on their own."""
     space, size = prober.space, sizes[places[0]]
     blocks = _blocks(space, places)
     if len(blocks) == 1:
@@ -113,7 +116,10 @@ def _blocks(space: Space, places: list[int]) -> list[list[int]]:
 
 
 def _find_batch(prober: Prober, small: Sizes, is_batch: Callable[[Sizes], bool]) -> Sizes:
-    """Recurrent models, and PyTorch's transformers, put the length first and the batch second."""
+    """Finds the batch on another axis.
+
+    Recurrent models, and PyTorch's transformers, put the length first and the batch second.
+    """
     space, before = prober.space, prober.space.structure
     free = {axis.input for axis in space.axes}
     leading = {spec.name: spec.shape[:1] for spec in space.specs}

@@ -41,7 +41,8 @@ class DimensionProbe:
         self._usual_flaws = flaws(small)
 
     def step(self) -> int:
-        """What its sizes must be a multiple of. 1 too where they lie in one narrow range."""
+        """Finds what its sizes must be a multiple of, which is 1 too where they lie in one narrow
+        range."""
         low = self._size // 2
         if not (low > 1 and self._size % 2 == 0 and self._works(low)):
             low = self._size
@@ -53,7 +54,8 @@ class DimensionProbe:
         return low if low > 2 or not self._works(1) else 1
 
     def limits(self, step: int, floor: int, usual: int, tables: Sequence[int]) -> Limits:
-        """From `floor` at the least, to `usual` or a later end of one of `tables`."""
+        """Finds the sizes that work, from `floor` at the least, to `usual` or a later end of one of
+        `tables`."""
         size = self._size
         low = _edge(self._is_sound, size, floor - step, step)
         limits = self._highest(low, size, max(usual, size), step)
@@ -110,7 +112,7 @@ class DimensionProbe:
 def flaws_at(
     prober: Prober, outline: Outline, may_be_empty: Collection[str], sizes: Sizes
 ) -> set[str]:
-    """The outputs that hold nothing or no numbers, and "" for too large a pooling window."""
+    """Names the outputs that hold nothing or no numbers, and "" for too large a pooling window."""
     case = prober.case(sizes)
     flaws = {
         name
@@ -123,7 +125,7 @@ def flaws_at(
 
 
 def _edge(accepts: Callable[[int], bool], good: int, bad: int, step: int) -> int:
-    """The last size on the way from `good` to `bad` that it accepts."""
+    """Finds the last size on the way from `good` to `bad` that it accepts."""
     while (steps := abs(bad - good) // step) > 1:
         middle = good + (steps // 2) * (step if bad > good else -step)
         good, bad = (middle, bad) if accepts(middle) else (good, middle)

@@ -42,7 +42,7 @@ class PlannedProfile:
         return space.profile(self.name, self.published)
 
     def cases(self, space: Space, cap: int) -> list[Sizes]:
-        """Its corners, shrunk to what a CPU runs quickly."""
+        """Returns its corners, shrunk to what a CPU runs quickly."""
         floor = corners(self.spans)[0]
         return list(dict.fromkeys(space.shrink(sizes, floor, cap) for sizes in corners(self.spans)))
 
@@ -51,11 +51,12 @@ class PlannedProfile:
         return all(theirs[0] <= ours[0] and ours[2] <= theirs[2] for ours, theirs in pairs)
 
     def pinned(self, space: Space, base: Sizes, places: Collection[int]) -> "PlannedProfile":
-        """With one size for each of `places` that the service chose."""
+        """Returns the profile with one size for each of `places` that the service chose."""
         return self.with_spans(space, {p: (base[p],) * 3 for p in self.chosen if p in places})
 
     def narrowed(self, space: Space, top: bool) -> "PlannedProfile":
-        """Without the tiny sizes that the service chose and, with `top`, without the largest."""
+        """Returns the profile without the tiny sizes that the service chose and, with `top`,
+        without the largest."""
         spans = {}
         for place in self.chosen:
             low, best, high = self.spans[place]
@@ -87,7 +88,10 @@ class ProfilePlanner:
     def __init__(
         self, prober: Prober, base: Sizes | None, chooser: SizeChooser | None, profile_count: int
     ) -> None:
-        """`base` are sizes that the original runs. With none known, there is no `chooser`."""
+        """Prepares to plan profiles.
+
+        `base` are sizes that the original runs. With none known, there is no `chooser`.
+        """
         self._chooser = chooser
         self._prober = prober
         self._space = prober.space
@@ -99,9 +103,10 @@ class ProfilePlanner:
             self.case_cap = min(COST_CAP, self._space.cost(base) * budget // size)
 
     def plan(self, name: str, stated: Stated, unbounded: bool, alone: bool) -> list[PlannedProfile]:
-        """With `unbounded`, an open axis has no upper end unless the model showed one.
+        """Plans a profile.
 
-        Unless it must stand `alone`, a decoder gets profiles for a long past and a long prompt.
+        With `unbounded`, an open axis has no upper end unless the model showed one. Unless it must
+        stand `alone`, a decoder gets profiles for a long past and a long prompt.
         """
         space, stated = self._space, self._borrow(stated)
         finite = tuple(s and (s[0], s[1], max(s[1:])) for s in stated)
@@ -128,7 +133,7 @@ class ProfilePlanner:
         return next(failures, None)
 
     def baked_rows(self, bad: BadCorner) -> FixedBatch | None:
-        """If the corner fails only for its batch size, how to run it a few rows at a time."""
+        """Says how to run a corner a few rows at a time, if it fails only for its batch size."""
         space = self._space
         if self._base is None or not space.has_leading_batch():
             return None
@@ -140,7 +145,7 @@ class ProfilePlanner:
         return rows if self._prober.works(resized(bad.sizes, space.batch, rows.size)) else None
 
     def corrected(self, planned: PlannedProfile) -> PlannedProfile | None:
-        """A profile near this one whose corners the model runs."""
+        """Finds a profile near this one whose corners the model runs."""
         spans = next(filter(self._works, self._corrections(planned.spans)), None)
         return None if spans is None else replace(planned, spans=spans, published=spans)
 
@@ -161,7 +166,7 @@ class ProfilePlanner:
                 yield corner, tried, error
 
     def _borrow(self, stated: Stated) -> Stated:
-        """Open axes take the range of a stated one of their dimension."""
+        """Gives open axes the range of a stated one of their dimension."""
         numbers = self._space.structure.dimensions
         known = {number: span for number, span in zip(numbers, stated, strict=True) if span}
         return tuple(s or known.get(number) for number, s in zip(numbers, stated, strict=True))

@@ -173,18 +173,19 @@ class Space:
         return [place for place, axis in enumerate(self.axes) if axis.role in roles]
 
     def dimensions(self, *roles: Role) -> list[list[int]]:
-        """The places of each dimension with one of these roles or, by default, of every one."""
+        """Returns the places of each dimension with one of these roles or, by default, of every
+        one."""
         groups: dict[int, list[int]] = {}
         for place in self.of_role(*roles) if roles else range(len(self.axes)):
             groups.setdefault(self.structure.dimensions[place], []).append(place)
         return list(groups.values())
 
     def batch_axes(self) -> dict[str, int]:
-        """By input, for those that have a free batch."""
+        """Returns the batch's axis for each input that has a free batch."""
         return {self.axes[place].input: self.axes[place].index for place in self.batch}
 
     def has_leading_batch(self) -> bool:
-        """There is a free batch, and it is axis 0 of each input that has it."""
+        """Tells whether there is a free batch, and it is axis 0 of each input that has it."""
         return bool(self.batch) and all(self.axes[place].index == 0 for place in self.batch)
 
     def moved(self, sizes: Sizes, places: Collection[int], size: int) -> Sizes:
@@ -230,7 +231,7 @@ class Space:
         return max(sum(counts.values()), max(tokens, default=0), 1)
 
     def shrink(self, sizes: Sizes, floor: Sizes, cap: int, only_batch: bool = False) -> Sizes:
-        """Halve the batch, then the other axes, until the cost is within `cap` or at `floor`."""
+        """Halves the batch, then the other axes, until the cost is within `cap` or at `floor`."""
         others = [place for place in range(len(sizes)) if place not in self.batch]
         for places in (self.batch,) if only_batch else (self.batch, others):
             while self.cost(sizes) > cap:

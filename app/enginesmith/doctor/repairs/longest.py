@@ -11,7 +11,10 @@ _KEEPING_ROWS = ELEMENTWISE | RESHAPES
 
 
 def read_longest_from_shape(model: ModelProto, axes: Mapping[str, tuple[str, int]]) -> None:
-    """`axes` gives, by input of lengths, the input and axis that its rows are padded along."""
+    """Reads the longest length from an input's shape.
+
+    `axes` gives, by input of lengths, the input and axis that its rows are padded along.
+    """
     for lengths, (padded, axis) in axes.items():
         _rewrite(model.graph, lengths, padded, axis)
 

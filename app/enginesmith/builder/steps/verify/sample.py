@@ -12,7 +12,10 @@ from enginesmith.tasks.building import TaskBuild
 
 
 def require_sample_accepted(build: BuildContext, subject: Subject) -> None:
-    """Its rows may be any number. A task makes its own tensors, and a stated range crops it."""
+    """Refuses a sample that the engine would not take.
+
+    Its rows may be any number. A task makes its own tensors, and a stated range crops it.
+    """
     space, sample = subject.prober.space, subject.prober.sample
     if not (build.job.sample and sample and build.signature) or type(build.task) is not TaskBuild:
         return
