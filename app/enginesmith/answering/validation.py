@@ -10,6 +10,7 @@ from msgspec import Struct
 from enginesmith.backends.ladder import batch_span, rows_of, with_rows
 from enginesmith.core.defaults import with_defaults
 from enginesmith.core.errors import InvalidInput, Unavailable
+from enginesmith.core.fixes import advise, joined
 from enginesmith.core.profiles import Profile
 from enginesmith.core.signature import AxisRule, Signature
 from enginesmith.core.targets import Backend
@@ -198,9 +199,12 @@ def _check_narrowing(name: str, array: Array) -> None:
         changed = large[large.astype(np.float32) != large]
     if changed.size:
         raise InvalidInput(
-            f"Input '{name}' holds {changed[0]}, but TensorRT computes float64 as float32, which "
-            "keeps about 7 digits of it. Build the model with backend=onnxruntime. If those digits "
-            "are enough, round the values to float32 before you send them.",
+            joined(
+                f"Input '{name}' holds {changed[0]}, but TensorRT computes float64 as float32, "
+                "which keeps about 7 digits of it.",
+                advise("Build the model with {}.", backend="onnxruntime"),
+                "If those digits are enough, round the values to float32 before you send them.",
+            ),
             "value_out_of_range",
             input=name,
         )

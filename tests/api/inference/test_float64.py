@@ -22,8 +22,9 @@ def test_tensorrt_takes_no_large_value_that_float32_would_change(tmp_path):
 
     assert check(0.1, 2.0**24, 1.7e9, np.inf, np.nan) == ()
     for value in (1_700_000_001.0, -(2.0**24) - 1, 1e300):
-        with pytest.raises(InvalidInput, match="backend=onnxruntime"):
+        with pytest.raises(InvalidInput, match="backend=onnxruntime") as refused:
             check(0.1, value)
+    assert any(isinstance(part, dict) for part in refused.value.details["error_parts"])
 
 
 def test_onnx_runtime_keeps_every_digit(tmp_path, service):
