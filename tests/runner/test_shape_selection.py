@@ -10,7 +10,7 @@ from enginesmith.backends import ladder
 from enginesmith.backends.interface import RunShape
 from enginesmith.core.errors import InvalidInput
 from enginesmith.core.profiles import Profile, Range
-from enginesmith.core.signature import Padding, Signature
+from enginesmith.core.signature import PROOF_REVISION, Padding, Signature
 from enginesmith.core.tensors import TensorSpec
 from enginesmith.core.traffic import MAX_SHAPES, Seen, merge
 from enginesmith.ipc.runner_messages import Request
@@ -25,7 +25,7 @@ MIB = 2**20
 
 def signature_of(profiles, padding=None, batchable=True):
     inputs, outputs = ([TensorSpec(name, "FP32", (-1, -1))] for name in "xy")
-    return Signature(inputs, outputs, profiles, batchable, padding)
+    return Signature(inputs, outputs, profiles, batchable, padding, proof_revision=PROOF_REVISION)
 
 
 def profile(name, rows, lengths, added=False):

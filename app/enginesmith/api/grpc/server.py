@@ -167,14 +167,13 @@ class GrpcServer:
         request = message_factory.GetMessageClass(method.input_type)
         reply = message_factory.GetMessageClass(method.output_type)
         read = parse_infer_request if method.name == "ModelInfer" else partial(parse, request)
-        call = _CALLS.get(method.name)
 
         async def unary(data: bytes, context: Any) -> Any:
-            if call is None:
+            if method.name not in _CALLS:
                 await context.abort(StatusCode.UNIMPLEMENTED, f"{method.name} is not supported.")
             sent = None
             try:
-                result = await self._call(call[0], call[1], context, sent := read(data))
+                result = await self._call(*_CALLS[method.name], context, sent := read(data))
             except ServiceError as error:
                 _refuse(context, error, sent.stages if isinstance(sent, InferRequest) else None)
                 return b""

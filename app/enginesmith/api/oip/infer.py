@@ -121,10 +121,14 @@ async def handle_oip_infer(services: Services, http: HttpRequest) -> None:
 
     path, accepted, is_large = http.path, http.headers.get(b"accept-encoding"), length > LARGE_BYTES
     inputs: dict[str, SentInput]
+    is_kept = json_length is not None and (
+        json_length + len(path) + len(accepted or b"") <= KEPT_HEADER_BYTES
+    )
     if json_length == 0:
-        plan, inputs = _kept_plan(path, accepted, _RAW_HEADER), {ONLY_INPUT: RawInput(body)}
+        plan = (_kept_plan if is_kept else _read_plan)(path, accepted, _RAW_HEADER)
+        inputs = {ONLY_INPUT: RawInput(body)}
     else:
-        if json_length and json_length + len(path) + len(accepted or b"") <= KEPT_HEADER_BYTES:
+        if is_kept:
             plan = _kept_plan(path, accepted, body[:length].tobytes())
         else:
             plan = await off_loop_if(is_large, _read_plan, path, accepted, body[:length])
