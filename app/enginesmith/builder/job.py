@@ -48,6 +48,8 @@ class BuildJob:
     examples: Path | None = None
     stall_seconds: float = Settings.compile_stall_seconds
     reduce_seconds: float = Settings.reduce_seconds
+    # The graph is cut down to a reproducer even if the failing node is known.
+    wants_reproducer: bool = False
     # Warm shapes are otherwise timed by the first runner, which warms them anyway.
     times_lanes: bool = False
     # With it, nothing compiles.
@@ -76,6 +78,13 @@ class Fault:
     suspect: Suspect
     target: Target
     finding: Finding
+
+    @property
+    def is_explained(self) -> bool:
+        """Tells whether the parser or a rule has named the node that a compile refused."""
+        failure = self.suspect.failure
+        is_known = self.finding.code != "build_failed" or any(one.op for one in failure.problems)
+        return failure.kind == "refused" and bool(self.finding.node) and is_known
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,7 @@ def check(
         if output and output.exists() and output.samefile(source.model):
             raise mistake("--output would overwrite the model. Name another file.")
         try:
-            result = _build(source.model, source.build, Path(folder), verbose)
+            result = _build(source.model, source.build, Path(folder), verbose, reduce)
         except SettingsError as error:
             raise mistake(str(error)) from None
         if output and result.onnx:
@@ -101,7 +101,7 @@ class _Log:
         pass
 
 
-def _build(model: Path, flags: BuildFlags, folder: Path, log: bool) -> BuildResult:
+def _build(model: Path, flags: BuildFlags, folder: Path, log: bool, reduce: bool) -> BuildResult:
     from dataclasses import replace
 
     from enginesmith.backends.interface import BackendConfig
@@ -135,6 +135,7 @@ def _build(model: Path, flags: BuildFlags, folder: Path, log: bool) -> BuildResu
         labels=labels,
         tokenizer=tokenizer,
         examples=flags.examples and _examples_file(flags.examples, model, folder),
+        wants_reproducer=reduce,
     )
     return run_job(job, _Log(log), Limits.of(settings), gpu)
 

@@ -39,6 +39,13 @@ def test_an_error_with_no_node(service, tmp_path):
     eventually(lambda: failed["reproducer"]["sha256"] not in stored_blobs(service))
 
 
+def test_a_node_that_a_rule_names_is_not_searched_for(service, tmp_path):
+    require_rtx()
+    model = save_graph(tmp_path, "(float[2, 3, 3] x) => (float[2] y) { [fault] y = Det(x) }")
+    failed = service.upload(model, backend="tensorrt").json()["build"]
+    assert (failed["findings"][0]["node"], failed["reproducer"]) == ("fault", None)
+
+
 def test_an_abort(service, tmp_path):
     require_rtx()
     failed = service.upload(faults.aborting(tmp_path), backend="tensorrt").json()["build"]

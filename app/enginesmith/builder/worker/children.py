@@ -42,12 +42,20 @@ def run_job(
             result = build(job)
     except GpuFull as full:
         return waited_in_vain(full, limits.gpu_wait_seconds)
-    # A model that serves does not wait for a search that has no node to add.
-    if limits.reduce_seconds and result.fault and (result.error or not result.fault.finding.node):
+    if limits.reduce_seconds and _needs_search(job, result):
         limits = replace(limits, seconds=limits.reduce_seconds + _SEARCH_GRACE_SECONDS)
         searched = run_in_child(job, reporter, limits, gpu, checkpoint, failed=result)
         result = searched if searched.reproducer else result
     return with_helpful_offers(job, result)
+
+
+def _needs_search(job: BuildJob, result: BuildResult) -> bool:
+    """Tells whether cutting the graph down would add enough to be waited for."""
+    if (fault := result.fault) is None:
+        return False
+    if not result.error:  # The model serves, after a fallback.
+        return not fault.finding.node
+    return job.wants_reproducer or not fault.is_explained
 
 
 def _build(
