@@ -34,6 +34,12 @@ ORT_GPU := $(if $(filter %-cu12,$(TENSORRT)),,$(if $(filter supported-gpu,$(HOST
 UNWANTED := $(strip $(OTHER_TENSORRTS) $(if $(HAD_ORT_GPU),onnxruntime onnxruntime_gpu))
 INSTALLED := $(VENV)/.installed-$(TENSORRT)$(ORT_GPU:%=+%)
 
+# From PyPI, pip gets only a stub, which then fetches gigabytes from NVIDIA in silence. Given that
+# package's page, pip downloads it itself, and shows its progress.
+LIBRARIES.tensorrt := tensorrt-cu13-libs
+LIBRARIES.tensorrt-cu12 := tensorrt-cu12-libs
+NVIDIA_PAGE := $(LIBRARIES.$(TENSORRT):%=--find-links https://pypi.nvidia.com/%/)
+
 .PHONY: install install-dev
 install: $(INSTALLED)
 install-dev: $(INSTALLED)-dev
@@ -43,7 +49,7 @@ $(INSTALLED): pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	rm -f $(VENV)/.installed-*
 	$(if $(UNWANTED),$(BIN)/pip uninstall --quiet --yes $(UNWANTED))
-	$(BIN)/pip install --quiet --editable '.[$(TENSORRT)]'
+	$(BIN)/pip install $(or $(NVIDIA_PAGE),--quiet) --editable '.[$(TENSORRT)]'
 	$(if $(ORT_GPU),$(BIN)/pip install --quiet --editable '.[$(ORT_GPU)]')
 	touch $@
 
