@@ -21,7 +21,7 @@ def test_with_no_gpu_it_tests_onnx_runtime_and_leaves_a_real_services_data_alone
     report = selftest(CUDA_VISIBLE_DEVICES="", ENGINESMITH_DATA_DIR=str(tmp_path / "data"))
     assert f"- enginesmith: {__version__}" in report
     assert "- GPUs: none" in report
-    assert report.count("| works | onnxruntime on the CPU") == 13
+    assert report.count("| works | onnxruntime on the CPU") == 14
     assert not (tmp_path / "data").exists()
 
 
@@ -29,5 +29,6 @@ def test_with_no_gpu_it_tests_onnx_runtime_and_leaves_a_real_services_data_alone
 def test_on_a_gpu_every_check_works_on_tensorrt_or_is_known_to_be_missing():
     checks = json.loads(selftest("--json"))["checks"]
     missing = {one["check"] for one in checks if one["outcome"] != "works"}
-    assert missing == (set() if find_spec("tensorrt") else {"NonZero", "NonMaxSuppression"})
+    not_in_rtx = {"NonZero", "NonZero inside", "NonMaxSuppression"}
+    assert missing == (set() if find_spec("tensorrt") else not_in_rtx)
     assert all("tensorrt" in one["detail"].lower() for one in checks)

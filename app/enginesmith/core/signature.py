@@ -108,6 +108,8 @@ class Signature:
     axis_rules: list[AxisRule] = field(default_factory=list)
     # An If chooses by the values of an input.
     branches_on_data: bool = False
+    # A tensor's size depends on values, as NonZero's does. TensorRT then waits for the GPU mid-run.
+    has_data_dependent_sizes: bool = False
     # By input: the one value that the engine was built for.
     fixed_values: dict[str, int] = field(default_factory=dict)
     # For each optional input. The engine itself takes them like any other.

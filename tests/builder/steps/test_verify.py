@@ -52,6 +52,13 @@ def test_a_repaired_quantized_graph_is_not_lowered_again(tmp_path):
     assert "already quantized" in finding(result, "precision_unchanged").message
 
 
+@pytest.mark.parametrize(("step", "expected"), [("NonZero", True), ("Shape", False)])
+def test_a_size_that_the_data_sets_is_seen_behind_fixed_outputs(tmp_path, step, expected):
+    text = f"(float[4] x) => (int64 y) {{ a = {step}(x) y = ReduceSum<keepdims = 0>(a) }}"
+    signature = built(tmp_path, save_graph(tmp_path, text)).signature
+    assert signature.has_data_dependent_sizes == expected
+
+
 @pytest.mark.parametrize(("source", "expected"), [("Identity", True), ("Shape", False)])
 def test_a_branch_on_values_is_told_from_one_on_shapes(tmp_path, source, expected):
     text = f"""(int64[n] x) => (int64[n] y) <int64 three = {{3}}> {{

@@ -57,6 +57,10 @@ class AnyShape:
         arrays = [np.asarray(inputs[b.spec.name], b.dtype, order="C") for b in self._plan.inputs]
         shapes = tuple(array.shape for array in arrays)
         context = self.context(profile)
+        # Shape inference writes to these, and they still point at the last request's answer.
+        for binding in self._plan.outputs:
+            if binding.on_host:
+                context.bind(binding, 0)
         context.set_shapes(shapes)
         try:
             for binding, array in zip(self._plan.inputs, arrays, strict=True):

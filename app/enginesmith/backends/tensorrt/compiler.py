@@ -1,6 +1,7 @@
 """From an ONNX file to a TensorRT plan."""
 
 import re
+import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,6 +22,7 @@ from enginesmith.backends.tensorrt.edition import trt
 from enginesmith.backends.tensorrt.messages import MESSAGES
 from enginesmith.backends.tensorrt.naming import datatype_of, graph_name
 from enginesmith.backends.tensorrt.plugins import load_plugins
+from enginesmith.backends.tensorrt.spelling import respelled
 from enginesmith.core.profiles import Profile
 from enginesmith.core.tensors import TensorSpec
 
@@ -119,7 +121,11 @@ class _Network:
         self.builder = trt.Builder(MESSAGES)
         self.definition = edition.create_network(self.builder)
         self._parser = trt.OnnxParser(self.definition, MESSAGES)
-        if not self._parser.parse_from_file(str(model)):
+        if content := respelled(model):
+            is_parsed = self._parser.parse(content, str(model))  # The path finds the weight files.
+        else:
+            is_parsed = self._parser.parse_from_file(str(model))
+        if not is_parsed:
             raise _failure(parser=self._parser)
         outputs = map(self.definition.get_output, range(self.definition.num_outputs))
         inputs = map(self.definition.get_input, range(self.definition.num_inputs))
@@ -154,21 +160,30 @@ class _Progress(trt.IProgressMonitor):  # type: ignore[misc]
     def __init__(self, reporter: Reporter) -> None:
         trt.IProgressMonitor.__init__(self)
         self._reporter = reporter
+        # TensorRT calls from several threads, and an exception here would cancel the build.
+        self._lock = threading.Lock()
         self._steps: dict[str, int] = {}
         self._done: dict[str, int] = {}
         self._reported = 0.0
         self._reported_at = time.monotonic()
 
     def phase_start(self, phase: str, parent: str | None, steps: int) -> None:
-        self._done[phase], self._steps[phase] = 0, max(steps, 1)
+        with self._lock:
+            self._done[phase], self._steps[phase] = 0, max(steps, 1)
 
     def phase_finish(self, phase: str) -> None:
-        self._steps.pop(phase, None)
+        with self._lock:
+            self._steps.pop(phase, None)
 
     def step_complete(self, phase: str, step: int) -> bool:
-        self._done[phase] = step + 1
+        with self._lock:
+            self._done[phase] = step + 1
+            self._report()
+        return True
+
+    def _report(self) -> None:
         fraction, width = 0.0, 1.0
-        for name, steps in list(self._steps.items()):  # Other threads start and finish phases.
+        for name, steps in self._steps.items():
             width /= steps
             fraction += width * self._done[name]
         # The smallest step still shows that the compile has not stalled.
@@ -178,7 +193,6 @@ class _Progress(trt.IProgressMonitor):  # type: ignore[misc]
                 time.monotonic(),
             )
             self._reporter.progress("compile", self._reported)
-        return True
 
 
 def _spec(name: str, tensor: Any, is_shape_tensor: bool) -> TensorSpec:

@@ -122,7 +122,11 @@ class Context:
         if self._plan.branches_on_data:
             # Asked about one shape of such a graph, RTX can fail, and spoil the context too.
             return int(self._plan.engine.get_device_memory_size_for_profile_v2(self._profile))
-        return int(self.native.update_device_memory_size_for_shapes())
+        # It gives 0 for a failure, and also for shapes that need no memory. Only the log differs.
+        MESSAGES.take_errors()
+        size = int(self.native.update_device_memory_size_for_shapes())
+        self._require(size > 0 or not MESSAGES.has_errors_to_take())
+        return size
 
     def enqueue(self) -> None:
         if not self.native.execute_async_v3(self._stream):

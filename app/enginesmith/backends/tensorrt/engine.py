@@ -46,6 +46,7 @@ class TensorRTEngine(Engine):
         cache_name = f"{hashlib.sha256(data).hexdigest()}-{runtime.file_name}.cache"
         factory = ContextFactory(engine, config.cache_dir / "runtime" / cache_name)
         self._plan = Plan(engine, signature, factory, self._cuda)
+        self._has_data_dependent_sizes = signature.has_data_dependent_sizes
         self._any_shape = AnyShape(self._plan)
         self._for_new_shapes = AnyShape(self._plan)
         self._rooms: dict[RunShape, Room] = {}
@@ -58,6 +59,9 @@ class TensorRTEngine(Engine):
         return self._for_new_shapes.run(inputs, profile)
 
     def lane_bytes(self, run_shape: RunShape) -> int | None:
+        # Such a run cannot be captured, and would block the loop that other engines share.
+        if self._has_data_dependent_sizes:
+            return None
         # With shape tensors or data-dependent outputs, input shapes do not settle the work.
         bindings = (*self._plan.inputs, *self._plan.outputs)
         if any(binding.on_host or binding.spec.is_shape_tensor for binding in bindings):

@@ -61,6 +61,9 @@ class Messages(trt.ILogger):  # type: ignore[misc]
         self._untaken.errors.clear()
         self.warnings.clear()
 
+    def has_errors_to_take(self) -> bool:
+        return bool(self._untaken.errors)
+
     def take_errors(self) -> str:
         text = " ".join(self._untaken.errors) or "TensorRT gave no reason"
         self._untaken.errors.clear()

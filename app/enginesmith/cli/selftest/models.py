@@ -33,6 +33,9 @@ _MASKED = """(int64[n, l] ids, int64[n, l] mask) => (float[n, 16] y)
     kept = Mul(words, weights) y = ReduceSum<keepdims = 0>(kept, length) }"""
 _EXPAND = "(float[1, 1] x, int64[2] size) => (float[a, b] y) { y = Expand(x, size) }"
 _NONZERO = "(float[16] x) => (int64[1, k] y) { kept = Relu(x) y = NonZero(kept) }"
+# Its output has a fixed size, but the GPU must still tell the host a size in the middle of a run.
+_NONZERO_INSIDE = """(float[16] x) => (float[1, 1] y) {
+    kept = Relu(x) places = NonZero(kept) picked = Gather(x, places) y = ReduceSum(picked) }"""
 _NMS = """(float[1, 12, 4] boxes, float[1, 1, 12] scores) => (int64[k, 3] y)
     <int64[1] most = {8}, float[1] overlap = {0.5}, float[1] least = {0.2}> {
     y = NonMaxSuppression(boxes, scores, most, overlap, least) }"""
@@ -94,6 +97,7 @@ def checks() -> list[Check]:
             {"profiles": json.dumps({"sizes": sizes})},
         ),
         Check("NonZero", _graph(_NONZERO), [{"x": normal(16)} for _ in range(3)]),
+        Check("NonZero inside", _graph(_NONZERO_INSIDE), [{"x": normal(16)} for _ in range(3)]),
         Check(
             "NonMaxSuppression",
             _graph(_NMS),

@@ -17,6 +17,8 @@ from enginesmith.doctor.refusal import refusal
 from enginesmith.doctor.subject import Subject
 from enginesmith.verification.cases import Case
 
+_SIZED_BY_DATA = {"NonZero", "NonMaxSuppression", "Compress", "Unique"}
+
 
 def plain_signature(
     build: BuildContext,
@@ -40,6 +42,7 @@ def plain_signature(
         axis_rules=axis_rules(space),
         defaults=defaults,
         branches_on_data=_branches_on_data(subject.outline, build.recipe.fixed_values),
+        has_data_dependent_sizes=_has_data_dependent_sizes(subject),
         fixed_values=build.recipe.fixed_values,
         reading_revision=reading,
         reading_checked=reading,
@@ -50,6 +53,14 @@ def plain_signature(
 def _branches_on_data(outline: Outline, fixed: Container[str]) -> bool:
     data = outline.downstream(v.name for v in outline.model.graph.input if v.name not in fixed)
     return any(node.op == "If" and node.input(0) in data for node in outline.nodes)
+
+
+def _has_data_dependent_sizes(subject: Subject) -> bool:
+    def holds_one(outline: Outline) -> bool:
+        return any(node.op in _SIZED_BY_DATA for node in outline.nodes)
+
+    # A repair may have removed them.
+    return holds_one(subject.outline) and holds_one(Outline(subject.graph))
 
 
 def _outputs(
