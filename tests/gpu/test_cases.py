@@ -2,12 +2,13 @@
 
 import json
 
+import numpy as np
 import onnx
 import pytest
 
 from enginesmith.core.tensors import DTYPES
 from tests.support import cases
-from tests.support.reference import Reference, relative_error
+from tests.support.reference import relative_error
 
 pytestmark = pytest.mark.gpu
 
@@ -18,6 +19,15 @@ ONLY_RTX_REFUSES = {"nonzero", "nms", "efficient_nms_plugin"}
 # TensorRT multiplies fp32 matrices in TF32, which keeps 10 bits.
 TF32_TOLERANCE = 0.005
 QUANTIZED_TOLERANCE = 0.03
+
+
+def outputs_of(gpu, model, feed):
+    if not any(array.dtype == "bfloat16" for array in feed.values()):
+        return gpu.infer_arrays(model, feed)[0]
+    # An .npy file has no bf16.
+    lists = {n: (x.astype(float) if x.dtype == "bfloat16" else x).tolist() for n, x in feed.items()}
+    found = gpu.infer(model, lists).json()["outputs"]
+    return {n: np.array(y["data"], np.float32).reshape(y["shape"]) for n, y in found.items()}
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -42,7 +52,9 @@ def test_case(gpu, name):
     feed = cases.inputs_of(case, {one["name"]: DTYPES[one["datatype"]] for one in build["inputs"]})
     original = onnx.load(cases.path_of(case))
     original.ir_version = min(original.ir_version, 10)
-    outputs, _ = gpu.infer_arrays(build["model"], feed)
+    outputs = outputs_of(gpu, build["model"], feed)
     is_quantized = any("Quantize" in node.op_type for node in original.graph.node)
     least = QUANTIZED_TOLERANCE if is_quantized else TF32_TOLERANCE
-    assert relative_error(outputs, Reference(original)(feed)) < max(cases.tolerance_of(case), least)
+    assert relative_error(outputs, cases.answers(original, feed)) < max(
+        cases.tolerance_of(case), least
+    )

@@ -8,21 +8,30 @@ and `values` make an input that works, and `tolerance` is the error allowed if n
 import json
 
 import numpy as np
+import onnx
 
+from enginesmith.core.tensors import is_float
+from enginesmith.doctor.proofs.stand_in import compute_in_float32
 from tests.support.builds import CASES
+from tests.support.reference import Reference
 
 ALL = {case["name"]: case for case in json.loads((CASES / "cases.json").read_text())}
 
 # cases.json allows `either` for some of these. The docs promise the repair.
 REPAIRS = {
     "argmax_rank1_int": ["vector_as_row"],
+    "attention23_in_if": ["operators_expanded"],
+    "attention23_kv_cache": ["operators_expanded"],
+    "attention23_same_qkv": ["operators_expanded"],
     "bitshift_unpack": ["bits_as_arithmetic"],
+    "convtranspose_bf16": ["bf16_widened"],
     "dynamic_quantized": ["quantization_emulated"],
     "int16_input": ["types_widened"],
     "keras_loop_maxint": ["loop_counted"],
     "loop_growing_state": ["loop_unrolled"],
     "lstm_last_state": ["recurrence_widened"],
     "masked_assign": ["mask_as_where"],
+    "matmul_4bit": ["weights_dequantized"],
     "ort_fused_conv": ["fused_ops_split"],
     "qdq_int32_bias": ["bias_dequantized"],
     "qlinear_conv": ["quantized_ops_split"],
@@ -64,11 +73,20 @@ def unmentioned(case, text):
     return [words for words in choices if not any(word in text.lower() for word in words)]
 
 
+def answers(model, inputs):
+    """ONNX Runtime's answers. It lacks most kernels for bf16, so that type runs as float32."""
+    wide = onnx.ModelProto.FromString(model.SerializeToString())
+    compute_in_float32(wide, [onnx.TensorProto.BFLOAT16])
+    return Reference(wide)(
+        {name: x.astype(np.float32) if x.dtype == "bfloat16" else x for name, x in inputs.items()}
+    )
+
+
 def inputs_of(case, dtypes):
     """The case's `values`. Other inputs get distinct numbers, so that no choice is a tie."""
     random, inputs = np.random.default_rng(0), {}
     for name, shape in case["shapes"].items():
         count = int(np.prod(shape))
-        data = random.permutation(count) / (count if np.dtype(dtypes[name]).kind == "f" else 1)
+        data = random.permutation(count) / (count if is_float(np.dtype(dtypes[name])) else 1)
         inputs[name] = np.array(case.get("values", {}).get(name, data), dtypes[name]).reshape(shape)
     return inputs

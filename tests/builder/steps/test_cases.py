@@ -10,7 +10,6 @@ from onnx.reference import ReferenceEvaluator
 from tests.support import cases
 from tests.support.builds import build, needs_rtx, open_engine
 from tests.support.cases import ALL, REFUSALS, REPAIRS
-from tests.support.reference import Reference
 
 # Refused for a limit of TensorRT's, or for a profile that only it needs.
 ONLY_TENSORRT_REFUSES = {
@@ -49,7 +48,7 @@ def assert_the_compiled_graph_is_right(result, case):
     original, compiled = onnx.load(cases.path_of(case)), onnx.load(result.onnx, format="protobuf")
     original.ir_version = compiled.ir_version = min(compiled.ir_version, 10)
     inputs = inputs_for(result, case)
-    expected = Reference(original)(inputs)
+    expected = cases.answers(original, inputs)
     for value in compiled.graph.input[: len(inputs)]:
         dtype = onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
         inputs[value.name] = inputs[value.name].astype(dtype)
@@ -57,7 +56,7 @@ def assert_the_compiled_graph_is_right(result, case):
         # On a CPU, ONNX Runtime computes fp16 in fp32, which hides an overflow.
         outputs = ReferenceEvaluator(compiled).run(None, inputs)
     else:
-        outputs = Reference(compiled)(inputs).values()
+        outputs = cases.answers(compiled, inputs).values()
     for found, wanted in zip(outputs, expected.values(), strict=True):
         assert found.shape == wanted.shape
         np.testing.assert_allclose(found, wanted, rtol=0, atol=cases.tolerance_of(case))

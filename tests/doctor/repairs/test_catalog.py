@@ -27,7 +27,7 @@ EXAMPLES = {
         <float s = {0.02}, uint8 z = {128}> {
         q = QuantizeLinear(x, s, z) y = DequantizeLinear(q, s, z) }""",
 }
-OWN_TESTS = {"batch_freed", "convolutions_dequantized"}
+OWN_TESTS = {"axis_moved_last", "batch_freed", "convolutions_dequantized", "squeeze_axes_named"}
 CONV = "(float[1,3,8,8] x) => (float[1,32,6,6] y) { y = Conv(x, w) }"
 
 

@@ -1,7 +1,8 @@
-"""Nodes that TensorRT's compiler may never come back from. No failure would name them."""
+"""Finds the nodes on which TensorRT's compiler may hang or crash. No failure would name them."""
 
 from enginesmith.core.fixes import Fix, joined
 from enginesmith.doctor.diagnosis.causes import FALLBACK
+from enginesmith.doctor.graph.operators import REORDERS
 from enginesmith.doctor.graph.outline import Node, Outline
 
 RECURRENT_GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
@@ -16,6 +17,8 @@ def preventive_steps(outline: Outline, is_rtx: bool) -> list[str]:
     # No RTX builds it, and 1.6 aborts where the others refuse.
     if is_rtx and any(node.op == "RoiAlign" for node in outline.nodes):
         steps.append("operators_replaced RoiAlign")
+    if any(_is_unsafe_attention(outline, node) for node in outline.nodes):
+        steps.append("operators_expanded Attention")
     return steps
 
 
@@ -23,6 +26,24 @@ def fix_for_hang(node: Node) -> Fix | None:
     if not _is_tiny(node):
         return None
     return joined(f"Give it {MOST_UNITS_THAT_HANG + 1} units or more.", FALLBACK)
+
+
+def _is_unsafe_attention(outline: Outline, node: Node) -> bool:
+    """Tells whether it lies in a subgraph, or reads one tensor twice as query, key and value."""
+    if node.op != "Attention" or node.proto.domain not in ("", "ai.onnx"):
+        return False
+    sources = {_source(outline, node.input(index)) for index in range(3)}
+    return node.parent is not None or len(sources) < 3
+
+
+def _source(outline: Outline, name: str) -> str:
+    """Looks behind the steps that the compiler merges, if they are done twice, or drops."""
+    for _ in outline.nodes:  # A damaged graph may hold a cycle.
+        node = outline.producers.get(name)
+        if node is None or node.op not in REORDERS | {"Cast"}:
+            break
+        name = node.input(0)
+    return name
 
 
 def _is_tiny(node: Node) -> bool:

@@ -7,9 +7,11 @@ from pathlib import Path
 
 from enginesmith.backends.interface import RunError
 from enginesmith.backends.messages import without_noise
+from enginesmith.core.tensors import Arrays
 from enginesmith.doctor.profiles.planning import PlannedProfile
 from enginesmith.doctor.profiles.prober import Prober
 from enginesmith.doctor.profiles.space import Sizes, resized
+from enginesmith.doctor.proofs.reference import Exhausted
 from enginesmith.verification.cases import Case
 from enginesmith.verification.comparison import Comparer, Rule
 
@@ -17,6 +19,7 @@ _SEEDS = (1, 2)
 _MAX_SHAPES = 6
 # A proof may be asked for many times, so its shapes are smaller than those of verification.
 _COST_CAP = 2**20
+_SHRINK_FACTOR = 64
 
 
 def proof_shapes(
@@ -43,13 +46,15 @@ def prove_equal(
     if any(rule.kind == "random" for rule in rules.values()):
         return "the model draws random numbers, so two runs cannot be compared."
     try:
-        cases = list(_cases(prober, shapes))
+        cases = [*map(prober.case, shapes), *_reseeded(prober, shapes[0])]
     except RunError as error:
         return f"the original cannot be run: {without_noise(str(error))}"
     pairs = []
-    for case in cases:
+    for case, sizes in zip(
+        cases, itertools.chain(shapes, itertools.repeat(shapes[0])), strict=False
+    ):
         try:
-            outputs = prober.reference.run(model, case.inputs)
+            case, outputs = _run_what_fits(prober, model, case, sizes, shapes[0])
         except RunError as error:
             return f"the rewritten graph cannot be run: {without_noise(str(error))}"
         # Clients get the original's types, whatever the rewrite has at its edges.
@@ -59,10 +64,25 @@ def prove_equal(
     return flaw and f"{flaw}."
 
 
-def _cases(prober: Prober, shapes: Sequence[Sizes]) -> Iterator[Case]:
-    yield from (prober.case(sizes) for sizes in shapes)
+def _run_what_fits(
+    prober: Prober, model: Path, case: Case, sizes: Sizes, floor: Sizes
+) -> tuple[Case, Arrays]:
+    """Runs `model` on the case or, if that takes too much, on a smaller one, down to `floor`.
+
+    A rewrite may need far more memory than the operator that it spells out, as attention does.
+    """
+    try:
+        return case, prober.reference.run(model, case.inputs)
+    except Exhausted:
+        smaller = prober.space.shrink(sizes, floor, prober.space.cost(sizes) // _SHRINK_FACTOR)
+        if smaller == sizes or not prober.works(smaller):
+            raise
+    return _run_what_fits(prober, model, prober.case(smaller), smaller, floor)
+
+
+def _reseeded(prober: Prober, sizes: Sizes) -> Iterator[Case]:
     for seed in _SEEDS:
         # A sample of one row would give the same case for every seed.
-        inputs = prober.inputs(shapes[0], seed, generated=seed == _SEEDS[-1])
+        inputs = prober.inputs(sizes, seed, generated=seed == _SEEDS[-1])
         with contextlib.suppress(RunError):  # The model may not take these values.
             yield Case(inputs, prober.reference.run(prober.model, inputs, prober.rows))

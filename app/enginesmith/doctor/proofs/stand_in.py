@@ -1,15 +1,30 @@
-"""A float32 stand-in for a graph in a type for which ONNX Runtime lacks most CPU kernels."""
+"""Makes float32 stand-ins for graphs that ONNX Runtime cannot run on a CPU, or runs coarsely."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 
+HALF_TYPES = {TensorProto.FLOAT16, TensorProto.BFLOAT16}
 _SUFFIX = "__stored"
 
 
 def compute_in_float32(model: ModelProto, types: Collection[int]) -> None:
     """Weights stay as they are stored, and are cast when they are read."""
     _convert(model.graph, types)
+
+
+def multiply_exactly(model: ModelProto) -> None:
+    """Takes from each MatMulNBits its leave to round its input, which TensorRT does not use."""
+    _reset_accuracy(model.graph.node)
+    for function in model.functions:
+        _reset_accuracy(function.node)
+
+
+def _reset_accuracy(nodes: Iterable[NodeProto]) -> None:
+    for attribute in (attribute for node in nodes for attribute in node.attribute):
+        _reset_accuracy(attribute.g.node)
+        if attribute.name == "accuracy_level":
+            attribute.i = 0
 
 
 def _convert(graph: GraphProto, types: Collection[int]) -> None:
@@ -27,7 +42,7 @@ def _convert(graph: GraphProto, types: Collection[int]) -> None:
     for node in graph.node:
         nodes.append(node)
         for attribute in node.attribute:
-            if attribute.name in ("to", "dtype") and attribute.i in types:
+            if attribute.name in ("to", "dtype", "softmax_precision") and attribute.i in types:
                 attribute.i = TensorProto.FLOAT
             elif attribute.HasField("g"):
                 _convert(attribute.g, types)

@@ -2,12 +2,14 @@
 
 from enginesmith.doctor.repairs import (
     batch,
+    bfloat16,
     bits,
     constants,
     element_types,
     functions,
     fused,
     high_ranks,
+    last_axis,
     loops,
     masks,
     missing,
@@ -16,11 +18,19 @@ from enginesmith.doctor.repairs import (
     resize,
     scatter,
     sequences,
+    squeeze,
     topk,
     trip_counts,
     vectors,
 )
-from enginesmith.doctor.repairs.quantized import bias, centring, convolutions, emulation, operators
+from enginesmith.doctor.repairs.quantized import (
+    bias,
+    blocks,
+    centring,
+    convolutions,
+    emulation,
+    operators,
+)
 
 REPAIRS = (
     functions.INLINE,
@@ -38,9 +48,13 @@ REPAIRS = (
     scatter.REPAIR,
     resize.REPAIR,
     vectors.REPAIR,
+    last_axis.REPAIR,
     high_ranks.REPAIR,
     missing.REPAIR,
+    squeeze.REPAIR,
     constants.REPAIR,
+    bfloat16.REPAIR,
+    blocks.REPAIR,
     convolutions.REPAIR,
     emulation.REPAIR,
     functions.EXPAND,

@@ -2,17 +2,21 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import onnx_ir as ir
 
 from enginesmith.core.findings import Severity
 from enginesmith.core.fixes import Fix
+from enginesmith.core.tensors import Arrays
 from enginesmith.doctor.graph.editing import Editor, Unsupported, label, nodes_of
 
 # The operators that the runtime complained of. Empty if it named none.
 Blamed = Collection[str]
 Results = Sequence[ir.Value | None]
 Rule = Callable[[Editor, ir.Node], Results]
+# Runs a graph at the sizes of the proof, and returns the outputs of each run.
+Trials = Callable[[Path], list[Arrays]]
 # In a node's metadata, where the conversion to fp16 finds it.
 STAYS_IN_FP32 = "enginesmith.fp32"
 
@@ -41,6 +45,8 @@ class Repair:
     severity: Severity = "info"
     # The original runs at one batch size only, so the proof must go row by row.
     frees_batch: bool = False
+    # Learns from runs what `rewrite` must know, as words that it gets in place of the operators.
+    observe: Callable[[Path, Trials, Path], tuple[str, ...]] | None = None
 
 
 def in_fp32(rule: Rule) -> Rule:

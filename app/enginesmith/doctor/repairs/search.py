@@ -14,7 +14,7 @@ from enginesmith.doctor.graph import graph_files
 from enginesmith.doctor.graph.editing import label, nodes_of
 from enginesmith.doctor.repairs import batch, functions
 from enginesmith.doctor.repairs.catalog import REPAIRS
-from enginesmith.doctor.repairs.repair import Place, Repair
+from enginesmith.doctor.repairs.repair import Place, Repair, Trials
 from enginesmith.doctor.repairs.steps import Step, describe, fresh_path, rewrite_file
 
 MAX_ATTEMPTS = 24
@@ -47,7 +47,12 @@ class _Stage:
 
 
 def repair_model(
-    model: Path, failure: CompileError | None, attempt: Attempt, prove: Prove, work_dir: Path
+    model: Path,
+    failure: CompileError | None,
+    attempt: Attempt,
+    prove: Prove,
+    work_dir: Path,
+    trials: Trials | None = None,
 ) -> Repaired:
     """A rewrite is kept only if it changes what fails, and is proved equal to the original."""
     stages: list[_Stage] = []
@@ -55,7 +60,8 @@ def repair_model(
     current, remaining, attempts = model, failure, 0
     while remaining is not None:
         blamed = _blamed_ops(current, remaining)
-        for step in (Step(repair, blamed) for repair in REPAIRS if repair not in rejected):
+        for repair in (repair for repair in REPAIRS if repair not in rejected):
+            step = _step(repair, current, blamed, trials, work_dir)
             path = fresh_path(work_dir, step.repair.code)
             places = _rewrite(current, step, path) if attempts < MAX_ATTEMPTS else []
             if not places:
@@ -103,6 +109,18 @@ def prevent_hangs(model: Path, steps: Sequence[str], prove: Prove, work_dir: Pat
             kept.append(str(step))
             model = path
     return Repaired(model, findings, kept)
+
+
+def _step(
+    repair: Repair, model: Path, blamed: tuple[str, ...], trials: Trials | None, work_dir: Path
+) -> Step:
+    if repair.observe is None:
+        return Step(repair, blamed)
+    try:
+        return Step(repair, repair.observe(model, trials, work_dir) if trials else ())
+    except Exception:  # An upload can break any assumption. Its own failure still stands.
+        _LOG.debug("%s learned nothing from this model", repair.code, exc_info=True)
+        return Step(repair)
 
 
 def _rewrite(source: Path, step: Step, target: Path) -> list[Place]:

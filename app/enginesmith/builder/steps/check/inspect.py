@@ -43,7 +43,7 @@ from enginesmith.doctor.profiles.stated_profiles import (
 )
 from enginesmith.doctor.profiles.texts import likely_texts
 from enginesmith.doctor.proofs.reference import FixedBatch
-from enginesmith.doctor.proofs.stand_in import compute_in_float32
+from enginesmith.doctor.proofs.stand_in import compute_in_float32, multiply_exactly
 from enginesmith.doctor.proofs.tolerances import graph_precision, output_rules
 from enginesmith.doctor.refusal import Refusal, refusal
 from enginesmith.doctor.subject import Subject
@@ -66,6 +66,9 @@ def examine(build: BuildContext, outline: Outline) -> Subject:
         graph = stand_in if build.backend == "onnxruntime" else graph
     build.onnxruntime_may_load = not no_reference
     if not no_reference:
+        may_round = any(node.integer("accuracy_level", 0) for node in outline.nodes)
+        if may_round and build.backend == "tensorrt":
+            original = edited_copy(original, build.job.work_dir, multiply_exactly)
         # Indices are judged by the scores that they pick, so the reference returns those too.
         scores = {rule.scores for rule in rules.values() if rule.scores} - set(rules)
         original = with_outputs(original, build.job.work_dir, scores)

@@ -1,0 +1,24 @@
+"""Operators that TensorRT lacks in bf16."""
+
+import onnx
+import pytest
+
+from tests.support.builds import built, finding, needs_rtx, normal, save_graph
+
+
+@needs_rtx
+@pytest.mark.parametrize(
+    ("op", "step"),
+    [
+        ("LpPool", "b = LpPool<kernel_shape = [2, 2]>(a)"),
+        ("ConvTranspose", "b = ConvTranspose<strides = [2, 2]>(a, w)"),
+    ],
+)
+def test_only_the_lacking_operator_runs_in_fp32(tmp_path, op, step):
+    text = f"""(bfloat16[n,8,4,4] x) => (bfloat16[n,8,h,v] b, bfloat16[n,8,h,v] y) {{
+        a = Conv(x, w) {step} y = Tanh(b) }}"""
+    path = save_graph(tmp_path, text, 22, w=(normal(8, 8, 2, 2) / 6).astype("bfloat16"))
+    result = built(tmp_path, path, "tensorrt", dims="n=1:2:4")
+    assert finding(result, "bf16_widened").op == op
+    nodes = onnx.load(result.onnx, format="protobuf").graph.node
+    assert [node.op_type for node in nodes] == ["Conv", "Cast", op, "Cast", "Tanh"]
