@@ -51,6 +51,7 @@ REFUSALS = {
     "merged_decoder_profile": "branches_differ",
     "no_outputs": "no_outputs",
     "old_opset6": "unsupported_opset",
+    "sam_float_size": "shape_tensor_needs_values",
     "shape_tensor_input": "shape_tensor_needs_values",
     "squeeze_no_axes": "ambiguous_squeeze",
 }

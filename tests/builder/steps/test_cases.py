@@ -16,6 +16,7 @@ ONLY_TENSORRT_REFUSES = {
     "nonzero",
     "nms",
     "squeeze_no_axes",
+    "sam_float_size",
     "shape_tensor_input",
     "merged_decoder_profile",
     "sklearn_zipmap",
