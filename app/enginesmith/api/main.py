@@ -11,12 +11,19 @@ from typing import Any
 import uvloop
 
 from enginesmith.api.app import create_app
+from enginesmith.api.budget import MemoryBudget
+from enginesmith.api.counts import Counts
 from enginesmith.api.http.server import HttpServer
+from enginesmith.api.inference.route_table import RouteTable
+from enginesmith.api.inference.sequence_guard import SequenceGuard
 from enginesmith.api.inference.supervisor_client import SupervisorClient
 from enginesmith.api.services import Services
 from enginesmith.catalog import Catalog
 from enginesmith.catalog.sequence_claims import SequenceClaims
+from enginesmith.core.keys import Key
 from enginesmith.ipc.control_messages import ApiTask
+from enginesmith.ipc.shared_memory import Arena
+from enginesmith.ipc.tickets import Tickets
 from enginesmith.system.logs import configure_logging
 from enginesmith.system.processes import begin_child, keep_freed_memory
 
@@ -28,17 +35,12 @@ _YOUNG_OBJECTS = 20_000
 
 async def serve(task: ApiTask) -> None:
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
-    catalog = Catalog(task.settings)
-    link = SupervisorClient(task, catalog.blobs.store)
-    if task.claimant:
-        link.sequences.heed_other_hosts(SequenceClaims(catalog.database, task.claimant))
-    app = create_app(services := Services(task.settings, task.host, catalog, link))
-    server = HttpServer(app, task.settings, link.reply_budget)
-    stopping = asyncio.Event()
+    services = _services_for(task)
+    server = HttpServer(create_app(services), task.settings, services.reply_budget)
 
     def stop() -> None:
-        link.draining = server.should_exit = True
-        stopping.set()
+        server.should_exit = True
+        services.stopping.set()
 
     grpc = None
     if task.grpc_address:
@@ -47,18 +49,42 @@ async def serve(task: ApiTask) -> None:
         grpc = GrpcServer(services)
     gc.freeze()  # Or a full collection would pause requests for tens of milliseconds.
     gc.set_threshold(_YOUNG_OBJECTS)
-    following = await link.open()
+    following = await services.supervisor.open()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop)
     servers = []
     if grpc and task.grpc_address:
         await grpc.start(task.grpc_address)
-        servers.append(grpc.stop_after(stopping))
+        servers.append(grpc.stop_after(services.stopping))
     servers.append(server.serve_on(socket.socket(fileno=task.listener_fd)))
     serving: asyncio.Future[Any] = asyncio.gather(*servers)
     # Stale routes would give wrong answers, so this process ends if it cannot follow them.
     ended, _ = await asyncio.wait([following, serving], return_when=asyncio.FIRST_COMPLETED)
     ended.pop().result()
+
+
+def _services_for(task: ApiTask) -> Services:
+    settings, catalog, counts = task.settings, Catalog(task.settings), Counts()
+    size = settings.shared_memory_mb * 2**20
+    arena = Arena(task.shared_memory_fd, task.index * size, size)
+    routes = RouteTable(settings, arena, catalog.blobs.store)
+    keys: dict[str, Key] = {}
+    sequences = SequenceGuard(Tickets(task.tickets_fd))
+    if task.claimant:
+        sequences.heed_other_hosts(SequenceClaims(catalog.database, task.claimant))
+    return Services(
+        settings=settings,
+        host=task.host,
+        catalog=catalog,
+        supervisor=SupervisorClient(task, routes, keys, counts),
+        routes=routes,
+        keys=keys,
+        counts=counts,
+        arena=arena,
+        request_budget=MemoryBudget(settings.max_queue_bytes, "request data"),
+        reply_budget=MemoryBudget(settings.max_queue_bytes, "unread replies"),
+        sequences=sequences,
+    )
 
 
 def main() -> None:

@@ -74,7 +74,7 @@ async def compare(
     changes += task.changes(old.signature, new.signature)
     changes.sort(key=lambda change: not change.breaking)
     if not any(change.breaking for change in changes):
-        await services.link.refresh(save_traffic=True)
+        await services.supervisor.refresh(save_traffic=True)
         traffic = await asyncio.to_thread(services.catalog.traffic.read, model.name)
         changes += requests.refused_shapes(old.signature, new.signature, traffic)
     report = Comparison(
@@ -100,7 +100,7 @@ class _Engine:
         assert build.signature is not None
         self.build = build
         self.signature: Signature = build.signature
-        self._link = services.link
+        self._services = services
         self._seconds = services.settings.load_timeout_seconds
 
     async def run(self, request: TaskRequest) -> Answer:
@@ -120,7 +120,7 @@ class _Engine:
             is_for_tensors=request.is_for_tensors,
             is_traffic=False,
         )
-        return await infer(self._link, call, keep)
+        return await infer(self._services, call, keep)
 
     def refusal(self, error: InvalidInput) -> str:
         return f"Version {self.build.version} refuses the inputs. {error.message}"

@@ -28,11 +28,11 @@ _FINAL = service_pb2.ModelInferResponse(
 
 async def model_infer(services: Services, sent: InferRequest, in_stream: bool = False) -> bytes:
     is_large = sent.size > (_COPIED_INLINE_BYTES if sent.raw else LARGE_BYTES)
-    with Holding(services.link.request_budget) as held:
+    with Holding(services.request_budget) as held:
         held.add(sent.size)
         plan, inputs = await off_loop_if(is_large, read_request, sent)
         call = plan.call(inputs, services.settings, sent.stages, held.add, is_large)
-        return await infer(services.link, call, partial(_encode, plan, sent, in_stream))
+        return await infer(services, call, partial(_encode, plan, sent, in_stream))
 
 
 async def _encode(plan: Plan, sent: InferRequest, in_stream: bool, answer: Answer) -> bytes:
@@ -75,7 +75,7 @@ async def stream_replies(
             error.__traceback__ = None  # Its frames refer back to it, and keep the request.
             message = sent.message
             if sequence[1]:  # Its next steps may be on their way, and would leave this one out.
-                services.link.sequences.end(*sequence)
+                services.sequences.end(*sequence)
             failed = service_pb2.ModelInferResponse(model_name=message.model_name, id=message.id)
             return _streamed([failed.SerializeToString(), *_timing(sent)], error.message)
         finally:
@@ -110,7 +110,7 @@ async def stream_replies(
     try:
         while task := await owed.get():
             reply = await task
-            with Holding(services.link.reply_budget) as unread:
+            with Holding(services.reply_budget) as unread:
                 unread.count(len(reply))
                 yield reply
         if failure := await reader:

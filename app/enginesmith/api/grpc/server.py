@@ -202,13 +202,13 @@ class GrpcServer:
 
         Each message of a stream comes this way, so that a revoked key ends there as well.
         """
-        link, status = self._services.link, 200
+        services, status = self._services, 200
         REQUEST_ID.set(request_id := f"{self._id_prefix}-{next(self._calls):x}")
         key = dict(context.invocation_metadata()).get("authorization", "")
         headers = {b"authorization": key.encode()}
         method, _, path = like.partition(" ")
         try:
-            CALLER.set(self._access.check(method, path, headers, link.keys))
+            CALLER.set(self._access.check(method, path, headers, services.keys))
             return await handler(self._services, message)
         except asyncio.CancelledError:
             status = CLIENT_HUNG_UP
@@ -217,4 +217,4 @@ class GrpcServer:
             status = (refusal := as_refusal(error, request_id)).status
             raise refusal from None
         finally:
-            link.replies[status] += 1
+            services.counts.replies[status] += 1

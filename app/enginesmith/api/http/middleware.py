@@ -51,8 +51,8 @@ class Middleware:
         self._requests = itertools.count(1)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        link = self._services.link
-        http = HttpRequest(scope, receive, send, link.request_budget, link.reply_budget)
+        services = self._services
+        http = HttpRequest(scope, receive, send, services.request_budget, services.reply_budget)
         if b"x-forwarded-for" in http.headers or b"x-forwarded-proto" in http.headers:
             await self._apply_proxy_headers(scope, receive, send)
         http.id = http.headers.get(b"x-request-id", b"")
@@ -62,7 +62,7 @@ class Middleware:
         method, path, code = scope["method"], http.path, None
         handler = inference_handler(path) if method == "POST" else None
         try:
-            CALLER.set(self._access.check(method, path, http.headers, link.keys))
+            CALLER.set(self._access.check(method, path, http.headers, services.keys))
             if handler:
                 http.cancel_on_hang_up()
                 await handler(self._services, http)
@@ -82,7 +82,7 @@ class Middleware:
                     await response(scope, receive, http.send)
         finally:
             http.release()
-        link.replies[http.status] += 1
+        services.counts.replies[http.status] += 1
         # Reads and inferences are too many to log, unless they fail on our side.
         is_routine = (handler or method in ("GET", "HEAD")) and http.status < 500
         level = logging.DEBUG if is_routine else logging.INFO

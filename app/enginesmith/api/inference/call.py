@@ -13,11 +13,13 @@ from msgspec.structs import replace
 
 from enginesmith.api.budget import Holding
 from enginesmith.api.comparison.answers import AnswerTally
+from enginesmith.api.counts import Counts
 from enginesmith.api.inference.endpoint import Endpoint
+from enginesmith.api.inference.route_table import route_among
 from enginesmith.api.inference.runner_client import RunnerLost, Terms
 from enginesmith.api.inference.running import Result, run
 from enginesmith.api.inference.sequences import lot_of
-from enginesmith.api.inference.supervisor_client import SupervisorClient, route_among
+from enginesmith.api.services import Services
 from enginesmith.api.stages import LOAD, PREPARE, Stages
 from enginesmith.core.errors import (
     DeadlinePassed,
@@ -99,31 +101,31 @@ class _Choice(Struct):
 
 
 def infer(
-    link: SupervisorClient,
+    services: Services,
     call: Call,
     encode: Callable[[Answer], Awaitable[T]],
 ) -> Awaitable[T]:
     """Answers a request. A sequence's guard must see all that can go wrong with a step."""
     if call.step is None:
-        return _answer(link, call, encode)
-    answer = partial(_answer, link, call, encode)
-    return link.sequences.take_step(call.model, call.step, call.deadline, answer)
+        return _answer(services, call, encode)
+    answer = partial(_answer, services, call, encode)
+    return services.sequences.take_step(call.model, call.step, call.deadline, answer)
 
 
 async def _answer(
-    link: SupervisorClient,
+    services: Services,
     call: Call,
     encode: Callable[[Answer], Awaitable[T]],
 ) -> T:
     """Runs a request, and counts it as answered once `encode` has made its reply."""
     stages = call.stages
     stages.enter(PREPARE)
-    routes = link.routes_of(call.model)
-    choice = _choose(link, call, routes)
+    routes = services.routes.routes_of(call.model)
+    choice = _choose(services, call, routes)
     WORKING_FOR.set(call.model)
     runs: Sequence[Reply] = ()
     try:
-        signature, prepared, result = await _run_with_resends(link, call, choice)
+        signature, prepared, result = await _run_with_resends(services, call, choice)
         runs = result.runs
         seconds = stages.end_runs(sum(map(_COMPUTE_SECONDS, runs)))
         answer = Answer(
@@ -136,7 +138,7 @@ async def _answer(
         )
         held = None
         if (size := sum(map(_BYTES, result.outputs.values()))) > _LARGE_BYTES:
-            (held := Holding(link.reply_budget)).add(size)
+            (held := Holding(services.reply_budget)).add(size)
         try:
             if prepared.finish:
                 await prepared.finish(answer)
@@ -145,27 +147,31 @@ async def _answer(
             if held:
                 held.release()
     except Exception as error:
-        code, usage = as_service_error(error).code, _note_use(link, call, choice, runs)
+        code, usage = as_service_error(error).code, _note_use(services.counts, call, choice, runs)
         usage.record_failure(code, time.monotonic() - stages.started)
         if choice.role:
             usage.record_trial(choice.role, code)
         if isinstance(error, Overloaded | DeadlinePassed):
-            link.shadows.note_overload()
+            services.shadows.note_overload()
         raise
-    usage = _note_use(link, call, choice, runs)
+    usage = _note_use(services.counts, call, choice, runs)
     usage.record_answer(answer.run, result.rows, seconds)
     if choice.role:
         usage.record_trial(choice.role, ANSWERED)
-    link.shadows.note_answer(answer.run)
+    services.shadows.note_answer(answer.run)
     if routes.shadow and call.version is None and call.build is None and call.step is None:
-        _offer_to_shadow(link, call, answer)
+        _offer_to_shadow(services, call, answer)
     return reply
 
 
-def _choose(link: SupervisorClient, call: Call, routes: ModelRoutes) -> _Choice:
+def _choose(services: Services, call: Call, routes: ModelRoutes) -> _Choice:
     version, route = route_among(routes, call.model, call.version, call.build)
     is_open = call.version is None and call.build is None
-    if is_open and routes.canary and (tried := link.route_to_trial(routes, routes.canary)):
+    if (
+        is_open
+        and routes.canary
+        and (tried := services.supervisor.route_to_trial(routes, routes.canary))
+    ):
         lot = lot_of(call.step, route, tried) if call.step else random.random()
         if lot < routes.canary.share:
             return _Choice(routes.canary.version, tried, "canary")
@@ -173,9 +179,9 @@ def _choose(link: SupervisorClient, call: Call, routes: ModelRoutes) -> _Choice:
     return _Choice(version, route)
 
 
-def _note_use(link: SupervisorClient, call: Call, choice: _Choice, runs: Sequence[Reply]) -> Usage:
+def _note_use(counts: Counts, call: Call, choice: _Choice, runs: Sequence[Reply]) -> Usage:
     """Counts the request's runs and its use of the build. Returns the usage of its version."""
-    usage = link.usage[call.model][choice.version] if call.is_traffic else Usage()
+    usage = counts.usage[call.model][choice.version] if call.is_traffic else Usage()
     usage.last_used[choice.route.build or ""] = now = time.time()
     if runs:
         usage.record_runs(runs, now)
@@ -183,15 +189,15 @@ def _note_use(link: SupervisorClient, call: Call, choice: _Choice, runs: Sequenc
 
 
 async def _run_with_resends(
-    link: SupervisorClient, call: Call, choice: _Choice
+    services: Services, call: Call, choice: _Choice
 ) -> tuple[Signature, Prepared, Result]:
     """Prepares and runs the request. Changes `choice` if another engine has taken over."""
     resends, alone = 0, False
     while True:
-        endpoint = link.endpoints.get(choice.route.build or "")
+        endpoint = services.routes.endpoints.get(choice.route.build or "")
         if endpoint is None or not (runner := endpoint.least_busy()).is_open:
             choice.role = None
-            choice.version, choice.route, endpoint = await _wait_for_engine(link, call)
+            choice.version, choice.route, endpoint = await _wait_for_engine(services, call)
             runner = endpoint.least_busy()
         runner.require_room()
         # Only at the first try, as one of its files may be what ended the runner.
@@ -205,7 +211,15 @@ async def _run_with_resends(
         terms = Terms(names, call.profile, priority, call.deadline, alone, call.step)
         traffic_of = call.model if call.is_traffic else None
         try:
-            result = await run(link, endpoint, prepared.inputs, terms, call.stages, traffic_of)
+            result = await run(
+                services.counts,
+                endpoint,
+                prepared.inputs,
+                terms,
+                call.stages,
+                traffic_of,
+                services.settings.max_reply_bytes,
+            )
         except RunnerLost as lost:
             resends, alone = resends + 1, alone or lost.alone
             if not lost.may_resend or resends > _MOST_RESENDS:
@@ -224,32 +238,32 @@ def _prepare(endpoint: Endpoint, call: Call, jpegs: JpegDecoder | None) -> Await
     return server.prepare(call, jpegs)
 
 
-async def _wait_for_engine(link: SupervisorClient, call: Call) -> tuple[int, Route, Endpoint]:
+async def _wait_for_engine(services: Services, call: Call) -> tuple[int, Route, Endpoint]:
     call.stages.enter(LOAD)
     try:
         async with asyncio.timeout(call.deadline - time.monotonic()):
-            ready = await link.wait_until_ready(call.model, call.version, call.build)
+            ready = await services.supervisor.wait_until_ready(call.model, call.version, call.build)
     except TimeoutError:
         raise deadline_passed() from None
     call.stages.enter(PREPARE)
     return ready
 
 
-def _offer_to_shadow(link: SupervisorClient, call: Call, live: Answer) -> None:
-    routes = link.models.get(call.model)
+def _offer_to_shadow(services: Services, call: Call, live: Answer) -> None:
+    routes = services.routes.models.get(call.model)
     if not (routes and (shadow := routes.shadow) and random.random() < shadow.share):
         return
-    route = link.route_to_trial(routes, shadow)
-    endpoint = link.endpoints.get(route.build or "") if route else None
+    route = services.supervisor.route_to_trial(routes, shadow)
+    endpoint = services.routes.endpoints.get(route.build or "") if route else None
     is_kept = sum(map(_BYTES, live.outputs.values())) <= _MOST_COMPARED_BYTES
     is_counted = shadow.version != live.version
-    copy = partial(_run_copy, link, call, shadow.version, is_counted, live if is_kept else None)
-    if not (endpoint and endpoint.is_open and link.shadows.start(partial(copy, endpoint))):
-        link.usage[call.model][shadow.version].record_trial("shadow", DROPPED)
+    copy = partial(_run_copy, services, call, shadow.version, is_counted, live if is_kept else None)
+    if not (endpoint and endpoint.is_open and services.shadows.start(partial(copy, endpoint))):
+        services.counts.usage[call.model][shadow.version].record_trial("shadow", DROPPED)
 
 
 async def _run_copy(
-    link: SupervisorClient,
+    services: Services,
     call: Call,
     version: int,
     is_counted: bool,
@@ -267,13 +281,21 @@ async def _run_copy(
         prepared = await _prepare(endpoint, call, None)
         names = endpoint.validator.outputs(prepared.outputs)
         terms = Terms(names, call.profile, _LOWEST_PRIORITY, call.deadline, alone=False)
-        result = await run(link, endpoint, prepared.inputs, terms, stages, traffic_of=None)
+        result = await run(
+            services.counts,
+            endpoint,
+            prepared.inputs,
+            terms,
+            stages,
+            None,
+            services.settings.max_reply_bytes,
+        )
         answer = TaskAnswer(outputs=result.outputs)
         if prepared.finish:
             await prepared.finish(answer)
     except ServiceError as error:
         outcome = error.code
-    usage, seconds = link.usage[call.model][version], time.monotonic() - stages.started
+    usage, seconds = services.counts.usage[call.model][version], time.monotonic() - stages.started
     usage.record_trial("shadow", outcome)
     if is_counted and outcome == ANSWERED:
         usage.record_runs(result.runs, time.time())
@@ -285,4 +307,4 @@ async def _run_copy(
         values = sum(array.size for array in live.outputs.values())
         await off_loop_if(values > LARGE_VALUES, tally.add, call, live, answer)
         if (agrees := tally.agrees()) is not None:
-            link.usage[call.model][version].record_agreement(agrees)
+            services.counts.usage[call.model][version].record_agreement(agrees)

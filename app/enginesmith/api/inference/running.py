@@ -6,10 +6,10 @@ from msgspec import Struct
 
 from enginesmith.answering.pieces import run_parts
 from enginesmith.answering.validation import Part
+from enginesmith.api.counts import Counts
 from enginesmith.api.inference.endpoint import Endpoint
 from enginesmith.api.inference.runner_client import Terms
 from enginesmith.api.inference.sequences import with_states
-from enginesmith.api.inference.supervisor_client import SupervisorClient
 from enginesmith.api.stages import QUEUE, Stages
 from enginesmith.core.errors import InvalidInput
 from enginesmith.core.tensors import Arrays
@@ -24,18 +24,19 @@ class Result(Struct):
 
 
 async def run(
-    link: SupervisorClient,
+    counts: Counts,
     endpoint: Endpoint,
     inputs: Inputs,
     terms: Terms,
     stages: Stages,
     traffic_of: str | None,
+    max_reply_bytes: int,
 ) -> Result:
     """Checks and runs the inputs. Their shapes count as traffic of the model `traffic_of`."""
     if isinstance(inputs, dict):
-        parts = [_checked(link, endpoint, inputs, terms, traffic_of)]
+        parts = [_checked(counts, endpoint, inputs, terms, traffic_of)]
     else:
-        parts = [_checked(link, endpoint, one, terms, traffic_of) for one in inputs]
+        parts = [_checked(counts, endpoint, one, terms, traffic_of) for one in inputs]
     stages.enter(QUEUE)
     if len(parts) == 1 and not parts[0].plan.pieces:
         outputs, reply = await endpoint.run(parts[0].arrays, terms)
@@ -44,7 +45,7 @@ async def run(
         message = "A sequence's step must fit one run of the engine. Send fewer rows."
         raise InvalidInput(message, "shape_outside_profile")
     else:
-        run_piece, most = partial(endpoint.run, terms=terms), link.settings.max_reply_bytes
+        run_piece, most = partial(endpoint.run, terms=terms), max_reply_bytes
         outputs, replies = await run_parts(
             run_piece, endpoint.signature, parts, terms.outputs, most
         )
@@ -53,14 +54,14 @@ async def run(
     for part in parts:
         rows += part.plan.rows
         if traffic_of:
-            seen = link.seen(traffic_of, part.plan.shapes)
+            seen = counts.seen(traffic_of, part.plan.shapes)
             seen.requests += 1
             seen.batch_sizes[batch_size] = seen.batch_sizes.get(batch_size, 0) + 1
     return Result(dict(zip(terms.outputs, outputs, strict=True)), replies, rows)
 
 
 def _checked(
-    link: SupervisorClient, endpoint: Endpoint, inputs: Arrays, terms: Terms, traffic_of: str | None
+    counts: Counts, endpoint: Endpoint, inputs: Arrays, terms: Terms, traffic_of: str | None
 ) -> Part:
     if terms.step:
         inputs = with_states(endpoint.signature, inputs, terms.step)
@@ -70,7 +71,7 @@ def _checked(
         if traffic_of and error.code == "shape_outside_profile":
             inputs = endpoint.validator.completed(inputs)
             shapes = [(spec.name, inputs[spec.name].shape) for spec in endpoint.signature.inputs]
-            seen = link.seen(traffic_of, tuple(shapes))
+            seen = counts.seen(traffic_of, tuple(shapes))
             seen.requests += 1
             seen.refused += 1
         raise

@@ -114,7 +114,7 @@ async def handle_oip_infer(services: Services, http: HttpRequest) -> None:
     elif json_length is None:
         body = await http.read_body(limit, seconds)
     else:  # In shared memory, binary tensors are aligned and never copied.
-        body = await http.read_body(limit, seconds, services.link.arena, json_length)
+        body = await http.read_body(limit, seconds, services.arena, json_length)
     length = len(body) if json_length is None else json_length
     if length > len(body):
         raise malformed("Inference-Header-Content-Length is longer than the body")
@@ -134,7 +134,7 @@ async def handle_oip_infer(services: Services, http: HttpRequest) -> None:
             plan = await off_loop_if(is_large, _read_plan, path, accepted, body[:length])
         inputs = plan.split_inputs(body, length)
     call = plan.call(inputs, settings, http.stages, http.hold, is_large)
-    await http.reply(200, *await infer(services.link, call, plan.encode))
+    await http.reply(200, *await infer(services, call, plan.encode))
 
 
 def _read_plan(path: str, accepted: bytes | None, text: bytes | Array) -> _HttpPlan:

@@ -78,7 +78,7 @@ class ModelReady(BaseModel):
 @model_router.get("")
 async def model_metadata(services: Provided, name: str, version: Version) -> ModelMetadata:
     backend, signature = _engine(services, name, version)
-    versions = services.link.models[name].versions
+    versions = services.routes.models[name].versions
     return ModelMetadata(
         name=name,
         versions=[str(number) for number in sorted(versions) if versions[number].build],
@@ -95,7 +95,7 @@ async def model_config(services: Provided, name: str, version: Version) -> Model
     spans = [span for profile in signature.profiles if (span := batch_span(signature, profile))]
     batches = signature.batches_first_axis
     group = InstanceGroup(
-        kind="KIND_GPU" if services.link.route(name, version)[1].device == "gpu" else "KIND_CPU",
+        kind="KIND_GPU" if services.routes.route(name, version)[1].device == "gpu" else "KIND_CPU",
         count=1,
         profile=[profile.name for profile in signature.stated_profiles()],
     )
@@ -124,10 +124,10 @@ async def model_config(services: Provided, name: str, version: Version) -> Model
 @model_router.get("/ready")
 async def model_ready(services: Provided, name: str, version: Version) -> ModelReady:
     """200 only while the engine is loaded. Asking starts a load, unless it was unloaded by hand."""
-    number, route = services.link.route(name, version)
+    number, route = services.routes.route(name, version)
     if route.state != "ready":
         if route.state == "unloaded" and route.build:
-            services.link.suggest_load(route.build)
+            services.supervisor.suggest_load(route.build)
         reason = route.reason or "A request waits for it to load."
         message = f"Version {number} of '{name}' is {route.state}. {reason}"
         raise Unavailable(message, "not_ready", name=name, ready=False)
@@ -135,7 +135,7 @@ async def model_ready(services: Provided, name: str, version: Version) -> ModelR
 
 
 def _engine(services: Services, name: str, version: int | None) -> tuple[Backend, Signature]:
-    _, route = services.link.route(name, version)
+    _, route = services.routes.route(name, version)
     assert route.backend is not None
     assert route.signature is not None
     return route.backend, route.signature

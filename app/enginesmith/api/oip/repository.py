@@ -62,7 +62,7 @@ def index(services: Services, only_ready: bool) -> list[IndexEntry]:
             state=_STATES.get(route.state, "UNAVAILABLE"),
             reason=str(route.reason or ("unloaded" if route.state == "unloaded" else "")),
         )
-        for name, routes in sorted(services.link.models.items())
+        for name, routes in sorted(services.routes.models.items())
         for version, route in sorted(routes.versions.items())
         if route.state == "ready" or not only_ready
     ]
@@ -88,10 +88,10 @@ async def load(services: Services, name: str, parameters: Collection[str]) -> Ou
         )
     seconds = services.settings.load_timeout_seconds
     try:
-        await asyncio.wait_for(services.link.wait_until_ready(name, None), seconds)
+        await asyncio.wait_for(services.supervisor.wait_until_ready(name, None), seconds)
     except TimeoutError:
         raise DeadlinePassed(f"'{name}' did not load within {seconds:g} s.") from None
-    await services.link.refresh()  # So that every API process says that it is ready.
+    await services.supervisor.refresh()  # So that every API process says that it is ready.
     await _record(services, "loaded", name)
     return Outcome(name=name, state="READY")
 
@@ -106,7 +106,7 @@ async def unload_model(services: Provided, request: Request, name: str) -> Outco
 
 
 async def unload(services: Services, name: str) -> Outcome:
-    if name not in services.link.models:
+    if name not in services.routes.models:
         raise unknown_model(name)
     with suppress(DatabaseAway):
         if (await asyncio.to_thread(services.catalog.models.get, name)).keep_loaded:
@@ -114,7 +114,7 @@ async def unload(services: Services, name: str) -> Outcome:
                 f"'{name}' is kept loaded. First PATCH /models/{name} with keep_loaded false.",
                 "kept_loaded",
             )
-    await services.link.unload(name, None)
+    await services.supervisor.unload(name, None)
     await _record(services, "unloaded", name)
     return Outcome(name=name, state="UNAVAILABLE")
 

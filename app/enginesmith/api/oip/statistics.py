@@ -68,7 +68,7 @@ class StatisticsAndMetadata(Statistics, ModelMetadata):
 
 
 async def all_statistics(services: Provided) -> Statistics:
-    return _report(await services.link.status(), services.link.models, None)
+    return _report(await services.supervisor.status(), services.routes.models, None)
 
 
 @router.get("/models/stats", name="all_statistics")
@@ -85,12 +85,12 @@ async def statistics_or_model(services: Provided) -> StatisticsAndMetadata | Sta
 @model_router.get("/stats")
 async def model_statistics(services: Provided, name: str, version: Version) -> Statistics:
     """With no version named, of every version that has an engine."""
-    if name not in services.link.models:
+    if name not in services.routes.models:
         raise unknown_model(name)
     if version is not None:
-        services.link.route(name, version)
-    models = {name: services.link.models[name]}
-    return _report(await services.link.status(), models, version)
+        services.routes.route(name, version)
+    models = {name: services.routes.models[name]}
+    return _report(await services.supervisor.status(), models, version)
 
 
 def _report(status: HostStatus, models: Mapping[str, ModelRoutes], only: int | None) -> Statistics:

@@ -125,7 +125,7 @@ async def _follow(
 
     A service that stops breaks off with no ending, so that the client resumes elsewhere.
     """
-    while not services.link.draining:
+    while not services.stopping.is_set():
         try:
             build, pieces = await asyncio.to_thread(
                 services.catalog.builds.read_log, build_id, after

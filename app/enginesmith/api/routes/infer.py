@@ -111,7 +111,7 @@ async def handle_infer(services: Services, http: HttpRequest) -> None:
         is_for_tensors=as_npz,
     )
     encode = partial(_encode_npz if as_npz else _encode_json, call.model, request)
-    await http.reply(200, *await infer(services.link, call, encode))
+    await http.reply(200, *await infer(services, call, encode))
 
 
 async def _encode_json(model: str, request: InferRequest, answer: Answer) -> _Reply:

@@ -74,7 +74,7 @@ async def add_key(services: Provided, request: Request, response: Response) -> N
     name = require_name(given.name.strip())
     made, secret = await asyncio.to_thread(services.catalog.keys.add, name, given.role, models)
     with suppress(Unavailable):  # The key is made, and an error would lose its secret for good.
-        await services.link.refresh()
+        await services.supervisor.refresh()
     response.headers["Cache-Control"] = "no-store"
     return NewKey(**vars(made), key=secret)
 
@@ -91,7 +91,7 @@ def list_keys(services: Provided, limit: Limit = 100, cursor: Name = None) -> sc
 async def revoke_key(services: Provided, name: str) -> None:
     """Revokes a key. It stops working on this host at once, and on the others within 2 s."""
     await asyncio.to_thread(services.catalog.keys.revoke, name)
-    await services.link.refresh()
+    await services.supervisor.refresh()
 
 
 @router.get("/events")

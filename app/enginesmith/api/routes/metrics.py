@@ -47,8 +47,8 @@ Samples = Iterable[tuple[Sequence[object], float]]
 @router.get("/metrics", response_class=PlainTextResponse)
 async def read_metrics(services: Provided) -> PlainTextResponse:
     """Returns this host's metrics in Prometheus's text format, even if the database is away."""
-    status, builds = await asyncio.gather(services.link.status(), _count_builds(services))
-    snapshot = _Snapshot(status, services.link.models, services.host.gpus, builds)
+    status, builds = await asyncio.gather(services.supervisor.status(), _count_builds(services))
+    snapshot = _Snapshot(status, services.routes.models, services.host.gpus, builds)
     text = await asyncio.to_thread(generate_latest, snapshot)
     return PlainTextResponse(text, media_type=_CONTENT_TYPE)
 

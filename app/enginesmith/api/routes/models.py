@@ -77,7 +77,7 @@ def list_models(
         services.catalog.queue.workers(),
     )
     items = [
-        schemas.describe_model(model, services.link.models.get(model.name), workers)
+        schemas.describe_model(model, services.routes.models.get(model.name), workers)
         for model in found[:limit]
     ]
     return schemas.Page(items=items, next=items[-1]["name"] if len(found) > limit else None)
@@ -102,7 +102,7 @@ async def change_model(services: Provided, request: Request, name: str) -> schem
         changes[role] = choice and await asyncio.to_thread(_trial, services, name, role, choice)
     stated = {column: value for column, value in changes.items() if value is not UNSET}
     await asyncio.to_thread(services.catalog.releases.update, name, stated)
-    await services.link.settle(name)
+    await services.supervisor.settle(name)
     return await asyncio.to_thread(get_model, services, name)
 
 
@@ -133,7 +133,7 @@ async def change_version(
         model = await current_model(services, name)
         await require_servable(services, find_engine(model, version, given.active_build))
     await asyncio.to_thread(services.catalog.releases.pin_build, name, version, given.active_build)
-    await services.link.settle(name)
+    await services.supervisor.settle(name)
     return await asyncio.to_thread(get_version, services, name, version)
 
 
@@ -157,13 +157,13 @@ def _trial(services: Services, name: str, role: str, choice: CanaryChoice | Shad
 
 def _describe(services: Services, model: records.Model) -> schemas.Model:
     return schemas.describe_model(
-        model, services.link.models.get(model.name), services.catalog.queue.workers()
+        model, services.routes.models.get(model.name), services.catalog.queue.workers()
     )
 
 
 async def _delete(services: Services, name: str, version: int | None) -> None:
-    unloadable = schemas.unloadable_versions(services.link.models.get(name))
+    unloadable = schemas.unloadable_versions(services.routes.models.get(name))
     await asyncio.to_thread(services.catalog.models.delete, name, version, unloadable)
-    await services.link.refresh()
+    await services.supervisor.refresh()
     with suppress(DatabaseAway):  # It is deleted, and housekeeping frees its files later.
         await asyncio.to_thread(services.catalog.blobs.free_unused)

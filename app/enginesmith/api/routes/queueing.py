@@ -46,25 +46,25 @@ async def reply_for(
     fields = {"build": build.id, "model": build.model, "version": build.version}
     log.info("Accepted a build", extra={"fields": fields})
     shown = await asyncio.to_thread(describe, services, build)
-    await services.link.refresh()
+    await services.supervisor.refresh()
     status, problem = 202, {}
     if wait:
         shown = await _wait_for_end(services, request, shown)
     if wait and shown["state"] == "succeeded":
-        await services.link.settle(build.model, build.id)
+        await services.supervisor.settle(build.model, build.id)
         shown = await asyncio.to_thread(read_build, services, build.id)
-        routes, status = services.link.models.get(build.model), 201
+        routes, status = services.routes.models.get(build.model), 201
         if routes and build.id in routes.failures:
             error = f"The engine was built, but does not serve. {routes.failures[build.id]}"
             status, problem = 422, {"error": error, "code": "load_failed"}
     elif wait and shown["state"] in ("failed", "cancelled"):
-        await services.link.refresh()
+        await services.supervisor.refresh()
         status = 422
         problem = {
             "error": shown["error"] or "The build was cancelled.",
             "code": f"build_{shown['state']}",
         }
-    routes = services.link.models.get(build.model)
+    routes = services.routes.models.get(build.model)
     route = routes.versions.get(build.version) if routes else None
     staged = shown["staged"] or bool(route and route.staged)
     body = schemas.Accepted(
@@ -91,7 +91,7 @@ async def _wait_for_end(
 ) -> schemas.Build:
     hopeful = time.monotonic()
     while build["finished_at"] is None and time.monotonic() < hopeful + _PATIENCE_SECONDS:
-        if services.link.draining or await request.is_disconnected():
+        if services.stopping.is_set() or await request.is_disconnected():
             break
         await asyncio.sleep(_POLL_SECONDS)
         try:

@@ -13,27 +13,29 @@ from enginesmith.core.fixes import Fix, joined
 async def current_model(services: Services, name: str) -> Model:
     """Reads a model, and updates the routes, as another host may have only just ended a build."""
     model = await asyncio.to_thread(services.catalog.models.get, name)
-    await services.link.refresh()
+    await services.supervisor.refresh()
     return model
 
 
 async def try_loading(services: Services, build: BuildRecord) -> str | None:
     """Loads the engine, and returns the reason if its load fails. Another host's is passed by."""
-    link, seconds = services.link, services.settings.load_timeout_seconds
+    seconds = services.settings.load_timeout_seconds
     try:
         with suppress(Unavailable):
-            await asyncio.wait_for(link.wait_until_ready(build.model, None, build.id), seconds)
+            await asyncio.wait_for(
+                services.supervisor.wait_until_ready(build.model, None, build.id), seconds
+            )
     except TimeoutError:
         raise DeadlinePassed(f"Build {build.id} did not load within {seconds:g} s.") from None
-    routes = link.models.get(build.model)
+    routes = services.routes.models.get(build.model)
     return routes.failures.get(build.id) if routes else None
 
 
 async def require_servable(services: Services, build: BuildRecord) -> None:
     """Loads the engine, or refuses. A host that serves no version cannot judge for the others."""
     failure = await try_loading(services, build)
-    _, route = services.link.route(build.model, None, build.id)
-    routes = services.link.models[build.model]
+    _, route = services.routes.route(build.model, None, build.id)
+    routes = services.routes.models[build.model]
     if reason := failure or (serves_now(routes) and why_unavailable(routes, route)):
         raise cannot_run_here(build, joined(reason, "If other hosts run it, ask one of them."))
 

@@ -62,7 +62,7 @@ async def promote_version(
     build = _candidate(services, model, version, given.build)
     await require_servable(services, build)
     await asyncio.to_thread(services.catalog.releases.promote, name, version, build.id)
-    await services.link.settle(name, build.id)
+    await services.supervisor.settle(name, build.id)
     return await asyncio.to_thread(get_model, services, name)
 
 
@@ -93,7 +93,7 @@ def _candidate(services: Services, model: Model, version: int, build: str | None
 
 def _baseline(services: Services, model: Model, against: int | str | None) -> BuildRecord:
     if against is None:
-        routes, live = services.link.models.get(model.name), live_build(model)
+        routes, live = services.routes.models.get(model.name), live_build(model)
         against = (routes and routes.live_version) or (live.version if live else None)
     if against is None:
         message = f"'{model.name}' has no live version to compare with. Name one as 'against'."
@@ -108,7 +108,7 @@ def build_that_serves(services: Services, model: Model, version: int) -> BuildRe
     """Returns the build that answers for that version here or, if none can, elsewhere."""
     require_engine(model, version, "serve")
     engines = [b for b in model.builds if b.version == version and b.state == "succeeded"]
-    routes = services.link.models.get(model.name)
+    routes = services.routes.models.get(model.name)
     route = routes.versions.get(version) if routes else None
     here = [b for b in engines if route and route.build == b.id and route.state != "unavailable"]
     return here[0] if here else serving_build(model, version) or engines[0]

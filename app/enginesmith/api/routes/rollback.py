@@ -62,7 +62,7 @@ async def roll_back(
     else:
         earlier = await _first_that_loads(services, model)
         await asyncio.to_thread(releases.roll_back, name, earlier, key, seen=model)
-    await services.link.settle(name)
+    await services.supervisor.settle(name)
     return await asyncio.to_thread(get_model, services, name)
 
 
@@ -82,7 +82,7 @@ def _named_build(services: Services, model: Model, given: Rollback) -> BuildReco
 
 
 async def _first_that_loads(services: Services, model: Model) -> str | None:
-    for build in rollback_choices(model, services.link.models.get(model.name)):
+    for build in rollback_choices(model, services.routes.models.get(model.name)):
         if await try_loading(services, build) is None:
             return build.id
     return None

@@ -81,7 +81,7 @@ async def describe_system(services: Provided) -> System:
         workers = await asyncio.to_thread(services.catalog.queue.workers)
     except DatabaseAway:
         workers = None
-    status = await services.link.status()
+    status = await services.supervisor.status()
     runtimes = [
         Runtime(
             name=runtime.target.name,

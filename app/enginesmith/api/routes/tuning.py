@@ -116,8 +116,8 @@ async def _survey(
     services: Services, name: str
 ) -> tuple[BuildRecord, list[Seen], list[Profile], list[Profile]]:
     """Returns the live build, the traffic, that build's profiles and the suggested ones."""
-    await services.link.refresh(save_traffic=True)
-    _, route = services.link.route(name, None)
+    await services.supervisor.refresh(save_traffic=True)
+    _, route = services.routes.route(name, None)
     assert route.build is not None
     assert route.signature is not None
     build = await asyncio.to_thread(services.catalog.builds.get, route.build)

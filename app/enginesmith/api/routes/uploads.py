@@ -170,7 +170,7 @@ def _store(
 
 def _refit_order(services: Services, name: str) -> BuildOrder:
     """Orders a refit from the build that serves here or, on a host that runs none, the newest."""
-    model, routes = services.catalog.models.get(name), services.link.models.get(name)
+    model, routes = services.catalog.models.get(name), services.routes.models.get(name)
     live = routes.versions[routes.live_version].build if routes and routes.live_version else None
     engines = [build for build in model.builds if build.artifacts and live in (None, build.id)]
     engines.sort(key=lambda build: build.staged or find_version(model, build.version).staged)

@@ -71,11 +71,11 @@ class ModelUsage(BaseModel):
 @router.get("/models/{name}/usage")
 async def get_usage(services: Provided, name: str) -> ModelUsage:
     """Returns the totals on this host since it started. Subtract two readings for a rate."""
-    if name not in services.link.models:
-        await services.link.refresh()  # Another host may have only just taken its upload.
-        if name not in services.link.models:
+    if name not in services.routes.models:
+        await services.supervisor.refresh()  # Another host may have only just taken its upload.
+        if name not in services.routes.models:
             raise unknown_model(name)
-    versions = (await services.link.status()).usage.get(name, {})
+    versions = (await services.supervisor.status()).usage.get(name, {})
     return ModelUsage(
         model=name,
         time=datetime.now(UTC),

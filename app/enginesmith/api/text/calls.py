@@ -88,7 +88,7 @@ async def answer_texts(
         hold=http.hold,
         require=lambda signature: require_task(name, signature, *tasks),
     )
-    body, answered = await infer(services.link, call, encode)
+    body, answered = await infer(services, call, encode)
     await http.reply(200, body, JSON, [(b"enginesmith-version", b"%d" % answered)])
 
 

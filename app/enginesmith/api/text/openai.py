@@ -155,7 +155,7 @@ async def list_text_models(services: Provided) -> TextModelList:
     """Lists the models whose live version takes text."""
     live = {
         name: routes.versions[routes.live_version].signature
-        for name, routes in sorted(services.link.models.items())
+        for name, routes in sorted(services.routes.models.items())
         if routes.live_version
     }
     names = (name for name, signature in live.items() if signature and FAMILY.owns(signature))
@@ -166,9 +166,9 @@ async def list_text_models(services: Provided) -> TextModelList:
 async def get_text_model(services: Provided, name: str) -> TextModelEntry:
     """Describes one model that takes text."""
     name, version = split_version(name)
-    require_task(name, services.link.route(name, version)[1].signature, *TEXT_TASKS)
+    require_task(name, services.routes.route(name, version)[1].signature, *TEXT_TASKS)
     return _entry(services, name)
 
 
 def _entry(services: Services, name: str) -> TextModelEntry:
-    return TextModelEntry(id=name, created=services.link.models[name].created)
+    return TextModelEntry(id=name, created=services.routes.models[name].created)

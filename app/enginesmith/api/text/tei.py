@@ -193,7 +193,7 @@ async def get_tei_health(services: Provided, name: str) -> None:
 
 def _served(services: Services, model: str) -> tuple[Route, TextModel]:
     name, version = split_version(model)
-    _, route = services.link.route(name, version)
+    _, route = services.routes.route(name, version)
     require_task(name, route.signature, *TOKEN_TASKS)
     assert route.signature is not None
     return route, FAMILY.stored(route.signature)

@@ -42,12 +42,12 @@ async def handle_tokenize(services: Services, http: HttpRequest, model: str) -> 
     texts = [request.inputs] if isinstance(request.inputs, str) else request.inputs
     Texts(texts).check_size(services.settings)
     name, version = split_version(model)
-    require_task(name, services.link.route(name, version)[1].signature, *TOKEN_TASKS)
+    require_task(name, services.routes.route(name, version)[1].signature, *TOKEN_TASKS)
     WORKING_FOR.set(name)
     deadline = http.stages.started + services.settings.request_timeout_ms / 1000
     try:
         async with asyncio.timeout(deadline - time.monotonic()):
-            version, _, endpoint = await services.link.wait_until_ready(name, version)
+            version, _, endpoint = await services.supervisor.wait_until_ready(name, version)
             require_task(name, endpoint.signature, *TOKEN_TASKS)
             server = endpoint.server
             assert isinstance(server, TextServer)
