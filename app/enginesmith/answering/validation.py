@@ -111,7 +111,10 @@ class Validator:
         return self.part(inputs, profile).pieces
 
     def check_extents(self, extents: Mapping[str, Shape]) -> None:
-        """`extents` gives each input's shape or, where a profile bounds its values, those."""
+        """Refuses sizes that no profile takes.
+
+        `extents` gives each input's shape or, where a profile bounds its values, those.
+        """
         values = tuple(extents[name] for name in self._value_inputs)
         specs = self._signature.inputs
         shapes = tuple(s.shape if s.name in self._value_inputs else extents[s.name] for s in specs)
@@ -211,7 +214,10 @@ def _check_narrowing(name: str, array: Array) -> None:
 
 
 def _check_shape(spec: TensorSpec, shape: Shape) -> None:
-    """A wrong size of a fixed axis is reported as outside the profiles, like any other."""
+    """Refuses a wrong rank.
+
+    A wrong size of a fixed axis is reported as outside the profiles, like any other.
+    """
     if fits(shape, spec.shape) if spec.is_shape_tensor else len(shape) == len(spec.shape):
         return
     hint = " (-1 is free)" if FREE in spec.shape else ""

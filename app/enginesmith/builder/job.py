@@ -89,7 +89,10 @@ class Fault:
 
 @dataclass(frozen=True)
 class BuildResult:
-    """A build failed if it has an `error`; it then keeps whatever it had learned."""
+    """Holds what a build made and found.
+
+    A build failed if it has an `error`; it then keeps whatever it had learned.
+    """
 
     error: str | None = None
     findings: list[Finding] = field(default_factory=list)
@@ -120,7 +123,10 @@ class PhaseProgress(msgspec.Struct, tag=True):
 
 
 class Compiling(msgspec.Struct, tag=True):
-    """Should the child now die or fall silent for `silence` seconds, this graph is the cause."""
+    """Names the graph that is about to be compiled.
+
+    Should the child now die or fall silent for `silence` seconds, this graph is the cause.
+    """
 
     suspect: Suspect
     target: Target

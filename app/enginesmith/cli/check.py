@@ -150,7 +150,10 @@ def _examples_file(source: Path, model: Path, folder: Path) -> Path:
 
 
 def _without_links(model: Path, folder: Path) -> Path:
-    """ONNX refuses weights behind a link, which is how Hugging Face's cache holds every file."""
+    """Copies the model and its weights if any weight is a link.
+
+    ONNX refuses weights behind a link, which is how Hugging Face's cache holds every file.
+    """
     from enginesmith.client.uploads import weights_beside
 
     weights = weights_beside(model)

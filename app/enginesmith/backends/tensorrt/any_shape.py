@@ -12,7 +12,7 @@ from enginesmith.core.tensors import FREE, Array, Arrays, Shape
 
 
 class _SizedLater(trt.IOutputAllocator):  # type: ignore[misc]
-    """For an output whose size TensorRT learns only while it runs."""
+    """Allocates an output whose size TensorRT learns only while it runs."""
 
     def __init__(self, buffer: DeviceBuffer) -> None:
         trt.IOutputAllocator.__init__(self)

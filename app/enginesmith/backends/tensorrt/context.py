@@ -65,7 +65,10 @@ class Plan:
         self.outputs = _bind(engine, signature.outputs, outputs)
 
     def close(self) -> None:
-        """TensorRT's objects may crash when they are freed in Python's order."""
+        """Frees the contexts, and then the engine.
+
+        TensorRT's objects may crash when they are freed in Python's order.
+        """
         for context in self.contexts:
             context.native = None
         self.factory.close()
@@ -111,7 +114,10 @@ class Context:
         self.native.set_device_memory(scratch.address, scratch.size)
 
     def output_shapes(self) -> list[Shape]:
-        """An output whose size depends on the data still shows -1."""
+        """Returns the outputs' shapes for the inputs that are set.
+
+        An output whose size depends on the data still shows -1.
+        """
         try:
             self._require(not self.native.infer_shapes())
             return [tuple(self.native.get_tensor_shape(out.name)) for out in self._plan.outputs]

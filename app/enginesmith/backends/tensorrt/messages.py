@@ -15,7 +15,8 @@ _OVER_WORKSPACE = " skipped. Scratch requested: "
 
 
 class _Untaken(threading.local):
-    """By thread, so that one model's error never reaches the client of another."""
+    """Keeps TensorRT's errors by thread, so that one model's error never reaches the client of
+    another."""
 
     def __init__(self) -> None:
         self.errors: deque[str] = deque(maxlen=_KEPT)
@@ -53,7 +54,10 @@ class Messages(trt.ILogger):  # type: ignore[misc]
             SHORTAGES.report(text)
 
     def is_noise(self, line: str) -> bool:
-        """With no GPU, TensorRT adds a complaint about the driver to unrelated errors."""
+        """Tells whether a line says nothing of the model.
+
+        With no GPU, TensorRT adds a complaint about the driver to unrelated errors.
+        """
         return not self.has_gpu and "catchCudaError" in line and "\n" not in line.strip()
 
     def clear(self) -> None:

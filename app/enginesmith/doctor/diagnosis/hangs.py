@@ -11,7 +11,10 @@ MOST_UNITS_THAT_HANG = 6
 
 
 def preventive_steps(outline: Outline, is_rtx: bool) -> list[str]:
-    """Each is a repair's code and its operators, as a recipe has them. Most models need none."""
+    """Lists the repairs that prevent a hang.
+
+    Each is a repair's code and its operators, as a recipe has them. Most models need none.
+    """
     tiny = {node.op for node in outline.nodes if _is_tiny(node)}
     steps = [" ".join(("recurrence_widened", *sorted(tiny)))] if tiny else []
     # No RTX builds it, and 1.6 aborts where the others refuse.

@@ -50,7 +50,7 @@ class Repair:
 
 
 def in_fp32(rule: Rule) -> Rule:
-    """For a rule whose nodes hold coordinates or long sums, which fp16 would spoil."""
+    """Keeps a rule's nodes in fp32, for coordinates or long sums that fp16 would spoil."""
 
     def marked(edit: Editor, node: ir.Node) -> Results:
         assert node.graph is not None
@@ -66,7 +66,7 @@ def in_fp32(rule: Rule) -> Rule:
 def apply_rules(
     model: ir.Model, rules: Mapping[str, Rule], ops: Blamed, domain: str = ""
 ) -> list[Place]:
-    """Replace each node of `ops` by what its rule builds. A node that no rule fits is left."""
+    """Replaces each node of `ops` by what its rule builds. A node that no rule fits is left."""
     editor = Editor(model)
     places = []
     for node in nodes_of(model):

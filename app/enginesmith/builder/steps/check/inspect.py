@@ -136,7 +136,8 @@ def _with_ranks(build: BuildContext, outline: Outline, sample: Arrays | None) ->
 
 
 def _loadable(build: BuildContext, outline: Outline) -> tuple[Path, str | None]:
-    """The graph, at an IR version that ONNX Runtime reads, and why it fails to load if it does."""
+    """Returns the graph, at an IR version that ONNX Runtime reads, and why it fails to load if it
+    does."""
     build.reference.model_bytes = outline.bytes
     graph = outline.path
     while True:
@@ -211,7 +212,7 @@ def batch_not_freed(reason: str) -> Refusal:
 def _mark_shape_tensors(
     build: BuildContext, graph: Path, specs: list[TensorSpec]
 ) -> list[TensorSpec]:
-    """TensorRT's word counts, if it can parse the graph yet."""
+    """Marks the shape tensors as TensorRT names them, if it can parse the graph yet."""
     if build.backend == "tensorrt" and any(len(spec.shape) <= 1 for spec in specs):
         with contextlib.suppress(CompileError):
             marked = {s.name for s in build.compiler.parse(graph).inputs if s.is_shape_tensor}

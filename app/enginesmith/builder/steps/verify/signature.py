@@ -66,7 +66,10 @@ def _has_data_dependent_sizes(subject: Subject) -> bool:
 def _outputs(
     build: BuildContext, subject: Subject, reported: Sequence[TensorSpec], cases: Sequence[Case]
 ) -> list[TensorSpec]:
-    """The runtime's shapes, where the runs bear them out. Declared ones are often wrong."""
+    """Describes the outputs with the runtime's shapes, where the runs bear them out.
+
+    Declared ones are often wrong.
+    """
     by_name = {spec.name: spec for spec in reported}
     specs = []
     for name, datatype in output_types(subject.outline).items():
@@ -92,7 +95,7 @@ def _outputs(
 
 
 def _widened(seen: Sequence[Shape], claims: Sequence[Shape | None]) -> Shape:
-    """The first claim of the right rank, free wherever a run contradicts it."""
+    """Returns the first claim of the right rank, free wherever a run contradicts it."""
     rank = max(map(len, seen))
     claim = next((one for one in claims if one and len(one) == rank), (FREE,) * rank)
     return tuple(
