@@ -114,13 +114,17 @@ def test_a_load_makes_do_with_one_lane_and_waits_if_that_does_not_fit(tmp_path):
         (engine,) = service.http.get("/system").json()["engines"]
 
         def unload():
-            runner = service.runner(name)
             service.http.post(f"/v2/repository/models/{name}/unload").raise_for_status()
-            eventually(lambda: not runner.is_running(), 20)  # Until then it holds memory.
+            eventually(lambda: not service.http.get("/system").json()["engines"])
 
-        unload()
-        with leaving(engine["memory_bytes"] // 2**20 - 200):
-            np.testing.assert_allclose(service.infer_arrays(name, {"x": x})[0]["y"], 2 * x, 0.01)
+        # The steps are smaller than the second lane, which takes 256 MiB.
+        for less in range(200, 1000, 150):
+            unload()
+            with leaving(engine["memory_bytes"] // 2**20 - less):
+                y = service.infer_arrays(name, {"x": x})[0]["y"]
+            np.testing.assert_allclose(y, 2 * x, 0.01)
+            if "gets one lane" in service.log:
+                break
         assert "gets one lane" in service.log
 
         unload()
