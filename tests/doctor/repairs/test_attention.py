@@ -11,6 +11,7 @@ from tests.doctor.repairs.graphs import write
     ("body", "steps"),
     [
         ("k = Neg(x) v = Abs(x) y = Attention(x, k, v)", []),
+        ("q = Relu(x) k = Relu(x) y = Attention(q, k, x)", ["operators_expanded Attention"]),
         ("q = Neg(x) y = Attention(q, x, x)", ["operators_expanded Attention"]),
         (
             "q = Transpose(x) k = Transpose(x) v = Abs(x) y = Attention(q, k, v)",

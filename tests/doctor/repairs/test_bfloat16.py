@@ -3,7 +3,7 @@
 import onnx
 import pytest
 
-from tests.support.builds import built, finding, needs_rtx, normal, save_graph
+from tests.support.builds import build, built, finding, needs_rtx, normal, save_graph
 
 
 @needs_rtx
@@ -22,3 +22,10 @@ def test_only_the_lacking_operator_runs_in_fp32(tmp_path, op, step):
     assert finding(result, "bf16_widened").op == op
     nodes = onnx.load(result.onnx, format="protobuf").graph.node
     assert [node.op_type for node in nodes] == ["Conv", "Cast", op, "Cast", "Tanh"]
+
+
+@needs_rtx
+def test_an_operator_that_no_type_helps_is_left_as_it_is(tmp_path):
+    path = save_graph(tmp_path, "(bfloat16[2,3,3] x) => (bfloat16[2] y) { y = Det(x) }", 22)
+    result = build(tmp_path, path, "tensorrt")
+    assert [one.code for one in result.findings] == ["unsupported_operator", "reference_in_float32"]

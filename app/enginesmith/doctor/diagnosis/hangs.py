@@ -2,12 +2,13 @@
 
 from enginesmith.core.fixes import Fix, joined
 from enginesmith.doctor.diagnosis.causes import FALLBACK
-from enginesmith.doctor.graph.operators import REORDERS
+from enginesmith.doctor.graph.operators import CASTS, REORDERS
 from enginesmith.doctor.graph.outline import Node, Outline
 
 RECURRENT_GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 # At batch 1, TensorRT-RTX 1.4 and 1.7 hang on most such layers, and are slow on the others.
 MOST_UNITS_THAT_HANG = 6
+_COPIES = REORDERS | CASTS | {"Dropout"}
 
 
 def preventive_steps(outline: Outline, is_rtx: bool) -> list[str]:
@@ -20,7 +21,7 @@ def preventive_steps(outline: Outline, is_rtx: bool) -> list[str]:
     # No RTX builds it, and 1.6 aborts where the others refuse.
     if is_rtx and any(node.op == "RoiAlign" for node in outline.nodes):
         steps.append("operators_replaced RoiAlign")
-    if any(_is_unsafe_attention(outline, node) for node in outline.nodes):
+    if _has_unsafe_attention(outline):
         steps.append("operators_expanded Attention")
     return steps
 
@@ -31,22 +32,29 @@ def fix_for_hang(node: Node) -> Fix | None:
     return joined(f"Give it {MOST_UNITS_THAT_HANG + 1} units or more.", FALLBACK)
 
 
-def _is_unsafe_attention(outline: Outline, node: Node) -> bool:
-    """Tells whether it lies in a subgraph, or reads one tensor twice as query, key and value."""
-    if node.op != "Attention" or node.proto.domain not in ("", "ai.onnx"):
-        return False
-    sources = {_source(outline, node.input(index)) for index in range(3)}
-    return node.parent is not None or len(sources) < 3
+def _has_unsafe_attention(outline: Outline) -> bool:
+    """Tells whether one lies in a subgraph, or reads one tensor twice as query, key and value."""
+    nodes = [n for n in outline.nodes if n.op == "Attention" and n.proto.domain in ("", "ai.onnx")]
+    sources = _sources(outline) if nodes else {}
+    return any(
+        node.parent or len({sources.get(name, name) for name in node.proto.input[:3]}) < 3
+        for node in nodes
+    )
 
 
-def _source(outline: Outline, name: str) -> str:
-    """Looks behind the steps that the compiler merges, if they are done twice, or drops."""
-    for _ in outline.nodes:  # A damaged graph may hold a cycle.
-        node = outline.producers.get(name)
-        if node is None or node.op not in REORDERS | {"Cast"}:
-            break
-        name = node.input(0)
-    return name
+def _sources(outline: Outline) -> dict[str, str]:
+    """Gives one name to tensors that the compiler may merge: copies, and repeated steps."""
+    sources: dict[str, str] = {}
+    first_made: dict[object, str] = {}
+    for node in outline.nodes:
+        inputs = tuple(sources.get(name, name) for name in node.proto.input)
+        attributes = tuple(one.SerializeToString() for one in node.proto.attribute)
+        for index, name in enumerate(node.proto.output):
+            if inputs and node.op in _COPIES:
+                sources[name] = inputs[0]
+            else:
+                sources[name] = first_made.setdefault((node.op, inputs, attributes, index), name)
+    return sources
 
 
 def _is_tiny(node: Node) -> bool:

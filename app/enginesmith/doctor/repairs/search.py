@@ -171,8 +171,14 @@ def _causes(failure: CompileError | None) -> set[tuple[str | None, str]]:
     # Unnamed layers are numbered, and any rewrite renumbers them.
     problems = failure.problems if failure else ()
     return {
-        (one.node, re.sub(r"(Layer\* |node_of_|ONNXTRT_\D+)\d+", "", one.text)) for one in problems
+        (_given_name(one), re.sub(r"(Layer\* |node_of_|ONNXTRT_\D+)\d+", "", one.text))
+        for one in problems
     }
+
+
+def _given_name(problem: Problem) -> str | None:
+    """Returns the node's name, unless it is TensorRT's for an unnamed one, which a rewrite kept."""
+    return None if (problem.node or "").startswith("node_of_") else problem.node
 
 
 def _unproven(finding: Finding, reason: str) -> Finding:
