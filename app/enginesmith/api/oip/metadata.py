@@ -90,7 +90,7 @@ async def model_metadata(services: Provided, name: str, version: Version) -> Mod
 
 @model_router.get("/config", response_model_exclude_none=True)
 async def model_config(services: Provided, name: str, version: Version) -> ModelConfig:
-    """Derived from the build, in the form of Triton's ModelConfig."""
+    """Returns a config in the form of Triton's ModelConfig, derived from the build."""
     backend, signature = _engine(services, name, version)
     spans = [span for profile in signature.profiles if (span := batch_span(signature, profile))]
     batches = signature.batches_first_axis
@@ -123,7 +123,10 @@ async def model_config(services: Provided, name: str, version: Version) -> Model
 
 @model_router.get("/ready")
 async def model_ready(services: Provided, name: str, version: Version) -> ModelReady:
-    """200 only while the engine is loaded. Asking starts a load, unless it was unloaded by hand."""
+    """Answers 200 only while the engine is loaded.
+
+    Asking starts a load, unless it was unloaded by hand.
+    """
     number, route = services.routes.route(name, version)
     if route.state != "ready":
         if route.state == "unloaded" and route.build:

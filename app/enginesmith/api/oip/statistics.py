@@ -73,7 +73,7 @@ async def all_statistics(services: Provided) -> Statistics:
 
 @router.get("/models/stats", name="all_statistics")
 async def statistics_or_model(services: Provided) -> StatisticsAndMetadata | Statistics:
-    """Of every model. If one is named `stats`, this is its metadata too."""
+    """Returns the statistics of every model. If one is named `stats`, this is its metadata too."""
     report = await all_statistics(services)
     with suppress(NotFound, Conflict):
         return StatisticsAndMetadata(
@@ -84,7 +84,8 @@ async def statistics_or_model(services: Provided) -> StatisticsAndMetadata | Sta
 
 @model_router.get("/stats")
 async def model_statistics(services: Provided, name: str, version: Version) -> Statistics:
-    """With no version named, of every version that has an engine."""
+    """Returns a version's statistics or, with none named, those of every version that has an
+    engine."""
     if name not in services.routes.models:
         raise unknown_model(name)
     if version is not None:

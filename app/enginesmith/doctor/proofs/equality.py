@@ -25,7 +25,7 @@ _SHRINK_FACTOR = 64
 def proof_shapes(
     prober: Prober, base: Sizes, profiles: Sequence[PlannedProfile], cap: int
 ) -> list[Sizes]:
-    """`base`, an odd batch where a profile has one, and the profiles' corners."""
+    """Returns `base`, an odd batch where a profile has one, and the profiles' corners."""
     space, shapes = prober.space, [base]
     for planned in profiles:
         if space.batch:
@@ -42,7 +42,10 @@ def prove_equal(
     rules: Mapping[str, Rule],
     tolerance: float,
 ) -> str | None:
-    """None if `model` matches at each of `shapes`, and on more seeds at the first. Else why not."""
+    """Returns None if `model` matches at each of `shapes`, and on more seeds at the first.
+
+    Else it says why not.
+    """
     if any(rule.kind == "random" for rule in rules.values()):
         return "the model draws random numbers, so two runs cannot be compared."
     try:

@@ -54,7 +54,10 @@ def repair_model(
     work_dir: Path,
     trials: Trials | None = None,
 ) -> Repaired:
-    """A rewrite is kept only if it changes what fails, and is proved equal to the original."""
+    """Repairs a graph that fails.
+
+    A rewrite is kept only if it changes what fails, and is proved equal to the original.
+    """
     stages: list[_Stage] = []
     rejected: dict[Repair, Finding] = {}
     current, remaining, attempts = model, failure, 0
@@ -94,7 +97,10 @@ def repair_model(
 
 
 def prevent_hangs(model: Path, steps: Sequence[str], prove: Prove, work_dir: Path) -> Repaired:
-    """Before the first compile: each step is kept if it is proved, as no failure can guide it."""
+    """Applies the steps before the first compile.
+
+    Each is kept if it is proved, as no failure can guide it.
+    """
     findings, kept = [], []
     for step in map(Step.parse, steps):
         path = fresh_path(work_dir, step.repair.code)
@@ -133,7 +139,10 @@ def _rewrite(source: Path, step: Step, target: Path) -> list[Place]:
 
 
 def free_batch(model: Path, work_dir: Path) -> Repaired:
-    """Unproven. A batch that is free already is left alone; one that cannot be is a `failure`."""
+    """Frees the batch, with no proof.
+
+    A batch that is free already is left alone; one that cannot be is a `failure`.
+    """
     step = Step(batch.FREE)
     path = fresh_path(work_dir, step.repair.code)
     try:
