@@ -16,7 +16,7 @@ Blamed = Collection[str]
 Results = Sequence[ir.Value | None]
 Rule = Callable[[Editor, ir.Node], Results]
 # Runs a graph at the sizes of the proof, and returns the outputs of each run.
-Trials = Callable[[Path], list[Arrays]]
+RunCases = Callable[[Path], list[Arrays]]
 # In a node's metadata, where the conversion to fp16 finds it.
 STAYS_IN_FP32 = "enginesmith.fp32"
 
@@ -46,7 +46,7 @@ class Repair:
     # The original runs at one batch size only, so the proof must go row by row.
     frees_batch: bool = False
     # Learns from runs what `rewrite` must know, as words that it gets in place of the operators.
-    observe: Callable[[Path, Trials, Path], tuple[str, ...]] | None = None
+    observe: Callable[[Path, RunCases, Path], tuple[str, ...]] | None = None
 
 
 def in_fp32(rule: Rule) -> Rule:

@@ -14,7 +14,7 @@ from enginesmith.doctor.graph import graph_files
 from enginesmith.doctor.graph.editing import label, nodes_of
 from enginesmith.doctor.repairs import batch, functions
 from enginesmith.doctor.repairs.catalog import REPAIRS
-from enginesmith.doctor.repairs.repair import Place, Repair, Trials
+from enginesmith.doctor.repairs.repair import Place, Repair, RunCases
 from enginesmith.doctor.repairs.steps import Step, describe, fresh_path, rewrite_file
 
 MAX_ATTEMPTS = 24
@@ -52,7 +52,7 @@ def repair_model(
     attempt: Attempt,
     prove: Prove,
     work_dir: Path,
-    trials: Trials | None = None,
+    run_cases: RunCases | None = None,
 ) -> Repaired:
     """Repairs a graph that fails.
 
@@ -64,7 +64,7 @@ def repair_model(
     while remaining is not None:
         blamed = _blamed_ops(current, remaining)
         for repair in (repair for repair in REPAIRS if repair not in rejected):
-            step = _step(repair, current, blamed, trials, work_dir)
+            step = _step(repair, current, blamed, run_cases, work_dir)
             path = fresh_path(work_dir, step.repair.code)
             places = _rewrite(current, step, path) if attempts < MAX_ATTEMPTS else []
             if not places:
@@ -118,12 +118,12 @@ def prevent_hangs(model: Path, steps: Sequence[str], prove: Prove, work_dir: Pat
 
 
 def _step(
-    repair: Repair, model: Path, blamed: tuple[str, ...], trials: Trials | None, work_dir: Path
+    repair: Repair, model: Path, blamed: tuple[str, ...], run_cases: RunCases | None, work_dir: Path
 ) -> Step:
     if repair.observe is None:
         return Step(repair, blamed)
     try:
-        return Step(repair, repair.observe(model, trials, work_dir) if trials else ())
+        return Step(repair, repair.observe(model, run_cases, work_dir) if run_cases else ())
     except Exception:  # An upload can break any assumption. Its own failure still stands.
         _LOG.debug("%s learned nothing from this model", repair.code, exc_info=True)
         return Step(repair)

@@ -1,4 +1,4 @@
-"""Gives a Squeeze with no axes those that have size 1 in every trial run."""
+"""Gives a Squeeze with no axes those that have size 1 in every test run."""
 
 import tempfile
 from collections.abc import Sequence
@@ -12,13 +12,13 @@ from enginesmith.doctor.graph import graph_files
 from enginesmith.doctor.graph.editing import Editor, Type, nodes_of, optional, required, subgraphs
 from enginesmith.doctor.graph.shape_inference import infer
 from enginesmith.doctor.repairs import functions
-from enginesmith.doctor.repairs.repair import Blamed, Place, Repair, Trials
+from enginesmith.doctor.repairs.repair import Blamed, Place, Repair, RunCases
 
 # Stands for the shape of a tensor in a branch that a run did not take.
 _NOT_RUN = -1
 
 
-def observe(path: Path, trials: Trials, work_dir: Path) -> tuple[str, ...]:
+def observe(path: Path, run_cases: RunCases, work_dir: Path) -> tuple[str, ...]:
     """Returns a word such as `0=1,3` for each node whose axes are known: its number, and those."""
     model = graph_files.load(path)
     functions.inline(model, ())
@@ -29,7 +29,7 @@ def observe(path: Path, trials: Trials, work_dir: Path) -> tuple[str, ...]:
     editor = Editor(model)
     outputs = [_shape_as_output(editor, node) for node in nodes]
     with tempfile.TemporaryDirectory(dir=work_dir) as folder:
-        runs = trials(graph_files.save(model, Path(folder, "trial.onnx")))
+        runs = run_cases(graph_files.save(model, Path(folder, "observed.onnx")))
     words = []
     for number, (output, shape) in enumerate(zip(outputs, fixed, strict=True)):
         seen = [run[output] for run in runs if output and _NOT_RUN not in run[output]]
@@ -93,7 +93,7 @@ REPAIR = Repair(
     "squeeze_axes_named",
     name_axes,
     "TensorRT must know which axes {places} removes. It now removes those that had size 1 in "
-    "every trial run.",
+    "every test run.",
     "Name the axis, as in x.squeeze(1).",
     observe=observe,
 )

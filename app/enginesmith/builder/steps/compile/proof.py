@@ -34,7 +34,7 @@ def prove(build: BuildContext, subject: Subject, model: Path, row_by_row: bool) 
         return prove_equal(subject.prober, graph, shapes, rules, subject.proof_tolerance)
 
 
-def run_trials(build: BuildContext, subject: Subject, model: Path) -> list[Arrays]:
+def run_proof_cases(build: BuildContext, subject: Subject, model: Path) -> list[Arrays]:
     """Returns the graph's outputs at each size of a proof. Raises RunError."""
     with _loadable(build, subject, model) as graph:
         cases = map(subject.prober.case, _shapes(build, subject, row_by_row=False))

@@ -12,7 +12,7 @@ from enginesmith.builder.steps.check.baked_batch import baked_error, baked_failu
 from enginesmith.builder.steps.check.inspect import batch_not_freed
 from enginesmith.builder.steps.check.parsing import other_causes, parse_failure
 from enginesmith.builder.steps.compile.graph import Compilation
-from enginesmith.builder.steps.compile.proof import prove, run_trials
+from enginesmith.builder.steps.compile.proof import prove, run_proof_cases
 from enginesmith.builder.steps.compile.retreat import narrow_until_it_builds
 from enginesmith.builder.steps.context import BuildContext
 from enginesmith.core.findings import Finding
@@ -86,8 +86,8 @@ def _make_buildable(build: BuildContext, subject: Subject, compilation: Compilat
         from enginesmith.doctor.repairs import repair_model
 
         build.phase("repair", "The model does not build as it is. Looking for a repair.")
-        proof, trials = partial(prove, build, subject), partial(run_trials, build, subject)
-        given = (compilation.attempt, proof, build.job.work_dir, trials)
+        proof, run_cases = partial(prove, build, subject), partial(run_proof_cases, build, subject)
+        given = (compilation.attempt, proof, build.job.work_dir, run_cases)
         _adopt(build, subject, repaired := repair_model(subject.graph, failure, *given))
         failure = repaired.failure
     if failure is None:
