@@ -106,6 +106,7 @@ HARMLESS = {
         => (bool d, int64 after, o) { after = Add(j, i1) d = Less(after, n) o = Gather(x, j)
         }>(big, more, i0)""",
     "positions": "v = Unsqueeze(places, a02)",
+    "a table read by position": "g = GatherElements(table, places) v = Unsqueeze(g, a02)",
     "positions by a running sum": "v = CumSum(ones, i1)",
     "a table cut to the length": "t = Slice(table, a0, ls) v = Unsqueeze(t, a02)",
     "a table cut from length - length": """k = Sub(ls, ls) t = Slice(table, k, ls)
@@ -133,6 +134,8 @@ BY_LENGTH = uses_of("l", 1) | {
     "the last position": "v = Gather<axis = 1>(x, back)",
     "the last position by a slice": "v = Slice(x, back, end, a1)",
     "the last position by its number": "k = Sub(ls, a1) v = Gather<axis = 1>(x, k)",
+    "a table read from the end": """k = Sub(l, places) g = GatherElements(table, k)
+        v = Unsqueeze(g, a02)""",
     "positions from the end": "k = Sub(l, places) v = Unsqueeze(k, a02)",
 }
 

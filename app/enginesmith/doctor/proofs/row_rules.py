@@ -49,6 +49,11 @@ def _mixing(axes_of: Callable[[Site], Iterable[int]], *data: int) -> Callable[[S
     return rule
 
 
+def _gather_elements(site: Site) -> Marks:
+    """Gives each element the marks of its own index, and of all that this index could pick."""
+    return along(site.marks[0], _axis(0)(site)) | site.marks[1]
+
+
 def _axis(default: int) -> Callable[[Site], list[int]]:
     return lambda site: [attribute(site.node, "axis", default)]
 
@@ -256,7 +261,8 @@ _RULES |= _table(
     ("Softmax LogSoftmax Hardmax", _mixing(_softmax_axes)),
     ("TopK LpNormalization QLinearSoftmax", _mixing(_axis(-1))),
     ("CumSum CumProd", _mixing(lambda site: site.inputs[1].flat)),
-    ("GatherElements ScatterElements Scatter", _mixing(_axis(0), 1, 2)),
+    ("GatherElements", _gather_elements),
+    ("ScatterElements Scatter", _mixing(_axis(0), 1, 2)),
     (
         """LayerNormalization RMSNormalization SimplifiedLayerNormalization MatMulNBits
         SkipLayerNormalization SkipSimplifiedLayerNormalization""",
