@@ -11,6 +11,7 @@ from enginesmith.answering.body import InferBody, describe_outputs, shown_output
 from enginesmith.answering.pieces import run_parts
 from enginesmith.answering.tensor_output import json_pieces
 from enginesmith.answering.validation import Validator
+from enginesmith.answering.warm import run_padded
 from enginesmith.backends.interface import Engine
 from enginesmith.core.signature import Signature
 from enginesmith.core.targets import Device
@@ -45,7 +46,7 @@ class LocalModel:
 
         async def run(arrays: Sequence[Array]) -> tuple[list[Array], None]:
             inputs = {spec.name: one for spec, one in zip(signature.inputs, arrays, strict=True)}
-            outputs = engine.run(inputs, self._profile_for(inputs, profile))
+            outputs = run_padded(engine, signature, inputs, self._profile_for(inputs, profile))
             return [outputs[name].copy() for name in names], None
 
         outputs, _ = await run_parts(run, signature, parts, names, _SETTINGS.max_reply_bytes)
