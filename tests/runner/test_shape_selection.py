@@ -61,7 +61,7 @@ def test_every_admitted_request_gets_its_own_answer_from_a_profile_that_holds_it
     for number, (rows, length, name, priority) in enumerate(asked):
         x = np.arange(rows * length, dtype=np.float32).reshape(rows, length) + 1000 * number
         try:
-            pieces = Validator(signature).check({"x": x}, (x.shape,), name) or [(0, rows)]
+            pieces = Validator(signature).part({"x": x}, name).pieces or [(0, rows)]
         except InvalidInput:
             assert not any(
                 p.holds({"x": x.shape}) for p in signature.profiles if name in (None, p.name)

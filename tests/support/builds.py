@@ -86,7 +86,7 @@ def complaint(result, **shapes):
     signature = result.signature
     inputs = {s.name: np.zeros(shapes[s.name.replace(".", "_")], s.dtype) for s in signature.inputs}
     try:
-        Validator(signature).check(inputs, tuple(array.shape for array in inputs.values()), None)
+        Validator(signature).part(inputs, None)
     except InvalidInput as error:
         return error.message
     return None

@@ -107,9 +107,6 @@ class Validator:
             _check_narrowing(name, inputs[name])
         return Part(arrays, plan)
 
-    def check(self, inputs: Arrays, shapes: tuple[Shape, ...], profile: str | None) -> Pieces:
-        return self.part(inputs, profile).pieces
-
     def check_extents(self, extents: Mapping[str, Shape]) -> None:
         """Refuses sizes that no profile takes.
 

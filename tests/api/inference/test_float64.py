@@ -16,9 +16,7 @@ def test_tensorrt_takes_no_large_value_that_float32_would_change(tmp_path):
     signature = built(tmp_path, save_graph(tmp_path, ELAPSED), "tensorrt").signature
 
     def check(*values):
-        return Validator(signature, "tensorrt").check(
-            {"t": np.array(values)}, ((len(values),),), None
-        )
+        return Validator(signature, "tensorrt").part({"t": np.array(values)}, None).pieces
 
     assert check(0.1, 2.0**24, 1.7e9, np.inf, np.nan) == ()
     for value in (1_700_000_001.0, -(2.0**24) - 1, 1e300):

@@ -254,7 +254,7 @@ def test_rtx_takes_one_value_of_an_input_that_chooses_a_network(tmp_path, backen
     for rate in (8000, 16000):
         inputs = {"x": normal(3, 2, 16), "rate": np.array(rate)}
         with suppress(InvalidInput):
-            Validator(result.signature).check(inputs, ((3, 2, 16), ()), None)
+            Validator(result.signature).part(inputs, None)
             taken.append(rate)
             np.testing.assert_allclose(
                 Reference(result.onnx)(inputs)["y"], Reference(model)(inputs)["y"], atol=1e-5

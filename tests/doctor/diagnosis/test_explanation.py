@@ -107,7 +107,8 @@ def test_the_page_of_findings_lists_exactly_the_codes_in_use():
         package / "core/targets.py",
     ]
     codes = {code for path in files for found in made.findall(path.read_text()) for code in found}
-    codes |= {INTERFACE_CHANGED, KERNELS_SKIPPED, "invalid_tokenizer"}  # The pattern misses these.
+    # The pattern misses these.
+    codes |= {INTERFACE_CHANGED, KERNELS_SKIPPED, "invalid_tokenizer", "examples_invalid"}
     page = (Path(__file__).parents[3] / "docs" / "findings.md").read_text()
     page = page[page.index("\n## ") :]
     assert set(re.findall(r"^\| `([a-z0-9_]+)` \|", page, re.MULTILINE)) == codes - {""}

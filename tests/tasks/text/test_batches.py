@@ -40,7 +40,7 @@ def test_every_row_is_in_a_batch_that_a_profile_takes(spans, batchable, padded, 
     sent = []
     for batch in batches:
         ids, mask = batch["ids"], batch["mask"]
-        assert Validator(engine).check(batch, (ids.shape, mask.shape), None) == ()
+        assert Validator(engine).part(batch, None).pieces == ()
         assert ids.size <= BUDGET or len(ids) in (low[0] for low, _ in spans)
         assert batchable or len(set(ids[:, 0])) == 1
         assert (ids[mask == 0] == 1).all()
