@@ -21,6 +21,8 @@ from tests.support.service import Service, npz
 from tests.tasks.text.test_readings import ENDLESS
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+# Stands in for the Hub's model. The pages state a length that the usual tiny encoder lacks.
+PUBLISHED = EMBEDDER | {"onnx/model.onnx": ENDLESS}
 
 
 def run(command, service, folder):
@@ -36,13 +38,15 @@ def test_the_readme_runs(tmp_path):
     blocks = re.findall(r"```sh\n(.*?)```", PAGES[0].read_text(), re.DOTALL)
     # The tests' own environment and service stand in for those of `make run`.
     commands = [c for c in "".join(blocks).splitlines() if not c.startswith(("make ", ". .venv"))]
-    with Service(tmp_path) as service:
-        done = [run(command, service, ROOT) for command in commands]
+    published = str(write(tmp_path / "export", PUBLISHED))
+    with Service(tmp_path / "service") as service:
+        done = [run(re.sub(r"hf:\S+", published, command), service, ROOT) for command in commands]
         assert [one.stderr for one in done if one.returncode] == []
         printed = [one.stdout for one in done]
         model = service.http.get("/models/classifier").json()
-    assert json.loads(printed[0])["build"]["verification"]["passed"]
-    (shares,) = json.loads(printed[1])["outputs"]["probabilities"]["data"]
+    assert "Cosine similarity" in printed[1]
+    assert json.loads(printed[2])["build"]["verification"]["passed"]
+    (shares,) = json.loads(printed[3])["outputs"]["probabilities"]["data"]
     assert (len(shares), sum(shares)) == (3, pytest.approx(1))
     assert (len(model["versions"]), model["live_version"]) == (2, 1)
 
@@ -54,9 +58,7 @@ def test_the_guides_run(tmp_path):
         node.input[:] = ["input" if name == "x" else name for name in node.input]
     classifier.graph.input[0].name = "input"
     files = {
-        **{f"export/{name}": content for name, content in EMBEDDER.items()},
-        # The guide states a length that the usual tiny encoder lacks.
-        "export/onnx/model.onnx": ENDLESS,
+        **{f"export/{name}": content for name, content in PUBLISHED.items()},
         "resnet50.onnx": classifier,
         "labels.txt": b"red\ngreen\nblue",
         "cat.jpg": plain("green", kind="JPEG"),
@@ -82,7 +84,7 @@ def test_the_guides_run(tmp_path):
     assert Image.open(folder / "boxes" / "1-street.png").size == (40, 30)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links(page):
     for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / (file or page.name)
