@@ -6,6 +6,7 @@ import pytest
 
 from enginesmith.cli.exits import Failure
 from enginesmith.cli.texts import read_texts
+from enginesmith.core.lines import split_lines
 
 
 @pytest.fixture(autouse=True)
@@ -17,7 +18,7 @@ def files(tmp_path, monkeypatch):
 
 def read(monkeypatch, argument, piped=b""):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(piped), errors="surrogateescape"))
-    return read_texts([argument])
+    return list(read_texts([argument]))
 
 
 @pytest.mark.parametrize(
@@ -61,3 +62,9 @@ def test_texts_are_read(monkeypatch, argument, right):
 def test_a_slip_is_not_embedded_as_a_text(monkeypatch, argument, cause):
     with pytest.raises(Failure, match=cause):
         read(monkeypatch, argument, "a cat".encode("utf-16"))
+
+
+@pytest.mark.parametrize("content", ["a\r\n\r\n\ufeffb\nc\rd", "a\rb\r", "\n\n", "a\n\ufeff", ""])
+def test_lines_do_not_depend_on_where_a_block_ends(monkeypatch, content):
+    monkeypatch.setattr("enginesmith.cli.texts._BLOCK_BYTES", 1)
+    assert read(monkeypatch, "-", content.encode()) == split_lines(content.encode())

@@ -3,8 +3,10 @@
 import io
 import json
 import os
+import sys
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,8 +14,15 @@ import typer
 
 from enginesmith.cli.exits import mistake
 from enginesmith.cli.flags import AsJson, ServerFlags, command, read_text
+from enginesmith.core.errors import TooLarge
 
-_INPUTS = "NAME=FILE or NAME=JSON; a text, picture or .npy alone; or an .npz or .json of all."
+_INPUTS = (
+    "NAME=FILE or NAME=JSON; a text, picture or .npy alone; an .npz or .json of all; or a file of "
+    "texts or a folder of pictures, of any size."
+)
+# Larger inputs are not even tried as one request, which holds them in memory.
+_MOST_TEXT_BYTES = 32 * 2**20
+_MOST_PICTURE_BYTES = 256 * 2**20
 
 
 @command
@@ -40,15 +49,20 @@ def infer(
     timeout_ms: Annotated[float | None, typer.Option(help="The deadline.")] = None,
     priority: Annotated[int | None, typer.Option(help="1 is the most urgent.")] = None,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", dir_okay=False, help="Save them as an .npz.")
+        Path | None, typer.Option("--output", "-o", dir_okay=False, help="Save as .npz or .jsonl.")
     ] = None,
+    concurrency: Annotated[
+        int, typer.Option(min=1, max=64, help="How many requests a job sends at once.")
+    ] = 4,
     as_json: AsJson = False,
     flags: ServerFlags,
 ) -> None:
     """Run a model on texts, pictures, NumPy files or JSON values."""
     from enginesmith.cli.answers import draw_boxes, show_reply
+    from enginesmith.cli.bulk import Job, takes_lines
+    from enginesmith.cli.bulk.rows import find_pictures
     from enginesmith.cli.client import CommandClient, model_path, serving_build, split_version
-    from enginesmith.cli.terminal import say, show_json
+    from enginesmith.cli.terminal import show_json
     from enginesmith.cli.texts import (
         read_texts,
         show_answer,
@@ -57,11 +71,11 @@ def infer(
         text_input,
     )
 
-    if output and top_k:
-        raise mistake("--output saves whole tensors. Drop it, or --top-k.")
+    if output and top_k and not takes_lines(output):
+        raise mistake("An .npz holds whole tensors. Drop --top-k, or save a .jsonl file.")
     client, (name, version) = CommandClient(flags), split_version(model)
 
-    serving: Mapping[str, Any] = (
+    serving = (
         client.find_builds(build)[0]
         if build
         else serving_build(client.get(model_path(name)), version)
@@ -76,46 +90,114 @@ def infer(
         return str(likely[0]["name"]) if likely else "input"  # The server says why it has none.
 
     text = serving.get("text") if _are_texts(inputs, serving["inputs"]) else None
-    texts: list[Any] = text_input(read_texts(inputs), query, text) if text else []
     if query is not None and not text:
         raise mistake("--query serves a model that reranks texts.")
     if draw and (output or not serving.get("detector")):
         raise mistake("--draw needs a model with task=detect, and no --output.")
-    given = [("text", texts, "")] if text else [one for a in inputs for one in _read(a, only_input)]
-    options = {"model": name, "version": version, "profile": profile, "outputs": outputs}
+    options: dict[str, Any] = {"model": name, "version": version, "profile": profile}
     options |= {"top_k": top_k, "score": "softmax" if softmax else None, "priority": priority}
-    options["prompt_name"] = prompt_name
-    options["build"] = build and serving["id"]
+    options |= {"timeout_ms": timeout_ms, "threshold": threshold, "iou": iou}
+    options |= {"outputs": outputs, "prompt_name": prompt_name, "build": build and serving["id"]}
+    job = Job(client, serving, _stated(options), output, concurrency)
+    unread = text_input(read_texts(inputs), query, text) if text else iter(())
+    texts, are_all_texts = _first_texts(unread)
+    pictures = [] if text else _picture_paths(inputs, serving)
+
+    def run_job() -> None:
+        if draw:
+            raise mistake("--draw takes the picture files of one request. Name fewer, or drop it.")
+        if as_json and not output:
+            raise mistake("This input takes several requests. Add -o rows.jsonl, or drop --json.")
+        if top_k and text and text["task"] == "rerank":
+            raise mistake("A job scores every text, in their order. Drop --top-k.")
+        job.run(chain(texts, unread) if text else find_pictures(pictures), not text)
+        if output:
+            _show_saved(output, output.stat().st_size, as_json)
+
+    if takes_lines(output) and not (text or pictures):
+        raise mistake("A .jsonl file takes the rows of texts or pictures. Save this as an .npz.")
+    if (
+        takes_lines(output)
+        or (output and len(texts) > len(inputs))
+        or not are_all_texts
+        or any(path.is_dir() for path in pictures)
+        or sum(path.stat().st_size for path in pictures) > _MOST_PICTURE_BYTES
+    ):
+        return run_job()
+
+    given = [("text", texts, "")] if text else [one for a in inputs for one in _read(a, only_input)]
     summed_up = None if as_json or output or outputs else text
     if (
         summed_up and summed_up["task"] != "entities"
     ):  # Shares are worked out here, from all the classes.
         options["top_k"] = summed_up["width"] if summed_up["task"] == "classify" else None
         options["score"] = None
-    request = _request(
-        options | {"timeout_ms": timeout_ms, "threshold": threshold, "iou": iou}, given
-    )
-    if output is None:
+    request = _request(options, given)
+    try:
+        if output:
+            headers = {"Accept": "application/x-npz"}
+            with client.stream("POST", "/infer", headers=headers, **request) as npz:
+                return _show_saved(output, output.write_bytes(npz.read()), as_json)
         reply = client.call("POST", "/infer", **request)
-        files = [(source, value) for _, value, source in given if isinstance(value, bytes)]
-        if draw:
-            draw_boxes(files, reply["detections"], draw)
-        if as_json:
-            return show_json(reply)
-        if "entities" in reply:
-            return show_entities(reply["entities"])
-        if summed_up:
-            return show_answer(reply["outputs"][summed_up["output"]], texts, summed_up, top_k)
-        sources, is_embedder = (
-            [source for source, _ in files],
-            serving.get("options", {}).get("task") == "embed",
-        )
-        if "pictures" in reply and is_embedder and not (outputs or top_k):
-            return show_similarity(reply["outputs"]["embedding"], sources, "picture")
-        return show_reply(reply, sources)
-    with client.stream("POST", "/infer", headers={"Accept": "application/x-npz"}, **request) as npz:
-        size = output.write_bytes(npz.read())
+    except TooLarge as error:
+        # One picture that is too large would be so in any request.
+        if len(texts or pictures) < 2 or error.code == "image_too_large":
+            raise
+        return run_job()
+    files = [(source, value) for _, value, source in given if isinstance(value, bytes)]
+    if draw:
+        draw_boxes(files, reply["detections"], draw)
+    if as_json:
+        return show_json(reply)
+    if "entities" in reply:
+        return show_entities(reply["entities"])
+    if summed_up:
+        return show_answer(reply["outputs"][summed_up["output"]], texts, summed_up, top_k)
+    sources, is_embedder = (
+        [source for source, _ in files],
+        serving.get("options", {}).get("task") == "embed",
+    )
+    if "pictures" in reply and is_embedder and not (outputs or top_k):
+        return show_similarity(reply["outputs"]["embedding"], sources, "picture")
+    return show_reply(reply, sources)
+
+
+def _show_saved(output: Path, size: int, as_json: bool) -> None:
+    from enginesmith.cli.terminal import say, show_json
+
     return show_json({"path": str(output), "bytes": size}) if as_json else say(f"Saved {output}.")
+
+
+def _first_texts(unread: Iterator[Any]) -> tuple[list[Any], bool]:
+    """Reads as many texts as one request may hold, and tells whether those are all."""
+    texts, size = [], 0
+    for text in unread:
+        texts.append(text)
+        if (size := size + sys.getsizeof(str(text))) > _MOST_TEXT_BYTES:
+            return texts, False
+    return texts, True
+
+
+def _picture_paths(arguments: list[str], build: Mapping[str, Any]) -> list[Path]:
+    """Returns the arguments as paths if all are pictures or folders, for a single image input."""
+    from enginesmith.cli.bulk.rows import is_picture_file
+
+    images = list(build.get("images") or ())
+    prefix = f"{images[0]}=" if images else ""
+    sources = (a if _is_file(a) else a.removeprefix(prefix) for a in arguments)
+    paths = [os.path.expanduser(source.removeprefix("@")) for source in sources]
+    if len(images) == 1 and all(os.path.isdir(path) or is_picture_file(path) for path in paths):
+        return list(map(Path, paths))
+    if folder := next(filter(os.path.isdir, paths), None):
+        raise mistake(
+            f"{folder} is a folder. That serves a model with one image input (see --image of "
+            "`upload`), and only pictures may go with it."
+        )
+    return []
+
+
+def _stated(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def _are_texts(arguments: list[str], tensors: list[Mapping[str, Any]]) -> bool:
@@ -173,7 +255,7 @@ def _unpacked(path: Path) -> dict[str, bytes]:
 
 
 def _request(options: Mapping[str, Any], given: list[tuple[str, Any, str]]) -> dict[str, Any]:
-    stated = {name: value for name, value in options.items() if value is not None}
+    stated = _stated(options)
     if any(isinstance(value, bytes) for _, value, _ in given):
         files = [(name, ("input", _as_file(name, value))) for name, value, _ in given]
         return {"data": stated, "files": files}

@@ -1,11 +1,12 @@
-"""Live views of a transfer and of a build, on stderr."""
+"""Live views of a transfer, a job and a build, on stderr."""
 
 import re
 import threading
 import time
 from collections import deque
-from collections.abc import Generator, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from typing import Any
 
 from rich.console import Group
@@ -13,6 +14,7 @@ from rich.live import Live
 from rich.progress import (
     BarColumn,
     DownloadColumn,
+    MofNCompleteColumn,
     Progress,
     SpinnerColumn,
     TaskProgressColumn,
@@ -41,6 +43,17 @@ def with_bar(title: str, chunks: Iterable[bytes], size: int | None) -> Generator
         for chunk in chunks:
             yield chunk
             bar.advance(task, len(chunk))
+
+
+@contextmanager
+def row_bar(title: str, done: int, total: int, is_shown: bool) -> Iterator[Callable[[int], None]]:
+    """Shows a job's progress on a terminal. Yields the function that counts further rows."""
+    columns = (_TITLE, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
+    is_off = not (is_shown and err.is_terminal)
+    bar = Progress(*columns, console=err, transient=True, redirect_stdout=False)
+    task = bar.add_task(text(title).plain, total=total, completed=done)
+    with nullcontext() if is_off else bar:
+        yield partial(bar.advance, task)
 
 
 def watch_build(client: CommandClient, build: Mapping[str, Any], whole_log: bool) -> None:

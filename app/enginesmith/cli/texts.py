@@ -5,7 +5,8 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from enginesmith.cli.terminal import say, show_table
 from enginesmith.core.lines import split_lines
 from enginesmith.tasks.text.spec import shares
 
+_BLOCK_BYTES = 2**20
 _SHOWN_CHARACTERS = 60
 _SHOWN_CLASSES = 5
 _SHOWN_VALUES = 6
@@ -26,15 +28,14 @@ _FILE_NAME = re.compile(r"(?!text=)(\S+\.txt|@\S+\.\w+)", re.I)
 _LIST_OF_TEXTS = re.compile(r"""[\s\[]*\[\s*["']""")
 
 
-def read_texts(arguments: list[str]) -> list[str]:
+def read_texts(arguments: list[str]) -> Iterator[str]:
     """Reads each argument as a text, a JSON list of texts, or @FILE or - with one on each line."""
-    texts: list[str] = []
     for given in arguments:
         argument = given.removeprefix("text=") if given.startswith("text=@") else given
         path = os.path.expanduser(argument.removeprefix("@"))
         is_file = os.path.isfile(path) and (argument[0] == "@" or path.lower().endswith(".txt"))
         if argument == "-" or is_file:
-            texts += _lines_of(Path(path) if is_file else None)
+            yield from _lines_of(Path(path) if is_file else None)
         elif _FILE_NAME.fullmatch(argument):
             literal = shlex.quote(f"text={json.dumps(argument)}")
             raise mistake(f"There is no file {path}. To send it as a text, write {literal}")
@@ -44,18 +45,24 @@ def read_texts(arguments: list[str]) -> list[str]:
                 f"from each line, or text={argument} to send its name."
             )
         elif argument.startswith("text=") or _LIST_OF_TEXTS.match(argument):
-            texts += _stated(argument.removeprefix("text="))
+            yield from _stated(argument.removeprefix("text="))
         else:
-            texts.append(argument)
-    return texts
+            yield argument
 
 
-def _lines_of(path: Path | None) -> list[str]:
+def _lines_of(path: Path | None) -> Iterator[str]:
     """Reads a file, or else standard input. A blank line is an empty text, and keeps its row."""
-    try:
-        return split_lines(path.read_bytes() if path else sys.stdin.buffer.read())
-    except UnicodeDecodeError:
-        raise mistake(f"{path or 'Standard input'} is not UTF-8 text. Save it as UTF-8.") from None
+    with path.open("rb") if path else nullcontext(sys.stdin.buffer) as file:
+        has_line_feeds = False
+        while block := b"".join(file.readlines(_BLOCK_BYTES)):
+            # Or a last line that stands alone would be split at its carriage returns.
+            ending = b"\n" if has_line_feeds and not block.endswith(b"\n") else b""
+            has_line_feeds = True
+            try:
+                yield from split_lines(block + ending)
+            except UnicodeDecodeError:
+                message = f"{path or 'Standard input'} is not UTF-8 text. Save it as UTF-8."
+                raise mistake(message) from None
 
 
 def _stated(value: str) -> list[str]:
@@ -69,13 +76,15 @@ def _stated(value: str) -> list[str]:
     return parsed if isinstance(parsed, list) else [parsed]
 
 
-def text_input(texts: list[str], query: str | None, model: Mapping[str, Any]) -> list[Any]:
+def text_input(texts: Iterable[str], query: str | None, model: Mapping[str, Any]) -> Iterator[Any]:
+    """Yields each text as the model takes it: alone, or in a pair with the query."""
     is_ranking = model["task"] == "rerank"
     if query is not None and not is_ranking:
         raise mistake(f"--query serves a model that reranks, and this has task={model['task']}.")
-    if query is None and is_ranking and any(isinstance(text, str) for text in texts):
-        raise mistake("This model ranks texts against a query. Give one with --query.")
-    return texts if query is None else [[query, text] for text in texts]
+    for text in texts:
+        if query is None and is_ranking and isinstance(text, str):
+            raise mistake("This model ranks texts against a query. Give one with --query.")
+        yield text if query is None else [query, text]
 
 
 def show_answer(

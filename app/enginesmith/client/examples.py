@@ -11,7 +11,7 @@ from typing import Any
 from enginesmith.client.connection import from_numpy
 from enginesmith.core.errors import InvalidInput
 
-_PICTURE = re.compile(r"[^.].*\.(jpe?g|png|webp|bmp|gif|tiff?|hei[cf])", re.IGNORECASE)
+PICTURE_NAME = re.compile(r"[^.].*\.(jpe?g|png|webp|bmp|gif|tiff?|hei[cf])", re.IGNORECASE)
 
 
 def examples_json(source: Any, model: Path) -> bytes:
@@ -58,7 +58,7 @@ def _texts(content: str) -> list[str | list[str]]:
 
 
 def _pictures(folder: Path, model: Path) -> list[dict[str, bytes]]:
-    files = sorted(one for one in folder.rglob("*") if _PICTURE.fullmatch(one.name))
+    files = sorted(one for one in folder.rglob("*") if PICTURE_NAME.fullmatch(one.name))
     if not files:
         raise _invalid(f"{folder} holds no pictures")
     name = _image_input(model)
