@@ -192,7 +192,7 @@ def _against_live(connection: Connection, build: BuildRecord, outcome: Outcome) 
         raise ClaimLost from None
     if not (outcome.artifacts and outcome.signature and live and live.signature):
         return []
-    warning = interface_warning(live.signature, live.version, outcome.signature)
+    warning = interface_warning(live.signature, live.version, outcome.signature, build.version)
     return [warning] if warning and build.version >= live.version else []
 
 

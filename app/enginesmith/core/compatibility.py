@@ -29,20 +29,27 @@ def interface_changes(old: Signature, new: Signature) -> list[Change]:
     return sorted(changes, key=lambda change: not change.breaking)
 
 
-def interface_warning(live: Signature, live_version: int, new: Signature) -> Finding | None:
+def interface_warning(
+    live: Signature, live_version: int, new: Signature, new_version: int
+) -> Finding | None:
     if not (changes := interface_changes(live, new)):
         return None
     told = [change.message for change in changes[:_NAMED]]
     told += [f"There are {len(changes) - _NAMED} more."] if len(changes) > _NAMED else []
     effect = "Its clients will have to change." if changes[0].breaking else "Requests still work."
+    if new_version == live_version:
+        earlier, kind = f"the build of version {live_version} that was live", "a rebuild"
+        remedy = "rebuild with the earlier options, or roll back to that build"
+    else:
+        earlier, kind = f"version {live_version}, which was live", "an upload"
+        remedy = f"delete this version, or roll back to version {live_version}"
     return Finding(
         "warning",
         INTERFACE_CHANGED,
-        f"The inputs or outputs differ from those of version {live_version}, which was live. "
-        f"{' '.join(told)} {effect}",
+        f"The inputs or outputs differ from those of {earlier}. {' '.join(told)} {effect}",
         joined(
-            f"If that is a mistake, delete this version, or roll back to version {live_version}.",
-            advise("With {}, an upload can be compared before it goes live.", stage=True),
+            f"If that is a mistake, {remedy}.",
+            advise(f"With {{}}, {kind} can be compared before it goes live.", stage=True),
         ),
     )
 

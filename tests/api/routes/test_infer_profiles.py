@@ -108,8 +108,8 @@ def test_requests_that_the_model_cannot_take_do_not_block_tuning(service):
             y = Add(x, first)
         }""")
     name = service.deploy(positions, dims="N=1:2:4,L=2:4:8")["model"]
-    for _ in range(2):
-        assert refusal(service.infer(name, {"x": np.ones((1, 20))}), 422)
+    for length in (20, 30):  # The first suggestion is cut back, and the second is left out.
+        assert refusal(service.infer(name, {"x": np.ones((1, length))}), 422)
         build = (
             service.http.post(f"/models/{name}/tune?wait=true").raise_for_status().json()["build"]
         )
@@ -117,3 +117,4 @@ def test_requests_that_the_model_cannot_take_do_not_block_tuning(service):
             "profile_cut"
         ]
         assert [ranges["x"]["max"] for ranges in build["profiles"].values()] == [[4, 8], [4, 12]]
+        assert service.http.get(f"/models/{name}/traffic").json()["suggested_profiles"] == {}

@@ -4,7 +4,7 @@ import bisect
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from enginesmith.backends import ladder
 from enginesmith.core.profiles import SUGGESTED_PREFIX, Profile, Range
@@ -23,9 +23,14 @@ Ranges = dict[str, Range]
 Shapes = tuple[Shape, ...]
 
 
-def suggest_profiles(signature: Signature, histogram: Sequence[Seen]) -> list[Profile]:
+def suggest_profiles(
+    signature: Signature, histogram: Sequence[Seen], tried: Iterable[Ranges] = ()
+) -> list[Profile]:
     """Suggests new profiles: a wider one for what was refused, and narrow ones for what is
-    common."""
+    common.
+
+    `tried` are those that the build was asked for. It may have cut them back or left them out.
+    """
     if any(bounds.values for bounds in signature.profiles[0].inputs.values()):
         return []  # Only shapes are counted, not the values of shape tensors.
     usable = {shapes: seen for seen in histogram if (shapes := _shapes_for(signature, seen))}
@@ -35,7 +40,7 @@ def suggest_profiles(signature: Signature, histogram: Sequence[Seen]) -> list[Pr
         if seen.refused and not _takers(signature, shapes)
     }
     candidates = [*_widened(signature, refused), *_narrowed(signature, usable)]
-    known = [profile.inputs for profile in signature.profiles]
+    known = [*(profile.inputs for profile in signature.profiles), *tried]
     taken = {profile.name for profile in signature.profiles}
     names = (name for n in itertools.count(1) if (name := f"{SUGGESTED_PREFIX}{n}") not in taken)
     fresh = [ranges for ranges in candidates if not any(_same_span(ranges, k) for k in known)]
@@ -150,7 +155,10 @@ def _varies_within_a_row(signature: Signature, profile: Profile) -> bool:
 
 
 def _same_span(ours: Ranges, theirs: Ranges) -> bool:
-    return all((b.min, b.max) == (theirs[name].min, theirs[name].max) for name, b in ours.items())
+    return all(
+        name in theirs and (b.min, b.max) == (theirs[name].min, theirs[name].max)
+        for name, b in ours.items()
+    )
 
 
 def _volume(shapes: Sequence[Shape]) -> int:

@@ -126,5 +126,5 @@ async def _survey(
         build,
         histogram,
         route.signature.stated_profiles(),
-        suggest_profiles(route.signature, histogram),
+        suggest_profiles(route.signature, histogram, build.options.profiles.values()),
     )
