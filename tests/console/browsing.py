@@ -65,6 +65,10 @@ class Console:
     def confirm(self, name):
         self.page.get_by_role("dialog").get_by_role("button", name=name).click()
 
+    def shows_whole_tables(self):
+        tables = self.page.locator(".scroll").all()
+        return tables and all(one.evaluate("t => t.scrollWidth <= t.clientWidth") for one in tables)
+
     def drop(self, *files):
         self.page.evaluate(
             """(files) => {

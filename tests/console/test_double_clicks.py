@@ -23,6 +23,7 @@ def test_a_button_stays_busy_through_a_refresh(console, service):
     console.page.route("**/promote", lambda route: held.append(route))
     promote = console.page.get_by_role("button", name="Promote")
     promote.click()
+    console.confirm("Promote")
     service.deploy(scale(), name=name, stage=True, tags='{"drawn": "again"}')
     expect(console.card("Versions")).to_contain_text("drawn=again")
     expect(promote.last).to_have_attribute("aria-disabled", "true")

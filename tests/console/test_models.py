@@ -224,6 +224,10 @@ def test_every_view_fits_a_phone(open_console, service, lookup):
         expect(console.page.get_by_role("heading", level=1)).to_be_visible()
         expect(console.page.locator(".loading")).to_have_count(0)
         assert console.page.evaluate("document.documentElement.scrollWidth") == 360, address
+    heights = {link.bounding_box()["height"] for link in console.page.locator(".top nav a").all()}
+    assert max(heights) < 40  # Each is on one line.
+    console.button("Send").click()
+    expect(console.field("Output y")).to_be_in_viewport()
 
 
 def test_the_theme_follows_the_system_until_one_is_chosen(open_console, service):
@@ -256,6 +260,7 @@ def test_stage_compare_canary_and_promote(console, service):
     assert output(service.infer(name, {"x": [[1, 1, 1, 1]]}))[0, 0] == -2
     expect(console.card("Requests on trial")).to_contain_text("canary")
     console.button(f"Promote build {build['id'][:8]}").click()
+    console.confirm("Promote")
     expect(console.page.get_by_text("Version 2 is live.")).to_be_visible()
     model = service.http.get(f"/models/{name}").json()
     assert (model["live_version"], model["canary"]) == (2, None)

@@ -26,8 +26,18 @@ def send(console, name, field, answer):
 def test_an_embedder_is_uploaded_and_shows_similarities(console, tmp_path):
     name = unique_name()
     console.visit(f"upload/{name}")
-    console.field("Model file").set_input_files(as_file("model.onnx", text.encoder()))
-    console.field("Tokenizer").set_input_files(as_file("tokenizer.json", text.tokenizer_json()))
+    tokenizer = as_file("tokenizer.json", text.tokenizer_json())
+    others = [as_file("tokenizer_config.json", b"{}"), as_file("vocab.txt", b"a\nb")]
+    console.field("Model file").set_input_files(
+        [*others, as_file("model.onnx", text.encoder()), tokenizer]
+    )
+    expect(console.page.locator(".notice")).to_contain_text(
+        "Added tokenizer.json as the tokenizer. Not used: tokenizer_config.json, vocab.txt."
+    )
+    console.button("Remove the file: Tokenizer").click()
+    expect(console.field("Tokenizer")).to_have_value("")
+    expect(console.field("What the model does")).to_have_value("")
+    console.field("Tokenizer").set_input_files(tokenizer)
     console.field("Pooling").select_option("cls")
     console.field("Unit vectors").select_option("false")
     console.field("Most tokens").fill("20")
@@ -44,6 +54,20 @@ def test_an_embedder_is_uploaded_and_shows_similarities(console, tmp_path):
     np.testing.assert_allclose(shown, text.unit(vectors) @ text.unit(vectors).T, atol=1e-3)
     answer = console.run_curl(tmp_path)["data"]
     np.testing.assert_allclose([one["embedding"] for one in answer], vectors, atol=1e-5)
+
+    console.field("Texts").fill("\n".join(TEXTS * 2))
+    console.button("Send").click()
+    expect(console.field("Similarity")).to_contain_text("To 5")
+    assert console.shows_whole_tables()
+
+    console.expected_errors.append("status of 4")
+    console.field("Texts").fill(" ")
+    with console.page.expect_response("**/v1/embeddings") as refused:
+        console.button("Send").click()
+    expect(console.card("Answer")).to_contain_text(refused.value.json()["error"]["message"])
+    console.button("Use the example").click()
+    assert console.field("Texts").input_value().startswith("A cat sleeps")
+    expect(console.field("curl command")).to_contain_text("A cat sleeps")
 
 
 def test_a_reranker_shows_its_ranking(console, service):

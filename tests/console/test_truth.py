@@ -101,9 +101,7 @@ def test_a_dialog_names_its_model_and_ends_with_its_page(console, service):
     name = service.deploy(scale(), name=unique_name().ljust(64, "m"))["model"]
     console.visit("builds")
     expect(console.link(name).first).to_be_visible()
-    assert console.page.locator(".scroll").evaluate(
-        "table => table.scrollWidth <= table.clientWidth"
-    )
+    assert console.shows_whole_tables()
     console.link(name).first.click()
     console.button("Delete version 1").click()
     expect(console.page.get_by_role("dialog")).to_contain_text(name)
@@ -179,8 +177,22 @@ def test_a_key_is_made_and_revoked_and_both_are_events(open_console, tmp_path):
         console.field("Key").fill("right")
         console.button("Sign in").click()
         console.field("Name").fill("team-a")
-        console.field("Models").fill("a-*, shared")
+        expect(console.page.get_by_text("Signed in with env:1")).to_be_visible()
+        console.field("Models").fill(", ".join(f"a-model-of-the-team-{n}-*" for n in range(7)))
+        console.field("Role").select_option("admin")
         console.button("Make the key").click()
+        expect(console.button("Revoke team-a")).to_be_visible()
+        assert console.shows_whole_tables()
+
+        limited = open_console(service)
+        limited.expected_errors += ["401", "403"]
+        limited.visit("keys")
+        limited.field("Key").fill(console.field("Secret").text_content())
+        limited.button("Sign in").click()
+        expect(limited.page.get_by_text("Signed in with team-a")).to_be_visible()
+        expect(limited.page.get_by_role("alert")).to_contain_text("no limit to models")
+        expect(limited.button("Make the key")).to_be_hidden()
+
         secret = {"Authorization": f"Bearer {console.field('Secret').text_content()}"}
         assert service.http.get("/models", headers=secret).is_success
         console.button("Revoke team-a").click()
@@ -189,6 +201,14 @@ def test_a_key_is_made_and_revoked_and_both_are_events(open_console, tmp_path):
         assert service.http.get("/models", headers=secret).status_code == 401
         console.link("Events").click()
         expect(console.page.locator("tbody tr").first).to_contain_text("key revoked")
+        expect(console.page.locator("tbody tr").last).to_contain_text("team-0-* and a-model")
+        console.field("By key").fill(" team-a ")
+        console.button("Filter").click()
+        expect(console.page.get_by_text("No such events")).to_be_visible()
+        console.field("By key").fill("env:1")
+        console.button("Filter").click()
+        expect(console.page.locator("tbody tr")).to_have_count(2)
+        expect(limited.page.get_by_role("alert")).to_contain_text("It was revoked")
         console.page.goto("about:blank")
 
 
@@ -198,6 +218,8 @@ def test_a_staged_upload_says_so_and_is_the_one_that_is_tried(console, service):
     console.visit(f"models/{name}")
     expect(console.page.locator(".heading")).to_contain_text("staged")
     console.page.get_by_role("button", name="Promote").click()
+    console.confirm("Promote")
+    expect(console.page.get_by_text("Version 1 is live.")).to_be_visible()
     build = service.upload(scale(3), name=name, stage="true").json()["build"]
     console.visit(f"builds/{build['id']}")
     expect(console.page.locator(".heading")).to_contain_text("staged")

@@ -145,9 +145,10 @@ def test_a_chosen_version_outlives_other_pages_unless_it_was_live(console, servi
     console.visit(f"models/{name}/try/1")
     expect(console.field("Version")).to_have_value("1")
     console.link("Overview").click()
-    service.deploy(scale(3), name=name)
+    service.deploy(scale(3), name=name, files=[("labels", ("labels.txt", b"a\nb\nc\nd"))])
     console.link("Try a request").click()
     assert console.field("Version").input_value() == "2"
+    expect(console.field("Top classes")).to_have_value("5")
 
     console.field("Version").select_option("1")
     console.link("Overview").click()

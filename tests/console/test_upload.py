@@ -67,9 +67,20 @@ def test_a_fixed_batch_is_freed_and_given_a_range(console):
     console.switch_to("Ranges")
     expect(console.card("Profiles")).to_contain_text("All sizes of this model are fixed")
     console.field("Free the batch size").check()
+    console.switch_to("JSON")
+    console.field("Free the batch size").uncheck()
+    expect(console.field("Profiles as JSON")).to_have_count(0)
+    console.field("Free the batch size").check()
+    console.switch_to("Ranges")
     console.field("batch: largest").fill("12")
     start_build(console)
     assert console.ended_build()["profiles"]["default"]["x"]["max"] == [12, 4]
+
+    console.link("Rebuild").click()
+    console.field("Free the batch size").uncheck()
+    console.button("Queue the build").click()
+    assert console.ended_build()["inputs"][0]["shape"] == [1, 4]
+    expect(console.card("Findings")).to_contain_text("rebuild with the earlier options")
 
 
 def test_external_weights_are_asked_for_by_name(console, tmp_path):

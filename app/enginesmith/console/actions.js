@@ -12,14 +12,18 @@ addEventListener("click", (event) => {
   event.stopPropagation();
 }, { capture: true });
 
-/** Makes a button that runs once at a time. `run` may return a sentence to announce. `ask` is a title and a text to confirm first. */
+/**
+ * Makes a button that runs once at a time. `run` may return a sentence to announce.
+ * `ask` is a title and a text to confirm first, or a function that gives them at the click.
+ */
 export function action(text, run, { kind = "plain", label, ask } = {}) {
   const name = `${location.hash} ${label ?? text}`;
   // Not `disabled`, which would drop the keyboard's focus.
   const button = h(`button.${kind}`, { type: "button", "aria-label": label, "aria-disabled": running.has(name) && "true" }, text);
   running.get(name)?.push(button);
   button.onclick = async () => {
-    if (running.has(name) || (ask && !(await confirmed(...ask, text)))) return;
+    if (running.has(name)) return;
+    if (ask && !(await confirmed(...(Array.isArray(ask) ? ask : ask()), text))) return;
     running.set(name, [button]);
     button.ariaDisabled = "true";
     try {

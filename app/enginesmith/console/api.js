@@ -8,7 +8,8 @@ const UNREACHABLE = "The service does not answer. Check that it is running.";
 
 export class ApiError extends Error {
   constructor(status, body) {
-    super(body.error ?? `The service answered with status ${status}.`);
+    // OpenAI's routes wrap the message in an object.
+    super(body.error?.message ?? body.error ?? `The service answered with status ${status}.`);
     this.status = status;
     this.findings = body.findings ?? [];
   }

@@ -8,6 +8,7 @@ const RUNTIMES = { onnxruntime: "ONNX Runtime", tensorrt: "TensorRT", "tensorrt-
 
 export const count = (value) => value.toLocaleString("en");
 export const number = (value) => rounded.format(value);
+export const percent = (share) => `${number(share * 100)}%`;
 export const moment = (time) => moments.format(new Date(time));
 export const plural = (amount, noun) => `${count(amount)} ${noun}${amount === 1 ? "" : "s"}`;
 export const runtimeName = (name) => RUNTIMES[name] ?? name;

@@ -4,6 +4,7 @@ import { action, announce, dismissErrors } from "./actions.js";
 import { forgetKey, get, hasKey } from "./api.js";
 import { fill, h } from "./dom.js";
 import { putSecretsAway } from "./secrets.js";
+import { showSignedIn } from "./session.js";
 import { offerThemes } from "./theme.js";
 import { buildView } from "./views/build.js";
 import { buildsView } from "./views/builds.js";
@@ -37,7 +38,6 @@ const ROUTES = [
 ];
 
 const main = document.querySelector("main");
-const signOut = document.querySelector("#sign-out");
 let leaving = new AbortController();
 
 function show(view, ...parts) {
@@ -62,21 +62,27 @@ function route() {
 
 /** /system is closed to infer keys, so its status tells what this browser may do. */
 async function enter() {
-  const refusal = await get("system").then(() => null, (error) => error);
+  const { system, refusal } = await get("system").then((system) => ({ system }), (refusal) => ({ refusal }));
   if (refusal?.status === 401) return;
   const role = refusal ? (refusal.status === 403 && hasKey() ? "infer" : "none") : "admin";
   document.body.dataset.role = role;
-  signOut.hidden = !hasKey();
+  showSignedIn(hasKey() ? (system?.key ?? (role === "infer" ? "an infer key" : "a key")) : null);
   if (role !== "none") return route();
   show(() => h("div.card", { role: "alert" }, empty("The console cannot start", refusal.message, action("Try again", enter))));
 }
 
-function askForKey(wasRefused) {
+function askForKey(reason) {
   forgetKey();
   drafts.clear();
   document.body.dataset.role = "none";
-  signOut.hidden = true;
-  show(keyView, wasRefused, enter);
+  showSignedIn(null);
+  show(keyView, reason, enter);
+}
+
+function explainUnauthorized() {
+  if (hasKey()) askForKey(document.body.dataset.role === "none" ? "refused" : "revoked");
+  // Other requests that were under way must not wipe the reason, or what is being typed.
+  else if (!main.querySelector(".sign-in")) askForKey();
 }
 
 /** A view may take dropped files, by cancelling the event. Any others start an upload, but only a model may end a form. */
@@ -101,10 +107,10 @@ addEventListener("hashchange", () => {
 });
 // The browser cannot point at a field that is folded away.
 addEventListener("invalid", ({ target }) => target.closest("details")?.setAttribute("open", ""), { capture: true });
-addEventListener("unauthorized", () => askForKey(hasKey()));
+addEventListener("unauthorized", explainUnauthorized);
 addEventListener("dragover", (event) => event.dataTransfer.types.includes("Files") && event.preventDefault());
 addEventListener("drop", takeDrop);
-signOut.onclick = async () => (await putSecretsAway()) && askForKey(false);
+document.querySelector("#sign-out").onclick = async () => (await putSecretsAway()) && askForKey();
 document.querySelector("#skip").onclick = () => main.focus();
 offerThemes(document.querySelector("#theme"));
 enter();

@@ -33,7 +33,7 @@ export function callout(tone, title, ...children) {
     h("strong", title), h("div", children));
 }
 
-/** For a refusal beside a form's button, which may lie at the edge of the window. */
+/** Shows the outcome of a form, and scrolls to it if it lies outside the window. */
 export function reveal(slot, ...children) {
   fill(slot, children).scrollIntoView({ block: "nearest" });
 }

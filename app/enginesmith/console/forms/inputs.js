@@ -22,18 +22,28 @@ export function jsonInputs(build, profile, options, kept) {
   const origin = uploaded ? "This is the upload's first example." : "The example has made-up values that fit the profile.";
   const optional = build.inputs.filter((input) => input.optional).map(({ name }) => name);
   const mayAdd = optional.length ? ` You may add ${optional.join(", ")}.` : "";
-  const isEditable = size <= EDITABLE_VALUES || kept.json !== undefined;
-  const editor = isEditable && h("textarea", { rows: 8, spellcheck: "false", oninput: noteEdit }, kept.json ?? example());
-  const reset = h("button", { type: "button", hidden: kept.json === undefined || size > EDITABLE_VALUES, onclick: undoEdits }, "Use the example");
+  const element = h("div.stack");
+  const reset = h("button", { type: "button", onclick: undoEdits }, "Use the example");
+  let editor;
+
+  function draw() {
+    const isEditable = size <= EDITABLE_VALUES || kept.json !== undefined;
+    editor = isEditable && h("textarea", { rows: 8, spellcheck: "false", oninput: noteEdit }, kept.json ?? example());
+    reset.hidden = kept.json === undefined;
+    fill(element, editor
+      ? [field("Inputs", editor, `${origin}${mayAdd} Ctrl+Enter sends.`), h("div", reset)]
+      : h("p.muted", `The example has ${format.count(size)} made-up values, too many to edit here.`));
+  }
 
   function noteEdit() {
-    [kept.json, reset.hidden] = [editor.value, size > EDITABLE_VALUES];
+    [kept.json, reset.hidden] = [editor.value, false];
   }
 
   function undoEdits() {
-    editor.value = example();
-    editor.dispatchEvent(new Event("input", { bubbles: true }));
-    [kept.json, reset.hidden] = [undefined, true];
+    kept.json = undefined;
+    draw();
+    element.dispatchEvent(new Event("input", { bubbles: true }));
+    if (editor) editor.focus();
   }
 
   /** The service would count the bytes of a body that the user has not seen. */
@@ -53,12 +63,9 @@ export function jsonInputs(build, profile, options, kept) {
   }
 
   const isInline = () => editor && editor.value.length <= COMMAND_CHARACTERS;
+  draw();
   return {
-    element: h("div.stack",
-      editor
-        ? [field("Inputs", editor, `${origin}${mayAdd} Ctrl+Enter sends.`), h("div", reset)]
-        : h("p.muted", `The example has ${format.count(size)} made-up values, too many to edit here.`)),
-    body, check,
+    element, body, check,
     command: () => jsonCommand(isInline() ? body() : "@request.json"),
     saveButton: () => !isInline() && action("Save request.json", () => save(new Blob([body()]), "request.json")),
   };
@@ -74,11 +81,13 @@ export function fileInputs(build, options, kept) {
       kept.set(input.name, [...control.files]);
       fill(previews, [...control.files].filter(isImage).map(preview));
     };
-    setFiles(control, kept.get(input.name) ?? build.example?.pictures.get(input.name) ?? []);
+    const example = build.example?.pictures.get(input.name) ?? [];
+    const reset = example.length > 0 && h("div", h("button", { type: "button", onclick: () => setFiles(control, example) }, "Use the example"));
+    setFiles(control, kept.get(input.name) ?? example);
     const file = `An ${input.optional ? "optional " : ""}.npy file: ${input.datatype}, ${format.shape(input.shape, input.dim_names)}.`;
     const hint = isPicture ? "One or more pictures." : file;
     const standIns = input.optional ? [] : [new File([], isPicture ? "picture.jpg" : "input.npy")];
-    return { name: input.name, isPicture, control, standIns, element: [field(input.name, control, hint), previews] };
+    return { name: input.name, isPicture, control, standIns, element: [field(input.name, control, hint), previews, reset] };
   });
 
   function body() {

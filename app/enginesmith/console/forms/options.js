@@ -14,7 +14,7 @@ export function buildOptions(earlier, earlierProfiles) {
   const files = earlier ? [] : FILES.filter(({ tasks }) => tasks.length);
   const fields = [...files, ...BUILD.filter(({ name }) => !NOT_PLAIN.includes(name))].map((option) => plainField(option, earlier?.[option.name]));
   const controls = controlsOf(fields);
-  const profiles = profileEditor(earlierProfiles);
+  const profiles = profileEditor(earlierProfiles, earlier?.dynamic_batch);
   let inputs = [];
   controls.dynamic_batch.onchange = () => profiles.setInputs(inputs, controls.dynamic_batch.checked);
   controls.dynamic_batch.onchange();
@@ -39,17 +39,24 @@ function engineCard(fields) {
   return card("Engine", {}, ofType("select-one"), ofType("checkbox"), h("details", h("summary", "More options"), ofType("text", "number")));
 }
 
-/** Shows only the fields that serve the chosen task. A task's file always shows, and choosing one chooses its task. */
+/** Shows only the fields that serve the chosen task. A task's file always shows, and chooses its task for as long as it is there. */
 function taskCard(task, fields) {
+  let isChosenByUser = false;
   function show() {
     for (const { control, element, tasks } of fields) {
       element.hidden = control.disabled = control.type !== "file" && !tasks.includes(task.control.value);
     }
   }
   for (const { control, tasks } of fields.filter(({ control }) => control.type === "file")) {
-    control.onchange = () => ((task.control.value ||= control.files.length ? tasks[0] : ""), show());
+    control.onchange = () => {
+      if (!isChosenByUser) task.control.value = control.files.length ? tasks[0] : "";
+      show();
+    };
   }
-  task.control.onchange = show;
+  task.control.onchange = () => {
+    isChosenByUser = Boolean(task.control.value);
+    show();
+  };
   show();
   return card("Task", {}, columns([task, ...fields]));
 }

@@ -15,7 +15,7 @@ const NOTES = {
 };
 
 /** `value()` is JSON text, null for automatic, or undefined to keep the `earlier` profiles. */
-export function profileEditor(earlier) {
+export function profileEditor(earlier, wasBatchFreed) {
   const [body, switches] = [h("div.stack"), h("div")];
   // What was typed as JSON stays, until the ranges are changed after it.
   let jsonIsNewer = false;
@@ -24,6 +24,8 @@ export function profileEditor(earlier) {
   if (!drafts.length) drafts.push(draft("default"));
   let mode = earlier ? "keep" : "auto";
   let [inputs, dimensions] = [[], []];
+  // The earlier profiles, unless they range over a batch size that is no longer freed.
+  let keepable = earlier;
 
   function draw() {
     const unranked = inputs.filter(({ shape }) => !shape).map(({ name }) => name);
@@ -71,8 +73,8 @@ export function profileEditor(earlier) {
 
   function choose(chosen) {
     if (chosen === "json" && !jsonIsNewer && (mode === "ranges" || !json.value)) {
-      const isFromRanges = dimensions.length && (mode === "ranges" || !earlier);
-      json.value = isFromRanges ? stated() : profilesText(earlier ?? {});
+      const isFromRanges = dimensions.length && (mode === "ranges" || !keepable);
+      json.value = isFromRanges ? stated() : profilesText(keepable ?? {});
     }
     mode = chosen;
     draw();
@@ -87,10 +89,15 @@ export function profileEditor(earlier) {
     value: () => ({ auto: null, json: json.value.replace(/^\s*(-F\s*)?['"]?profiles=|['".\s]+$/g, ""), ranges: dimensions.length ? stated() : null })[mode],
     setInputs(given, isBatchFreed) {
       [inputs, dimensions] = [given, freeDimensions(given, isBatchFreed)];
-      const modes = [earlier && ["keep", "As before"], ["auto", "Automatic"], inputs.length && ["ranges", "Ranges"], ["json", "JSON"]];
+      keepable = wasBatchFreed && !isBatchFreed ? undefined : earlier;
+      const modes = [keepable && ["keep", "As before"], ["auto", "Automatic"], inputs.length && ["ranges", "Ranges"], ["json", "JSON"]];
+      if (mode === "keep" && !keepable) mode = "ranges";
       if (mode === "ranges" && !inputs.length) mode = "auto";
+      // JSON that nobody typed was written for the dimensions of before.
+      if (!jsonIsNewer) json.value = "";
+      if (mode === "json" && !json.value && !dimensions.length && !keepable) mode = "auto";
       fill(switches, segments("How to state profiles", modes.filter(Boolean), choose, mode));
-      draw();
+      choose(mode);
     },
   };
 }

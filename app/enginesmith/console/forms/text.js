@@ -15,6 +15,20 @@ function startingTexts(task, uploaded) {
   return { query: rows[0][0], texts: rows.map((row) => row.at(-1).replace(/\s*\n\s*/g, " ")) };
 }
 
+/** Makes a button that puts the example back. It shows while the controls hold something else. */
+function resetButton(controls) {
+  const button = h("button", { type: "button", onclick: reset }, "Use the example");
+  const showIfEdited = () => (button.hidden = controls.every(({ value, defaultValue }) => value === defaultValue));
+  function reset() {
+    for (const control of controls) control.value = control.defaultValue;
+    controls[0].dispatchEvent(new Event("input", { bubbles: true }));
+    controls[0].focus();
+  }
+  for (const control of controls) control.oninput = showIfEdited;
+  showIfEdited();
+  return button;
+}
+
 /** As the ways in inputs.js, but for the route that a client of this task would call. */
 export function textInputs(build, options, kept) {
   const { task, prompts, default_prompt: usual } = build.text;
@@ -22,8 +36,11 @@ export function textInputs(build, options, kept) {
   const choices = [["", usual ? `The default: ${usual}` : "None"], ...names.map((name) => [name, name])];
   const prompt = names.length > 0 && select(choices, kept.prompt, { onchange: () => (kept.prompt = prompt.value) });
   const start = startingTexts(task, build.example?.texts ?? []);
-  const query = task === "rerank" && (kept.query ??= h("input", { value: start.query, required: true }));
-  const editor = (kept.texts ??= h("textarea", { rows: 6, required: true }, start.texts.join("\n")));
+  const query = task === "rerank" && (kept.query ??= h("input", { required: true }));
+  const editor = (kept.texts ??= h("textarea", { rows: 6, required: true }));
+  // A default follows the version, and leaves a typed value alone.
+  editor.defaultValue = start.texts.join("\n");
+  if (query) query.defaultValue = start.query;
   const texts = () => editor.value.split("\n").map((line) => line.trim()).filter(Boolean);
   const model = () => [options().model, options().version].filter(Boolean).join(":");
   const route = () => ({ embed: "v1/embeddings", rerank: "v1/rerank", classify: `tei/${model()}/predict`, entities: "infer" })[task];
@@ -38,7 +55,8 @@ export function textInputs(build, options, kept) {
     element: h("div.stack",
       query && field("Query", query),
       prompt && field("Prompt", prompt, "It goes before each text."),
-      field(query ? "Documents" : "Texts", editor, `One on each line${cut}. Ctrl+Enter sends.`)),
+      field(query ? "Documents" : "Texts", editor, `One on each line${cut}. Ctrl+Enter sends.`),
+      h("div", resetButton([query, editor].filter(Boolean)))),
     task, texts, route, body,
     command: () => jsonCommand(body(), route()),
     saveButton: () => null,

@@ -6,6 +6,7 @@ import { fill, h } from "../dom.js";
 import * as format from "../format.js";
 import { field, NAME_PATTERN, NAME_RULE, select } from "../forms/fields.js";
 import { showSecret } from "../secrets.js";
+import { isSignedInWith, showSignedIn } from "../session.js";
 import { badge, callout, card, empty, heading, table } from "../widgets.js";
 import { pagedList } from "./pages.js";
 
@@ -13,11 +14,13 @@ const ROLES = [["infer", "Infer: run models and read their metadata"], ["admin",
 
 export function keysView(signal) {
   const none = () => empty("No named keys", "Those from the environment are not listed here.");
-  return [
-    heading("Keys"),
-    keyForm(signal),
-    pagedList(signal, "keys", (keys) => (keys.length ? table(["Key", "Role", "Models", "Made", ""], keys.map(row)) : none())),
-  ];
+  const form = keyForm(signal);
+  function list(keys) {
+    // Only a key that may list keys may make them.
+    form.hidden = false;
+    return keys.length ? table(["Key", "Role", "Models", "Made", ""], keys.map(row)) : none();
+  }
+  return [heading("Keys"), form, pagedList(signal, "keys", list)];
 }
 
 function keyForm(signal) {
@@ -34,9 +37,11 @@ function keyForm(signal) {
     button.ariaDisabled = "true";
     const patterns = models.value.trim() ? models.value.split(/[\s,]+/).filter(Boolean) : null;
     try {
-      showSecret(await makeKey({ name: name.value, role: role.value, models: patterns }));
+      const isFirst = !hasKey();
+      const made = await makeKey({ name: name.value, role: role.value, models: patterns });
+      showSecret(made);
+      if (isFirst) showSignedIn(made.name);
       open.remove();
-      document.querySelector("#sign-out").hidden = false;
       fill(problem);
       event.target.reset();
       dispatchEvent(new Event("changed"));
@@ -47,7 +52,7 @@ function keyForm(signal) {
     button.ariaDisabled = null;
   }
 
-  return h("form", { onsubmit: submit }, card("New key", {},
+  return h("form", { onsubmit: submit, hidden: true }, card("New key", {},
     !hasKey() && open,
     h("div.columns",
       field("Name", name, "Events show it."),
@@ -59,9 +64,10 @@ function keyForm(signal) {
 
 function row({ name, role, models, created_at: made }) {
   const revoke = () => call("DELETE", path`keys/${name}`).then(() => `Revoked ${name}.`);
-  const ask = [`Revoke ${name}?`, "Its requests will be refused on every host. This cannot be undone."];
+  const own = isSignedInWith(name) ? "You are signed in with it, and will be signed out. " : "";
+  const ask = [`Revoke ${name}?`, `${own}Its requests will be refused on every host. This cannot be undone.`];
   return [
-    h("strong", name), badge(role), models ? h("code", models.join(", ")) : "All", format.moment(made),
+    h("p.name", h("strong", name)), badge(role), models ? h("p.prose.patterns", h("code", models.join(", "))) : "All", format.moment(made),
     h("div.actions", action("Revoke", revoke, { kind: "danger", ask, label: `Revoke ${name}` })),
   ];
 }

@@ -7,8 +7,9 @@ import * as format from "../format.js";
 import { badge, callout, card, link, table } from "../widgets.js";
 import { buildState, verdict } from "./builds.js";
 import { liveVersion, modelPage, servingOf } from "./model.js";
-import { compareLink, promoteButton, trialNotices } from "./release.js";
+import { compareLink, goLiveQuestion, promoteButton } from "./release.js";
 import { profileTable, tensorTable } from "./signature.js";
+import { trialNotices } from "./trials.js";
 
 export function overviewView(signal, name) {
   return modelPage(signal, name, "", (model) => {
@@ -79,9 +80,10 @@ function afterDeleting({ live_version: live, live_if_deleted: successor, pinned 
 function versionBlock(model, { version, staged, serving, file, tags, builds, active_build: pinnedBuild }) {
   const url = path`models/${model.name}/versions/${version}`;
   const isLive = version === model.live_version;
-  const [verb, goLive] = version < model.live_version
+  const inUse = builds.find(({ id }) => id === serving.build);
+  const [verb, goLive, question] = version < model.live_version
     ? ["Roll back", rollBack(model, { version })]
-    : ["Make live", change(path`models/${model.name}`, { live_version: version }, `Version ${version} is live.`)];
+    : ["Make live", change(path`models/${model.name}`, { live_version: version }, `Version ${version} is live.`), inUse && goLiveQuestion(model, inUse)];
   const ask = [
     `Delete version ${version} of ${model.name}?`,
     `${isLive ? `It is the live version. ${afterDeleting(model)} ` : ""}Its upload and engines are removed. This cannot be undone.`,
@@ -94,7 +96,7 @@ function versionBlock(model, { version, staged, serving, file, tags, builds, act
 
   function pinButton(build) {
     const { id, state } = build;
-    if (state === "succeeded" && (build.staged || (staged && id === serving.build))) return promoteButton(build);
+    if (state === "succeeded" && (build.staged || (staged && id === serving.build))) return promoteButton(model, build);
     if (id === pinnedBuild) return action("Unpin", change(url, { active_build: null }, "The newest build serves."));
     if (state !== "succeeded" || id === serving.build) return null;
     return action("Serve this build", change(url, { active_build: id, check: true }, `Build ${format.shortId(id)} serves.`));
@@ -119,7 +121,7 @@ function versionBlock(model, { version, staged, serving, file, tags, builds, act
       h("span.muted", format.bytes(file.bytes)),
       Object.entries(tags).map(([name, value]) => h("code.muted", `${name}=${value}`)),
       h("div.actions.admin",
-        !isLive && !staged && serving.state !== "unavailable" && action(verb, goLive, { label: `${verb}: version ${version}` }),
+        !isLive && !staged && serving.state !== "unavailable" && action(verb, goLive, { label: `${verb}: version ${version}`, ask: question }),
         builds.length > 0 && h("a.button", { href: path`#/builds/${builds[0].id}/again` }, "Rebuild"),
         action("Delete", remove, { kind: "danger", ask, label: `Delete version ${version}` }))),
     table(["Build", "State", "Runtime", "Verification", "Queued", ""], rows));

@@ -5,14 +5,15 @@ import { get } from "../api.js";
 import { h } from "../dom.js";
 import { live } from "../live.js";
 
-export function pagedList(signal, url, render) {
+export function pagedList(signal, url, render, filters = {}) {
   let pages = 1;
 
   async function load() {
     const items = [];
     let next = null;
     for (let page = 0; page < pages && (!page || next); page++) {
-      const found = await get(`${url}?limit=50${next ? `&cursor=${encodeURIComponent(next)}` : ""}`, signal);
+      const query = new URLSearchParams({ limit: 50, ...filters, ...(next && { cursor: next }) });
+      const found = await get(`${url}?${query}`, signal);
       items.push(...found.items);
       next = found.next;
     }

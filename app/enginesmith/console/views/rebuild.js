@@ -28,8 +28,9 @@ export function rebuildView(signal, id) {
   async function load() {
     const build = await get(path`builds/${id}`, signal);
     const version = await get(versionPath(build), signal);
-    // A build that failed has no inputs to show.
-    const outline = !build.inputs.length && (await readOutline(remoteFile(`${versionPath(build)}/file`, version.file.bytes)));
+    // A build that failed has no inputs to show, and one that freed the batch size hides the file's own.
+    const needsFile = !build.inputs.length || build.options.dynamic_batch;
+    const outline = needsFile && (await readOutline(remoteFile(`${versionPath(build)}/file`, version.file.bytes)));
     return rebuildForm(signal, build, outline ? outline.inputs : build.inputs, version.sample);
   }
   load().then((form) => fill(page, form), (error) => fill(page, failure(error)));

@@ -8,7 +8,7 @@ import { field, segments, select } from "../forms/fields.js";
 import { fileInputs, jsonInputs } from "../forms/inputs.js";
 import { textInputs } from "../forms/text.js";
 import * as format from "../format.js";
-import { callout, card, empty, loading } from "../widgets.js";
+import { callout, card, empty, loading, reveal } from "../widgets.js";
 import { answerOf } from "./answer.js";
 import { modelPage, servingOf } from "./model.js";
 import { askWithText } from "./text.js";
@@ -83,7 +83,9 @@ function requestOptions(build, kept) {
   const hasLabels = Object.keys(build.labels).length > 0;
   const isStateful = Object.keys(build.options.state).length > 0;
   const input = (name, attributes) => (kept[name] ??= h("input", attributes));
-  const topK = input("topK", { type: "number", min: 1, value: hasLabels && TOP_CLASSES, placeholder: "All" });
+  const topK = input("topK", { type: "number", min: 1, placeholder: "All" });
+  // A default follows the build, and leaves a typed value alone.
+  topK.defaultValue = hasLabels ? TOP_CLASSES : "";
   const softmax = !build.detector && input("softmax", { type: "checkbox" });
   if (softmax) {
     // The service applies it only to top classes.
@@ -150,7 +152,7 @@ function requestForm(signal, build, isLive, versionField, kept) {
     fill(kept.answer, loading("Waiting for the answer…"));
     const asking = (way === "text" ? askWithText : ask)(signal, ways[way]);
     const outcome = await asking.catch((error) => callout("bad", "The request has failed", error.message));
-    if (number === kept.sent && !signal.aborted) fill(kept.answer, outcome);
+    if (number === kept.sent && !signal.aborted) reveal(kept.answer, outcome);
   }
 
   const sendOnEnter = (event) => (event.ctrlKey || event.metaKey) && event.key === "Enter" && event.currentTarget.requestSubmit();

@@ -13,7 +13,7 @@ export function similarityOf(kind, vectors, titles) {
   const others = vectors.length <= MATRIX_VECTORS ? vectors : vectors.slice(0, 1);
   return [
     h("p.muted", `The cosine of each ${kind.toLowerCase()}'s vector with the others'. 1 is the same direction.`),
-    table(["Index", kind, ...others.map((_, index) => `To ${index}`)],
-      vectors.map((vector, index) => [index, h("p.prose", titles[index]), ...others.map((other) => cosine(vector, other).toFixed(3))])),
+    h("div.similarity", table(["Index", kind, ...others.map((_, index) => `To ${index}`)],
+      vectors.map((vector, index) => [index, h("p.prose", titles[index]), ...others.map((other) => cosine(vector, other).toFixed(3))]))),
   ];
 }

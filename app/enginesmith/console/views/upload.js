@@ -13,8 +13,13 @@ import { badge, callout, card, heading, link, meter, reveal } from "../widgets.j
 import { findingList } from "./findings.js";
 import { tensorTable } from "./signature.js";
 
-// By the ending of its name: the field that a file belongs in.
-const PARTS = [[/\.npz$/i, "sample"], [/examples.*\.json$/i, "examples"], [/tokenizer.*\.json$/i, "tokenizer"], [/\.(txt|names|labels)$/i, "labels"]];
+// The field that a file belongs in, by its name. A Hub model's vocab.txt and tokenizer_config.json belong in none.
+const PARTS = [
+  [/\.npz$/i, "sample"],
+  [/examples.*\.json$/i, "examples"],
+  [/tokenizer(?!.config).*\.json$/i, "tokenizer"],
+  [/(label|class|synset|categor|names).*\.txt$|\.(names|labels)$/i, "labels"],
+];
 
 export const isOnnx = (file) => /\.onnx$/i.test(file.name);
 
@@ -27,8 +32,8 @@ export function uploadView(signal, name) {
   let hasOnnx = false;
 
   async function take(files) {
-    const partOf = (file) => PARTS.find(([ending]) => ending.test(file.name))?.[1];
-    const others = files.filter((file) => !partOf(file) && !form.weights.needs(file));
+    const partOf = (file) => PARTS.find(([pattern]) => pattern.test(file.name))?.[1];
+    const others = files.filter((file) => !partOf(file) && !form.weights.needs(file) && !/\.txt$/i.test(file.name));
     // The service says what a lone file of another kind is, but it never replaces an ONNX file.
     const model = others.find(isOnnx) ?? (others.length === 1 && !hasOnnx ? others[0] : null);
     if (model) {
