@@ -69,7 +69,7 @@ def test_each_version_is_queued_once_and_live_ones_first(site, target):
     routes, queued = site.start_host(target)
     assert [f"{build.model}{build.version}" for build in queued] == ["b2", "a1", "b1", "a2"]
     assert all((build.wanted, build.options) == (str(target), FP16) for build in queued)
-    assert f"This host runs {target}" in routes["b"].versions[2].reason
+    assert f"This host runs {target}" in str(routes["b"].versions[2].reason)
     assert site.start_host(target)[1] == queued
 
 

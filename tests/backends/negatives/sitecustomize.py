@@ -1,4 +1,4 @@
-"""Puts Pillow in the place of the GPU's JPEG decoder. It is no GPU run.
+"""Puts the CPU in the place of the GPU's JPEG decoder. It is no GPU run.
 
 It gives negatives, which tell its work from the API process's, and obeys a file's comment.
 """
@@ -22,8 +22,9 @@ def _negative(file, resize):
             os.abort()
         case b"hang":
             time.sleep(600)
-    resample = Image.Resampling[resize.resample.upper()]
-    return ~np.asarray(picture.resize(resize.size, resample, resize.box))
+    from enginesmith.tasks.pictures.serve.resampling import resized
+
+    return ~np.asarray(resized(picture, resize.box, resize.size, resize.resample))
 
 
 sys.modules["enginesmith.backends.cuda.jpeg"] = SimpleNamespace(

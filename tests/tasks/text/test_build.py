@@ -108,7 +108,7 @@ LARGER = text.tokenizer_json([*text.VOCABULARY, "more"])
         (WITH_CACHE, {}, "tokenizer_mismatch", "also needs 'past'"),
         (FIXED, {}, "tokenizer_mismatch", "no attention_mask"),
         (text.encoder(2), {}, "task_mismatch", "'logits' [-1, 2]"),
-        (text.encoder(), {"task": "classify"}, "task_mismatch", "--task text-classification"),
+        (text.encoder(), {"task": "classify"}, "task_mismatch", "FOLDER --export"),
         (text.encoder(3), {"task": "rerank"}, "task_mismatch", "'logits' has 3"),
         (text.encoder(), {"max_length": "49"}, "max_length_mismatch", "max_length=48"),
         (text.encoder(), {"max_length": "2"}, "max_length_mismatch", "at least 3"),

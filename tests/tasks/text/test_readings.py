@@ -226,7 +226,7 @@ def test_what_cannot_be_known_is_refused_with_the_choice(tmp_path, model, option
 def test_labels_of_tokens_never_name_a_texts_classes(service):
     files = [text.tokenizer_part(), ("labels", ("labels.txt", "O\nB-PER\nI-PER"))]
     reply = service.upload(text.encoder(3), files=files, task="classify", wait=True)
-    assert "--task token-classification" in reply.text
+    assert "upload it with task=entities" in reply.text
 
 
 @pytest.mark.parametrize(
