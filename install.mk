@@ -34,11 +34,8 @@ ORT_GPU := $(if $(filter %-cu12,$(TENSORRT)),,$(if $(filter supported-gpu,$(HOST
 UNWANTED := $(strip $(OTHER_TENSORRTS) $(if $(HAD_ORT_GPU),onnxruntime onnxruntime_gpu))
 INSTALLED := $(VENV)/.installed-$(TENSORRT)$(ORT_GPU:%=+%)
 
-# From PyPI, pip gets only a stub, which then fetches gigabytes from NVIDIA in silence. Given that
-# package's page, pip downloads it itself, and shows its progress.
-LIBRARIES.tensorrt := tensorrt-cu13-libs
-LIBRARIES.tensorrt-cu12 := tensorrt-cu12-libs
-NVIDIA_PAGE := $(LIBRARIES.$(TENSORRT):%=--find-links https://pypi.nvidia.com/%/)
+# Standard TensorRT's package is a stub that fetches gigabytes, so pip must show that it is working.
+IS_LARGE := $(filter tensorrt%,$(TENSORRT))
 
 .PHONY: install install-dev
 install: $(INSTALLED)
@@ -49,7 +46,8 @@ $(INSTALLED): pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	rm -f $(VENV)/.installed-*
 	$(if $(UNWANTED),$(BIN)/pip uninstall --quiet --yes $(UNWANTED))
-	$(BIN)/pip install $(or $(NVIDIA_PAGE),--quiet) --editable '.[$(TENSORRT)]'
+	$(if $(IS_LARGE),@echo "Downloading TensorRT from NVIDIA. It is several gigabytes and takes minutes.")
+	$(BIN)/pip install $(if $(IS_LARGE),--verbose,--quiet) --editable '.[$(TENSORRT)]'
 	$(if $(ORT_GPU),$(BIN)/pip install --quiet --editable '.[$(ORT_GPU)]')
 	touch $@
 

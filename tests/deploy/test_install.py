@@ -81,8 +81,8 @@ def test_the_wheels_follow_the_gpu_and_its_driver(venv, gpus, extras):
 def test_the_long_download_of_standard_tensorrt_shows_its_progress(venv):
     venv.make(L4)
     first = venv.calls.read_text().splitlines()[0]
+    assert "--verbose" in first
     assert "--quiet" not in first
-    assert "/tensorrt-cu13-libs/" in first
 
 
 def test_a_t4_is_supported_where_numbers_have_a_decimal_comma(venv, tmp_path):
