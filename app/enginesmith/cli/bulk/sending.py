@@ -118,7 +118,8 @@ class Sender:
             paths = (Path(picture_of(row).path) for row in piece.rows)
             files = [(name, ("input", path.read_bytes())) for path in paths]
             return {"data": self._options, "files": files}
-        body = self._options | {"inputs": {"text": list(map(orjson.Fragment, piece.rows))}}
+        texts = list(map(orjson.Fragment, piece.rows))
+        body: dict[str, Any] = {**self._options, "inputs": {"text": texts}}
         if "outputs" in body:
             body["outputs"] = [name.strip() for name in body["outputs"].split(",")]
         return {"content": orjson.dumps(body)}
