@@ -11,6 +11,7 @@ from enginesmith.backends.ladder import batch_span, rows_of, with_rows
 from enginesmith.core.defaults import with_defaults
 from enginesmith.core.errors import InvalidInput, Unavailable
 from enginesmith.core.fixes import advise, joined
+from enginesmith.core.names import quoted
 from enginesmith.core.profiles import Profile
 from enginesmith.core.signature import AxisRule, Signature
 from enginesmith.core.targets import Backend
@@ -69,7 +70,7 @@ class Validator:
             return self._output_names
         for name in names:
             if name not in self._output_names:
-                message = f"There is no output '{name[:80]}'. Use {_list(self._output_names)}."
+                message = f"There is no output '{name[:80]}'. Use {quoted(self._output_names)}."
                 raise InvalidInput(message, "unknown_output")
         return tuple(dict.fromkeys(names))
 
@@ -122,7 +123,7 @@ class Validator:
     ) -> ShapePlan:
         profiles = [profile for profile in self._profiles if name in (None, profile.name)]
         if not profiles:
-            known = _list([profile.name for profile in self._profiles])
+            known = quoted([profile.name for profile in self._profiles])
             raise InvalidInput(
                 f"There is no profile '{str(name)[:80]}'. Use {known}.", "unknown_profile"
             )
@@ -276,7 +277,3 @@ def _outside(extents: dict[str, Shape], profiles: list[Profile]) -> InvalidInput
         shape=extents[name],
         profiles={profile.name: profile.inputs[name] for profile in profiles},
     )
-
-
-def _list(names: Sequence[str]) -> str:
-    return ", ".join(f"'{name}'" for name in names)

@@ -1,6 +1,7 @@
 """The names that users give to models, profiles, keys and tags."""
 
 import re
+from collections.abc import Iterable
 
 from enginesmith.core.errors import InvalidInput
 
@@ -15,3 +16,8 @@ def require_name(name: str) -> str:
             "invalid_name",
         )
     return name
+
+
+def quoted(names: Iterable[str]) -> str:
+    """Lists names for a message, each in quotes."""
+    return ", ".join(f"'{name}'" for name in names)

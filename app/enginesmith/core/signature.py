@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from enginesmith.core.errors import InvalidInput
+from enginesmith.core.names import quoted
 from enginesmith.core.picture_choices import Channels, Fit, Layout, Resample, Rounding
 from enginesmith.core.profiles import Profile
 from enginesmith.core.tensor_bytes import StoredTensor
@@ -165,13 +166,9 @@ def check_input_names(signature: Signature, given: Collection[str]) -> None:
         for spec in signature.inputs
     )
     if unknown := [name[:80] for name in given if name not in expected]:
-        message = f"There is no input {_quoted(unknown[:8])}. The model expects {takes}."
+        message = f"There is no input {quoted(unknown[:8])}. The model expects {takes}."
         raise InvalidInput(message, "unknown_input")
     if missing := [s.name for s in signature.inputs if s.name not in given and not s.optional]:
         raise InvalidInput(
-            f"Input {_quoted(missing)} is missing. The model expects {takes}.", "missing_input"
+            f"Input {quoted(missing)} is missing. The model expects {takes}.", "missing_input"
         )
-
-
-def _quoted(names: list[str]) -> str:
-    return ", ".join(f"'{name}'" for name in names)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from enginesmith.core.names import quoted
 from enginesmith.core.tensors import DTYPES, Array, Arrays, is_float
 from enginesmith.examples.file import Example
 from enginesmith.tasks.comparing import Leeway, TaskComparer, first_difference, shown
@@ -183,4 +184,4 @@ def _worst_value(want: Array, have: Array) -> str:
 
 
 def _listed(names: Document) -> str:
-    return ", ".join(f"'{name}'" for name in names) or "others that a request must name"
+    return quoted(names) or "others that a request must name"

@@ -7,6 +7,7 @@ from typing import Any
 
 from enginesmith.core.errors import InvalidInput, TooLarge
 from enginesmith.core.fixes import advise, joined
+from enginesmith.core.names import quoted
 from enginesmith.system.settings import Settings
 from enginesmith.tasks.serving import SentInput
 from enginesmith.tasks.text.options import Side
@@ -69,7 +70,7 @@ def prompt_of(text: TextModel, name: str | None) -> str:
     """Returns the prompt of that name or, with none, the default one."""
     name = (name or "").strip() or text.default_prompt
     if name is not None and name not in text.prompts:
-        names = ", ".join(f"'{one}'" for one in list(text.prompts)[:16])
+        names = quoted(list(text.prompts)[:16])
         add = advise("It has none. Drop the name, or rebuild it with {}.", prompts=_EXAMPLE_PROMPTS)
         message = joined(
             f"The model has no prompt '{name[:80]}'.", f"Use {names}." if names else add
