@@ -122,6 +122,7 @@ def _inputs(build: Mapping[str, Any], rows: int | None, sample: Path | None) -> 
 
 
 def _read_sample(path: Path, inputs: list[Mapping[str, Any]]) -> Arrays:
+    from enginesmith.core.defaults import with_lone_array_named
     from enginesmith.doctor.graph.sample_file import read_sample
     from enginesmith.doctor.refusal import Refusal
 
@@ -130,8 +131,7 @@ def _read_sample(path: Path, inputs: list[Mapping[str, Any]]) -> Arrays:
     except Refusal as refused:
         raise mistake(str(refused)) from None
     required = [tensor["name"] for tensor in inputs if not tensor["optional"]]
-    if len(required) == 1 and list(sample) == ["arr_0"]:
-        return {required[0]: sample["arr_0"]}
+    sample = with_lone_array_named(sample, required)
     if missing := [name for name in required if name not in sample]:
         raise mistake(f"{path} lacks the input '{missing[0]}'. It has {', '.join(sample)}.")
     return sample

@@ -7,6 +7,13 @@ import numpy as np
 from enginesmith.core.tensors import FREE, Arrays, TensorSpec
 
 
+def with_lone_array_named(sample: Arrays, required: Sequence[str]) -> Arrays:
+    """Gives the array of `numpy.savez(path, array)` to the model's only required input."""
+    if len(required) == 1 and list(sample) == ["arr_0"]:
+        return {required[0]: sample["arr_0"]}
+    return sample
+
+
 def with_defaults(specs: Sequence[TensorSpec], given: Arrays, defaults: Arrays) -> Arrays:
     """A default is repeated along a free axis of size 1, so that each row has it."""
     sizes = {

@@ -14,6 +14,7 @@ from PIL import Image
 from enginesmith.answering.validation import Validator
 from enginesmith.backends import ladder
 from enginesmith.core.compatibility import Change
+from enginesmith.core.defaults import with_lone_array_named
 from enginesmith.core.errors import InvalidInput, Unavailable
 from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import FREE, Array, Arrays, Shape, TensorSpec, is_float
@@ -55,8 +56,7 @@ def sample_batches(path: Path, owner: Signature, other: Signature) -> list[Array
     """Cuts batches from the sample that `owner` was built with."""
     sample = _first_rows(path)
     required = [spec.name for spec in owner.inputs if not spec.optional]
-    if len(required) == 1 and list(sample) == ["arr_0"]:
-        sample = {required[0]: sample["arr_0"]}
+    sample = with_lone_array_named(sample, required)
     for name, image in owner.images.items():
         is_pixels = sample[name].dtype == np.uint8 and sample[name].shape[3:] == (image.depth,)
         sample[name] = sample[name] if is_pixels else to_pixels(sample[name], image)

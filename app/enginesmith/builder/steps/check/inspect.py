@@ -14,6 +14,7 @@ from enginesmith.builder.steps.check.example_sample import tensor_sample
 from enginesmith.builder.steps.check.interface import with_plain_interface
 from enginesmith.builder.steps.check.switches import with_fixed_switches
 from enginesmith.builder.steps.context import BuildContext
+from enginesmith.core.defaults import with_lone_array_named
 from enginesmith.core.findings import Finding
 from enginesmith.core.fixes import advise, offer
 from enginesmith.core.tensors import FREE, Arrays, TensorSpec
@@ -97,8 +98,7 @@ def _fitted(build: BuildContext, sample: Arrays | None, space: Space) -> Arrays 
     if not sample:
         return None
     required = [spec.name for spec in space.specs if not spec.optional]
-    if len(required) == 1 and list(sample) == ["arr_0"]:
-        sample = {required[0]: sample["arr_0"]}
+    sample = with_lone_array_named(sample, required)
     return fit_sample(build.task.adapt_sample(sample), space)
 
 
