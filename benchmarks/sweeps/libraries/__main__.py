@@ -16,7 +16,7 @@ import torch
 
 from benchmarks.sweeps.libraries.table import PASSED, read_records
 from benchmarks.sweeps.libraries.trial import CASES, attempt, prepare
-from tests.support.service import Service, Worker
+from tests.support.service import Service
 
 parser = argparse.ArgumentParser(prog=f"python -m {__package__}")
 add = parser.add_argument
@@ -61,9 +61,7 @@ with tempfile.TemporaryDirectory(prefix="enginesmith-sweep-") as scratch:
         multiprocessing.get_context("fork").Pool(options.jobs) as pool,
         ExitStack() as running,
     ):
-        running.callback((service := Service(Path(scratch))).stop)
-        for _ in range(options.jobs - 1):  # The service has one of its own.
-            running.callback(Worker(Path(scratch)).stop)
+        running.callback((service := Service(Path(scratch), builds_at_once=options.jobs)).stop)
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         run = partial(attempt, folder=folder, url=service.url, flags=options.flags.split())
         for record in pool.imap_unordered(run, left):
