@@ -2,10 +2,12 @@
 
 import argparse
 import json
+import math
 import os
 import signal
 import sys
 import threading
+import time
 from pathlib import Path
 
 from benchmarks.sweeps.published import steps
@@ -22,14 +24,17 @@ add("--only", nargs="+", choices=MODELS, default=list(MODELS), metavar="NAME")
 add("--modes", nargs="+", choices=MODES, help="default: default, and on a GPU also fp16")
 add("--jobs", type=int, default=1, help="services side by side")
 add("--limit", type=float, default=600, help="seconds for one model in one mode")
+add("--total", type=float, default=math.inf, help="seconds after which all trials are stopped")
 add("--sizes", type=int, default=40, help="how many the step `sizes` tries")
 add("--seconds", type=float, default=2, help="of each measurement of the step `padding`")
 add("--set", nargs="+", default=[], metavar="SETTING=VALUE", help="such as memory_budget_mb=9000")
 options = parser.parse_args()
+options.end = time.monotonic() + options.total
 options.settings = dict(setting.split("=", 1) for setting in options.set)
 needed = ["minilm"] * ("padding" in options.steps)
 needed += [name for name in options.only if name in steps.cases.SIDES and "sizes" in options.steps]
 needed += options.only * ("models" in options.steps)
+needed += [first for name in needed if (first := MODELS[name].follows)]
 if absent := {name for name in needed if not (options.folder / name).is_dir()}:
     parser.error(f"{options.folder} lacks {', '.join(sorted(absent))}. Prepare it, or use --only.")
 

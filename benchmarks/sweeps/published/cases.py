@@ -4,6 +4,9 @@ import numpy as np
 import onnxruntime
 from PIL import Image
 
+from benchmarks.sweeps.published import decoding
+from benchmarks.sweeps.published.models import MODELS
+
 # The sides that each model with a free picture size is tried at.
 SIDES = {"efficientnet": range(128, 641), "ocr-detection": range(32, 1281, 32)}
 
@@ -34,7 +37,25 @@ def at_lengths(folder, lengths):
     ]
 
 
+def decoded(folder):
+    """Returns the requests and answers of whole decodings, from the first decoder's requests."""
+    model = MODELS[folder.stem]
+    first_folder = folder.with_name(model.follows)
+    first, later = answerer(first_folder), answerer(folder)
+    steps = [
+        step
+        for request in stored(first_folder)
+        for step in decoding.steps(request, first(request), later, model.end_token)
+    ]
+    return tuple(zip(*steps, strict=True))
+
+
 def answers(folder, requests):
+    return list(map(answerer(folder), requests))
+
+
+def answerer(folder):
+    """Returns a function that answers a request to the folder's model."""
     options = onnxruntime.SessionOptions()
     # Builds run beside it.
     options.intra_op_num_threads = 2
@@ -42,10 +63,7 @@ def answers(folder, requests):
     options.log_severity_level = 3
     session = onnxruntime.InferenceSession(folder / "model.onnx", options, ["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]
-    return [
-        dict(zip(names, map(_tensor, session.run(None, request)), strict=True))
-        for request in requests
-    ]
+    return lambda request: dict(zip(names, map(_tensor, session.run(None, request)), strict=True))
 
 
 def _tensor(output):

@@ -29,7 +29,7 @@ class Wrong(Exception):
 
 
 def judge(model, answer, reference, fp16):
-    """The worst error as (its share of its limit, itself, its output)."""
+    """Returns the worst error as (its share of its limit, itself, its output)."""
     if missing := reference.keys() - answer.keys():
         raise Wrong(f"the reply lacks {sorted(missing)}")
     for name, right in reference.items():
@@ -51,6 +51,23 @@ def judge(model, answer, reference, fp16):
             raise Wrong(f"in {name}, {wrong}") from None
         errors.append((error / limit if limit else 0.0, error, name))
     return max(errors)
+
+
+def gaps(answer, reference):
+    """Describes how each output differs, for a reader who cannot run the model again."""
+    described = {}
+    for name, right in reference.items():
+        got = answer.get(name)
+        if got is None or got.shape != right.shape or not right.size or right.dtype.kind != "f":
+            described[name] = f"{getattr(got, 'shape', 'absent')} for {right.shape}"
+        else:
+            gap = np.abs(got - right)
+            worst = tuple(map(int, np.unravel_index(gap.argmax(), gap.shape)))
+            described[name] = (
+                f"{got[worst]:.4g} for {right[worst]:.4g} at {worst} of {right.shape}. The mean "
+                f"gap is {gap.mean():.2g}, and the mean size {np.abs(right).mean():.2g}."
+            )
+    return described
 
 
 def _distances(got, right):

@@ -12,8 +12,12 @@ class Model:
     kind: str
     other_kinds: dict[str, str] = field(default_factory=dict)
     weights: str = "real"
+    # For a decoder with a cache: the decoder of the first step, and the token that ends a text.
+    follows: str | None = None
+    end_token: int | None = None
 
 
+_LOGITS = {"logits": "logits"}
 _LABEL = {"output_label": "labels"}
 MODELS = {
     "minilm": Model("all-MiniLM-L6-v2", 4, "vectors"),
@@ -25,12 +29,31 @@ MODELS = {
     "piper": Model("Piper", 8, "random sound"),
     "efficientnet": Model("EfficientNet-B0", 9, "logits", weights="seeded"),
     "ssdlite": Model("SSDlite", 9, "detections", weights="seeded"),
-    "gpt2-cache": Model("DistilGPT2 with a cache", 9, "vectors", {"logits": "logits"}),
+    "gpt2-cache": Model("DistilGPT2 with a cache", 9, "vectors", _LOGITS),
     "cross-encoder": Model("ms-marco-MiniLM-L6-v2", 4, "scores"),
     "t5-encoder": Model("T5-small's encoder", 5, "vectors"),
+    "t5-decoder": Model("T5-small's first decoder", 9, "vectors", _LOGITS),
+    "t5-cache": Model(
+        "T5-small's decoder with a cache", 10, "vectors", _LOGITS, follows="t5-decoder", end_token=1
+    ),
     "resnet18": Model("ResNet-18", 5, "logits"),
     "dinov2": Model("DINOv2-small", 7, "vectors"),
     "whisper-encoder": Model("Whisper-tiny's encoder", 6, "vectors"),
+    "whisper-decoder": Model("Whisper-tiny's first decoder", 9, "vectors", _LOGITS),
+    "whisper-cache": Model(
+        "Whisper-tiny's decoder with a cache",
+        10,
+        "vectors",
+        _LOGITS,
+        follows="whisper-decoder",
+        end_token=50257,
+    ),
+    "kokoro": Model("Kokoro, quantized", 11, "random sound"),
+    "minilm-q4": Model("all-MiniLM-L6-v2, q4", 4, "vectors"),
+    "sam-encoder": Model("SAM's picture encoder", 3, "vectors", weights="seeded"),
+    "sam-decoder": Model("SAM's mask decoder", 5, "scores", weights="seeded"),
+    "depth": Model("Depth Anything", 7, "scores", weights="seeded"),
+    "diffusion": Model("Stable Diffusion's U-Net", 7, "vectors", weights="seeded"),
     "layout": Model("PaddleOCR layout (PicoDet)", 6, "scores"),
     "magika": Model("Magika", 3, "probabilities"),
     "wake-word-embedding": Model("openWakeWord's speech embedding", 3, "vectors"),

@@ -2,6 +2,7 @@
 
 import statistics
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from multiprocessing.pool import ThreadPool
@@ -20,10 +21,12 @@ from benchmarks.wire import Binary
 PAD = "input_ids:0,attention_mask:0,token_type_ids:0"
 LEAST_RATIO = 0.9
 ROUNDS = 3
+# With fewer seconds left of `--total`, no trial starts.
+SHORTEST_TRIAL = 15
 
 
 def _kill(service):
-    """A build that is stuck would hold up a polite stop."""
+    """Kills a service, as a build that is stuck would hold up a polite stop."""
     with suppress(psutil.Error):
         for process in service.processes():
             with suppress(psutil.Error):
@@ -53,28 +56,35 @@ def _modes(options, service):
 
 
 def serve(options, report, steps):
-    """The steps `models` and `sizes`, whose trials share the services."""
+    """Runs the steps `models` and `sizes`: mode by mode, and the longest trials first."""
     names = sorted(options.only, key=lambda name: -MODELS[name].effort)
     wanted = [("sizes", name) for name in names if name in cases.SIDES and "sizes" in steps]
     wanted += [("models", name) for name in names if "models" in steps]
 
     def prepared(step, name):
         folder = options.folder / name
+        if MODELS[name].follows:
+            return cases.decoded(folder)
         sized = step == "sizes"
         requests = cases.at_random_sizes(folder, options.sizes) if sized else cases.stored(folder)
         return requests, cases.answers(folder, requests)
 
     def run(job):
         (step, name), mode = job
+        if options.end - time.monotonic() < SHORTEST_TRIAL:
+            return None
         service = idle.get() or start()
-        trial = Trial(service, options.folder / name, mode, options.limit)
+        left = options.end - time.monotonic()
+        trial = Trial(service, options.folder / name, mode, min(options.limit, left))
 
         def work():
             trial.deploy()
-            trial.ask(*references[step, name].get(), repeats=1 if step == "sizes" else 4)
+            has_many = step == "sizes" or MODELS[name].follows
+            trial.ask(*references[step, name].get(), repeats=1 if has_many else 4)
 
         record = trial.attempt(work)
-        report({"step": step, **record})
+        is_stopped = record["outcome"] == "timed out" and left < options.limit
+        report({"step": step, **record} | ({"outcome": "stopped"} if is_stopped else {}))
         if record["outcome"] not in ("timed out", "error"):
             with suppress(httpx.HTTPError):
                 service.http.delete(f"/models/{trial.name}", timeout=10)
@@ -90,14 +100,14 @@ def serve(options, report, steps):
     ):
         references = {item: referees.apply_async(prepared, item) for item in wanted}
         idle, first = SimpleQueue(), start()
-        jobs = [(item, mode) for item in wanted for mode in _modes(options, first)]
+        jobs = [(item, mode) for mode in _modes(options, first) for item in wanted]
         for service in [first] + [None] * (min(options.jobs, len(jobs)) - 1):
             idle.put(service)
         pool.map(run, jobs, chunksize=1)
 
 
 def padding(options, report):
-    """MiniLM with no options against MiniLM with `pad`, on an otherwise idle host."""
+    """Races MiniLM with no options against MiniLM with `pad`, on an otherwise idle host."""
     folder = options.folder / "minilm"
     requests = cases.at_lengths(folder, range(8, 257))
     checked = requests[::31]
@@ -125,7 +135,7 @@ def padding(options, report):
 
 
 def _race(services, trials, requests, seconds):
-    """They take turns, so that a drift of the host's speed meets both."""
+    """Loads the services in turn, so that a drift of the host's speed meets both."""
     wire = Binary(trials[0].name, "last_hidden_state")
     encoded = [load.http_request(*wire.encode(request)) for request in requests]
     for _ in range(ROUNDS):

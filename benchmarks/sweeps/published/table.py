@@ -6,7 +6,11 @@ from pathlib import Path
 
 from benchmarks.sweeps.published.models import MODELS
 
-COLUMNS = {("cpu", "default"): "CPU", ("gpu", "default"): "GPU", ("gpu", "fp16"): "GPU, fp16"}
+COLUMNS = {
+    ("cpu", "default"): "CPU",
+    ("gpu", "default"): "GPU",
+    ("gpu", "fp16"): "GPU, `precision=fp16`",
+}
 ROWS = {"models": "", "sizes": ", at random sizes", "padding": ", throughput against `pad`"}
 
 
@@ -23,20 +27,37 @@ def summary(record):
     if record["host"] == "gpu" and record["backend"] != "tensorrt":
         way = "fallback" if record["fallback"] else "ONNX Runtime"
         words.append(f"{way} on {record['device']}" if record.get("device") else way)
-    words += ["padded" if record["padding"] else "batched"] * record["batching"]
     words += ["unverified"] * (not record["verified"])
-    return ", ".join([*words, f"{record['build_seconds']:.0f} s"])
+    return ", ".join([*words, f"{record['ready_seconds']:.0f} s"])
+
+
+def _sharing(records):
+    """Says whether requests share a run, on each kind of host if they differ."""
+    ways = {
+        record["host"].upper(): ("padded" if record["padding"] else "yes") if batching else "no"
+        for record in records
+        if record["mode"] == "default" and (batching := record.get("batching")) is not None
+    }
+    if len(set(ways.values())) > 1:
+        return ", ".join(f"{way} ({host})" for host, way in sorted(ways.items()))
+    return next(iter(ways.values()), "")
 
 
 def table(records):
-    """A later record replaces an earlier one of the same trial."""
-    cells = {(r["step"], r["model"], r["host"], r["mode"]): summary(r) for r in records}
-    rows = [["Model", "Weights", *COLUMNS.values()]]
+    """Returns the table of docs/models.md. Of two records of one trial, the later counts."""
+    trials = {
+        (record["step"], record["model"], record["host"], record["mode"]): record
+        for record in records
+        if record["outcome"] != "stopped"
+    }
+    rows = [["Model", "Weights", "Requests share a run", *COLUMNS.values()]]
     for step, suffix in ROWS.items():
         for name, model in MODELS.items():
-            found = [cells.get((step, name, *column)) for column in COLUMNS]
+            found = [trials.get((step, name, *column)) for column in COLUMNS]
             if any(found):
-                rows.append([model.title + suffix, model.weights, *(c or "not run" for c in found)])
+                cells = (summary(record) if record else "not run" for record in found)
+                sharing = _sharing(filter(None, found))
+                rows.append([model.title + suffix, model.weights, sharing, *cells])
     lines = [f"| {' | '.join(row)} |" for row in rows]
     lines.insert(1, "|---" * len(rows[0]) + "|")
     return "\n".join(lines)

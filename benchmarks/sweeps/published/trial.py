@@ -9,17 +9,18 @@ from datetime import datetime
 import httpx
 import numpy as np
 
-from benchmarks.sweeps.published.judge import Wrong, judge
+from benchmarks.sweeps.published.decoding import continued
+from benchmarks.sweeps.published.judge import Wrong, gaps, judge
 from benchmarks.sweeps.published.models import MODELS
 from tests.support.service import npy
 
 MODES = {"default": {}, "fp16": {"precision": "fp16"}}
 CONNECTIONS = 16
-LOG_LINES = 25
+LOG_LINES = 60
 
 
 class Failed(Exception):
-    """With the outcome, and its cause."""
+    """Ends a trial. Its arguments are the outcome and the cause."""
 
 
 def host_of(service):
@@ -52,6 +53,8 @@ class Trial:
             self._fail("timed out", f"Not done in {self._deadline - self._started:.0f} s.")
         except Exception as error:  # One model's surprise must not cost the others their run.
             self._fail("error", repr(error))
+        with suppress(httpx.HTTPError, KeyError):
+            self.record["log"] = self._log()
         self.record["seconds"] = round(time.monotonic() - self._started, 1)
         return self.record
 
@@ -68,7 +71,7 @@ class Trial:
             raise Failed("not built", _error_in(reply))
 
     def ask(self, requests, references, repeats):
-        """Each request alone, and then all of them at once, `repeats` times."""
+        """Sends each request alone, and then all of them at once, `repeats` times."""
         self.record |= {"asked": 0, "right": 0, "problems": [], "shared_runs": 0}
         cases, alone, verdicts = list(zip(requests, references, strict=True)), [], []
 
@@ -78,6 +81,8 @@ class Trial:
             if "problem" in verdict:
                 shapes = {name: array.shape for name, array in list(request.items())[:4]}
                 self.record["problems"].append(f"{verdict['problem']} ({how}, {shapes})")
+                if "gaps" in verdict:
+                    self.record.setdefault("gaps", verdict["gaps"])
             else:
                 self.record["right"] += 1
             if errors := [each["error"] for each in verdicts if "error" in each]:
@@ -85,12 +90,14 @@ class Trial:
             self.record["slowest_ms"] = max(each["ms"] for each in verdicts)
             self.record["device"] = verdict.get("device") or self.record.get("device")
 
-        for case in cases:
-            alone.append(self._verdict(*case))
-            note(case[0], alone[-1], "alone")
+        answer = {}
+        for request, reference in cases:
+            verdict, answer = self._verdict(continued(request, answer), reference)
+            alone.append(verdict)
+            note(request, verdict, "alone")
         order = [index for index in range(len(cases)) for _ in range(repeats)]
         with ThreadPoolExecutor(CONNECTIONS) as pool:
-            together = pool.map(lambda index: self._verdict(*cases[index]), order)
+            together = pool.map(lambda index: self._verdict(*cases[index])[0], order)
             for index, verdict in zip(order, together, strict=True):
                 note(cases[index][0], verdict, "together")
                 self.record["shared_runs"] += verdict["rows"] > alone[index]["rows"]
@@ -132,35 +139,33 @@ class Trial:
             "verification": build["verification"],
             "warnings": codes("warning"),
             "errors": codes("error"),
-            "findings": [
-                f"{finding['code']}: {finding['message']}" for finding in build["findings"]
-            ],
+            "findings": list(map(_spelled, build["findings"])),
         }
         if build["started_at"] and build["finished_at"]:
             start, end = (datetime.fromisoformat(build[f"{e}_at"]) for e in ("started", "finished"))
             self.record["build_seconds"] = round((end - start).total_seconds(), 1)
 
     def _log(self):
-        """The end of the newest build's log."""
+        """Returns the end of the newest build's log, without TensorRT's chatter."""
         get = self._service.http.get
         for build in get("/builds", params={"model": self.name}, timeout=5).json()["items"][:1]:
             self._note_build(build)
-            return get(f"/builds/{build['id']}/logs", timeout=5).text.splitlines()[-LOG_LINES:]
+            lines = get(f"/builds/{build['id']}/logs", timeout=5).text.splitlines()
+            return [line[:600] for line in lines if "TensorRT info" not in line][-LOG_LINES:]
         return []
 
     def _fail(self, outcome, error):
         self.record |= {"outcome": outcome, "error": error}
         self.record["service_log"] = self._service.log.splitlines()[-LOG_LINES:]
-        with suppress(httpx.HTTPError, KeyError):
-            self.record["log"] = self._log()
 
     def _verdict(self, request, reference):
+        """Returns what is known of the reply, and its outputs."""
         started = time.monotonic()
         has_strings = any(a.dtype.kind == "U" for a in (*request.values(), *reference.values()))
         reply = self._send_json(request) if has_strings else self._send_arrays(request)
         verdict = {"ms": round((time.monotonic() - started) * 1000), "rows": 0}
         if reply.status_code != 200:
-            return verdict | {"problem": _error_in(reply)}
+            return verdict | {"problem": _error_in(reply)}, {}
         answer, run = _read_json(reply) if has_strings else _read_arrays(reply)
         verdict |= {"rows": int(run["batch_size"]), "device": run.get("device")}
         try:
@@ -171,7 +176,8 @@ class Trial:
                 raise Wrong(f"{output} is off by {error:.2g}, with a limit of {error / share:.2g}")
         except Wrong as wrong:
             verdict |= {"problem": str(wrong), "wrong": True}
-        return verdict
+            verdict["gaps"] = gaps(answer, reference)
+        return verdict, answer
 
     def _send_json(self, request):
         body = {"model": self.name, "inputs": {name: a.tolist() for name, a in request.items()}}
@@ -185,6 +191,10 @@ class Trial:
             headers={"Accept": "application/x-npz"},
             timeout=self._seconds_left(),
         )
+
+
+def _spelled(finding):
+    return f"{finding['code']}: {finding['message']} {finding.get('detail') or ''}".strip()
 
 
 def _read_json(reply):

@@ -4,15 +4,16 @@ import argparse
 import shutil
 import sys
 import traceback
+from collections import ChainMap
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.sweeps.published.models import MODELS
-from benchmarks.sweeps.published.prepare import features, pictures, speech, text
+from benchmarks.sweeps.published.prepare import decoders, features, pictures, seeded, speech, text
 from benchmarks.sweeps.published.prepare.sources import session
 
-MAKERS = vars(features) | vars(pictures) | vars(speech) | vars(text)
+MAKERS = ChainMap(*map(vars, (decoders, features, pictures, seeded, speech, text)))
 
 
 def prepare(name, folder):

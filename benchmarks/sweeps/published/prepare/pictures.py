@@ -27,11 +27,11 @@ def _batch(pictures, height, width, scaling):
     return ((pixels / 255 - mean) / deviation).transpose(0, 3, 1, 2).astype(np.float32, order="C")
 
 
-def _photos(name, shapes, scaling=IMAGENET):
-    """A request for each (batch, height, width), each beginning with another photo."""
-    photos = [_picture(photo) for photo in PHOTOS] * 2
+def photos(name, shapes, scaling=IMAGENET):
+    """Returns a request for each (batch, height, width), each beginning with another photo."""
+    pictures = [_picture(photo) for photo in PHOTOS] * 2
     return [
-        {name: _batch(photos[first : first + rows], height, width, scaling)}
+        {name: _batch(pictures[first : first + rows], height, width, scaling)}
         for first, (rows, height, width) in enumerate(shapes)
     ]
 
@@ -108,7 +108,7 @@ def _settled(make, pictures):
 
 def efficientnet(path):
     shapes = [(1, 224, 224), (1, 128, 128), (4, 224, 224), (2, 300, 451), (1, 640, 640)]
-    requests = _photos("image", shapes)
+    requests = photos("image", shapes)
     pictures = _batch(map(_picture, PHOTOS), 224, 224, IMAGENET)
     module = _settled(torchvision.models.efficientnet_b0, pictures)
     trace(module, path, requests[0], {"image": FREE_SIZE, "logits": {0: "batch"}}, ["logits"])
@@ -121,14 +121,14 @@ def ssdlite(path):
 
     outputs = ["boxes", "scores", "labels"]
     module = _settled(make, _batch(map(_picture, PHOTOS), 320, 320, UNIT))
-    requests = _photos("image", [(1, 320, 320)] * 4, UNIT)
+    requests = photos("image", [(1, 320, 320)] * 4, UNIT)
     trace(module, path, requests[0], {name: {0: "detections"} for name in outputs}, outputs)
     return requests
 
 
 def resnet18(path):
     module = Call(timm.create_model("resnet18.a1_in1k", pretrained=True), lambda model, x: model(x))
-    requests = _photos("image", [(1, 224, 224), (8, 224, 224), (2, 288, 288), (1, 480, 640)])
+    requests = photos("image", [(1, 224, 224), (8, 224, 224), (2, 288, 288), (1, 480, 640)])
     export(module, path, requests[2], {"image": FREE_SIZE}, ["logits"])
     return confirmed(module, path, requests)
 
@@ -138,7 +138,7 @@ def dinov2(path):
         transformers.AutoModel.from_pretrained("facebook/dinov2-small"),
         lambda model, pixels: model(pixels).to_tuple(),
     )
-    requests = _photos("pixel_values", [(1, 224, 224), (4, 224, 224), (1, 308, 448), (1, 518, 518)])
+    requests = photos("pixel_values", [(1, 224, 224), (4, 224, 224), (1, 308, 448), (1, 518, 518)])
     outputs = {"last_hidden_state": {0: "batch", 1: "patches"}, "pooler_output": {0: "batch"}}
     trace(module, path, requests[0], {"pixel_values": FREE_SIZE, **outputs}, list(outputs))
     return confirmed(module, path, requests)

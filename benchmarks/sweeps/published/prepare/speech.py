@@ -1,7 +1,9 @@
 """Models of speech. Each function writes its model to `path`, and returns its requests."""
 
+import json
 import shutil
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -11,9 +13,10 @@ from piper import PiperVoice
 from scipy.signal import resample_poly
 
 from benchmarks.sweeps.published.prepare.sources import Call, confirmed, session, trace, wheel
-from benchmarks.sweeps.published.prepare.text import SENTENCES
+from benchmarks.sweeps.published.prepare.text import PARAGRAPH, SENTENCES
 
 RATE = 16000
+WHISPER = "openai/whisper-tiny"
 VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 
 
@@ -25,9 +28,10 @@ def _voice():
 
 
 @cache
-def _spoken(sentence):
-    (chunk,) = _voice().synthesize(sentence)
-    return resample_poly(chunk.audio_float_array, RATE, chunk.sample_rate).astype(np.float32)
+def _spoken(text):
+    chunks = list(_voice().synthesize(text))
+    sound = np.concatenate([chunk.audio_float_array for chunk in chunks])
+    return resample_poly(sound, RATE, chunks[0].sample_rate).astype(np.float32)
 
 
 def piper(path):
@@ -39,6 +43,20 @@ def piper(path):
         ids = np.array([row + [0] * (lengths.max() - len(row)) for row in rows])
         scales = np.array([0.667, 1, 0.8], np.float32)
         requests.append({"input": ids, "input_lengths": lengths, "scales": scales})
+    return requests
+
+
+def kokoro(path):
+    """It speaks in a seeded voice."""
+    repository = "onnx-community/Kokoro-82M-v1.0-ONNX"
+    shutil.copyfile(hf_hub_download(repository, "onnx/model_quantized.onnx"), path)
+    tokenizer = json.loads(Path(hf_hub_download(repository, "tokenizer.json")).read_bytes())
+    vocabulary, requests = tokenizer["model"]["vocab"], []
+    style = np.random.default_rng(0).normal(0, 0.1, (1, 256)).astype(np.float32)
+    for text, speed in (("Yes.", 1), ("Good morning to you.", 0.8), (SENTENCES[0], 1.2)):
+        ids = [vocabulary[sign] for sign in _voice().phonemize(text)[0] if sign in vocabulary]
+        speeds = np.array([speed], np.float32)
+        requests.append({"input_ids": np.array([[0, *ids, 0]]), "style": style, "speed": speeds})
     return requests
 
 
@@ -58,18 +76,20 @@ def silero_vad(path):
     return requests
 
 
+def spectrograms(texts):
+    """Speaks each text, and returns what Whisper takes of it."""
+    extract = transformers.AutoFeatureExtractor.from_pretrained(WHISPER)
+    clips = [_spoken(text) for text in texts]
+    return extract(clips, sampling_rate=RATE, return_tensors="np").input_features
+
+
 def whisper_encoder(path):
-    repository = "openai/whisper-tiny"
-    extract = transformers.AutoFeatureExtractor.from_pretrained(repository)
     module = Call(
-        transformers.WhisperModel.from_pretrained(repository).encoder,
+        transformers.WhisperModel.from_pretrained(WHISPER).encoder,
         lambda model, features: model(features).last_hidden_state,
     )
-    clips = [_spoken(sentence) for sentence in SENTENCES]
-    requests = [
-        {"input_features": extract(some, sampling_rate=RATE, return_tensors="np").input_features}
-        for some in (clips[:1], [np.concatenate(clips)], clips[1:3])
-    ]
+    batches = (SENTENCES[:1], [PARAGRAPH], SENTENCES[1:3])
+    requests = [{"input_features": spectrograms(texts)} for texts in batches]
     axes = {name: {0: "batch"} for name in ("input_features", "last_hidden_state")}
     trace(module, path, requests[0], axes, ["last_hidden_state"])
     return confirmed(module, path, requests)

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 import transformers
 from huggingface_hub import hf_hub_download
+from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
 from benchmarks.sweeps.published.prepare.sources import Call, confirmed, export, trace
 
@@ -20,6 +21,7 @@ SENTENCES = [
     "Our train was late, so we missed the first act and waited in the lobby until the interval.",
 ]
 PARAGRAPH = " ".join(SENTENCES)
+T5 = "google-t5/t5-small"
 TOKENS = {0: "batch", 1: "sequence"}
 
 
@@ -56,6 +58,15 @@ def minilm_quantized(path):
     return minilm(path, "onnx/model_quantized.onnx")
 
 
+def minilm_q4(path):
+    """Made as a published `model_q4.onnx` is: blocks of 32 weights in 4 bits, on fp32 values."""
+    requests = minilm(path)
+    quantizer = MatMulNBitsQuantizer(str(path), block_size=32, is_symmetric=True)
+    quantizer.process()
+    quantizer.model.save_model_to_file(str(path))
+    return requests
+
+
 def cross_encoder(path):
     repository = "cross-encoder/ms-marco-MiniLM-L6-v2"
     module = Call(
@@ -68,12 +79,11 @@ def cross_encoder(path):
 
 
 def t5_encoder(path):
-    repository = "google-t5/t5-small"
     module = Call(
-        transformers.T5EncoderModel.from_pretrained(repository),
+        transformers.T5EncoderModel.from_pretrained(T5),
         lambda model, ids, mask: model(input_ids=ids, attention_mask=mask).last_hidden_state,
     )
-    requests = _encoded(repository, BERT_INPUTS[:2])
+    requests = _encoded(T5, BERT_INPUTS[:2])
     axes = dict.fromkeys([*BERT_INPUTS[:2], "last_hidden_state"], TOKENS)
     trace(module, path, requests[4], axes, ["last_hidden_state"])
     return confirmed(module, path, requests)
