@@ -52,5 +52,5 @@ $(INSTALLED): pyproject.toml
 	touch $@
 
 $(INSTALLED)-dev: $(INSTALLED)
-	$(BIN)/pip install --quiet --editable '.[$(TENSORRT),grpc,postgres,s3,dev]'
+	$(BIN)/pip install --quiet --editable '.[$(TENSORRT),grpc,otel,postgres,s3,dev]'
 	touch $@

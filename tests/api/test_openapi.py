@@ -64,6 +64,7 @@ def test_every_route_is_described(operations):
     }
     bare = {name for name in operations if inference_handler(name.removeprefix("POST "))}
     assert len(bare) == 11
+    assert all("Server-Timing" in operations[name]["responses"]["200"]["headers"] for name in bare)
     assert routed | bare == operations.keys()
     assert len({operation["operationId"] for operation in operations.values()}) == len(operations)
 

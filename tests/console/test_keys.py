@@ -55,6 +55,7 @@ def test_from_signing_in_to_losing_the_service(locked, open_console, tmp_path):
     console.button("Sign out").click()
     console.page.reload()
     sign_in(console, INFER)
+    expect(console.page.get_by_text("Signed in with env:infer:1")).to_be_visible()
     console.button("Send").click()
     expect(console.field("Output y")).to_contain_text("[[0.2, 1.6, 1.2, 0.8]]")
     assert INFER not in console.page.content()

@@ -32,6 +32,7 @@ def test_a_harmful_build_is_neither_tried_nor_promoted_unasked(console, service)
         return service.http.get(url).json()["failed_canary"]
 
     eventually(has_failed)
+    expect(console.card("Requests on trial")).to_have_count(0)
     console.button("Dismiss the ended canary").click()
     for address in (f"builds/{wider['id']}/release", f"models/{name}"):
         console.visit(address)
@@ -41,3 +42,14 @@ def test_a_harmful_build_is_neither_tried_nor_promoted_unasked(console, service)
         console.confirm("Keep it")
         expect(console.page.get_by_text("A canary has ended by itself")).to_have_count(0)
     assert service.http.get(url).json()["live_version"] == 1
+
+    console.visit(f"models/{name}/traffic")
+    refused = service.infer(name, {"y": [1]}).headers["x-request-id"]
+    row = console.card("Slow and failed requests").get_by_role("row").nth(1)
+    for shown in (refused, "422", "Version 1", "127.0.0.1", "prepare "):
+        expect(row).to_contain_text(shown)
+    assert (
+        console.card("Slow and failed requests")
+        .locator(".scroll")
+        .first.evaluate("table => table.scrollWidth <= table.clientWidth")
+    )

@@ -127,7 +127,7 @@ def test_onnx_runtime_for_the_gpu_is_written_last_and_then_left_alone(venv):
     venv.holds(STANDARD + BOTH_ORTS)
     assert venv.make(L4) == (BOTH_ORTS, ["tensorrt", "onnxruntime-gpu"])
     assert venv.make(L4) == venv.make(BROKEN) == ([], [])
-    assert venv.make(L4, "install-dev") == ([], ["tensorrt,grpc,postgres,s3,dev"])
+    assert venv.make(L4, "install-dev") == ([], ["tensorrt,grpc,otel,postgres,s3,dev"])
 
 
 def test_an_unknown_edition_is_refused(venv):

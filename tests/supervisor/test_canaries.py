@@ -43,35 +43,38 @@ def test_clients_mistakes_do_not_end_it_however_often_it_is_judged(share, mistak
             assert canaries.verdict(canary, control) is None
 
 
+CANARY = Trial(2, 0.1, None, datetime.now(UTC))
+
+
 def watched(share):
     usage, watch = {1: Usage(), 2: Usage()}, canaries.CanaryWatch()
-    routes = ModelRoutes(1, {}, canary=Trial(2, share, None, datetime.now(UTC)))
+    routes = ModelRoutes(1, {}, canary=Trial(2, share, None, CANARY.started_at))
     return usage, lambda: watch.failing({"m": routes}, {"m": usage})
 
 
 def test_an_earlier_canarys_failures_are_not_held_against_it():
     usage, failing = watched(0.1)
-    usage[2].record_trial("canary", "runner_lost", 100)
+    usage[2].in_trial("canary", CANARY).record("runner_lost", 100)
     assert not failing()
-    usage[1].record_trial("control", ANSWERED, 90)
-    usage[2].record_trial("canary", ANSWERED, 10)
+    usage[1].in_trial("control", CANARY).record(ANSWERED, 90)
+    usage[2].in_trial("canary", CANARY).record(ANSWERED, 10)
     assert not failing()
 
 
 def test_sequences_that_it_took_over_midway_are_not_held_against_it():
     usage, failing = watched(0.1)
     failing()
-    usage[1].record_trial("control", ANSWERED, 90)
-    usage[2].record_trial("canary", "sequence_lost", 10)
+    usage[1].in_trial("control", CANARY).record(ANSWERED, 90)
+    usage[2].in_trial("canary", CANARY).record("sequence_lost", 10)
     assert failing() == {}
-    usage[2].record_trial("canary", "runner_lost", 6)
+    usage[2].in_trial("canary", CANARY).record("runner_lost", 6)
     assert "failed 6 of 6 requests" in failing()["m"]
 
 
 def test_one_that_takes_every_request_is_held_against_the_live_versions_record():
     usage, failing = watched(1)
     assert not failing()
-    usage[2].record_trial("canary", "runner_lost", 10)
+    usage[2].in_trial("canary", CANARY).record("runner_lost", 10)
     assert "failed 10 of 10 requests, most often with runner_lost" in failing()["m"]
 
 
@@ -79,11 +82,11 @@ def test_a_long_good_record_does_not_hide_new_failures(monkeypatch):
     usage, failing = watched(0.5)
     failing()
     for version, role in ((1, "control"), (2, "canary")):
-        usage[version].record_trial(role, ANSWERED, 10**6)
-        usage[version].record_trial(role, "wrong_rank", 10**4)
+        usage[version].in_trial(role, CANARY).record(ANSWERED, 10**6)
+        usage[version].in_trial(role, CANARY).record("wrong_rank", 10**4)
     later = canaries.time.monotonic() + 3600
     monkeypatch.setattr(canaries.time, "monotonic", lambda: later)
     assert not failing()
-    usage[1].record_trial("control", ANSWERED, 20)
-    usage[2].record_trial("canary", "out_of_memory", 20)
+    usage[1].in_trial("control", CANARY).record(ANSWERED, 20)
+    usage[2].in_trial("canary", CANARY).record("out_of_memory", 20)
     assert "failed 20 of 20" in failing()["m"]

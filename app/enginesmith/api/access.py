@@ -13,7 +13,7 @@ _OPEN = re.compile(r"(GET|HEAD) (/|/console/.*|/docs(/[^/]+)?|(/v2)?/health/(liv
 _FOR_INFER_KEYS = re.compile(
     r"POST (/infer|/v2/models/[^/]+(/versions/[^/]+)?/infer|/v2/repository/index)"
     r"|(GET|HEAD|POST) /(v1|tei|v2/(system|cuda)sharedmemory)/.+"
-    r"|(GET|HEAD) (/metrics|/v2/?|/v2/models/.+|/models(/[^/]+(/versions/[^/]+)?)?)"
+    r"|(GET|HEAD) (/whoami|/metrics|/v2/?|/v2/models/.+|/models(/[^/]+(/versions/[^/]+)?)?)"
 )
 
 
@@ -54,4 +54,5 @@ class Access:
 
 def _keys(role: Role, secrets: Iterable[str]) -> dict[str, Key]:
     digests = enumerate((digest_of(secret.encode()) for secret in secrets), 1)
-    return {one: Key(f"{FROM_ENVIRONMENT}{place}", role, digest=one) for place, one in digests}
+    prefix = FROM_ENVIRONMENT if role == "admin" else f"{FROM_ENVIRONMENT}{role}:"
+    return {one: Key(f"{prefix}{place}", role, digest=one) for place, one in digests}

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 
 from enginesmith.core.traffic import MAX_SHAPES, Seen, Shapes
 from enginesmith.ipc.control_messages import Ping, Pong
+from enginesmith.ipc.recent_requests import RecentRequests
 from enginesmith.ipc.usage import Usage
 
 
@@ -13,6 +14,7 @@ class Counts:
         self.usage: dict[str, dict[int, Usage]] = defaultdict(lambda: defaultdict(Usage))
         # By HTTP status.
         self.replies: Counter[int] = Counter()
+        self.recent = RecentRequests()
         self._traffic: dict[str, dict[Shapes, Seen]] = defaultdict(dict)
 
     def seen(self, model: str, shapes: Shapes) -> Seen:
@@ -27,7 +29,7 @@ class Counts:
     def take(self, ping: Ping) -> Pong:
         """Gives the counts as the answer to `ping`, and starts again from zero."""
         traffic = {model: list(seen.values()) for model, seen in self._traffic.items()}
-        pong = Pong(ping.id, dict(self.usage), traffic, dict(self.replies))
+        pong = Pong(ping.id, dict(self.usage), traffic, dict(self.replies), self.recent.take())
         for counts in (self.usage, self._traffic, self.replies):
             counts.clear()
         return pong

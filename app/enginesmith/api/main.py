@@ -10,6 +10,7 @@ from typing import Any
 
 import uvloop
 
+from enginesmith import __version__
 from enginesmith.api.app import create_app
 from enginesmith.api.budget import MemoryBudget
 from enginesmith.api.counts import Counts
@@ -17,6 +18,7 @@ from enginesmith.api.http.server import HttpServer
 from enginesmith.api.inference.route_table import RouteTable
 from enginesmith.api.inference.sequence_guard import SequenceGuard
 from enginesmith.api.inference.supervisor_client import SupervisorClient
+from enginesmith.api.request_log import RequestLog
 from enginesmith.api.services import Services
 from enginesmith.catalog import Catalog
 from enginesmith.catalog.sequence_claims import SequenceClaims
@@ -26,6 +28,7 @@ from enginesmith.ipc.shared_memory import Arena
 from enginesmith.ipc.tickets import Tickets
 from enginesmith.system.logs import configure_logging
 from enginesmith.system.processes import begin_child, keep_freed_memory
+from enginesmith.system.traces import open_traces
 
 # These wait for the database and for files. An inference's work has threads of its own.
 _THREADS = 64
@@ -60,6 +63,8 @@ async def serve(task: ApiTask) -> None:
     serving: asyncio.Future[Any] = asyncio.gather(*servers)
     # Stale routes would give wrong answers, so this process ends if it cannot follow them.
     ended, _ = await asyncio.wait([following, serving], return_when=asyncio.FIRST_COMPLETED)
+    if traces := services.request_log.traces:
+        traces.close()
     ended.pop().result()
 
 
@@ -80,6 +85,7 @@ def _services_for(task: ApiTask) -> Services:
         routes=routes,
         keys=keys,
         counts=counts,
+        request_log=RequestLog(settings, routes, counts, open_traces(__version__)),
         arena=arena,
         request_budget=MemoryBudget(settings.max_queue_bytes, "request data"),
         reply_budget=MemoryBudget(settings.max_queue_bytes, "unread replies"),

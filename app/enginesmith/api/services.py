@@ -13,6 +13,7 @@ from enginesmith.api.inference.route_table import RouteTable
 from enginesmith.api.inference.sequence_guard import SequenceGuard
 from enginesmith.api.inference.shadows import Shadows
 from enginesmith.api.inference.supervisor_client import SupervisorClient
+from enginesmith.api.request_log import RequestLog
 from enginesmith.catalog import Catalog
 from enginesmith.core.keys import Key
 from enginesmith.core.targets import Host
@@ -30,6 +31,7 @@ class Services:
     # The named keys, by digest.
     keys: Mapping[str, Key]
     counts: Counts
+    request_log: RequestLog
     arena: Arena
     request_budget: MemoryBudget
     reply_budget: MemoryBudget

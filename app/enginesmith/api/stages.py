@@ -1,4 +1,4 @@
-"""Where one request's time went, for its reply's Server-Timing."""
+"""Where one request's time went, for its reply's Server-Timing, the log and its trace."""
 
 from itertools import compress, product
 from time import monotonic
@@ -8,6 +8,9 @@ from time import monotonic
 # run. encode: making the task's answer, and the reply.
 NAMES = ("read", "load", "prepare", "queue", "compute", "encode")
 READ, LOAD, PREPARE, QUEUE, COMPUTE, ENCODE = range(len(NAMES))
+
+# A stream may go on making calls for hours.
+_MOST_CALLS = 256
 
 
 def _template(applies: tuple[bool, ...]) -> bytes:
@@ -23,13 +26,32 @@ class Stages:
     A request is in exactly one stage at a time, so the stages add up to its whole time.
     """
 
-    __slots__ = ("_current", "_since", "milliseconds", "started")
+    # The model and the version that the request names, unchecked.
+    named: tuple[object, object] = ("", "")
+    # The model and the version that have counted it.
+    served: tuple[str, int] | None = None
+    # Of the error that it met there.
+    code: str | None = None
+    # Those of a pipeline's first calls.
+    calls: "list[Stages] | None" = None
 
     def __init__(self) -> None:
         self.started = self._since = monotonic()
         self._current = READ
         # In the order of NAMES. A stage that the request has not been in has 0.
         self.milliseconds = [0.0] * len(NAMES)
+
+    @property
+    def seconds(self) -> float:
+        """Gives the time until a stage last ended."""
+        return self._since - self.started
+
+    def of_call(self) -> "Stages":
+        """Starts the stages of a call that this request makes to another model."""
+        call, self.calls = Stages(), self.calls or []
+        if len(self.calls) < _MOST_CALLS:
+            self.calls.append(call)
+        return call
 
     def enter(self, stage: int) -> None:
         now = monotonic()
@@ -44,6 +66,14 @@ class Stages:
         spent[COMPUTE] = min(compute_seconds * 1000, spent[QUEUE] * 0.999)
         spent[QUEUE] -= spent[COMPUTE]
         return self._since - self.started
+
+    def stop(self) -> None:
+        """Adds the time so far to the current stage."""
+        self.enter(self._current)
+
+    def by_name(self) -> dict[str, float]:
+        """Gives the milliseconds of each stage that the request has been in."""
+        return {name: spent for name, spent in zip(NAMES, self.milliseconds, strict=True) if spent}
 
     def server_timing(self) -> bytes:
         self.enter(self._current)

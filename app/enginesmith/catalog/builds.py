@@ -18,6 +18,7 @@ from enginesmith.core.errors import Conflict, NotFound, Overloaded, unknown_vers
 from enginesmith.core.findings import Finding, Verification
 from enginesmith.core.speed import Speed
 from enginesmith.core.targets import Target
+from enginesmith.system.traces import TRACEPARENT
 
 
 class Builds:
@@ -108,6 +109,7 @@ class Builds:
             findings=order.warnings,
             rebuild_key=rebuild_key,
             staged=order.staged,
+            traceparent=TRACEPARENT.get(),
             created_at=datetime.now(UTC),
         )
         return as_record(BuildRecord, connection.execute(build.returning(builds)).one())

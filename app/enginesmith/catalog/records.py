@@ -122,6 +122,7 @@ class BuildRecord:
     staged: bool
     went_live: int | None
     rolled_back: bool
+    traceparent: str | None
     created_at: datetime
     started_at: datetime | None
     finished_at: datetime | None

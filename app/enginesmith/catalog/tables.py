@@ -174,6 +174,8 @@ builds = Table(
     Column("went_live", Integer),
     # A rollback left it, and nobody has chosen it by name since.
     Column("rolled_back", Boolean, nullable=False, server_default=false()),
+    # Of the request that queued it.
+    Column("traceparent", String(55)),
     Column("created_at", Time, nullable=False),
     Column("started_at", Time),
     Column("finished_at", Time),

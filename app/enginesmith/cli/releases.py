@@ -73,8 +73,8 @@ def show_trials(client: "CommandClient", model: Mapping[str, Any]) -> None:
     for role, verb in (("canary", "answers"), ("shadow", "gets copies of")):
         if trial := model.get(role):
             say(f"{named(trial)} is the {role}, and {verb} {trial['share'] * 100:g}% of requests.")
-    for one in client.usage(model["name"])["versions"] if model.get("shadow") else ():
-        if one["version"] == model["shadow"]["version"] and (found := one["agreement"]):
+    for one in client.usage(model["name"])["current_trials"] if model.get("shadow") else ():
+        if found := one["agreement"]:
             counts = f"{found['agreed']:,} of {found['compared']:,}"
             say(f"It agrees with the live version on {counts} requests ({found['share']:.1%}).")
     if failed := model.get("failed_canary"):

@@ -4,12 +4,16 @@ const rounded = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 });
 const moments = new Intl.DateTimeFormat(undefined, {
   month: "short", day: "numeric", hour: "numeric", minute: "2-digit",
 });
+const instants = new Intl.DateTimeFormat(undefined, {
+  month: "short", day: "numeric", hour: "numeric", minute: "2-digit", second: "2-digit",
+});
 const RUNTIMES = { onnxruntime: "ONNX Runtime", tensorrt: "TensorRT", "tensorrt-rtx": "TensorRT-RTX" };
 
 export const count = (value) => value.toLocaleString("en");
 export const number = (value) => rounded.format(value);
 export const percent = (share) => `${number(share * 100)}%`;
 export const moment = (time) => moments.format(new Date(time));
+export const instant = (time) => instants.format(new Date(time));
 export const plural = (amount, noun) => `${count(amount)} ${noun}${amount === 1 ? "" : "s"}`;
 export const runtimeName = (name) => RUNTIMES[name] ?? name;
 export const shortId = (id) => id.slice(0, 8);

@@ -60,14 +60,12 @@ function route() {
   else show(() => failure({ status: 404, message: "The console has no page at this address." }));
 }
 
-/** /system is closed to infer keys, so its status tells what this browser may do. */
 async function enter() {
-  const { system, refusal } = await get("system").then((system) => ({ system }), (refusal) => ({ refusal }));
+  const { caller, refusal } = await get("whoami").then((caller) => ({ caller }), (refusal) => ({ refusal }));
   if (refusal?.status === 401) return;
-  const role = refusal ? (refusal.status === 403 && hasKey() ? "infer" : "none") : "admin";
-  document.body.dataset.role = role;
-  showSignedIn(hasKey() ? (system?.key ?? (role === "infer" ? "an infer key" : "a key")) : null);
-  if (role !== "none") return route();
+  document.body.dataset.role = caller?.role ?? "none";
+  showSignedIn(hasKey() ? (caller?.name ?? "a key") : null);
+  if (caller) return route();
   show(() => h("div.card", { role: "alert" }, empty("The console cannot start", refusal.message, action("Try again", enter))));
 }
 

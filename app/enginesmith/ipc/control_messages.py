@@ -8,6 +8,7 @@ from msgspec import Struct
 from enginesmith.core.keys import Key
 from enginesmith.core.targets import Host
 from enginesmith.core.traffic import Seen
+from enginesmith.ipc.recent_requests import NotedRequest
 from enginesmith.ipc.routes import ModelRoutes
 from enginesmith.ipc.usage import Usage
 from enginesmith.system.settings import Settings
@@ -77,6 +78,7 @@ class Pong(Struct, tag=True):
     usage: dict[str, dict[int, Usage]]
     traffic: dict[str, list[Seen]]
     replies: dict[int, int]
+    requests: list[NotedRequest]
 
 
 class Demand(Struct, tag=True):
@@ -109,11 +111,19 @@ class Inspect(Struct, tag=True):
     id: int
 
 
+class ListRequests(Struct, tag=True):
+    """Asks for a model's latest slow and failed requests."""
+
+    id: int
+    model: str
+
+
 class Done(Struct, tag=True):
     id: int
     status: HostStatus | None = None
+    requests: list[NotedRequest] = []
 
 
-Question = Refresh | Unload | Inspect
+Question = Refresh | Unload | Inspect | ListRequests
 ToSupervisor = Pong | Demand | Question
 ToApi = RouteChanges | RunnerEnded | Ping | Done

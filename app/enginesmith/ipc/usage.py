@@ -2,10 +2,12 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from datetime import datetime
 from typing import Literal
 
 from msgspec import Struct, field
 
+from enginesmith.core.trials import Trial
 from enginesmith.ipc.runner_messages import Reply
 
 # Upper bounds, in seconds. A histogram has one more bucket, for all that is slower.
@@ -36,6 +38,29 @@ class Tally(Struct):
     seconds: float = 0.0
 
 
+class TrialTally(Struct):
+    """Counts one version's requests in one role of one trial."""
+
+    # By ANSWERED, DROPPED or an error's code.
+    outcomes: dict[str, int] = field(default_factory=dict)
+    # Of a shadow's answers: those that were held against the live ones, and those that agreed.
+    compared: int = 0
+    agreed: int = 0
+
+    def record(self, outcome: str, count: int = 1) -> None:
+        self.outcomes[outcome] = self.outcomes.get(outcome, 0) + count
+
+    def record_agreement(self, agrees: bool) -> None:
+        self.compared += 1
+        self.agreed += agrees
+
+    def add(self, other: "TrialTally") -> None:
+        self.compared += other.compared
+        self.agreed += other.agreed
+        for outcome, count in other.outcomes.items():
+            self.record(outcome, count)
+
+
 class Usage(Struct):
     """Counts one version's use since the service started.
 
@@ -55,11 +80,8 @@ class Usage(Struct):
     last_request: float = 0.0
     # The same, by build.
     last_used: dict[str, float] = field(default_factory=dict)
-    # While a model has a canary or a shadow. By role, then by ANSWERED, DROPPED or an error's code.
-    trials: dict[Role, dict[str, int]] = field(default_factory=dict)
-    # Of a shadow's answers: those that were held against the live ones, and those that agreed.
-    compared: int = 0
-    agreed: int = 0
+    # By role, and by the time at which the canary or the shadow started.
+    trials: dict[tuple[Role, datetime], TrialTally] = field(default_factory=dict)
 
     def record_answer(self, last: Reply, rows: int, seconds: float) -> None:
         self.latency.observe(seconds)
@@ -78,26 +100,25 @@ class Usage(Struct):
     def record_failure(self, code: str, seconds: float) -> None:
         _count(self.failures.setdefault(code, Tally()), 1, seconds)
 
-    def record_trial(self, role: Role, outcome: str, count: int = 1) -> None:
-        outcomes = self.trials.setdefault(role, {})
-        outcomes[outcome] = outcomes.get(outcome, 0) + count
+    def in_trial(self, role: Role, trial: Trial) -> TrialTally:
+        """Gives the counts of one trial, to add to."""
+        return self.trials.setdefault((role, trial.started_at), TrialTally())
 
-    def record_agreement(self, agrees: bool) -> None:
-        self.compared += 1
-        self.agreed += agrees
+    def in_all_trials(self) -> dict[Role, TrialTally]:
+        totals: dict[Role, TrialTally] = {}
+        for (role, _), tally in self.trials.items():
+            totals.setdefault(role, TrialTally()).add(tally)
+        return totals
 
     def add(self, other: "Usage") -> None:
-        self.compared += other.compared
-        self.agreed += other.agreed
         self.latency.add(other.latency)
         self.queue.add(other.queue)
         self.compute.add(other.compute)
         self.rows += other.rows
         self.last_request = max(self.last_request, other.last_request)
         self.last_used |= other.last_used
-        for role, outcomes in other.trials.items():
-            for outcome, count in outcomes.items():
-                self.record_trial(role, outcome, count)
+        for trial, counts in other.trials.items():
+            self.trials.setdefault(trial, TrialTally()).add(counts)
         for profile, count in other.profiles.items():
             self.profiles[profile] = self.profiles.get(profile, 0) + count
         for size, tally in other.runs.items():

@@ -9,6 +9,7 @@ from enginesmith.core.keys import Key
 from enginesmith.core.traffic import Seen, merge
 from enginesmith.ipc.channel import Channel
 from enginesmith.ipc.control_messages import Ping, Pong, RouteChanges, RunnerEnded
+from enginesmith.ipc.recent_requests import RecentRequests
 from enginesmith.ipc.routes import ModelRoutes
 from enginesmith.ipc.usage import Usage
 
@@ -24,6 +25,7 @@ class ApiProcesses:
         self.channels: set[Channel] = set()
         self.usage: dict[str, dict[int, Usage]] = defaultdict(lambda: defaultdict(Usage))
         self.replies: Counter[int] = Counter()
+        self.recent = RecentRequests()
 
     def add(self, channel: Channel, routes: dict[str, ModelRoutes]) -> None:
         self.channels.add(channel)
@@ -37,6 +39,7 @@ class ApiProcesses:
             if routes is None:
                 self.usage.pop(name, None)
                 self._traffic.pop(name, None)
+                self.recent.forget(name)
 
     def publish_keys(self, keys: list[Key]) -> None:
         if keys != self._keys:
@@ -49,7 +52,7 @@ class ApiProcesses:
             channel.send(ending)
 
     async def synchronize(self, seconds: float = _PONG_SECONDS) -> bool:
-        """Wait until every API process has the routes, and has handed over its counts."""
+        """Waits until every API process has the routes, and has handed over its counts."""
         loop = asyncio.get_running_loop()
         awaited = {next(self._pings): (channel, loop.create_future()) for channel in self.channels}
         self._awaited |= awaited
@@ -70,6 +73,8 @@ class ApiProcesses:
                 self.usage[name][version].add(usage)
         self.return_traffic(pong.traffic)
         self.replies.update(pong.replies)
+        for request in pong.requests:
+            self.recent.add(request)
         if pong.id in self._awaited:
             self._awaited.pop(pong.id)[1].set_result(True)
 

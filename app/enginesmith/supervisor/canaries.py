@@ -36,7 +36,7 @@ class CanaryWatch:
     def failing(
         self, models: Mapping[str, ModelRoutes], usage: Mapping[str, Mapping[int, Usage]]
     ) -> dict[str, str]:
-        """The reason, by model."""
+        """Gives the reason why each failing canary must end, by model."""
         earlier, self._watches, reasons = self._watches, {}, {}
         for name, routes in models.items():
             if routes.canary:
@@ -84,7 +84,7 @@ def verdict(canary: Outcomes, control: Outcomes) -> str | None:
 
 
 def _chance(failed: int, asked: int, others_failed: int, others: int) -> float:
-    """That as many of the failures, or more, fall on the canary by luck: Fisher's exact test."""
+    """Gives the chance that so many failures fall on the canary by luck (Fisher's exact test)."""
     failures, chance = failed + others_failed, 0.0
     for count in range(failed, min(asked, failures) + 1):
         ways = _log_choose(asked, count) + _log_choose(others, failures - count)
@@ -100,7 +100,8 @@ def _log_choose(total: int, chosen: int) -> float:
 
 def _read(usage: Mapping[int, Usage]) -> _Reading:
     def outcomes(role: Role) -> Outcomes:
-        counts = sum((Counter(one.trials.get(role, {})) for one in usage.values()), Counter[str]())
+        tallies = (one.in_all_trials().get(role) for one in usage.values())
+        counts = sum((Counter(tally.outcomes) for tally in tallies if tally), Counter[str]())
         # A canary that begins takes over sequences under way, whose state it never had.
         del counts["sequence_lost"]
         return counts

@@ -24,10 +24,12 @@ from enginesmith.ipc.control_messages import (
     Done,
     HostStatus,
     Inspect,
+    ListRequests,
     Pong,
     Question,
     Refresh,
     ToSupervisor,
+    Unload,
 )
 from enginesmith.ipc.tickets import Tickets
 from enginesmith.supervisor.api_processes import ApiProcesses
@@ -182,18 +184,20 @@ class Supervisor:
             self._reconciler.demand(demand.build, demand.evicts)
 
     async def _answer(self, channel: Channel, question: Question) -> None:
-        status = None
+        done = Done(question.id)
         if isinstance(question, Refresh):
             await self._refresh()
-        elif not isinstance(question, Inspect):
+        elif isinstance(question, Unload):
             self._reconciler.unload(question.model, question.version)
         await self._apis.synchronize()
         if isinstance(question, Inspect):
             engines, restarts = self._reconciler.loaded_engines(), self._reconciler.pool.restarts
-            status = HostStatus(engines, self._apis.usage, dict(self._apis.replies), restarts)
+            done.status = HostStatus(engines, self._apis.usage, dict(self._apis.replies), restarts)
+        elif isinstance(question, ListRequests):
+            done.requests = self._apis.recent.of(question.model)
         elif isinstance(question, Refresh) and question.save_traffic:
             await self._save_traffic()
-        channel.send(Done(question.id, status))
+        channel.send(done)
 
     async def _read_catalog(self) -> None:
         async with self._reading_keys:

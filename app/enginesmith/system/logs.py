@@ -12,7 +12,7 @@ REQUEST_ID: ContextVar[str | None] = ContextVar("request_id", default=None)
 
 
 class _Formatter(logging.Formatter):
-    """`extra={"fields": {...}}` adds to a record."""
+    """Writes a record, with the `fields` and the `traceback` that its `extra` may hold."""
 
     def __init__(self, process: str, as_json: bool) -> None:
         super().__init__()
@@ -24,7 +24,9 @@ class _Formatter(logging.Formatter):
         fields: dict[str, object] = dict(getattr(record, "fields", {}))
         if request_id := REQUEST_ID.get():
             fields["request_id"] = request_id
-        trace = self.formatException(record.exc_info) if record.exc_info else ""
+        trace = getattr(record, "traceback", None) or ""
+        if record.exc_info:
+            trace = self.formatException(record.exc_info)
         level, message = record.levelname.lower(), record.getMessage()
         if self._as_json:
             line = {"time": time, "level": level, "process": self._process, "message": message}

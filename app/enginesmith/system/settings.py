@@ -38,6 +38,8 @@ class Settings:
     no_builder: bool = False
     log_format: Literal["text", "json"] = "text"
     log_level: Literal["debug", "info", "warning", "error"] = "info"
+    # An inference that takes this long is logged.
+    slow_ms: Annotated[float, msgspec.Meta(ge=0, le=10**11)] = 1000
     drain_seconds: Seconds = 25
     # A child process that neither answers nor uses a CPU for this long is replaced.
     stall_seconds: Seconds = 30

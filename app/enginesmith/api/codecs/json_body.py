@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 import simdjson
 
+from enginesmith.api.stages import Stages
 from enginesmith.core.errors import InvalidInput, TooLarge
 from enginesmith.core.shapes import MAX_RANK
 from enginesmith.core.tensors import Array
@@ -58,6 +59,14 @@ def read_as(value: Any, kind: type[T], example: str) -> T:
         raise InvalidInput(
             f"{problem}. A request looks like {example}", "invalid_request"
         ) from None
+
+
+def read_naming_model(value: Any, kind: type[T], example: str, stages: Stages) -> T:
+    """Reads a request, and first notes the model that it names, where a refusal then counts."""
+    if isinstance(value, dict) and isinstance(model := value.get("model"), str):
+        version = value.get("version")
+        stages.named = model, version if isinstance(version, int | str) else ""
+    return read_as(value, kind, example)
 
 
 class _ArrayReader:

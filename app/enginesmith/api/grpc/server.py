@@ -8,6 +8,7 @@ from contextlib import aclosing
 from functools import partial
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import grpc
 from google.protobuf import json_format, message_factory
@@ -19,10 +20,12 @@ from tritonclient.grpc import service_pb2
 from enginesmith.api.access import Access
 from enginesmith.api.grpc.inference import model_infer, stream_replies
 from enginesmith.api.grpc.wire import InferRequest, parse, parse_infer_request
-from enginesmith.api.http.middleware import CLIENT_HUNG_UP, as_refusal
+from enginesmith.api.http.middleware import CLIENT_ID, as_refusal
 from enginesmith.api.oip import metadata, repository, statistics
 from enginesmith.api.oip.router import server_metadata
 from enginesmith.api.oip.versions import parse_version
+from enginesmith.api.request_log import CLIENT_HUNG_UP, HUNG_UP_CODE
+from enginesmith.api.request_spans import GRPC, EndedRequest
 from enginesmith.api.services import Services
 from enginesmith.api.stages import Stages
 from enginesmith.core.errors import Conflict, NotFound, ServiceError, Unavailable
@@ -117,7 +120,8 @@ def _refuse(context: Any, error: ServiceError, stages: Stages | None = None) -> 
     context.set_code(_STATUSES.get(error.status, StatusCode.INTERNAL))
     context.set_details(error.message[:_MESSAGE_CHARACTERS])
     timing = [("server-timing", stages.server_timing().decode())] if stages else []
-    context.set_trailing_metadata((("enginesmith-code", error.code), *timing))
+    named = [("x-request-id", request_id)] if (request_id := REQUEST_ID.get()) else []
+    context.set_trailing_metadata((("enginesmith-code", error.code), *timing, *named))
     error.__traceback__ = None
 
 
@@ -167,14 +171,17 @@ class GrpcServer:
         request = message_factory.GetMessageClass(method.input_type)
         reply = message_factory.GetMessageClass(method.output_type)
         read = parse_infer_request if method.name == "ModelInfer" else partial(parse, request)
+        call = partial(self._call, method.name)
 
         async def unary(data: bytes, context: Any) -> Any:
             if method.name not in _CALLS:
                 await context.abort(StatusCode.UNIMPLEMENTED, f"{method.name} is not supported.")
             sent = None
             try:
-                result = await self._call(*_CALLS[method.name], context, sent := read(data))
+                result = await call(*_CALLS[method.name], context, sent := read(data))
             except ServiceError as error:
+                if sent is None and method.name == "ModelInfer":
+                    self._note_unreadable(method.name, context, error)
                 _refuse(context, error, sent.stages if isinstance(sent, InferRequest) else None)
                 return b""
             if isinstance(result, bytes):
@@ -184,37 +191,86 @@ class GrpcServer:
             return message.SerializeToString()
 
         async def stream(sent: AsyncIterator[bytes], context: Any) -> AsyncIterator[bytes]:
-            infer = partial(self._call, _INFER, partial(model_infer, in_stream=True), context)
+            infer = partial(call, _INFER, partial(model_infer, in_stream=True), context)
             messages = (parse_infer_request(data) async for data in sent)
             try:
                 async with aclosing(stream_replies(self._services, messages, infer)) as replies:
                     async for one in replies:
                         yield one
             except ServiceError as error:
+                self._note_unreadable(method.name, context, error)
                 _refuse(context, error)
 
         if method.client_streaming:
             return grpc.stream_stream_rpc_method_handler(stream)
         return grpc.unary_unary_rpc_method_handler(unary)
 
-    async def _call(self, like: str, handler: Handler, context: Any, message: Any) -> Any:
+    async def _call(
+        self, name: str, like: str, handler: Handler, context: Any, message: Any
+    ) -> Any:
         """Checks the key and runs the handler.
 
         Each message of a stream comes this way, so that a revoked key ends there as well.
         """
-        services, status = self._services, 200
-        REQUEST_ID.set(request_id := f"{self._id_prefix}-{next(self._calls):x}")
-        key = dict(context.invocation_metadata()).get("authorization", "")
-        headers = {b"authorization": key.encode()}
+        services, status, is_inference = self._services, 200, like is _INFER
+        code = fault = None
+        given = dict(context.invocation_metadata())
+        REQUEST_ID.set(request_id := self._id_for(given))
+        headers = {b"authorization": given.get("authorization", "").encode()}
         method, _, path = like.partition(" ")
         try:
             CALLER.set(self._access.check(method, path, headers, services.keys))
             return await handler(self._services, message)
         except asyncio.CancelledError:
-            status = CLIENT_HUNG_UP
+            status, code = CLIENT_HUNG_UP, HUNG_UP_CODE
             raise
         except Exception as error:
-            status = (refusal := as_refusal(error, request_id)).status
+            refusal, fault = as_refusal(error, request_id, is_inference)
+            status, code = refusal.status, refusal.code
             raise refusal from None
         finally:
             services.counts.replies[status] += 1
+            noted_from = services.request_log.noted_from_seconds
+            if is_inference and (code or message.stages.seconds >= noted_from):
+                message.stages.named = message.message.model_name, message.message.model_version
+                self._note(name, context, message.stages, status, code, fault)
+
+    def _id_for(self, given: dict[str, Any]) -> str:
+        if (own := given.get("x-request-id")) and CLIENT_ID.fullmatch(own.encode()):
+            return str(own)
+        return f"{self._id_prefix}-{next(self._calls):x}"
+
+    def _note_unreadable(self, name: str, context: Any, error: ServiceError) -> None:
+        REQUEST_ID.set(self._id_for(dict(context.invocation_metadata())))
+        self._services.counts.replies[error.status] += 1
+        self._note(name, context, Stages(), error.status, error.code)
+
+    def _note(
+        self,
+        name: str,
+        context: Any,
+        stages: Stages,
+        status: int,
+        code: str | None,
+        fault: str | None = None,
+    ) -> None:
+        if code:
+            stages.stop()
+        ended = EndedRequest(
+            id=REQUEST_ID.get() or "",
+            stages=stages,
+            method=GRPC,
+            path=name,
+            status=status,
+            code=code,
+            caller=None if status in (401, 403) else CALLER.get(),
+            client=_address_in(context.peer()),
+            headers=dict(context.invocation_metadata()),
+            traceback=fault,
+        )
+        self._services.request_log.note(ended)
+
+
+def _address_in(peer: str) -> str | None:
+    """Takes the host out of a peer such as `ipv4:10.0.0.7:5123` or `ipv6:%5B::1%5D:5123`."""
+    return unquote(peer).partition(":")[2].rpartition(":")[0].strip("[]") or None

@@ -17,6 +17,8 @@ from enginesmith.api.access import Access
 from enginesmith.api.http.errors import error_response
 from enginesmith.api.http.request import SERVER_TIMING, HttpRequest
 from enginesmith.api.oip.infer import INFER_PATH, handle_oip_infer
+from enginesmith.api.request_log import CLIENT_HUNG_UP, HUNG_UP_CODE, traceback_without_messages
+from enginesmith.api.request_spans import EndedRequest
 from enginesmith.api.routes.infer import handle_infer
 from enginesmith.api.services import Services
 from enginesmith.api.text.openai import handle_embeddings, handle_rerank
@@ -24,12 +26,12 @@ from enginesmith.api.text.tei import TEI_PATH, handle_tei
 from enginesmith.core.errors import ServiceError, as_service_error
 from enginesmith.core.keys import CALLER
 from enginesmith.system.logs import REQUEST_ID
+from enginesmith.system.traces import TRACEPARENT
 
 log = logging.getLogger(__name__)
 
-_CLIENT_ID = re.compile(rb"[\w.:-]{1,64}")
-# Never sent. It is counted and logged, as nginx does.
-CLIENT_HUNG_UP = 499
+CLIENT_ID = re.compile(rb"[\w.:-]{1,64}")
+_TRACEPARENT = re.compile(rb"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 
 Handler = Callable[[Services, HttpRequest], Awaitable[None]]
 _BY_PATH: dict[str, Handler] = {
@@ -56,10 +58,11 @@ class Middleware:
         if b"x-forwarded-for" in http.headers or b"x-forwarded-proto" in http.headers:
             await self._apply_proxy_headers(scope, receive, send)
         http.id = http.headers.get(b"x-request-id", b"")
-        if not (http.id and _CLIENT_ID.fullmatch(http.id)):
+        if not (http.id and CLIENT_ID.fullmatch(http.id)):
             http.id = b"%b-%x" % (self._id_prefix, next(self._requests))
         REQUEST_ID.set(request_id := http.id.decode())
-        method, path, code = scope["method"], http.path, None
+        method, path = scope["method"], http.path
+        code = fault = None
         handler = inference_handler(path) if method == "POST" else None
         try:
             CALLER.set(self._access.check(method, path, http.headers, services.keys))
@@ -67,11 +70,15 @@ class Middleware:
                 http.cancel_on_hang_up()
                 await handler(self._services, http)
             else:
+                parent = _TRACEPARENT.match(http.headers.get(b"traceparent", b"").strip())
+                TRACEPARENT.set(parent[0].decode() if parent else None)
                 await self._framework(scope, receive, http.send)
         except asyncio.CancelledError:
-            http.status = http.status or CLIENT_HUNG_UP
+            if not http.status:
+                http.status, code = CLIENT_HUNG_UP, HUNG_UP_CODE
+                http.stages.stop()
         except Exception as error:
-            refusal = as_refusal(error, request_id)
+            refusal, fault = as_refusal(error, request_id, is_inference=handler is not None)
             code = refusal.code
             if not http.status:
                 http.release()
@@ -83,26 +90,55 @@ class Middleware:
         finally:
             http.release()
         services.counts.replies[http.status] += 1
-        # Reads and inferences are too many to log, unless they fail on our side.
-        is_routine = (handler or method in ("GET", "HEAD")) and http.status < 500
-        level = logging.DEBUG if is_routine else logging.INFO
-        if log.isEnabledFor(level):
-            log.log(level, "request", extra={"fields": _logged(http, code)})
+        if not handler:
+            _log_other_request(http, code)
+        elif code or http.stages.seconds >= services.request_log.noted_from_seconds:
+            self._note_inference(http, code, fault)
+
+    def _note_inference(self, http: HttpRequest, code: str | None, fault: str | None) -> None:
+        request_log, headers = self._services.request_log, {}
+        if found := INFER_PATH.fullmatch(http.path):
+            http.stages.named = found[1], found[2] or ""
+        elif found := TEI_PATH.fullmatch(http.path):
+            # To show tokens runs no model, so it is in no model's counts.
+            http.stages.named = "" if found["route"] == "tokenize" else found["model"], ""
+        if request_log.traces:
+            headers = {k.decode("latin-1"): v.decode("latin-1") for k, v in http.headers.items()}
+        ended = EndedRequest(
+            id=http.id.decode(),
+            stages=http.stages,
+            method="POST",
+            path=http.path[:200],
+            status=http.status,
+            code=code,
+            caller=None if http.status in (401, 403) else CALLER.get(),
+            client=_client_of(http),
+            headers=headers,
+            traceback=fault,
+        )
+        request_log.note(ended)
 
 
 async def _do_nothing(scope: object, receive: object, send: object) -> None:
     """Stands for the app behind uvicorn's middleware, which has changed the scope by then."""
 
 
-def _logged(http: HttpRequest, code: str | None) -> dict[str, object]:
+def _client_of(http: HttpRequest) -> str | None:
+    return client[0][:64] if (client := http.scope["client"]) else None
+
+
+def _log_other_request(http: HttpRequest, code: str | None) -> None:
+    # Reads are too many to log, unless they fail on our side.
+    is_routine = http.scope["method"] in ("GET", "HEAD") and http.status < 500
     fields = {
         "method": http.scope["method"],
         "path": http.path[:200],
         "status": http.status,
         "ms": round((time.monotonic() - http.stages.started) * 1000, 2),
-        "client": client[0][:64] if (client := http.scope["client"]) else None,
+        "client": _client_of(http),
+        **({"code": code} if code else {}),
     }
-    return fields | ({"code": code} if code else {})
+    log.log(logging.DEBUG if is_routine else logging.INFO, "request", extra={"fields": fields})
 
 
 def inference_handler(path: str) -> Handler | None:
@@ -113,11 +149,18 @@ def inference_handler(path: str) -> Handler | None:
     return handle_tei if TEI_PATH.fullmatch(path) else None
 
 
-def as_refusal(error: Exception, request_id: str) -> ServiceError:
+def as_refusal(
+    error: Exception, request_id: str, is_inference: bool
+) -> tuple[ServiceError, str | None]:
+    """Gives the error that the client gets and, for a fault in an inference, what to log of it."""
+    fault = None
     if type(refusal := as_service_error(error)) is ServiceError:
-        log.error("A request failed", exc_info=error)
+        if is_inference:
+            fault = traceback_without_messages(error)
+        else:
+            log.error("A request failed", exc_info=error)
         message = f"The service failed. Its log tells why, under request id {request_id}."
         refusal = ServiceError(message)
     # Frames refer back to their error, and so would keep the request's body.
     error.__traceback__ = error.__context__ = None
-    return refusal
+    return refusal, fault

@@ -30,6 +30,7 @@ from enginesmith.core.errors import (
 )
 from enginesmith.core.signature import Signature
 from enginesmith.core.targets import Backend, Device
+from enginesmith.core.trials import Trial
 from enginesmith.ipc.routes import ModelRoutes, Route
 from enginesmith.ipc.runner_messages import DEFAULT_PRIORITY, Reply, Step
 from enginesmith.ipc.usage import ANSWERED, DROPPED, Role, Usage
@@ -148,16 +149,18 @@ async def _answer(
                 held.release()
     except Exception as error:
         code, usage = as_service_error(error).code, _note_use(services.counts, call, choice, runs)
-        usage.record_failure(code, time.monotonic() - stages.started)
-        if choice.role:
-            usage.record_trial(choice.role, code)
+        stages.code = code
+        stages.stop()
+        usage.record_failure(code, stages.seconds)
+        if choice.role and routes.canary:
+            usage.in_trial(choice.role, routes.canary).record(code)
         if isinstance(error, Overloaded | DeadlinePassed):
             services.shadows.note_overload()
         raise
     usage = _note_use(services.counts, call, choice, runs)
     usage.record_answer(answer.run, result.rows, seconds)
-    if choice.role:
-        usage.record_trial(choice.role, ANSWERED)
+    if choice.role and routes.canary:
+        usage.in_trial(choice.role, routes.canary).record(ANSWERED)
     services.shadows.note_answer(answer.run)
     if routes.shadow and call.version is None and call.build is None and call.step is None:
         _offer_to_shadow(services, call, answer)
@@ -182,6 +185,7 @@ def _choose(services: Services, call: Call, routes: ModelRoutes) -> _Choice:
 def _note_use(counts: Counts, call: Call, choice: _Choice, runs: Sequence[Reply]) -> Usage:
     """Counts the request's runs and its use of the build. Returns the usage of its version."""
     usage = counts.usage[call.model][choice.version] if call.is_traffic else Usage()
+    call.stages.served = call.model, choice.version
     usage.last_used[choice.route.build or ""] = now = time.time()
     if runs:
         usage.record_runs(runs, now)
@@ -257,15 +261,15 @@ def _offer_to_shadow(services: Services, call: Call, live: Answer) -> None:
     endpoint = services.routes.endpoints.get(route.build or "") if route else None
     is_kept = sum(map(_BYTES, live.outputs.values())) <= _MOST_COMPARED_BYTES
     is_counted = shadow.version != live.version
-    copy = partial(_run_copy, services, call, shadow.version, is_counted, live if is_kept else None)
+    copy = partial(_run_copy, services, call, shadow, is_counted, live if is_kept else None)
     if not (endpoint and endpoint.is_open and services.shadows.start(partial(copy, endpoint))):
-        services.counts.usage[call.model][shadow.version].record_trial("shadow", DROPPED)
+        services.counts.usage[call.model][shadow.version].in_trial("shadow", shadow).record(DROPPED)
 
 
 async def _run_copy(
     services: Services,
     call: Call,
-    version: int,
+    shadow: Trial,
     is_counted: bool,
     live: Answer | None,
     endpoint: Endpoint,
@@ -295,8 +299,9 @@ async def _run_copy(
             await prepared.finish(answer)
     except ServiceError as error:
         outcome = error.code
-    usage, seconds = services.counts.usage[call.model][version], time.monotonic() - stages.started
-    usage.record_trial("shadow", outcome)
+    usage = services.counts.usage[call.model][shadow.version]
+    seconds = time.monotonic() - stages.started
+    usage.in_trial("shadow", shadow).record(outcome)
     if is_counted and outcome == ANSWERED:
         usage.record_runs(result.runs, time.time())
         usage.record_answer(result.runs[-1], result.rows, seconds)
@@ -307,4 +312,6 @@ async def _run_copy(
         values = sum(array.size for array in live.outputs.values())
         await off_loop_if(values > LARGE_VALUES, tally.add, call, live, answer)
         if (agrees := tally.agrees()) is not None:
-            services.counts.usage[call.model][version].record_agreement(agrees)
+            # The earlier counts may have been handed over meanwhile.
+            usage = services.counts.usage[call.model][shadow.version]
+            usage.in_trial("shadow", shadow).record_agreement(agrees)

@@ -32,7 +32,7 @@ async def run(
     traffic_of: str | None,
     max_reply_bytes: int,
 ) -> Result:
-    """Checks and runs the inputs. Their shapes count as traffic of the model `traffic_of`."""
+    """Checks and runs the inputs. They count as one request in the traffic of `traffic_of`."""
     if isinstance(inputs, dict):
         parts = [_checked(counts, endpoint, inputs, terms, traffic_of)]
     else:
@@ -40,7 +40,8 @@ async def run(
     stages.enter(QUEUE)
     if len(parts) == 1 and not parts[0].plan.pieces:
         outputs, reply = await endpoint.run(parts[0].arrays, terms)
-        replies = [reply]
+        replies, plan = [reply], parts[0].plan
+        rows, batch_size = plan.rows, reply.batch_size
     elif terms.step:
         message = "A sequence's step must fit one run of the engine. Send fewer rows."
         raise InvalidInput(message, "shape_outside_profile")
@@ -49,14 +50,15 @@ async def run(
         outputs, replies = await run_parts(
             run_piece, endpoint.signature, parts, terms.outputs, most
         )
+        # Texts of unlike lengths make several batches, and the fullest stands for the request.
+        plan = max((part.plan for part in parts), key=lambda plan: plan.rows)
+        rows = sum(part.plan.rows for part in parts)
+        batch_size = max(reply.batch_size for reply in replies)
 
-    rows, batch_size = 0, replies[-1].batch_size
-    for part in parts:
-        rows += part.plan.rows
-        if traffic_of:
-            seen = counts.seen(traffic_of, part.plan.shapes)
-            seen.requests += 1
-            seen.batch_sizes[batch_size] = seen.batch_sizes.get(batch_size, 0) + 1
+    if traffic_of:
+        seen = counts.seen(traffic_of, plan.shapes)
+        seen.requests += 1
+        seen.batch_sizes[batch_size] = seen.batch_sizes.get(batch_size, 0) + 1
     return Result(dict(zip(terms.outputs, outputs, strict=True)), replies, rows)
 
 

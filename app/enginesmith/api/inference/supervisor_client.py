@@ -20,6 +20,7 @@ from enginesmith.ipc.control_messages import (
     Done,
     HostStatus,
     Inspect,
+    ListRequests,
     Ping,
     Question,
     Refresh,
@@ -28,6 +29,7 @@ from enginesmith.ipc.control_messages import (
     ToApi,
     Unload,
 )
+from enginesmith.ipc.recent_requests import NotedRequest
 from enginesmith.ipc.routes import ModelRoutes, Route
 
 _ANSWER_SECONDS = 30.0
@@ -111,6 +113,10 @@ class SupervisorClient:
         status.engines = [engine for engine in status.engines if caller.sees(engine.model)]
         status.usage = dict(visible(status.usage))
         return status
+
+    async def recent_requests(self, model: str) -> list[NotedRequest]:
+        """Lists a model's latest slow and failed requests, of every API process."""
+        return (await self._ask(lambda number: ListRequests(number, model))).requests
 
     async def _ask(self, question: Callable[[int], Question]) -> Done:
         number = next(self._questions)

@@ -1,5 +1,6 @@
 """Describes the inference routes, which bypass the framework."""
 
+from enginesmith.api import stages
 from enginesmith.api.oip.infer import BINARY, OipReply
 from enginesmith.api.oip.request import OipRequest
 from enginesmith.api.oip.router import TAG
@@ -39,6 +40,10 @@ _FIELDS = {
 }
 _ROW = [5.1, 3.5, 1.4, 0.2]
 _LENGTH = "Inference-Header-Content-Length"
+_TIMING = header(
+    f"Where the time went, as `NAME;dur=MS` for each stage reached: {', '.join(stages.NAMES)}. "
+    "Errors have it too."
+)
 _COUNT: Json = {"type": "integer", "minimum": 0}
 
 
@@ -82,6 +87,7 @@ def _form() -> Json:
 
 def operation(name: str, tag: str, summary: str, about: str, request: Json, reply: Json) -> Json:
     """Describes a route that runs a model. `request` is by media type."""
+    reply = reply | {"headers": reply["headers"] | {"Server-Timing": _TIMING}}
     replies = {str(status): one for status, one in ({200: reply} | _REFUSALS).items()}
     head = {"operationId": name, "tags": [tag], "summary": summary, "description": about}
     return head | takes(request) | {"responses": replies}

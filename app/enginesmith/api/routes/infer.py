@@ -18,12 +18,13 @@ from enginesmith.answering.body import (
 from enginesmith.answering.sent import FormInput, JsonInput
 from enginesmith.answering.tensor_output import json_pieces, to_npz, value_count
 from enginesmith.api.codecs.forms import FormReader, is_form
-from enginesmith.api.codecs.json_body import read_as, read_json
+from enginesmith.api.codecs.json_body import read_json, read_naming_model
 from enginesmith.api.http.request import JSON, Body, Headers, HttpRequest
 from enginesmith.api.http.sender import Piece
 from enginesmith.api.inference.call import Answer, Call, RunDescription, infer
 from enginesmith.api.inference.sequences import SequenceId, read_step
 from enginesmith.api.services import Services
+from enginesmith.api.stages import Stages
 from enginesmith.core.errors import InvalidInput
 from enginesmith.core.tensors import Array
 from enginesmith.system.threads import LARGE_BYTES, LARGE_VALUES, off_loop_if
@@ -83,7 +84,7 @@ async def handle_infer(services: Services, http: HttpRequest) -> None:
     has_files = is_form(content_type)
     is_large = len(body) > LARGE_BYTES * (_COPYING if has_files else 1)
     request = await off_loop_if(
-        is_large, _read_form if has_files else _read_json, content_type, body
+        is_large, _read_form if has_files else _read_json, content_type, body, http.stages
     )
     del body
     as_npz = NPZ in http.headers.get(b"accept", b"").lower()
@@ -127,11 +128,11 @@ async def _encode_npz(model: str, request: InferRequest, answer: Answer) -> _Rep
     return archive, NPZ, _describing_headers(model, answer)
 
 
-def _read_json(_content_type: bytes, body: Array) -> InferRequest:
-    return read_as(read_json(body), InferRequest, _JSON_EXAMPLE)
+def _read_json(_content_type: bytes, body: Array, stages: Stages) -> InferRequest:
+    return read_naming_model(read_json(body), InferRequest, _JSON_EXAMPLE, stages)
 
 
-def _read_form(content_type: bytes, body: Array) -> InferRequest:
+def _read_form(content_type: bytes, body: Array, stages: Stages) -> InferRequest:
     files: dict[str, list[bytearray]] = {}
 
     def open_file(name: str, file_name: str | None) -> _File | None:
@@ -145,6 +146,7 @@ def _read_form(content_type: bytes, body: Array) -> InferRequest:
         form.finish()
     options: dict[str, Any] = {name: text for name, text in form.fields.items() if text}
     if not files and (unknown := sorted(options.keys() - InferRequest.__struct_fields__)):
+        stages.named = options.get("model", ""), options.get("version", "")
         name = unknown[0][:80]
         message = f"'{name}' is text, but inputs are files. Put @ before a path: -F {name}=@FILE"
         raise InvalidInput(message, "invalid_request")
@@ -154,7 +156,7 @@ def _read_form(content_type: bytes, body: Array) -> InferRequest:
         options[name] = re.sub(r"^\.(?=\d+$)", "0.", options[name])  # JSON has no number .5
     if "score" in options:
         options["score"] = options["score"].lower()
-    return read_as(options | {"inputs": files}, InferRequest, _FORM_EXAMPLE)
+    return read_naming_model(options | {"inputs": files}, InferRequest, _FORM_EXAMPLE, stages)
 
 
 def _write_json(model: str, request: InferRequest, answer: Answer) -> list[Piece]:

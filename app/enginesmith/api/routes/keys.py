@@ -21,7 +21,7 @@ from enginesmith.api.routes.parameters import (
 )
 from enginesmith.api.services import Provided
 from enginesmith.core.errors import Conflict, Unavailable
-from enginesmith.core.keys import Role, read_patterns
+from enginesmith.core.keys import CALLER, Role, read_patterns
 from enginesmith.core.names import require_name
 
 router = APIRouter(tags=["Keys"])
@@ -47,6 +47,12 @@ class Key(BaseModel):
 
 class NewKey(Key):
     key: str = Field(description="The secret. No other reply has it.")
+
+
+class Caller(BaseModel):
+    name: str | None = Field(description="As events and logs give it. Null if no key is needed.")
+    role: Role
+    models: list[str] | None = Field(description=_MODELS)
 
 
 class Event(BaseModel):
@@ -92,6 +98,12 @@ async def revoke_key(services: Provided, name: str) -> None:
     """Revokes a key. It stops working on this host at once, and on the others within 2 s."""
     await asyncio.to_thread(services.catalog.keys.revoke, name)
     await services.supervisor.refresh()
+
+
+@router.get("/whoami")
+async def describe_caller() -> Caller:
+    """Describes the key that asks. Every key may."""
+    return Caller.model_validate(CALLER.get(), from_attributes=True)
 
 
 @router.get("/events")

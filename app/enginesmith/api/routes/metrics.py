@@ -138,15 +138,15 @@ def _request_counts(usage: dict[tuple[str, str], Usage]) -> Iterator[Metric]:
     trials = [
         ([*key, role, outcome], count)
         for key, counts in usage.items()
-        for role, outcomes in counts.trials.items()
-        for outcome, count in outcomes.items()
+        for role, tally in counts.in_all_trials().items()
+        for outcome, count in tally.outcomes.items()
     ]
     meaning = "Requests that named no version, during a canary, and a shadow's copies."
     yield _counter("trial_requests", meaning, [*_VERSION, "role", "outcome"], trials)
     verdicts = [
         ([*key, outcome], count)
-        for key, one in usage.items()
-        if one.compared
+        for key, counts in usage.items()
+        if (one := counts.in_all_trials().get("shadow")) and one.compared
         for outcome, count in (("agreed", one.agreed), ("differed", one.compared - one.agreed))
     ]
     meaning = "A shadow's answers, held against the live version's."

@@ -10,7 +10,6 @@ from enginesmith.api.services import Provided
 from enginesmith.catalog.database import DatabaseAway
 from enginesmith.catalog.records import Worker
 from enginesmith.core.findings import FindingReply
-from enginesmith.core.keys import CALLER
 from enginesmith.core.targets import Backend, Gpu
 
 router = APIRouter(tags=["System"])
@@ -47,7 +46,6 @@ class Engine(BaseModel):
 
 class System(BaseModel):
     version: str
-    key: str | None = Field(description="The name of the key that asks, as events give it.")
     runtimes: list[Runtime]
     gpus: list[Gpu]
     driver_version: str | None = Field(description="Of NVIDIA's driver, as nvidia-smi gives it.")
@@ -99,7 +97,6 @@ async def describe_system(services: Provided) -> System:
     ]
     return System(
         version=__version__,
-        key=CALLER.get().name,
         runtimes=runtimes,
         gpus=services.host.gpus,
         driver_version=services.host.driver_version,

@@ -10,7 +10,7 @@ import msgspec
 import orjson
 
 from enginesmith.answering.tensor_output import to_json
-from enginesmith.api.codecs.json_body import read_as, read_json
+from enginesmith.api.codecs.json_body import read_json, read_naming_model
 from enginesmith.api.http.request import JSON, HttpRequest
 from enginesmith.api.inference.call import Answer, Call, infer
 from enginesmith.api.services import Services
@@ -43,7 +43,8 @@ async def read_request(services: Services, http: HttpRequest, kind: type[T], exa
     except TooLarge:
         raise text_too_large(limit) from None
     return await off_loop_if(
-        len(body) > LARGE_BYTES, lambda: read_as(read_json(body, arrays=False), kind, example)
+        len(body) > LARGE_BYTES,
+        lambda: read_naming_model(read_json(body, arrays=False), kind, example, http.stages),
     )
 
 

@@ -21,6 +21,7 @@ from enginesmith.builder.job import BuildJob, BuildResult
 from enginesmith.builder.worker.build_process import KERNELS_SKIPPED, Limits
 from enginesmith.builder.worker.children import run_job
 from enginesmith.builder.worker.lease import Lease
+from enginesmith.builder.worker.spans import trace_attempt
 from enginesmith.builder.worker.staging import stage_job
 from enginesmith.catalog import Catalog
 from enginesmith.catalog.blob_store import DamagedBlob, StoreAway, checked_path, measure
@@ -34,6 +35,7 @@ from enginesmith.core.findings import Finding
 from enginesmith.core.signature import Signature, reading_revision_after
 from enginesmith.system.scratch import scratch_folder
 from enginesmith.system.settings import Settings
+from enginesmith.system.traces import Traces
 
 log = logging.getLogger(__name__)
 
@@ -64,9 +66,11 @@ class Attempt:
         self._build = build
         self._stopping = stopping
         self._repeated: Signature | None = None
+        # What the attempt's trace says, until it has an outcome.
+        self._error_code: str | None = "interrupted"
         self._lease = Lease(catalog.queue, build, settings.max_log_bytes)
 
-    def run(self) -> None:
+    def run(self, traces: Traces | None) -> None:
         with self._lease:
             try:
                 self._run_or_fail()
@@ -75,6 +79,9 @@ class Attempt:
                 self._catalog.queue.release(self._build, self._lease.closing_log(line))
             except ClaimLost:
                 log.info("Build %s was cancelled, deleted or taken over", self._build.id)
+            finally:
+                if traces:
+                    trace_attempt(traces, self._build, self._lease.phases, self._error_code)
 
     def _run_or_fail(self) -> None:
         build = self._build
@@ -194,6 +201,8 @@ class Attempt:
         line = f"Failed: {outcome.error}" if outcome.error else "Succeeded."
         finish = partial(self._catalog.queue.finish, self._build, outcome, key)
         self._patiently(lambda: finish(self._lease.closing_log(line)))
+        errors = (finding.code for finding in outcome.findings if finding.severity == "error")
+        self._error_code = next(errors, "build_failed") if outcome.error else None
         log.info("Build %s %s", self._build.id, "failed" if outcome.error else "succeeded")
 
     def _patiently(self, step: Callable[[], T]) -> T:

@@ -15,7 +15,7 @@ _RENEW_SECONDS = 1.0
 
 
 class Lease:
-    """A Reporter. Its thread goes on while the worker copies files or the database is away."""
+    """Reports a build's progress on a thread, which goes on while the worker is busy or waits."""
 
     def __init__(self, queue: Queue, build: BuildRecord, max_log_bytes: int) -> None:
         self._queue = queue
@@ -24,6 +24,8 @@ class Lease:
         self._logged_bytes = 0
         self._lines: list[str] = []
         self._progress = (build.phase, build.fraction)
+        # Each phase that the build has entered, and when.
+        self.phases = [(build.phase, time.time())]
         self._writing = threading.Lock()
         self._ended = threading.Event()
         self._lost = False
@@ -49,6 +51,8 @@ class Lease:
         self._lines.append(stamped)
 
     def progress(self, phase: str, fraction: float) -> None:
+        if phase != self._progress[0]:
+            self.phases.append((phase, time.time()))
         self._progress = (phase, round(min(max(fraction, 0.0), 1.0), 3))
 
     def require_held(self) -> None:
@@ -56,7 +60,7 @@ class Lease:
             raise ClaimLost
 
     def closing_log(self, last_line: str) -> str:
-        """Flush the log; the line returned belongs in the write that ends the attempt."""
+        """Flushes the log, and returns the line for the write that ends the attempt."""
         self._flush()
         return _stamp(last_line)
 

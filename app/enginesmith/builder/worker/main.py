@@ -12,6 +12,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
+from enginesmith import __version__
 from enginesmith.builder.worker.attempt import Attempt
 from enginesmith.builder.worker.overlap import Need, Room
 from enginesmith.builder.worker.rechecker import Rechecker
@@ -26,6 +27,7 @@ from enginesmith.system.logs import configure_logging
 from enginesmith.system.processes import begin_child
 from enginesmith.system.scratch import sweep_scratch
 from enginesmith.system.settings import Settings
+from enginesmith.system.traces import open_traces
 
 log = logging.getLogger("enginesmith.builder.worker.main")
 
@@ -49,6 +51,7 @@ class BuildWorker:
         self._identity = Worker(uuid.uuid4().hex, socket.gethostname(), list(targets))
         self._stopping = threading.Event()
         self._next_warning = 0.0
+        self._traces = open_traces(__version__)
 
     def run(self) -> None:
         """Takes builds until SIGTERM or SIGINT, which gives running builds back to the queue."""
@@ -65,6 +68,8 @@ class BuildWorker:
                 thread.join(_PAUSE_SECONDS)
         with suppress(DatabaseAway):
             self._catalog.queue.withdraw(self._identity)
+        if self._traces:
+            self._traces.close()
 
     def _attend(self) -> None:
         while not self._stopping.is_set():
@@ -118,7 +123,7 @@ class BuildWorker:
 
     def _attempt(self, slot: BuildSlot, build: BuildRecord) -> None:
         with self._surviving("The worker cannot build"):
-            Attempt(self._settings, self._catalog, slot, build, self._stopping).run()
+            Attempt(self._settings, self._catalog, slot, build, self._stopping).run(self._traces)
 
     @contextmanager
     def _turn(self, slot: BuildSlot) -> Iterator[bool]:

@@ -20,7 +20,7 @@ export function releaseView(signal, id) {
     build ??= await get(path`builds/${id}`, signal);
     const url = path`models/${build.model}`;
     const [model, usage] = await Promise.all([get(url, signal), get(`${url}/usage`, signal)]);
-    return { model, counts: usage.versions.map(({ version, trials, agreement }) => ({ version, trials, agreement })) };
+    return { model, counts: usage.current_trials };
   }
   return live(signal, load, ({ model, counts }) => {
     const isLive = servingOf(model)?.id === id;
@@ -34,7 +34,7 @@ export function releaseView(signal, id) {
       }),
       trialNotices(model),
       !isLive && model.live_version && (steps ??= trialForm(build)),
-      countsCard(counts, build.version),
+      countsCard(counts, model, build),
       comparison?.element,
     ];
   });

@@ -10,6 +10,7 @@ import { HISTORY_SECONDS, linePlot } from "../plots/lines.js";
 import { between, quantileBound, totals } from "../usage.js";
 import { card, empty, facts, table } from "../widgets.js";
 import { modelPage, servingOf } from "./model.js";
+import { recentPanel } from "./recent.js";
 import { shapesPanel } from "./shapes.js";
 
 const MOST_BARS = 32;
@@ -22,11 +23,11 @@ export function trafficView(signal, name) {
     leaving = new AbortController();
     if (!build) return h("div.card", empty("No traffic yet", "Plots appear once a version of this model serves."));
     const ended = AbortSignal.any([signal, leaving.signal]);
-    return usagePanel(ended, name, shapesPanel(ended, build));
+    return usagePanel(ended, name, [recentPanel(ended, name), shapesPanel(ended, build)]);
   }, (model) => servingOf(model)?.id ?? null);
 }
 
-function usagePanel(signal, name, shapes) {
+function usagePanel(signal, name, panels) {
   let [last, points] = [null, []];
   return live(signal, () => get(path`models/${name}/usage`, signal), (reading) => {
     const now = totals(reading);
@@ -41,7 +42,7 @@ function usagePanel(signal, name, shapes) {
           [["first", "answered", "Answered"], ["refused", "failed", "Failed"]]),
         overTime("Latency", "Mean, inside the service.", points, format.seconds,
           [["first", "latency", "Total"], ["second", "compute", "Compute"], ["third", "queue", "Queue"]])),
-      shapes,
+      panels,
       h("div.pair",
         card("Latency distribution", { note: `Requests that took up to this long. ${sinceStart}` },
           barPlot("Requests by latency", latencyBars(now), "request")),

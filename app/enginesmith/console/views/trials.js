@@ -68,17 +68,16 @@ function mayReplace(model, role, build) {
     `${named(present)} has been the ${role} since ${format.moment(present.started_at)}. A model has one at a time, so that trial ends.`, "Replace it");
 }
 
-/** Shows the trials of one version, and the live version's share if that one has been a canary. */
-export function countsCard(counts, tried) {
-  const wasCanary = counts.some(({ version, trials }) => version === tried && trials.canary);
-  const rows = counts.flatMap(({ version, trials, agreement }) => Object.entries(trials)
-    .filter(([role]) => (role === "control" ? wasCanary : version === tried))
-    .map(([role, { answered = 0, dropped = 0, ...failures }]) => [
-      `Version ${version}`, role === "control" ? "live, beside any canary" : role, format.count(answered),
+/** Counts the requests of the canary or the shadow that this build is now, with the live version's beside a canary. */
+export function countsCard(counts, model, build) {
+  const rows = counts
+    .filter(({ role }) => isTrialOf(role === "shadow" ? model.shadow : model.canary, model, build))
+    .map(({ role, version, agreement, outcomes: { answered = 0, dropped = 0, ...failures } }) => [
+      `Version ${version}`, role === "control" ? "live" : role, format.count(answered),
       Object.entries(failures).map(([code, count]) => `${format.count(count)} ${code}`).join(", ") || "0",
       role === "shadow" ? format.count(dropped) : "–",
-      role === "shadow" && agreement ? `${format.count(agreement.agreed)} of ${format.count(agreement.compared)}` : "–",
-    ]));
-  return rows.length > 0 && card("Requests on trial", { note: "Each row adds up all trials of its version and role since this host started." },
+      agreement ? `${format.count(agreement.agreed)} of ${format.count(agreement.compared)}` : "–",
+    ]);
+  return rows.length > 0 && card("Requests on trial", { note: "On this host, since the present trial began." },
     table(["Version", "Role", "Answered", "Failed", "Dropped", "Agree with live"], rows));
 }
