@@ -20,6 +20,8 @@ _M_MMAP_THRESHOLD = -3
 _PARENT = "ENGINESMITH_PARENT_PID"
 # Or importing NumPy starts a spinning thread for each core, which no child has work for.
 _ONE_BLAS_THREAD = {"OPENBLAS_NUM_THREADS": "1"}
+# For a child that allocates and frees large blocks. With small pages, faults take much time.
+HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 # What native code needs in order to find its libraries and GPUs. Keys and URLs stay behind.
 _PLAIN_NAMES = ("PATH", "HOME", "LANG", "TMPDIR", "TZ", "LD_LIBRARY_PATH", "VIRTUAL_ENV")
 _PLAIN_PREFIXES = ("PYTHON", "LC_", "CUDA_", "NVIDIA_VISIBLE", "NVIDIA_DRIVER", "OMP_", "OPENBLAS_")

@@ -30,7 +30,12 @@ from enginesmith.core.targets import Gpu
 from enginesmith.doctor.diagnosis.causes import FALLBACK
 from enginesmith.doctor.reduction.suspect import Failure, Kind
 from enginesmith.system.frames import FrameReader
-from enginesmith.system.processes import describe_exit, environment_without_secrets, spawn
+from enginesmith.system.processes import (
+    HUGE_PAGES,
+    describe_exit,
+    environment_without_secrets,
+    spawn,
+)
 from enginesmith.system.resources import memory_bytes
 from enginesmith.system.settings import Settings
 from enginesmith.system.stalls import Silence
@@ -86,7 +91,9 @@ def run_in_child(
         child = spawn(
             "enginesmith.builder.steps.main",
             ChildTask(job, events_end, failed),
-            environment=environment_without_secrets(gpu) | {"TMPDIR": str(job.work_dir)},
+            environment=environment_without_secrets(gpu)
+            | HUGE_PAGES
+            | {"TMPDIR": str(job.work_dir)},
             pass_fds=[events_end],
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -11,7 +11,7 @@ from enginesmith.backends.interface import LoadError, RunError
 from enginesmith.core.tensor_bytes import from_bytes, to_bytes
 from enginesmith.core.tensors import DATATYPES, DTYPES, Arrays, Shape
 from enginesmith.system.children import Child, ChildEnded
-from enginesmith.system.processes import environment_without_secrets
+from enginesmith.system.processes import HUGE_PAGES, environment_without_secrets
 
 RUN_SECONDS = 180.0
 _GRACE_SECONDS = 20.0
@@ -109,7 +109,7 @@ class Reference:
     def _connect(self) -> Child:
         if self._child is None:
             module = "enginesmith.doctor.proofs.reference_child"
-            environment = environment_without_secrets() | _ENVIRONMENT
+            environment = environment_without_secrets() | _ENVIRONMENT | HUGE_PAGES
             self._child = Child(module, None, ReferenceResult, environment)
         return self._child
 
