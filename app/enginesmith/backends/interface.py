@@ -6,7 +6,7 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from enginesmith.core.profiles import Profile
 from enginesmith.core.targets import Gpu, Target
@@ -162,8 +162,7 @@ class Compiler(ABC):
         """Writes to `engine` the engine `source` with the weights of `model`."""
 
 
-@dataclass(frozen=True)
-class RunShape:
+class RunShape(NamedTuple):
     """One exact set of input shapes, in the signature's order, on one profile."""
 
     profile: int

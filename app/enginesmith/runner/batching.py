@@ -3,8 +3,9 @@
 import bisect
 from collections import deque
 from collections.abc import Callable, Container
-from dataclasses import dataclass
 from itertools import accumulate
+
+from msgspec import Struct
 
 from enginesmith.backends.interface import RunShape
 from enginesmith.core.tensors import Arrays
@@ -12,8 +13,7 @@ from enginesmith.ipc.runner_messages import Failure, Reply, Request
 from enginesmith.runner.shape_selection import Choice, Key, Readiness, ShapeSelector
 
 
-@dataclass(slots=True, eq=False)
-class Job:
+class Job(Struct, eq=False):
     request: Request
     inputs: Arrays
     key: Key
@@ -29,8 +29,7 @@ class Job:
         self.answer(Failure(self.request.id, "deadline"))
 
 
-@dataclass(slots=True, eq=False)
-class Batch:
+class Batch(Struct, eq=False):
     jobs: list[Job]
     choice: Choice
     rows: int
@@ -68,16 +67,18 @@ class Batcher:
         With `among`, the batch runs at one of those shapes.
         """
         while True:
-            heads = [
-                queue[0]
-                for (key, _), queue in self._queues.items()
-                if (choice := self._selector.choose(key, queue[0].rows))
-                and choice.readiness == readiness
-                and (among is None or choice.run_shape in among)
-            ]
-            if not heads:
+            head = None
+            for (key, _), queue in self._queues.items():
+                choice = self._selector.choose(key, (first := queue[0]).rows)
+                if (
+                    choice
+                    and choice.readiness == readiness
+                    and (among is None or choice.run_shape in among)
+                    and (head is None or first.urgency() < head.urgency())
+                ):
+                    head = first
+            if head is None:
                 return None
-            head = min(heads, key=Job.urgency)
             queue = self._queues[head.key, head.shared]
             batch = self._form(head.key, queue, now, readiness, among)
             if not queue:
@@ -108,7 +109,7 @@ class Batcher:
                 jobs.append(job)
                 rows += job.rows
         waiting_rows = rows
-        if readiness == Readiness.WARM and rows > jobs[0].rows > 0:
+        if rows > jobs[0].rows > 0 and readiness == Readiness.WARM:
             # Only if whole requests make up that size.
             fewer = self._selector.efficient_rows(key, rows)
             if fewer < rows and fewer in accumulate(job.rows for job in jobs):

@@ -61,13 +61,15 @@ class GpuScheduler(Scheduler):
                 ended, outputs = self._ended.pop(0)
                 self._follow(ended, outputs.copy)
             return True
-        for lane in [lane for lane in self._on_lanes if lane.done()]:
-            self._collect(lane, self._on_lanes.pop(lane))
-        for lane in [lane for lane in self._copying if lane.done()]:
+        for lane in list(self._on_lanes):
+            if lane.done():
+                self._collect(lane, self._on_lanes.pop(lane))
+        for lane in [lane for lane in self._copying if lane.done()] if self._copying else ():
             self._hand_out(self._copying.pop(lane)[1])
             self._note_running()
             self._free_lanes.append(lane)
-        self._start_batches()
+        if self._batcher or self._warming or self._for_seen.since or self._for_new.since:
+            self._start_batches()
         return bool(self._on_lanes or self._copying or self._ended)
 
     def is_idle(self) -> bool:

@@ -40,7 +40,7 @@ _NAP_SECONDS = 0.001
 
 
 class Stuck(Exception):
-    """Only the end of this process can stop what an engine is doing."""
+    """An engine's work cannot be interrupted, so the runner must exit."""
 
 
 class RunnerLoop:
@@ -75,7 +75,7 @@ class RunnerLoop:
         self._was_idle = True
 
     def run(self) -> None:
-        """Until the supervisor ends the process."""
+        """Serves until the supervisor ends the process."""
         next_beat, awake_until, is_busy = 0.0, 0.0, False
         while True:
             now = time.monotonic()
@@ -83,7 +83,6 @@ class RunnerLoop:
                 next_beat = now + _HEARTBEAT_SECONDS
                 self._beat(now)
             if is_busy:
-                awake_until = now + self._busy_poll
                 self._poller.poll(_NAP_SECONDS if self._waits_long_for_gpu(now) else 0)
             else:
                 self._poller.poll(0 if now < awake_until else next_beat - now)
@@ -95,6 +94,8 @@ class RunnerLoop:
                     is_busy = True
                 elif port.scheduler.is_idle():
                     del self._stirred[port]
+                    # Also after an empty message, which tells that a request is on its way.
+                    awake_until = time.monotonic() + self._busy_poll
                     if port.slot in self._retiring and not port.clients:
                         self._unload(port)
 
@@ -119,13 +120,13 @@ class RunnerLoop:
             port.sequences.expire()
         if isinstance(self._memory, HostMemory):
             self._memory.tidy(self._was_idle)
-        elif self._loader.since is None:
+        elif self._loader.since is None and self._memory.needs_refresh(now):
             self._loader.start(self._memory.refresh, lambda get_result: get_result())
         self._was_idle = True
         self._tell(Alive(self._memory_bytes()))
 
     def _stuck(self, blamed: Container[int], reason: str) -> Stuck:
-        """The journal's other places are cleared, as their engines only happen to run."""
+        """Clears the journal's other places, as their engines only happen to run."""
         for place in range(len(self._journal)):
             self._journal[place] *= place in blamed
         return Stuck(reason)
@@ -204,7 +205,10 @@ class RunnerLoop:
             self._advance_chores()
 
     def _close(self, slot: int, memory: GpuMemory) -> None:
-        """On the loader, as freeing GPU memory waits for the runs of all engines."""
+        """Closes an engine on the loader's thread.
+
+        Freeing GPU memory waits for the runs of all engines.
+        """
 
         def follow(get_result: Callable[[], None]) -> None:
             get_result()

@@ -20,6 +20,8 @@ _M_ARENA_MAX = -8
 _SPARE_BYTES = 16 * 2**20
 # Memory that is given back must be faulted in again, so a busy runner does that seldom.
 _BUSY_TRIM_SECONDS = 10.0
+# The driver takes milliseconds to count, and may hold up launches meanwhile, so it is asked seldom.
+_REFRESH_SECONDS = 30.0
 
 
 class HostMemory:
@@ -73,6 +75,9 @@ class GpuMemory:
         # By slot, the oldest first: an engine, and what it took beyond its own count.
         self._engines: dict[int, tuple[Engine, int]] = {}
         self.by_slot: dict[int, int] = {}
+        # When `by_slot` was measured, and the engines' own counts at that time.
+        self._refreshed_at = 0.0
+        self._counted: dict[int, int] = {}
         # The last one, which a load clears as it begins.
         self.shortage: Shortage | None = None
 
@@ -91,20 +96,27 @@ class GpuMemory:
         engine.close()
         self.refresh()
 
+    def needs_refresh(self, now: float) -> bool:
+        return now - self._refreshed_at > _REFRESH_SECONDS or self._count() != self._counted
+
     def refresh(self) -> None:
         """Measures each engine's memory again.
 
         The oldest engine counts with all that the others do not explain.
         """
-        sizes = {
-            slot: max(engine.device_bytes() + uncounted, 0)
-            for slot, (engine, uncounted) in self._engines.items()
-        }
+        self._refreshed_at, self._counted = time.monotonic(), self._count()
+        sizes = dict(self._counted)
         if sizes:
             oldest, total = next(iter(sizes)), self.measure()
             rest = total - sum(sizes.values()) if total else PROCESS_BYTES
             sizes[oldest] = max(sizes[oldest] + rest, 0)
         self.by_slot = sizes
+
+    def _count(self) -> dict[int, int]:
+        return {
+            slot: max(engine.device_bytes() + uncounted, 0)
+            for slot, (engine, uncounted) in self._engines.items()
+        }
 
     def _record_shortage(self, shortage: Shortage) -> None:
         self.shortage = shortage

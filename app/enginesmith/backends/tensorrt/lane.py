@@ -47,6 +47,7 @@ class _Slot:
 
     def __init__(self, plan: Plan, binding: Binding, device: int, size: int) -> None:
         self.binding = binding
+        self.name, self.dtype = binding.spec.name, binding.spec.dtype
         self.device = device
         self._memory = pinned_bytes(plan.cuda, size)
         self.host: int = self._memory.ctypes.data
@@ -55,11 +56,16 @@ class _Slot:
         return np.ndarray(shape, self.binding.dtype, self._memory)
 
 
+def _with_views(slots: list[_Slot], shapes: Sequence[Shape]) -> list[tuple[_Slot, Array]]:
+    return [(slot, slot.view(shape)) for slot, shape in zip(slots, shapes, strict=True)]
+
+
 @dataclass
 class _WarmShape:
     context: Context
-    inputs: list[Array]
-    outputs: list[Array]
+    # Each slot, with its pinned memory in this shape.
+    inputs: list[tuple[_Slot, Array]]
+    outputs: list[tuple[_Slot, Array]]
     graph: Graph | None = None
 
 
@@ -85,6 +91,7 @@ class TensorRTLane(Lane):
         slots = [_Slot(plan, *place) for place in places]
         self._inputs, self._outputs = slots[: len(plan.inputs)], slots[len(plan.inputs) :]
         self._results: list[tuple[_Slot, Array]] = []
+        self._result_bytes = 0
 
     @property
     def run_shapes(self) -> dict[RunShape, _WarmShape]:
@@ -108,13 +115,10 @@ class TensorRTLane(Lane):
             context.bind(slot.binding, slot.device)
         warm = _WarmShape(
             context,
-            [slot.view(shape) for slot, shape in zip(self._inputs, run_shape.shapes, strict=True)],
-            [
-                s.view(shape)
-                for s, shape in zip(self._outputs, context.output_shapes(), strict=True)
-            ],
+            _with_views(self._inputs, run_shape.shapes),
+            _with_views(self._outputs, context.output_shapes()),
         )
-        pinned = {s.binding.spec.name: a for s, a in zip(self._inputs, warm.inputs, strict=True)}
+        pinned = {slot.name: staging for slot, staging in warm.inputs}
         for name, staging in pinned.items():
             staging[...] = inputs[name]
         self._enqueue(warm, [pinned])
@@ -155,13 +159,10 @@ class TensorRTLane(Lane):
         return self._cuda.idle(self._last_stream)
 
     def outputs(self) -> Arrays:
-        return {
-            slot.binding.spec.name: result.astype(slot.binding.spec.dtype, copy=False)
-            for slot, result in self._results
-        }
+        return {slot.name: result.astype(slot.dtype, copy=False) for slot, result in self._results}
 
     def copies_on_device(self, requests: int) -> bool:
-        return sum(result.nbytes for _, result in self._results) >= requests * DIRECT_OUTPUT_BYTES
+        return self._result_bytes >= requests * DIRECT_OUTPUT_BYTES
 
     def copy(self, place: Array, part: Array) -> None:
         if part.nbytes >= DIRECT_OUTPUT_BYTES and part.flags.c_contiguous:
@@ -182,18 +183,14 @@ class TensorRTLane(Lane):
     ) -> None:
         # A graph takes the priority of the stream that launches it. A context keeps its own stream.
         stream = self._last_stream = self._urgent_stream if urgent and warm.graph else self.stream
-        for slot, staging in zip(self._inputs, warm.inputs, strict=True):
-            name = slot.binding.spec.name
-            self._upload(slot, staging, [part[name] for part in parts], stream)
+        for slot, staging in warm.inputs:
+            self._upload(slot, staging, [part[slot.name] for part in parts], stream)
         if warm.graph is None:
             warm.context.enqueue()
         else:
             warm.graph.launch(stream)
-        self._results = [
-            (slot, result)
-            for slot, result in zip(self._outputs, warm.outputs, strict=True)
-            if wanted is None or slot.binding.spec.name in wanted
-        ]
+        self._results = [one for one in warm.outputs if wanted is None or one[0].name in wanted]
+        self._result_bytes = sum(result.nbytes for _, result in self._results)
         for slot, result in self._results:
             if result.nbytes:
                 self._cuda.download(slot.host, slot.device, result.nbytes, stream)
@@ -206,7 +203,7 @@ class TensorRTLane(Lane):
                 self._cuda.upload(device, array.ctypes.data, array.nbytes, stream)
                 device += array.nbytes
             return
-        if first.ndim == 0:
+        if len(arrays) == 1 and first.shape == staging.shape:
             staging[...] = first
         else:
             staging = staging[: sum(map(len, arrays))]
