@@ -12,7 +12,7 @@ from tests.support.programs import ROOT
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = PROJECT["optional-dependencies"]
 LOCKED = {
-    "common": PROJECT["dependencies"] + EXTRAS["postgres"] + EXTRAS["s3"],
+    "common": PROJECT["dependencies"] + EXTRAS["otel"] + EXTRAS["postgres"] + EXTRAS["s3"],
     "tensorrt": EXTRAS["tensorrt"] + EXTRAS["onnxruntime-gpu"],
     "rtx": EXTRAS["rtx"] + EXTRAS["onnxruntime-gpu"],
     "tensorrt-cu12": EXTRAS["tensorrt-cu12"],
