@@ -18,6 +18,7 @@ from enginesmith.doctor.precision.masks import shrink_fills
 from enginesmith.doctor.precision.norms import norm_nodes
 from enginesmith.doctor.precision.ranges import Ranges, is_fp32, measure
 from enginesmith.doctor.precision.result import Choice, Lowered, PrecisionError, already_low
+from enginesmith.doctor.repairs.recurrent import part_from_casts
 from enginesmith.doctor.repairs.repair import Place
 from enginesmith.doctor.repairs.steps import fresh_path, name_places
 
@@ -106,6 +107,7 @@ def halve(
         if node not in chosen and any(v and is_fp32(v) for v in (*node.inputs, *node.outputs))
     ]
     casting.lower(model, staying | chosen)
+    part_from_casts(model)
     return findings, names_kept, choices
 
 

@@ -53,6 +53,7 @@ REPAIRS = (
     missing.REPAIR,
     squeeze.REPAIR,
     constants.REPAIR,
+    recurrent.PART,
     bfloat16.REPAIR,
     blocks.REPAIR,
     convolutions.REPAIR,
@@ -64,5 +65,5 @@ REPAIRS = (
 # These run only when an option asks for them.
 ON_REQUEST = (batch.FREE,)
 # These run before the first compile, where `diagnosis.hangs` asks for them.
-PREVENTIVE = (recurrent.REPAIR,)
+PREVENTIVE = (recurrent.WIDEN,)
 BY_CODE = {repair.code: repair for repair in (*REPAIRS, *ON_REQUEST, *PREVENTIVE)}

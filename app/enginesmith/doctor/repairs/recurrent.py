@@ -1,4 +1,4 @@
-"""Recurrent layers so small that TensorRT's compiler hangs on them."""
+"""Rewrites the recurrent layers on which TensorRT's compiler hangs or fails."""
 
 import numpy as np
 import onnx_ir as ir
@@ -6,12 +6,15 @@ import onnx_ir as ir
 from enginesmith.doctor.diagnosis.hangs import MOST_UNITS_THAT_HANG, RECURRENT_GATES
 from enginesmith.doctor.graph.editing import (
     Editor,
+    Type,
     Unsupported,
     attribute,
+    nodes_of,
     required,
     size_of,
     type_of,
 )
+from enginesmith.doctor.graph.operators import MOVES
 from enginesmith.doctor.repairs.repair import Blamed, Place, Repair, Results, apply_rules
 
 _UNITS = 8
@@ -22,7 +25,7 @@ def widen(model: ir.Model, blamed: Blamed) -> list[Place]:
 
 
 def _more_units(edit: Editor, node: ir.Node) -> Results:
-    """The added units copy the last one, and no unit reads them."""
+    """Adds copies of the last unit, which no unit reads."""
     steps, weights = required(node, 0).shape, required(node, 2)
     units = attribute(node, "hidden_size") or size_of(weights, 2)
     is_one_step = steps is not None and steps[attribute(node, "layout", 0)] == 1
@@ -48,7 +51,38 @@ def _more_units(edit: Editor, node: ir.Node) -> Results:
     return [edit.slice(y, 2 if index else 3, 0, units) for index, y in enumerate(results)]
 
 
-REPAIR = Repair(
+def part_from_casts(model: ir.Model, blamed: Blamed = ()) -> list[Place]:
+    """Puts a step that changes nothing between each layer in fp32 and a cast from 16 bits.
+
+    The compiler merges such a cast into the layer's loop, and there takes all steps for one.
+    """
+    edit, places = Editor(model), []
+    for node in nodes_of(model):
+        if node.op_type in RECURRENT_GATES and _is_widened(steps := required(node, 0)):
+            edit.before(node)
+            # It removes a product with 1, and keeps this.
+            node.replace_input_with(0, edit.op("Max", steps, steps))
+            places.append(Place.of(node))
+    return places
+
+
+def _is_widened(value: ir.Value) -> bool:
+    """Tells whether a value holds fp32 numbers that were cast from 16 bits, and then only moved."""
+    while (source := value.producer()) and source.op_type in MOVES:
+        value = required(source, 0)
+    if source is None or source.op_type != "Cast" or attribute(source, "to") != Type.FLOAT:
+        return False
+    return required(source, 0).dtype in (Type.FLOAT16, Type.BFLOAT16)
+
+
+PART = Repair(
+    "recurrence_parted",
+    part_from_casts,
+    "TensorRT cannot build a recurrent layer in fp32 straight after a cast from 16 bits, so "
+    "{places} now reads a copy.",
+    "Export the whole model in fp32 or in fp16.",
+)
+WIDEN = Repair(
     "recurrence_widened",
     widen,
     f"TensorRT may never finish compiling a recurrent layer of up to {MOST_UNITS_THAT_HANG} units, "
