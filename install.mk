@@ -34,8 +34,16 @@ ORT_GPU := $(if $(filter %-cu12,$(TENSORRT)),,$(if $(filter supported-gpu,$(HOST
 UNWANTED := $(strip $(OTHER_TENSORRTS) $(if $(HAD_ORT_GPU),onnxruntime onnxruntime_gpu))
 INSTALLED := $(VENV)/.installed-$(TENSORRT)$(ORT_GPU:%=+%)
 
-# Standard TensorRT's package is a stub that fetches gigabytes, so pip must show that it is working.
+# Standard TensorRT's package is a stub that fetches gigabytes, and neither it nor pip shows how far
+# that has come. So pip gets a temporary folder of its own, whose size is printed as it grows.
 IS_LARGE := $(filter tensorrt%,$(TENSORRT))
+PROGRESS_SECONDS := 10
+WITH_PROGRESS := export TMPDIR="$$(mktemp -d)"; \
+	echo "Downloading TensorRT from NVIDIA. It is several gigabytes and takes minutes."; \
+	while sleep $(PROGRESS_SECONDS) >/dev/null 2>&1; do \
+		echo "  $$(du -sm "$$TMPDIR" 2>/dev/null | cut -f 1) MB so far"; \
+	done & \
+	trap 'kill $$!; rm -rf "$$TMPDIR"' EXIT; trap 'exit 1' HUP INT TERM;
 
 .PHONY: install install-dev
 install: $(INSTALLED)
@@ -46,8 +54,7 @@ $(INSTALLED): pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	rm -f $(VENV)/.installed-*
 	$(if $(UNWANTED),$(BIN)/pip uninstall --quiet --yes $(UNWANTED))
-	$(if $(IS_LARGE),@echo "Downloading TensorRT from NVIDIA. It is several gigabytes and takes minutes.")
-	$(BIN)/pip install $(if $(IS_LARGE),--verbose,--quiet) --editable '.[$(TENSORRT)]'
+	$(if $(IS_LARGE),@$(WITH_PROGRESS)) $(BIN)/pip install --quiet --editable '.[$(TENSORRT)]'
 	$(if $(ORT_GPU),$(BIN)/pip install --quiet --editable '.[$(ORT_GPU)]')
 	touch $@
 

@@ -9,6 +9,7 @@ import pytest
 
 from tests.support import missing
 from tests.support.programs import ROOT
+from tests.support.service import PATIENCE
 
 EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
 STANDARD = ["tensorrt", "tensorrt_cu13", "tensorrt_cu13_bindings", "tensorrt_cu13_libs"]
@@ -23,7 +24,7 @@ class Installation:
     def __init__(self, folder):
         self.folder = folder
         self.calls = folder / "calls"
-        self._script("pip", f'echo "$@" >>{self.calls}')
+        self.script("pip", f'echo "$@" >>{self.calls}')
 
     def holds(self, packages):
         for name in packages:
@@ -31,7 +32,7 @@ class Installation:
 
     def make(self, gpus, *arguments, **environment):
         """The packages that it removed, and the extras that it then installed, in order."""
-        self._script("nvidia-smi", f"echo '{gpus}'" if gpus else "exit 127")
+        self.script("nvidia-smi", f"echo '{gpus}'" if gpus else "exit 127")
         self.calls.write_text("")
         subprocess.run(
             ["make", "install", f"VENV={self.folder}", *arguments],
@@ -47,7 +48,7 @@ class Installation:
         assert {name for names in extras for name in names.split(",")} <= set(EXTRAS)
         return sorted(removed.split()), extras
 
-    def _script(self, name, text):
+    def script(self, name, text):
         path = self.folder / "bin" / name
         path.parent.mkdir(exist_ok=True)
         path.write_text(f"#!/bin/sh\n{text}\n")
@@ -79,10 +80,23 @@ def test_the_wheels_follow_the_gpu_and_its_driver(venv, gpus, extras):
 
 
 def test_the_long_download_of_standard_tensorrt_shows_its_progress(venv):
-    venv.make(L4)
-    first = venv.calls.read_text().splitlines()[0]
-    assert "--verbose" in first
-    assert "--quiet" not in first
+    shown, temporary = venv.folder / "shown", venv.folder / "temporary"
+    temporary.mkdir()
+    # As NVIDIA's stub does, it writes in silence. It fails once that has been shown.
+    download = 'head -c 6000000 /dev/urandom >"$TMPDIR/wheel"'
+    venv.script(
+        "pip", f"{download}; until grep -q '6 MB so far' {shown}; do sleep 0.05; done; false"
+    )
+    with shown.open("w") as output:
+        ended = subprocess.run(
+            ["make", "install", f"VENV={venv.folder}", "EDITION=tensorrt", "PROGRESS_SECONDS=0.05"],
+            cwd=ROOT,
+            env={"PATH": os.environ["PATH"], "TMPDIR": str(temporary)},
+            stdout=output,
+            timeout=PATIENCE,
+        )
+    assert ended.returncode
+    assert not list(temporary.iterdir())
 
 
 def test_a_t4_is_supported_where_numbers_have_a_decimal_comma(venv, tmp_path):
