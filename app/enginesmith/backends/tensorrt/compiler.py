@@ -41,7 +41,8 @@ class TensorRTCompiler(Compiler):
         self._reporter = reporter
         self._cuda = open_cuda(config.cuda) if config.gpu else None
         self.target = edition.target(self._cuda)
-        MESSAGES.listener, MESSAGES.has_gpu = reporter.log, config.gpu
+        MESSAGES.pass_to(reporter.log)
+        MESSAGES.has_gpu = config.gpu
         load_plugins(config.plugin_dir)
 
     def parse(self, model: Path) -> ParsedModel:
