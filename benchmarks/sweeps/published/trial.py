@@ -59,8 +59,13 @@ class Trial:
         return self.record
 
     def deploy(self, **options):
-        reply = self._upload(options)
-        if reply.status_code == 422 and self.record["host"] == "gpu":
+        is_gpu = self.record["host"] == "gpu"
+        if is_gpu and MODELS[self._folder.name].is_refused_slowly:
+            reply = self._upload(options | {"fallback": "true"})
+            self.record["fallback"] = self.record.get("backend") == "onnxruntime"
+            if "verification_failed" in self.record.get("warnings", []):
+                raise Failed("not built", "TensorRT's engine gave wrong answers.")
+        elif (reply := self._upload(options)).status_code == 422 and is_gpu:
             # An engine that was built, and is wrong, is no refusal.
             codes = self.record.get("errors", [])
             if self.record.get("backend") != "onnxruntime" and "verification_failed" not in codes:
