@@ -1,6 +1,7 @@
 """Checks a request against an engine before it is queued, so that it can harm no other."""
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from operator import attrgetter
 
@@ -232,13 +233,14 @@ def _check_shape(spec: TensorSpec, shape: Shape) -> None:
 def _check_rule(rule: AxisRule, extents: dict[str, Shape]) -> None:
     shape, step = extents[rule.input], rule.multiple_of
     size = shape[rule.axis]
-    summed = sum(extents[name][axis] for name, axis in rule.sum_of)
-    total = (rule.times * summed + rule.offset) // rule.divisor
+    parts = [extents[name][axis] for name, axis in rule.sum_of or rule.product_of]
+    combined = math.prod(parts) if rule.product_of else sum(parts)
+    total = (rule.times * combined + rule.offset) // rule.divisor
     if size % step:
         below = size - size % step
         near = f"{below} or {below + step}" if below else step
         need = f"a multiple of {step}. Resize or pad it to {near}"
-    elif rule.sum_of and size != total:
+    elif parts and size != total:
         need = f"{total}: {_formula(rule)}"
     else:
         return
@@ -251,7 +253,8 @@ def _check_rule(rule: AxisRule, extents: dict[str, Shape]) -> None:
 
 
 def _formula(rule: AxisRule) -> str:
-    text = " plus ".join(f"axis {axis} of '{name}'" for name, axis in rule.sum_of)
+    parts = (f"axis {axis} of '{name}'" for name, axis in rule.sum_of or rule.product_of)
+    text = (" plus " if rule.sum_of else " times ").join(parts)
     if rule.times != 1:
         text = f"{rule.times} times {f'({text})' if len(rule.sum_of) > 1 else text}"
     if rule.offset:

@@ -76,9 +76,11 @@ function shapesAt(corner, inputs, profile) {
     return [name, sizes];
   }));
   for (const { name, axis_rules } of inputs) {
-    for (const { axis, sum_of, times, offset, divisor } of axis_rules.filter(({ sum_of }) => sum_of.length)) {
-      const sum = sum_of.reduce((total, part) => total + shapes.get(part.input)[part.axis], 0);
-      shapes.get(name)[axis] = Math.floor((times * sum + offset) / divisor);
+    for (const { axis, sum_of, product_of, times, offset, divisor } of axis_rules) {
+      const parts = [...sum_of, ...product_of].map((part) => shapes.get(part.input)[part.axis]);
+      if (!parts.length) continue;
+      const combined = parts.reduce((total, size) => (sum_of.length ? total + size : total * size));
+      shapes.get(name)[axis] = Math.floor((times * combined + offset) / divisor);
     }
   }
   return shapes;

@@ -42,6 +42,8 @@ class AxisRule:
     broadcasts: bool = False
     times: int = 1
     divisor: int = 1
+    # In place of `sum_of`, for a length that the model names "h*w".
+    product_of: tuple[tuple[str, int], ...] = ()
 
 
 @dataclass(frozen=True)

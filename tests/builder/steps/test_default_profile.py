@@ -262,3 +262,9 @@ def test_rtx_takes_one_value_of_an_input_that_chooses_a_network(tmp_path, backen
     assert taken == ([sampled or 16000] if backend == "tensorrt" else [8000, 16000])
     assert warnings(result) == ["switch_fixed"] * (backend == "tensorrt")
     assert result.signature.batchable
+
+
+def test_a_latent_has_smaller_sides_than_a_picture(tmp_path):
+    text = "(float[n, 4, h, w] latent_sample) => (y) { y = Relu(latent_sample) }"
+    message = finding(built(tmp_path, save_graph(tmp_path, text)), "default_profile").message
+    assert "h=1:64:unbounded (run up to 192)" in message

@@ -9,6 +9,7 @@ from tests.support.builds import (
     built,
     complaint,
     finding,
+    needs_rtx,
     normal,
     save_graph,
     save_sample,
@@ -139,3 +140,81 @@ def test_a_state_of_one_row_does_not_fail_on_the_services_batch(tmp_path, backen
     result = built(tmp_path, model, backend, fallback=True, **options)
     assert complaint(result, x=(1, 4), h=(1, 1, 3)) is None
     assert result.signature.profiles[0].inputs["x"].max == (1, 4)
+
+
+def picture_and_cells(folder, sides, cells, stride=1):
+    """It adds one value to each cell of a picture."""
+    text = f"""(float[n, 3, {sides}] picture, float[n, 1, "{cells}"] cells) => (float[n,3,k] y)
+        <int64[3] flat = {{0, 0, -1}}> {{
+        pooled = MaxPool<kernel_shape = {[stride] * 2}, strides = {[stride] * 2}>(picture)
+        rows = Reshape(pooled, flat) y = Add(rows, cells) }}"""
+    return save_graph(folder, text)
+
+
+@pytest.mark.parametrize(
+    ("sides", "cells", "stride", "size", "backend"),
+    [
+        ("h, w", "h*w", 1, (24, 40), "onnxruntime"),
+        pytest.param("h, w", "h*w", 1, (24, 40), "tensorrt", marks=needs_rtx),
+        ("s, s", "s**2", 1, (24, 24), "onnxruntime"),
+        ('"8*a", "8*b"', "4*a*b", 4, (24, 40), "onnxruntime"),
+        ("h, w", "(h//8)*(w//8)", 8, (24, 40), "onnxruntime"),
+    ],
+)
+def test_a_size_may_be_a_product(tmp_path, sides, cells, stride, size, backend):
+    result = built(tmp_path, picture_and_cells(tmp_path, sides, cells, stride), backend)
+    picture, count = (2, 3, *size), size[0] * size[1] // stride**2
+    assert complaint(result, picture=picture, cells=(2, 1, count)) is None
+    words = "axis 2 of 'picture' times axis"
+    assert words in complaint(result, picture=picture, cells=(2, 1, count + 1))
+    assert not warnings(result)
+
+
+def test_a_formula_follows_the_sides_of_a_picture_that_is_sent_as_pixels(tmp_path):
+    model = picture_and_cells(tmp_path, "h, w", "h*w")
+    result = built(tmp_path, model, image='{"size": 32}', dims="h=16:32:64,w=16:32:64")
+    assert complaint(result, picture=(1, 24, 40, 3), cells=(1, 1, 960)) is None
+    assert "to be 960" in complaint(result, picture=(1, 24, 40, 3), cells=(1, 1, 961))
+
+
+def test_the_caches_of_many_layers_reach_whispers_length(tmp_path):
+    memories = [f"memory{layer}" for layer in range(12)]
+    text = f"""(float[n, 1, 1024] x, float[n, past, 1024] cache,
+        {", ".join(f"float[n, encoded, 1024] {name}" for name in memories)}) => (y, present)
+        <int64[1] along = {{1}}> {{ fresh = Relu(x) present = Concat<axis = 1>(cache, fresh)
+        all = Sum({", ".join(memories)}) y = ReduceMean(all, along) }}"""
+    profile = built(tmp_path, save_graph(tmp_path, text), "onnxruntime")
+    assert "encoded=1:128:unbounded (run up to 2048)" in finding(profile, "default_profile").message
+
+
+@pytest.mark.parametrize("has_sample", [False, True])
+@pytest.mark.parametrize(
+    "counted",
+    [
+        "is_pad = Equal(ids, one) is_word = Not(is_pad) counted = Cast<to = 7>(is_word)",
+        "counted = Identity(mask)",
+    ],
+)
+def test_padding_that_takes_no_position_does_not_hide_the_limit(tmp_path, counted, has_sample):
+    text = f"""(int64[n, length] ids, int64[n, length] mask) => (y) <int64 one = {{1}}> {{
+        {counted} places = CumSum(counted, one) extra = Gather(positions, places)
+        words = Gather(table, ids) y = Add(words, extra) }}"""
+    model = save_graph(tmp_path, text, table=normal(12, 4), positions=normal(201, 4))
+    ids = np.array([[5, 6, 1, 1], [5, 6, 7, 8]])
+    sample = save_sample(tmp_path, ids=ids, mask=(ids != 1).astype(int)) if has_sample else None
+    result = built(tmp_path, model, sample=sample)
+    assert complaint(result, ids=(1, 200), mask=(1, 200)) is None
+    assert "outside its profile" in complaint(result, ids=(1, 201), mask=(1, 201))
+    assert not warnings(result)
+
+
+def test_axes_of_one_name_move_together_whatever_their_inputs_ranks(tmp_path):
+    text = """(float[n, 1, points, 2] places, float[n, 1, points] labels) => (y)
+        <int64[1] last = {3}> { a = Unsqueeze(labels, last) y = Concat<axis = 3>(places, a) }"""
+    result = built(tmp_path, save_graph(tmp_path, text))
+    assert complaint(result, places=(2, 1, 3, 2), labels=(2, 1, 3)) is None
+    text = """(float[n, 3, s0, s1] picture, float[n, s0, s1] kept) => (y)
+        <int64[1] second = {1}> { a = Unsqueeze(kept, second) y = Concat<axis = 1>(picture, a) }"""
+    masked = built(tmp_path, save_graph(tmp_path, text))
+    assert complaint(masked, picture=(1, 3, 48, 640), kept=(1, 48, 640)) is None
+    assert not warnings(result) + warnings(masked)

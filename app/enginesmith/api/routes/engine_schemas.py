@@ -51,6 +51,7 @@ class AxisRule(TypedDict):
     sum_of: Annotated[
         list[InputAxis], about("If any, its size is (`times` * their sum + `offset`) // `divisor`.")
     ]
+    product_of: Annotated[list[InputAxis], about("As `sum_of`, with their product.")]
     times: int
     offset: int
     divisor: int
@@ -139,6 +140,7 @@ def _describe_input(spec: TensorSpec, signature: Signature) -> Input:
             axis=rule.axis,
             multiple_of=rule.multiple_of,
             sum_of=[InputAxis(input=name, axis=axis) for name, axis in rule.sum_of],
+            product_of=[InputAxis(input=name, axis=axis) for name, axis in rule.product_of],
             times=rule.times,
             offset=rule.offset,
             divisor=rule.divisor,

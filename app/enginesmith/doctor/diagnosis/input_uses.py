@@ -124,10 +124,28 @@ def cache_axis(outline: Outline, name: str, rank: int) -> int | None:
 def compared_value(outline: Outline, name: str) -> int | None:
     """Finds the number that the graph tests an input for, as in `if rate == 16000`."""
     for node, value in _uses(outline, name, _REARRANGING):
-        others = (outline.integers(one) for one in node.proto.input if one != value)
-        if node.op == "Equal" and len(numbers := next(others, None) or []) == 1:
-            return numbers[0]
+        if (number := _tested_for(outline, node, value)) is not None:
+            return number
     return None
+
+
+def uncounted_value(outline: Outline, name: str) -> int | None:
+    """Finds the value that takes no position: the 1 of `cumsum(ids != 1)`, or a mask's 0."""
+    for node, value in _uses(outline, name, _REARRANGING):
+        if node.op == "CumSum" and node.input(0) == value:
+            return 0
+        if (number := _tested_for(outline, node, value)) is not None:
+            later = _uses(outline, node.proto.output[0], _REARRANGING | {"Not"})
+            if any(one.op == "CumSum" for one, _ in later):
+                return number
+    return None
+
+
+def _tested_for(outline: Outline, node: Node, value: str) -> int | None:
+    if node.op != "Equal" or not node.proto.output:
+        return None
+    others = (outline.integers(one) for one in node.proto.input if one != value)
+    return numbers[0] if len(numbers := next(others, None) or []) == 1 else None
 
 
 def table_sizes(outline: Outline) -> list[int]:

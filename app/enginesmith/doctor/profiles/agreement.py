@@ -106,7 +106,8 @@ def axis_rules(space: Space) -> list[AxisRule]:
             parts = tuple((space.axes[p].input, space.axes[p].index) for p in derived.parts)
             rule = replace(
                 rule,
-                sum_of=parts,
+                sum_of=() if derived.is_product else parts,
+                product_of=parts if derived.is_product else (),
                 times=derived.times,
                 offset=derived.offset,
                 divisor=derived.divisor,

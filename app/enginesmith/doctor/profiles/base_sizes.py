@@ -4,9 +4,9 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 
 from enginesmith.backends.interface import RunError
-from enginesmith.doctor.profiles.inputs import STYLES, Style, is_mask
+from enginesmith.doctor.profiles.inputs import STYLES, Style, is_latent, is_mask
 from enginesmith.doctor.profiles.prober import COST_CAP, Prober
-from enginesmith.doctor.profiles.space import Sizes, Space, resized
+from enginesmith.doctor.profiles.space import Axis, Sizes, Space, resized
 from enginesmith.doctor.profiles.stated_profiles import Stated
 from enginesmith.doctor.profiles.work import TRIAL_WORK, WorkEstimator
 from enginesmith.doctor.proofs.reference import Exhausted, TimedOut
@@ -25,15 +25,21 @@ _GUESSES += [(16_000, 299), (3000, 518), (1024, 1024), (256, 28), (120, 240)]
 _BAKED_BATCHES = (2, 4, 8, 3, 16, 32, 10, 64)
 # A line of text is low and wide.
 _LINE_WIDTH = 320
+_LATENT_SIDE = 64
 
 
-def guess(space: Space, stated: Stated, length: int = 128, side: int = 224) -> Sizes:
+def guess(space: Space, stated: Stated, length: int = 128, side: int | None = None) -> Sizes:
     """Guesses sizes that work: stated sizes at their opt, and the smallest batch."""
-    usual = {"batch": 1, "spatial": side, "channel": 3, "past": 0, "value": 8}
+    usual = {"batch": 1, "spatial": side or 224, "channel": 3, "past": 0, "value": 8}
+
+    def likely(axis: Axis) -> int:
+        if side is None and is_latent(space, axis):
+            return _LATENT_SIDE
+        return axis.required or usual.get(axis.role, length)
+
     batch = next((span[0] for place in space.batch if (span := stated[place])), 1)
     sizes = tuple(
-        span[1] if span else axis.required or usual.get(axis.role, length)
-        for axis, span in zip(space.axes, stated, strict=True)
+        span[1] if span else likely(axis) for axis, span in zip(space.axes, stated, strict=True)
     )
     sizes = resized(sizes, space.batch, max(batch, 1))
     floor = tuple(span[0] if span else size for size, span in zip(sizes, stated, strict=True))

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from enginesmith.doctor.profiles.base_sizes import guess
-from enginesmith.doctor.profiles.inputs import is_sound_wave
+from enginesmith.doctor.profiles.inputs import is_latent, is_sound_wave
 from enginesmith.doctor.profiles.limits import DimensionProbe, Flaws, Limits
 from enginesmith.doctor.profiles.prober import COST_CAP, Prober, TooMuchWork
 from enginesmith.doctor.profiles.space import Role, Sizes, Space, Span, Spans, corners, resized
@@ -15,6 +15,7 @@ BATCH: Span = (1, 8, 32)
 
 _OPEN: tuple[Role, ...] = ("length", "spatial", "channel", "past")
 _TOKENS, _FRAMES, _SOUND_SAMPLES, _PAST, _SIDE = 512, 4096, 30 * 16_000, 1024, 1280
+_LATENT_SIDE = 192
 _USUAL_PAST = 128
 _UNCHECKED: dict[Role, tuple[int, int]] = {
     "batch": (1, BATCH[2]),
@@ -136,6 +137,7 @@ class SizeChooser:
         length = _SOUND_SAMPLES if any(map(is_sound_wave, specs)) else length
         length = _TOKENS if any(spec.bounds for spec in specs) else length
         usual = {"length": length, "past": _PAST, "spatial": _SIDE}.get(axis.role, size)
+        usual = _LATENT_SIDE if is_latent(space, axis) else usual
         step = space.structure.steps[place]
         floor = 0 if axis.role == "past" else step
         tables = self._tables if axis.role in ("length", "past") else ()
@@ -169,7 +171,7 @@ class SizeChooser:
         )
 
     def _runs(self, sizes: Sizes) -> bool:
-        if self._space.cost(sizes) > 2 * COST_CAP:
+        if not self._prober.is_modest(sizes):
             return False
         failure = self._prober.failure(sizes)
         self.is_cut_short |= isinstance(failure, TooMuchWork)

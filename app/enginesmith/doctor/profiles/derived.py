@@ -1,4 +1,4 @@
-"""Reads the sizes that an exporter names by a formula, such as `2*h` or `s0 + 1`."""
+"""Reads the sizes that an exporter names by a formula, such as `2*h`, `s0 + 1` or `h*w`."""
 
 import ast
 import math
@@ -12,16 +12,18 @@ from enginesmith.doctor.profiles.stated_profiles import Stated
 
 _LONGEST_NAME = 120
 _LARGEST_NUMBER = 2**20
+_HIGHEST_POWER = 3
 
 
 @dataclass(frozen=True)
 class _Formula:
-    """A factor times a sum of symbols, plus a constant, and the whole rounded down."""
+    """A factor times a sum or a product of symbols, plus a constant, and the whole rounded down."""
 
     symbols: tuple[str, ...]
     factor: Fraction
     constant: Fraction
     is_rounded: bool = False
+    is_product: bool = False
 
 
 def declared_rules(space: Space) -> list[Derived]:
@@ -43,16 +45,26 @@ def declared_rules(space: Space) -> list[Derived]:
         is_open = (
             all(space.axes[p].role != "past" for p in parts) and not space.axes[place].required
         )
-        factors = {formulas[part].factor for part in parts}
-        is_root = any(formulas[part] == formula for part in parts)
-        if len(parts) == len(formula.symbols) and len(factors) == 1 and is_open and not is_root:
-            factor = formula.factor / factors.pop()
-            constant = formula.constant - factor * sum(formulas[part].constant for part in parts)
-            divisor = math.lcm(factor.denominator, constant.denominator)
-            times, offset = int(factor * divisor), int(constant * divisor)
-            if max(times, abs(offset), divisor) <= _LARGEST_NUMBER:
-                rules.append(Derived(place, parts, times, offset, divisor, space.axes[place].role))
+        if is_open and (numbers := _in_terms_of([formulas[part] for part in parts], formula)):
+            role = space.axes[place].role
+            rules.append(Derived(place, parts, *numbers, role, formula.is_product))
     return rules
+
+
+def _in_terms_of(roots: list[_Formula], formula: _Formula) -> tuple[int, int, int] | None:
+    """Finds the times, offset and divisor that give a formula from the sizes of these axes."""
+    if len(roots) != len(formula.symbols) or formula in roots:
+        return None
+    if formula.is_product and not any(root.constant for root in roots):
+        factor = formula.factor / math.prod(root.factor for root in roots)
+    elif not formula.is_product and len({root.factor for root in roots}) == 1:
+        factor = formula.factor / roots[0].factor
+    else:
+        return None
+    constant = formula.constant - factor * sum(root.constant for root in roots)
+    divisor = math.lcm(factor.denominator, constant.denominator)
+    numbers = int(factor * divisor), int(constant * divisor), divisor
+    return numbers if max(map(abs, numbers)) <= _LARGEST_NUMBER else None
 
 
 def adopt_declared_rules(prober: Prober, profiles: Mapping[str, Stated]) -> dict[str, Stated]:
@@ -110,7 +122,7 @@ def _parse(name: str) -> _Formula | None:
 
 
 def _read(node: ast.expr) -> _Formula:
-    """Raises ValueError for what is not linear."""
+    """Raises ValueError for what a `_Formula` cannot hold."""
     match node:
         case ast.Name(symbol):
             return _Formula((symbol,), Fraction(1), Fraction(0))
@@ -126,7 +138,9 @@ def _read(node: ast.expr) -> _Formula:
             return _added(_read(left), _scaled(_read(right), Fraction(-1)))
         case ast.BinOp(left, ast.Mult(), right):
             scalar, other = sorted((_read(left), _read(right)), key=lambda one: len(one.symbols))
-            return _scaled(other, _number(scalar))
+            return _product(scalar, other) if scalar.symbols else _scaled(other, scalar.constant)
+        case ast.BinOp(base, ast.Pow(), ast.Constant(int(power))) if 1 < power <= _HIGHEST_POWER:
+            return _product(*[_read(base)] * power)
         case ast.BinOp(left, ast.Div(), right):
             return _scaled(_read(left), 1 / _number(_read(right)))
         case ast.BinOp(left, ast.FloorDiv(), right):
@@ -144,14 +158,24 @@ def _number(formula: _Formula) -> Fraction:
 def _scaled(formula: _Formula, number: Fraction) -> _Formula:
     if formula.is_rounded:
         raise ValueError
-    return _Formula(formula.symbols, formula.factor * number, formula.constant * number)
+    return replace(formula, factor=formula.factor * number, constant=formula.constant * number)
+
+
+def _product(*terms: _Formula) -> _Formula:
+    """Takes `h//16` for `h/16`. Runs then find that only multiples of 16 fit the rule."""
+    if any(term.constant or (len(term.symbols) > 1 and not term.is_product) for term in terms):
+        raise ValueError
+    symbols = tuple(symbol for term in terms for symbol in term.symbols)
+    factor = math.prod((term.factor for term in terms), start=Fraction(1))
+    return _Formula(symbols, factor, Fraction(0), is_product=True)
 
 
 def _added(left: _Formula, right: _Formula) -> _Formula:
     is_rounded = left.is_rounded or right.is_rounded
-    if left.symbols and right.symbols and (is_rounded or left.factor != right.factor):
+    is_product = left.is_product or right.is_product
+    if left.symbols and right.symbols and (is_rounded or is_product or left.factor != right.factor):
         raise ValueError
     factor = left.factor if left.symbols else right.factor
     return _Formula(
-        left.symbols + right.symbols, factor, left.constant + right.constant, is_rounded
+        left.symbols + right.symbols, factor, left.constant + right.constant, is_rounded, is_product
     )

@@ -12,7 +12,7 @@ from enginesmith.core.findings import Finding
 from enginesmith.core.tensors import FREE, Array, Arrays, Shape, TensorSpec, fits, is_float
 from enginesmith.doctor.graph.sample_file import SAVE_HINT
 from enginesmith.doctor.profiles import signals
-from enginesmith.doctor.profiles.space import Sizes, Space
+from enginesmith.doctor.profiles.space import Axis, Sizes, Space
 from enginesmith.doctor.refusal import Refusal, listed
 
 # From the most telling to the most likely to be accepted. They differ for inputs whose valid
@@ -23,6 +23,8 @@ STYLES: tuple[Style, ...] = get_args(Style)
 _WIDE_INTEGERS = {"UINT8": (0, 255), "INT8": (-128, 127), "INT16": (-20_000, 20_000)}
 _SMALLEST_PICTURE = 32
 _SHORTEST_SOUND = 256
+# Inpainting adds a mask and a masked picture to the 4.
+_LATENT_CHANNELS = (4, 8, 9, 16, 32)
 # The shapes of a gain, a temperature or a few scales, which are positive.
 _SETTINGS = ((), (1,), (2,), (3,))
 
@@ -45,6 +47,8 @@ def generate(space: Space, sizes: Sizes, style: Style, seed: int) -> Arrays:
         elif (values := _lifelike(space, sizes, spec, style, generator)) is None:
             values = _values(spec, shape, style, generator)
         arrays[spec.name] = np.asarray(values).astype(spec.dtype)
+        if spec.name in space.uncounted:
+            _fill_first_row(arrays[spec.name], space.uncounted[spec.name])
     return arrays
 
 
@@ -85,6 +89,8 @@ def cut_from(sample: Arrays, space: Space, sizes: Sizes, seed: int) -> Arrays:
                 start = seed * size if axis == space.batch_axes().get(spec.name, 0) else 0
                 # NumPy's mode="wrap" subtracts in a loop, which takes minutes on a long sound.
                 array = array.take(np.arange(start, start + size) % array.shape[axis], axis)
+        if spec.name in space.uncounted and array.shape[-1] > sample[spec.name].shape[-1]:
+            _fill_first_row(array, space.uncounted[spec.name])
         if _is_lengths(space, spec):
             size = sizes[padded_place(space, spec.name)]
             array = np.minimum(array, size).astype(spec.dtype)
@@ -128,6 +134,15 @@ def is_sound_wave(spec: TensorSpec) -> bool:
     return is_float(spec.dtype) and is_plain and spec.shape[-1] == FREE and not is_mask(spec)
 
 
+def is_latent(space: Space, axis: Axis) -> bool:
+    """Tells whether an axis is a side of a diffusion model's latent, which stands for 8 pixels."""
+    spec = next(spec for spec in space.specs if spec.name == axis.input)
+    if axis.role != "spatial" or not re.search("latent|sample", f"{spec.name} {axis}".lower()):
+        return False
+    required = (one.required for one in space.axes if (one.input, one.index) == (spec.name, 1))
+    return len(spec.shape) == 4 and next(required, spec.shape[1]) in _LATENT_CHANNELS
+
+
 def is_position(spec: TensorSpec) -> bool:
     return "position" in spec.name.lower() and bool(spec.shape)
 
@@ -137,6 +152,12 @@ def padded_place(space: Space, name: str) -> int:
     places = space.of_role("length")
     words = set(name.split("_"))
     return max(places, key=lambda p: len(words.intersection(space.axes[p].input.split("_"))))
+
+
+def _fill_first_row(rows: Array, padding: int) -> None:
+    """Replaces the first row's padding, with which a length past the model's limit would run."""
+    first = rows[:1]
+    first[first == padding] = padding - 1 if padding > 0 else 1
 
 
 def _is_lengths(space: Space, spec: TensorSpec) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 
 from enginesmith.core.tensors import is_float
 from enginesmith.doctor.graph.outline import Outline
-from enginesmith.doctor.profiles.prober import COST_CAP, Prober
+from enginesmith.doctor.profiles.prober import Prober
 from enginesmith.doctor.profiles.space import Sizes
 
 # Steps to try between a size and its double. Rounding lets sizes near a multiple pass too.
@@ -79,7 +79,7 @@ class DimensionProbe:
         """Ends lower than the model's own limit, if that is too much work to try."""
         is_cut_short = False
         while (target := target - target % step) > good:
-            if self._prober.space.cost(self._at(target)) <= 2 * COST_CAP:
+            if self._prober.is_modest(self._at(target)):
                 if self._works(target):
                     return Limits(low, target, False, is_cut_short)
                 if self._is_refused(target):

@@ -24,6 +24,8 @@ COST_CAP = 2**23
 # For shapes that cannot shrink.
 HARD_COST_CAP = 2**28
 _KEPT_BYTES = 2**29
+# The caches of all layers are large, but little work. This is past Whisper's 1,500 frames.
+_CACHE_LENGTH = 2048
 # A longer run is logged, so that a slow model's build is not silent for minutes.
 SLOW_SECONDS = 3.0
 # A large model may always be tried at this many times the work of its usual sizes.
@@ -84,6 +86,11 @@ class Prober:
     def end_search(self) -> None:
         """Lets every later run take the reference's own limit."""
         self.estimator = self._base = None
+
+    def is_modest(self, sizes: Sizes) -> bool:
+        """Tells whether the inputs are small enough for the end of a range that we choose."""
+        has_short_caches = self.space.of_role("past") and max(sizes) <= _CACHE_LENGTH
+        return self.space.cost(sizes) <= (HARD_COST_CAP if has_short_caches else 2 * COST_CAP)
 
     def can_afford(self, sizes: Sizes) -> bool:
         estimator, base = self.estimator, self._base

@@ -57,7 +57,7 @@ class Total:
 
 @dataclass(frozen=True)
 class Derived:
-    """An axis whose size is (times * the sum of `parts` + offset) // divisor."""
+    """An axis whose size is (times * the sum or product of `parts` + offset) // divisor."""
 
     place: int
     parts: tuple[int, ...]
@@ -66,12 +66,14 @@ class Derived:
     divisor: int
     # The role that it has without this rule.
     own_role: Role
+    is_product: bool = False
 
     def size(self, sizes: Sizes) -> int:
         parts = [sizes[part] for part in self.parts]
         if FREE in parts:
             return FREE
-        return max((self.times * sum(parts) + self.offset) // self.divisor, 0)
+        combined = math.prod(parts) if self.is_product else sum(parts)
+        return max((self.times * combined + self.offset) // self.divisor, 0)
 
     def root_size(self, size: int) -> int:
         """Returns the smallest sum of its parts that gives at least `size`."""
@@ -109,6 +111,8 @@ class Clues:
     sets_length: bool = False
     # For an input of integers: its largest value is a size, so it holds the lengths of rows.
     holds_lengths: bool = False
+    # For token ids or a mask: the value that takes no position, as RoBERTa's pad id does.
+    uncounted: int | None = None
 
 
 class Space:
@@ -123,6 +127,7 @@ class Space:
         self.defaults = {n: one.default for n, one in clues.items() if one.default is not None}
         self.length_setters = {name for name, one in clues.items() if one.sets_length}
         self.row_lengths = {name for name, one in clues.items() if one.holds_lengths}
+        self.uncounted = {n: one.uncounted for n, one in clues.items() if one.uncounted is not None}
         self.axes: list[Axis] = []
         for spec in specs:
             if spec.name in valued:
@@ -142,6 +147,7 @@ class Space:
                 else axis
                 for axis in self.axes
             ]
+        self.axes = _with_one_role_by_name(self.axes)
         # Until runs show more, names are believed.
         keys = [
             axis.role if axis.role in ("batch", "past") else axis.telling_name or place
@@ -265,6 +271,30 @@ def corners(spans: Spans) -> tuple[Sizes, Sizes, Sizes]:
 
 def resized(sizes: Sizes, places: Collection[int], size: int) -> Sizes:
     return tuple(size if place in places else old for place, old in enumerate(sizes))
+
+
+def _with_one_role_by_name(axes: list[Axis]) -> list[Axis]:
+    """Settles the names that are a length in one input and, by its rank, a side in another.
+
+    An input with two such lengths is a picture's mask. With one, both inputs count something,
+    as SAM's points [batch, 1, points, 2] and their labels do.
+    """
+    sides = {axis.telling_name for axis in axes if axis.role in ("spatial", "channel")} - {None}
+    lengths: dict[str, set[str | None]] = {}
+    for axis in axes:
+        if axis.role == "length" and axis.telling_name in sides:
+            lengths.setdefault(axis.input, set()).add(axis.name)
+    roles: dict[str | None, Role] = {
+        name: "spatial" if len(names) > 1 else "length"
+        for names in sorted(lengths.values(), key=len, reverse=True)
+        for name in names
+    }
+    return [
+        replace(axis, role=roles.get(axis.name, axis.role))
+        if axis.role in ("length", "spatial", "channel")
+        else axis
+        for axis in axes
+    ]
 
 
 def _role(spec: TensorSpec, index: int) -> Role:

@@ -31,11 +31,12 @@ from enginesmith.doctor.diagnosis.input_uses import (
     longest_sets_shapes,
     required_rank,
     required_sizes,
+    uncounted_value,
 )
 from enginesmith.doctor.diagnosis.wiring import wiring_errors
 from enginesmith.doctor.graph.outline import Outline, edited_copy, shape_of, type_name, with_outputs
 from enginesmith.doctor.graph.sample_file import read_sample
-from enginesmith.doctor.profiles.inputs import fit_sample
+from enginesmith.doctor.profiles.inputs import fit_sample, is_mask
 from enginesmith.doctor.profiles.space import Clues, Space
 from enginesmith.doctor.profiles.stated_profiles import (
     can_range_values,
@@ -111,7 +112,9 @@ def _clues(build: BuildContext, outline: Outline, spec: TensorSpec) -> Clues:
     sets_length = spec.dtype.kind == "f" and decides_amount_of_work(outline, name)
     holds_lengths = spec.dtype.kind in "iu" and longest_sets_shapes(outline, name)
     default = build.defaults.get(name)
-    return Clues(sizes, cache, compared, texts, default, sets_length, holds_lengths)
+    is_tokens = rank == 2 and (spec.bounds or is_mask(spec))
+    uncounted = uncounted_value(outline, name) if is_tokens else None
+    return Clues(sizes, cache, compared, texts, default, sets_length, holds_lengths, uncounted)
 
 
 def _with_ranks(build: BuildContext, outline: Outline, sample: Arrays | None) -> Outline:

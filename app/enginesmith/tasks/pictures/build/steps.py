@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from itertools import starmap
 from pathlib import Path
 
 import numpy as np
@@ -173,8 +174,16 @@ class PictureBuild(TaskBuild):
         return pixel_spec(spec, self.images[spec.name]) if spec.name in self.images else spec
 
     def _engine_rule(self, rule: AxisRule) -> AxisRule:
-        image = self.images.get(rule.input)
-        return replace(rule, axis=TO_NCHW[rule.axis]) if image and image.layout == "nchw" else rule
+        return replace(
+            rule,
+            axis=self._engine_axis(rule.input, rule.axis)[1],
+            sum_of=tuple(starmap(self._engine_axis, rule.sum_of)),
+            product_of=tuple(starmap(self._engine_axis, rule.product_of)),
+        )
+
+    def _engine_axis(self, name: str, axis: int) -> tuple[str, int]:
+        image = self.images.get(name)
+        return name, TO_NCHW[axis] if image and image.layout == "nchw" else axis
 
     def _note_crops(self) -> None:
         for name in (name for name, image in self.images.items() if image.fit == "crop"):
