@@ -26,7 +26,7 @@ INFERENCE = TEXT | {"/infer", "/v2/models/_/infer", "/v2/models/_/versions/_/inf
 FOR_INFER_KEYS = {
     *(("POST", path) for path in (*INFERENCE, "/v2/repository/index")),
     *(("GET", path) for path in ("/metrics", "/models", "/models/_", "/models/_/versions/_")),
-    *(("GET", path) for path in ("/v2", "/v2/models/stats")),
+    *(("GET", path) for path in ("/v2", "/v2/models/stats", "/whoami")),
     *(("GET", path) for path in ("/v1/models", "/v1/models/_", "/tei/_/info", "/tei/_/health")),
     *(
         (method, f"/v2/{kind}sharedmemory{region}/{action}")
