@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks.exports import exported
 from tests.support import models
-from tests.support.builds import CASES
+from tests.support.builds import CASES, normal, save_graph
 from tests.support.reference import Reference, relative_error
 from tests.support.service import Service, refusal
 
@@ -64,3 +64,25 @@ def test_a_norm_of_large_values_is_right_in_fp16(gpu):
     feed = {"x": np.random.default_rng(0).standard_normal((2, 16), np.float32) * 3}
     outputs, _ = gpu.infer_arrays(gpu.deploy(path, precision="fp16")["model"], feed)
     assert relative_error(outputs, Reference(path)(feed)) < 0.03
+
+
+def test_attention_is_right_at_the_shapes_that_rtx_1_4_gets_wrong(gpu, tmp_path):
+    text = """(float[n, length, 32] x) => (float[n, length, 32] y) <int64[2] heads = {-1, 16},
+            int64[1] rest = {-1}, float quarter = {0.25}> {
+        sizes = Shape<end = 2>(x) split = Concat<axis = 0>(sizes, heads)
+        whole = Concat<axis = 0>(sizes, rest)
+        q1 = MatMul(x, wq) q2 = Add(q1, b) q3 = Reshape(q2, split) q = Transpose<perm=[0,2,1,3]>(q3)
+        k1 = MatMul(x, wk) k2 = Add(k1, b) k3 = Reshape(k2, split) k = Transpose<perm=[0,2,3,1]>(k3)
+        v1 = MatMul(x, wv) v2 = Add(v1, b) v3 = Reshape(v2, split) v = Transpose<perm=[0,2,1,3]>(v3)
+        scores = MatMul(q, k) scaled = Mul(scores, quarter) shares = Softmax(scaled)
+        mixed = MatMul(shares, v) turned = Transpose<perm=[0,2,1,3]>(mixed)
+        joined = Reshape(turned, whole) o1 = MatMul(joined, wo) o2 = Add(o1, b) o3 = Add(o2, x)
+        y = LayerNormalization(o3, gain, b)
+    }"""
+    random = np.random.default_rng(0)
+    weights = {f"w{one}": random.normal(0, 0.2, (32, 32)).astype(np.float32) for one in "qkvo"}
+    path = save_graph(tmp_path, text, **weights, b=normal(32), gain=np.ones(32, np.float32))
+    name, reference = gpu.deploy(path, pad="off")["model"], Reference(path)
+    for size in [(4, 10), (2, 21), (8, 5), (1, 40), (3, 10)] * 5:
+        feed = {"x": random.standard_normal((*size, 32), np.float32)}
+        assert relative_error(gpu.infer_arrays(name, feed)[0], reference(feed)) < 0.02

@@ -49,13 +49,16 @@ class StandInEngine:
         row_bytes=0,
         plan=PLAN,
         shares_contexts=False,
+        wrong_shapes=(),
     ):
         """`wrong` lists a lane's index and a shape at which that lane gives a wrong answer.
 
+        `wrong_shapes` are wrong wherever they run.
         Working memory is `buffer_bytes`, and `row_bytes` for each row.
         """
         self._plan, self._edition = plan, "tensorrt-rtx" if shares_contexts else "tensorrt"
         self.wrong, self.unwarmable, self.seconds = wrong, unwarmable, seconds
+        self.wrong_shapes = wrong_shapes
         self.lanes, self.runs, self.compiled = [], [], set()
         self.may_compile = threading.Event()
         self.may_compile.set()
@@ -82,6 +85,7 @@ class StandInEngine:
         ):
             file = SimpleNamespace(read_bytes=lambda: self._plan)
             engine = module.TensorRTEngine(file, described, BackendConfig(Path()))
+        engine.has_wrong_shapes = bool(self.wrong_shapes)
         self.lanes = engine._lanes
         return engine
 
@@ -89,6 +93,8 @@ class StandInEngine:
         lanes = [index for index, lane in enumerate(self.lanes) if lane.stream is stream]
         if lanes and (lanes[0], y.shape) in self.wrong:
             y[-1, -1] += 1
+        if y.shape in self.wrong_shapes:
+            y[-1] += 9 * len(y)
         if not lanes and y.shape not in self.compiled:
             assert self.may_compile.wait(60)
             self.compiled.add(y.shape)

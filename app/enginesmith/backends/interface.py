@@ -248,6 +248,8 @@ class Engine(ABC):
     is_on_gpu = False
     # Whether one context may give the CUDA graphs of several shapes.
     shares_contexts = False
+    # Whether its runtime is known to give wrong answers at some shapes.
+    has_wrong_shapes = False
 
     @abstractmethod
     def run(self, inputs: Arrays, profile: int) -> Arrays:

@@ -139,9 +139,9 @@ class GpuScheduler(Scheduler):
         self._start_lanes()
         if self._batcher:
             if seen_is_free:
-                self._start_on(self._for_seen, Readiness.SEEN, self._engine.run)
+                self._start_on(self._for_seen, Readiness.SEEN, self._warm.check.plain.run)
             if new_is_free:
-                self._start_on(self._for_new, Readiness.NEW, self._engine.run_new)
+                self._start_on(self._for_new, Readiness.NEW, self._warm.check.plain.run_new)
             if seen_is_free or new_is_free:
                 self._start_lanes()  # For requests that were queued behind those.
 

@@ -125,10 +125,15 @@ def with_rows(signature: Signature, case: Case, rows: int) -> Case:
     return replace(case, inputs=taken_rows(signature.inputs, case.inputs, rows), outputs=outputs)
 
 
-def taken_rows(specs: Sequence[TensorSpec], arrays: Arrays, rows: int) -> Arrays:
+def largest_instability(cases: Sequence[Case]) -> dict[str, float]:
+    names = {name for case in cases for name in case.instability}
+    return {name: max(case.instability.get(name, 0) for case in cases) for name in names}
+
+
+def taken_rows(specs: Sequence[TensorSpec], arrays: Arrays, rows: int, start: int = 0) -> Arrays:
     return {
         spec.name: arrays[spec.name]
         if spec.batch_axis is None
-        else arrays[spec.name].take(range(rows), spec.batch_axis, mode="wrap")
+        else arrays[spec.name].take(range(start, start + rows), spec.batch_axis, mode="wrap")
         for spec in specs
     }

@@ -13,6 +13,7 @@ from enginesmith.core.tensors import Array, Arrays, Shape, TensorSpec, is_float
 from enginesmith.verification.cases import Case, case_for, read_cases, taken_rows
 from enginesmith.verification.comparison import Comparer, Pair, Rule
 from enginesmith.verification.engine import compare_repeated
+from enginesmith.verification.new_shapes import CheckedShapes
 
 # Between a lane and a plain run of one engine, which have the same kernels.
 _OWN_TOLERANCE = 0.01
@@ -31,9 +32,10 @@ class Expected:
 
 class LaneCheck:
     def __init__(self, engine: Engine, signature: Signature, reference: Path | None) -> None:
-        self._engine = engine
         self._signature = signature
         self._stored = read_cases(reference, signature) if reference else None
+        # Runs off the lanes.
+        self.plain = CheckedShapes(engine, signature, self._stored)
 
     def inputs(self, run_shape: RunShape) -> Arrays:
         if case := self._stored_case(run_shape):
@@ -47,7 +49,7 @@ class LaneCheck:
         if inputs is None and self._stored and (case := self._stored_case(run_shape)):
             return Expected(case, self._stored[1], "ONNX Runtime")
         inputs = inputs or self.inputs(run_shape)
-        outputs, again = (self._engine.run_new(inputs, run_shape.profile) for _ in range(2))
+        outputs, again = (self.plain.run_new(inputs, run_shape.profile) for _ in range(2))
         rules = {
             s.name: Rule("close" if is_float(s.dtype) else "jumpy") for s in self._signature.outputs
         }

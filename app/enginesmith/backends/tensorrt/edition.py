@@ -23,6 +23,8 @@ COMPILES_AT_RUN_TIME = IS_RTX
 # It runs them in its workspace, on the GPU, as it builds.
 TIMES_KERNELS = not IS_RTX
 HAS_INT8_CONVOLUTIONS = not IS_RTX or _RELEASE >= (1, 7)
+# At a few shapes, its answers are far off. 1.6 is right at those.
+HAS_WRONG_SHAPES = IS_RTX and _RELEASE < (1, 6)
 # RTX lets a kernel start before the one ahead of it ends. On 1.4, answers are then often wrong.
 DEPENDENT_LAUNCH_IS_SAFE = not IS_RTX
 

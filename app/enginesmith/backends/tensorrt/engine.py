@@ -15,7 +15,7 @@ from enginesmith.backends.interface import (
 )
 from enginesmith.backends.tensorrt.any_shape import AnyShape
 from enginesmith.backends.tensorrt.context import Plan
-from enginesmith.backends.tensorrt.edition import ContextFactory, target, trt
+from enginesmith.backends.tensorrt.edition import HAS_WRONG_SHAPES, ContextFactory, target, trt
 from enginesmith.backends.tensorrt.lane import Room, TensorRTLane
 from enginesmith.backends.tensorrt.messages import MESSAGES
 from enginesmith.backends.tensorrt.plugins import load_plugins
@@ -31,6 +31,7 @@ _FULL_SCRATCH_BYTES, _FULL_SCRATCH_RATIO = 320 * 2**20, 16
 
 class TensorRTEngine(Engine):
     is_on_gpu = True
+    has_wrong_shapes = HAS_WRONG_SHAPES
 
     def __init__(self, path: Path, signature: Signature, config: BackendConfig) -> None:
         self._cuda = open_cuda(config.cuda)
