@@ -1,9 +1,10 @@
 """Wrong answers on the GPU are traced to their node, and mended where precision is the cause."""
 
+import numpy as np
 import pytest
 
 from tests.support import faults, models
-from tests.support.builds import normal
+from tests.support.builds import normal, save_graph
 from tests.support.reference import Reference, relative_error
 
 pytestmark = pytest.mark.gpu
@@ -45,3 +46,16 @@ def test_the_nodes_that_fp16_harms_stay_in_fp32(gpu, tmp_path):
     assert "MatMul" not in raised["message"]
     feed = {"x": normal(3, 16)}
     assert relative_error(gpu.infer_arrays(build["model"], feed)[0], Reference(path)(feed)) < 0.03
+
+
+def test_a_model_that_amplifies_tf32_gets_fp32s_precision(gpu, tmp_path):
+    """The two products are nearly equal, so that their difference is mostly rounding."""
+    text = """(float[n, 64] x) => (float[n, 64] y) {
+        a = MatMul(x, w) near = Add(x, one) b = MatMul(near, v) y = Sub(a, b) }"""
+    weights = normal(64, 64)
+    others = {"v": weights * np.float32(1.01), "one": np.float32([0.001])}
+    path = save_graph(tmp_path, text, w=weights, **others)
+    build = gpu.deploy(path)
+    assert finding_of(build, "products_split")["repaired"]
+    feed = {"x": normal(3, 64)}
+    assert relative_error(gpu.infer_arrays(build["model"], feed)[0], Reference(path)(feed)) < 0.002

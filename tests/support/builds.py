@@ -61,8 +61,9 @@ def save_sample(folder, **arrays):
 
 def build(folder, model, backend="onnxruntime", sample=None, source=None, reporter=None, **options):
     work_dir = Path(tempfile.mkdtemp(dir=folder))
+    examples, config = options.pop("examples", None), BackendConfig(folder / "cache")
     parsed = parse_options({"backend": backend, **options})
-    job = BuildJob(model, parsed, work_dir, BackendConfig(folder / "cache"), sample, source)
+    job = BuildJob(model, parsed, work_dir, config, sample, source, examples=examples)
     result = run_build(job, reporter or Recorder())
     for part in (part for one in result.findings for part in FindingReply.of(one).fix_parts):
         assert not (isinstance(part, str) and _OPTION.search(part)), "Use `offer` or `advise`."

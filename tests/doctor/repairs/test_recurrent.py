@@ -4,7 +4,7 @@ import pytest
 
 from enginesmith.doctor.diagnosis.hangs import preventive_steps
 from enginesmith.doctor.graph.outline import Outline
-from enginesmith.doctor.repairs import prevent_hangs, replay
+from enginesmith.doctor.repairs import apply_proved, replay
 from tests.doctor.repairs.graphs import build, difference, random_inputs, run, write
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
@@ -20,9 +20,7 @@ def layer(folder, op, units, body, inputs="float[s,1,4] x", ways=1, opset=14, se
 
 
 def prevented(path, reason=None):
-    return prevent_hangs(
-        path, preventive_steps(Outline(path), True), lambda *_: reason, path.parent
-    )
+    return apply_proved(path, preventive_steps(Outline(path), True), lambda *_: reason, path.parent)
 
 
 def assert_equal(rewritten, original):

@@ -14,6 +14,7 @@ from enginesmith.doctor.repairs import (
     masks,
     missing,
     mixed_floats,
+    products,
     recurrent,
     resize,
     scatter,
@@ -66,4 +67,6 @@ REPAIRS = (
 ON_REQUEST = (batch.FREE,)
 # These run before the first compile, where `diagnosis.hangs` asks for them.
 PREVENTIVE = (recurrent.WIDEN,)
-BY_CODE = {repair.code: repair for repair in (*REPAIRS, *ON_REQUEST, *PREVENTIVE)}
+# These run after verification, where the answers ask for them.
+FOR_ANSWERS = (products.REPAIR,)
+BY_CODE = {repair.code: repair for repair in (*REPAIRS, *ON_REQUEST, *PREVENTIVE, *FOR_ANSWERS)}

@@ -96,11 +96,8 @@ def repair_model(
     return Repaired(model, findings, [str(stage.step) for stage in stages], failure)
 
 
-def prevent_hangs(model: Path, steps: Sequence[str], prove: Prove, work_dir: Path) -> Repaired:
-    """Applies the steps before the first compile.
-
-    Each is kept if it is proved, as no failure can guide it.
-    """
+def apply_proved(model: Path, steps: Sequence[str], prove: Prove, work_dir: Path) -> Repaired:
+    """Applies steps that no failed compile can guide, and keeps each that is proved."""
     findings, kept = [], []
     for step in map(Step.parse, steps):
         path = fresh_path(work_dir, step.repair.code)

@@ -56,10 +56,10 @@ def compile_or_repair(build: BuildContext, subject: Subject) -> Compilation:
 def _prevent_hangs(build: BuildContext, subject: Subject) -> None:
     is_rtx = build.compiler.target.name == "tensorrt-rtx"
     if build.backend == "tensorrt" and (steps := preventive_steps(subject.outline, is_rtx)):
-        from enginesmith.doctor.repairs import prevent_hangs
+        from enginesmith.doctor.repairs import apply_proved
 
         proof = partial(prove, build, subject)
-        _adopt(build, subject, prevent_hangs(subject.graph, steps, proof, build.job.work_dir))
+        adopt(build, subject, apply_proved(subject.graph, steps, proof, build.job.work_dir))
 
 
 def _compile_lowered(build: BuildContext, subject: Subject, compilation: Compilation) -> None:
@@ -88,7 +88,7 @@ def _make_buildable(build: BuildContext, subject: Subject, compilation: Compilat
         build.phase("repair", "The model does not build as it is. Looking for a repair.")
         proof, run_cases = partial(prove, build, subject), partial(run_proof_cases, build, subject)
         given = (compilation.attempt, proof, build.job.work_dir, run_cases)
-        _adopt(build, subject, repaired := repair_model(subject.graph, failure, *given))
+        adopt(build, subject, repaired := repair_model(subject.graph, failure, *given))
         failure = repaired.failure
     if failure is None:
         return
@@ -116,7 +116,8 @@ def _not_repaired(error: Finding, reason: str) -> Finding:
     return Finding("warning", "repair_unproven", message, fix, error.node, op=error.op)
 
 
-def _adopt(build: BuildContext, subject: Subject, repaired: "Repaired") -> None:
+def adopt(build: BuildContext, subject: Subject, repaired: "Repaired") -> None:
+    """Makes the repaired graph the one to compile, and records its steps."""
     build.note(*repaired.findings)
     build.recipe.repairs += repaired.steps
     subject.graph = repaired.model

@@ -135,6 +135,12 @@ def _verify_with_no_reference(
     return build.cases if build.job.examples and not engine else None
 
 
+def is_rounding(result: Verification) -> bool:
+    """Tells whether the outputs that failed are near enough for rounding to be the cause."""
+    errors = [output.relative_error for output in result.outputs if not output.passed]
+    return all(error is not None and error < _ROUNDING_AT_MOST for error in errors)
+
+
 def _wrong(build: BuildContext, result: Verification, has_sample: bool) -> Finding:
     other_runtime = joined("Try another release or edition of TensorRT.", FALLBACK)
     if build.backend != "tensorrt":
@@ -143,10 +149,9 @@ def _wrong(build: BuildContext, result: Verification, has_sample: bool) -> Findi
         message = f"The model compiles, but does not run. {result.reason}"
         fix = joined("This is the runtime's fault.", other_runtime)
         return Finding("error", "engine_cannot_run", message, fix)
-    errors = [output.relative_error for output in result.outputs if not output.passed]
     is_lowered = build.job.options.precision != "model"
     fix = offer("Use {}.", precision="model") if is_lowered else other_runtime
-    if all(error is not None and error < _ROUNDING_AT_MOST for error in errors):
+    if is_rounding(result):
         fix = joined(
             fix,
             None if has_sample else advise("Or upload real inputs: {}.", sample="@inputs.npz"),

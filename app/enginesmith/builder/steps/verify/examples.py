@@ -6,11 +6,16 @@ from collections.abc import Sequence
 from enginesmith.backends.interface import Engine
 from enginesmith.builder.job import BuildJob
 from enginesmith.builder.steps.context import BuildContext
+from enginesmith.core.findings import Finding
 from enginesmith.core.fixes import Fix, joined, offer
-from enginesmith.doctor.refusal import refusal
+from enginesmith.doctor.refusal import Refusal
 from enginesmith.examples.guard import Guard
 from enginesmith.verification.cases import Case
 from enginesmith.verification.comparison import Comparer
+
+
+class ExampleDiffers(Refusal):
+    pass
 
 
 def guard_of(job: BuildJob) -> Guard | None:
@@ -35,7 +40,8 @@ def verify_examples(
     result = guard.verify(engine, build.signature, cases, comparer, build.verification)
     build.verification = result
     if result.passed is False:
-        raise refusal("example_differs", str(result.reason), _fix(build, bool(cases)))
+        fix = _fix(build, bool(cases))
+        raise ExampleDiffers(Finding("error", "example_differs", str(result.reason), fix))
 
 
 def _fix(build: BuildContext, is_graph_verified: bool) -> Fix:

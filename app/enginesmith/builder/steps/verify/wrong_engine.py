@@ -6,6 +6,8 @@ from enginesmith.builder.steps.compile.graph import Compilation
 from enginesmith.builder.steps.compile.retreat import drop_added_profiles, drop_smallest_sizes
 from enginesmith.builder.steps.context import BuildContext
 from enginesmith.builder.steps.verify.engine import WrongEngine, verify
+from enginesmith.builder.steps.verify.exact_products import largest_plain_error, multiply_exactly
+from enginesmith.builder.steps.verify.examples import ExampleDiffers
 from enginesmith.core.findings import Finding
 from enginesmith.core.fixes import offer
 from enginesmith.doctor.reduction.suspect import Answers, Failure, Suspect
@@ -15,26 +17,34 @@ from enginesmith.doctor.subject import Subject
 def verify_compiled(build: BuildContext, subject: Subject, compiled: Compilation) -> Path | None:
     """Verifies the compiled engine.
 
-    A wrong engine is compiled again with more nodes in fp32, and then without the profiles and the
+    A wrong engine is compiled again at a higher precision, and then without the profiles and the
     tiny sizes that nobody asked for.
     """
     remedies = [_raise_precision, drop_added_profiles, drop_smallest_sizes]
     while True:
-        noted = len(build.findings)
+        noted, cases, refused = len(build.findings), None, None
         try:
             cases = verify(build, subject, compiled.profiles, compiled.parsed.outputs)
-        except WrongEngine as wrong:
-            del build.findings[noted:]
-            build.reporter.log(wrong.findings[0].message)
+        except (WrongEngine, ExampleDiffers) as error:
+            build.reporter.log(error.findings[0].message)
+            refused = error
+        # The next verification, if there is one, notes its own.
+        findings, build.findings[noted:] = build.findings[noted:], []
+        if multiply_exactly(build, subject, compiled):
+            continue
+        if isinstance(refused, WrongEngine):
             while remedies:
-                if remedies.pop(0)(build, subject, compiled, wrong.findings[0]):
+                if remedies.pop(0)(build, subject, compiled, refused.findings[0]):
                     break
             else:
-                build.suspect = _wrong_engine(build, subject, compiled, wrong.findings[0])
-                raise
-        else:
-            _note_amplified_rounding(build, subject)
-            return cases
+                build.suspect = _wrong_engine(build, subject, compiled, refused.findings[0])
+                raise refused
+            continue
+        build.findings += findings
+        if refused:
+            raise refused
+        _note_amplified_rounding(build, subject)
+        return cases
 
 
 def _note_amplified_rounding(build: BuildContext, subject: Subject) -> None:
@@ -45,16 +55,12 @@ def _note_amplified_rounding(build: BuildContext, subject: Subject) -> None:
     precision, result = build.job.options.precision, build.verification
     if precision == "model" or not (result and result.passed and result.tolerance):
         return
-    plain = {name for name, rule in subject.rules.items() if rule.kind == "close"}
-    errors = [
-        (one.relative_error or 0, one.output) for one in result.outputs if one.output in plain
-    ]
-    error, output = max(errors, default=(0, ""))
-    if error > result.tolerance:
+    worst = largest_plain_error(build, subject)
+    if worst and (error := worst.relative_error or 0) > result.tolerance:
         message = (
-            f"With precision={precision}, output '{output}' is off by {error:.2g} of its largest "
-            f"value, where {result.tolerance:g} is usual. It passes because this model amplifies "
-            "any rounding."
+            f"With precision={precision}, output '{worst.output}' is off by {error:.2g} of its "
+            f"largest value, where {result.tolerance:g} is usual. It passes because this model "
+            "amplifies any rounding."
         )
         fix = offer(
             "To hold the engine to that, set {}. The build then keeps the nodes that "

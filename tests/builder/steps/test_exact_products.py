@@ -1,0 +1,54 @@
+"""A build whose answers TF32 spoils. ONNX Runtime stands in for the GPU, with its rounding."""
+
+import json
+
+import numpy as np
+import pytest
+
+from enginesmith.backends.onnxruntime import OrtCompiler
+from enginesmith.builder.steps.verify import exact_products
+from enginesmith.doctor.proofs.rounding import with_rounded_products
+from tests.support.builds import build, built, finding, normal, open_engine, save_graph
+
+# The two products are nearly equal, so that their difference is mostly rounding.
+CANCELLING = """(float[n, 64] x) => (float[n, 64] y) {
+    a = MatMul(x, w) b = MatMul(x, v) y = Sub(a, b) }"""
+W = normal(64, 64)
+
+
+@pytest.fixture(autouse=True)
+def tf32(monkeypatch):
+    compile = OrtCompiler.compile
+
+    def rounding(self, model, *arguments, **options):
+        rounded = with_rounded_products(model, model.with_suffix(".tf32.onnx"), is_half=False)
+        return compile(self, rounded, *arguments, **options)
+
+    monkeypatch.setattr(OrtCompiler, "compile", rounding)
+    monkeypatch.setattr(exact_products, "TF32_BACKENDS", ("onnxruntime",))
+
+
+def cancelling(folder, gap):
+    return save_graph(folder, CANCELLING, w=W, v=W * np.float32(1 + gap))
+
+
+def test_a_model_that_amplifies_rounding_gets_split_products(tmp_path):
+    result = built(tmp_path, cancelling(tmp_path, 0.01), tolerance=0.01)
+    assert finding(result, "products_split").repaired
+    x = normal(3, 64, seed=5)
+    right = x.astype(float) @ (W - W * np.float32(1.01))
+    given = open_engine(result, tmp_path).run({"x": x}, 0)["y"]
+    assert np.abs(given - right).max() < 0.001 * np.abs(right).max()
+
+
+def test_an_ordinary_model_keeps_its_products(tmp_path):
+    assert built(tmp_path, cancelling(tmp_path, 1), tolerance=0.01).recipe["repairs"] == []
+
+
+def test_a_wrong_example_still_fails_once_rounding_is_ruled_out(tmp_path):
+    path, examples = cancelling(tmp_path, 0.06), tmp_path / "examples.json"
+    request, reply = {"inputs": {"x": [[1.0] * 64]}}, {"outputs": {"y": {"data": [[9.0] * 64]}}}
+    examples.write_text(json.dumps([{"request": request, "reply": reply}]))
+    result = build(tmp_path, path, "onnxruntime", examples=examples, tolerance=0.01)
+    assert finding(result, "products_split")
+    assert finding(result, "example_differs").severity == "error"
