@@ -81,7 +81,13 @@ def test_every_build_option_and_file_is_described(document):
     version = ("stage", "tags", "if_changed", "version")
     assert schemas["BuildOptions"]["properties"].keys() == {*BUILD_OPTIONS, "stage"}
     assert schemas["RefitForm"]["properties"].keys() == {*files, *version}
-    assert schemas["UploadForm"]["properties"].keys() == {*BUILD_OPTIONS, *files, "name", *version}
+    assert schemas["UploadForm"]["properties"].keys() == {
+        *BUILD_OPTIONS,
+        *files,
+        "name",
+        *version,
+        "uses",
+    }
     for name, schema in schemas["UploadForm"]["properties"].items():
         for word in schema.get("enum", ()):
             assert BUILD_OPTIONS[name].read(word) == word

@@ -177,7 +177,7 @@ def test_every_type_and_shape_is_read_as_it_was_written(datatype, shape):
     array = np.random.default_rng(0).integers(0, 100, shape).astype(DTYPES[datatype])
     body, headers = tensors.encode_request({"x": tensors.as_array("x", array)}, {})
     headers[tensors.JSON_LENGTH] = str(int(headers[tensors.JSON_LENGTH]) + 1)
-    read = tensors.decode_reply(body.replace(b"inputs", b"outputs", 1), headers)["x"]
+    read = tensors.decode_reply(body.replace(b"inputs", b"outputs", 1), headers)[0]["x"]
     assert (read.dtype, read.shape, read.tobytes()) == (array.dtype, shape, array.tobytes())
     assert tensors.converted(array, "BF16").dtype == ml_dtypes.bfloat16
 

@@ -2,10 +2,11 @@
 
 from typing import Annotated, Any, NotRequired, TypedDict
 
+import msgspec
 from msgspec import Meta, Struct
 
 from enginesmith.answering.sent import JsonInput
-from enginesmith.answering.tensor_output import json_tensor
+from enginesmith.answering.tensor_output import json_pieces, json_tensor
 from enginesmith.answering.top_k import RankedClass, Score, ranked_outputs, top_classes
 from enginesmith.core.errors import InvalidInput
 from enginesmith.core.signature import Signature
@@ -65,6 +66,13 @@ def shown_outputs(body: InferBody, answer: TaskAnswer) -> dict[str, Any]:
     return answer.outputs
 
 
+def parsed_reply(body: InferBody, signature: Signature, answer: TaskAnswer) -> dict[str, Any]:
+    """Returns the reply as a client would parse it, without the fields about the run."""
+    answer.outputs = shown_outputs(body, answer)
+    document = {"outputs": describe_outputs(body, signature, answer), **answer.fields}
+    return msgspec.json.decode(b"".join(json_pieces(document)), type=dict[str, Any])
+
+
 def describe_outputs(
     body: InferBody, signature: Signature, answer: TaskAnswer
 ) -> dict[str, Output]:
@@ -75,7 +83,7 @@ def describe_outputs(
         if body.score:
             message = "This model's scores are shares already. Drop score."
             raise InvalidInput(message, "invalid_request")
-    ranked = ranked_outputs(signature, list(answer.outputs)) if count else ()
+    ranked = ranked_outputs(signature, answer.outputs) if count else ()
     outputs: dict[str, Output] = {}
     for name, array in answer.outputs.items():
         output: Output = {"datatype": DATATYPES[array.dtype], "shape": array.shape}

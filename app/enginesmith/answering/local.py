@@ -5,11 +5,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
-from enginesmith.answering.body import InferBody, describe_outputs, shown_outputs, task_request
+from enginesmith.answering.body import (
+    InferBody,
+    parsed_reply,
+    task_request,
+)
 from enginesmith.answering.pieces import run_parts
-from enginesmith.answering.tensor_output import json_pieces
 from enginesmith.answering.validation import Validator
 from enginesmith.answering.warm import run_padded
 from enginesmith.backends.interface import Engine
@@ -53,9 +54,7 @@ class LocalModel:
         answer = TaskAnswer(outputs=dict(zip(names, outputs, strict=True)))
         if prepared.finish:
             await prepared.finish(answer)
-        answer.outputs = shown_outputs(body, answer)
-        document = {"outputs": describe_outputs(body, signature, answer), **answer.fields}
-        return msgspec.json.decode(b"".join(json_pieces(document)), type=dict[str, Any])
+        return parsed_reply(body, signature, answer)
 
     def _profile_for(self, inputs: Arrays, name: str) -> int:
         profiles = self.signature.profiles

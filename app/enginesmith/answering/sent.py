@@ -5,11 +5,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from enginesmith.answering.tensor_input import NPY_MAGIC, from_json, from_npy
+import msgspec
+import numpy as np
+
+from enginesmith.answering.tensor_input import (
+    NPY_MAGIC,
+    any_shape,
+    from_json,
+    from_npy,
+    json_datatype,
+    npy_datatype,
+)
+from enginesmith.core.base64_files import from_base64
 from enginesmith.core.errors import InvalidInput
 from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import Array, TensorSpec
-from enginesmith.tasks.serving import File, SentInput
+from enginesmith.tasks.serving import AsSent, File, SentInput
 
 _PICTURE = re.compile(rb"\xff\xd8\xff|\x89PNG|RIFF....WEBP|BM|GIF8|II\*\0|MM\0\*", re.DOTALL)
 
@@ -42,6 +53,35 @@ class JsonInput(SentInput):
     def strings(self, name: str) -> Any:
         return self.value
 
+    def as_sent(self, name: str, are_files_expected: bool) -> AsSent:
+        is_list = isinstance(self.value, list)
+        items = self.value if is_list else [self.value]
+        texts = [one.get("b64") if isinstance(one, dict) else None for one in items]
+        if (items or are_files_expected) and all(isinstance(text, str) for text in texts):
+            files = [from_base64(f"Input '{name[:80]}'", str(text)) for text in texts]
+            return files if is_list else files[0]
+        return from_json(self.value, any_shape(name, json_datatype(self.value)))
+
+
+@dataclass(slots=True)
+class FormText(SentInput):
+    """Holds a form's text field, which only a pipeline takes as an input."""
+
+    text: str
+
+    def tensor(self, spec: TensorSpec, signature: Signature) -> Array:
+        if spec.datatype == "BYTES":
+            declared = signature.pipeline and (signature.pipeline.inputs or {}).get(spec.name)
+            return np.array([self.text] if declared and declared.shape else self.text, object)
+        try:
+            value = msgspec.json.decode(re.sub(r"^\.(?=\d+$)", "0.", self.text.lower()))
+        except (msgspec.DecodeError, RecursionError):
+            value = self.text
+        return from_json(value, spec)
+
+    def as_sent(self, name: str, are_files_expected: bool) -> AsSent:
+        return np.array(self.text, object)
+
 
 @dataclass(slots=True)
 class FormInput(SentInput):
@@ -62,6 +102,14 @@ class FormInput(SentInput):
         if self.parts[0].startswith(NPY_MAGIC):
             return None
         return self.parts if are_expected or is_picture(self.parts[0]) else None
+
+    def as_sent(self, name: str, are_files_expected: bool) -> AsSent:
+        first, *others = self.parts
+        if others:
+            return list(map(bytes, self.parts))
+        if are_files_expected or not first.startswith(NPY_MAGIC):
+            return bytes(first)
+        return from_npy(first, any_shape(name, npy_datatype(first)))
 
 
 def _read_pixels(data: bytearray, spec: TensorSpec) -> Array:

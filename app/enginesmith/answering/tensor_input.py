@@ -12,7 +12,7 @@ import numpy as np
 from enginesmith.core.errors import InvalidInput
 from enginesmith.core.shapes import MAX_DIMENSION, MAX_RANK
 from enginesmith.core.tensor_bytes import from_bytes
-from enginesmith.core.tensors import Array, Shape, TensorSpec, is_float
+from enginesmith.core.tensors import DATATYPES, DTYPES, Array, Shape, TensorSpec, is_float
 
 NPY_MAGIC = b"\x93NUMPY"
 NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
@@ -74,17 +74,9 @@ def from_npy(data: bytes | bytearray, spec: TensorSpec) -> Array:
 
     The header is read apart, so that nothing is unpickled, or allocated on its word.
     """
-    stream = io.BytesIO(data[:_NPY_HEADER_BYTES])
-    try:
-        is_first_form = np.lib.format.read_magic(stream) == (1, 0)
-        formats = np.lib.format
-        read_header = (
-            formats.read_array_header_1_0 if is_first_form else formats.read_array_header_2_0
-        )
-        shape, is_fortran, dtype = read_header(stream)
-    except Exception:  # Its parser raises many kinds.
-        problem = "is not a .npy file. Save one array with numpy.save"
-        raise _wrong(spec, problem, "invalid_npy") from None
+    if (header := _npy_header(data)) is None:
+        raise _wrong(spec, "is not a .npy file. Save one array with numpy.save", "invalid_npy")
+    shape, is_fortran, dtype, start = header
     if dtype.hasobject:
         problem = "holds pickled objects, which are never loaded. Save a plain numeric array"
         if spec.datatype == "BYTES":
@@ -97,12 +89,37 @@ def from_npy(data: bytes | bytearray, spec: TensorSpec) -> Array:
             spec, f"has the type {dtype}, but the model expects {_kind(spec)}", "wrong_type"
         )
     shape = read_shape(list(shape), spec)
-    if (found := len(data) - stream.tell()) != (needed := math.prod(shape) * dtype.itemsize):
+    if (found := len(data) - start) != (needed := math.prod(shape) * dtype.itemsize):
         problem = f"is a truncated or damaged .npy file: it has {found} bytes of data, not {needed}"
         raise _wrong(spec, problem, "invalid_npy")
-    return cast(
-        np.ndarray(shape, dtype, data, stream.tell(), order="F" if is_fortran else "C"), spec
-    )
+    return cast(np.ndarray(shape, dtype, data, start, order="F" if is_fortran else "C"), spec)
+
+
+def any_shape(name: str, datatype: str) -> TensorSpec:
+    """Describes an input that nothing has declared, so that it can be read."""
+    return TensorSpec(name[:80], datatype, ())
+
+
+def npy_datatype(data: bytes | bytearray) -> str:
+    """Names the type of an .npy file. Of one that cannot be read, reading it says what is wrong."""
+    dtype = header[2] if (header := _npy_header(data)) else DTYPES["FP64"]
+    return "BYTES" if dtype.kind in "US" else DATATYPES.get(dtype.newbyteorder("="), "FP64")
+
+
+def json_datatype(value: Any) -> str:
+    """Names the type that a JSON tensor states or, failing that, that holds its values."""
+    if isinstance(value, dict):
+        stated = str(value.get("datatype")).upper()
+        return stated if stated in DTYPES else json_datatype(value.get("data"))
+    level, kinds = [value], set[type]()
+    while level:
+        kinds.update(type(one) for one in level if not isinstance(one, np.ndarray))
+        kinds.update(type(one.item(0)) for one in level if isinstance(one, np.ndarray))
+        level = list(chain.from_iterable(one for one in level if isinstance(one, list)))
+    kinds.discard(list)
+    if kinds == {str}:
+        return "BYTES"
+    return "BOOL" if kinds == {bool} else "INT64" if kinds == {int} else "FP64"
 
 
 def from_binary_strings(data: bytes, shape: Shape, spec: TensorSpec) -> Array:
@@ -123,8 +140,8 @@ def cast(array: Array, spec: TensorSpec) -> Array:
         return array.astype(target, copy=False)
     if spec.datatype == "BYTES":
         return _as_strings(array, spec)
-    if array.dtype.kind == "b":
-        raise _wrong(spec, f"holds booleans, but the model expects {_kind(spec)}", "wrong_type")
+    if held := {"b": "booleans", "O": "strings"}.get(array.dtype.kind):
+        raise _wrong(spec, f"holds {held}, but the model expects {_kind(spec)}", "wrong_type")
     if is_float(target):
         with np.errstate(all="ignore"):
             result = array.astype(target)
@@ -168,6 +185,17 @@ def reshape(array: Array, shape: Shape, spec: TensorSpec) -> Array:
         problem = f"has {found}, but its shape {list(shape)} expects {math.prod(shape)} values"
         raise _wrong(spec, problem, "invalid_tensor")
     return array.reshape(shape)
+
+
+def _npy_header(data: bytes | bytearray) -> tuple[Any, bool, np.dtype[Any], int] | None:
+    """Reads the shape, whether the order is Fortran's, the type, and where the values start."""
+    stream, formats = io.BytesIO(data[:_NPY_HEADER_BYTES]), np.lib.format
+    try:
+        is_first_form = formats.read_magic(stream) == (1, 0)
+        read = formats.read_array_header_1_0 if is_first_form else formats.read_array_header_2_0
+        return *read(stream), stream.tell()
+    except Exception:  # Its parser raises many kinds.
+        return None
 
 
 def _as_strings(array: Array, spec: TensorSpec) -> Array:

@@ -10,7 +10,7 @@ from enginesmith.answering.tensor_output import json_values
 from enginesmith.core.errors import InvalidInput
 from enginesmith.core.labels import class_axis
 from enginesmith.core.signature import Signature
-from enginesmith.core.tensors import Array, is_float
+from enginesmith.core.tensors import Array, Arrays, is_float
 
 Score = Literal["raw", "softmax"]
 
@@ -24,11 +24,10 @@ class RankedClass(TypedDict):
     score: float | Literal["NaN", "Infinity", "-Infinity"]
 
 
-def ranked_outputs(signature: Signature, names: list[str]) -> list[str]:
-    """Returns those of `names` that have labels or, failing that, those that hold scores."""
-    scored = [s.name for s in signature.outputs if s.shape and is_float(s.dtype)]
-    ranked = [name for name in names if name in signature.labels]
-    ranked = ranked or [name for name in names if name in scored]
+def ranked_outputs(signature: Signature, outputs: Arrays) -> list[str]:
+    """Names the outputs that have labels or, failing that, those that hold scores."""
+    ranked = [name for name in outputs if name in signature.labels]
+    ranked = ranked or [name for name, one in outputs.items() if one.ndim and is_float(one.dtype)]
     if not ranked:
         message = "top_k needs an output that has labels, or float scores. Drop it."
         raise InvalidInput(message, "invalid_request")

@@ -6,6 +6,7 @@ import resource
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import uvloop
@@ -15,6 +16,7 @@ from enginesmith.api.app import create_app
 from enginesmith.api.budget import MemoryBudget
 from enginesmith.api.counts import Counts
 from enginesmith.api.http.server import HttpServer
+from enginesmith.api.inference.pipeline_examples import examine
 from enginesmith.api.inference.route_table import RouteTable
 from enginesmith.api.inference.sequence_guard import SequenceGuard
 from enginesmith.api.inference.supervisor_client import SupervisorClient
@@ -52,7 +54,7 @@ async def serve(task: ApiTask) -> None:
         grpc = GrpcServer(services)
     gc.freeze()  # Or a full collection would pause requests for tens of milliseconds.
     gc.set_threshold(_YOUNG_OBJECTS)
-    following = await services.supervisor.open()
+    following = await services.supervisor.open(partial(examine, services))
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop)
     servers = []

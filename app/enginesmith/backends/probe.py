@@ -8,7 +8,7 @@ from pathlib import Path
 
 from enginesmith.backends.driver import advice
 from enginesmith.backends.interface import BackendConfig
-from enginesmith.core.targets import Backend, Host, Runtime
+from enginesmith.core.targets import PYTHON, Backend, Host, Runtime
 from enginesmith.system.children import Child, ChildEnded
 from enginesmith.system.processes import environment_without_secrets
 from enginesmith.system.settings import Settings
@@ -41,6 +41,8 @@ def probe_host(settings: Settings) -> Host:
         # The child lists a runtime for GPUs that is worth trying as able to run.
         untried = runtime.target.device_kind == "gpu" and runtime.can_run
         runtimes += _try_gpus(runtime, host, settings) if untried else [runtime]
+    if settings.pipelines:
+        runtimes.append(Runtime(PYTHON, can_build=True, can_run=True))
     return replace(host, runtimes=runtimes)
 
 

@@ -91,8 +91,10 @@ class Builds:
         rebuild_key: str | None = None,
     ) -> BuildRecord:
         self._require_room(connection)
-        present = select(versions.c.version).filter_by(model=model, version=version)
-        if connection.scalar(present) is None:
+        upload = connection.scalar(
+            select(versions.c.upload).filter_by(model=model, version=version)
+        )
+        if upload is None:
             raise unknown_version(model, version)
         if order.refit:
             fetch_build(connection, order.refit.build)  # Its files last only as long as it does.
@@ -102,7 +104,7 @@ class Builds:
             model=model,
             version=version,
             state="queued",
-            backend=order.options.backend,
+            backend="python" if upload.is_pipeline else order.options.backend,
             options=order.options,
             wanted=str(order.wanted) if order.wanted else None,
             refit=order.refit,
@@ -136,10 +138,11 @@ class Builds:
         with self._database.change() as connection:
             row = builds.c.id == build_id
             known = connection.scalar(select(builds.c.findings).where(row)) or []
+            backend = connection.scalar(select(builds.c.backend).where(row))
             # Two hosts may each have loaded it first.
             findings = [finding for finding in known if finding.severity != "error"]
             if verification.passed is False:
-                findings.insert(0, _first_load_failure(verification))
+                findings.insert(0, _first_load_failure(verification, backend))
             change = update(builds).where(row).values(verification=verification, findings=findings)
             connection.execute(change)
 
@@ -205,7 +208,11 @@ def storable(text: str) -> str:
     return text.replace("\0", "\ufffd")
 
 
-def _first_load_failure(verification: Verification) -> Finding:
+def _first_load_failure(verification: Verification, backend: str | None) -> Finding:
+    if backend == "python":
+        message = f"The pipeline failed at its first load, and never serves. {verification.reason}"
+        fix = "Mend the pipeline or its examples. If numbers are only a little off, set tolerance."
+        return Finding("error", "example_differs", message, fix)
     message = f"The engine failed at its first load, and never serves. {verification.reason}"
     if verification.examples:  # They only run on an engine that matches its graph.
         fix = "Check the tokenizer or the option image, and that the examples come from this model."

@@ -61,6 +61,7 @@ class FirstUpload:
             "name": name != self.build.model,
             "file": upload.model != first.model,
             "data": upload.data != first.data,
+            "uses": upload.uses != first.uses,
             **{name: upload.files.get(name) != first.files.get(name) for name in FILE_OPTIONS},
         }
         if not order.refit:  # A refit states no options.

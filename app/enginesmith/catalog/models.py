@@ -17,6 +17,7 @@ from enginesmith.catalog.idempotency import FirstUpload, UploadKey, find_first, 
 from enginesmith.catalog.records import Blob, BuildOrder, BuildRecord, Model, Upload, Version
 from enginesmith.catalog.succession import live_build, next_pin
 from enginesmith.catalog.tables import as_record, builds, models, traffic, versions
+from enginesmith.catalog.uses import require_unused, require_usable
 from enginesmith.catalog.visibility import is_visible
 from enginesmith.core.errors import Conflict, InvalidInput, unknown_model, unknown_version
 from enginesmith.core.keys import CALLER
@@ -78,6 +79,7 @@ class Models:
             is_sound = newest and newest.build.state not in ("failed", "cancelled")
             if newest and is_sound and not newest.differences(name, upload, order, stated_backend):
                 return Added(newest.build, changed=False)
+            require_usable(connection, name, upload.uses or {})
             version = self._next_version(connection, name, asked.version)
             connection.execute(
                 insert(versions).values(
@@ -130,6 +132,7 @@ class Models:
             if version is not None:
                 find_version(model, version)
                 doomed = doomed.filter_by(version=version)
+            require_unused(connection, name, version)
             connection.execute(doomed)
             record(connection, "deleted", name, version)
             row = update(models).filter_by(name=name)

@@ -1,6 +1,6 @@
 """What the catalog stores, as plain values."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any, Literal
 
@@ -24,12 +24,18 @@ class Blob:
 @dataclass(frozen=True)
 class Upload:
     model: Blob
-    # By the location that the graph names.
+    # By the location that the graph names or, for a pipeline, by the file's name.
     data: dict[str, Blob] = field(default_factory=dict)
     sample: Blob | None = None
     labels: Blob | None = None
     tokenizer: Blob | None = None
     examples: Blob | None = None
+    # Only of a pipeline: the version of each model that it calls.
+    uses: dict[str, int] | None = None
+
+    @property
+    def is_pipeline(self) -> bool:
+        return self.uses is not None
 
     @property
     def files(self) -> dict[str, Blob]:
@@ -130,6 +136,13 @@ class BuildRecord:
     @property
     def ended(self) -> bool:
         return self.state not in ACTIVE_STATES
+
+    @property
+    def settled_options(self) -> BuildOptions:
+        """Gives its options with the backend that its engine has, as after a fallback."""
+        if self.backend == "python":
+            return self.options
+        return replace(self.options, backend=self.backend)
 
     def repeats(self, other: "BuildRecord") -> bool:
         """Tells whether a host queued this as the like of `other`: for its own GPU, or as a

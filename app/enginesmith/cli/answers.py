@@ -35,9 +35,7 @@ def show_reply(reply: Mapping[str, Any], files: list[str]) -> None:
             score = "SHARE" if tensor["score"] == "softmax" else "SCORE"
             show_table(("ROW", "INDEX", score, "LABEL"), rows)
         else:
-            dtype = DTYPES["FP32" if tensor["datatype"] == "BF16" else tensor["datatype"]]
-            array = np.array(tensor["data"], dtype)
-            for line in np.array2string(array, precision=5, threshold=_SHOWN_VALUES).splitlines():
+            for line in _lines(tensor, is_pipelines=reply["backend"] == "python"):
                 say(line)
     if "detections" in reply:
         _show_detections(reply["detections"], files)
@@ -48,6 +46,20 @@ def show_reply(reply: Mapping[str, Any], files: list[str]) -> None:
         "dim",
         err,
     )
+
+
+def show_result(reply: Mapping[str, Any]) -> None:
+    """Shows one result of a stream, on one line if it is short."""
+    parts = (f"{name}: {' '.join(_lines(one, True))}" for name, one in reply["outputs"].items())
+    say("  ".join(parts))
+
+
+def _lines(tensor: Mapping[str, Any], is_pipelines: bool) -> list[str]:
+    """Writes a tensor's values. A pipeline's text is its answer, so none of it is left out."""
+    array = np.array(tensor["data"], DTYPES[tensor["datatype"].replace("BF16", "FP32")])
+    if is_pipelines and array.dtype.hasobject:
+        return list(array.flat)
+    return np.array2string(array, precision=5, threshold=_SHOWN_VALUES).splitlines()
 
 
 def _class_lists(nested: list[Any], place: tuple[int, ...]) -> Iterator[tuple[str, list[Any]]]:

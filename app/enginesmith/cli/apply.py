@@ -33,6 +33,7 @@ def apply(
     from enginesmith.cli.deployment.manifest import read_manifest
     from enginesmith.cli.deployment.plan import (
         Step,
+        callees_first,
         carry_out,
         not_live_steps,
         setting_steps,
@@ -46,10 +47,11 @@ def apply(
         if prune and not declared:
             raise mistake(f"{file} names no model, so --prune would delete them all.")
         present = {model["name"]: model for model in client.models()}
-        for name, (upload, settings) in declared.items():
-            model = present.get(name)
+        live = {name: model["live_version"] for name, model in present.items()}
+        for name in callees_first({name: one.uses for name, (one, _) in declared.items()}):
+            (upload, settings), model = declared[name], present.get(name)
             newest = model["versions"][-1] if model else None
-            parts = upload.differences(newest) if newest else []
+            parts = upload.differences(newest, live) if newest else []
             if newest is None:
                 steps.append(upload_step(client, name, upload, "it is new"))
             elif parts:
@@ -60,10 +62,17 @@ def apply(
                 wait = partial(wait_for_unchanged, client, build, verbose=False)
                 reason = f"version {newest['version']} is the same"
                 steps.append(Step(name, "keep", reason, None if build["finished_at"] else wait))
+            if parts and model and not (model["pinned"] or upload.extras["stage"]):
+                live[name] = None
+            live[name] = settings.get("live_version", live.get(name))
             steps += setting_steps(client, name, model, settings, bool(parts) or not model)
             if model and not (upload.extras["stage"] or "live_version" in settings):
                 steps += not_live_steps(model, is_replaced=bool(parts))
-        for name in sorted(present.keys() - declared.keys()):
+        others = {
+            name: [used for one in present[name]["versions"] for used in one.get("uses") or ()]
+            for name in sorted(present.keys() - declared.keys(), reverse=True)
+        }
+        for name in reversed(callees_first(others)):
             if prune:
                 steps.append(Step(name, "delete", "not in the file", partial(client.delete, name)))
             else:

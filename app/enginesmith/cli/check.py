@@ -10,8 +10,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from enginesmith.cli.exits import Exit, mistake
-from enginesmith.cli.flags import AsJson, BuildFlags, command
-from enginesmith.cli.published import ExportFlags, ModelArgument, OnnxChoice, open_source
+from enginesmith.cli.flags import AsJson, BuildFlags, ServerFlags, command
+from enginesmith.cli.published import ExportFlags, ModelArgument, OnnxChoice, Source, open_source
+from enginesmith.core.names import is_pipeline_file
+from enginesmith.options.parsing import refuse_for_pipeline
+from enginesmith.options.version import parse_uses
 
 if TYPE_CHECKING:
     from enginesmith.builder.job import BuildResult
@@ -24,6 +27,12 @@ def check(
     model: ModelArgument,
     *,
     onnx: OnnxChoice = "",
+    uses: Annotated[
+        str, typer.Option(help="A pipeline's models. Its examples call them on the server.")
+    ] = "",
+    data: Annotated[
+        list[Path] | None, typer.Option(exists=True, dir_okay=False, help="A pipeline's files.")
+    ] = None,
     output: Annotated[
         Path | None,
         typer.Option(dir_okay=False, help="Write the graph as compiled, repairs included."),
@@ -40,6 +49,7 @@ def check(
     as_json: AsJson = False,
     export_flags: ExportFlags,
     build: BuildFlags,
+    flags: ServerFlags,
 ) -> None:
     """Say whether a model builds, what was repaired, and how to fix the rest."""
     from enginesmith.cli.report import show_report
@@ -55,7 +65,12 @@ def check(
         if output and output.exists() and output.samefile(source.model):
             raise mistake("--output would overwrite the model. Name another file.")
         try:
-            result = _build(source.model, source.build, Path(folder), verbose, reduce)
+            if is_pipeline_file(source.model.name):
+                result = _try_pipeline(source, uses, data or [], flags, Path(folder), verbose)
+            elif uses or data:
+                raise mistake("--uses and --data only serve a pipeline, which is a .py file.")
+            else:
+                result = _build(source.model, source.build, Path(folder), verbose, reduce)
         except SettingsError as error:
             raise mistake(str(error)) from None
         if output and result.onnx:
@@ -138,6 +153,19 @@ def _build(model: Path, flags: BuildFlags, folder: Path, log: bool, reduce: bool
         wants_reproducer=reduce,
     )
     return run_job(job, _Log(log), Limits.of(settings), gpu)
+
+
+def _try_pipeline(
+    source: Source, uses: str, data: list[Path], server: ServerFlags, folder: Path, log: bool
+) -> BuildResult:
+    from enginesmith.cli.check_pipeline import check_pipeline
+    from enginesmith.cli.client import CommandClient
+
+    code, flags, client = source.model, source.build, CommandClient(server)
+    refuse_for_pipeline(options := flags.checked_options(), flags.form_files())
+    examples = flags.examples and _examples_file(flags.examples, code, folder)
+    used = parse_uses(uses)
+    return check_pipeline(code, data, used, options, examples, client, folder, _Log(log))
 
 
 def _examples_file(source: Path, model: Path, folder: Path) -> Path:

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 import sys
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
@@ -23,6 +24,8 @@ _INPUTS = (
 # Larger inputs are not even tried as one request, which holds them in memory.
 _MOST_TEXT_BYTES = 32 * 2**20
 _MOST_PICTURE_BYTES = 256 * 2**20
+# Begins with a letter, and is neither JSON nor like a file's name.
+_WORDS = re.compile(r"(?!(true|false|null|NaN|Infinity)$)(?!\S*\.\w{2,4}$)[^\W\d_].*", re.DOTALL)
 
 
 @command
@@ -58,7 +61,7 @@ def infer(
     flags: ServerFlags,
 ) -> None:
     """Run a model on texts, pictures, NumPy files or JSON values."""
-    from enginesmith.cli.answers import draw_boxes, show_reply
+    from enginesmith.cli.answers import draw_boxes, show_reply, show_result
     from enginesmith.cli.bulk import Job, takes_lines
     from enginesmith.cli.bulk.rows import find_pictures
     from enginesmith.cli.client import CommandClient, model_path, serving_build, split_version
@@ -81,12 +84,16 @@ def infer(
         else serving_build(client.get(model_path(name)), version)
     )
 
+    pipeline = serving.get("pipeline")
+
     def only_input() -> str:
         tensors = serving["inputs"]
         tensors = [one for one in tensors if not one.get("optional")] or tensors
         images = [one for one in tensors if one["datatype"] == "UINT8" and len(one["shape"]) == 4]
         if len(likely := images or tensors) > 1:
             raise mistake(f"Name each input: {' '.join(one['name'] + '=FILE' for one in tensors)}")
+        if pipeline and not likely:
+            raise mistake("Name each input, as NAME=FILE or NAME=VALUE.")
         return str(likely[0]["name"]) if likely else "input"  # The server says why it has none.
 
     text = serving.get("text") if _are_texts(inputs, serving["inputs"]) else None
@@ -125,7 +132,8 @@ def infer(
     ):
         return run_job()
 
-    given = [("text", texts, "")] if text else [one for a in inputs for one in _read(a, only_input)]
+    read = (one for argument in inputs for one in _read(argument, only_input, bool(pipeline)))
+    given = [("text", texts, "")] if text else list(read)
     summed_up = None if as_json or output or outputs else text
     if (
         summed_up and summed_up["task"] != "entities"
@@ -138,6 +146,10 @@ def infer(
             headers = {"Accept": "application/x-npz"}
             with client.stream("POST", "/infer", headers=headers, **request) as npz:
                 return _show_saved(output, output.write_bytes(npz.read()), as_json)
+        if pipeline and pipeline["streams"] and not (as_json or top_k):
+            for result in client.post_for_events("/infer", **request):
+                show_result(result)
+            return None
         reply = client.call("POST", "/infer", **request)
     except TooLarge as error:
         # One picture that is too large would be so in any request.
@@ -210,15 +222,21 @@ def _are_texts(arguments: list[str], tensors: list[Mapping[str, Any]]) -> bool:
     return not any(map(_is_file, files)) and not any(a.startswith(named) for a in arguments)
 
 
-def _read(argument: str, only_input: Callable[[], str]) -> Iterator[tuple[str, Any, str]]:
-    """Yields each input's name, its JSON value or the bytes of its file, and where that came
-    from."""
+def _read(
+    argument: str, only_input: Callable[[], str], takes_words: bool
+) -> Iterator[tuple[str, Any, str]]:
+    """Yields each input's name, its JSON value or the bytes of its file, and where that came from.
+
+    A pipeline `takes_words`: what follows NAME= is text, if it is neither a file nor JSON.
+    """
     name, equals, source = argument.partition("=")
     if not equals or _is_file(argument):
         name, source = "", argument
     path = Path(os.path.expanduser(source.removeprefix("@")))
     value: Any
-    if not _is_file(source):
+    if takes_words and name and not _is_file(source) and _WORDS.fullmatch(source):
+        value = source
+    elif not _is_file(source):
         value = _parse_json(source, f"'{source[:80]}' is neither a file nor JSON")
     elif path.suffix.lower() == ".json":
         value = _parse_json(read_text(path), f"{path} is not JSON")

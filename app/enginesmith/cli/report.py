@@ -77,21 +77,27 @@ def _facts(build: Mapping[str, Any]) -> list[tuple[str, str]]:
             kind = "values " if bounds.get("values") else ""
             span = f"{list(bounds['min'])} to {list(bounds['max'])}"
             rows.append(("profile", f"{profile}  {name}  {kind}{span}"))
-    if rows:
+    if pipeline := build.get("pipeline"):
+        rows += (("uses", f"{name}:{version}") for name, version in pipeline["uses"].items())
+        rows.append(("streams", "yes" if pipeline["streams"] else "no"))
+    elif rows:
         rows.append(("batched", "yes" if build["batching"] else "no"))
     if verification := build["verification"]:
-        rows.append(("verified", _verdict(verification)))
+        rows.append(("verified", _verdict(verification, bool(pipeline))))
     if memory := (build.get("speed") or {}).get("memory_bytes"):
         rows.append(("memory", f"{memory / 2**20:,.0f} MiB on the {build['device'].upper()}"))
     return rows
 
 
-def _verdict(verification: Mapping[str, Any]) -> str:
+def _verdict(verification: Mapping[str, Any], is_pipeline: bool) -> str:
     if not verification["passed"]:
-        return f"{'no' if verification['passed'] is False else 'not yet'}. {verification['reason']}"
+        is_final = is_pipeline or verification["passed"] is False
+        return f"{'no' if is_final else 'not yet'}. {verification['reason']}"
     error, count = verification["max_abs_error"] or 0, verification["examples"]
     if verification["end_to_end"]:
         return f"yes, end to end, on {count} example{'s' * (count > 1)}"
+    if is_pipeline:
+        return "it answers its examples, which state no replies"
     return f"yes, as a graph only, with a largest error of {error:.2g}"
 
 

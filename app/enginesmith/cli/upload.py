@@ -31,7 +31,11 @@ def upload(
     name: Annotated[str, typer.Option(help="The model's.", show_default="the file's stem")] = "",
     data: Annotated[
         list[Path] | None,
-        typer.Option(exists=True, dir_okay=False, help="Weight files that are not beside it."),
+        typer.Option(
+            exists=True,
+            dir_okay=False,
+            help="Weight files that are not beside it, or a pipeline's files.",
+        ),
     ] = None,
     tags: Annotated[
         list[str] | None, typer.Option("--tag", "--tags", help="NAME=VALUE, or a JSON object.")

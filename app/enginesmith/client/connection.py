@@ -14,8 +14,7 @@ from typing import Any, Self
 
 import httpx
 
-from enginesmith.core import errors
-from enginesmith.core.errors import InvalidInput, ServiceError, Unavailable
+from enginesmith.core.errors import BY_STATUS, InvalidInput, ServiceError, Unavailable
 
 Document = dict[str, Any]
 
@@ -26,11 +25,6 @@ PAGE = 1000
 _TIMEOUT = httpx.Timeout(10, read=None, write=300, pool=None)
 _QUICK = httpx.Timeout(10, read=60, pool=None)
 _LONGEST_WAIT = 60.0
-_ERRORS = {
-    kind.status: kind
-    for kind in vars(errors).values()
-    if isinstance(kind, type) and issubclass(kind, ServiceError)
-}
 
 
 class Unreachable(Unavailable):
@@ -108,7 +102,7 @@ class Connection:
     def call(self, method: str, path: str, **options: Any) -> Any:
         """Returns the JSON of any route."""
         if "json" in options:
-            options["content"] = _ENCODER.encode(options.pop("json"))
+            options["content"] = ENCODER.encode(options.pop("json"))
             options["headers"] = {"Content-Type": "application/json", **options.get("headers", {})}
         with self.stream(method, path, **options) as response:
             response.read()
@@ -117,6 +111,26 @@ class Connection:
             if isinstance(document, dict | list):
                 return document
         raise self._stranger(response)
+
+    def post_for_events(self, path: str, **options: Any) -> Iterator[Document]:
+        """Yields the JSON of each server-sent event that a POST brings, or raises its error."""
+        headers = {"Accept": "text/event-stream"}
+        with self.stream("POST", path, headers=headers, **options) as response:
+            unread = bytearray()
+            for chunk in response.iter_bytes():
+                start = max(len(unread) - 1, 0)
+                unread += chunk
+                while (end := unread.find(b"\n\n", start)) >= 0:
+                    head, _, data = unread[:end].partition(b"data: ")
+                    del unread[: end + 2]
+                    start, event = 0, json.loads(data)
+                    if head.startswith(b"event: error"):
+                        raise as_error(
+                            event.pop("status"), event.pop("error"), event.pop("code"), event
+                        )
+                    yield event
+            if unread:
+                raise self._stranger(response)
 
     def get(self, path: str, **parameters: Any) -> Any:
         stated = {name: value for name, value in parameters.items() if value}
@@ -135,9 +149,7 @@ class Connection:
             message, code = str(body.pop("error")), str(body.pop("code"))
         except (ValueError, KeyError, TypeError):
             return self._stranger(response)
-        error = _ERRORS.get(response.status_code, ServiceError)(message, code)
-        error.status, error.details = response.status_code, body
-        return error
+        return as_error(response.status_code, message, code, body)
 
     def _stranger(self, response: httpx.Response) -> Unreachable:
         message = (
@@ -145,6 +157,12 @@ class Connection:
             "enginesmith does. Check the URL, and any proxy in front of the server."
         )
         return Unreachable(message, "unexpected_reply")
+
+
+def as_error(status: int, message: str, code: str, details: Document) -> ServiceError:
+    error = BY_STATUS.get(status, ServiceError)(message, code)
+    error.status, error.details = status, details
+    return error
 
 
 def trusting(authorities: str) -> ssl.SSLContext:
@@ -168,7 +186,7 @@ def from_numpy(value: Any) -> Any:
 
 
 # As httpx writes JSON, which takes no `default`.
-_ENCODER = json.JSONEncoder(
+ENCODER = json.JSONEncoder(
     ensure_ascii=False, separators=(",", ":"), allow_nan=False, default=from_numpy
 )
 

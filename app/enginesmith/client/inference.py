@@ -1,10 +1,10 @@
 """The client's methods that run a model."""
 
 import functools
-from collections.abc import ItemsView, Mapping, Sequence
+from collections.abc import ItemsView, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack, cast
 
-from enginesmith.client.connection import Connection, Document, model_path
+from enginesmith.client.connection import ENCODER, Connection, Document, model_path
 from enginesmith.core.errors import InvalidInput
 
 if TYPE_CHECKING:
@@ -52,24 +52,38 @@ class InferenceMethods(Connection):
         # The protocol ignores unknown parameters, so a misspelt `version` would ask the live one.
         for name in parameters.keys() - Parameters.__optional_keys__:
             raise TypeError(f"infer() got an unexpected keyword argument '{name}'")
-        path = f"/v2{model_path(model, version)}"
         given = {name: tensors.as_array(name, value) for name, value in _by_name(arrays)}
         timeout = None if timeout_ms is None else max(round(timeout_ms * 1000), 1)
         terms = stated(profile=profile, priority=priority, timeout=timeout, build=build)
-        fields: Document = {"parameters": {**parameters, **terms, "binary_data_output": True}}
+        answer, _ = self.exchange_tensors(model, version, given, outputs, {**parameters, **terms})
+        if not answer:
+            message = f"'{model}' answers this with no tensors. Use infer_json for its reply."
+            raise InvalidInput(message, "invalid_request")
+        return answer
+
+    def exchange_tensors(
+        self,
+        model: str,
+        version: int | None,
+        arrays: "Arrays",
+        outputs: Sequence[str] | None,
+        parameters: Document,
+    ) -> tuple["Arrays", Document]:
+        """Sends one request to /v2. Returns its outputs, and its task's fields."""
+        from enginesmith.client import tensors
+
+        path, build = f"/v2{model_path(model, version)}", parameters.get("build")
+        fields: Document = {"parameters": parameters | {"binary_data_output": True}}
         if outputs:
             names = [outputs] if isinstance(outputs, str) else outputs
             fields["outputs"] = [{"name": name} for name in names]
 
-        def send() -> "Arrays":
+        def send() -> tuple["Arrays", Document]:
             types = self._datatypes.get((path, build), {})
-            typed = {name: tensors.converted(a, types.get(name)) for name, a in given.items()}
+            typed = {name: tensors.converted(a, types.get(name)) for name, a in arrays.items()}
             body, headers = tensors.encode_request(typed, fields)
             with self.stream("POST", f"{path}/infer", content=body, headers=headers) as response:
-                if answer := tensors.decode_reply(response.read(), response.headers):
-                    return answer
-            message = f"'{model}' answers this with no tensors. Use infer_json for its reply."
-            raise InvalidInput(message, "invalid_request")
+                return tensors.decode_reply(response.read(), response.headers)
 
         try:
             return send()
@@ -84,11 +98,23 @@ class InferenceMethods(Connection):
     def infer_json(self, model: str, inputs: Mapping[str, Any], **options: Any) -> Document:
         """Returns the whole reply of POST /infer, for `top_k`, timings, and which build
         answered."""
-        from enginesmith.client import tensors
+        return cast(Document, self.call("POST", "/infer", json=_body(model, inputs, options)))
 
-        values = {name: tensors.as_json(name, value) for name, value in _by_name(inputs)}
-        body = {"model": model, "inputs": values, **stated(**options)}
-        return cast(Document, self.call("POST", "/infer", json=body))
+    def infer_stream(
+        self, model: str, inputs: Mapping[str, Any], **options: Any
+    ) -> Iterator[Document]:
+        """Yields a reply of POST /infer for each result of a pipeline, as soon as it is there.
+
+        To close the iterator ends the pipeline's work.
+        """
+        return self.post_for_events("/infer", content=ENCODER.encode(_body(model, inputs, options)))
+
+
+def _body(model: str, inputs: Mapping[str, Any], options: Mapping[str, Any]) -> Document:
+    from enginesmith.client import tensors
+
+    values = {name: tensors.as_json(name, value) for name, value in _by_name(inputs)}
+    return {"model": model, "inputs": values, **stated(**options)}
 
 
 def _by_name(inputs: Mapping[str, Any]) -> ItemsView[str, Any]:

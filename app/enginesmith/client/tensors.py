@@ -16,6 +16,8 @@ from enginesmith.core.tensors import DATATYPES, DTYPES, Array, Arrays, is_float
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 
+_PROTOCOL_FIELDS = ("model_name", "model_version", "id", "parameters", "outputs")
+
 
 def as_array(name: str, value: Any) -> Array:
     """Strings and files become objects. A file, as a Path or as bytes, is a batch of one."""
@@ -68,10 +70,11 @@ def encode_request(arrays: Arrays, fields: Mapping[str, Any]) -> tuple[bytes, di
     return b"".join([head, *data]), headers
 
 
-def decode_reply(body: bytes, headers: Mapping[str, str]) -> Arrays:
+def decode_reply(body: bytes, headers: Mapping[str, str]) -> tuple[Arrays, dict[str, Any]]:
+    """Returns the outputs, and the fields that the model's task adds to the protocol's."""
     start = int(headers.get(JSON_LENGTH, len(body)))
-    arrays, view = {}, memoryview(body)
-    for tensor in json.loads(body[:start])["outputs"]:
+    arrays, view, reply = {}, memoryview(body), json.loads(body[:start])
+    for tensor in reply["outputs"]:
         end = start + tensor["parameters"]["binary_data_size"]
         # A copy each, so that the arrays are aligned and can be written to.
         data, start = bytearray(view[start:end]), end
@@ -80,7 +83,7 @@ def decode_reply(body: bytes, headers: Mapping[str, str]) -> Arrays:
         arrays[tensor["name"]] = (
             np.empty(shape, dtype) if is_empty else from_bytes(shape, dtype, data)
         )
-    return arrays
+    return arrays, {name: value for name, value in reply.items() if name not in _PROTOCOL_FIELDS}
 
 
 def as_json(name: str, value: Any) -> Any:
@@ -95,7 +98,8 @@ def as_json(name: str, value: Any) -> Any:
         item if isinstance(item, str) else {"b64": base64.b64encode(_content(item)).decode()}
         for item in array.flat
     ]
-    return np.array(items, object).reshape(array.shape).tolist()
+    shape = () if isinstance(value, bytes | Path) else array.shape
+    return np.array(items, object).reshape(shape).tolist()
 
 
 def _holds_text(value: Any) -> bool:

@@ -25,7 +25,13 @@ def interface_changes(old: Signature, new: Signature) -> list[Change]:
 
     Those that break come first. The ranges of profiles are left out.
     """
-    changes = [*_input_changes(old, new), *_output_changes(old, new)]
+    # Of a pipeline, only what it declares is known.
+    pipelines = [one.pipeline for one in (old, new) if one.pipeline]
+    changes: list[Change] = []
+    if all(one.inputs is not None for one in pipelines):
+        changes += _input_changes(old, new)
+    if all(one.outputs is not None for one in pipelines):
+        changes += _output_changes(old, new)
     return sorted(changes, key=lambda change: not change.breaking)
 
 

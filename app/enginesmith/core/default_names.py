@@ -9,7 +9,7 @@ _WORD = (
     r"my|new|old|saved|frozen|pytorch|torch|tf|keras|onnx|ort|trt|tensorrt|models?|net|network"
     r"|graph|weights?|exports?|exported|converted|out|outputs?|inference|infer|deploy|trained"
     r"|checkpoint|ckpt|best|last|latest|final|epoch|step|version|copy|test|te?mp|upload|file|blob"
-    r"|stdin|end|untitled|default|encoder|decoder|merged|with|past|text|vision"
+    r"|stdin|end|untitled|default|encoder|decoder|merged|with|past|text|vision|pipeline"
     r"|quant|quanti[sz]ed|opt|optimi[sz]ed|sim|simplified|slim|fixed|dynamic|static|batch|opset"
     r"|fp|bf|float|half|q?u?int|bnb|avx|vnni|arm|cpu|gpu"
 )

@@ -44,7 +44,7 @@ def build_slots(host: Host, build_gpus: Collection[int]) -> list[BuildSlot]:
         runtime.target
         for runtime in host.runtimes
         if runtime.can_build and not runtime.gpu
-        if runtime.target.backend == "onnxruntime" or not slots
+        if runtime.target.backend != "tensorrt" or not slots
     )
     return [BuildSlot(None, on_cpu), *slots]
 

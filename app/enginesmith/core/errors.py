@@ -74,6 +74,18 @@ class DeadlinePassed(ServiceError):
     default_code = "deadline_passed"
 
 
+BY_STATUS = {kind.status: kind for kind in ServiceError.__subclasses__()}
+
+
+class PipelineFailed(ServiceError):
+    default_code = "pipeline_failed"
+
+
+def error_of(status: int, code: str, message: str) -> ServiceError:
+    """Makes the error that a pipeline has described."""
+    return BY_STATUS.get(status, PipelineFailed)(message, code)
+
+
 def out_of_memory(cause: str) -> Unavailable:
     message = f"There is not enough memory for this request: {cause.rstrip('.')}."
     return Unavailable(f"{message} Try again, or send fewer or smaller rows.", "out_of_memory")

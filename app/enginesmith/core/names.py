@@ -18,6 +18,10 @@ def require_name(name: str) -> str:
     return name
 
 
+def is_pipeline_file(name: str) -> bool:
+    return name.lower().endswith(".py")
+
+
 def quoted(names: Iterable[str]) -> str:
     """Lists names for a message, each in quotes."""
     return ", ".join(f"'{name}'" for name in names)

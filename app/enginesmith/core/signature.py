@@ -7,6 +7,7 @@ from typing import Any
 from enginesmith.core.errors import InvalidInput
 from enginesmith.core.names import quoted
 from enginesmith.core.picture_choices import Channels, Fit, Layout, Resample, Rounding
+from enginesmith.core.pipelines import Pipeline
 from enginesmith.core.profiles import Profile
 from enginesmith.core.tensor_bytes import StoredTensor
 from enginesmith.core.tensors import TensorSpec
@@ -127,6 +128,8 @@ class Signature:
     states: dict[str, str] = field(default_factory=dict)
     # The ONNX file's, as a Python literal.
     metadata: str | None = None
+    # A pipeline has no profiles, and only the inputs and outputs that it declares.
+    pipeline: Pipeline | None = None
 
     @property
     def awaits_proof(self) -> bool:

@@ -1,18 +1,21 @@
 """What an engine needs in order to run, and what a host offers."""
 
 import re
+import sys
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from enginesmith.core.findings import Finding
 
-Backend = Literal["tensorrt", "onnxruntime"]
+Backend = Literal["tensorrt", "onnxruntime", "python"]
 Device = Literal["cpu", "gpu"]
+
+_BACKENDS: dict[str, Backend] = {"onnxruntime": "onnxruntime", "python": "python"}
 
 
 @dataclass(frozen=True)
 class Target:
-    # "onnxruntime", "tensorrt" or "tensorrt-rtx".
+    # "onnxruntime", "tensorrt", "tensorrt-rtx" or, for a pipeline, "python".
     name: str
     version: str
     # A compute capability such as "9.0". None for ONNX Runtime on a CPU, and for an RTX engine
@@ -24,7 +27,7 @@ class Target:
 
     @property
     def backend(self) -> Backend:
-        return "onnxruntime" if self.name == "onnxruntime" else "tensorrt"
+        return _BACKENDS.get(self.name, "tensorrt")
 
     @property
     def is_gpu_fallback(self) -> bool:
@@ -60,8 +63,8 @@ class Target:
         """Tells whether a host with this target can load an engine built for `engine`."""
         if self.name != engine.name:
             return False
-        if self.backend == "onnxruntime":
-            # Its engine is a standard ONNX graph, which outlives upgrades and runs on any CPU.
+        if self.backend != "tensorrt":
+            # A standard ONNX graph outlives upgrades and runs on any CPU. So does a pipeline.
             return engine.is_gpu_fallback or not self.is_gpu_fallback
         return (
             self.version == engine.version
@@ -73,6 +76,9 @@ class Target:
         device = f" on compute capability {self.device}" if self.device else ""
         model = f" ({self.gpu_model})" if self.gpu_model else ""
         return f"{self.name} {self.version}{device}{model}"
+
+
+PYTHON = Target("python", "{}.{}".format(*sys.version_info))
 
 
 @dataclass(frozen=True)

@@ -4,23 +4,21 @@ import asyncio
 import tempfile
 import zipfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from enginesmith.answering.local import LocalModel
-from enginesmith.backends.interface import Engine, RunError
-from enginesmith.backends.messages import without_noise
-from enginesmith.core.errors import ServiceError
+from enginesmith.backends.interface import Engine
 from enginesmith.core.findings import Verification
 from enginesmith.core.signature import Signature
-from enginesmith.examples.file import read_examples
 from enginesmith.examples.judge import Judge
+from enginesmith.examples.verdict import judge_examples
 from enginesmith.verification.cases import Case, read_cases
 from enginesmith.verification.comparison import Comparer
 
 # Their places in the file of a build's cases.
 _EXAMPLES, _FILES = "examples.json", "files"
-_MOST_SHOWN = 3
 
 
 @dataclass(frozen=True)
@@ -48,14 +46,8 @@ class Guard:
         }
         task, rules = model.server.comparer, comparer.rules
         judge = Judge(comparer.tolerance, task, rules, comparer.scales, instability)
-        count, with_replies, flaws = asyncio.run(self._run(model, engine, judge))
-        result = replace(of_graph, tolerance=comparer.tolerance, examples=count)
-        if flaws:
-            opening = f"{len(flaws)} of {count} examples did not get the right reply."
-            return replace(result, passed=False, reason=" ".join([opening, *flaws[:_MOST_SHOWN]]))
-        if not with_replies or any(rule.kind == "random" for rule in rules.values()):
-            return result
-        return replace(result, passed=True, reason=None, end_to_end=True)
+        reply_to = partial(model.reply, engine)
+        return asyncio.run(judge_examples(self.examples, judge, reply_to, of_graph))
 
     def keep_with(self, cases: Path) -> None:
         """Adds all that `verify_kept_examples` needs to the file of a build's cases."""
@@ -63,22 +55,6 @@ class Guard:
             archive.write(self.examples, _EXAMPLES)
             for sha256, path in self.files.items():
                 archive.write(path, f"{_FILES}/{sha256}")
-
-    async def _run(
-        self, model: LocalModel, engine: Engine, judge: Judge
-    ) -> tuple[int, int, list[str]]:
-        """Returns the number of examples, of those that state values, and each one's flaw."""
-        number, with_replies, flaws = 0, 0, []
-        for number, example in enumerate(read_examples(self.examples), 1):
-            with_replies += judge.has_values(example)
-            try:
-                reply = await model.reply(engine, example.request)
-            except (ServiceError, RunError) as error:
-                flaws.append(f"{example.title(number)} is refused: {without_noise(str(error))}")
-            else:
-                if difference := judge.difference(example, reply):
-                    flaws.append(f"{example.title(number)}: {difference}.")
-        return number, with_replies, flaws
 
 
 def verify_kept_examples(

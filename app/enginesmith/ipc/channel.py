@@ -1,11 +1,21 @@
 """Typed messages on a socket, for a process that has an event loop."""
 
 import asyncio
+import os
 import socket
+import struct
 from collections.abc import Callable
 from typing import Any, cast
 
 from enginesmith.system.frames import FrameReader, append_frame
+
+_CREDENTIALS = struct.Struct("3i")
+
+
+def is_from_this_user(connection: socket.socket) -> bool:
+    """Checks who has connected, as an abstract socket has no file permissions."""
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    return bool(_CREDENTIALS.unpack(credentials)[1] == os.geteuid())
 
 
 class Channel(asyncio.Protocol):
@@ -22,6 +32,10 @@ class Channel(asyncio.Protocol):
     async def open(self, connected: socket.socket) -> "Channel":
         await asyncio.get_running_loop().create_unix_connection(lambda: self, sock=connected)
         return self
+
+    @property
+    def unsent_bytes(self) -> int:
+        return self._transport.get_write_buffer_size() if self._transport else 0
 
     def send(self, message: object) -> None:
         self._seal()

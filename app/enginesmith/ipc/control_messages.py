@@ -1,11 +1,14 @@
 """What the supervisor and its API processes tell each other."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from msgspec import Struct
 
+from enginesmith.core.findings import Verification
 from enginesmith.core.keys import Key
+from enginesmith.core.signature import Signature
 from enginesmith.core.targets import Host
 from enginesmith.core.traffic import Seen
 from enginesmith.ipc.recent_requests import NotedRequest
@@ -67,6 +70,21 @@ class RunnerEnded(Struct, tag=True):
     running: dict[str, int]
 
 
+class Examine(Struct, tag=True):
+    """Asks an API process to run the examples of a pipeline that has just loaded."""
+
+    address: str
+    model: str
+    signature: Signature
+    examples: Path
+    tolerance: float | None
+
+
+class Examined(Struct, tag=True):
+    address: str
+    verification: Verification
+
+
 class Ping(Struct, tag=True):
     id: int
 
@@ -125,5 +143,5 @@ class Done(Struct, tag=True):
 
 
 Question = Refresh | Unload | Inspect | ListRequests
-ToSupervisor = Pong | Demand | Question
-ToApi = RouteChanges | RunnerEnded | Ping | Done
+ToSupervisor = Pong | Demand | Examined | Question
+ToApi = RouteChanges | RunnerEnded | Examine | Ping | Done

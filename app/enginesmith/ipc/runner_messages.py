@@ -19,6 +19,8 @@ from enginesmith.system.settings import Settings
 DEFAULT_PRIORITY = 10
 # A runner's exit status when it cannot stop a run, and after an error of CUDA.
 STUCK, FAILED = 3, 4
+# That of a pipeline's process that has passed its limit on memory.
+OUT_OF_MEMORY = 5
 
 
 @dataclass(frozen=True)

@@ -80,6 +80,14 @@ def refuse_unused_files(options: BuildOptions, sent: Collection[str]) -> None:
             raise invalid_option("task", f"a {name} needs one of {', '.join(tasks)}.")
 
 
+def refuse_for_pipeline(options: BuildOptions, files: Collection[str]) -> None:
+    """Refuses the options and files that only an ONNX model has a use for."""
+    usual = vars(BuildOptions(tolerance=options.tolerance))
+    unusual = [name for name, value in vars(options).items() if value != usual[name]]
+    for name in (*unusual, *(file for file in files if file != "examples")):
+        raise invalid_option(name, "a pipeline has no use for it. Give it to one of its models.")
+
+
 def _known_name(typed: str) -> str:
     name = plain_name(typed)
     name = _TRTEXEC_NAMES.get(name, name)

@@ -1,6 +1,7 @@
 """The options of an upload that concern its version, and leave its engine as it is."""
 
 import json
+import re
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -13,7 +14,10 @@ from enginesmith.core.options.values import invalid_option, plain_name, stated
 MAX_TAGS = 32
 MAX_TAG_CHARACTERS = 256
 MAX_VERSION = 999_999_999
+MAX_USES = 64
 
+_USE = re.compile(rf"({NAME.pattern})(?::([1-9][0-9]{{0,8}}))?")
+_USES_EXAMPLE = "det,rec:3"
 _TAGS_EXAMPLE = '{"commit": "3f2a9c"}'
 
 
@@ -37,8 +41,31 @@ def parse_tags(text: str) -> dict[str, str]:
     return tags
 
 
+def parse_uses(text: str) -> dict[str, int | None]:
+    """Reads a pipeline's models. None stands for the version that is live."""
+    uses: dict[str, int | None] = {}
+    text = re.sub(r'[][{}"]', " ", text)  # So a JSON list or object is read too.
+    for item in filter(None, re.split(r"[,\s]+", re.sub(r"\s*:\s*", ":", text))):
+        if not (found := _USE.fullmatch(item)):
+            problem = f"'{item[:80]}' is not NAME or NAME:VERSION. Write it like {_USES_EXAMPLE}"
+            raise invalid_option("uses", problem)
+        version = int(found[2]) if found[2] else None
+        if uses.setdefault(found[1], version) != version:
+            raise invalid_option("uses", f"it names two versions of '{found[1]}'. Keep one.")
+    if len(uses) > MAX_USES:
+        raise invalid_option("uses", f"a pipeline may use {MAX_USES} models, not {len(uses)}.")
+    return uses
+
+
 @dataclass(frozen=True)
 class VersionOptions:
+    uses: dict[str, int | None] = option(
+        "Uses",
+        "For a pipeline, the models that it calls. A bare name is fixed to its live version.",
+        default={},
+        parse=lambda _, text: parse_uses(text),
+        example=_USES_EXAMPLE,
+    )
     tags: dict[str, str] = option(
         "Tags",
         "A JSON object of short strings.",

@@ -1,9 +1,7 @@
 """Each engine's socket, on which API processes send requests and read answers."""
 
-import os
 import select
 import socket
-import struct
 import time
 from collections.abc import Callable
 
@@ -11,6 +9,7 @@ import numpy as np
 
 from enginesmith.core.tensor_bytes import from_bytes
 from enginesmith.core.tensors import Array, Arrays
+from enginesmith.ipc.channel import is_from_this_user
 from enginesmith.ipc.runner_messages import Failure, FromPort, Jpeg, Load, Reply, Request, ToPort
 from enginesmith.runner.jpegs import Jpegs
 from enginesmith.runner.scheduler import Scheduler
@@ -25,7 +24,6 @@ _MOST_UNSENT_BYTES = 32 * 2**20
 _WAIT_SECONDS = 1.0
 # An answer with a larger output ends its message.
 _MOST_SHARING_BYTES = 256 * 1024
-_CREDENTIALS = struct.Struct("3i")
 # All connections share it, as each read is parsed before the next.
 _RECEIVED = memoryview(bytearray(2**20))
 
@@ -127,11 +125,7 @@ class Port:
 
     def _accept(self, _events: int) -> None:
         connection, _ = self._listener.accept()
-        credentials = connection.getsockopt(
-            socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size
-        )
-        # An abstract socket has no file permissions to keep other users out.
-        if _CREDENTIALS.unpack(credentials)[1] != os.geteuid():
+        if not is_from_this_user(connection):
             connection.close()
             return
         connection.setblocking(False)

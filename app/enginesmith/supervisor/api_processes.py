@@ -3,17 +3,27 @@
 import asyncio
 import itertools
 from collections import Counter, defaultdict
+from typing import Any
 
 from enginesmith.catalog.records import BuildRecord
+from enginesmith.core.findings import Verification
 from enginesmith.core.keys import Key
 from enginesmith.core.traffic import Seen, merge
 from enginesmith.ipc.channel import Channel
-from enginesmith.ipc.control_messages import Ping, Pong, RouteChanges, RunnerEnded
+from enginesmith.ipc.control_messages import (
+    Examine,
+    Examined,
+    Ping,
+    Pong,
+    RouteChanges,
+    RunnerEnded,
+)
 from enginesmith.ipc.recent_requests import RecentRequests
 from enginesmith.ipc.routes import ModelRoutes
 from enginesmith.ipc.usage import Usage
 
 _PONG_SECONDS = 2.0
+_START_POLL_SECONDS = 0.1
 
 
 class ApiProcesses:
@@ -22,6 +32,8 @@ class ApiProcesses:
         self._awaited: dict[int, tuple[Channel, asyncio.Future[bool]]] = {}
         self._traffic: dict[str, list[Seen]] = {}
         self._keys: list[Key] = []
+        # By the pipeline's address.
+        self._verdicts: dict[str, asyncio.Future[Verification]] = {}
         self.channels: set[Channel] = set()
         self.usage: dict[str, dict[int, Usage]] = defaultdict(lambda: defaultdict(Usage))
         self.replies: Counter[int] = Counter()
@@ -50,6 +62,25 @@ class ApiProcesses:
     def announce(self, ending: RunnerEnded) -> None:
         for channel in self.channels:
             channel.send(ending)
+
+    async def examine(self, order: Examine) -> Verification:
+        """Has an API process run a pipeline's examples. It waits for one, or for the next."""
+        verdict = self._verdicts[order.address] = asyncio.Future[Verification]()
+        try:
+            while not verdict.done():
+                if channel := next(iter(self.channels), None):
+                    channel.send(order)
+                    endings: list[asyncio.Future[Any]] = [verdict, channel.closed]
+                    await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+                else:
+                    await asyncio.sleep(_START_POLL_SECONDS)
+            return verdict.result()
+        finally:
+            del self._verdicts[order.address]
+
+    def take_verdict(self, examined: Examined) -> None:
+        if verdict := self._verdicts.get(examined.address):
+            verdict.set_result(examined.verification)
 
     async def synchronize(self, seconds: float = _PONG_SECONDS) -> bool:
         """Waits until every API process has the routes, and has handed over its counts."""

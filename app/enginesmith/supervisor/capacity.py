@@ -1,6 +1,6 @@
 """This host's devices: which can run an engine, their budgets, and what an engine will take."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from enginesmith.backends import ladder
 from enginesmith.backends.interface import PROCESS_BYTES
@@ -60,6 +60,8 @@ class Capacity:
         On a GPU, its build must have run it, in a process of its own.
         """
         assert build.artifacts is not None
+        if build.backend == "python":
+            return False
         if _CPU in self.budgets_for(build):
             is_small = build.artifacts.engine.bytes <= _SHARED_ENGINE_BYTES
             return is_small and not awaits_verification(build)
@@ -77,7 +79,7 @@ class Capacity:
             return min(self._measured_bytes[build.id, joins], budget)
         process = _CPU_PROCESS_BYTES if _CPU in self.budgets_for(build) else PROCESS_BYTES
         size = (0 if joins else process) + build.artifacts.engine.bytes
-        if build.backend == "onnxruntime":
+        if build.backend != "tensorrt":
             return size
         assert build.target is not None
         run_shapes = ladder.wanted_shapes(build.signature)
@@ -91,7 +93,9 @@ class Capacity:
         sizes = self._measured_bytes.items()
         self._measured_bytes = {key: size for key, size in sizes if key[0] in build_ids}
 
-    def why_not_here(self, build: BuildRecord) -> Fix:
+    def why_not_here(self, build: BuildRecord) -> Fix | str:
+        if build.backend == "python":
+            return "It is a pipeline, and this host has them off. Set ENGINESMITH_PIPELINES=true."
         own = [r for r in self._host.runtimes if r.target.backend == build.backend]
         if not own:
             cause = "TensorRT is not installed on this host."
@@ -103,6 +107,14 @@ class Capacity:
             f"Its engine is for {build.target}, which cannot run here. {cause} Serve it from a GPU "
             f"host, or fetch it from /builds/{build.id}/engine.",
             offer("Or build it with {}.", backend="onnxruntime"),
+        )
+
+    def why_no_room_together(self, sizes: Mapping[str, int], budget: int) -> str:
+        """Explains why a pipeline does not load. `sizes` has those of its group, by name."""
+        needs = ", ".join(f"'{name}' {size // 2**20} MiB" for name, size in sizes.items())
+        return (
+            f"It and its models do not fit in the budget of {budget // 2**20} MiB together: "
+            f"{needs}. Raise ENGINESMITH_MEMORY_BUDGET_MB, or turn keep_loaded off for a model."
         )
 
     def why_no_room(self, build: BuildRecord, size: int) -> str:

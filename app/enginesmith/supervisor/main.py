@@ -22,6 +22,7 @@ from enginesmith.ipc.control_messages import (
     ApiTask,
     Demand,
     Done,
+    Examined,
     HostStatus,
     Inspect,
     ListRequests,
@@ -79,7 +80,12 @@ class Supervisor:
         self._claimant = secrets.token_hex(16) if needs_claims else None
         self._apis = ApiProcesses()
         setup = RunnerSetup(
-            settings, catalog.blobs.store, scratch, self._shared_memory, self._apis.announce
+            settings,
+            catalog.blobs.store,
+            scratch,
+            self._shared_memory,
+            self._apis.announce,
+            self._apis.examine,
         )
         self._reconciler = Reconciler(
             setup, host, catalog, self._apis.last_request, self._apis.publish
@@ -172,6 +178,8 @@ class Supervisor:
     def _hear(self, channel: Channel, message: ToSupervisor) -> None:
         if isinstance(message, Pong):
             self._apis.take_pong(message)
+        elif isinstance(message, Examined):
+            self._apis.take_verdict(message)
         elif isinstance(message, Demand):
             self._begin(self._demand(message))
         else:

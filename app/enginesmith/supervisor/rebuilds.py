@@ -33,4 +33,4 @@ def _suits(build: BuildRecord, target: Target) -> bool:
     assert build.target is not None
     # One that was built with no GPU is verified only where it first loads.
     was_wrong = build.verification is not None and build.verification.passed is False
-    return build.backend == "onnxruntime" or (target.runs(build.target) and not was_wrong)
+    return build.backend != "tensorrt" or (target.runs(build.target) and not was_wrong)

@@ -14,7 +14,7 @@ from enginesmith.ipc.control_messages import LoadedEngine
 from enginesmith.ipc.routes import ModelRoutes
 from enginesmith.supervisor.catalog_writes import CatalogWrites
 from enginesmith.supervisor.rebuilds import foreign_engines
-from enginesmith.supervisor.routing import is_staged, route_model, standing_by
+from enginesmith.supervisor.routing import is_staged, route_model, serving_build, standing_by
 from enginesmith.supervisor.runner_pool import RunnerPool, Wishes
 from enginesmith.supervisor.runner_process import RunnerSetup
 
@@ -44,7 +44,9 @@ class Reconciler:
         self.unloaded_by_hand: set[str] = set()
         self._reading = asyncio.Lock()
         self._closed = False
-        self.pool = RunnerPool(setup, host, self._writes, last_request, self._preload_next)
+        self.pool = RunnerPool(
+            setup, host, self._writes, last_request, self._preload_next, self._serving_build
+        )
         self.routes: dict[str, ModelRoutes] = {}
 
     async def refresh(self) -> None:
@@ -109,9 +111,16 @@ class Reconciler:
         self._closed = True
         await self.pool.close(seconds)
 
+    def _serving_build(self, name: str, number: int) -> BuildRecord | None:
+        model = (self._stock or {}).get(name)
+        version = model and model.versions.get(number)
+        return serving_build(version, self.pool.state_of) if version else None
+
     def _stays(self, build: BuildRecord) -> bool:
         if build.model not in (stock := self._stock or {}):
             return False
+        if self.pool.is_used_by_pipeline(build):
+            return True
         routes = self.routes[build.model]
         return build.id in (routes.live_build, *standing_by(stock[build.model], routes))
 

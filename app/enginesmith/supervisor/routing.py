@@ -87,13 +87,22 @@ def _route_version(version: VersionStock, states: Mapping[str, EngineState]) -> 
         reason = f"Its newest build {news}. GET /builds/{version.newest_build} tells more."
         return Route("unavailable", reason, code=code, staged=version.staged)
 
+    build = serving_build(version, lambda build: states[build.id])
+    assert build is not None
+    return replace(_route_build(build, states[build.id]), staged=version.staged)
+
+
+def serving_build(
+    version: VersionStock, state_of: Callable[[BuildRecord], EngineState]
+) -> BuildRecord | None:
+    """Finds the build that a request for the version goes to, if it has any."""
+
     def drawbacks(build: BuildRecord) -> tuple[bool, ...]:
-        state = states[build.id]
+        state = state_of(build)
         is_foreign = state.state == "unavailable" and not state.failed
         return state.state != "ready", is_foreign, state.state == "unavailable", state.failed
 
-    build = min(version.candidates, key=drawbacks)  # Of equals, the newest.
-    return replace(_route_build(build, states[build.id]), staged=version.staged)
+    return min(version.candidates, key=drawbacks, default=None)  # Of equals, the newest.
 
 
 def _route_spare(build: BuildRecord, state: EngineState) -> Route:

@@ -6,6 +6,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
+from typing import cast
 
 from enginesmith.backends.interface import BackendConfig
 from enginesmith.catalog.inventory import awaits_proof
@@ -16,6 +17,8 @@ from enginesmith.ipc.control_messages import RunnerEnded
 from enginesmith.supervisor.backoff import Backoff, after_crash, after_failed_load, after_no_room
 from enginesmith.supervisor.capacity import Capacity, device_of
 from enginesmith.supervisor.catalog_writes import CatalogWrites
+from enginesmith.supervisor.groups import Groups, uses_of
+from enginesmith.supervisor.pipeline_process import PipelineProcess
 from enginesmith.supervisor.routing import EngineState
 from enginesmith.supervisor.runner_process import Replica, RunnerProcess, RunnerSetup
 
@@ -48,6 +51,7 @@ class RunnerPool:
         writes: CatalogWrites,
         last_request: Callable[[BuildRecord], float],
         on_change: Callable[[], None],
+        serving_build: Callable[[str, int], BuildRecord | None],
     ) -> None:
         self._setup = setup
         self._capacity = Capacity(setup.settings, host)
@@ -62,6 +66,11 @@ class RunnerPool:
         # The builds that were at work when a runner ended.
         self._suspects: set[str] = set()
         self._wishes = Wishes()
+        self._groups = Groups(serving_build, self.state_of)
+        # By build: the loaded pipelines that use it, as of the last `advance`.
+        self._users: dict[str, list[Replica]] = {}
+        # The builds of the group that is being loaded. They wait for each other.
+        self._gathering: set[str] = set()
         self.restarts = 0
 
     @property
@@ -79,6 +88,8 @@ class RunnerPool:
         if build.verification and build.verification.passed is False:
             reason = f"Its engine failed verification: {build.verification.reason}"
             return EngineState("unavailable", reason, failed=True)
+        if of_member := self._groups.why_unavailable(build):
+            return EngineState("unavailable", of_member, failed=True)
         replicas, backoff = self._current.get(build.id, ()), self._backoffs.get(build.id, _NONE)
         if ready := [replica for replica in replicas if replica.state == "ready"]:
             addresses = tuple(replica.address for replica in ready)
@@ -90,10 +101,19 @@ class RunnerPool:
         if backoff.unloadable:
             is_due = time.monotonic() >= backoff.retry_at
             return EngineState("unloaded" if is_due else "unavailable", backoff.reason, failed=True)
-        return EngineState("unloaded")
+        return EngineState("unloaded", failed=self._groups.has_failed_member(build))
 
     def last_used(self, replica: Replica) -> float:
-        return max(replica.ready_since or time.time(), self._last_request(replica.build))
+        """Tells when an engine was last used, by itself or through a pipeline."""
+        if replica.build.id in self._gathering:
+            return time.time()
+        return max(
+            max(one.ready_since or time.time(), self._last_request(one.build))
+            for one in (replica, *self._users.get(replica.build.id, ()))
+        )
+
+    def is_used_by_pipeline(self, build: BuildRecord) -> bool:
+        return build.id in self._users
 
     def demand(self, build: BuildRecord) -> bool:
         """Asks for an engine to be loaded. Returns False if that changes nothing."""
@@ -117,9 +137,12 @@ class RunnerPool:
 
     def advance(self, wishes: Wishes) -> bool:
         """Starts what is demanded, evicting others for it. Returns True if any state changed."""
-        self._wishes, changed = wishes, False
+        kept = (wishes.records[build_id] for build_id in wishes.kept)
+        members = {member.id for build in kept for member in self._groups.members(build)}
+        self._wishes = wishes = replace(wishes, kept=wishes.kept | members)
+        changed = self._advance_groups()
         for build in list(self._demanded.values()):
-            if self._may_start(build):
+            if self._may_start(build) and self._groups.are_members_ready(build):
                 changed |= self._try_start(build)
         for replicas in list(self._current.values()):
             changed |= self._follow_wishes(replicas)
@@ -129,7 +152,8 @@ class RunnerPool:
         return changed
 
     def has_room_for(self, build: BuildRecord) -> bool:
-        return bool(self._devices_with_room(build))
+        members = (one for one in self._groups.members(build) if one.id not in self._current)
+        return all(self._devices_with_room(one) for one in (build, *members))
 
     async def close(self, seconds: float) -> None:
         self.keep_only(())
@@ -139,21 +163,69 @@ class RunnerPool:
                 task.cancel()
             await asyncio.wait(tasks)
 
+    def _advance_groups(self) -> bool:
+        """Loads the models of the first pipeline that waits, and retires one that has lost any.
+
+        Groups are loaded one at a time, as two might each hold the room that the other needs.
+        """
+        broken = [one for one in self._loaded() if self._groups.has_lost_member(one.build)]
+        changed, self._users, self._gathering = self._retire(broken), {}, set()
+        for replica in self._loaded():
+            for member in self._groups.members(replica.build):
+                self._users.setdefault(member.id, []).append(replica)
+        for build in [build for build in self._demanded.values() if uses_of(build)]:
+            if self._groups.why_unavailable(build):
+                del self._demanded[build.id]
+                changed = True
+            elif not self._gathering and self._is_due(build):
+                changed |= self._gather(build)
+        return changed
+
+    def _gather(self, pipeline: BuildRecord) -> bool:
+        """Demands a pipeline's models or, if they do not fit together, refuses the pipeline."""
+        group = [*self._groups.members(pipeline), pipeline]
+        residents = self._residents(self._wishes.kept | {one.id for one in group}, eventually=True)
+        for build in (one for one in group if one.id not in self._current):
+            size, budgets = self._expected_bytes(build), self._capacity.budgets_for(build)
+            if (plan := choose_device(size, budgets, residents)) is None:
+                sizes = {one.model: self._expected_bytes(one) for one in group}
+                reason = self._capacity.why_no_room_together(sizes, max(budgets.values()))
+                self._refuse(pipeline, reason)
+                return True
+            residents[plan[0]].append(Resident(cast(Replica, None), size, 0.0, evictable=False))
+        self._gathering = {one.id for one in group}
+        demanded = [self.demand(member) for member in group]
+        return any(demanded)
+
+    def _refuse(self, build: BuildRecord, why_no_room: str) -> None:
+        del self._demanded[build.id]
+        earlier = self._backoffs.get(build.id, _NONE)
+        self._backoffs[build.id] = after_no_room(earlier, why_no_room, time.monotonic())
+
+    def _is_due(self, build: BuildRecord) -> bool:
+        return time.monotonic() >= self._backoffs.get(build.id, _NONE).retry_at
+
     def _may_start(self, build: BuildRecord) -> bool:
-        is_due = time.monotonic() >= self._backoffs.get(build.id, _NONE).retry_at
-        return is_due and sum(one.state == "loading" for one in self.replicas) < _LOADS_AT_ONCE
+        """Tells whether its turn has come. Pipelines take none, as their examples need engines."""
+        loading = [one.build for one in self.replicas if one.state == "loading"]
+        has_turn = sum(one.backend != "python" for one in loading) < _LOADS_AT_ONCE
+        return self._is_due(build) and (has_turn or build.backend == "python")
+
+    def _has_settled(self, replica: Replica) -> bool:
+        replicas = (replica, *self._users.get(replica.build.id, ()))
+        return replica.build.id not in self._gathering and all(
+            one.ready_since is not None and time.time() - one.ready_since > _SETTLING_SECONDS
+            for one in replicas
+        )
 
     def _try_start(self, build: BuildRecord) -> bool:
         size, budgets = self._expected_bytes(build), self._capacity.budgets_for(build)
         plan = choose_device(size, budgets, self._residents(self._wishes.kept, eventually=True))
         if plan is None:
-            del self._demanded[build.id]
-            earlier = self._backoffs.get(build.id, _NONE)
-            reason = self._capacity.why_no_room(build, size)
-            self._backoffs[build.id] = after_no_room(earlier, reason, time.monotonic())
+            self._refuse(build, self._capacity.why_no_room(build, size))
             return True
         device, victims = plan
-        if not all(map(_has_settled, victims)):
+        if not all(map(self._has_settled, victims)):
             return False
         if victims or device not in self._devices_with_room(build):
             return self._evict(victims)
@@ -194,7 +266,8 @@ class RunnerPool:
         size = self._capacity.expected_bytes(build, joins=runner is not None)
         if runner is None:
             gpu, is_shared = self._capacity.gpus[device], self._may_share(build)
-            runner = RunnerProcess(self._setup, gpu, is_shared, self._ready, self._gone)
+            kind = PipelineProcess if build.backend == "python" else RunnerProcess
+            runner = kind(self._setup, gpu, is_shared, self._ready, self._gone)
             self._runners[runner] = asyncio.create_task(self._attend(runner, budget))
         # By model, as a new version takes over the requests of the old one.
         on_cpu = {one.build.model for one in self._loaded() if not one.runner.gpu} | {build.model}
@@ -321,14 +394,10 @@ class RunnerPool:
         for build_id, replicas in self._current.items():
             for index, replica in enumerate(replicas):
                 # Further replicas make room first, even those of a build that is kept.
-                evictable = (eventually or _has_settled(replica)) and (
+                evictable = (eventually or self._has_settled(replica)) and (
                     index or build_id not in kept
                 )
                 used = 0.0 if index else self.last_used(replica)
                 resident = Resident(replica, replica.memory_bytes, used, bool(evictable))
                 residents[device_of(replica.runner.gpu)].append(resident)
         return residents
-
-
-def _has_settled(replica: Replica) -> bool:
-    return replica.ready_since is not None and time.time() - replica.ready_since > _SETTLING_SECONDS

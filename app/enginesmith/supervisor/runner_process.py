@@ -7,7 +7,7 @@ import signal
 import socket
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,10 +22,11 @@ from enginesmith.core.findings import Verification
 from enginesmith.core.speed import Speed
 from enginesmith.core.targets import Gpu
 from enginesmith.ipc.channel import Channel
-from enginesmith.ipc.control_messages import RunnerEnded
+from enginesmith.ipc.control_messages import Examine, RunnerEnded
 from enginesmith.ipc.journal import IDLE, SLOTS, open_journal, read_entry
 from enginesmith.ipc.runner_messages import (
     FAILED,
+    OUT_OF_MEMORY,
     STUCK,
     Alive,
     FromRunner,
@@ -69,6 +70,8 @@ class RunnerSetup:
     shared_memory_fd: int
     # Tells every API process.
     announce: Callable[[RunnerEnded], None]
+    # Has one of them run a pipeline's examples.
+    examine: Callable[[Examine], Awaitable[Verification]]
 
 
 @dataclass(eq=False)
@@ -92,6 +95,8 @@ class Replica:
 
 class RunnerProcess:
     """Starts and watches one runner, which ends with its last engine."""
+
+    _module = "enginesmith.runner.main"
 
     def __init__(
         self,
@@ -182,10 +187,12 @@ class RunnerProcess:
         return None if has_hung else process.returncode
 
     def _patience(self) -> float:
-        settings = self._setup.settings
         if any(replica.ready_since is None for replica in self.replicas.values()):
-            return settings.load_timeout_seconds
-        return settings.batch_timeout_seconds + _HEARTBEAT_SLACK_SECONDS
+            return self._setup.settings.load_timeout_seconds
+        return self._heartbeat_patience()
+
+    def _heartbeat_patience(self) -> float:
+        return self._setup.settings.batch_timeout_seconds + _HEARTBEAT_SLACK_SECONDS
 
     def _spawn(
         self, run_memory_bytes: int, control_fd: int, journal_fd: int
@@ -195,7 +202,7 @@ class RunnerProcess:
         descriptors = (control_fd, setup.shared_memory_fd, journal_fd)
         settings, on_gpu = setup.settings.without_secrets(), self.gpu is not None
         return spawn(
-            "enginesmith.runner.main",
+            self._module,
             RunnerTask(name, settings, on_gpu, self.is_shared, run_memory_bytes, *descriptors),
             environment=environment_without_secrets(self.gpu) | {"TMPDIR": str(setup.scratch)},
             pass_fds=descriptors,
@@ -279,5 +286,7 @@ def _describe_ending(code: int | None) -> tuple[str, Literal["crashed", "stuck",
         return "stopped answering, and was killed", "stuck"
     if code == STUCK:
         return "could not stop a run or a load, and ended", "stuck"
+    if code == OUT_OF_MEMORY:
+        return "passed its limit on memory (ENGINESMITH_PIPELINE_MEMORY_MB)", "crashed"
     how = "met an error of CUDA" if code == FAILED else describe_exit(code)
     return how, "crashed" if code in _CRASHES else "killed"

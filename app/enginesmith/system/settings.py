@@ -107,6 +107,11 @@ class Settings:
     load_timeout_seconds: Seconds = 900
     batch_timeout_seconds: Seconds = 120
 
+    # Lets admins upload Python code, which the service then runs.
+    pipelines: bool = False
+    # For each of a pipeline's processes.
+    pipeline_memory_mb: Positive = 4096
+
     def without_secrets(self) -> "Settings":
         return replace(self, database_url=None, blob_url=None, admin_keys=(), infer_keys=())
 

@@ -25,6 +25,8 @@ from enginesmith.tasks.family import parameter_owners
 File = bytes | bytearray | str
 # A list holds rows that cannot share a tensor. They run apart, and their outputs are joined.
 Inputs = Arrays | list[Arrays]
+# A tensor, a file, or a list of files.
+AsSent = Array | bytes | list[bytes]
 
 # Stands for the name of a model's only required input.
 ONLY_INPUT = "\0"
@@ -52,6 +54,10 @@ class SentInput:
     def strings(self, name: str) -> Any:
         """Returns it as a string or nested lists, or None if this form cannot hold text."""
         return None
+
+    def as_sent(self, name: str, are_files_expected: bool) -> AsSent:
+        """Reads it for a pipeline, as the type that the request gives it."""
+        raise NotImplementedError
 
 
 def uncounted(size: int) -> None:
@@ -146,7 +152,7 @@ class TaskServer:
         """Checks the names of all `inputs`, and reads those that are not `apart_from`."""
         signature = self.signature
         if ONLY_INPUT in inputs:
-            inputs = {_only_input(signature): inputs[ONLY_INPUT]}
+            inputs = {only_input(signature): inputs[ONLY_INPUT]}
         try:
             if inputs.keys() != self._input_names:
                 check_input_names(signature, inputs)
@@ -179,7 +185,7 @@ def stated_parameters(request: object) -> dict[str, Any]:
     return {name: value for name in _OWNERS if (value := getattr(request, name)) is not None}
 
 
-def _only_input(signature: Signature) -> str:
+def only_input(signature: Signature) -> str:
     required = [spec.name for spec in signature.inputs if not spec.optional]
     if len(required) != 1:
         message = f"A raw body is one input, but the model has {len(required)}. List them in JSON."

@@ -12,6 +12,7 @@ from enginesmith.api.codecs.forms import FormReader, is_form
 from enginesmith.api.routes.parameters import stream_body
 from enginesmith.catalog.records import Blob
 from enginesmith.core.errors import InvalidInput, TooLarge
+from enginesmith.core.names import is_pipeline_file
 from enginesmith.options.build import FILE_OPTIONS
 
 _WRITE_BYTES = 2**20
@@ -46,6 +47,10 @@ class UploadForm:
     # By the name of its option, such as `sample`.
     files: dict[str, ReceivedFile]
     fields: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def is_pipeline(self) -> bool:
+        return is_pipeline_file(self.model.name)
 
 
 async def receive_form(

@@ -43,8 +43,10 @@ class OutputTally:
         self._agreed = self._judged = 0
         self._cosines: list[float] = []
         self._reason: str | None = None
+        self.holds_floats = False
 
     def add(self, old: Array, new: Array) -> None:
+        self.holds_floats = is_float(old.dtype)
         if old.shape != new.shape:
             self._reason = f"Its shape was {list(old.shape)}, and is {list(new.shape)}."
         elif old.dtype.hasobject or new.dtype.hasobject:
@@ -172,6 +174,8 @@ class AnswerTally:
 
         With no labels and no task, a row of floats may as well be measurements.
         """
+        if self._old.pipeline and name in self._outputs:
+            return not self._outputs[name].holds_floats
         spec = self._specs.get(name)
         if spec is None or not is_float(spec.dtype) or name in self._old.labels:
             return True

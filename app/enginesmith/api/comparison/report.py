@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field
 from enginesmith.answering.body import InferBody, task_request
 from enginesmith.api.comparison import requests
 from enginesmith.api.comparison.answers import AnswerTally, OutputDifference
-from enginesmith.api.inference.call import Answer, Call, infer
+from enginesmith.api.inference.call import Answer, Call, answer_to
 from enginesmith.api.services import Services
 from enginesmith.api.stages import Stages
 from enginesmith.backends.ladder import rows_of
@@ -28,6 +28,8 @@ from enginesmith.examples.file import read_examples
 from enginesmith.tasks.serving import TaskRequest, server_types
 
 Source = Literal["examples", "sample", "built_in", "generated"]
+# A request, after the number of its rows.
+_Timed = tuple[int, TaskRequest]
 
 _ANSWER_SECONDS = 20.0
 _TIMING_SECONDS = 3.0
@@ -73,7 +75,8 @@ async def compare(
     changes = interface_changes(old.signature, new.signature)
     changes += task.changes(old.signature, new.signature)
     changes.sort(key=lambda change: not change.breaking)
-    if not any(change.breaking for change in changes):
+    has_profiles = old.signature.profiles and new.signature.profiles
+    if has_profiles and not any(change.breaking for change in changes):
         await services.supervisor.refresh(save_traffic=True)
         traffic = await asyncio.to_thread(services.catalog.traffic.read, model.name)
         changes += requests.refused_shapes(old.signature, new.signature, traffic)
@@ -104,9 +107,6 @@ class _Engine:
         self._seconds = services.settings.load_timeout_seconds
 
     async def run(self, request: TaskRequest) -> Answer:
-        async def keep(answer: Answer) -> Answer:
-            return answer
-
         stages = Stages()
         call = Call(
             model=self.build.model,
@@ -120,7 +120,7 @@ class _Engine:
             is_for_tensors=request.is_for_tensors,
             is_traffic=False,
         )
-        return await infer(self._services, call, keep)
+        return await answer_to(self._services, call)
 
     def refusal(self, error: InvalidInput) -> str:
         return f"Version {self.build.version} refuses the inputs. {error.message}"
@@ -144,6 +144,8 @@ class _Comparing:
         self._old, self._new = old, new
         self._task = server_types()[old.signature.family].comparer
         self._tally = AnswerTally(old.signature, new.signature, self._task)
+        # The last request that both have answered.
+        self._answered: TaskRequest | None = None
 
     async def run(self) -> None:
         report = self._report
@@ -160,13 +162,16 @@ class _Comparing:
         with suppress(InvalidInput):  # Generated tensors need not suit a model that takes text.
             report.speed = await _time_both(self._old, self._new, timed)
 
-    async def _send_all(self) -> Arrays:
-        """Compares the answers to all that there is to send, and returns a batch to time."""
+    async def _send_all(self) -> list[_Timed]:
+        """Compares the answers to all that there is to send, and returns the requests to time."""
         old, new, sources = self._old.signature, self._new.signature, self._report.sources
         timed = None
         for owner in (self._new, self._old):
             if await self._send("examples", self._examples(owner)):
                 break
+        if old.pipeline or new.pipeline:  # Nothing else tells what a pipeline takes.
+            self._report.reason = self._report.reason or "Neither version has examples to send."
+            return [(1, self._answered)] if self._answered else []
         for owner, other in ((self._new, self._old), (self._old, self._new)):
             batches = await asyncio.to_thread(self._sample, owner, other)
             if await self._send("sample", (_of_tensors(one, old, new) for one in batches)):
@@ -178,7 +183,8 @@ class _Comparing:
         if not sources:
             generated = requests.generated_batches(old, new)
             await self._send("generated", (_of_tensors(one, old, new) for one in generated))
-        return timed or await asyncio.to_thread(lambda: next(requests.generated_batches(old, new)))
+        timed = timed or await asyncio.to_thread(lambda: next(requests.generated_batches(old, new)))
+        return _to_time(self._old, self._new, timed)
 
     async def _send(self, source: Source, asked: Iterator[TaskRequest]) -> bool:
         """Tells whether both builds answered any of the requests."""
@@ -201,6 +207,7 @@ class _Comparing:
                 raise _NewlyRefused from None
             await asyncio.to_thread(self._tally.add, request, expected, answer)
             report.sources[source] = report.sources.get(source, 0) + expected.rows
+            self._answered = request
             # Both are loaded now.
             deadline = min(deadline, time.monotonic() + _ANSWER_SECONDS)
         return source in report.sources
@@ -230,15 +237,22 @@ def _of_tensors(
     return TaskRequest(inputs=inputs, deadline=0, is_for_tensors=is_for_tensors)
 
 
-async def _time_both(old: _Engine, new: _Engine, batch: Arrays) -> SpeedDifference:
+def _to_time(old: _Engine, new: _Engine, batch: Arrays) -> list[_Timed]:
+    """Makes requests of the batch, and of the fewest rows that both engines take."""
     batches = [batch]
     span = requests.shared_span(old.signature, new.signature)
     if span and span[0] < old.rows(batch):
         specs = (spec for spec in old.signature.inputs if spec.name in batch)
         batches.insert(0, {spec.name: batch[spec.name][spec.rows(0, span[0])] for spec in specs})
+    return [
+        (old.rows(one), _of_tensors(one, old.signature, new.signature, is_for_tensors=True))
+        for one in batches
+    ]
+
+
+async def _time_both(old: _Engine, new: _Engine, timed: list[_Timed]) -> SpeedDifference:
     speeds = []
-    for one in batches:
-        request = _of_tensors(one, old.signature, new.signature, is_for_tensors=True)
+    for rows, request in timed:
         rounds: list[tuple[Answer, Answer]] = []
         deadline = time.monotonic() + _TIMING_SECONDS
         while len(rounds) < 3 or (len(rounds) < _ROUNDS and time.monotonic() < deadline):
@@ -246,9 +260,7 @@ async def _time_both(old: _Engine, new: _Engine, batch: Arrays) -> SpeedDifferen
             for answer in rounds[-1]:
                 answer.outputs = {}
         theirs, ours = (_usual_ms(answers) for answers in zip(*rounds, strict=True))
-        speeds.append(
-            BatchSpeed(batch_size=old.rows(one), latency_ms=ours, against_latency_ms=theirs)
-        )
+        speeds.append(BatchSpeed(batch_size=rows, latency_ms=ours, against_latency_ms=theirs))
     ratios = [speed.against_latency_ms / speed.latency_ms for speed in speeds]
     return SpeedDifference(speedup=round(statistics.geometric_mean(ratios), 3), batches=speeds)
 

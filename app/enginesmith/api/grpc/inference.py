@@ -1,7 +1,7 @@
 """ModelInfer, and its stream."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from typing import Any
 
@@ -21,42 +21,79 @@ MOST_IN_STREAM = 256
 _COPIED_INLINE_BYTES = 16 * LARGE_BYTES
 _STREAMED = service_pb2.ModelStreamInferResponse
 # Clients read a stream until a reply says this, as a model of Triton's may give several.
-_FINAL = service_pb2.ModelInferResponse(
-    parameters={"triton_final_response": {"bool_param": True}}
-).SerializeToString()
+_FINAL, _NOT_FINAL = (
+    service_pb2.ModelInferResponse(
+        parameters={"triton_final_response": {"bool_param": is_final}}
+    ).SerializeToString()
+    for is_final in (True, False)
+)
+_WANTS_EMPTY_FINAL = "triton_enable_empty_final_response"
 
 
-async def model_infer(services: Services, sent: InferRequest, in_stream: bool = False) -> bytes:
+class StreamWriter:
+    """Writes a stream's replies, one at a time."""
+
+    def __init__(self, services: Services, write: Callable[[bytes], Awaitable[None]]) -> None:
+        self._budget, self._write = services.reply_budget, write
+        self._lock = asyncio.Lock()
+
+    async def write(self, reply: bytes) -> None:
+        """Waits while the client is behind."""
+        with Holding(self._budget) as unread:
+            unread.count(len(reply))
+            async with self._lock:
+                await self._write(reply)
+
+
+async def model_infer(
+    services: Services, sent: InferRequest, stream: StreamWriter | None = None
+) -> bytes:
+    """Returns the request's last reply. It is empty if a pipeline's results were all there is."""
     is_large = sent.size > (_COPIED_INLINE_BYTES if sent.raw else LARGE_BYTES)
     with Holding(services.request_budget) as held:
         held.add(sent.size)
         plan, inputs = await off_loop_if(is_large, read_request, sent)
         call = plan.call(inputs, services.settings, sent.stages, held.add, is_large)
-        return await infer(services, call, partial(_encode, plan, sent, in_stream))
+        mark = _FINAL if stream else None
+        if stream:
+            call.send_result = partial(_send_result, stream, plan, sent)
+        return await infer(services, call, partial(_encode, plan, sent, mark))
 
 
-async def _encode(plan: Plan, sent: InferRequest, in_stream: bool, answer: Answer) -> bytes:
+async def _send_result(
+    stream: StreamWriter, plan: Plan, sent: InferRequest, answer: Answer
+) -> None:
+    # The request's deadline must not cut a write short, as others share the stream.
+    await asyncio.shield(stream.write(await _encode(plan, sent, _NOT_FINAL, answer)))
+
+
+async def _encode(plan: Plan, sent: InferRequest, mark: bytes | None, answer: Answer) -> bytes:
+    """Serializes a reply. One in a stream has a `mark`, which says whether it is the last."""
+    if answer.ends_stream:
+        wish = sent.message.parameters.get(_WANTS_EMPTY_FINAL)
+        return _serialize(sent, mark, answer) if wish and wish.bool_param else b""
     if plan.classes:
         await plan.classify(answer)
     written = sum([array.nbytes for array in answer.outputs.values()])
-    return await off_loop_if(written > _COPIED_INLINE_BYTES, _serialize, sent, in_stream, answer)
+    return await off_loop_if(written > _COPIED_INLINE_BYTES, _serialize, sent, mark, answer)
 
 
-def _serialize(sent: InferRequest, in_stream: bool, answer: Answer) -> bytes:
+def _serialize(sent: InferRequest, mark: bytes | None, answer: Answer) -> bytes:
     reply = write_reply(sent.message, answer) + _timing(sent)
-    return _streamed(reply) if in_stream else b"".join(reply)
+    return _streamed([mark, *reply]) if mark else b"".join(reply)
 
 
 def _timing(sent: InferRequest) -> list[Piece]:
     return text_parameter("server_timing", sent.stages.server_timing())
 
 
-async def stream_replies(
+async def answer_stream(
     services: Services,
     requests: AsyncIterator[InferRequest],
     reply_to: Callable[[InferRequest], Awaitable[bytes]],
-) -> AsyncGenerator[bytes, None]:
-    """Yields the replies in their requests' order.
+    stream: StreamWriter,
+) -> None:
+    """Writes the replies in their requests' order. A pipeline's results do not wait for that.
 
     Requests run side by side, but for those of one sequence.
     """
@@ -77,7 +114,7 @@ async def stream_replies(
             if sequence[1]:  # Its next steps may be on their way, and would leave this one out.
                 services.sequences.end(*sequence)
             failed = service_pb2.ModelInferResponse(model_name=message.model_name, id=message.id)
-            return _streamed([failed.SerializeToString(), *_timing(sent)], error.message)
+            return _streamed([_FINAL, failed.SerializeToString(), *_timing(sent)], error.message)
         finally:
             if last_steps.get(sequence) is asyncio.current_task():
                 del last_steps[sequence]
@@ -109,10 +146,8 @@ async def stream_replies(
     running.add(reader := asyncio.create_task(read_to_end()))
     try:
         while task := await owed.get():
-            reply = await task
-            with Holding(services.reply_budget) as unread:
-                unread.count(len(reply))
-                yield reply
+            if reply := await task:
+                await stream.write(reply)
         if failure := await reader:
             raise failure
     finally:
@@ -129,4 +164,4 @@ def _sequence_id(message: Any) -> str:
 
 def _streamed(reply: list[Piece], error: str = "") -> bytes:
     head = _STREAMED(error_message=error).SerializeToString()
-    return b"".join([head, *delimited(_STREAMED.INFER_RESPONSE_FIELD_NUMBER, [_FINAL, *reply])])
+    return b"".join([head, *delimited(_STREAMED.INFER_RESPONSE_FIELD_NUMBER, reply)])

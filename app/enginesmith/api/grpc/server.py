@@ -4,7 +4,6 @@ import asyncio
 import itertools
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import aclosing
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ from pydantic import BaseModel
 from tritonclient.grpc import service_pb2
 
 from enginesmith.api.access import Access
-from enginesmith.api.grpc.inference import model_infer, stream_replies
+from enginesmith.api.grpc.inference import StreamWriter, answer_stream, model_infer
 from enginesmith.api.grpc.wire import InferRequest, parse, parse_infer_request
 from enginesmith.api.http.middleware import CLIENT_ID, as_refusal
 from enginesmith.api.oip import metadata, repository, statistics
@@ -190,13 +189,12 @@ class GrpcServer:
             message = json_format.ParseDict(document, reply(), ignore_unknown_fields=True)
             return message.SerializeToString()
 
-        async def stream(sent: AsyncIterator[bytes], context: Any) -> AsyncIterator[bytes]:
-            infer = partial(call, _INFER, partial(model_infer, in_stream=True), context)
+        async def stream(sent: AsyncIterator[bytes], context: Any) -> None:
+            writer = StreamWriter(self._services, context.write)
+            infer = partial(call, _INFER, partial(model_infer, stream=writer), context)
             messages = (parse_infer_request(data) async for data in sent)
             try:
-                async with aclosing(stream_replies(self._services, messages, infer)) as replies:
-                    async for one in replies:
-                        yield one
+                await answer_stream(self._services, messages, infer, writer)
             except ServiceError as error:
                 self._note_unreadable(method.name, context, error)
                 _refuse(context, error)

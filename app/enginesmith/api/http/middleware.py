@@ -13,6 +13,7 @@ from typing import Any
 from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.middleware.proxy_headers import ProxyHeadersMiddleware
 
+from enginesmith.answering.tensor_output import to_json
 from enginesmith.api.access import Access
 from enginesmith.api.http.errors import error_response
 from enginesmith.api.http.request import SERVER_TIMING, HttpRequest
@@ -80,7 +81,12 @@ class Middleware:
         except Exception as error:
             refusal, fault = as_refusal(error, request_id, is_inference=handler is not None)
             code = refusal.code
-            if not http.status:
+            if http.sends_events:
+                with suppress(asyncio.CancelledError):
+                    problem = to_json(refusal.body() | {"status": refusal.status})
+                    await http.send_event([problem], b"error")
+                    await http.end_events()
+            elif not http.status:
                 http.release()
                 response = error_response(refusal, path)
                 if handler:

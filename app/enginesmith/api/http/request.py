@@ -17,6 +17,7 @@ from enginesmith.core.tensors import Array
 from enginesmith.ipc.shared_memory import Arena
 
 JSON = b"application/json"
+EVENT_STREAM = b"text/event-stream"
 SERVER_TIMING = b"server-timing"
 
 Body = bytes | list[Piece]
@@ -26,11 +27,18 @@ Headers = Iterable[tuple[bytes, bytes]]
 _JOINED_BYTES = 64 * 1024
 # TLS takes a write of any size, so only between writes does it show that the client has stalled.
 _WRITTEN_BYTES = 512 * 1024
+# The last two keep a proxy from holding events back.
+_EVENT_HEADERS = (
+    (b"content-type", EVENT_STREAM),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+)
 
 
 class HttpRequest:
     # Of the reply, once that has begun.
     status = 0
+    sends_events = False
     id = b""
 
     def __init__(
@@ -114,6 +122,25 @@ class HttpRequest:
             for piece in _writes(pieces):
                 await send({"type": "http.response.body", "body": piece, "more_body": True})
             await send({"type": "http.response.body"})
+
+    async def send_event(self, data: list[Piece], name: bytes = b"") -> None:
+        """Sends a server-sent event, whose data is one line. Waits while the client is behind."""
+        await self._start_events()
+        with Holding(self._replies) as unread:
+            unread.count(sum(map(len, data)))
+            event = b"".join([b"event: %b\n" % name if name else b"", b"data: ", *data, b"\n\n"])
+            for piece in _writes([event]):
+                await self.send({"type": "http.response.body", "body": piece, "more_body": True})
+
+    async def end_events(self) -> None:
+        await self._start_events()
+        await self.send({"type": "http.response.body"})
+
+    async def _start_events(self) -> None:
+        if not self.sends_events:
+            self.sends_events = True
+            head = [*_EVENT_HEADERS, (SERVER_TIMING, self.stages.server_timing())]
+            await self.send({"type": "http.response.start", "status": 200, "headers": head})
 
     async def send(self, message: Message) -> None:
         """Passes on a message of the framework's reply, or of an error's."""

@@ -4,6 +4,7 @@ import asyncio
 import random
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from operator import attrgetter
 from typing import Annotated, TypedDict, TypeVar
@@ -15,8 +16,10 @@ from enginesmith.api.budget import Holding
 from enginesmith.api.comparison.answers import AnswerTally
 from enginesmith.api.counts import Counts
 from enginesmith.api.inference.endpoint import Endpoint
-from enginesmith.api.inference.route_table import route_among
-from enginesmith.api.inference.runner_client import RunnerLost, Terms
+from enginesmith.api.inference.pipelines import PipelineEndpoint
+from enginesmith.api.inference.replicas import RunnerLost
+from enginesmith.api.inference.route_table import AnyEndpoint, route_among
+from enginesmith.api.inference.runner_client import Terms
 from enginesmith.api.inference.running import Result, run
 from enginesmith.api.inference.sequences import lot_of
 from enginesmith.api.services import Services
@@ -46,6 +49,7 @@ _LARGE_BYTES = 256 * 1024
 # A larger live answer is not kept for a shadow, as real requests need its shared memory.
 _MOST_COMPARED_BYTES = 8 * 2**20
 _LOWEST_PRIORITY = 2**31
+_NOTHING_TO_FINISH = Prepared({}, None)
 _BYTES, _COMPUTE_SECONDS = attrgetter("nbytes"), attrgetter("compute_seconds")
 
 
@@ -63,6 +67,8 @@ class Call(TaskRequest, kw_only=True):
     require: Callable[[Signature], None] | None = None
     # False for the service's own runs, which count nowhere.
     is_traffic: bool = True
+    # Takes each result of a pipeline that yields. Without it, they are joined in one answer.
+    send_result: "Callable[[Answer], Awaitable[None]] | None" = None
 
 
 class RunDescription(TypedDict):
@@ -82,6 +88,8 @@ class Answer(TaskAnswer, kw_only=True):
     # The last one, if the request was split.
     run: Reply
     rows: int
+    # It ends a stream whose results have gone to `send_result`, and has no outputs of its own.
+    ends_stream: bool = False
 
     def describe_run(self) -> RunDescription:
         route = self.route
@@ -113,6 +121,17 @@ def infer(
     return services.sequences.take_step(call.model, call.step, call.deadline, answer)
 
 
+async def answer_to(services: Services, call: Call) -> Answer:
+    """Answers a request that the service or a pipeline makes, and that no protocol encodes."""
+    with Holding(services.request_budget) as held:
+        call.hold = held.add
+        return await _answer(services, call, _as_it_is)
+
+
+async def _as_it_is(answer: Answer) -> Answer:
+    return answer
+
+
 async def _answer(
     services: Services,
     call: Call,
@@ -129,14 +148,7 @@ async def _answer(
         signature, prepared, result = await _run_with_resends(services, call, choice)
         runs = result.runs
         seconds = stages.end_runs(sum(map(_COMPUTE_SECONDS, runs)))
-        answer = Answer(
-            outputs=result.outputs,
-            version=choice.version,
-            route=choice.route,
-            signature=signature,
-            run=runs[-1],
-            rows=result.rows,
-        )
+        answer = _as_answer(choice, signature, result)
         held = None
         if (size := sum(map(_BYTES, result.outputs.values()))) > _LARGE_BYTES:
             (held := Holding(services.reply_budget)).add(size)
@@ -165,6 +177,18 @@ async def _answer(
     if routes.shadow and call.version is None and call.build is None and call.step is None:
         _offer_to_shadow(services, call, answer)
     return reply
+
+
+def _as_answer(choice: _Choice, signature: Signature, result: Result) -> Answer:
+    return Answer(
+        outputs=result.outputs,
+        version=choice.version,
+        route=choice.route,
+        signature=signature,
+        run=result.runs[-1],
+        rows=result.rows,
+        ends_stream=result.ends_stream,
+    )
 
 
 def _choose(services: Services, call: Call, routes: ModelRoutes) -> _Choice:
@@ -199,11 +223,15 @@ async def _run_with_resends(
     resends, alone = 0, False
     while True:
         endpoint = services.routes.endpoints.get(choice.route.build or "")
-        if endpoint is None or not (runner := endpoint.least_busy()).is_open:
+        if endpoint is None or not endpoint.is_open:
             choice.role = None
             choice.version, choice.route, endpoint = await _wait_for_engine(services, call)
-            runner = endpoint.least_busy()
-        runner.require_room()
+        if isinstance(endpoint, PipelineEndpoint):
+            with suppress(RunnerLost):  # It was replaced before the request was sent.
+                result = await _run_pipeline(services, call, choice, endpoint)
+                return endpoint.signature, _NOTHING_TO_FINISH, result
+            continue
+        (runner := endpoint.least_busy()).require_room()
         # Only at the first try, as one of its files may be what ended the runner.
         jpegs = runner if runner.decodes_jpegs and not resends else None
         prepared = await _prepare(endpoint, call, jpegs)
@@ -233,6 +261,20 @@ async def _run_with_resends(
             return endpoint.signature, prepared, result
 
 
+def _run_pipeline(
+    services: Services, call: Call, choice: _Choice, endpoint: PipelineEndpoint
+) -> Awaitable[Result]:
+    def send(result: Result) -> Awaitable[None]:
+        assert call.send_result is not None
+        return call.send_result(_as_answer(choice, endpoint.signature, result))
+
+    # The service's own requests are sent more than once, and a shadow reads the inputs again.
+    routes = services.routes.models.get(call.model)
+    may_write = call.is_traffic and not (routes and routes.shadow)
+    infer = partial(answer_to, services)
+    return endpoint.run(call, infer, send if call.send_result else None, may_write)
+
+
 def _prepare(endpoint: Endpoint, call: Call, jpegs: JpegDecoder | None) -> Awaitable[Prepared]:
     server = endpoint.step_server if call.step else endpoint.server
     if call.require:
@@ -242,7 +284,7 @@ def _prepare(endpoint: Endpoint, call: Call, jpegs: JpegDecoder | None) -> Await
     return server.prepare(call, jpegs)
 
 
-async def _wait_for_engine(services: Services, call: Call) -> tuple[int, Route, Endpoint]:
+async def _wait_for_engine(services: Services, call: Call) -> tuple[int, Route, AnyEndpoint]:
     call.stages.enter(LOAD)
     try:
         async with asyncio.timeout(call.deadline - time.monotonic()):
@@ -272,7 +314,7 @@ async def _run_copy(
     shadow: Trial,
     is_counted: bool,
     live: Answer | None,
-    endpoint: Endpoint,
+    endpoint: AnyEndpoint,
 ) -> None:
     """Runs a request on the shadow, which prepares it in its own way, and compares the answers.
 
@@ -281,19 +323,9 @@ async def _run_copy(
     stages, outcome = Stages(), ANSWERED
     deadline = stages.started + call.deadline - call.stages.started
     call = replace(call, hold=uncounted, stages=stages, deadline=deadline)
+    call.priority, call.is_traffic = _LOWEST_PRIORITY, False
     try:
-        prepared = await _prepare(endpoint, call, None)
-        names = endpoint.validator.outputs(prepared.outputs)
-        terms = Terms(names, call.profile, _LOWEST_PRIORITY, call.deadline, alone=False)
-        result = await run(
-            services.counts,
-            endpoint,
-            prepared.inputs,
-            terms,
-            stages,
-            None,
-            services.settings.max_reply_bytes,
-        )
+        prepared, result = await _run_on_shadow(services, call, endpoint)
         answer = TaskAnswer(outputs=result.outputs)
         if prepared.finish:
             await prepared.finish(answer)
@@ -308,10 +340,23 @@ async def _run_copy(
     elif is_counted:
         usage.record_failure(outcome, seconds)
     if live and outcome == ANSWERED:
-        tally = AnswerTally(live.signature, endpoint.signature, endpoint.server.comparer)
+        tally = AnswerTally(live.signature, endpoint.signature, endpoint.comparer)
         values = sum(array.size for array in live.outputs.values())
         await off_loop_if(values > LARGE_VALUES, tally.add, call, live, answer)
         if (agrees := tally.agrees()) is not None:
             # The earlier counts may have been handed over meanwhile.
             usage = services.counts.usage[call.model][shadow.version]
             usage.in_trial("shadow", shadow).record_agreement(agrees)
+
+
+async def _run_on_shadow(
+    services: Services, call: Call, endpoint: AnyEndpoint
+) -> tuple[Prepared, Result]:
+    if isinstance(endpoint, PipelineEndpoint):
+        return _NOTHING_TO_FINISH, await endpoint.run(call, partial(answer_to, services))
+    prepared = await _prepare(endpoint, call, None)
+    names = endpoint.validator.outputs(prepared.outputs)
+    terms = Terms(names, call.profile, call.priority, call.deadline, alone=False)
+    most = services.settings.max_reply_bytes
+    result = await run(services.counts, endpoint, prepared.inputs, terms, call.stages, None, most)
+    return prepared, result

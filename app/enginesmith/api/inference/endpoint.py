@@ -1,4 +1,4 @@
-"""A build that is ready, and the choice among its replicas."""
+"""An engine that is ready, with its task and its replicas."""
 
 import functools
 import zlib
@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Sequence
 from dataclasses import replace
 
 from enginesmith.answering.validation import Validator
+from enginesmith.api.inference.replicas import Replicated
 from enginesmith.api.inference.runner_client import RunnerClient, Terms
 from enginesmith.api.inference.sequences import for_steps, holder_among, replica_hash
 from enginesmith.core.targets import Backend
@@ -16,16 +17,13 @@ from enginesmith.tasks.serving import ServedModel, TaskServer, server_types
 _SERVERS = server_types()
 
 
-class Endpoint:
+class Endpoint(Replicated[RunnerClient]):
     def __init__(self, model: ServedModel, backend: Backend | None) -> None:
         self.signature = signature = model.signature
         self.server = _SERVERS[signature.family](model)
+        self.comparer = self.server.comparer
         self.validator = Validator(signature, backend)
-        self.replicas: list[RunnerClient] = []
-
-    @property
-    def is_open(self) -> bool:
-        return self.least_busy().is_open
+        self.replicas = []
 
     @functools.cached_property
     def step_server(self) -> TaskServer:
@@ -37,16 +35,7 @@ class Endpoint:
             return self._run_step(inputs, terms, terms.step)
         if len(self.replicas) == 1:
             return self.replicas[0].run(inputs, terms)
-        # Equals take turns, as other API processes choose too.
-        self.replicas.remove(replica := self.least_busy())
-        self.replicas.append(replica)
-        return replica.run(inputs, terms)
-
-    def least_busy(self) -> RunnerClient:
-        """Finds the replica with the fewest requests of this process."""
-        if len(self.replicas) == 1:
-            return self.replicas[0]
-        return min(self.replicas, key=lambda replica: (not replica.is_open, len(replica.pending)))
+        return self.take_turn().run(inputs, terms)
 
     async def _run_step(
         self, inputs: Sequence[Array], terms: Terms, step: Step

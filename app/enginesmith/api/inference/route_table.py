@@ -3,29 +3,38 @@
 import asyncio
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from enginesmith.api.inference.busy_poll import BusyPoll
 from enginesmith.api.inference.endpoint import Endpoint
+from enginesmith.api.inference.lending import Lender, lending_budget
+from enginesmith.api.inference.pipeline_client import PipelineClient
+from enginesmith.api.inference.pipelines import PipelineEndpoint
+from enginesmith.api.inference.replicas import ReplicaClient
 from enginesmith.api.inference.runner_client import RunnerClient
 from enginesmith.catalog.blob_store import BlobStore, checked_path
 from enginesmith.catalog.records import Blob
 from enginesmith.core.errors import Conflict, NotFound, unknown_model, unknown_version
 from enginesmith.core.keys import visible
 from enginesmith.core.signature import Signature
+from enginesmith.core.targets import Device
 from enginesmith.ipc.control_messages import RunnerEnded
 from enginesmith.ipc.routes import ModelRoutes, Route
 from enginesmith.ipc.shared_memory import Arena
 from enginesmith.system.settings import Settings
 from enginesmith.tasks.serving import ServedModel
 
+AnyEndpoint = Endpoint | PipelineEndpoint
+
 
 class RouteTable:
     def __init__(self, settings: Settings, arena: Arena, store: BlobStore) -> None:
         self._settings, self._arena, self._store = settings, arena, store
+        self._loans = lending_budget(settings.shared_memory_mb * 2**20)
         self._models: dict[str, ModelRoutes] = {}
         # By build, and by address.
-        self.endpoints: dict[str, Endpoint] = {}
-        self._runners: dict[str, RunnerClient] = {}
+        self.endpoints: dict[str, AnyEndpoint] = {}
+        self._runners: dict[str, ReplicaClient] = {}
         self._changed = asyncio.Event()
         self._busy_poll = BusyPoll(settings.busy_poll_ms / 1000)
 
@@ -62,11 +71,12 @@ class RouteTable:
             if route.addresses and route.build and route.signature
         ]
         runners = {
-            address: self._runners.get(address) or await self._connect(address, signature, route)
+            address: self._runners.get(address)
+            or await self._connect(address, signature, route.device)
             for _, signature, route in ready
             for address in route.addresses
         }
-        endpoints = {}
+        endpoints: dict[str, Any] = {}
         for build, signature, route in ready:
             known = self.endpoints.get(build)
             if known and known.signature.proof_revision != signature.proof_revision:
@@ -79,18 +89,38 @@ class RouteTable:
         self._changed.set()
         self._changed = asyncio.Event()
 
-    def _endpoint(self, signature: Signature, route: Route) -> Endpoint:
+    async def connect_apart(self, address: str, signature: Signature) -> PipelineEndpoint:
+        """Connects to a pipeline that no route leads to yet."""
+        endpoint = PipelineEndpoint(signature, self._settings)
+        endpoint.replicas = [client := self._pipeline_client(address)]
+        client.expect_no_word_of_its_end()
+        await client.open()
+        return endpoint
+
+    def _endpoint(self, signature: Signature, route: Route) -> AnyEndpoint:
+        if signature.pipeline:
+            return PipelineEndpoint(signature, self._settings)
+
         def fetch(digest: str, size: int) -> Path:
             return checked_path(self._store, Blob(digest, size))
 
         model = ServedModel(signature, route.device or "cpu", self._settings, fetch)
         return Endpoint(model, route.backend)
 
-    async def _connect(self, address: str, signature: Signature, route: Route) -> RunnerClient:
-        busy_poll = self._busy_poll if route.device == "gpu" else None
-        runner = RunnerClient(address, signature.outputs, self._arena, self._settings, busy_poll)
-        await runner.open()
-        return runner
+    async def _connect(
+        self, address: str, signature: Signature, device: Device | None
+    ) -> ReplicaClient:
+        busy_poll = self._busy_poll if device == "gpu" else None
+        client = (
+            self._pipeline_client(address)
+            if signature.pipeline
+            else RunnerClient(address, signature.outputs, self._arena, self._settings, busy_poll)
+        )
+        await client.open()
+        return client
+
+    def _pipeline_client(self, address: str) -> PipelineClient:
+        return PipelineClient(address, Lender(self._arena, self._loans), self._settings)
 
 
 def route_among(

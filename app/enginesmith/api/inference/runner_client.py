@@ -4,7 +4,6 @@ import asyncio
 import itertools
 import math
 import secrets
-import socket
 import time
 from collections.abc import Sequence
 
@@ -13,12 +12,12 @@ from msgspec import Struct
 
 from enginesmith.answering.pieces import reply_too_large
 from enginesmith.api.inference.busy_poll import BusyPoll
+from enginesmith.api.inference.replicas import ReplicaClient, RunnerLost
 from enginesmith.core.errors import (
     Conflict,
     InvalidInput,
     Overloaded,
     ServiceError,
-    Unavailable,
     deadline_passed,
     out_of_memory,
 )
@@ -26,7 +25,6 @@ from enginesmith.core.resizing import Resize
 from enginesmith.core.tensor_bytes import from_bytes
 from enginesmith.core.tensors import Array, TensorSpec
 from enginesmith.ipc.channel import Channel
-from enginesmith.ipc.control_messages import RunnerEnded
 from enginesmith.ipc.journal import IDLE, SEVERAL
 from enginesmith.ipc.runner_messages import Cancel, Failure, FromPort, Jpeg, Reply, Request, Step
 from enginesmith.ipc.shared_memory import MIN_SHARED_BYTES, Arena
@@ -50,26 +48,11 @@ class Terms(Struct):
     step: Step | None = None
 
 
-class RunnerLost(Unavailable):
-    """The runner ended before it answered.
-
-    With `may_resend`, the request is not known to have harmed its runner.
-    """
-
-    default_code = "runner_lost"
-
-    def __init__(self, may_resend: bool, alone: bool = False) -> None:
-        super().__init__(
-            "The model's runner ended during this request, and is being replaced. Try again."
-        )
-        self.may_resend, self.alone = may_resend, alone
-
-
 class JpegRefused(ServiceError):
     """The GPU cannot decode it now. The CPU may."""
 
 
-class RunnerClient:
+class RunnerClient(ReplicaClient):
     def __init__(
         self,
         address: str,
@@ -82,10 +65,9 @@ class RunnerClient:
 
         `busy_poll` is for an engine on a GPU. One on the CPU has better use for the core.
         """
-        self.address = address
+        super().__init__(address, Channel(FromPort, self._hear), settings)
         self._dtypes = {spec.name: spec.dtype for spec in outputs}
         self._arena = arena
-        self._settings = settings
         self._busy_poll = busy_poll
         self.decodes_jpegs = busy_poll is not None and settings.gpu_jpeg
         # What the last request took, if it ran alone. Under load, polling would only waste a core.
@@ -96,32 +78,13 @@ class RunnerClient:
         self.pending: dict[int, tuple[asyncio.Future[Reply], float, object]] = {}
         self._sweep_at = math.inf
         self._sweeper: asyncio.TimerHandle | None = None
-        self._channel = Channel(FromPort, self._hear)
         self._channel.closed.add_done_callback(self._lost)
         self._loop = asyncio.get_running_loop()
         self._is_dropped = self._is_wound_up = False
-        self.ending: RunnerEnded | None = None
-        self.is_open = False
-
-    async def open(self) -> None:
-        connection = socket.socket(socket.AF_UNIX)
-        connection.setblocking(False)
-        try:
-            connection.connect(self.address)
-        except OSError:  # It has ended already, and new routes will follow.
-            connection.close()
-            return
-        await self._channel.open(connection)
-        self.is_open = True
 
     def close_when_answered(self) -> None:
-        """Closes the connection once its requests are answered, as no route leads here any more."""
         self.is_open, self._is_dropped = False, True
         self._loop.call_soon(self._wind_up)
-
-    def require_room(self) -> None:
-        if len(self.pending) >= (most := self._settings.max_queue):
-            raise Overloaded(f"{most} requests already wait for this model. Try again shortly.")
 
     async def run(self, inputs: Sequence[Array], terms: Terms) -> tuple[list[Array], Reply]:
         """Returns the outputs, and how they came about. To cancel this cancels the request."""

@@ -21,6 +21,8 @@ class Result(Struct):
     outputs: Arrays
     runs: list[Reply]
     rows: int
+    # A pipeline has sent its results already.
+    ends_stream: bool = False
 
 
 async def run(

@@ -3,13 +3,13 @@
 import asyncio
 import itertools
 import socket
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from enginesmith.api.counts import Counts
-from enginesmith.api.inference.endpoint import Endpoint
-from enginesmith.api.inference.route_table import RouteTable
+from enginesmith.api.inference.route_table import AnyEndpoint, RouteTable
 from enginesmith.core.errors import Unavailable
+from enginesmith.core.findings import Verification
 from enginesmith.core.fixes import joined
 from enginesmith.core.keys import CALLER, Key, visible
 from enginesmith.core.trials import Trial
@@ -18,6 +18,8 @@ from enginesmith.ipc.control_messages import (
     ApiTask,
     Demand,
     Done,
+    Examine,
+    Examined,
     HostStatus,
     Inspect,
     ListRequests,
@@ -47,9 +49,16 @@ class SupervisorClient:
         self._answers: dict[int, asyncio.Future[Done]] = {}
         # The builds on trial that were asked for since the routes last changed.
         self._demanded: set[str] = set()
+        self._examinations: set[asyncio.Task[None]] = set()
 
-    async def open(self) -> "asyncio.Task[None]":
-        """Returns once the first routes are in force, with the task that follows later ones."""
+    async def open(
+        self, examine: Callable[[Examine], Awaitable[Verification]]
+    ) -> "asyncio.Task[None]":
+        """Returns once the first routes are in force, with the task that follows later ones.
+
+        `examine` runs a pipeline's examples when the supervisor asks.
+        """
+        self._examine = examine
         await self._channel.open(socket.socket(fileno=self._task.control_fd))
         await self._handle(await self._inbox.get())
         return asyncio.create_task(self._follow())
@@ -66,7 +75,7 @@ class SupervisorClient:
 
     async def wait_until_ready(
         self, model: str, version: int | None, build: str | None = None
-    ) -> tuple[int, Route, Endpoint]:
+    ) -> tuple[int, Route, AnyEndpoint]:
         """Loads the engine if need be. The caller sets the deadline."""
         while True:
             number, route = self._routes.route(model, version, build)
@@ -133,6 +142,13 @@ class SupervisorClient:
         while True:
             await self._handle(await self._inbox.get())
 
+    async def _report_on(self, order: Examine) -> None:
+        verdict = Verification(None, reason="Its examples could not be run. The log tells why.")
+        try:
+            verdict = await self._examine(order)
+        finally:
+            self._channel.send(Examined(order.address, verdict))
+
     async def _handle(self, message: ToApi) -> None:
         if isinstance(message, RouteChanges):
             if message.keys is not None:
@@ -142,6 +158,9 @@ class SupervisorClient:
             self._demanded.clear()
         elif isinstance(message, RunnerEnded):
             self._routes.note_ending(message)
+        elif isinstance(message, Examine):
+            self._examinations.add(task := asyncio.create_task(self._report_on(message)))
+            task.add_done_callback(self._examinations.discard)
         elif isinstance(message, Ping):
             self._channel.send(self._counts.take(message))
         elif (answer := self._answers.get(message.id)) and not answer.done():

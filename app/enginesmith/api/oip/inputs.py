@@ -10,17 +10,19 @@ import numpy as np
 from enginesmith.answering.sent import is_picture
 from enginesmith.answering.tensor_input import (
     MAX_STRINGS,
+    any_shape,
     from_binary_strings,
     from_values,
     read_shape,
     reshape,
 )
 from enginesmith.api.oip.request import RequestInput, input_shape, malformed
+from enginesmith.core.base64_files import from_base64
 from enginesmith.core.errors import InvalidInput
 from enginesmith.core.signature import Signature
 from enginesmith.core.tensor_bytes import unpack_strings
-from enginesmith.core.tensors import FREE, Array, Shape, TensorSpec
-from enginesmith.tasks.serving import File, SentInput
+from enginesmith.core.tensors import DTYPES, FREE, Array, Shape, TensorSpec
+from enginesmith.tasks.serving import AsSent, File, SentInput
 
 
 class DeclaredInput:
@@ -69,11 +71,7 @@ class OipInput(SentInput):
             raise InvalidInput(message, "invalid_shape", input=name)
         if self.binary is None:
             return list(self._array(spec).flat)
-        try:
-            files = unpack_strings(shape[0], self.binary.tobytes())
-        except ValueError as error:
-            message = f"Input '{name}' needs each file after its length, but {error}."
-            raise InvalidInput(message, "invalid_binary_data", input=name) from None
+        files = self._unpacked(name, shape[0])
         # Clients that were written for JSON send base64 here too.
         return [one.decode() if one.isascii() and not is_picture(one) else one for one in files]
 
@@ -83,6 +81,31 @@ class OipInput(SentInput):
             return None
         array = self._array(spec)
         return array.tolist() if array.size else []
+
+    def as_sent(self, name: str, are_files_expected: bool) -> AsSent:
+        if (datatype := self.declared.datatype.upper()) not in DTYPES:
+            message = f"Input '{name[:80]}' is {datatype[:20]}, which is no datatype."
+            raise InvalidInput(message, "wrong_type", input=name[:80])
+        spec = any_shape(name, datatype)
+        if datatype != "BYTES":
+            return self._array(spec)
+        if self.binary is not None:
+            files = self._unpacked(name, math.prod(read_shape(self.declared.shape, spec)))
+            if are_files_expected or not all(map(_is_text, files)):
+                return bytes(files[0]) if len(files) == 1 else list(map(bytes, files))
+        elif are_files_expected:
+            return [from_base64(f"Input '{name}'", text) for text in self._array(spec).flat]
+        return self._array(spec)
+
+    def _unpacked(self, name: str, count: int) -> list[bytes | bytearray]:
+        assert self.binary is not None
+        try:
+            if count > MAX_STRINGS:
+                raise ValueError(f"there may be {MAX_STRINGS} at most")
+            return unpack_strings(count, self.binary.tobytes())
+        except ValueError as error:
+            message = f"Input '{name}' needs each file after its length, but {error}."
+            raise InvalidInput(message, "invalid_binary_data", input=name) from None
 
     def _as_strings(self, name: str) -> TensorSpec | None:
         return TensorSpec(name, "BYTES", ()) if self.declared.datatype.upper() == "BYTES" else None
@@ -118,6 +141,17 @@ class RawInput(SentInput):
                 )
             shape[shape.index(FREE)] = size // step
         return _view(self.body, tuple(shape), spec)
+
+    def as_sent(self, name: str, are_files_expected: bool) -> AsSent:
+        return self.body.tobytes()
+
+
+def _is_text(data: bytes | bytearray) -> bool:
+    try:
+        data.decode()
+    except UnicodeError:
+        return False
+    return True
 
 
 def _view(data: Array, shape: Shape, spec: TensorSpec) -> Array:

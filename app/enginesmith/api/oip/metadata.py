@@ -19,7 +19,7 @@ model_router = APIRouter()
 
 Format = Literal["FORMAT_NONE", "FORMAT_NHWC", "FORMAT_NCHW"]
 
-_PLATFORMS = {"tensorrt": "tensorrt_plan", "onnxruntime": "onnxruntime_onnx"}
+_PLATFORMS = {"tensorrt": "tensorrt_plan", "onnxruntime": "onnxruntime_onnx", "python": "python"}
 
 
 class TensorMetadata(BaseModel):

@@ -39,13 +39,14 @@ def _body(name: str, fields: Json, example: Json, *required: str) -> Json:
 
 _STAGE, _SAMPLE = {STAGE.name: STAGE}, FILE_OPTIONS["sample"]
 _MODEL = {"file": "classifier.onnx"}
-_REFIT_FIELDS = {
-    "file": FILE | {"description": "The ONNX model."},
-    "data": {"type": "array", "items": FILE, "description": "Its weight files, matched by name."},
+_FILE_AND_VERSION = {
+    "file": FILE | {"description": "The ONNX model, or a pipeline's .py file."},
+    "data": {"type": "array", "items": FILE, "description": "Its weights, or a pipeline's files."},
     **_in_form(FILE_OPTIONS | VERSION_OPTIONS | _STAGE),
 }
+_REFIT_FIELDS = {name: one for name, one in _FILE_AND_VERSION.items() if name != "uses"}
 _UPLOAD_FIELDS = {
-    **_REFIT_FIELDS,
+    **_FILE_AND_VERSION,
     "name": TEXT | {"pattern": f"^{NAME.pattern}$", "description": "By default, the file's stem."},
     **_in_form(BUILD_OPTIONS),
 }

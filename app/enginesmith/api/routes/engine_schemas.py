@@ -10,6 +10,7 @@ from pydantic import Field
 from typing_extensions import TypeAliasType, TypedDict
 
 from enginesmith.core.findings import FindingReply, Verification
+from enginesmith.core.pipelines import Pipeline
 from enginesmith.core.profiles import Profile
 from enginesmith.core.signature import ImageInput, Signature
 from enginesmith.core.targets import Device, Target
@@ -88,6 +89,7 @@ class BuildReport(TaskFields):
     outputs: list[Tensor]
     images: Annotated[dict[str, Encoded[ImageInput]], about("The inputs that take pictures.")]
     labels: Annotated[dict[str, int], about("The outputs that have labels, and how many.")]
+    pipeline: Annotated[Encoded[Pipeline] | None, about("Null for an ONNX model.")]
     profiles: Profiles
     batching: Annotated[bool, about("Whether requests may share a run.")]
     findings: list[Encoded[FindingReply]]
@@ -105,6 +107,7 @@ def report_on(build: "BuildRecord | BuildResult") -> BuildReport:
         "images": signature.images,
         **cast(TaskFields, describe_tasks(signature)),
         "labels": {name: len(names) for name, names in signature.labels.items()},
+        "pipeline": signature.pipeline,
         "profiles": describe_profiles(signature.stated_profiles()),
         "batching": signature.shares_runs,
         "findings": [FindingReply.of(finding) for finding in build.findings],

@@ -15,11 +15,11 @@ from enginesmith.answering.body import (
     describe_outputs,
     shown_outputs,
 )
-from enginesmith.answering.sent import FormInput, JsonInput
+from enginesmith.answering.sent import FormInput, FormText, JsonInput
 from enginesmith.answering.tensor_output import json_pieces, to_npz, value_count
 from enginesmith.api.codecs.forms import FormReader, is_form
 from enginesmith.api.codecs.json_body import read_json, read_naming_model
-from enginesmith.api.http.request import JSON, Body, Headers, HttpRequest
+from enginesmith.api.http.request import EVENT_STREAM, JSON, Headers, HttpRequest
 from enginesmith.api.http.sender import Piece
 from enginesmith.api.inference.call import Answer, Call, RunDescription, infer
 from enginesmith.api.inference.sequences import SequenceId, read_step
@@ -28,7 +28,8 @@ from enginesmith.api.stages import Stages
 from enginesmith.core.errors import InvalidInput
 from enginesmith.core.tensors import Array
 from enginesmith.system.threads import LARGE_BYTES, LARGE_VALUES, off_loop_if
-from enginesmith.tasks.serving import stated_parameters
+from enginesmith.tasks.family import parameter_owners
+from enginesmith.tasks.serving import SentInput, stated_parameters
 
 NPZ = b"application/x-npz"
 # Proxies refuse a reply whose headers pass 4 KiB.
@@ -39,7 +40,7 @@ _COPYING = 16
 _JSON_EXAMPLE = '{"model": "NAME", "inputs": {"x": [[1, 2]]}}'
 _FORM_EXAMPLE = "-F model=NAME -F x=@x.npy"
 
-_Reply = tuple[Body, bytes, Headers]
+_Reply = tuple[list[Piece], bytes, Headers]
 
 
 class InferRequest(InferBody, kw_only=True):
@@ -49,6 +50,10 @@ class InferRequest(InferBody, kw_only=True):
     sequence_id: SequenceId = None
     sequence_start: bool = False
     sequence_end: bool = False
+
+
+# The tasks' parameters mean nothing to a pipeline, so its inputs may have their names.
+_OWN_FIELDS = set(InferRequest.__struct_fields__) - parameter_owners().keys()
 
 
 class Timing(TypedDict):
@@ -83,17 +88,16 @@ async def handle_infer(services: Services, http: HttpRequest) -> None:
     content_type = http.headers.get(b"content-type", b"")
     has_files = is_form(content_type)
     is_large = len(body) > LARGE_BYTES * (_COPYING if has_files else 1)
-    request = await off_loop_if(
-        is_large, _read_form if has_files else _read_json, content_type, body, http.stages
-    )
+    read = partial(_read_form, services, content_type) if has_files else _read_json
+    request = await off_loop_if(is_large, read, body, http.stages)
     del body
-    as_npz = NPZ in http.headers.get(b"accept", b"").lower()
+    as_npz = NPZ in (accepted := http.headers.get(b"accept", b"").lower())
     if as_npz and request.top_k:
         message = "top_k answers in JSON. Drop it, or the header for .npz."
         raise InvalidInput(message, "invalid_request")
     check_score(request)
 
-    sent = FormInput if has_files else JsonInput
+    sent = _form_input if has_files else JsonInput
     call = Call(
         model=request.model.strip(),
         version=request.version,
@@ -111,8 +115,19 @@ async def handle_infer(services: Services, http: HttpRequest) -> None:
         is_large=is_large,
         is_for_tensors=as_npz,
     )
-    encode = partial(_encode_npz if as_npz else _encode_json, call.model, request)
-    await http.reply(200, *await infer(services, call, encode))
+    if EVENT_STREAM in accepted and not as_npz:
+        call.send_result = send = partial(_send_event, http, call.model, request)
+        await infer(services, call, send)
+        await http.end_events()
+    else:
+        encode = partial(_encode_npz if as_npz else _encode_json, call.model, request)
+        await http.reply(200, *await infer(services, call, encode))
+
+
+async def _send_event(http: HttpRequest, model: str, request: InferRequest, answer: Answer) -> None:
+    if not answer.ends_stream:
+        pieces, *_ = await _encode_json(model, request, answer)
+        await http.send_event(pieces)
 
 
 async def _encode_json(model: str, request: InferRequest, answer: Answer) -> _Reply:
@@ -125,14 +140,20 @@ async def _encode_npz(model: str, request: InferRequest, answer: Answer) -> _Rep
     answer.outputs = shown_outputs(request, answer)
     is_large = sum(map(value_count, answer.outputs.values())) > LARGE_VALUES * _COPYING
     archive = await off_loop_if(is_large, to_npz, answer.outputs)
-    return archive, NPZ, _describing_headers(model, answer)
+    return [archive], NPZ, _describing_headers(model, answer)
 
 
-def _read_json(_content_type: bytes, body: Array, stages: Stages) -> InferRequest:
+def _read_json(body: Array, stages: Stages) -> InferRequest:
     return read_naming_model(read_json(body), InferRequest, _JSON_EXAMPLE, stages)
 
 
-def _read_form(content_type: bytes, body: Array, stages: Stages) -> InferRequest:
+def _form_input(value: str | list[bytearray]) -> SentInput:
+    return FormText(value) if isinstance(value, str) else FormInput(value)
+
+
+def _read_form(
+    services: Services, content_type: bytes, body: Array, stages: Stages
+) -> InferRequest:
     files: dict[str, list[bytearray]] = {}
 
     def open_file(name: str, file_name: str | None) -> _File | None:
@@ -145,6 +166,7 @@ def _read_form(content_type: bytes, body: Array, stages: Stages) -> InferRequest
         form.feed(body.tobytes())
         form.finish()
     options: dict[str, Any] = {name: text for name, text in form.fields.items() if text}
+    texts = _take_pipeline_inputs(services, options)
     if not files and (unknown := sorted(options.keys() - InferRequest.__struct_fields__)):
         stages.named = options.get("model", ""), options.get("version", "")
         name = unknown[0][:80]
@@ -156,7 +178,18 @@ def _read_form(content_type: bytes, body: Array, stages: Stages) -> InferRequest
         options[name] = re.sub(r"^\.(?=\d+$)", "0.", options[name])  # JSON has no number .5
     if "score" in options:
         options["score"] = options["score"].lower()
-    return read_naming_model(options | {"inputs": files}, InferRequest, _FORM_EXAMPLE, stages)
+    return read_naming_model(
+        options | {"inputs": texts | files}, InferRequest, _FORM_EXAMPLE, stages
+    )
+
+
+def _take_pipeline_inputs(services: Services, fields: dict[str, str]) -> dict[str, Any]:
+    """Takes out the text fields that are inputs, which only a pipeline has."""
+    names = [name for name in fields if name not in _OWN_FIELDS]
+    routes = services.routes.models.get(fields.get("model", "").strip()) if names else None
+    if routes and any(route.backend == "python" for route in routes.versions.values()):
+        return {name: fields.pop(name) for name in names}
+    return {}
 
 
 def _write_json(model: str, request: InferRequest, answer: Answer) -> list[Piece]:

@@ -17,6 +17,7 @@ from enginesmith.api.routes.parameters import (
     read_object,
     refuse_other_parameters,
 )
+from enginesmith.api.routes.pipeline_uploads import pipeline_order, require_right_to_run_code
 from enginesmith.api.routes.queueing import order_for, reply_for
 from enginesmith.api.routes.version_files import storing_sample
 from enginesmith.api.services import Provided, Services
@@ -66,8 +67,12 @@ def _queue(
     upload = find_version(model, version).upload
     # What was only tried out must not reach the live version unasked.
     newest = next(b for b in model.builds if b.version == version and (staged or not b.staged))
-    options = revise_options(newest.options, given, services.settings.default_backend)
-    require_files(options, [*upload.files, "sample"] if sample else upload.files)
-    order = order_for(services, options, staged)
+    if upload.is_pipeline:
+        require_right_to_run_code(services)
+        order = pipeline_order(revise_options(newest.options, given, "auto"), (), staged)
+    else:
+        options = revise_options(newest.options, given, services.settings.default_backend)
+        require_files(options, [*upload.files, "sample"] if sample else upload.files)
+        order = order_for(services, options, staged)
     with storing_sample(services, upload, sample) if sample else nullcontext() as blob:
         return services.catalog.builds.add(name, version, order, blob)

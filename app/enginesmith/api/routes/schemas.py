@@ -97,7 +97,7 @@ def waiting_for(build: records.BuildRecord, workers: Sequence[records.Worker]) -
         for target in worker.targets
     ):
         return None
-    needed = build.wanted or build.backend
+    needed = "ENGINESMITH_PIPELINES" if build.backend == "python" else build.wanted or build.backend
     return f"a worker with {needed}. Run 'enginesmith worker' on a host that has it."
 
 
@@ -127,7 +127,10 @@ class Version(TypedDict):
     name: str
     version: int
     file: Encoded[records.Blob]
-    data: Annotated[dict[str, Encoded[records.Blob]], about("Its external weights, by location.")]
+    data: Annotated[
+        dict[str, Encoded[records.Blob]], about("Its weight files, or a pipeline's data.")
+    ]
+    uses: Annotated[dict[str, int] | None, about("If it is a pipeline: its models' versions.")]
     sample: Encoded[records.Blob] | None
     labels: Encoded[records.Blob] | None
     tokenizer: Encoded[records.Blob] | None
@@ -152,6 +155,7 @@ def _describe_version(
         version=version.version,
         file=version.upload.model,
         data=version.upload.data,
+        uses=version.upload.uses,
         sample=version.upload.sample,
         labels=version.upload.labels,
         tokenizer=version.upload.tokenizer,

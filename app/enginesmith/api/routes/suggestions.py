@@ -31,6 +31,8 @@ def suggest_profiles(
 
     `tried` are those that the build was asked for. It may have cut them back or left them out.
     """
+    if signature.pipeline:
+        return []
     if any(bounds.values for bounds in signature.profiles[0].inputs.values()):
         return []  # Only shapes are counted, not the values of shape tensors.
     usable = {shapes: seen for seen in histogram if (shapes := _shapes_for(signature, seen))}

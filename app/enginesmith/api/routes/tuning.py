@@ -51,7 +51,7 @@ async def get_traffic(services: Provided, name: str) -> Traffic:
     suggest."""
     build, histogram, current, suggested = await _survey(services, name)
     assert build.signature is not None
-    validator = Validator(build.signature)
+    validator = None if build.signature.pipeline else Validator(build.signature)
     sizes = sum((Counter(seen.batch_sizes) for seen in histogram), Counter[int]())
     return Traffic(
         model=name,
@@ -63,7 +63,7 @@ async def get_traffic(services: Provided, name: str) -> Traffic:
                 inputs={tensor: list(shape) for tensor, shape in seen.shapes},
                 requests=seen.requests,
                 refused=seen.refused,
-                fits=_fits(validator, seen),
+                fits=validator is not None and _fits(validator, seen),
             )
             for seen in histogram
         ],
@@ -97,9 +97,7 @@ async def tune_model(
             "build_pinned",
         )
     profiles = {profile.name: profile.inputs for profile in (*current, *suggested)}
-    order = order_for(
-        services, replace(build.options, backend=build.backend, profiles=profiles, dims={}), staged
-    )
+    order = order_for(services, replace(build.settled_options, profiles=profiles, dims={}), staged)
     queued = await asyncio.to_thread(services.catalog.builds.add, name, build.version, order)
     return await reply_for(services, request, queued, wait)
 

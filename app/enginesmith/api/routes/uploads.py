@@ -14,6 +14,12 @@ from enginesmith.api.codecs.upload_form import UploadForm, receive_form
 from enginesmith.api.openapi.options import REFIT, UPLOAD
 from enginesmith.api.openapi.queued import QUEUED_OR_SAME
 from enginesmith.api.routes.parameters import Wait, refuse_other_parameters
+from enginesmith.api.routes.pipeline_uploads import (
+    fix_versions,
+    pipeline_order,
+    pipeline_upload,
+    require_right_to_run_code,
+)
 from enginesmith.api.routes.queueing import order_for, reply_for
 from enginesmith.api.services import Provided, Services
 from enginesmith.builder.intake.check import check_upload
@@ -26,6 +32,7 @@ from enginesmith.core.fixes import advise, joined
 from enginesmith.core.keys import CALLER
 from enginesmith.core.labels import read_labels
 from enginesmith.core.names import require_name
+from enginesmith.core.options.values import invalid_option
 from enginesmith.options.parsing import parse_options, refuse_unused_files, require_files
 from enginesmith.options.version import VersionOptions, take_stage, take_version_options
 from enginesmith.system.scratch import scratch_folder_off_loop
@@ -48,10 +55,10 @@ _CHECKS = asyncio.Semaphore(2)
 async def upload_model(
     services: Provided, request: Request, wait: Wait = False, idempotency_key: IdempotencyKey = None
 ) -> JSONResponse:
-    """Stores an ONNX model as a new version, and queues its build."""
+    """Stores an ONNX model or a pipeline as a new version, and queues its build."""
     first = await _first_upload(services, idempotency_key, refit_of=None)
     build, changed = await _accept(
-        services, request, first, partial(_add_upload, services, idempotency_key)
+        services, request, first, partial(_add_upload, services, idempotency_key, first)
     )
     return await reply_for(services, request, build, wait, changed)
 
@@ -98,6 +105,8 @@ async def _accept(
         return Added(first.build)
     async with scratch_folder_off_loop(services.settings, "upload") as folder:
         form = await receive_form(request, folder, services.settings.max_upload_bytes)
+        if form.is_pipeline:  # Another host may just have changed which versions are live.
+            await services.supervisor.refresh()
         async with _CHECKS:
             return await asyncio.to_thread(add, form)
 
@@ -107,16 +116,25 @@ def _has_body(request: Request) -> bool:
     return int(headers.get("content-length") or 0) > 0 or "transfer-encoding" in headers
 
 
-def _add_upload(services: Services, key: str | None, form: UploadForm) -> Added:
+def _add_upload(
+    services: Services, key: str | None, first: FirstUpload | None, form: UploadForm
+) -> Added:
     given, stem = form.fields.pop("name", None), Path(form.model.name).stem
     name = require_name(given) if given else default_name(stem)
     CALLER.get().require_own(name)
     staged, asked = take_stage(form.fields), take_version_options(form.fields)
-    options = parse_options(form.fields, services.settings.default_backend)
-    require_files(options, form.files)
-    refuse_unused_files(options, form.files)
-    order = order_for(services, options, staged)
-    return _store(services, name, form, order, key, asked, not given and is_vague(stem))
+    if form.is_pipeline:
+        require_right_to_run_code(services)
+        order = pipeline_order(parse_options(form.fields), form.files, staged)
+        earlier = (first and first.upload.uses) or {}
+        upload = pipeline_upload(form, fix_versions(services, asked.uses, earlier))
+    else:
+        options = parse_options(form.fields, services.settings.default_backend)
+        require_files(options, form.files)
+        refuse_unused_files(options, form.files)
+        order = order_for(services, options, staged)
+        upload = _checked_upload(services, form, asked)
+    return _store(services, name, form, upload, order, key, asked, not given and is_vague(stem))
 
 
 def _add_refit(
@@ -128,21 +146,16 @@ def _add_refit(
         option = next(iter(form.fields))[:80]
         message = f"A refit keeps the options of its build, so it takes no '{option}'."
         raise InvalidInput(message, "invalid_option")
-    return _store(services, name, form, order, key, asked)
+    upload = _checked_upload(services, form, asked, order.refit.upload if order.refit else None)
+    return _store(services, name, form, upload, order, key, asked)
 
 
-def _store(
-    services: Services,
-    name: str,
-    form: UploadForm,
-    order: BuildOrder,
-    key_text: str | None,
-    asked: VersionOptions,
-    has_vague_name: bool = False,
-) -> Added:
-    blobs, origin = services.catalog.blobs, order.refit and order.refit.upload
-    backend = parse_options(form.fields).backend
-    key = UploadKey(key_text, backend) if key_text else None
+def _checked_upload(
+    services: Services, form: UploadForm, asked: VersionOptions, origin: Upload | None = None
+) -> Upload:
+    """Checks an ONNX model's files. For a refit, `origin` is the upload that it starts from."""
+    if asked.uses:
+        raise invalid_option("uses", "it only serves a pipeline, whose file's name ends in .py.")
     paths = {part: file.path for part, file in form.files.items()}
     if "labels" in paths:
         read_labels(paths["labels"])
@@ -150,19 +163,33 @@ def _store(
         form.model.path,
         {file_name: file.path for file_name, file in form.data.items()},
         paths.get("sample"),
-        blobs.store.local_path(origin.model) if origin else None,
+        services.catalog.blobs.store.local_path(origin.model) if origin else None,
         paths.get("tokenizer"),
         paths.get("examples"),
     )
-    data = {location: form.data[file_name] for location, file_name in locations.items()}
     files = (origin.files if origin else {}) | {part: f.blob for part, f in form.files.items()}
-    weights = {location: file.blob for location, file in data.items()}
-    upload = Upload(form.model.blob, weights, **files)
+    weights = {location: form.data[file_name].blob for location, file_name in locations.items()}
+    return Upload(form.model.blob, weights, **files, uses=None)
+
+
+def _store(
+    services: Services,
+    name: str,
+    form: UploadForm,
+    upload: Upload,
+    order: BuildOrder,
+    key_text: str | None,
+    asked: VersionOptions,
+    has_vague_name: bool = False,
+) -> Added:
+    backend = parse_options(form.fields).backend
+    key = UploadKey(key_text, backend) if key_text else None
     if key and (first := services.catalog.models.first_upload(key)):  # Before anything is stored.
         first.require_same(name, upload, order, key, asked)
         return Added(first.build)
-    received = (form.model, *form.files.values(), *data.values())
-    with blobs.storing({file.blob: file.path for file in received}):
+    received = (form.model, *form.files.values(), *form.data.values())
+    paths = {file.blob: file.path for file in received if file.blob in upload.blobs()}
+    with services.catalog.blobs.storing(paths):
         return services.catalog.models.add_version(
             name, upload, order, key, asked, backend, has_vague_name
         )
@@ -201,6 +228,6 @@ def _refit_order(services: Services, name: str) -> BuildOrder:
         )
     upload = find_version(model, build.version).upload
     origin = RefitOrigin(build.id, upload, build.artifacts, build.signature)
-    order = order_for(services, replace(build.options, backend=build.backend))
+    order = order_for(services, build.settled_options)
     wanted = build.target if build.backend == "tensorrt" else order.wanted
     return replace(order, wanted=wanted, refit=origin)

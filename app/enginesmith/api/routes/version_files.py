@@ -16,6 +16,7 @@ from enginesmith.builder.intake.check import check_upload
 from enginesmith.catalog.models import find_version
 from enginesmith.catalog.records import Blob, Upload
 from enginesmith.core.errors import NotFound
+from enginesmith.core.options.values import invalid_option
 from enginesmith.system.scratch import scratch_folder_off_loop
 
 router = APIRouter(prefix="/models/{name}/versions/{version}", tags=["Models"])
@@ -23,12 +24,13 @@ router = APIRouter(prefix="/models/{name}/versions/{version}", tags=["Models"])
 
 @router.get("/file", response_class=FileResponse, responses=DOWNLOAD)
 def download_upload(services: Provided, name: str, version: int) -> FileResponse:
-    """Returns the ONNX file as it was uploaded, without any external weights."""
-    blob = _upload_of(services, name, version).model
+    """Returns the ONNX or Python file as it was uploaded, without its `data` files."""
+    upload = _upload_of(services, name, version)
+    blob, suffix = upload.model, "py" if upload.is_pipeline else "onnx"
     return FileResponse(
         services.catalog.blobs.store.local_path(blob),
         media_type="application/octet-stream",
-        filename=f"{name}-{version}-uploaded.onnx",
+        filename=f"{name}-{version}-uploaded.{suffix}",
         headers={"ETag": f'"{blob.sha256}"'},
     )
 
@@ -69,6 +71,8 @@ def _store_sample(
 @contextmanager
 def storing_sample(services: Services, upload: Upload, sample: ReceivedFile) -> Iterator[Blob]:
     """Checks a sample against the upload's inputs, stores it, and holds it through the block."""
+    if upload.is_pipeline:
+        raise invalid_option("sample", "a pipeline has no use for one. Upload it with examples.")
     blobs = services.catalog.blobs
     weights = {
         PurePosixPath(at).name: blobs.store.local_path(blob) for at, blob in upload.data.items()

@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 
 from enginesmith.answering.tensor_output import to_json
 from enginesmith.api.http.request import JSON, HttpRequest
+from enginesmith.api.inference.endpoint import Endpoint
 from enginesmith.api.services import Services
 from enginesmith.api.text.calls import read_request, require_task, split_version
 from enginesmith.core.errors import TooLarge, deadline_passed
@@ -49,6 +50,7 @@ async def handle_tokenize(services: Services, http: HttpRequest, model: str) -> 
         async with asyncio.timeout(deadline - time.monotonic()):
             version, _, endpoint = await services.supervisor.wait_until_ready(name, version)
             require_task(name, endpoint.signature, *TOKEN_TASKS)
+            assert isinstance(endpoint, Endpoint)
             server = endpoint.server
             assert isinstance(server, TextServer)
             prompt = prompt_of(server.text, request.prompt_name)

@@ -17,7 +17,8 @@ TIMEOUT_SECONDS = 120
 
 @dataclass(frozen=True)
 class UploadedFiles:
-    model: Path
+    # None for a pipeline, whose build reads it.
+    model: Path | None
     data: dict[str, Path]
     sample: Path | None
     same_graph_as: Path | None
@@ -32,7 +33,7 @@ class Verdict:
 
 
 def check_upload(
-    model: Path,
+    model: Path | None,
     data: Mapping[str, Path],
     sample: Path | None = None,
     same_graph_as: Path | None = None,
@@ -44,7 +45,8 @@ def check_upload(
     With `same_graph_as`, the model may differ from that one only in its weights' values.
     """
     try:
-        check_kind(model)
+        if model:
+            check_kind(model)
         files = UploadedFiles(model, dict(data), sample, same_graph_as, tokenizer, examples)
         return _parse_in_child(files)
     except Refusal as refused:

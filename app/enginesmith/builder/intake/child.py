@@ -20,17 +20,7 @@ _BYTES_PER_FILE_BYTE = 10
 
 
 def examine(upload: UploadedFiles) -> dict[str, str]:
-    model_type = _model_type()
-    model = read_model(upload.model, model_type)
-    locations = match_files(external_files(model), upload.data)
-    if upload.same_graph_as and (
-        difference := first_difference(read_model(upload.same_graph_as, model_type), model)
-    ):
-        raise refusal(
-            "graph_differs",
-            f"A refit may change only the values of weights, but {difference}.",
-            "Export it exactly as before, or upload it to POST /models as a new version.",
-        )
+    locations = _examine_graph(upload.model, upload) if upload.model else {}
     if upload.sample:
         from enginesmith.doctor.graph.sample_file import check_sample
 
@@ -46,6 +36,21 @@ def examine(upload: UploadedFiles) -> dict[str, str]:
             check_examples(upload.examples)
         except InvalidInput as error:
             raise Refusal(Finding("error", error.code, error.message)) from None
+    return locations
+
+
+def _examine_graph(path: Path, upload: UploadedFiles) -> dict[str, str]:
+    model_type = _model_type()
+    model = read_model(path, model_type)
+    locations = match_files(external_files(model), upload.data)
+    if upload.same_graph_as and (
+        difference := first_difference(read_model(upload.same_graph_as, model_type), model)
+    ):
+        raise refusal(
+            "graph_differs",
+            f"A refit may change only the values of weights, but {difference}.",
+            "Export it exactly as before, or upload it to POST /models as a new version.",
+        )
     return locations
 
 

@@ -21,6 +21,7 @@ from enginesmith.builder.job import BuildJob, BuildResult
 from enginesmith.builder.worker.build_process import KERNELS_SKIPPED, Limits
 from enginesmith.builder.worker.children import run_job
 from enginesmith.builder.worker.lease import Lease
+from enginesmith.builder.worker.pipelines import build_pipeline
 from enginesmith.builder.worker.spans import trace_attempt
 from enginesmith.builder.worker.staging import stage_job
 from enginesmith.catalog import Catalog
@@ -155,7 +156,10 @@ class Attempt:
             return replace(job, repeated=self._repeated)
 
         job, limits = self._patiently(stage), Limits.of(self._settings)
-        result = run_job(job, self._lease, limits, self._gpu, self._checkpoint)
+        if upload.uses is None:
+            result = run_job(job, self._lease, limits, self._gpu, self._checkpoint)
+        else:
+            result = build_pipeline(job, upload.uses, self._settings, self._lease, self._checkpoint)
         # Each library fails in its own way on a full disk, and most seem to blame the model.
         if result.error and shutil.disk_usage(folder).free < _FULL_DISK_BYTES:
             raise OSError("its disk is full")

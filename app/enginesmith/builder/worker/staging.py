@@ -8,6 +8,7 @@ from enginesmith.backends.interface import BackendConfig
 from enginesmith.builder.job import BuildJob, RecheckSource, RefitSource
 from enginesmith.catalog.blob_store import BlobStore, checked_path
 from enginesmith.catalog.records import Blob, BuildRecord, Upload
+from enginesmith.core.pipelines import CODE_FILE
 
 
 def stage_job(
@@ -57,7 +58,7 @@ def _stage_upload(store: BlobStore, upload: Upload, folder: Path) -> Path:
         path.relative_to(folder.resolve())  # Checked at upload; raises if that ever failed.
         path.parent.mkdir(parents=True, exist_ok=True)
         _copy(store, blob, path)
-    model = folder / "model.onnx"
+    model = folder / (CODE_FILE if upload.is_pipeline else "model.onnx")
     while model.exists():
         model = model.with_name(f"_{model.name}")
     return _copy(store, upload.model, model)

@@ -19,7 +19,7 @@ from enginesmith.core.errors import ServiceError
 from enginesmith.core.names import require_name
 from enginesmith.core.options.values import parse_switch, plain_name
 from enginesmith.options.build import FILE_OPTIONS
-from enginesmith.options.version import parse_tags
+from enginesmith.options.version import parse_tags, parse_uses
 
 _SETTINGS: dict[str, Any] = {
     "keep_loaded": bool,
@@ -29,7 +29,7 @@ _SETTINGS: dict[str, Any] = {
 }
 _OPTIONS = [flag.name for flag in fields(BuildFlags)]
 _EXPORT = [flag.name for flag in fields(ExportFlags)]
-_KEYS = ["file", "onnx", "stage", "tags", *_EXPORT, *_SETTINGS, *_OPTIONS]
+_KEYS = ["file", "onnx", "data", "uses", "stage", "tags", *_EXPORT, *_SETTINGS, *_OPTIONS]
 _EXAMPLE = 'Each model is a table: [models.NAME], with file = "model.onnx" below it.'
 
 
@@ -93,9 +93,20 @@ def _read_model(
         source.build.form_fields(),
         source.build.form_files(),
         extras | {"tags": parse_tags(as_text(given.get("tags", {}))) | tags},
+        _read_data(given.get("data", []), folder),
+        parse_uses(as_text(given.get("uses", ""))),
     )
     stated = given.keys() & _SETTINGS
     return declared, {key: _read_setting(key, given[key]) for key in sorted(stated)}
+
+
+def _read_data(given: object, folder: Path) -> list[Path]:
+    names = given if isinstance(given, list) else [given]
+    paths = [folder / Path(str(name)).expanduser() for name in names]
+    for path in paths:
+        if not path.is_file():
+            raise mistake(f"Its data file, {path}, does not exist.")
+    return paths
 
 
 def _read_setting(key: str, value: object) -> Any:

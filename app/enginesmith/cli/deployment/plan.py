@@ -1,10 +1,10 @@
 """What differs between declared models and a server's, and the steps that would mend it."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import msgspec
@@ -33,17 +33,27 @@ class Declared:
     files: dict[str, Path] = field(default_factory=dict)
     # Such as tags. They are sent, and never compared.
     extras: dict[str, Any] = field(default_factory=dict)
+    # A pipeline's files, or weights that are not beside their model.
+    data: list[Path] = field(default_factory=list)
+    # A pipeline's models. None stands for the live version.
+    uses: dict[str, int | None] = field(default_factory=dict)
 
-    def differences(self, version: Document) -> list[str]:
-        """Names the parts that differ from a version, as `if_changed` does, but with no upload."""
+    def differences(self, version: Document, live: Mapping[str, int | None] = {}) -> list[str]:
+        """Names the parts that differ from a version, as `if_changed` does, but with no upload.
+
+        `live` has each model's live version, or None where that is about to change.
+        """
         build = version["builds"][-1]
         files = {"file": self.model, **dict.fromkeys(FILE_OPTIONS)} | self.files
         differs = {
             part: (path and self._digest(part, path)) != (version[part] or {}).get("sha256")
             for part, path in files.items()
         }
-        theirs = {blob["sha256"] for blob in version["data"].values()}
-        differs["data"] = set(map(_sha256, weights_beside(self.model))) != theirs
+        theirs = {PurePath(at).name: blob["sha256"] for at, blob in version["data"].items()}
+        data = (*weights_beside(self.model), *self.data)
+        differs["data"] = {path.name: _sha256(path) for path in data} != theirs
+        uses = {name: stated or live.get(name) for name, stated in self.uses.items()}
+        differs["uses"] = uses != (version.get("uses") or {})
         options = msgspec.json.decode(msgspec.json.encode(parse_options(self.fields)))
         if options["backend"] == "auto":
             del options["backend"]
@@ -66,17 +76,21 @@ class Step:
     # None for a step that only tells.
     carry_out: Callable[[], object] | None = None
     error: str | None = None
+    # It is skipped if an earlier step of one of these models has failed.
+    needs: Collection[str] = ()
 
 
 def upload_step(client: CommandClient, name: str, declared: Declared, reason: str) -> Step:
     def upload() -> None:
         options: dict[str, Any] = {**declared.fields, **declared.files, **declared.extras}
+        uses = (f"{used}:{number}" if number else used for used, number in declared.uses.items())
+        options |= {"data": declared.data, "uses": ",".join(uses) or None}
         reply = client.upload(declared.model, name=name, **options)
         if reply["build"]["state"] != "succeeded":
             waiting = reply["build"]["waiting_for"] or "its end"
             raise ServiceError(f"Build {reply['build']['id']} still waits for {waiting}")
 
-    return Step(name, "upload", reason, upload)
+    return Step(name, "upload", reason, upload, needs=declared.uses)
 
 
 def setting_steps(
@@ -113,12 +127,30 @@ def not_live_steps(model: Document, is_replaced: bool) -> Iterator[Step]:
         yield Step(name, "note", f"it is not live, as version {live} is pinned; to end that: {fix}")
 
 
+def callees_first(uses: Mapping[str, Collection[str]]) -> list[str]:
+    """Orders models so that each follows those that it uses, and otherwise keeps its place."""
+    ordered: dict[str, None] = {}
+
+    def place(name: str, callers: tuple[str, ...]) -> None:
+        if name in uses and name not in ordered and name not in callers:
+            for used in uses[name]:
+                place(used, (*callers, name))
+            ordered[name] = None
+
+    for name in uses:
+        place(name, ())
+    return list(ordered)
+
+
 def carry_out(steps: list[Step], dry_run: bool, as_json: bool) -> None:
     """Runs the steps, and shows how each ended. A failure stops no other upload."""
     failed: set[str] = set()
     for step in () if dry_run else steps:
         if step.action == "set" and step.model in failed:
             step.error = "Skipped, as the upload failed."
+        elif lacking := failed.intersection(step.needs):
+            step.error = f"Skipped, as it uses '{min(lacking)}', which failed."
+            failed.add(step.model)
         elif step.carry_out:
             say(f"{step.model}: {step.action} ({step.reason})", console=err)
             try:
@@ -127,7 +159,9 @@ def carry_out(steps: list[Step], dry_run: bool, as_json: bool) -> None:
                 step.error = str(error)
                 failed.add(step.model)
     failed = {step.model for step in steps if step.error}
-    rows = [{k: v for k, v in vars(step).items() if k != "carry_out"} for step in steps]
+    rows = [
+        {k: v for k, v in vars(step).items() if k not in ("carry_out", "needs")} for step in steps
+    ]
     if as_json:
         show_json({"dry_run": dry_run, "steps": rows})
     else:

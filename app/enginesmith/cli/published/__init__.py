@@ -16,7 +16,8 @@ from enginesmith.cli.exits import mistake
 from enginesmith.cli.flags import BuildFlags
 
 ModelArgument = Annotated[
-    str, typer.Argument(help="An ONNX file, a model's folder, or hf:REPO[@REVISION].")
+    str,
+    typer.Argument(help="An ONNX file, a pipeline's .py, a model's folder, or hf:REPO[@REVISION]."),
 ]
 OnnxChoice = Annotated[
     str, typer.Option("--onnx", help="Which file of a folder or repository.", show_default=False)

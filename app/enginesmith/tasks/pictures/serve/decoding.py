@@ -1,8 +1,6 @@
 """Turns picture files into the uint8 NHWC pixels that an image input takes."""
 
 import asyncio
-import base64
-import re
 import threading
 import time
 import warnings
@@ -14,6 +12,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
 
+from enginesmith.core.base64_files import from_base64
 from enginesmith.core.errors import InvalidInput, ServiceError, TooLarge, deadline_passed
 from enginesmith.core.resizing import MOST_PIXELS, Resize
 from enginesmith.core.signature import ImageInput
@@ -30,7 +29,6 @@ from enginesmith.tasks.serving import File, JpegDecoder
 # JPEG's own limit. Resampling a longer line takes far more memory than its pixels do.
 MAX_SIDE = 65_535
 
-_DATA_URL = re.compile(r"\s*data:[^,]{0,200},", re.IGNORECASE)
 # A thread holds a few copies of its picture, so only a few work on large ones at once.
 _TURNS_BY_PIXELS = ((2**24, threading.Semaphore(1)), (2**22, threading.Semaphore(4)))
 
@@ -84,7 +82,7 @@ async def read_pictures(
 def _decode(
     title: str, file: File, image: ImageInput, max_pixels: int, row: Array, has_gpu: bool
 ) -> Placement | _ForGpu:
-    data = _from_base64(title, file) if isinstance(file, str) else file
+    data = from_base64(title, file, "invalid_image") if isinstance(file, str) else file
     try:
         with open_picture(data) as picture:
             if picture.width * picture.height > max_pixels or max(picture.size) > MAX_SIDE:
@@ -128,17 +126,6 @@ def _for_gpu(picture: Image.Image, file: bytes | bytearray, image: ImageInput) -
     placement = place((width, height) if orientation < 5 else (height, width), image)
     resize = Resize(placement.picture, orientation, placement.kept, placement.shown, resample)
     return _ForGpu(file, resize, placement) if resize.pixels <= MOST_PIXELS else None
-
-
-def _from_base64(title: str, text: str) -> bytes:
-    """Decodes base64, also as a data: URL, in lines, URL-safe or unpadded."""
-    prefix = _DATA_URL.match(text)
-    digits = "".join(text[prefix.end() if prefix else 0 :].split()).rstrip("=")
-    try:
-        return base64.b64decode(digits + "=" * (-len(digits) % 4), altchars="-_", validate=True)
-    except ValueError:
-        message = f"{title} is not base64. Encode the file's bytes; a path or URL is not fetched."
-        raise InvalidInput(message, "invalid_image") from None
 
 
 def _turn_for(picture: Image.Image) -> AbstractContextManager[object]:

@@ -1,0 +1,130 @@
+"""The process that runs one pipeline. To the supervisor, it is a runner with one engine."""
+
+import asyncio
+import gc
+import logging
+import mmap
+import os
+import resource
+import socket
+import zipfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import uvloop
+
+from enginesmith.core.pipelines import CODE_FILE
+from enginesmith.ipc.channel import Channel, is_from_this_user
+from enginesmith.ipc.runner_messages import (
+    Alive,
+    Load,
+    Loaded,
+    LoadFailed,
+    Retire,
+    RunnerTask,
+    Unloaded,
+)
+from enginesmith.pipeline.connection import Connection
+from enginesmith.pipeline.limits import Limits, leave_for_memory
+from enginesmith.pipeline.source import Source, Unusable, load_source
+from enginesmith.system.logs import configure_logging
+from enginesmith.system.processes import begin_child, keep_freed_memory
+
+log = logging.getLogger("enginesmith.pipeline.main")
+
+_HEARTBEAT_SECONDS = 1.0
+# The requests under way would pass the collector's default of 700 all the time.
+_YOUNG_OBJECTS = 20_000
+
+
+class _Process:
+    def __init__(self, task: RunnerTask) -> None:
+        self._task = task
+        self._memory = np.frombuffer(mmap.mmap(task.shared_memory_fd, 0), np.uint8)
+        os.close(task.shared_memory_fd)
+        os.close(task.journal_fd)
+        # Or a program that the pipeline starts would hide this process's end from the supervisor.
+        os.set_inheritable(task.control_fd, False)
+        self._limits = Limits(task.settings)
+        self._orders: asyncio.Queue[Any] = asyncio.Queue()
+        self._connections: list[Connection] = []
+        self._retirement: Retire | None = None
+
+    async def first_order(self) -> Load:
+        loop = asyncio.get_running_loop()
+        loop.set_default_executor(self._limits.threads)
+        loop.set_exception_handler(_handle_stray_error)
+        self._control = Channel(Load | Retire, self._orders.put_nowait)
+        await self._control.open(socket.socket(fileno=self._task.control_fd))
+        load: Load = await self._orders.get()
+        return load
+
+    async def refuse(self, load: Load, unusable: Unusable) -> None:
+        log.error("The pipeline cannot be loaded", exc_info=unusable.__cause__)
+        self._control.send(LoadFailed(load.slot, str(unusable)))
+        await self._control.closed
+
+    async def serve(self, load: Load, source: Source) -> None:
+        """Serves until the supervisor ends this process."""
+        gc.freeze()
+        gc.set_threshold(_YOUNG_OBJECTS)
+        listener = socket.create_server(load.address, family=socket.AF_UNIX)
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._accept(listener, source))
+            self._control.send(Loaded(load.slot, self._limits.check(), [], None))
+            tasks.create_task(self._beat(load.slot))
+            self._retirement = await self._orders.get()
+            self._leave_if_done()
+
+    async def _accept(self, listener: socket.socket, source: Source) -> None:
+        listener.setblocking(False)
+        while True:
+            connected, _ = await asyncio.get_running_loop().sock_accept(listener)
+            if not is_from_this_user(connected):
+                connected.close()
+                continue
+            connection = Connection(source, self._memory, self._limits, self._leave_if_done)
+            self._connections.append(connection)
+            await connection.channel.open(connected)
+
+    async def _beat(self, slot: int) -> None:
+        while True:
+            await asyncio.sleep(_HEARTBEAT_SECONDS)
+            self._control.send(Alive({slot: self._limits.check()}))
+
+    def _leave_if_done(self) -> None:
+        if self._retirement and all(one.has_said_farewell for one in self._connections):
+            self._control.send(Unloaded(self._retirement.slot))
+
+
+def _load(load: Load) -> Source:
+    assert load.signature.pipeline is not None
+    with zipfile.ZipFile(load.engine) as archive:
+        archive.extractall()
+    return load_source(Path(CODE_FILE).resolve(), load.signature.pipeline.uses)
+
+
+def _handle_stray_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    if isinstance(context.get("exception"), MemoryError):
+        leave_for_memory()
+    loop.default_exception_handler(context)
+
+
+def main() -> None:
+    task = begin_child(RunnerTask)
+    configure_logging(task.settings, f"pipeline {task.name}")
+    keep_freed_memory()
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with suppress(OSError):  # If the host runs out of memory, the kernel should end this first.
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    os.chdir(os.environ["TMPDIR"])
+    process, run = _Process(task), asyncio.Runner(loop_factory=uvloop.new_event_loop).run
+    load = run(process.first_order())
+    try:
+        source = _load(load)  # Outside the event loop, as it was in its build.
+    except Unusable as unusable:
+        run(process.refuse(load, unusable))
+    else:
+        run(process.serve(load, source))
