@@ -39,7 +39,7 @@ benchmark-cpu benchmark-gpu: benchmark-%: install-dev .venv-peers/.installed
 	.venv-peers/bin/pip install --quiet --no-deps perf-analyzer==2.60.0
 	touch $@
 
-# Published models, with no options. Preparing them takes the network, PyTorch and 1 GB.
+# Published models, with no options. Preparing them takes the network, PyTorch and 2 GB.
 MODELS ?= .models
 RESULTS ?= benchmarks/results/published.jsonl
 sweep-models: install-dev .venv-models/.installed
