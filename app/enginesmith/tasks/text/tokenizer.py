@@ -196,11 +196,17 @@ class Tokenizer:
         part.ids, part.count = _cut(ids, max_length, cut), len(ids)
 
     def _encode_whole(self, texts: list[str]) -> list[list[int]]:
-        library = self._library
-        if self._plain and (normalized := self._plain.normalized(texts)):
-            library, texts = self._plain.library, normalized
-        with _explained("tokenizer_failed", _FAILS):
-            return [one.ids for one in library.encode_batch_fast(texts, add_special_tokens=False)]
+        if not (self._plain and (plain := self._plain.normalized(texts))):
+            return _ids(self._library, texts)
+        found = dict(zip(plain, _ids(self._plain.library, list(plain.values())), strict=True))
+        if others := [text for text in texts if text not in found]:
+            found.update(zip(others, _ids(self._library, others), strict=True))
+        return [found[text] for text in texts]
+
+
+def _ids(library: Any, texts: list[str]) -> list[list[int]]:
+    with _explained("tokenizer_failed", _FAILS):
+        return [one.ids for one in library.encode_batch_fast(texts, add_special_tokens=False)]
 
 
 def too_long(index: int, max_length: int) -> InvalidInput:
@@ -227,11 +233,10 @@ class _PlainTexts:
         plain = {chr(code) for code in range(32, 127) if chr(code).lower() not in openers}
         self._is_plain = plain.issuperset
 
-    def normalized(self, texts: list[str]) -> list[str] | None:
-        """Gives the texts as the normalizer would, or None unless all are plain."""
-        if not all(map(self._is_plain, texts)):
-            return None
-        return [text.lower() for text in texts] if self._lowers else texts
+    def normalized(self, texts: list[str]) -> dict[str, str]:
+        """Maps each of the texts that is plain to what the normalizer would make of it."""
+        plain = filter(self._is_plain, texts)
+        return {text: text.lower() if self._lowers else text for text in plain}
 
 
 def _tokens(encoding: "Encoding") -> Tokens:

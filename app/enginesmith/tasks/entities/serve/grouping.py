@@ -31,14 +31,16 @@ def entities_in(
 ) -> Iterator[Entity]:
     """Yields the entities in a window. `shares` has a row for each of the window's tokens."""
     groups: list[list[_Piece]] = []
+    last_kind = None
     for piece in _pieces(window, shares, labels, aggregation):
-        if not groups or piece.label.startswith("B-") or piece.kind != groups[-1][-1].kind:
+        if (kind := piece.kind) != last_kind or piece.label.startswith("B-"):
             groups.append([])
         groups[-1].append(piece)
+        last_kind = kind
     for group in groups:
         label, start, end = group[0].label.split("-", 1)[-1], group[0].start, group[-1].end
         if label != _OUTSIDE:
-            score = fmean(piece.score for piece in group)
+            score = fmean([piece.score for piece in group])
             yield Entity(label=label, score=score, start=start, end=end, text=text[start:end])
 
 
@@ -58,12 +60,11 @@ def _pieces(
 ) -> Iterator[_Piece]:
     count, is_simple = len(window.ids), aggregation == "simple"
     starts = [n for n in range(count) if is_simple or not (n and window.continues[n])]
-    for start, end in pairwise([*starts, count]):
-        word = shares[start:end]
-        if aggregation == "average":
-            scores = word.mean(0)
-        else:
-            scores = word[word.max(1).argmax() if aggregation == "max" else 0]
-        best = int(scores.argmax())
-        span = window.spans[start][0], window.spans[end - 1][1]
-        yield _Piece(labels[best], float(scores[best]), *span)
+    words, scores = list(pairwise([*starts, count])), shares[starts]
+    for place, (start, end) in enumerate(words if aggregation in ("average", "max") else ()):
+        if end - start > 1:
+            word = shares[start:end]
+            scores[place] = word.mean(0) if aggregation == "average" else word[word.max(1).argmax()]
+    bests = zip(scores.argmax(1).tolist(), scores.max(1).tolist(), strict=True)
+    for (start, end), (best, score) in zip(words, bests, strict=True):
+        yield _Piece(labels[best], score, window.spans[start][0], window.spans[end - 1][1])
