@@ -8,6 +8,7 @@ import subprocess
 import sys
 import sysconfig
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import httpx
@@ -98,28 +99,10 @@ def minimal_server(folder, service, build):
 
 def native_triton(site_packages, folder, service, build, models):
     """Starts Triton on our native backend. `models` maps names to instances and batch limits."""
-    library = folder / "backends" / "native" / "libtriton_native.so"
-    library.parent.mkdir(parents=True)
-    source = PEERS / "native_backend.c"
-    subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-o", library, "-ldl"], check=True)
-    table, (stored, _, _) = str(folder / "table"), _stored(service, build)
     for name, (instances, most_rows) in models.items():
-        model = folder / "models" / name
-        _write_triton_config(model, "native", stored.signature, instances, most_rows)
-        (model / "setup.py").write_text(
-            f"import sys; sys.path[:0] = {[str(ROOT), *sys.path]!r}\n"
-            "from benchmarks.raw_lanes import write_table\n"
-            f"write_table({str(service.data_dir)!r}, {build['id']!r}, {table!r})\n"
-        )
-    environment = {
-        "NATIVE_PYTHON": str(Path(*sysconfig.get_config_vars("LIBDIR", "INSTSONAME"))),
-        "NATIVE_TABLE": table,
-        # Freed memory is kept, as in our own processes.
-        "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
-        "MALLOC_TRIM_THRESHOLD_": str(256 * 2**20),
-    }
+        _write_native_model(folder, name, service, build, instances, most_rows)
     home = Path(site_packages, "pytriton", "tritonserver")
-    return _start_triton(home, folder, [f"--backend-directory={folder / 'backends'}"], environment)
+    return _start_triton(home, folder, [], _add_native_backend(folder))
 
 
 def triton(site_packages, folder, models, http_threads=8):
@@ -127,22 +110,83 @@ def triton(site_packages, folder, models, http_threads=8):
 
     `models` maps each name to its build, its file, its instance count and our data folder.
     """
+    for name, model in models.items():
+        _write_triton_model(folder / "models" / name, **model)
+    memory = "--backend-config=python,shm-default-byte-size=134217728"
+    return python_triton(site_packages, folder, [f"--http-thread-count={http_threads}", memory])
+
+
+def chained_triton(site_packages, folder, service, builds, scripts, most_rows):
+    """Starts Triton with `builds`, and with models that call them in turn.
+
+    Those are "ensemble", and the BLS `scripts`: by name, their instances and whether they join
+    their requests into one call. Each output must have the name of the next build's input.
+    """
+    signatures, environment = {}, {}
+    for name, build in builds.items():
+        signatures[name] = _stored(service, build)[0].signature
+        if build["backend"] == "tensorrt":
+            _write_native_model(folder, name, service, build, 2, most_rows)
+            environment = environment or _add_native_backend(folder)
+        else:
+            _write_triton_model(folder / "models" / name, service, build, 1)
+    first, *_, last = signatures.values()
+    whole = replace(first, outputs=last.outputs)
+    steps = [(name, signature.outputs[0].name) for name, signature in signatures.items()]
+    for name, (instances, joins) in scripts.items():
+        # A smaller batch leaves requests for the other instances.
+        _write_triton_config(model := folder / "models" / name, "python", whole, instances, 32)
+        shutil.copy(PEERS / "triton_bls.py", model / "1" / "model.py")
+        setup = {"steps": steps, "joins": joins}
+        (model / "1" / "setup.json").write_text(json.dumps(setup))
+    _write_ensemble(folder / "models" / "ensemble", whole, signatures, most_rows)
+    memory = "--backend-config=python,shm-default-byte-size=50331648"
+    return python_triton(
+        site_packages, folder, [memory, "--model-load-thread-count=8"], environment
+    )
+
+
+def python_triton(site_packages, folder, flags, environment=None):
+    """Starts Triton with its Python backend, on the repository `models` in `folder`."""
     home = Path(site_packages, "pytriton", "tritonserver")
     stub = f"python_backend_stubs/{sysconfig.get_python_version()}/triton_python_backend_stub"
     placed = home / "backends" / "python" / Path(stub).name
     placed.unlink(missing_ok=True)  # A stub of the last server may still be running from it.
     shutil.copy(home / stub, placed)
     placed.chmod(0o755)
-    for name, model in models.items():
-        _write_triton_model(folder / "models" / name, **model)
+    (folder / "backends").mkdir(parents=True, exist_ok=True)
+    (folder / "backends" / "python").symlink_to(placed.parent.absolute())
     libraries = [sysconfig.get_config_var("LIBDIR"), os.environ.get("LD_LIBRARY_PATH")]
-    flags = [
-        f"--backend-directory={home / 'backends'}",
-        f"--http-thread-count={http_threads}",
-        "--backend-config=python,shm-default-byte-size=134217728",
-    ]
-    environment = {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, libraries))}
-    return _start_triton(home, folder, flags, environment)
+    paths = {
+        "LD_LIBRARY_PATH": os.pathsep.join(filter(None, libraries)),
+        "PEER_PATH": json.dumps([str(ROOT), str(ROOT / "app"), *sys.path]),
+    }
+    return _start_triton(home, folder, flags, paths | (environment or {}))
+
+
+def _add_native_backend(folder):
+    """Compiles the backend, and returns the variables that it needs."""
+    library = folder / "backends" / "native" / "libtriton_native.so"
+    library.parent.mkdir(parents=True)
+    source = PEERS / "native_backend.c"
+    subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-o", library, "-ldl"], check=True)
+    return {
+        "NATIVE_PYTHON": str(Path(*sysconfig.get_config_vars("LIBDIR", "INSTSONAME"))),
+        "NATIVE_TABLE": str(folder / "table"),
+        # Freed memory is kept, as in our own processes.
+        "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
+        "MALLOC_TRIM_THRESHOLD_": str(256 * 2**20),
+    }
+
+
+def _write_native_model(folder, name, service, build, instances, most_rows):
+    model, (stored, _, _) = folder / "models" / name, _stored(service, build)
+    _write_triton_config(model, "native", stored.signature, instances, most_rows)
+    (model / "setup.py").write_text(
+        f"import sys; sys.path[:0] = {[str(ROOT), *sys.path]!r}\n"
+        "from benchmarks.raw_lanes import write_table\n"
+        f"write_table({str(service.data_dir)!r}, {build['id']!r}, {str(folder / 'table')!r})\n"
+    )
 
 
 def _start_triton(home, folder, flags, environment):
@@ -153,6 +197,7 @@ def _start_triton(home, folder, flags, environment):
         return [
             program,
             f"--model-repository={folder / 'models'}",
+            f"--backend-directory={folder / 'backends'}",
             "--http-address=127.0.0.1",
             f"--http-port={port}",
             "--grpc-address=127.0.0.1",
@@ -188,7 +233,6 @@ def _write_triton_model(folder, service, build, instances):
     _write_triton_config(folder, "python", stored.signature, instances, ranges.max[0])
     shutil.copy(PEERS / "triton_model.py", folder / "1" / "model.py")
     setup = {
-        "path": [str(ROOT / "app"), *sys.path],
         "backend": stored.backend,
         "engine": engine,
         "signature": stored.signature,
@@ -198,18 +242,38 @@ def _write_triton_model(folder, service, build, instances):
 
 
 def _write_triton_config(folder, backend, signature, instances, most_rows):
+    (folder / "1").mkdir(parents=True)
+    (folder / "config.pbtxt").write_text(f"""
+        backend: "{backend}"
+        dynamic_batching {{}}
+        instance_group [{{count: {instances} kind: KIND_CPU}}]
+        {_interface(signature, most_rows)}
+    """)
+
+
+def _write_ensemble(folder, whole, signatures, most_rows):
+    def mapped(side, specs):
+        return " ".join(f'{side} {{key: "{s.name}" value: "{s.name}"}}' for s in specs)
+
+    steps = ", ".join(
+        f'{{model_name: "{name}" model_version: -1 '
+        f"{mapped('input_map', one.inputs)} {mapped('output_map', one.outputs)}}}"
+        for name, one in signatures.items()
+    )
+    (folder / "1").mkdir(parents=True)
+    (folder / "config.pbtxt").write_text(f"""
+        platform: "ensemble"
+        ensemble_scheduling {{step [{steps}]}}
+        {_interface(whole, most_rows)}
+    """)
+
+
+def _interface(signature, most_rows):
     def tensors(specs):
         return ", ".join(
             f'{{name: "{s.name}" data_type: TYPE_{s.datatype} dims: {list(s.shape[1:])}}}'
             for s in specs
         )
 
-    (folder / "1").mkdir(parents=True)
-    (folder / "config.pbtxt").write_text(f"""
-        backend: "{backend}"
-        max_batch_size: {most_rows}
-        dynamic_batching {{}}
-        instance_group [{{count: {instances} kind: KIND_CPU}}]
-        input [{tensors(signature.inputs)}]
-        output [{tensors(signature.outputs)}]
-    """)
+    sides = f"input [{tensors(signature.inputs)}] output [{tensors(signature.outputs)}]"
+    return f"max_batch_size: {most_rows} {sides}"

@@ -3,6 +3,7 @@ copying straight from Triton's own shared memory, pinned."""
 
 import ctypes
 import json
+import os
 import sys
 from functools import partial
 from pathlib import Path
@@ -10,23 +11,14 @@ from pathlib import Path
 import triton_python_backend_utils as triton
 
 
-class Capsule:
-    """Tensors cross by DLPack: this Triton's own numpy bridge reads numpy 2's types wrongly."""
-
-    def __init__(self, request, name):
-        self.capsule = triton.get_input_tensor_by_name(request, name).to_dlpack()
-
-    def __dlpack__(self, **_):
-        return self.capsule
-
-
 class TritonPythonModel:
     def initialize(self, _arguments):
         setup = json.loads(Path(__file__).with_name("setup.json").read_text())
-        sys.path[:0] = setup["path"]
+        sys.path[:0] = json.loads(os.environ["PEER_PATH"])
         import msgspec
         import numpy as np
 
+        from benchmarks.peers.triton_tensors import as_array
         from enginesmith.backends import ladder, load_engine
         from enginesmith.backends.cuda import open_cuda
         from enginesmith.backends.interface import BackendConfig
@@ -49,12 +41,15 @@ class TritonPythonModel:
         for run_shape, seconds in warm.seconds.items():
             self.selector.record_warm(run_shape, seconds)
         self.names = [spec.name for spec in self.signature.inputs]
-        self.as_array = np.from_dlpack
+        self.as_array = as_array
         self.stack, self.with_rows = stacking.stack, partial(ladder.with_rows, self.signature)
 
     def execute(self, requests):
         parts = [
-            {name: self.as_array(Capsule(request, name)) for name in self.names}
+            {
+                name: self.as_array(triton.get_input_tensor_by_name(request, name))
+                for name in self.names
+            }
             for request in requests
         ]
         counts = [len(part[self.names[0]]) for part in parts]

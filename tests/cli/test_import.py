@@ -8,6 +8,7 @@ from enginesmith.core.profiles import Range
 from enginesmith.options.parsing import parse_options
 from tests.cli.test_commands import run_on
 from tests.cli.test_published import write
+from tests.support.ensembles import simple, step, unary
 from tests.support.models import accumulator, scale
 from tests.support.operations import NO_GPU, factor_of
 from tests.support.service import Service, output
@@ -20,7 +21,7 @@ REPOSITORY = {
     "bare/1/model.onnx": scale(1),
     "bare/3/model.onnx/model.onnx": scale(3),
     "broken/config.pbtxt": b'name: "broken"\nmax_batch_sise: 8',
-    "chain/config.pbtxt": b'platform: "ensemble"',
+    **simple("chain", [unary("net", "A", "OUT", version=2), unary("bare", "IN", "A")], batch=6),
     "code/1/model.py": b"",
     "net/config.pbtxt": b"""\xef\xbb\xbfname: "net"  # A comment.\r
         platform: "onnxruntime_onnx"
@@ -36,6 +37,7 @@ REPOSITORY = {
     + TENSORS,
     "net/labels.txt": b"a\r\nb\r\nc\r\nd\r\n",
     **{f"net/{number}/net.onnx": scale(number) for number in (2, 5, 7)},
+    **simple("outer", [step("chain", {"IN": "IN"}, {"OUT": "OUT"})], batch=6),
     "plan/config.pbtxt": b'platform: "tensorrt_plan"',
     "plan/1/model.plan": b"",
     "shaped/config.pbtxt": b"""max_batch_size: 8
@@ -56,7 +58,7 @@ REPOSITORY = {
 
 def test_a_repository_is_imported_once_with_its_settings(tmp_path):
     folder = write(tmp_path / "repository", REPOSITORY)
-    with Service(tmp_path / "service", environment=NO_GPU) as service:
+    with Service(tmp_path / "service", environment=NO_GPU, pipelines=True) as service:
 
         def run(*flags):
             return run_on(service.url, "import", folder, *flags, "--json", status=1)["steps"]
@@ -64,17 +66,18 @@ def test_a_repository_is_imported_once_with_its_settings(tmp_path):
         def first_build(name):
             return service.http.get(f"/models/{name}").json()["builds"][-1]
 
-        plan = run("--dry-run")
+        plan = run("--dry-run", "--save-pipelines", tmp_path / "code")
         assert service.http.get("/models").json()["items"] == []
         assert run() == plan
-        assert [f"{step['model']} {step['action']}" for step in plan] == [
-            *("bare upload", "bare omit", "broken read", "chain skip", "code skip"),
-            *("net upload", "net upload", "net omit", "net omit", "plan skip"),
+        assert [f"{one['model']} {one['action']}" for one in plan] == [
+            *("bare upload", "bare omit", "broken read"),
+            *("net upload", "net upload", "net omit", "net omit"),
+            *("chain upload", "chain omit", "code skip", "outer upload", "plan skip"),
             *("shaped upload", "stream upload", "unnamed upload"),
         ]
-        (broken,) = (step["error"] for step in plan if step["error"])
+        (broken,) = (one["error"] for one in plan if one["error"])
         assert "broken/config.pbtxt:2:" in broken
-        assert "ONNX file" in plan[9]["reason"]
+        assert "ONNX file" in plan[11]["reason"]
 
         assert [factor_of(service, "bare"), factor_of(service, "net")] == [3, 5]
         assert factor_of(service, "net", version=2) == 2
@@ -83,19 +86,33 @@ def test_a_repository_is_imported_once_with_its_settings(tmp_path):
         assert net["labels"] == {"y": 4}
         for name, most in (("net", [6, 4]), ("shaped", [8, 9]), ("unnamed", [3, 4])):
             assert first_build(name)["profiles"]["default"]["x"]["max"] == most
+        assert output(service.infer("outer", {"IN": [[1, 2, 3, 4]]}), "OUT")[0, 1] == 2 * 3 * 2
+        code = service.http.get("/models/chain/versions/1/file").content
+        assert code == (tmp_path / "code" / "chain.py").read_bytes()
         started = service.infer("stream", {"x": [[2, 0]]}, sequence_id=1, sequence_start=True)
         assert output(started)[0, 0] == 2
 
         events = service.http.get("/events").json()
-        assert "upload" not in {step["action"] for step in run()}
+        assert "upload" not in {one["action"] for one in run()}
         assert service.http.get("/events").json() == events
         write(folder, {"bare/3/model.onnx/model.onnx": scale(4)})
-        assert "higher number" in run_on(service.url, "import", folder / "bare", status=1).stdout
+        (folder / "chain" / "2").mkdir()
+        changed = run_on(service.url, "import", folder / "chain", "--json", status=1)["steps"]
+        errors = {one["model"]: one["error"] for one in changed if one["error"]}
+        assert "higher number" in errors["bare"]
+        assert errors["chain"] == "Skipped, as it uses 'bare', which failed."
         write(
             folder, {"bare/2/model.onnx": scale(2), "bare/config.pbtxt": b"version_policy {all{}}"}
         )
         late = run_on(service.url, "import", folder / "bare", "--dry-run", "--json", status=1)
         assert "has version 3, so it cannot take version 2" in late["steps"][1]["error"]
+
+
+def test_an_ensemble_waits_for_a_server_with_pipelines(service, tmp_path):
+    folder = write(tmp_path, REPOSITORY) / "chain"
+    last = run_on(service.url, "import", folder, "--dry-run", "--json")["steps"][-1]
+    assert (last["model"], last["action"]) == ("chain", "skip")
+    assert "ENGINESMITH_PIPELINES=true" in last["reason"]
 
 
 @pytest.mark.parametrize(

@@ -46,6 +46,7 @@ class Engine(BaseModel):
 
 class System(BaseModel):
     version: str
+    pipelines: bool = Field(description="Whether ENGINESMITH_PIPELINES is on.")
     runtimes: list[Runtime]
     gpus: list[Gpu]
     driver_version: str | None = Field(description="Of NVIDIA's driver, as nvidia-smi gives it.")
@@ -97,6 +98,7 @@ async def describe_system(services: Provided) -> System:
     ]
     return System(
         version=__version__,
+        pipelines=services.settings.pipelines,
         runtimes=runtimes,
         gpus=services.host.gpus,
         driver_version=services.host.driver_version,

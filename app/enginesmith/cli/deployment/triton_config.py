@@ -52,7 +52,7 @@ def translate(config: Any, folder: Path, model: Path) -> Translation:
     _read_labels(config, folder, found)
     if states := {one.input_name: one.output_name for one in config.sequence_batching.state}:
         found.fields["state"] = msgspec.json.encode(states).decode()
-    found.notes += _other_notes(config)
+    found.notes += other_notes(config)
     return found
 
 
@@ -143,7 +143,8 @@ def _read_sizes(config: Any, model: Path, found: Translation) -> None:
         )
 
 
-def _other_notes(config: Any) -> Iterator[str]:
+def other_notes(config: Any) -> Iterator[str]:
+    """Yields a note for each setting that no option stands for."""
     for described, _ in config.ListFields():
         if advice := _NOT_CARRIED.get(described.name):
             yield f"{described.name}: {advice}"
@@ -154,7 +155,7 @@ def _other_notes(config: Any) -> Iterator[str]:
         yield "queue policies: requests state priority and timeout; see ENGINESMITH_MAX_QUEUE"
     for tensor in (*config.input, *config.output):
         if tensor.HasField("reshape"):
-            yield f"reshape of '{tensor.name}': clients must use the ONNX file's own shape"
+            yield f"reshape of '{tensor.name}': outside an ensemble, use the ONNX file's shape"
     if config.HasField("sequence_batching") and not sequences.state:
         yield "sequence_batching: it has no state, so clients must send no sequence_id"
     if sequences.control_input:

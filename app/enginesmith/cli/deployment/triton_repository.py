@@ -9,7 +9,7 @@ from typing import Any
 from google.protobuf import text_format
 
 from enginesmith.cli.deployment.plan import Declared
-from enginesmith.cli.deployment.triton_config import translate
+from enginesmith.cli.deployment.triton_config import other_notes, translate
 from enginesmith.cli.exits import mistake
 from enginesmith.cli.flags import read_text
 from enginesmith.core.errors import ServiceError
@@ -23,21 +23,27 @@ from enginesmith.options.version import MAX_VERSION
 _ONNX = "model.onnx"
 _ADVICE = {
     "tensorrt": "A .plan holds no graph to build from. Put its ONNX file beside it, as model.onnx.",
-    "python": "Python models are not served. Move that code into the client, or into the graph.",
-    "ensemble": "Ensembles are not served. Call its models in turn, or use --image or --task.",
+    "python": "A Python model is written for Triton's own API. Write that code as a pipeline.",
 }
 _KINDS_BY_FILE = {"model.plan": "tensorrt", "model.py": "python"}
 
 
 class NotServed(Exception):
-    """The folder is sound, and holds no ONNX model."""
+    """The folder is sound, and holds nothing that can be imported."""
 
 
 @dataclass(frozen=True)
 class TritonModel:
-    # Those that its policy serves, the oldest first.
+    config: Any
+    # Of the versions that its policy serves, the oldest first.
+    numbers: list[int]
+    # Those that can be uploaded. An ensemble has none until it is converted.
     versions: dict[int, Declared]
     notes: list[str]
+
+    @property
+    def is_ensemble(self) -> bool:
+        return bool(self.config.platform == "ensemble")
 
 
 def read_triton_model(folder: Path) -> TritonModel:
@@ -48,8 +54,12 @@ def read_triton_model(folder: Path) -> TritonModel:
     folders = (one for one in folder.iterdir() if one.is_dir())
     numbered = {int(one.name): one for one in folders if re.fullmatch("[1-9][0-9]*", one.name)}
     kind = config.backend or config.platform.partition("_")[0]
-    if kind in ("python", "ensemble"):
+    if kind == "python":
         raise NotServed(_ADVICE[kind])
+    if config.platform == "ensemble":
+        # Its versions are empty folders, which Git and object stores do not keep.
+        served = _served_versions(config.version_policy, sorted(numbered) or [1], file)
+        return TritonModel(config, served, {}, list(other_notes(config)))
     versions, notes = {}, []
     for number in (served := _served_versions(config.version_policy, sorted(numbered), file)):
         try:
@@ -72,7 +82,7 @@ def read_triton_model(folder: Path) -> TritonModel:
         notes += found.notes
     if left := sorted(numbered.keys() - served):
         notes.append(f"version {', '.join(map(str, left))}: its version_policy leaves that out")
-    return TritonModel(versions, list(dict.fromkeys(notes)))
+    return TritonModel(config, served, versions, list(dict.fromkeys(notes)))
 
 
 def _check(file: Path, read: Callable[[Path], object]) -> None:
