@@ -21,6 +21,7 @@ from tests.support.service import Service, npz
 from tests.tasks.text.test_readings import ENDLESS
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES += sorted(ROOT.glob("examples/*/README.md"))
 # Stands in for the Hub's model. The pages state a length that the usual tiny encoder lacks.
 PUBLISHED = EMBEDDER | {"onnx/model.onnx": ENDLESS}
 
