@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 
 .PHONY: run test test-image lint tools lock benchmark-cpu benchmark-gpu sweep-models sweep-libraries
+.PHONY: prepare-examples sweep-examples benchmark-examples
 
 run: install
 	$(BIN)/enginesmith serve $(ARGS)
@@ -50,6 +51,20 @@ sweep-models: install-dev .venv-models/.installed
 # Models from one command each, judged by their own libraries. Ultralytics is AGPL, and stays here.
 sweep-libraries: .venv-libraries/.installed
 	.venv-libraries/bin/python -m benchmarks.sweeps.libraries $(MODELS)/libraries $(ARGS)
+
+# examples/ocr and examples/whisper on their real weights, beside RapidOCR and transformers.
+prepare-examples: install-dev
+	$(BIN)/pip install --quiet --editable '.[export,benchmarks]' piper-tts scikit-image \
+		--requirement examples/ocr/requirements.txt --requirement examples/whisper/requirements.txt
+	$(BIN)/python -m benchmarks.pipeline_examples.prepare $(MODELS)/examples
+
+sweep-examples: prepare-examples
+	$(BIN)/python -m benchmarks.pipeline_examples.sweep $(MODELS)/examples
+
+benchmark-examples: prepare-examples
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(MODELS)/onnxruntime-gpu onnxruntime-gpu
+	$(BIN)/python -m benchmarks.pipeline_examples.speed $(MODELS)/examples \
+		--rapidocr-path $(MODELS)/onnxruntime-gpu $(ARGS)
 
 .venv-libraries/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv-libraries

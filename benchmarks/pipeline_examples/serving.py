@@ -1,0 +1,67 @@
+"""Deploys the examples as their models.toml declare them, and sends them files."""
+
+import tomllib
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+
+from benchmarks.load import http_request
+from benchmarks.pipeline_examples.folder import EXAMPLES
+from enginesmith import Client
+
+
+def deploy(service, prepared, example, replicas=1, precision="model", halved=()):
+    """Builds the example's models at once, those in `halved` at `precision`, then its pipeline.
+
+    Returns the precision that each model serves in. It is the model's own if the other failed.
+    """
+    tables = tomllib.loads((EXAMPLES / example / "models.toml").read_text())["models"]
+    pipeline, folder, client = tables.pop(example), prepared.path / example, Client(service.url)
+
+    def build(name):
+        def upload(precision):
+            table = tables[name]
+            client.upload(
+                folder / table["file"], name=name, dims=table["dims"], precision=precision
+            )
+            return precision
+
+        if name in halved and precision != "model":
+            try:
+                return upload(precision)
+            except Exception as error:
+                print(f"{name} did not build in {precision}: {error}", flush=True)
+        return upload("model")
+
+    with ThreadPoolExecutor(len(tables)) as threads:
+        precisions = dict(zip(tables, threads.map(build, tables), strict=True))
+    data = [folder / name for name in pipeline["data"]]
+    code = EXAMPLES / example / pipeline["file"]
+    client.upload(code, name=example, uses=pipeline["uses"], data=data)
+    client.update_model(example, replicas=replicas)
+    return precisions
+
+
+def _form(example, file):
+    part = {"ocr": "page", "whisper": "audio"}[example]
+    return {"data": {"model": example, "timeout_ms": "300000"}, "files": {part: ("file", file)}}
+
+
+def _outputs(service, example, file):
+    response = service.http.post("/infer", **_form(example, file))
+    assert response.is_success, response.text
+    return {name: output["data"] for name, output in response.json()["outputs"].items()}
+
+
+def read_page(service, file):
+    return _outputs(service, "ocr", file)
+
+
+def transcribe(service, file):
+    return "".join(_outputs(service, "whisper", file)["text"])
+
+
+def raw_request(example, file):
+    """Returns the bytes of a request, for the load generator."""
+    request = httpx.Request("POST", "/infer", **_form(example, file))
+    return http_request("/infer", request.read(), {"Content-Type": request.headers["Content-Type"]})
