@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 
@@ -43,6 +44,11 @@ def test_upload_and_infer(run):
         "word: bye",
     ]
     assert run(*words, "--json")["outputs"]["word"]["shape"] == [4]
+    np.savez("request.npz", x=ROW)
+    timed = run(
+        "bench", "chain", "--sample=request.npz", "--seconds=0.1", "--concurrency=2", "--json"
+    )
+    assert timed["results"][0]["failures"] == {}
 
 
 def test_check_runs_the_code_here_and_its_models_on_the_server(server, run):

@@ -62,7 +62,8 @@ def bench(
     if version is None and (canary := model.get("canary")):
         mixed = f"The canary, version {canary['version']}, answers {canary['share'] * 100:g}%"
         say(f"{mixed} of these requests. To measure one, name {name}:VERSION.", "yellow", err)
-    arrays, rows = _inputs(build, batch_size, sample)
+    read = _pipeline_inputs if build.get("pipeline") else _inputs
+    arrays, rows = read(build, batch_size, sample)
     parameters = {"binary_data_output": True} | ({"build": build_id} if build_id else {})
     body, headers = encode_request(arrays, {"parameters": parameters})
     path = f"/v2{model_path(name, version)}/infer"
@@ -119,6 +120,19 @@ def _inputs(build: Mapping[str, Any], rows: int | None, sample: Path | None) -> 
             array = array.take(range(sizes[-1]), axis, mode="wrap")
         arrays[name] = array
     return arrays, sizes[0] if sizes else 1
+
+
+def _pipeline_inputs(
+    build: Mapping[str, Any], rows: int | None, sample: Path | None
+) -> tuple[Arrays, int]:
+    """Reads the sample as one whole request, as nothing tells which of its axes are rows."""
+    from enginesmith.client.tensors import as_array, converted
+
+    if rows or not sample:
+        raise mistake("For a pipeline, give one whole request as --sample, and no --batch-size.")
+    types = {tensor["name"]: tensor["datatype"] for tensor in build["inputs"]}
+    given = _read_sample(sample, build["inputs"]).items()
+    return {name: converted(as_array(name, one), types.get(name)) for name, one in given}, 1
 
 
 def _read_sample(path: Path, inputs: list[Mapping[str, Any]]) -> Arrays:

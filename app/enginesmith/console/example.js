@@ -31,6 +31,12 @@ function asFile({ b64 }, place) {
   return new File([Uint8Array.from(atob(digits), (one) => one.charCodeAt(0))], `example-${place + 1}`, { type: "image/*" });
 }
 
+/** Stands in for the profile that a pipeline lacks. */
+export function leastProfile(inputs) {
+  const least = (shape) => shape.map((size) => (size < 0 ? 1 : size));
+  return Object.fromEntries(inputs.map(({ name, shape }) => [name, { min: least(shape), opt: least(shape) }]));
+}
+
 export function exampleSize(inputs, profile) {
   const shapes = shapesFor(inputs, profile);
   return required(inputs).reduce((total, { name }) => total + volume(shapes.get(name)), 0);

@@ -7,7 +7,7 @@ const moments = new Intl.DateTimeFormat(undefined, {
 const instants = new Intl.DateTimeFormat(undefined, {
   month: "short", day: "numeric", hour: "numeric", minute: "2-digit", second: "2-digit",
 });
-const RUNTIMES = { onnxruntime: "ONNX Runtime", tensorrt: "TensorRT", "tensorrt-rtx": "TensorRT-RTX" };
+const RUNTIMES = { onnxruntime: "ONNX Runtime", tensorrt: "TensorRT", "tensorrt-rtx": "TensorRT-RTX", python: "Python" };
 
 export const count = (value) => value.toLocaleString("en");
 export const number = (value) => rounded.format(value);

@@ -1,6 +1,7 @@
 """Describes the inference routes, which bypass the framework."""
 
 from enginesmith.api import stages
+from enginesmith.api.http.request import EVENT_STREAM
 from enginesmith.api.oip.infer import BINARY, OipReply
 from enginesmith.api.oip.request import OipRequest
 from enginesmith.api.oip.router import TAG
@@ -78,7 +79,8 @@ def _form() -> Json:
     fields["input"] = FILE | {"description": "Stands for the name of an input."}
     return {
         "type": "object",
-        "description": "Each input is a file under its name: an .npy, or one or more pictures.",
+        "description": "Each input is a file under its name: an .npy, or one or more pictures. "
+        "A pipeline takes any file, and text.",
         "required": ["model"],
         "properties": fields,
         "additionalProperties": FILE,
@@ -97,14 +99,19 @@ def _infer() -> Json:
     described = ("Model", "Version", "Build", "Backend", "Profile", "Batch-Size")
     headers = {f"Enginesmith-{name}": header("With an .npz.") for name in described}
     fitted = f"With an .npz: `pictures` as JSON, if there are at most {MAX_ITEMS_IN_HEADER}."
+    events = "A reply for each result that a pipeline yields. A failure is the event `error`."
     request = {
         JSON: media(_request(), {"model": "classifier", "inputs": {"features": [_ROW]}}),
         FORM: media(named("InferForm", _form()), {"model": "resnet50", "input": "cat.jpg"}),
     }
     reply = {
-        "description": f"The outputs; an .npz on `Accept: {NPZ.decode()}`.",
+        "description": "The outputs; an .npz or events, if `Accept` names that type.",
         "headers": headers | {"Enginesmith-Pictures": header(fitted)},
-        "content": {JSON: media(_reply(InferReply)), NPZ.decode(): media(FILE)},
+        "content": {
+            JSON: media(_reply(InferReply)),
+            NPZ.decode(): media(FILE),
+            EVENT_STREAM.decode(): media(TEXT | {"description": events}),
+        },
     }
     about = "Waits for an engine that is not loaded. Requests share runs if they can."
     return operation("infer", "Inference", "Infer", about, request, reply)

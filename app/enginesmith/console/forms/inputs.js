@@ -71,12 +71,25 @@ export function jsonInputs(build, profile, options, kept) {
   };
 }
 
+export const takesFiles = (build, name) => ["FILE", "FILES"].includes(build.pipeline?.inputs[name].kind);
+
+/** A pipeline's text, or single number, is typed into a field of the form. */
+function isTyped(build, { name, datatype }) {
+  return Boolean(build.pipeline) && !takesFiles(build, name) && (datatype === "BYTES" || !build.pipeline.inputs[name].shape?.length);
+}
+
 /** `kept` holds the chosen files, by input. */
 export function fileInputs(build, options, kept) {
-  const pickers = build.inputs.map((input) => {
+  const typed = build.inputs.filter((input) => isTyped(build, input)).map(({ name, datatype, optional }) => {
+    const control = h("input", { required: !optional, spellcheck: "false" });
+    return { name, control, element: field(name, control, `${optional ? "Optional. " : ""}${datatype === "BYTES" ? "Text" : `${datatype}, as JSON`}.`) };
+  });
+  const pickers = build.inputs.filter((input) => !isTyped(build, input)).map((input) => {
+    const isFile = takesFiles(build, input.name);
     const isPicture = Object.hasOwn(build.images ?? {}, input.name);
     const previews = h("div.previews");
-    const control = h("input", { type: "file", required: !input.optional, multiple: isPicture, accept: isPicture ? "image/*,.npy" : ".npy" });
+    const multiple = isPicture || build.pipeline?.inputs[input.name].kind === "FILES";
+    const control = h("input", { type: "file", required: !input.optional, multiple, accept: !isFile && (isPicture ? "image/*,.npy" : ".npy") });
     control.onchange = () => {
       kept.set(input.name, [...control.files]);
       fill(previews, [...control.files].filter(isImage).map(preview));
@@ -85,14 +98,15 @@ export function fileInputs(build, options, kept) {
     const reset = example.length > 0 && h("div", h("button", { type: "button", onclick: () => setFiles(control, example) }, "Use the example"));
     setFiles(control, kept.get(input.name) ?? example);
     const file = `An ${input.optional ? "optional " : ""}.npy file: ${input.datatype}, ${format.shape(input.shape, input.dim_names)}.`;
-    const hint = isPicture ? "One or more pictures." : file;
-    const standIns = input.optional ? [] : [new File([], isPicture ? "picture.jpg" : "input.npy")];
-    return { name: input.name, isPicture, control, standIns, element: [field(input.name, control, hint), previews, reset] };
+    const hint = isPicture ? "One or more pictures." : isFile ? (multiple ? "One or more files." : "A file.") : file;
+    const standIns = input.optional ? [] : [new File([], isPicture ? "picture.jpg" : isFile ? "FILE" : "input.npy")];
+    return { name: input.name, isPicture, isFile, control, standIns, element: [field(input.name, control, hint), previews, reset] };
   });
 
   function body() {
     const form = new FormData();
     for (const [name, value] of Object.entries(options())) if (value !== undefined) form.append(name, value);
+    for (const { name, control } of typed) if (control.value) form.append(name, control.value);
     for (const { name, control, standIns } of pickers) {
       for (const file of control.files.length ? control.files : standIns) form.append(name, file);
     }
@@ -101,6 +115,9 @@ export function fileInputs(build, options, kept) {
 
   /** Dropped files. False if they are not a request's. */
   function take(files) {
+    const forAny = pickers.find(({ isFile }) => isFile)?.control;
+    if (forAny) setFiles(forAny, forAny.multiple ? files : files.slice(0, 1));
+    if (forAny || !pickers.length) return Boolean(forAny);
     const [pictures, arrays] = [files.filter(isImage), files.filter(({ name }) => /\.npy$/i.test(name))];
     if (pictures.length) setFiles((pickers.find(({ isPicture }) => isPicture) ?? pickers[0]).control, pictures);
     for (const file of arrays) setFiles((pickers.find(({ name }) => file.name === `${name}.npy`) ?? pickers[0]).control, [file]);
@@ -108,7 +125,7 @@ export function fileInputs(build, options, kept) {
   }
 
   return {
-    element: h("div.stack", pickers.map(({ element }) => element)),
+    element: h("div.stack", [...pickers, ...typed].map(({ element }) => element)),
     body, take,
     pictures: () => [...(pickers.find(({ isPicture }) => isPicture)?.control.files ?? [])].filter(isImage),
     command: () => formCommand(body()),

@@ -16,7 +16,7 @@ function nameFor(file) {
 
 export function versionFields(givenName) {
   const name = h("input", { value: givenName, pattern: NAME_PATTERN, title: NAME_RULE, oninput: warn });
-  const fields = VERSION.map((option) => plainField(option));
+  const fields = VERSION.filter((option) => option.name !== "uses").map((option) => plainField(option));
   const warning = h("div.slot");
   const chosen = () => name.value.trim() || name.placeholder;
   let taken = new Set();

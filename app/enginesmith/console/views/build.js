@@ -11,7 +11,7 @@ import { findingList, verificationCard } from "./findings.js";
 import { logCard } from "./log.js";
 import { compareLink } from "./release.js";
 import { askable, tryLink } from "./request.js";
-import { profileTable, tensorTable } from "./signature.js";
+import { hasTensors, profileTable, tensorTable, usesCard } from "./signature.js";
 import { precisionCard, precisionName, speedCards } from "./speed.js";
 
 const PHASES = {
@@ -39,7 +39,9 @@ export function buildView(signal, id) {
     build.verification && verificationCard(build),
     build.speed?.timings.length > 0 && speedCards(build),
     build.precisions && precisionCard(build.precisions),
-    build.inputs.length > 0 && card("Inputs, outputs and profiles", {}, tensorTable(build), profileTable(build.profiles)),
+    build.pipeline
+      ? [hasTensors(build) && card("Inputs and outputs", {}, tensorTable(build)), usesCard(build.pipeline)]
+      : build.inputs.length > 0 && card("Inputs, outputs and profiles", {}, tensorTable(build), profileTable(build.profiles)),
     (log ??= logCard(signal, id)).of(build),
   ], 1000);
 }
@@ -54,8 +56,8 @@ function buildHeading(build, model) {
     beside: [badge(build.state), (build.staged || staged) && badge("staged")],
     actions: [
       cancelButton(build),
-      build.engine && action("Download engine", () => download(path`builds/${build.id}/engine`, rename)),
-      build.engine && action("Download ONNX", () => download(path`builds/${build.id}/onnx`)),
+      build.engine && action(build.pipeline ? "Download its files" : "Download engine", () => download(path`builds/${build.id}/engine`, rename)),
+      build.engine && !build.pipeline && action("Download ONNX", () => download(path`builds/${build.id}/onnx`)),
       build.reproducer && action("Download reproducer", () => download(path`builds/${build.id}/reproducer`)),
       build.finished_at && h("a.button", { href: path`#/builds/${build.id}/again` }, "Rebuild"),
       compareLink(model, build),
@@ -77,8 +79,8 @@ function summary(build) {
     ["Runtime", format.runtime(build)],
     ["GPU", build.runtime?.gpu_model],
     ["Compute capability", build.runtime?.device],
-    ["Precision", precisionName(build.precision ?? build.options.precision)],
-    ["Batching", build.engine && (build.batching ? "On" : "Off")],
+    ["Precision", build.backend !== "python" && precisionName(build.precision ?? build.options.precision)],
+    ["Batching", build.engine && !build.pipeline && (build.batching ? "On" : "Off")],
     ["Engine size", build.engine && format.bytes(build.engine.bytes)],
     ["Memory when loaded", build.speed?.memory_bytes && format.bytes(build.speed.memory_bytes)],
     ["Queued", format.moment(build.created_at)],

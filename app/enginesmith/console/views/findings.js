@@ -45,7 +45,7 @@ function placeOf({ node, op, scope, input }) {
 
 export function verificationCard(build) {
   const { passed, reason, tolerance, outputs, examples, end_to_end: isEndToEnd, max_abs_error: largest } = build.verification;
-  const note = passed === null ? reason : "The engine's answers against those of the upload on ONNX Runtime.";
+  const note = passed === null ? reason : build.pipeline ? "The pipeline's answers against its examples." : "The engine's answers against those of the upload on ONNX Runtime.";
   const rows = outputs.map((one) => [
     one.profile, h("code", one.output), format.deviation(one.max_abs_error), format.deviation(one.relative_error),
     badge(one.passed ? "passed" : "failed"),
@@ -53,8 +53,8 @@ export function verificationCard(build) {
   return card("Verification", { note, actions: verdict(build) },
     passed && h("p", isEndToEnd
       ? `Verified end to end, on ${format.plural(examples, "example")}.`
-      : "Verified as a graph only. Examples with replies would also check how texts and pictures are prepared."),
+      : build.pipeline ? "It answers its examples, which state no replies." : "Verified as a graph only. Examples with replies would also check how texts and pictures are prepared."),
     passed !== null && reason && h("p", reason),
-    passed !== null && facts([["Largest absolute error", format.deviation(largest)], ["Tolerance, of the relative error", format.deviation(tolerance)]]),
+    passed !== null && facts([["Largest absolute error", !build.pipeline && format.deviation(largest)], ["Tolerance, of the relative error", format.deviation(tolerance)]]),
     rows.length > 0 && table(["Profile", "Output", "Absolute error", "Relative error", "Result"], rows));
 }

@@ -8,20 +8,21 @@ import { badge, callout, card, link, table } from "../widgets.js";
 import { buildState, verdict } from "./builds.js";
 import { liveVersion, modelPage, servingOf } from "./model.js";
 import { compareLink, goLiveQuestion, promoteButton } from "./release.js";
-import { profileTable, tensorTable } from "./signature.js";
+import { hasTensors, profileTable, tensorTable, usesCard } from "./signature.js";
 import { trialNotices } from "./trials.js";
 
 export function overviewView(signal, name) {
   return modelPage(signal, name, "", (model) => {
     const build = servingOf(model) ?? model.builds.find(({ state }) => state === "succeeded");
     const serving = (liveVersion(model) ?? model.versions.at(-1))?.serving;
-    const note = build && `Of version ${build.version}. Requests ${build.batching ? "share batches" : "run one at a time"}.`;
+    const runs = build?.pipeline ? "run side by side" : build?.batching ? "share batches" : "run one at a time";
+    const note = build && `Of version ${build.version}. Requests ${runs}.`;
     return [
       serving?.state === "unavailable" && callout("warning", "This model does not answer here", whyNot(model, serving)),
       trialNotices(model),
       versions(model),
-      build && card("Inputs and outputs", { note }, tensorTable(build)),
-      build && card("Profiles", {}, profileTable(build.profiles)),
+      hasTensors(build) && card("Inputs and outputs", { note }, tensorTable(build)),
+      build && (build.pipeline ? usesCard(build.pipeline) : card("Profiles", {}, profileTable(build.profiles))),
     ];
   });
 }

@@ -5,6 +5,7 @@ import { get, path, remoteFile, send } from "../api.js";
 import { fill, h } from "../dom.js";
 import { field, setFiles } from "../forms/fields.js";
 import { buildOptions } from "../forms/options.js";
+import { pipelineRebuild } from "../forms/pipeline.js";
 import { readOutline } from "../onnx/outline.js";
 import { callout, card, failure, heading, link, loading, reveal } from "../widgets.js";
 
@@ -29,7 +30,7 @@ export function rebuildView(signal, id) {
     const build = await get(path`builds/${id}`, signal);
     const version = await get(versionPath(build), signal);
     // A build that failed has no inputs to show, and one that freed the batch size hides the file's own.
-    const needsFile = !build.inputs.length || build.options.dynamic_batch;
+    const needsFile = build.backend !== "python" && (!build.inputs.length || build.options.dynamic_batch);
     const outline = needsFile && (await readOutline(remoteFile(`${versionPath(build)}/file`, version.file.bytes)));
     return rebuildForm(signal, build, outline ? outline.inputs : build.inputs, version.sample);
   }
@@ -38,13 +39,14 @@ export function rebuildView(signal, id) {
 }
 
 function rebuildForm(signal, build, inputs, hasSample) {
-  const options = buildOptions({ ...build.options, stage: build.staged }, build.inputs.length ? build.profiles : statedProfiles(build.options, inputs));
-  options.setInputs(inputs);
+  const [was, isPipeline] = [{ ...build.options, stage: build.staged }, build.backend === "python"];
+  const options = isPipeline ? pipelineRebuild(was) : buildOptions(was, build.inputs.length ? build.profiles : statedProfiles(build.options, inputs));
+  options.setInputs?.(inputs);
   const sample = h("input", { type: "file", accept: ".npz" });
   const [problem, submit] = [h("div.slot"), h("button.primary", "Queue the build")];
   addEventListener("files", (event) => {
     const file = event.detail.find(({ name }) => /\.npz$/i.test(name));
-    if (!file) return;
+    if (!file || isPipeline) return;
     event.preventDefault();
     setFiles(sample, [file]);
     announce(`Added ${file.name} as the sample.`);
@@ -67,7 +69,7 @@ function rebuildForm(signal, build, inputs, hasSample) {
     heading(`Rebuild ${build.model} v${build.version}`, {
       trail: [link("#/models", "Models"), " / ", link(path`#/models/${build.model}`, build.model)],
     }),
-    h("form.stack", { onsubmit: queue }, options.elements, card("Sample", {}, h("div.columns", field("Sample inputs", sample, hint))), problem,
+    h("form.stack", { onsubmit: queue }, options.elements, !isPipeline && card("Sample", {}, h("div.columns", field("Sample inputs", sample, hint))), problem,
       h("div.row", submit, h("span.muted", "The engine in use keeps serving until the new one is ready."))),
   ];
 }

@@ -3,9 +3,9 @@
 import { copyButton } from "../actions.js";
 import { path, send } from "../api.js";
 import { fill, h } from "../dom.js";
-import { uploadedExample } from "../example.js";
+import { leastProfile, uploadedExample } from "../example.js";
 import { field, segments, select } from "../forms/fields.js";
-import { fileInputs, jsonInputs } from "../forms/inputs.js";
+import { fileInputs, jsonInputs, takesFiles } from "../forms/inputs.js";
 import { textInputs } from "../forms/text.js";
 import * as format from "../format.js";
 import { callout, card, empty, loading, reveal } from "../widgets.js";
@@ -118,16 +118,16 @@ function requestForm(signal, build, isLive, versionField, kept) {
   const options = () => ({ model: build.model, ...target, profile: profile.value || undefined, ...more.values() });
   const [slot, switches, saving] = [h("div"), h("div"), h("div.slot")];
   const command = h("pre.command", { tabindex: 0, role: "group", "aria-label": "curl command" });
-  const tensorFields = [field("Profile", profile), ...more.fields];
+  const tensorFields = build.pipeline ? more.fields : [field("Profile", profile), ...more.fields];
   // The routes for text cannot name a build.
   const ways = { files: fileInputs(build, options, kept.files), text: build.text && !target.build && textInputs(build, options, kept) };
-  const offered = [ways.text && ["text", "Text"], ["json", "JSON"], ["files", "Files"]].filter(Boolean);
-  if (Object.keys(build.images).length) offered.reverse();
+  const offered = [ways.text && ["text", "Text"], ["json", "JSON"], build.inputs.length > 0 && ["files", "Files"]].filter(Boolean);
+  if (Object.keys(build.images).length || build.inputs.some(({ name }) => takesFiles(build, name))) offered.reverse();
   let way = offered.some(([name]) => name === kept.way) ? kept.way : offered[0][0];
 
   function changeProfile() {
     kept.profile = profile.value;
-    ways.json = jsonInputs(build, build.profiles[profile.value || profileNames[0]], options, kept);
+    ways.json = jsonInputs(build, build.profiles[profile.value || profileNames[0]] ?? leastProfile(build.inputs), options, kept);
     choose(way);
   }
 

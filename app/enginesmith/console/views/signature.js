@@ -1,8 +1,8 @@
-// Tables of inputs, outputs and profiles.
+// Tables of inputs, outputs and profiles, and of a pipeline's models.
 
 import { h } from "../dom.js";
 import * as format from "../format.js";
-import { badge, table } from "../widgets.js";
+import { badge, card, modelLink, table } from "../widgets.js";
 
 export function tensorTable({ inputs, outputs }) {
   const row = (role) => (tensor) => [
@@ -10,6 +10,15 @@ export function tensorTable({ inputs, outputs }) {
     tensor.datatype, h("code", format.shape(tensor.shape, tensor.dim_names)),
   ];
   return table(["Name", "Role", "Type", "Shape"], [...inputs.map(row("input")), ...outputs.map(row("output"))]);
+}
+
+/** A pipeline need not declare any. */
+export const hasTensors = (build) => Boolean(build) && build.inputs.length + build.outputs.length > 0;
+
+export function usesCard({ uses, streams }) {
+  const rows = Object.entries(uses).map(([name, version]) => [modelLink(name), version]);
+  return card("Uses", { note: `It is fixed to these versions${streams ? ", and streams its results" : ""}.` },
+    rows.length ? table(["Model", "Version"], rows) : h("p.muted", "It calls no model."));
 }
 
 export function profileTable(profiles) {

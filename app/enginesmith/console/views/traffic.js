@@ -23,7 +23,7 @@ export function trafficView(signal, name) {
     leaving = new AbortController();
     if (!build) return h("div.card", empty("No traffic yet", "Plots appear once a version of this model serves."));
     const ended = AbortSignal.any([signal, leaving.signal]);
-    return usagePanel(ended, name, [recentPanel(ended, name), shapesPanel(ended, build)]);
+    return usagePanel(ended, name, [recentPanel(ended, name), !build.pipeline && shapesPanel(ended, build)]);
   }, (model) => servingOf(model)?.id ?? null);
 }
 

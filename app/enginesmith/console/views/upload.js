@@ -7,6 +7,7 @@ import * as format from "../format.js";
 import { extras } from "../forms/extras.js";
 import { setFiles } from "../forms/fields.js";
 import { buildOptions } from "../forms/options.js";
+import { isPipeline, pipelineUpload } from "../forms/pipeline.js";
 import { versionFields } from "../forms/version.js";
 import { readOutline } from "../onnx/outline.js";
 import { badge, callout, card, heading, link, meter, reveal } from "../widgets.js";
@@ -26,22 +27,35 @@ export const isOnnx = (file) => /\.onnx$/i.test(file.name);
 export function uploadView(signal, name) {
   const form = uploadForm(signal, name);
   const prompt = h("div", h("strong", "Drop an ONNX model here"),
-    h("p.muted", "Add its weight files, labels, examples, sample or tokenizer, if it has any. Nothing is sent until you start the build."),
+    h("p.muted", "Add its weight files, labels, examples, sample or tokenizer, if it has any. A Python file becomes a pipeline. Nothing is sent until you start the build."),
     h("span.button", "Choose files"));
   const zone = h("label.drop", filePicker("Model file", take), prompt);
   let hasOnnx = false;
 
+  function setModel(model) {
+    hasOnnx = isOnnx(model);
+    zone.classList.add("filled");
+    fill(prompt, h("strong", model.name), h("p.muted", `${format.bytes(model.size)} · Drop or choose another to replace it`));
+    return form.setModel(model);
+  }
+
+  /** Beside a pipeline, any file but its examples is data. */
+  async function takeForPipeline(files) {
+    const { data, examples } = form.pipeline.controls;
+    const [code, given] = [files.find(isPipeline), files.find(({ name }) => /examples.*\.json$/i.test(name))];
+    const others = files.filter((file) => file !== code && file !== given);
+    if (code) await setModel(code);
+    if (given) setFiles(examples, [given]);
+    setFiles(data, [...[...data.files].filter(({ name }) => !others.some((file) => file.name === name)), ...others]);
+  }
+
   async function take(files) {
+    if (!files.some(isOnnx) && (form.hasPipeline() || (!hasOnnx && files.some(isPipeline)))) return takeForPipeline(files);
     const partOf = (file) => PARTS.find(([pattern]) => pattern.test(file.name))?.[1];
     const others = files.filter((file) => !partOf(file) && !form.weights.needs(file) && !/\.txt$/i.test(file.name));
     // The service says what a lone file of another kind is, but it never replaces an ONNX file.
     const model = others.find(isOnnx) ?? (others.length === 1 && !hasOnnx ? others[0] : null);
-    if (model) {
-      hasOnnx = isOnnx(model);
-      zone.classList.add("filled");
-      fill(prompt, h("strong", model.name), h("p.muted", `${format.bytes(model.size)} · Drop or choose another to replace it`));
-      await form.setModel(model);
-    }
+    if (model) await setModel(model);
     const [unused, placed] = [[], new Map()];
     for (const file of files.filter((file) => file !== model)) {
       if (form.weights.needs(file)) form.weights.add([file]);
@@ -73,9 +87,11 @@ function filePicker(label, take) {
 function uploadForm(signal, givenName) {
   const [version, options, more, weights] = [versionFields(givenName), buildOptions(), extras(), weightFiles()];
   const [contents, status, submit] = [h("div"), h("div.slot"), h("button.primary", "Upload and build")];
+  const [pipeline, ofKind] = [pipelineUpload(), h("div.stack", options.elements, more.element)];
   const element = h("form.stack", { onsubmit: start, hidden: true },
-    contents, weights.element, version.element, options.elements, more.element, status, h("div", submit));
+    contents, weights.element, version.element, ofKind, status, h("div", submit));
   let model;
+  const hasPipeline = () => Boolean(model) && isPipeline(model);
 
   async function start(event) {
     event.preventDefault();
@@ -86,9 +102,10 @@ function uploadForm(signal, givenName) {
     submit.ariaDisabled = "true";
     if (await version.isMeant()) {
       const form = new FormData();
-      const fields = { ...version.values(), ...options.values(), ...more.values(), file: model };
+      const fields = { ...version.values(), ...(hasPipeline() ? pipeline.values() : { ...options.values(), ...more.values() }), file: model };
       for (const [key, value] of Object.entries(fields)) if (value) form.append(key, value);
       for (const [fileName, file] of weights.given) form.append("data", file, fileName);
+      if (hasPipeline()) for (const file of pipeline.controls.data.files) form.append("data", file);
       await sendForm(signal, form, status);
     }
     submit.ariaDisabled = null;
@@ -96,19 +113,20 @@ function uploadForm(signal, givenName) {
 
   async function setModel(file) {
     model = file;
-    const outline = await readOutline(file).catch(() => null);
+    const outline = isPipeline(file) ? null : await readOutline(file).catch(() => null);
     if (model !== file) return;
     fill(status);
     fill(contents, outline
       ? card("Inputs and outputs", { note: `${format.plural(outline.nodes, "node")}, read in your browser.` }, tensorTable(outline))
-      : callout("warning", "This does not look like an ONNX model", "Upload it all the same, and the service will say what it is and what to do."));
+      : !isPipeline(file) && callout("warning", "This does not look like an ONNX model", "Upload it all the same, and the service will say what it is and what to do."));
+    fill(ofKind, isPipeline(file) ? pipeline.element : [options.elements, more.element]);
     version.setModel(file);
     weights.ask(outline?.externalFiles ?? []);
     options.setInputs(outline?.inputs ?? []);
     element.hidden = false;
   }
 
-  return { element, weights, setModel, pickers: { ...more.controls, ...options.controls } };
+  return { element, weights, pipeline, hasPipeline, setModel, pickers: { ...more.controls, ...options.controls } };
 }
 
 function weightFiles() {
