@@ -35,7 +35,6 @@ def test_a_pipeline_in_the_console(open_console, pipeline_service):
     console.visit("models/chain/try")
     console.button("Send").click()
     expect(console.card("Answer")).to_contain_text("FP32")
-    console.page.screenshot(path="/tmp/pipelines-try.png")
     console.visit("models/chain/traffic")
     expect(console.card("Shapes against profiles")).to_have_count(0)
     console.visit("models/measuring")

@@ -66,6 +66,8 @@ def check(
             raise mistake("--output would overwrite the model. Name another file.")
         try:
             if is_pipeline_file(source.model.name):
+                if output or reduce:
+                    raise mistake("--output and --reduce only serve an ONNX model.")
                 result = _try_pipeline(source, uses, data or [], flags, Path(folder), verbose)
             elif uses or data:
                 raise mistake("--uses and --data only serve a pipeline, which is a .py file.")

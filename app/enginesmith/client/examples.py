@@ -10,6 +10,7 @@ from typing import Any
 
 from enginesmith.client.connection import from_numpy
 from enginesmith.core.errors import InvalidInput
+from enginesmith.core.names import is_pipeline_file
 
 PICTURE_NAME = re.compile(r"[^.].*\.(jpe?g|png|webp|bmp|gif|tiff?|hei[cf])", re.IGNORECASE)
 
@@ -61,6 +62,8 @@ def _pictures(folder: Path, model: Path) -> list[dict[str, bytes]]:
     files = sorted(one for one in folder.rglob("*") if PICTURE_NAME.fullmatch(one.name))
     if not files:
         raise _invalid(f"{folder} holds no pictures")
+    if is_pipeline_file(model.name):
+        raise _invalid("a folder names no input of a pipeline. Write the requests as JSON")
     name = _image_input(model)
     return [{name: file.read_bytes()} for file in files]
 

@@ -1,5 +1,6 @@
 """Decides which GPU builds, which serves, and which engines make room, in pure functions."""
 
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -83,6 +84,22 @@ def choose_device(
             cost = (victims[-1].last_used if victims else float("-inf"), -free)
             choices.append((cost, device, [victim.engine for victim in victims]))
     return min(choices)[1:] if choices else None
+
+
+def first_misfit(
+    needs: Sequence[tuple[int, Mapping[int, int]]], residents: Mapping[int, Sequence[Resident[T]]]
+) -> int | None:
+    """Places engines one after another, and returns the index of the first that finds no room.
+
+    Each of `needs` is an engine's size, and the budgets of the devices that can run it.
+    """
+    taken: Counter[int] = Counter()
+    for index, (size, budgets) in enumerate(needs):
+        left = {device: budget - taken[device] for device, budget in budgets.items()}
+        if (plan := choose_device(size, left, residents)) is None:
+            return index
+        taken[plan[0]] += size
+    return None
 
 
 def excess(budget: int, residents: Sequence[Resident[T]]) -> list[T]:

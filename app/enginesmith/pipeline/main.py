@@ -7,6 +7,7 @@ import mmap
 import os
 import resource
 import socket
+import sys
 import zipfile
 from contextlib import suppress
 from pathlib import Path
@@ -119,6 +120,7 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with suppress(OSError):  # If the host runs out of memory, the kernel should end this first.
         Path("/proc/self/oom_score_adj").write_text("1000")
+    sys.stdout = sys.stderr  # So what the pipeline prints reaches the log at once.
     os.chdir(os.environ["TMPDIR"])
     process, run = _Process(task), asyncio.Runner(loop_factory=uvloop.new_event_loop).run
     load = run(process.first_order())

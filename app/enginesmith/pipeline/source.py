@@ -36,7 +36,7 @@ class Source:
 
 def load_source(path: Path, uses: dict[str, int]) -> Source:
     """Runs the file's top level. Raises Unusable."""
-    sys.path.append(str(path.parent))
+    sys.path.insert(0, str(path.parent))
     module = sys.modules[_MODULE] = ModuleType(_MODULE)
     module.__file__ = str(path)
     try:

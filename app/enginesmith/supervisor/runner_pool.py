@@ -6,12 +6,11 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
-from typing import cast
 
 from enginesmith.backends.interface import BackendConfig
 from enginesmith.catalog.inventory import awaits_proof
 from enginesmith.catalog.records import BuildRecord
-from enginesmith.core.devices import Resident, choose_device, excess
+from enginesmith.core.devices import Resident, choose_device, excess, first_misfit
 from enginesmith.core.targets import Host
 from enginesmith.ipc.control_messages import RunnerEnded
 from enginesmith.supervisor.backoff import Backoff, after_crash, after_failed_load, after_no_room
@@ -185,14 +184,13 @@ class RunnerPool:
         """Demands a pipeline's models or, if they do not fit together, refuses the pipeline."""
         group = [*self._groups.members(pipeline), pipeline]
         residents = self._residents(self._wishes.kept | {one.id for one in group}, eventually=True)
-        for build in (one for one in group if one.id not in self._current):
-            size, budgets = self._expected_bytes(build), self._capacity.budgets_for(build)
-            if (plan := choose_device(size, budgets, residents)) is None:
-                sizes = {one.model: self._expected_bytes(one) for one in group}
-                reason = self._capacity.why_no_room_together(sizes, max(budgets.values()))
-                self._refuse(pipeline, reason)
-                return True
-            residents[plan[0]].append(Resident(cast(Replica, None), size, 0.0, evictable=False))
+        absent = (one for one in group if one.id not in self._current)
+        needs = [(self._expected_bytes(one), self._capacity.budgets_for(one)) for one in absent]
+        if (index := first_misfit(needs, residents)) is not None:
+            sizes = {one.model: self._expected_bytes(one) for one in group}
+            budget = max(needs[index][1].values())
+            self._refuse(pipeline, self._capacity.why_no_room_together(sizes, budget))
+            return True
         self._gathering = {one.id for one in group}
         demanded = [self.demand(member) for member in group]
         return any(demanded)

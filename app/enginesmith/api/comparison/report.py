@@ -21,7 +21,7 @@ from enginesmith.catalog.blob_store import checked_path
 from enginesmith.catalog.models import find_version
 from enginesmith.catalog.records import BuildRecord, Model
 from enginesmith.core.compatibility import Change, interface_changes
-from enginesmith.core.errors import InvalidInput, Unavailable
+from enginesmith.core.errors import InvalidInput, PipelineFailed, ServiceError, Unavailable
 from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import Arrays
 from enginesmith.examples.file import read_examples
@@ -122,7 +122,7 @@ class _Engine:
         )
         return await answer_to(self._services, call)
 
-    def refusal(self, error: InvalidInput) -> str:
+    def refusal(self, error: ServiceError) -> str:
         return f"Version {self.build.version} refuses the inputs. {error.message}"
 
     def rows(self, batch: Arrays) -> int:
@@ -194,12 +194,12 @@ class _Comparing:
         ):
             try:
                 expected = await self._old.run(request)
-            except InvalidInput as error:
+            except (InvalidInput, PipelineFailed) as error:
                 report.reason = self._old.refusal(error)
                 continue
             try:
                 answer = await self._new.run(request)
-            except InvalidInput as error:
+            except (InvalidInput, PipelineFailed) as error:
                 report.reason = self._new.refusal(error)
                 if not any(change.breaking for change in report.changes):
                     message = f"A request that works now fails. {error.message}"

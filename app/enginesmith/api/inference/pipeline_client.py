@@ -3,8 +3,9 @@
 import asyncio
 import contextvars
 import itertools
+import logging
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -16,6 +17,7 @@ from enginesmith.core.errors import (
     Overloaded,
     PipelineFailed,
     ServiceError,
+    as_service_error,
     deadline_passed,
     error_of,
 )
@@ -41,8 +43,10 @@ from enginesmith.system.logs import REQUEST_ID
 from enginesmith.system.settings import Settings
 from enginesmith.tasks.serving import TaskAnswer
 
-# Takes a model's name, its inputs, and further fields of /infer as JSON. It raises ServiceError.
-MakeCall = Callable[[str, dict[str, Any], bytes], Coroutine[Any, Any, TaskAnswer]]
+log = logging.getLogger(__name__)
+
+# Takes a model's name, its inputs, and further fields of /infer as JSON.
+MakeCall = Callable[[str, dict[str, Any], bytes], Awaitable[TaskAnswer]]
 SendResult = Callable[[Arrays], Awaitable[None]]
 
 _TOO_LATE = Problem(409, "conflict", "The request that it was made for has ended.")
@@ -56,7 +60,7 @@ class _Run:
     # Gets the pipeline's next word: a result's outputs, and whether more may follow.
     next: "asyncio.Future[tuple[Arrays | None, bool]]"
     # By question.
-    calls: "dict[int, asyncio.Task[TaskAnswer]]" = field(default_factory=dict)
+    calls: "dict[int, asyncio.Task[None]]" = field(default_factory=dict)
     is_wanted: bool = True
 
 
@@ -69,7 +73,7 @@ class PipelineClient(ReplicaClient):
         self._lender = lender
         self._loop = asyncio.get_running_loop()
         self._numbers = itertools.count()
-        self._calls: dict[int, asyncio.Task[TaskAnswer]] = {}
+        self._calls: dict[int, asyncio.Task[None]] = {}
         self._is_dropped = False
         self.pending = {}
 
@@ -156,25 +160,34 @@ class PipelineClient(ReplicaClient):
         if not (run and run.is_wanted):
             self._channel.send_soon(Called(asked.question, {}, problem=_TOO_LATE))
             return
-        work = run.make_call(asked.model, self._lender.unpack(asked.inputs), asked.options)
+        work = self._call(run, asked, self._lender.unpack(asked.inputs))
         call = self._loop.create_task(work, context=run.context.copy())
         self._calls[asked.question] = run.calls[asked.question] = call
-        call.add_done_callback(partial(self._answer_call, run, asked.question))
+        call.add_done_callback(partial(self._end_call, run, asked.question))
 
-    def _answer_call(self, run: _Run, question: int, call: "asyncio.Task[TaskAnswer]") -> None:
+    async def _call(self, run: _Run, asked: CallModel, inputs: dict[str, Any]) -> None:
+        try:
+            answer = await run.make_call(asked.model, inputs, asked.options)
+            if self._channel.closed.done():  # Nothing would release its loans.
+                return
+            fields = to_json(answer.fields) if answer.fields else b""
+            called = Called(asked.question, self._lender.pack(answer.outputs), fields)
+        except Exception as error:
+            if type(refusal := as_service_error(error)) is ServiceError:
+                log.exception("A pipeline's call failed")
+            problem = Problem(refusal.status, refusal.code, refusal.message)
+            called = Called(asked.question, {}, problem=problem)
+            error.__traceback__ = None  # Its frames would keep the call's tensors.
+        # While calls end together, their answers travel as one.
+        if len(self._calls) == 1:
+            self._channel.send([called])
+        else:
+            self._channel.send_soon(called)
+
+    def _end_call(self, run: _Run, question: int, call: "asyncio.Task[None]") -> None:
         del self._calls[question], run.calls[question]
         if call.cancelled():
-            called = Called(question, {}, problem=_TOO_LATE)
-        elif isinstance(error := call.exception(), ServiceError):
-            called = Called(question, {}, problem=Problem(error.status, error.code, error.message))
-            error.__traceback__ = None  # Its frames would keep the call's tensors.
-        elif self._channel.closed.done():  # Nothing would release its loans.
-            return
-        else:
-            answer = call.result()
-            fields = to_json(answer.fields) if answer.fields else b""
-            called = Called(question, self._lender.pack(answer.outputs), fields)
-        self._channel.send_soon(called)
+            self._channel.send_soon(Called(question, {}, problem=_TOO_LATE))
 
     def _lost(self, _closed: object) -> None:
         self.is_open = False
