@@ -45,10 +45,11 @@ def test_an_ordinary_model_keeps_its_products(tmp_path):
     assert built(tmp_path, cancelling(tmp_path, 1), tolerance=0.01).recipe["repairs"] == []
 
 
-def test_a_wrong_example_still_fails_once_rounding_is_ruled_out(tmp_path):
-    path, examples = cancelling(tmp_path, 0.06), tmp_path / "examples.json"
-    request, reply = {"inputs": {"x": [[1.0] * 64]}}, {"outputs": {"y": {"data": [[9.0] * 64]}}}
-    examples.write_text(json.dumps([{"request": request, "reply": reply}]))
+@pytest.mark.parametrize(("factor", "is_split"), [(1.03, True), (-1, False)])
+def test_rounding_is_ruled_out_only_for_an_example_that_nearly_matches(tmp_path, factor, is_split):
+    path, examples, x = cancelling(tmp_path, 1), tmp_path / "examples.json", 9 * normal(1, 64)
+    reply = {"outputs": {"y": {"data": (-factor * x @ W).tolist()}}}
+    examples.write_text(json.dumps([{"request": {"inputs": {"x": x.tolist()}}, "reply": reply}]))
     result = build(tmp_path, path, "onnxruntime", examples=examples, tolerance=0.01)
-    assert finding(result, "products_split")
     assert finding(result, "example_differs").severity == "error"
+    assert any(one.code == "products_split" for one in result.findings) == is_split

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from copy import copy
 
 from enginesmith.backends.interface import Engine
 from enginesmith.builder.job import BuildJob
@@ -13,9 +14,12 @@ from enginesmith.examples.guard import Guard
 from enginesmith.verification.cases import Case
 from enginesmith.verification.comparison import Comparer
 
+# Times the tolerance.
+_NEARLY = 10
 
-class ExampleDiffers(Refusal):
-    pass
+
+class ExampleNearlyMatches(Refusal):
+    """An example fails by so little that rounding may be the cause."""
 
 
 def guard_of(job: BuildJob) -> Guard | None:
@@ -37,11 +41,14 @@ def verify_examples(
     assert build.signature is not None
     assert build.verification is not None
     build.reporter.log("Running the examples")
-    result = guard.verify(engine, build.signature, cases, comparer, build.verification)
-    build.verification = result
+    of_graph = build.verification
+    result = build.verification = guard.verify(engine, build.signature, cases, comparer, of_graph)
     if result.passed is False:
-        fix = _fix(build, bool(cases))
-        raise ExampleDiffers(Finding("error", "example_differs", str(result.reason), fix))
+        lenient = copy(comparer)
+        lenient.tolerance *= _NEARLY
+        is_near = guard.verify(engine, build.signature, cases, lenient, of_graph).passed
+        finding = Finding("error", "example_differs", str(result.reason), _fix(build, bool(cases)))
+        raise (ExampleNearlyMatches if is_near else Refusal)(finding)
 
 
 def _fix(build: BuildContext, is_graph_verified: bool) -> Fix:

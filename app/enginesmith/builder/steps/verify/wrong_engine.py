@@ -7,7 +7,7 @@ from enginesmith.builder.steps.compile.retreat import drop_added_profiles, drop_
 from enginesmith.builder.steps.context import BuildContext
 from enginesmith.builder.steps.verify.engine import WrongEngine, verify
 from enginesmith.builder.steps.verify.exact_products import largest_plain_error, multiply_exactly
-from enginesmith.builder.steps.verify.examples import ExampleDiffers
+from enginesmith.builder.steps.verify.examples import ExampleNearlyMatches
 from enginesmith.core.findings import Finding
 from enginesmith.core.fixes import offer
 from enginesmith.doctor.reduction.suspect import Answers, Failure, Suspect
@@ -25,12 +25,12 @@ def verify_compiled(build: BuildContext, subject: Subject, compiled: Compilation
         noted, cases, refused = len(build.findings), None, None
         try:
             cases = verify(build, subject, compiled.profiles, compiled.parsed.outputs)
-        except (WrongEngine, ExampleDiffers) as error:
+        except (WrongEngine, ExampleNearlyMatches) as error:
             build.reporter.log(error.findings[0].message)
             refused = error
         # The next verification, if there is one, notes its own.
         findings, build.findings[noted:] = build.findings[noted:], []
-        if multiply_exactly(build, subject, compiled):
+        if multiply_exactly(build, subject, compiled, refused):
             continue
         if isinstance(refused, WrongEngine):
             while remedies:
