@@ -19,11 +19,11 @@ class TritonPythonModel:
         import numpy as np
 
         from benchmarks.peers.triton_tensors import as_array
-        from enginesmith.backends import ladder, load_engine
+        from enginesmith.backends import ladder, load_engine, shape_selection, stacking
         from enginesmith.backends.cuda import open_cuda
         from enginesmith.backends.interface import BackendConfig
         from enginesmith.core.signature import Signature
-        from enginesmith.runner import shape_selection, stacking, warmup
+        from enginesmith.runner import warmup
 
         self.signature = msgspec.convert(setup["signature"], Signature)
         config = BackendConfig(Path(setup["cache_dir"]), gpu=setup["backend"] == "tensorrt")

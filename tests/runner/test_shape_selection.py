@@ -8,6 +8,8 @@ from enginesmith.answering.validation import Validator
 from enginesmith.api.routes.suggestions import suggest_profiles
 from enginesmith.backends import ladder
 from enginesmith.backends.interface import RunShape
+from enginesmith.backends.shape_selection import Readiness, ShapeSelector
+from enginesmith.backends.stacking import stack
 from enginesmith.core.errors import InvalidInput
 from enginesmith.core.profiles import Profile, Range
 from enginesmith.core.signature import PROOF_REVISION, Padding, Signature
@@ -16,8 +18,7 @@ from enginesmith.core.traffic import MAX_SHAPES, Seen, merge
 from enginesmith.ipc.runner_messages import Request
 from enginesmith.options.parsing import parse_options
 from enginesmith.runner.batching import Batcher, Job
-from enginesmith.runner.shape_selection import Readiness, ShapeSelector
-from enginesmith.runner.stacking import Outlet, split, stack
+from enginesmith.runner.stacking import Outlet, split
 
 PADDING = Padding({"x": -1}, {"x": 1}, {"y": (1,)})
 MIB = 2**20

@@ -12,13 +12,16 @@ from enginesmith.answering.body import (
 )
 from enginesmith.answering.pieces import run_parts
 from enginesmith.answering.validation import Validator
-from enginesmith.answering.warm import run_padded
+from enginesmith.backends import ladder
 from enginesmith.backends.interface import Engine
+from enginesmith.backends.shape_selection import ShapeSelector
+from enginesmith.backends.stacking import stack, unpadded
 from enginesmith.core.signature import Signature
 from enginesmith.core.targets import Device
 from enginesmith.core.tensors import Array, Arrays
 from enginesmith.system.settings import Settings
 from enginesmith.tasks.serving import Prepared, ServedModel, TaskAnswer, server_types
+from enginesmith.verification.cases import taken_rows
 
 # Processes that hold engines are not told the service's settings, so the default limits hold.
 _SETTINGS = Settings()
@@ -47,7 +50,7 @@ class LocalModel:
 
         async def run(arrays: Sequence[Array]) -> tuple[list[Array], None]:
             inputs = {spec.name: one for spec, one in zip(signature.inputs, arrays, strict=True)}
-            outputs = run_padded(engine, signature, inputs, self._profile_for(inputs, profile))
+            outputs = run_as_served(engine, signature, inputs, profile or None)
             return [outputs[name].copy() for name in names], None
 
         outputs, _ = await run_parts(run, signature, parts, names, _SETTINGS.max_reply_bytes)
@@ -56,17 +59,28 @@ class LocalModel:
             await prepared.finish(answer)
         return parsed_reply(body, signature, answer)
 
-    def _profile_for(self, inputs: Arrays, name: str) -> int:
-        profiles = self.signature.profiles
-        extents = {
-            key: tuple(array.ravel().tolist()) if profiles[0].inputs[key].values else array.shape
-            for key, array in inputs.items()
-        }
-        return next(
-            number
-            for number, profile in enumerate(profiles)
-            if name in ("", profile.name) and profile.holds(extents)
-        )
+
+def run_as_served(
+    engine: Engine, signature: Signature, inputs: Arrays, profile: str | None
+) -> Arrays:
+    """Runs one request on the profile, and at the shapes, that a runner would choose.
+
+    A GPU has other kernels for other shapes, so a run at the request's own would check an answer
+    that no client gets.
+    """
+    selector = ShapeSelector(signature, rounds=engine.is_on_gpu)
+    shapes = tuple(inputs[spec.name].shape for spec in signature.inputs)
+    rows, length = ladder.rows_of(signature, shapes), ladder.length_of(signature, shapes)
+    chosen = selector.best_fit(selector.key(profile, shapes, selector.values(inputs)), rows)
+    assert chosen is not None  # Validation has found a profile.
+    if not (engine.is_on_gpu and signature.batchable):
+        return engine.run(inputs, chosen.profile)
+    outputs = engine.run(stack(signature, [inputs], chosen.shapes), chosen.profile)
+    padded = signature.padding.output_axes if signature.padding else {}
+    return {
+        name: unpadded(output, padded.get(name, ()), length)
+        for name, output in taken_rows(signature.outputs, outputs, rows).items()
+    }
 
 
 def batches_of(prepared: Prepared) -> list[Arrays]:

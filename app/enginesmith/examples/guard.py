@@ -14,8 +14,9 @@ from enginesmith.core.findings import Verification
 from enginesmith.core.signature import Signature
 from enginesmith.examples.judge import Judge
 from enginesmith.examples.verdict import judge_examples
-from enginesmith.verification.cases import Case, read_cases
+from enginesmith.verification.cases import Case, largest_instability, read_cases
 from enginesmith.verification.comparison import Comparer
+from enginesmith.verification.new_shapes import CheckedShapes
 
 # Their places in the file of a build's cases.
 _EXAMPLES, _FILES = "examples.json", "files"
@@ -40,13 +41,9 @@ class Guard:
     ) -> Verification:
         """Adds the examples' outcome to the verification of the graph on those cases."""
         model = LocalModel(signature, self.fetch, "gpu" if engine.is_on_gpu else "cpu")
-        instability = {
-            name: max(case.instability.get(name, 0) for case in cases)
-            for name in {name for case in cases for name in case.instability}
-        }
         task, rules = model.server.comparer, comparer.rules
-        judge = Judge(comparer.tolerance, task, rules, comparer.scales, instability)
-        reply_to = partial(model.reply, engine)
+        judge = Judge(comparer.tolerance, task, rules, comparer.scales, largest_instability(cases))
+        reply_to = partial(model.reply, CheckedShapes(engine, signature, (cases, comparer)))
         return asyncio.run(judge_examples(self.examples, judge, reply_to, of_graph))
 
     def keep_with(self, cases: Path) -> None:

@@ -8,9 +8,9 @@ from itertools import accumulate
 from msgspec import Struct
 
 from enginesmith.backends.interface import RunShape
+from enginesmith.backends.shape_selection import Choice, Key, Readiness, ShapeSelector
 from enginesmith.core.tensors import Arrays
 from enginesmith.ipc.runner_messages import Failure, Reply, Request
-from enginesmith.runner.shape_selection import Choice, Key, Readiness, ShapeSelector
 
 
 class Job(Struct, eq=False):

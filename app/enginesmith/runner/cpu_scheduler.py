@@ -5,11 +5,11 @@ from collections.abc import Callable
 from functools import partial
 
 from enginesmith.backends.interface import Engine, RunShape
+from enginesmith.backends.shape_selection import Readiness
 from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import Arrays
 from enginesmith.runner.batching import Batch
 from enginesmith.runner.scheduler import Scheduler
-from enginesmith.runner.shape_selection import Readiness
 from enginesmith.runner.stacking import Outlet
 from enginesmith.runner.threads import Interrupter, WorkThread
 

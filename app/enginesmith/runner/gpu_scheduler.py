@@ -9,14 +9,15 @@ from functools import partial
 
 from enginesmith.backends import ladder
 from enginesmith.backends.interface import Engine, Lane, RunError
+from enginesmith.backends.shape_selection import Readiness
+from enginesmith.backends.stacking import stack
 from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import Arrays
 from enginesmith.ipc.journal import SEVERAL
 from enginesmith.runner.batching import Batch
 from enginesmith.runner.scheduler import Answers, Scheduler
-from enginesmith.runner.shape_selection import Readiness
 from enginesmith.runner.shape_use import ShapeUse, WarmingShape
-from enginesmith.runner.stacking import Outlet, stack
+from enginesmith.runner.stacking import Outlet
 from enginesmith.runner.threads import WorkThread
 from enginesmith.runner.warmup import WarmLadder
 

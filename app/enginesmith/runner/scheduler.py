@@ -16,14 +16,15 @@ from enginesmith.backends.interface import (
     run_error,
 )
 from enginesmith.backends.messages import without_noise
+from enginesmith.backends.shape_selection import Readiness, ShapeSelector
+from enginesmith.backends.stacking import stack
 from enginesmith.core.signature import Signature
 from enginesmith.core.tensor_bytes import to_bytes
-from enginesmith.core.tensors import Arrays, Shape
+from enginesmith.core.tensors import Arrays
 from enginesmith.ipc.journal import IDLE, SEVERAL
 from enginesmith.ipc.runner_messages import Failure, Reply, Request
 from enginesmith.runner.batching import Batch, Batcher, Job
-from enginesmith.runner.shape_selection import Readiness, ShapeSelector
-from enginesmith.runner.stacking import Copy, Outlet, split, stack
+from enginesmith.runner.stacking import Copy, Outlet, split
 
 Answers = list[tuple[Job, Reply | Failure]]
 
@@ -43,8 +44,6 @@ class Scheduler(ABC):
         self._note = note
         self._selector = ShapeSelector(signature, rounds=engine.is_on_gpu)
         self._batcher = Batcher(self._selector, signature.batchable)
-        ranges = signature.profiles[0].inputs
-        self._value_inputs = [spec.name for spec in signature.inputs if ranges[spec.name].values]
         self._shared_inputs = [
             spec.name
             for spec in signature.inputs
@@ -58,13 +57,10 @@ class Scheduler(ABC):
         self, request: Request, inputs: Arrays, answer: Callable[[Reply | Failure], None]
     ) -> None:
         """Queues a request. To cancel it, move its deadline to the past."""
-        values: tuple[Shape, ...] = ()
-        for name in self._value_inputs:
-            values += (tuple(inputs[name].ravel().tolist()),)
         shared: tuple[bytes, ...] = ()
         for name in self._shared_inputs:
             shared += (to_bytes(inputs[name]),)
-        key = self._selector.key(request.profile, request.shapes, values)
+        key = self._selector.key(request.profile, request.shapes, self._selector.values(inputs))
         rows = ladder.rows_of(self._signature, request.shapes)
         self._batcher.add(Job(request, inputs, key, rows, answer, shared))
 

@@ -5,9 +5,9 @@ from collections import Counter
 from dataclasses import dataclass
 
 from enginesmith.backends.interface import Lane, NoRoom, OutOfMemory, RunError, RunShape
+from enginesmith.backends.stacking import stack
 from enginesmith.core.signature import Signature
 from enginesmith.core.tensors import Arrays
-from enginesmith.runner.stacking import stack
 from enginesmith.runner.warmup import WarmLadder
 from enginesmith.verification.lanes import Expected, LaneMismatch
 

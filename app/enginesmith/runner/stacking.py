@@ -1,15 +1,16 @@
-"""Joins requests into one set of inputs, and cuts each one's answer out of the outputs."""
+"""Cuts each request's answer out of its batch's outputs."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from enginesmith.backends.ladder import length_of
+from enginesmith.backends.stacking import unpadded
 from enginesmith.core.signature import Signature
 from enginesmith.core.tensor_bytes import to_bytes
-from enginesmith.core.tensors import Array, Arrays, Shape
+from enginesmith.core.tensors import Array, Arrays
 from enginesmith.ipc.runner_messages import Failure, Reply
 from enginesmith.runner.batching import Batch
 
@@ -25,32 +26,6 @@ class Outlet:
 
     shared_memory: Array
     max_bytes: int
-
-
-def stack(signature: Signature, parts: Sequence[Arrays], shapes: Sequence[Shape]) -> Arrays:
-    """Arrays of `shapes`. Short parts are padded, and rows left over repeat the last one."""
-    padding = signature.padding
-    stacked = {}
-    for spec, shape in zip(signature.inputs, shapes, strict=True):
-        arrays, axis = [part[spec.name] for part in parts], spec.batch_axis
-        if axis is None or (len(arrays) == 1 and arrays[0].shape == shape):
-            stacked[spec.name] = arrays[0]
-            continue
-        whole, row = np.empty(shape, spec.dtype), 0
-        if padding and spec.name in padding.input_axes:
-            whole.fill(padding.fills[spec.name])
-            place, padded = [slice(None)] * len(shape), padding.input_axes[spec.name]
-            for array in arrays:
-                place[axis] = slice(row, row := row + array.shape[axis])
-                place[padded] = slice(array.shape[padded])
-                whole[tuple(place)] = array
-        else:
-            row = sum(array.shape[axis] for array in arrays)
-            np.concatenate(arrays, axis, out=whole[spec.rows(0, row)])
-        if 0 < row < shape[axis]:
-            whole[spec.rows(row, shape[axis])] = whole[spec.rows(row - 1, row)]
-        stacked[spec.name] = whole
-    return stacked
 
 
 def split(
@@ -73,7 +48,7 @@ def split(
         if is_padded:
             length = length_of(signature, request.shapes)
             pairs = zip(request.outputs, arrays, strict=True)
-            arrays = [_cut(array, padded.get(name, ()), length) for name, array in pairs]
+            arrays = [unpadded(array, padded.get(name, ()), length) for name, array in pairs]
         if sum(map(_size, arrays)) > outlet.max_bytes:
             answers.append(Failure(request.id, "size"))
             continue
@@ -112,7 +87,3 @@ def pack(
 def _size(array: Array) -> int:
     """At most, as a character takes up to four bytes, and so does each string's length."""
     return 4 * (array.size + sum(map(len, array.flat))) if array.dtype.hasobject else array.nbytes
-
-
-def _cut(output: Array, axes: Sequence[int], length: int) -> Array:
-    return output[tuple(slice(length if axis in axes else None) for axis in range(output.ndim))]

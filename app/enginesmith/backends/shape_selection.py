@@ -11,7 +11,7 @@ from enginesmith.backends import ladder
 from enginesmith.backends.interface import RunShape
 from enginesmith.core.profiles import Profile
 from enginesmith.core.signature import Signature
-from enginesmith.core.tensors import FREE, Shape
+from enginesmith.core.tensors import FREE, Arrays, Shape
 
 # Another profile wins over the tightest only if it takes less than this part of its time.
 CLEARLY_FASTER = 0.85
@@ -70,6 +70,7 @@ class ShapeSelector:
         self._rounds = rounds
         profiles = signature.profiles
         self._tightest_first = sorted(range(len(profiles)), key=lambda i: looseness(profiles[i]))
+        self._value_inputs = [s.name for s in signature.inputs if profiles[0].inputs[s.name].values]
         self._edges = ladder.length_buckets(signature) if rounds else ladder.length_edges(signature)
         self._seconds: dict[RunShape, float] = {}
         # The oldest first.
@@ -79,6 +80,13 @@ class ShapeSelector:
         self.efficient_rows = functools.lru_cache(_CACHED)(self._efficient_rows)
         self.best_fit = functools.lru_cache(_CACHED)(self._best_fit)
         self.row_limit = functools.lru_cache(_CACHED)(self._row_limit)
+
+    def values(self, inputs: Arrays) -> tuple[Shape, ...]:
+        """Returns the contents of the inputs whose values a profile bounds, for `key`."""
+        values: tuple[Shape, ...] = ()
+        for name in self._value_inputs:
+            values += (tuple(inputs[name].ravel().tolist()),)
+        return values
 
     def record_warm(self, run_shape: RunShape, seconds: float) -> None:
         self._seconds[run_shape] = seconds

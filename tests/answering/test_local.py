@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from enginesmith.answering.warm import run_padded
+from enginesmith.answering.local import run_as_served
 from enginesmith.core.profiles import Profile, Range
 from enginesmith.core.signature import Padding, Signature
 from enginesmith.core.tensors import TensorSpec
@@ -37,7 +37,7 @@ def test_a_request_runs_at_its_warm_shape_and_gets_its_own_answer(is_on_gpu, sen
 
     ids = np.random.default_rng(0).integers(1, 9, sent)
     engine = SimpleNamespace(is_on_gpu=is_on_gpu, run=answer)
-    outputs = run_padded(engine, SIGNATURE, {"ids": ids}, 0)
+    outputs = run_as_served(engine, SIGNATURE, {"ids": ids}, None)
     assert seen == [(run, np.int64)]
     np.testing.assert_array_equal(outputs["doubled"], 2 * ids)
     np.testing.assert_array_equal(outputs["total"], ids.sum(1))
