@@ -14,6 +14,7 @@ _STEP = "products_split"
 # Times the tolerance: an error that is too large to serve, although rounding explains it.
 # The worst values of DINOv2 and T5 are off by twice the tolerance, which harms nobody.
 _INTOLERABLE = 10
+_TURNED_BY_TIES = {"jumpy", "detections", "indices"}
 
 
 def largest_plain_error(build: BuildContext, subject: Subject) -> OutputError | None:
@@ -51,5 +52,7 @@ def _shows_rounding(build: BuildContext, subject: Subject, refused: Refusal | No
         return False
     error = (worst and worst.relative_error) or 0
     if refused:
-        return error > result.tolerance or is_rounding(result)
+        rules = build.task.engine_rules(subject.rules)
+        failed = {rules[one.output].kind for one in result.outputs if not one.passed}
+        return error > result.tolerance or is_rounding(result) or failed <= _TURNED_BY_TIES
     return error > _INTOLERABLE * result.tolerance
