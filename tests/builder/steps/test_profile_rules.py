@@ -218,3 +218,30 @@ def test_axes_of_one_name_move_together_whatever_their_inputs_ranks(tmp_path):
     masked = built(tmp_path, save_graph(tmp_path, text))
     assert complaint(masked, picture=(1, 3, 48, 640), kept=(1, 48, 640)) is None
     assert not warnings(result) + warnings(masked)
+
+
+def merged_decoder(folder):
+    """As Optimum's, it takes an encoder's cache that its first step ignores."""
+    text = """(float[n, new, 4] x, float[n, past_own, 4] past_own, bool[1] use_cache_branch,
+        float[n, encoded, 4] past_encoder) => (float[n, t, 4] present) <int64[1] zero = {0}> {
+        present = If(use_cache_branch) <
+            then_branch = later () => (float[n, t, 4] longer) {
+                heard = Gather<axis = 1>(past_encoder, zero) fresh = Add(x, heard)
+                longer = Concat<axis = 1>(past_own, fresh) },
+            else_branch = first () => (float[n, new, 4] alone) { alone = Relu(x) }> }"""
+    return save_graph(folder, text)
+
+
+def test_a_merged_decoder_takes_its_first_step_with_empty_caches(tmp_path):
+    result = built(tmp_path, merged_decoder(tmp_path))
+    for own, encoded in ((0, 0), (4, 1500)):
+        caches = {"past_own": (1, own, 4), "past_encoder": (1, encoded, 4)}
+        assert complaint(result, x=(1, 4, 4), use_cache_branch=(1,), **caches) is None
+
+
+@needs_rtx
+def test_a_cache_is_never_pinned_to_make_a_decoder_build(tmp_path):
+    result = built(tmp_path, merged_decoder(tmp_path), "tensorrt", fallback="true")
+    assert "profile_pinned" not in warnings(result)
+    caches = {"past_own": (1, 9, 4), "past_encoder": (1, 20, 4)}
+    assert complaint(result, x=(1, 1, 4), use_cache_branch=(1,), **caches) is None

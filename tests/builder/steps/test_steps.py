@@ -187,3 +187,14 @@ def test_refit_tests_the_rows_again(tmp_path):
 @needs_rtx
 def test_tensorrt_refit_needs_a_gpu(tmp_path):
     assert finding(build(tmp_path, dense(tmp_path), "tensorrt", refit=True), "refit_needs_gpu")
+
+
+@needs_rtx
+def test_the_parsers_complaints_do_not_fill_the_log(tmp_path):
+    steps = " ".join(f"x{index + 1} = acme.Unknown(x{index})" for index in range(200))
+    model, reporter = (
+        save_graph(tmp_path, f"(float[2] x0) => (float[2] x200) {{ {steps} }}"),
+        Recorder(),
+    )
+    assert build(tmp_path, model, "tensorrt", reporter=reporter).error
+    assert 0 < sum("While parsing node" in line for line in reporter.lines) <= 5

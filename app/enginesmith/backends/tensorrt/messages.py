@@ -11,9 +11,9 @@ from enginesmith.backends.tensorrt.edition import trt
 
 _SEVERITY = trt.ILogger.Severity
 _KEPT = 200
-# The parser complains of each node that it lacks, in four lines, and a model may have thousands.
-_PARSER, _MOST_ALIKE = "ModelImporter.cpp", 5
-_PARTICULARS = re.compile(r'\d+|".*"|\n.*')
+# The parser complains of each node apart, and a model may have thousands.
+_PARSER, _MOST_ALIKE = ("ModelImporter.cpp", "ImporterContext.hpp"), 5
+_PARTICULARS = re.compile(r'\d+|".*"|named \S+|\n.*')
 # Only the verbose log tells of a kernel that did not fit the workspace.
 _OVER_WORKSPACE = " skipped. Scratch requested: "
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from enginesmith.backends.interface import RunError
-from enginesmith.doctor.profiles.inputs import is_mask
+from enginesmith.doctor.profiles.inputs import is_mask, with_other_branch
 from enginesmith.doctor.profiles.prober import Prober
 from enginesmith.doctor.profiles.space import Sizes, Space, Total, resized
 
@@ -26,6 +26,20 @@ def with_short_past(prober: Prober, base: Sizes, blocks: list[list[int]]) -> Siz
         for block in (*masks, [], *(one for one in blocks if base[one[0]] > past))
     )
     return next(filter(prober.works, shorter), base)
+
+
+def empty_at_first(prober: Prober, base: Sizes) -> list[int]:
+    """Finds the axes of an encoder's cache that a merged decoder's first step leaves empty."""
+    space = prober.space
+    places = [p for p in space.of_role("length") if space.axes[p].input.startswith("past")]
+    if not (places and space.switches):
+        return []
+    inputs = with_other_branch(space, prober.inputs(resized(base, places, 0), 0))
+    try:
+        prober.reference.run(prober.model, inputs, prober.rows)
+    except RunError:
+        return []
+    return places
 
 
 def find_total(prober: Prober, base: Sizes, blocks: list[list[int]]) -> None:

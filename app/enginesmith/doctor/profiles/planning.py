@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from enginesmith.backends.interface import RunError
 from enginesmith.core.profiles import Profile
 from enginesmith.core.tensors import FREE
+from enginesmith.doctor.profiles.caches import empty_at_first
 from enginesmith.doctor.profiles.default_profile import Choice, SizeChooser, summed, unchecked_spans
 from enginesmith.doctor.profiles.prober import COST_CAP, Prober
 from enginesmith.doctor.profiles.space import (
@@ -115,6 +116,7 @@ class ProfilePlanner:
         else:
             choices = self._chooser.choose(finite)[: 1 if alone else None]
         chosen = tuple(place for place, span in enumerate(stated) if span is None)
+        emptied = empty_at_first(self._prober, self._base) if unbounded and self._base else []
         planned: list[PlannedProfile] = []
         for choice in choices:
             published = [given or span for given, span in zip(stated, choice.spans, strict=True)]
@@ -122,6 +124,8 @@ class ProfilePlanner:
                 role, (low, best, _) = space.axes[place].role, published[place]
                 if role not in ("batch", "required", "value") and place not in choice.capped:
                     published[place] = (low if self._chooser else min(low, 1), best, FREE)
+                if place in emptied:
+                    published[place] = (0, *published[place][1:])
             derived = zip(*map(space.with_derived, corners(tuple(published))), strict=True)
             planned.append(
                 PlannedProfile(choice.name or name, choice.spans, chosen, tuple(derived))

@@ -24,7 +24,13 @@ def narrow_until_it_builds(
     if pinned == wide or parse_failure(build, subject.graph):
         return False
     options = [[one.narrowed(space, top) for one in wide] for top in (False, True)]
-    options = ([] if subject.baked else options) + ([] if freed else [pinned])
+    # A cache grows with each step, so an engine for one length of it could decode nothing.
+    fixes_cache = any(
+        one.spans[place] != other.spans[place]
+        for one, other in zip(wide, pinned, strict=True)
+        for place in space.of_role("past")
+    )
+    options = ([] if subject.baked else options) + ([] if freed or fixes_cache else [pinned])
     if subject.baked and set(space.batch) <= set(subject.baked.profile.chosen):
         subject.baked = subject.prober.rows = recipe.rows = None
     for index, profiles in enumerate(options):
