@@ -65,16 +65,16 @@ def _load(data_dir, build_id):
 
 def _raw(lane, run_shapes):
     by_rows = {s.shapes[0][0]: lane.run_shapes[s] for s in run_shapes if s in lane.run_shapes}
-    (source,), (result,) = lane._inputs, lane._outputs
+    ((source, input_row),), ((result, output_row),) = by_rows[1].inputs, by_rows[1].outputs
     return RawLane(
-        result.binding.spec.name,
+        result.name,
         int(driver.cuCtxGetCurrent()[1]),
         lane.stream,
         source.device,
         source.host,
-        by_rows[1].inputs[0].nbytes,
+        input_row.nbytes,
         result.device,
         result.host,
-        by_rows[1].outputs[0].nbytes,
+        output_row.nbytes,
         {rows: int(by_rows[rows].graph._executable) for rows in sorted(by_rows)},
     )
