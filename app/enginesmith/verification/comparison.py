@@ -183,14 +183,18 @@ class Comparer:
             return _Count(0, want.size)
         if scores:
             want, have = (_picked(pair.expected[scores], x, rule.axis) for x in (want, have))
-        errors = _errors(want, have)
-        limit = 0.0 if rule.kind == "exact" else self.tolerance * self.scales[scores or name]
-        if limit and is_float(want.dtype):
-            sizes = np.abs(want.astype(np.float64)).ravel()
-            is_fill = np.isfinite(sizes) & (sizes > self.scales[scores or name])
-            errors[is_fill & (errors <= self.tolerance * sizes)] = 0
+        scale = self.scales[scores or name]
+        limit = own_limit = 0.0 if rule.kind == "exact" else self.tolerance * scale
         if not self._may_jump(name, [pair]):
             limit = max(limit, _INSTABILITY_MARGIN * pair.instability.get(name, 0))
+        # Most answers pass, and this tells so at a fraction of the cost.
+        if (worst := _plain_error(want, have, scale)) <= limit:
+            return _Count(0, want.size, worst, limit)
+        errors = _errors(want, have)
+        if own_limit and is_float(want.dtype):
+            sizes = np.abs(want.astype(np.float64)).ravel()
+            is_fill = np.isfinite(sizes) & (sizes > scale)
+            errors[is_fill & (errors <= self.tolerance * sizes)] = 0
         over = errors > limit
         if rule.kind in ("sigmoid", "softmax") and over.any():
             over &= errors > _moved_by_logits(want, self.tolerance)
@@ -236,6 +240,14 @@ def _probabilities(name: str, pair: Pair) -> Pair:
             picked |= within.all(tuple({*range(want.ndim)} - {axis}), keepdims=True)
     moved = pair.instability.get(name + _PROBABILITIES)
     return Pair({name: want[picked]}, {name: have[picked]}, {name: moved} if moved else {})
+
+
+def _plain_error(want: Array, have: Array, scale: float) -> float:
+    """Returns the largest error if `want` holds only floats within `scale`, and else NaN."""
+    if not (want.dtype.kind == "f" and want.size and -scale <= want.min() and want.max() <= scale):
+        return np.nan
+    differences = np.subtract(want, have, dtype=np.float64)
+    return float(max(differences.max(), -differences.min()))
 
 
 def _errors(want: Array, have: Array) -> Array:
