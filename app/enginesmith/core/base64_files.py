@@ -2,6 +2,7 @@
 
 import base64
 import re
+from contextlib import suppress
 
 from enginesmith.core.errors import InvalidInput
 
@@ -10,6 +11,8 @@ _DATA_URL = re.compile(r"\s*data:[^,]{0,200},", re.IGNORECASE)
 
 def from_base64(title: str, text: str, code: str = "invalid_input") -> bytes:
     """Decodes base64, also as a data: URL, in lines, URL-safe or unpadded."""
+    with suppress(ValueError):  # The usual form takes half the time.
+        return base64.b64decode(text, validate=True)
     prefix = _DATA_URL.match(text)
     digits = "".join(text[prefix.end() if prefix else 0 :].split()).rstrip("=")
     try:
