@@ -68,6 +68,7 @@ class Middleware:
         try:
             CALLER.set(self._access.check(method, path, http.headers, services.keys))
             if handler:
+                services.routes.busy_poll.wake_runner()
                 http.cancel_on_hang_up()
                 await handler(self._services, http)
             else:

@@ -36,7 +36,7 @@ class RouteTable:
         self.endpoints: dict[str, AnyEndpoint] = {}
         self._runners: dict[str, ReplicaClient] = {}
         self._changed = asyncio.Event()
-        self._busy_poll = BusyPoll(settings.busy_poll_ms / 1000)
+        self.busy_poll = BusyPoll(settings.busy_poll_ms / 1000)
 
     @property
     def models(self) -> Mapping[str, ModelRoutes]:
@@ -110,7 +110,7 @@ class RouteTable:
     async def _connect(
         self, address: str, signature: Signature, device: Device | None
     ) -> ReplicaClient:
-        busy_poll = self._busy_poll if device == "gpu" else None
+        busy_poll = self.busy_poll if device == "gpu" else None
         client = (
             self._pipeline_client(address)
             if signature.pipeline

@@ -147,7 +147,7 @@ class RunnerClient(ReplicaClient):
         else:
             self._channel.send([request])
             if self._busy_poll:
-                self._busy_poll.extend(self._lone_seconds)
+                self._busy_poll.extend(self._lone_seconds, self._channel)
         future: asyncio.Future[Reply] = self._loop.create_future()
         self.pending[request.id] = (future, request.deadline, memory)
         if request.deadline < self._sweep_at:
