@@ -95,7 +95,7 @@ def test_onnxruntimes_source_lines_are_dropped():
 
 def test_the_page_of_findings_lists_exactly_the_codes_in_use():
     made = re.compile(
-        r'(?:"(?:error|warning|info)",|refusal\(|Cause\(|_fail(?:ure)?\()\s*"(?!warning)(\w+)"'
+        r'(?:"(?:error|warning|info)",|refusal\(|Cause\(|Unusable\(|_fail(?:ure)?\()\s*"(?!warning)(\w+)"'
         r'|\bcode(?:: str)? ?= ?"(\w+)"|not_onnx\(.*, "(\w+)"\)'
     )
     package = Path(enginesmith.__file__).parent
@@ -105,6 +105,7 @@ def test_the_page_of_findings_lists_exactly_the_codes_in_use():
         *package.glob("tasks/*/build/*.py"),
         package / "catalog/queue.py",
         package / "core/targets.py",
+        package / "pipeline/source.py",
     ]
     codes = {code for path in files for found in made.findall(path.read_text()) for code in found}
     # The pattern misses these.
