@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test test-image lint tools lock benchmark-cpu benchmark-gpu sweep-models sweep-libraries
+.PHONY: run test test-image lint tools lock benchmark-cpu benchmark-gpu benchmark-pipelines sweep-models sweep-libraries
 .PHONY: prepare-examples sweep-examples benchmark-examples
 
 run: install
@@ -26,7 +26,8 @@ lint: install-dev
 
 benchmark-gpu: NEEDS = torch torchvision transformers '.[jpeg]'
 benchmark-gpu: .venv-peers/.perf-analyzer
-benchmark-cpu benchmark-gpu: benchmark-%: install-dev .venv-peers/.installed
+benchmark-pipelines: NEEDS = torch torchvision
+benchmark-cpu benchmark-gpu benchmark-pipelines: benchmark-%: install-dev .venv-peers/.installed
 	$(BIN)/pip install --quiet --editable '.[benchmarks]' $(NEEDS)
 	$(BIN)/python -m benchmarks $* --peers .venv-peers/lib/python*/site-packages $(ARGS)
 

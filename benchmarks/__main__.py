@@ -1,4 +1,4 @@
-"""python -m benchmarks cpu|gpu --peers SITE_PACKAGES; see docs/performance.md."""
+"""python -m benchmarks cpu|gpu|pipelines --peers SITE_PACKAGES; see docs/performance.md."""
 
 import argparse
 import importlib
@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks.report import Report, draw
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
-parser.add_argument("suite", choices=["cpu", "gpu"])
+parser.add_argument("suite", choices=["cpu", "gpu", "pipelines"])
 parser.add_argument("--peers", required=True, help="the site-packages that holds the other servers")
 parser.add_argument("--only", nargs="+", metavar="PART", help="run only these parts")
 parser.add_argument("--out", default="benchmarks/results", help="for the figures and the plot")

@@ -23,9 +23,7 @@ class Report:
 
 
 def draw(results_path):
-    """One panel for each work that was measured at several loads."""
-    from matplotlib.figure import Figure
-
+    """Draws a panel for each work that was measured at several loads."""
     curves = {
         work: swept
         for work, servers in json.loads(results_path.read_text()).items()
@@ -33,6 +31,8 @@ def draw(results_path):
     }
     if not curves:
         return
+    from matplotlib.figure import Figure
+
     figure = Figure(figsize=(4.6 * len(curves), 3.8), layout="constrained")
     for axes, (work, servers) in zip(
         figure.subplots(1, len(curves), squeeze=False)[0], curves.items(), strict=True
