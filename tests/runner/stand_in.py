@@ -138,9 +138,10 @@ class Runner:
     def take(self, answer):
         assert self.answers.setdefault(answer.id, answer) is answer
 
-    def send(self, value, width=4, rows=1, room=None):
+    def send(self, value, width=4, rows=1, room=None, priority=1):
         self.sent += 1
-        request = Request(self.sent, ((rows, width),), (), ("y",), None, 1, self.sent, math.inf)
+        shapes = ((rows, width),)
+        request = Request(self.sent, shapes, (), ("y",), None, priority, self.sent, math.inf)
         request.room = room
         self.scheduler.add(request, {"x": np.full((rows, width), value, np.float32)}, self.take)
         return self.sent

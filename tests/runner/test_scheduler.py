@@ -199,6 +199,42 @@ def test_what_arrives_while_both_lanes_work_forms_the_next_batch():
     assert engine.runs == [("lane", (rows, 4)) for rows in (1, 1, 4)]
 
 
+@pytest.mark.parametrize(
+    ("row_seconds", "late", "batches"),
+    [
+        (1000, [{}] * 4, [8, 4]),
+        (1000, [{}, {"rows": 7}, {}], [8, 8, 1]),
+        (1000, [{}, {"priority": 0}, {}], [8, 2, 1]),
+        (1000, [{}, {"width": 2}, {}], [8, 1, 1, 1]),
+        (0, [{}] * 3, [8, 1, 2]),
+    ],
+    ids=["few", "as many", "one is urgent", "one has another shape", "rows cost no time"],
+)
+def test_a_small_batch_grows_while_a_larger_one_fills_the_gpu(row_seconds, late, batches):
+    engine = StandInEngine(seconds=lambda shape: 1000 + row_seconds * shape[0])
+    runner = Runner(engine, signature(widths=(2, 4, 4)) if {"width": 2} in late else ONE_WIDTH)
+    engine.cuda.is_held, numbers = True, []
+    for options in [{"rows": 8}, *late]:
+        numbers.append(runner.send(1, **options))
+        runner.scheduler.advance()
+    engine.cuda.is_held = False
+    assert set(runner.values(*numbers)) == {2}
+    leading = [runner.answers[number] for number in numbers if runner.answers[number].leads]
+    assert [answer.batch_size for answer in leading] == batches
+
+
+def test_a_small_batch_starts_before_the_larger_one_is_due_to_end():
+    runner = Runner(engine := StandInEngine(seconds=lambda shape: 1000 * shape[0]), ONE_WIDTH)
+    engine.cuda.is_held = True
+    for rows in (8, 1):
+        runner.send(1, rows=rows)
+        runner.scheduler.advance()
+    (running,) = runner.scheduler._running
+    running.started -= 7000
+    runner.scheduler.advance()
+    assert [batch.rows for batch in runner.scheduler._running] == [8, 1]
+
+
 @pytest.mark.parametrize("width", [4, 5], ids=["on a lane", "off the ladder"])
 @pytest.mark.parametrize(("value", "cause"), [(POISON, "inputs"), (HUGE, "memory")])
 def test_only_the_request_at_fault_fails(width, value, cause):

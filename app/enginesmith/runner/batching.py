@@ -1,4 +1,4 @@
-"""Queues by shape, and the batches formed from them. Nothing here waits for more to come."""
+"""Queues by shape, and the batches formed from them. The scheduler says when one is taken."""
 
 import bisect
 from collections import deque
@@ -58,6 +58,22 @@ class Batcher:
             bisect.insort(queue, job, key=Job.urgency)
         else:
             queue.append(job)
+
+    def rows_behind(self, batch: Batch) -> int:
+        """Counts the rows that wait, up to the batch's own number.
+
+        Returns 0 unless they all may share a run, and are of its kind and no more urgent.
+        """
+        first, rows = batch.jobs[0], 0
+        queue = self._queues.get((first.key, first.shared))
+        if queue is None or len(self._queues) > 1 or not self._batchable:
+            return 0
+        for job in queue:
+            if job.request.alone or job.request.priority < first.request.priority:
+                return 0
+            if (rows := rows + job.rows) >= batch.rows:
+                return batch.rows
+        return rows
 
     def take(
         self, now: float, readiness: Readiness, among: Container[RunShape] | None = None

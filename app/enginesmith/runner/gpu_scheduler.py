@@ -3,6 +3,8 @@
 One thread takes only shapes that have run before, so that none of them waits for a compile.
 """
 
+import math
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -20,6 +22,11 @@ from enginesmith.runner.shape_use import ShapeUse, WarmingShape
 from enginesmith.runner.stacking import Outlet
 from enginesmith.runner.threads import WorkThread
 from enginesmith.runner.warmup import WarmLadder
+
+# Beside a batch, one that takes less than this part of its time is small.
+_SMALL_SHARE = 0.9
+# A small one gathers rows for this part of that time. The rest is for its own copies and launch.
+_GATHERING_SHARE = 0.75
 
 
 class GpuScheduler(Scheduler):
@@ -149,10 +156,27 @@ class GpuScheduler(Scheduler):
     def _start_lanes(self) -> None:
         # The first lane goes first, as only it has the largest shapes.
         for lane in self._warm.lanes:
-            while lane in self._free_lanes and self._batcher:
+            while lane in self._free_lanes and self._batcher and not self._is_gathering():
                 if not (batch := self._take(Readiness.WARM, lane.run_shapes)):
                     break
                 self._start(lane, batch)
+
+    def _is_gathering(self) -> bool:
+        """Tells whether the next batch should grow while a larger one keeps the GPU busy.
+
+        Their kernels would take turns, so the small one would end hardly any sooner, and would keep
+        its lane from the requests that come next. Batches would then be huge and tiny in turn.
+        """
+        if len(self._on_lanes) != 1:
+            return False
+        (running,) = self._on_lanes.values()
+        seconds = self._warm.seconds.get(running.choice.run_shape, 0.0)
+        if time.monotonic() - running.started >= _GATHERING_SHARE * seconds:
+            return False
+        rows = self._batcher.rows_behind(running)
+        choice = self._selector.choose(running.jobs[0].key, rows) if rows else None
+        waiting = self._warm.seconds.get(choice.run_shape, math.inf) if choice else math.inf
+        return waiting < _SMALL_SHARE * seconds
 
     def _start_on(
         self, thread: WorkThread, readiness: Readiness, run: Callable[[Arrays, int], Arrays]
