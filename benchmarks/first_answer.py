@@ -23,47 +23,55 @@ import psutil
 
 from benchmarks.exports import exported
 from benchmarks.report import Report
-from benchmarks.servers import ROOT, Enginesmith
+from benchmarks.servers import ROOT, Enginesmith, running_from
 from enginesmith.core.tensors import DTYPES
 from tests.support.models import scale
 from tests.support.service import npy
 
-ROWS = ("tiny", "encoder", "resnet50", "five", "restart", "bare")
+SINGLES = ("tiny", "encoder", "resnet50")
+ROWS = (*SINGLES, "five", "restart", "bare")
 FIVE = ("encoder", "resnet50", "encoder", "resnet50", "encoder")
 _POLL_SECONDS = 0.05
 
 
 class Trial:
-    """One checkout's service. Each row starts it anew, so that no cache helps."""
+    """Times one checkout. Each of its services starts with empty caches."""
 
-    def __init__(self, report, label, checkout, options):
-        self._report, self._label, self._options = report, label, options
-        self._environment = {"PYTHONPATH": str(Path(checkout, "app").absolute())}
+    def __init__(self, report, label, checkout, options, limit):
+        self._report, self._label, self._options, self._limit = report, label, options, limit
+        self._environment = running_from(checkout)
 
-    def alone(self, name, model):
-        with self._service() as service, self._measured(name, service) as figures:
-            figures |= self._upload(service, name, model)
+    def one_by_one(self, models, restarts):
+        with self._report.surviving(self._label), self._service() as service:
+            for name, model in models.items():
+                with self._measured(name, service) as (figures, pause):
+                    figures |= self._upload(service, name, model, pause)
+            if restarts:
+                self._restart(service, models)
 
-    def five_and_restart(self, models, rows):
-        with self._service() as service:
-            named = {f"m{number}": model for number, model in enumerate(models)}
-            with self._measured("five", service), ThreadPoolExecutor(len(named)) as pool:
-                list(pool.map(lambda pair: self._upload(service, *pair), named.items()))
-            if "restart" in rows:
-                self._restart(service, len(named))
+    def five(self, models):
+        with (
+            self._report.surviving(f"{self._label}, five"),
+            self._service() as service,
+            self._measured("five", service) as (_, pause),
+            ThreadPoolExecutor(len(models)) as pool,
+        ):
+            list(pool.map(lambda n: self._upload(service, f"m{n}", models[n], pause), range(5)))
 
-    def _restart(self, service, count):
-        expected = len(_ready(service))
+    def _restart(self, service, models):
+        """Adds copies, which reuse their builds, until the service has those of FIVE."""
+        for number, name in enumerate(FIVE[len({*FIVE}) :]):
+            reply = service.upload(models[name], name=f"m{number}", wait=False, **self._options)
+            service.finished(reply.json()["build"]["id"])
+        count = len(service.http.get("/models").json()["items"])
         service.stop()
-        started = time.monotonic()
-        service.start()
-        listening = time.monotonic() - started
-        while len(_ready(service)) < expected:
-            time.sleep(_POLL_SECONDS)
-        figures = {"seconds": time.monotonic() - started, "cpu_seconds": _cpu_seconds(service)}
-        self._add("restart", figures | {"listening": listening, "loaded": expected, "of": count})
+        with self._measured("restart", service) as (figures, pause):
+            service.start()
+            while len(_ready(service)) < count:
+                pause(_POLL_SECONDS)
+            figures["loaded"] = count
 
-    def _upload(self, service, name, model):
+    def _upload(self, service, name, model, pause):
         """Returns the seconds of each phase. An engine that cannot run here ends at its build."""
         phases, since = Counter(), time.monotonic()
 
@@ -75,7 +83,7 @@ class Trial:
         build = service.upload(model, name=name, wait=False, **self._options).json()["build"]
         spend("upload")
         while not build["finished_at"]:
-            time.sleep(max(_POLL_SECONDS, phases.total() / 50))  # Each look costs the service.
+            pause(max(_POLL_SECONDS, phases.total() / 50))  # Each look costs the service.
             phase, build = build["progress"]["phase"], service.build(build["id"])
             spend(phase)
         assert build["state"] == "succeeded", build["error"]
@@ -85,7 +93,7 @@ class Trial:
                 reply := service.http.post("/infer", data={"model": name}, files=files)
             ).is_success:
                 assert reply.status_code in (409, 503, 504), reply.text
-                time.sleep(_POLL_SECONDS)
+                pause(_POLL_SECONDS)
             spend("load")
         return phases
 
@@ -105,16 +113,25 @@ class Trial:
 
     @contextmanager
     def _measured(self, row, service):
-        figures, started, used = {}, time.monotonic(), _cpu_seconds(service)
-        yield figures
+        """Yields the row's figures, and a `pause` that ends the row once it passes the limit."""
+        is_running = service.process.poll() is None
+        figures, started, used = {}, time.monotonic(), is_running and _cpu_seconds(service)
+
+        def pause(seconds):
+            if time.monotonic() - started > self._limit:
+                raise TimeoutError
+            time.sleep(seconds)
+
+        try:
+            yield figures, pause
+        except TimeoutError:
+            figures["unfinished"] = 1
         totals = {
             "seconds": time.monotonic() - started,
             "cpu_seconds": _cpu_seconds(service) - used,
         }
-        self._add(row, totals | figures | {"cpu_seconds_to_start": used})
-
-    def _add(self, row, figures):
-        self._report.add(row, self._label, {key: round(one, 2) for key, one in figures.items()})
+        rounded = {key: round(one, 2) for key, one in (totals | figures).items()}
+        self._report.add(row, self._label, rounded)
 
 
 def _ready(service):
@@ -163,6 +180,8 @@ def main():
     parser.add_argument("--backend", choices=["onnxruntime", "tensorrt"], default="onnxruntime")
     parser.add_argument("--precision", help="the uploads' option")
     parser.add_argument("--model", action="append", default=[], metavar="NAME=FILE")
+    parser.add_argument("--limit", type=float, default=np.inf, help="seconds at which a row ends")
+    parser.add_argument("--services", type=int, default=1, help="how many may run at once")
     parser.add_argument("--out", default="benchmarks/results")
     arguments = parser.parse_args()
     rows, given = arguments.only, dict(pair.split("=", 1) for pair in arguments.model)
@@ -171,21 +190,23 @@ def main():
     checkouts = {"enginesmith": ROOT} | (
         {"against": arguments.against} if arguments.against else {}
     )
-    trials = [Trial(report, label, path, options) for label, path in checkouts.items()]
+    trials = [Trial(report, *pair, options, arguments.limit) for pair in checkouts.items()]
 
     def file_of(name):
-        return Path(given.get(name) or exported(name)).absolute()
+        return scale() if name == "tiny" else Path(given.get(name) or exported(name)).absolute()
 
-    for name in (name for name in ("tiny", "encoder", "resnet50") if name in rows):
-        model = scale() if name == "tiny" else file_of(name)
-        for trial in trials:
-            trial.alone(name, model)
-        if "bare" in rows and name != "tiny":
-            _bare(report, name, model, arguments.backend)
-    if "five" in rows or "restart" in rows:
-        models = [_distinct(file_of(name), number) for number, name in enumerate(FIVE)]
-        for trial in trials:
-            trial.five_and_restart(models, rows)
+    names = [name for name in SINGLES if name in rows or (name in FIVE and "restart" in rows)]
+    with ThreadPoolExecutor() as pool:
+        models = dict(zip(names, pool.map(file_of, names), strict=True))
+        five = list(pool.map(_distinct, map(file_of, FIVE), range(5))) if "five" in rows else []
+    with ThreadPoolExecutor(arguments.services) as pool:
+        for trial in trials if models else ():
+            pool.submit(trial.one_by_one, models, "restart" in rows)
+        # This checkout's five builds overlap, and so would disturb another row the most.
+        for trial in reversed(trials) if five else ():
+            pool.submit(trial.five, five)
+    for name in models.keys() - {"tiny"} if "bare" in rows else ():
+        _bare(report, name, models[name], arguments.backend)
 
 
 if __name__ == "__main__":

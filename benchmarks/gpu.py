@@ -14,7 +14,7 @@ from benchmarks.perf_analyzer import perf_analyzer
 from benchmarks.servers import Enginesmith, http_alone, triton
 from benchmarks.wire import Binary, checked_requests
 from tests.support.reference import Reference
-from tests.support.service import Worker, eventually, npy
+from tests.support.service import eventually, npy
 
 measure = partial(load.measure, processes=4)
 
@@ -73,9 +73,12 @@ class Workloads:
 
 def run(report, folder, peers, wanted):
     rows = [row for row in targets.ROWS if wanted("targets") or wanted(row)]
-    ours = Enginesmith(folder / "ours", wanted("grpc") or "rate-grpc" in rows, gpu_jpeg=True)
-    with ThreadPoolExecutor() as pool, ours:
-        resnet, encoder = pool.map(exported, ("resnet50", "encoder"))
+    has_grpc = wanted("grpc") or "rate-grpc" in rows
+    with ThreadPoolExecutor() as pool, ExitStack() as stack:
+        exports = pool.map(exported, ("resnet50", "encoder"))
+        ours = Enginesmith(folder / "ours", has_grpc, gpu_jpeg=True, builds_at_once=None)
+        stack.enter_context(ours)
+        resnet, encoder = exports
         uploads = {
             "encoder": partial(ours.deploy, encoder, pad=PAD, **ENCODER),
             "resnet50": partial(ours.deploy, resnet, **RESNET),
@@ -87,19 +90,16 @@ def run(report, folder, peers, wanted):
         uploads |= dict.fromkeys(limits.COPIES, uploads["resnet50"])
         needed = {n for n in uploads if wanted(n) or (wanted("limits") and n != "skewed")}
         needed |= {name for row in rows for name in targets.ROWS[row]}
-        with ExitStack() as builders:
-            for _ in range(len(needed) - 1):
-                builders.enter_context(Worker(folder / "builder", data_dir=ours.data_dir))
-            deploying = {name: pool.submit(uploads[name], name=name) for name in needed}
-            work = Workloads()
-            builds = {name: build.result() for name, build in deploying.items()}
+        deploying = {name: pool.submit(uploads[name], name=name) for name in needed}
+        work = Workloads()
+        builds = {name: build.result() for name, build in deploying.items()}
         for name, build in builds.items():
             # Such as not_padded, which changes what is measured.
             report.add("findings", name, {one["code"]: one["message"] for one in build["findings"]})
         system = ours.http.get("/system").json()
         report.add("host", "enginesmith", {key: system[key] for key in ("runtimes", "gpus")})
         report.add("host", "enginesmith", {"api_processes": len(ours.children("api.main"))})
-        targets.run(report, folder / "targets", peers, ours, builds, work, rows)
+        targets.run(report, folder / "targets", peers, ours, builds, work, rows, wanted("minimal"))
         if wanted("limits"):
             _limits(report, ours, work, builds)
 

@@ -4,17 +4,19 @@ python -m benchmarks.jpegs [COMMIT]  # The API process's CPU time, against that 
 python -m benchmarks.jpegs gpu       # The rate with the GPU's decoder, against the CPU's
 """
 
+import importlib.util
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import product
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.limits import form_request, photo, rate
-from benchmarks.servers import ROOT, Enginesmith
+from benchmarks.limits import form_request, measure, photo, sound
+from benchmarks.servers import ROOT, Enginesmith, running_from
 from tests.support.pictures import colour_classifier, send_pictures
 from tests.support.service import output
 
@@ -30,34 +32,39 @@ def against_commit(folder, commit):
     archive = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
     subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
     sides = [
-        {"workers": 1, "busy_poll_ms": "0", "environment": {"PYTHONPATH": str(root / "app")}}
+        {"workers": 1, "busy_poll_ms": "0", "environment": running_from(root)}
         for root in (ROOT, folder)
     ]
     compare(folder, sides, cpu_ms, f"ms of CPU, against {commit}'s")
 
 
 def against_the_cpu(folder):
+    # Without it, the service only warns, and both sides would use the CPU.
+    if not importlib.util.find_spec("nvidia.nvimgcodec"):
+        sys.exit("The GPU's decoder needs the extra 'jpeg'.")
     sides = [{"gpu_jpeg": True}, {}]
     compare(folder, sides, per_second, "a second, against the CPU's", backend="tensorrt")
 
 
-def compare(folder, sides, measure, words, **options):
+def compare(folder, sides, take, words, **options):
     """Prints the medians of rounds in which two services, with those settings, take turns."""
+
+    def start(number, settings):
+        service = stack.enter_context(Enginesmith(folder / f"side{number}", **settings))
+        service.deploy(colour_classifier("N, 3, 224, 224"), name="m", image="imagenet", **options)
+        return service
+
     with ExitStack() as stack:
-        services = [
-            stack.enter_context(Enginesmith(folder / f"side{number}", **settings))
-            for number, settings in enumerate(sides)
-        ]
-        for one in services:
-            one.deploy(colour_classifier("N, 3, 224, 224"), name="m", image="imagenet", **options)
+        with ThreadPoolExecutor() as pool:
+            services = list(pool.map(start, range(len(sides)), sides))
         for (size, count), grain in product(SIZES.items(), GRAINS):
             file = photo(size, grain=grain)
             answers = [output(send_pictures(one, "m", file)) for one in services]
             assert np.allclose(*answers, atol=0.01)
-            rounds = np.array([[measure(s, file, count) for s in services] for _ in range(ROUNDS)])
+            rounds = np.array([[take(s, file, count) for s in services] for _ in range(ROUNDS)])
             (ours, theirs), ratio = np.median(rounds, 0), np.median(rounds[:, 0] / rounds[:, 1])
             title = f"{size[0]}x{size[1]}, {len(file) // 1000} KB"
-            print(f"{title}: {ours:.2f} {words} {theirs:.2f}, or {ratio:.2f} times")
+            print(f"{title}: {ours:.2f} {words} {theirs:.2f}, or {ratio:.2f} times", flush=True)
 
 
 def cpu_ms(service, file, count):
@@ -70,7 +77,7 @@ def cpu_ms(service, file, count):
 
 def per_second(service, file, _):
     request = form_request({"data": {"model": "m"}, "files": {"x": ("a.jpg", file)}})
-    return rate(service, [request], 128)()
+    return sound(measure(service, [request], 128, seconds=0.5, warm_up=0.15)).per_second
 
 
 def main(other=RELEASE_0_2_0):

@@ -1,6 +1,7 @@
 """Drives any server with the load generator of `enginesmith bench`, from several processes."""
 
 import asyncio
+import gc
 import multiprocessing
 import random
 import time
@@ -42,6 +43,7 @@ def _client(seed, sender, load, connections, ramp):
 
         return list(chain(*await asyncio.gather(*map(one, range(connections)))))
 
+    gc.freeze()  # A collection of the parent's objects would count as the server's latency.
     random.seed(seed)
     sender.send(uvloop.run(open_in_turn() if ramp else generate(load, connections)))
 

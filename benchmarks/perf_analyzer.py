@@ -6,7 +6,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-WINDOW_MS = 1000
+WINDOW_MS = 500
 
 
 def perf_analyzer(site_packages, server, model, grpc=False, connections=1):
@@ -20,7 +20,7 @@ def perf_analyzer(site_packages, server, model, grpc=False, connections=1):
         command += ["--measurement-interval", str(WINDOW_MS), "--stability-percentage", "50"]
         # Or its gRPC connections share channels, and few API processes get traffic.
         environment = os.environ | {"TRITON_CLIENT_GRPC_CHANNEL_MAX_SHARE_COUNT": "1"}
-        subprocess.run(command, check=True, timeout=60, env=environment, stdout=subprocess.DEVNULL)
+        subprocess.run(command, check=True, timeout=30, env=environment, stdout=subprocess.DEVNULL)
         (row,) = csv.DictReader(table)
     return {
         "connections": connections,

@@ -1,6 +1,9 @@
 """Collects measurements, saves them, and draws throughput against latency."""
 
 import json
+import threading
+import traceback
+from contextlib import contextmanager
 from dataclasses import asdict, is_dataclass
 from pathlib import Path
 
@@ -10,16 +13,26 @@ class Report:
         Path(folder).mkdir(parents=True, exist_ok=True)
         self.path = Path(folder, f"{suite}.json")
         self.results = {}
+        self._lock = threading.Lock()
 
     def add(self, work, server, result):
-        """Saved at once, so that a run that is cut short keeps what it has."""
+        """Saves the result at once, so that a run that is cut short keeps what it has."""
         plain = asdict(result) if is_dataclass(result) else result
-        self.results.setdefault(work, {}).setdefault(server, []).append(plain)
-        self.path.write_text(json.dumps(self.results, indent=1))
-        print(
-            f"{work} | {server} |", *(f"{key}={value}" for key, value in plain.items()), flush=True
-        )
+        with self._lock:
+            self.results.setdefault(work, {}).setdefault(server, []).append(plain)
+            self.path.write_text(json.dumps(self.results, indent=1))
+            figures = (f"{key}={value}" for key, value in plain.items())
+            print(f"{work} | {server} |", *figures, flush=True)
         return result
+
+    @contextmanager
+    def surviving(self, work):
+        """Reports a failure of this work, and lets the other rows go on."""
+        try:
+            yield
+        except Exception as error:
+            traceback.print_exc()
+            self.add("Failures", work, {"error": repr(error)[:2000]})
 
 
 def draw(results_path):

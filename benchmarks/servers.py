@@ -21,6 +21,12 @@ ROOT = Path(__file__).parents[1]
 PEERS = Path(__file__).with_name("peers")
 
 
+def running_from(checkout):
+    """Returns the variables that make a service run that checkout's code."""
+    paths = [str(Path(checkout, "app").absolute()), os.environ.get("PYTHONPATH")]
+    return {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+
+
 class _Tree:
     def processes(self):
         root = psutil.Process(self.process.pid)

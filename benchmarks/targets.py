@@ -1,7 +1,7 @@
 """The speed targets on ResNet-50: against Triton with a native backend, and the bare engine.
 
 Each row is a ratio within one run: the median of rounds in which the servers take turns. The
-minimal server takes its turn too, and shows what two Python processes could reach.
+minimal server may take its turn too, and shows what two Python processes could reach.
 """
 
 import statistics
@@ -47,29 +47,37 @@ def measure(server, requests, connections, seconds=1.0, warm_up=0.25, **options)
     return sound(load.measure(server, requests, connections, seconds, **options))
 
 
-def run(report, folder, peers, ours, builds, work, rows):
-    with ExitStack() as stack:
-        servers = _start(stack, folder, peers, ours, builds, work, rows)
-        floats, pixels = servers.get("resnet50"), servers.get("uint8")
-        if "lone-floats" in rows:
-            _lone(report, "Floats, lone p50", floats)
-            _stages(report, ours, work.images[0])
-        if "sparse-floats" in rows:
-            _lone(report, f"Floats at {SPARSE} a second, p50", floats, rate=SPARSE, seconds=2)
-        if "rate-floats" in rows:
-            _best_rate(report, floats)
-        if "lone-uint8" in rows:
-            _lone(report, "uint8, lone p50", pixels)
-        if "rate-uint8" in rows:
-            _against_the_bare_engine(report, ours, builds["uint8"], pixels)
-    if "beside" in rows:
+def run(report, folder, peers, ours, builds, work, rows, with_minimal):
+    def beside():
         busy = work.of_images(ours, "uint8", uint8=True)
         _beside_a_busy_model(report, ours, work.of_texts(ours, "encoder", [128]), busy)
-    if "rate-grpc" in rows:
-        _grpc(report, peers, ours, work)
+
+    def lone_floats():
+        _lone(report, "Floats, lone p50", servers["resnet50"])
+        _stages(report, ours, work.images[0])
+
+    def take(measures):
+        for row in [row for row in measures if row in rows]:
+            with report.surviving(row):
+                measures[row]()
+
+    take({"rate-grpc": partial(_grpc, report, peers, ours, work), "beside": beside})
+    with report.surviving("the peers"), ExitStack() as stack:
+        servers = _start(stack, folder, peers, ours, builds, work, rows, with_minimal)
+        floats, pixels = servers.get("resnet50"), servers.get("uint8")
+        sparse = f"Floats at {SPARSE} a second, p50"
+        take(
+            {
+                "lone-floats": lone_floats,
+                "lone-uint8": partial(_lone, report, "uint8, lone p50", pixels),
+                "sparse-floats": partial(_lone, report, sparse, floats, rate=SPARSE, seconds=2),
+                "rate-uint8": partial(_against_the_bare_engine, report, ours, builds, pixels),
+                "rate-floats": partial(_best_rate, report, floats),
+            }
+        )
 
 
-def _start(stack, folder, peers, ours, builds, work, rows):
+def _start(stack, folder, peers, ours, builds, work, rows, with_minimal):
     """Returns, by build and server, each way to ask it. Their answers have been checked."""
     names = {ROWS[row][0] for row in rows if row not in ("beside", "rate-grpc")}
     started = {}
@@ -78,11 +86,11 @@ def _start(stack, folder, peers, ours, builds, work, rows):
         settings = NATIVE_SETTINGS if is_swept else NATIVE_SETTINGS[:1]
         models = {f"x{count}-b{most}": (count, most) for count, most in settings}
         native = native_triton(peers, folder / name / "native", ours, builds[name], models)
-        minimal = minimal_server(folder / name / "minimal", ours, builds[name])
         # They all load at once, and each must be stopped if another fails.
-        stack.push(native)
-        stack.push(minimal)
-        started[name] = {OURS: (ours, [name]), MINIMAL: (minimal, ["m"]), NATIVE: (native, models)}
+        started[name] = {OURS: (ours, [name]), NATIVE: (stack.push(native), models)}
+        if with_minimal:
+            minimal = minimal_server(folder / name / "minimal", ours, builds[name])
+            started[name][MINIMAL] = stack.push(minimal), ["m"]
     servers = defaultdict(dict)
     for name, by_label in started.items():
         for label, (server, models) in by_label.items():
@@ -120,6 +128,7 @@ def _stages(report, ours, feed):
     """Reports the median of each stage of a lone request, by its Server-Timing."""
     path, body, headers = Binary("resnet50", "logits").encode(feed)
     stages = defaultdict(list)
+    headers |= {"Accept-Encoding": "identity"}  # Or compressing the reply would count.
     with httpx.Client(base_url=ours.url, trust_env=False) as client:
         for _ in range(TIMED_REQUESTS):
             reply = client.post(path, content=body, headers=headers).raise_for_status()
@@ -147,10 +156,10 @@ def _best_rate(report, servers):
     _compare(report, "Floats, the best rate", takes, NATIVE)
 
 
-def _against_the_bare_engine(report, ours, build, servers):
-    bare, sweeps = limits.bare_engine(report, "uint8", ours, build), defaultdict(list)
+def _against_the_bare_engine(report, ours, builds, servers):
+    bare, sweeps = limits.bare_engine(report, "uint8", ours, builds["uint8"]), defaultdict(list)
     for _ in range(ROUNDS):
-        for label in (OURS, MINIMAL):
+        for label in [label for label in servers if label != NATIVE]:
             ask = _first(servers[label])
             sweeps[label].append([report.add("uint8", label, ask(n)) for n in UINT8_CONNECTIONS])
     limit = f"uint8, the best rate with p99 under {P99_MS} ms"
