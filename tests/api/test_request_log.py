@@ -19,6 +19,7 @@ from tests.support import text
 from tests.support.collector import Collector, attributes
 from tests.support.models import graph, scale
 from tests.support.operations import NO_GPU, ONES
+from tests.support.pipelines import deploy_pipeline
 from tests.support.service import GRPC_DIRECT, Service, eventually, refusal
 
 ADMIN, INFER, CONTENT = "admin-91c2", "infer-77d0", "a-patient-record"
@@ -50,6 +51,7 @@ def server(tmp_path_factory, collector):
         "no_proxy": "*",
     }
     settings = {"admin_keys": ADMIN, "infer_keys": INFER, "slow_ms": SLOW_MS, "workers": 2}
+    settings |= {"pipelines": True}
     folder, flags = tmp_path_factory.mktemp("requests"), ("--grpc-port", "0")
     with Service(folder, *flags, environment=environment, log_format="json", **settings) as running:
         running.deploy(scale(), name="double", headers={"traceparent": UPLOAD})
@@ -261,6 +263,25 @@ def test_each_stage_is_a_span_under_the_client_s_on_every_protocol(server, stub,
     span, line = collector.span_under(own), logged(server, failed.headers["x-request-id"])
     assert (span.status.code, attributes(span)["error.type"]) == (2, "invalid_request")
     assert line["trace_id"] == span.trace_id.hex()
+
+
+def test_a_pipeline_s_calls_are_spans_within_its_own(server, collector):
+    code = """
+        async def infer(inputs, models):
+            yield await models["double"](x=inputs["x"])
+            yield await models["double"](x=[1.0])
+    """
+    deploy_pipeline(server, code, name="twice", uses="double")
+    headers = {"traceparent": (parent := traceparent()), "accept": "text/event-stream"}
+    reply = server.http.post("/infer", json={"model": "twice", "inputs": ONES}, headers=headers)
+    span = collector.span_under(parent)
+    right, wrong = (one for one in collector.children(span.span_id) if one.name == "call double")
+    assert [one.name for one in collector.children(right.span_id)] == WARM[:-1]
+    assert right.end_time_unix_nano < wrong.start_time_unix_nano < span.end_time_unix_nano
+    assert [attributes(one).get("error.type") for one in (right, wrong, span)] == [
+        *(None, "wrong_rank", "wrong_rank")
+    ]
+    assert listed(server, "twice")[reply.headers["x-request-id"]]["code"] == "wrong_rank"
 
 
 def test_a_build_s_phases_are_spans_under_its_upload(server, collector):

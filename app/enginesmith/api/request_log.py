@@ -72,14 +72,15 @@ class RequestLog:
 
     def _meant_for(self, ended: EndedRequest) -> tuple[str | None, int | None]:
         """Finds the version that a request would have reached, if its key may see the model."""
-        model, version = (str(part).strip() for part in ended.stages.named)
+        named = (part if isinstance(part, int | str) else "" for part in ended.stages.named)
+        model, version = (str(part).strip() for part in named)
         if ":" in model:
             model, _, version = model.partition(":")
         routes = self._routes.models.get(model) if ended.caller else None
         if not (routes and routes.versions):
             return None, None
-        named = {str(number): number for number in routes.versions}.get(version)
-        return model, named or routes.live_version or max(routes.versions)
+        found = {str(number): number for number in routes.versions}.get(version)
+        return model, found or routes.live_version or max(routes.versions)
 
 
 def traceback_without_messages(error: BaseException) -> str:

@@ -60,12 +60,13 @@ class Stages:
 
     def end_runs(self, compute_seconds: float) -> float:
         """Goes from the queue to encoding, and returns the seconds since the start."""
-        self.enter(ENCODE)
-        spent = self.milliseconds
+        now, spent = monotonic(), self.milliseconds
+        waited = spent[QUEUE] + (now - self._since) * 1000
+        self._current, self._since = ENCODE, now
         # Runs that overlap can add up to more than the wait for them. Some wait there always is.
-        spent[COMPUTE] = min(compute_seconds * 1000, spent[QUEUE] * 0.999)
-        spent[QUEUE] -= spent[COMPUTE]
-        return self._since - self.started
+        spent[COMPUTE] = computed = min(compute_seconds * 1000, waited * 0.999)
+        spent[QUEUE] = waited - computed
+        return now - self.started
 
     def stop(self) -> None:
         """Adds the time so far to the current stage."""

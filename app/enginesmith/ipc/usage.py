@@ -95,7 +95,10 @@ class Usage(Struct):
         self.last_request = now
         for reply in replies:
             if reply.leads:
-                _count(self.runs.setdefault(reply.batch_size, Tally()), 1, reply.compute_seconds)
+                if not (tally := self.runs.get(reply.batch_size)):
+                    tally = self.runs[reply.batch_size] = Tally()
+                tally.count += 1
+                tally.seconds += reply.compute_seconds
 
     def record_failure(self, code: str, seconds: float) -> None:
         _count(self.failures.setdefault(code, Tally()), 1, seconds)

@@ -63,9 +63,8 @@ def read_as(value: Any, kind: type[T], example: str) -> T:
 
 def read_naming_model(value: Any, kind: type[T], example: str, stages: Stages) -> T:
     """Reads a request, and first notes the model that it names, where a refusal then counts."""
-    if isinstance(value, dict) and isinstance(model := value.get("model"), str):
-        version = value.get("version")
-        stages.named = model, version if isinstance(version, int | str) else ""
+    if isinstance(value, dict):
+        stages.named = value.get("model"), value.get("version")
     return read_as(value, kind, example)
 
 

@@ -78,6 +78,7 @@ class Middleware:
         except asyncio.CancelledError:
             if not http.status:
                 http.status, code = CLIENT_HUNG_UP, HUNG_UP_CODE
+            if code or http.sends_events:
                 http.stages.stop()
         except Exception as error:
             refusal, fault = as_refusal(error, request_id, is_inference=handler is not None)

@@ -193,10 +193,10 @@ def _as_answer(choice: _Choice, signature: Signature, result: Result) -> Answer:
 
 def _choose(services: Services, call: Call, routes: ModelRoutes) -> _Choice:
     version, route = route_among(routes, call.model, call.version, call.build)
-    is_open = call.version is None and call.build is None
     if (
-        is_open
-        and routes.canary
+        routes.canary
+        and call.version is None
+        and call.build is None
         and (tried := services.supervisor.route_to_trial(routes, routes.canary))
     ):
         lot = lot_of(call.step, route, tried) if call.step else random.random()
