@@ -1,8 +1,8 @@
 """A pipeline's models load, stay and leave with it."""
 
 from tests.support.models import scale
-from tests.support.operations import NO_GPU, ONES, factor_of, serving
-from tests.support.pipelines import CHAIN, deploy_pipeline
+from tests.support.operations import NO_GPU, ONES, factor_of, is_gone, serving
+from tests.support.pipelines import CHAIN, RETURNING, deploy_pipeline, run_code
 from tests.support.service import Service, eventually, refusal
 
 
@@ -25,11 +25,16 @@ def test_a_group_is_loaded_whole_or_refused(tmp_path, postgres):
         assert service.http.post("/v2/repository/models/chain/load").is_success
         assert states(service) == {"ready"}
 
-        # Its models come back after a crash, and so does an API process.
+        # Its models come back after a crash, and so does an API process. That one reuses the
+        # shared memory, so a pipeline that has kept an array there must start afresh.
+        deploy_pipeline(service, RETURNING, name="returning")
+        assert run_code(service, "notes.update(inputs); return {}", x=[0.5] * 8192).is_success
+        keeper = service.runner("returning")
         service.runner("triple").kill()
         service.children("api.main")[0].kill()
         with service.client() as fresh:
             eventually(lambda: service.infer("chain", ONES, fresh).is_success)
+        assert is_gone(keeper)
 
     with Service(
         tmp_path, "--no-builder", pipelines=True, memory_budget_mb=100, **settings

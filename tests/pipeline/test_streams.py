@@ -68,6 +68,10 @@ def test_an_error_keeps_its_status_until_the_first_event(server, client):
     events = client.infer_stream("yielding", {"code": GATED}, timeout_ms=1000)
     with pytest.raises(enginesmith.DeadlinePassed):
         list(events)
+    events = client.infer_stream("yielding", {"code": "yield {'n': 1}; os._exit(7)"})
+    next(events)
+    with pytest.raises(enginesmith.ServiceError, match="exited with code 7"):
+        next(events)
 
 
 def test_a_client_that_stops_reading_holds_it_back_and_one_that_hangs_up_ends_it(server, client):

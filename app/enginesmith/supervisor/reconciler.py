@@ -79,7 +79,7 @@ class Reconciler:
     def tick(self) -> None:
         """Makes the changes that only time brings: retries, and the end of lingering."""
         for replica in self.pool.replicas:
-            is_idle = time.time() - self.pool.last_used(replica) > LINGER_SECONDS
+            is_idle = time.time() - self.pool.residency.last_used(replica) > LINGER_SECONDS
             if replica.state == "ready" and is_idle and not self._stays(replica.build):
                 self.pool.retire(replica.build.id)
         self._preload_next()
@@ -119,7 +119,7 @@ class Reconciler:
     def _stays(self, build: BuildRecord) -> bool:
         if build.model not in (stock := self._stock or {}):
             return False
-        if self.pool.is_used_by_pipeline(build):
+        if self.pool.residency.is_used_by_pipeline(build):
             return True
         routes = self.routes[build.model]
         return build.id in (routes.live_build, *standing_by(stock[build.model], routes))

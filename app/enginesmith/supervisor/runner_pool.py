@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -18,14 +18,13 @@ from enginesmith.supervisor.capacity import Capacity, device_of
 from enginesmith.supervisor.catalog_writes import CatalogWrites
 from enginesmith.supervisor.groups import Groups, uses_of
 from enginesmith.supervisor.pipeline_process import PipelineProcess
+from enginesmith.supervisor.residency import Residency
 from enginesmith.supervisor.routing import EngineState
 from enginesmith.supervisor.runner_process import Replica, RunnerProcess, RunnerSetup
 
 log = logging.getLogger(__name__)
 
 _LOADS_AT_ONCE = 2
-# A new engine cannot be evicted until those who waited for it have had time to use it.
-_SETTLING_SECONDS = 1.0
 _NONE = Backoff()
 
 
@@ -55,7 +54,7 @@ class RunnerPool:
         self._setup = setup
         self._capacity = Capacity(setup.settings, host)
         self._writes = writes
-        self._last_request = last_request
+        self.residency = Residency(last_request)
         self._on_change = on_change
         self._runners: dict[RunnerProcess, asyncio.Task[None]] = {}
         # By build. None of these is retiring, and no list is empty.
@@ -66,10 +65,6 @@ class RunnerPool:
         self._suspects: set[str] = set()
         self._wishes = Wishes()
         self._groups = Groups(serving_build, self.state_of)
-        # By build: the loaded pipelines that use it, as of the last `advance`.
-        self._users: dict[str, list[Replica]] = {}
-        # The builds of the group that is being loaded. They wait for each other.
-        self._gathering: set[str] = set()
         self.restarts = 0
 
     @property
@@ -101,18 +96,6 @@ class RunnerPool:
             is_due = time.monotonic() >= backoff.retry_at
             return EngineState("unloaded" if is_due else "unavailable", backoff.reason, failed=True)
         return EngineState("unloaded", failed=self._groups.has_failed_member(build))
-
-    def last_used(self, replica: Replica) -> float:
-        """Tells when an engine was last used, by itself or through a pipeline."""
-        if replica.build.id in self._gathering:
-            return time.time()
-        return max(
-            max(one.ready_since or time.time(), self._last_request(one.build))
-            for one in (replica, *self._users.get(replica.build.id, ()))
-        )
-
-    def is_used_by_pipeline(self, build: BuildRecord) -> bool:
-        return build.id in self._users
 
     def demand(self, build: BuildRecord) -> bool:
         """Asks for an engine to be loaded. Returns False if that changes nothing."""
@@ -168,31 +151,36 @@ class RunnerPool:
         Groups are loaded one at a time, as two might each hold the room that the other needs.
         """
         broken = [one for one in self._loaded() if self._groups.has_lost_member(one.build)]
-        changed, self._users, self._gathering = self._retire(broken), {}, set()
-        for replica in self._loaded():
-            for member in self._groups.members(replica.build):
-                self._users.setdefault(member.id, []).append(replica)
+        changed = self._retire(broken)
+        self.residency.note_users(self._loaded(), self._groups)
+        self.residency.gathering = set()
         for build in [build for build in self._demanded.values() if uses_of(build)]:
             if self._groups.why_unavailable(build):
                 del self._demanded[build.id]
                 changed = True
-            elif not self._gathering and self._is_due(build):
+            elif not self.residency.gathering and self._is_due(build):
                 changed |= self._gather(build)
         return changed
 
     def _gather(self, pipeline: BuildRecord) -> bool:
-        """Demands a pipeline's models or, if they do not fit together, refuses the pipeline."""
+        """Demands a pipeline's models or, if they do not fit together, refuses the pipeline.
+
+        An engine may take less than expected. So those that fit are loaded, and measured, before
+        the next is found not to.
+        """
         group = [*self._groups.members(pipeline), pipeline]
-        residents = self._residents(self._wishes.kept | {one.id for one in group}, eventually=True)
-        absent = (one for one in group if one.id not in self._current)
+        ids = {one.id for one in group}
+        absent = [one for one in group if one.id not in self._current]
         needs = [(self._expected_bytes(one), self._capacity.budgets_for(one)) for one in absent]
-        if (index := first_misfit(needs, residents)) is not None:
+        misfit = first_misfit(needs, self._residents(self._wishes.kept | ids, eventually=True))
+        is_loading = any(one.state == "loading" and one.build.id in ids for one in self._loaded())
+        if misfit == 0 and not is_loading:
             sizes = {one.model: self._expected_bytes(one) for one in group}
-            budget = max(needs[index][1].values())
+            budget = max(needs[0][1].values())
             self._refuse(pipeline, self._capacity.why_no_room_together(sizes, budget))
             return True
-        self._gathering = {one.id for one in group}
-        demanded = [self.demand(member) for member in group]
+        self.residency.gathering = ids
+        demanded = [self.demand(member) for member in absent[:misfit]]
         return any(demanded)
 
     def _refuse(self, build: BuildRecord, why_no_room: str) -> None:
@@ -209,13 +197,6 @@ class RunnerPool:
         has_turn = sum(one.backend != "python" for one in loading) < _LOADS_AT_ONCE
         return self._is_due(build) and (has_turn or build.backend == "python")
 
-    def _has_settled(self, replica: Replica) -> bool:
-        replicas = (replica, *self._users.get(replica.build.id, ()))
-        return replica.build.id not in self._gathering and all(
-            one.ready_since is not None and time.time() - one.ready_since > _SETTLING_SECONDS
-            for one in replicas
-        )
-
     def _try_start(self, build: BuildRecord) -> bool:
         size, budgets = self._expected_bytes(build), self._capacity.budgets_for(build)
         plan = choose_device(size, budgets, self._residents(self._wishes.kept, eventually=True))
@@ -223,7 +204,7 @@ class RunnerPool:
             self._refuse(build, self._capacity.why_no_room(build, size))
             return True
         device, victims = plan
-        if not all(map(self._has_settled, victims)):
+        if not all(map(self.residency.has_settled, victims)):
             return False
         if victims or device not in self._devices_with_room(build):
             return self._evict(victims)
@@ -255,7 +236,7 @@ class RunnerPool:
         signature = build.signature
         if not (awaits_proof(replica.build) and signature and signature.shares_runs):
             return False
-        idle = time.time() - self.last_used(replica)
+        idle = time.time() - self.residency.last_used(replica)
         # Sequences would lose their states with the replica.
         return not signature.states or idle > self._setup.settings.sequence_idle_seconds
 
@@ -388,14 +369,4 @@ class RunnerPool:
     def _residents(
         self, kept: Collection[str], eventually: bool = False
     ) -> dict[int, list[Resident[Replica]]]:
-        residents = defaultdict(list)
-        for build_id, replicas in self._current.items():
-            for index, replica in enumerate(replicas):
-                # Further replicas make room first, even those of a build that is kept.
-                evictable = (eventually or self._has_settled(replica)) and (
-                    index or build_id not in kept
-                )
-                used = 0.0 if index else self.last_used(replica)
-                resident = Resident(replica, replica.memory_bytes, used, bool(evictable))
-                residents[device_of(replica.runner.gpu)].append(resident)
-        return residents
+        return self.residency.residents(self._current, kept, eventually)
