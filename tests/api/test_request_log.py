@@ -5,6 +5,7 @@ import secrets
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 
 import grpc
 import numpy as np
@@ -12,7 +13,7 @@ import pytest
 from tritonclient.grpc import service_pb2_grpc
 
 from enginesmith.api.request_log import traceback_without_messages
-from enginesmith.system.traces import Span, open_traces
+from enginesmith.system.traces import MOST_UNASKED, Span, open_traces
 from tests.api.test_access import bearer
 from tests.api.test_server_timing import WARM, message
 from tests.support import text
@@ -301,8 +302,9 @@ def test_a_collector_that_hangs_costs_no_request(server, collector):
     collector.answers.clear()
     collector.was_asked.clear()
     # More spans than the queue holds, all while the first export waits.
-    for _ in range(150):
-        server.infer("double", ONES).raise_for_status()
+    with server.client(headers=bearer(INFER) | {"traceparent": traceparent()}) as client:
+        for _ in range(200):
+            server.infer("double", ONES, client).raise_for_status()
     assert collector.was_asked.wait(60)
 
 
@@ -315,6 +317,11 @@ def test_the_usual_variables_choose_grpc_or_nothing(monkeypatch, caplog):
         monkeypatch.setenv("OTEL_SERVICE_NAME", "ranking")
         monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "10")
         traces, parent = open_traces("1"), traceparent()
+        with patch("enginesmith.system.traces.time.monotonic", return_value=7):
+            assert sum(traces.admits({}, "usual") for _ in range(99)) == MOST_UNASKED
+            assert traces.admits({}, "slow")
+            assert traces.admits({"traceparent": parent}, "usual")
+        assert traces.admits({}, "usual")
         traces.send(Span("one", 1, 2), {"traceparent": parent}, is_request=False)
         assert collector.span_under(parent).end_time_unix_nano == 2 * 10**9
     assert attributes(collector.exports[0].resource_spans[0].resource)["service.name"] == "ranking"

@@ -41,10 +41,11 @@ class RequestLog:
         if model and version and code and code != HUNG_UP_CODE and not stages.served:
             self._counts.usage[model][version].record_failure(code, stages.seconds)
         trace_id = None
-        if self.traces:
+        is_notable = code is not None or stages.seconds >= self._slow_seconds
+        kind = "failed" if code else "slow" if is_notable else "usual"
+        if self.traces and self.traces.admits(ended.headers, kind):
             span = span_of(ended, model, version)
             trace_id = self.traces.send(span, ended.headers, is_request=True)
-        is_notable = code is not None or stages.seconds >= self._slow_seconds
         if not (is_notable or log.isEnabledFor(logging.DEBUG)):
             return
         fields = {
@@ -65,7 +66,7 @@ class RequestLog:
         level, message = logging.DEBUG, "request"
         if is_notable and self._limit.admits(model, code):
             level = logging.INFO if 400 <= ended.status < 500 else logging.WARNING
-            message = "failed request" if code else "slow request"
+            message = f"{kind} request"
         known = {name: value for name, value in fields.items() if value is not None}
         extra = {"fields": {"method": ended.method, "path": ended.path, **known}}
         log.log(level, message, extra=extra | {"traceback": ended.traceback})

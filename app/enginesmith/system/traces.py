@@ -3,6 +3,8 @@
 import logging
 import os
 import threading
+import time
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -18,6 +20,8 @@ log = logging.getLogger(__name__)
 TRACEPARENT: ContextVar[str | None] = ContextVar("traceparent", default=None)
 
 _LAST_EXPORT_SECONDS = 2.0
+# Of each kind, in a second. A request's spans take more CPU time than a small request does.
+MOST_UNASKED = 50
 
 
 @dataclass
@@ -61,12 +65,24 @@ class Traces:
         from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
         self._extract, self._api = propagate.extract, trace
+        self._parent_headers = propagate.get_global_textmap().fields - {"baggage", "tracestate"}
+        self._has_own_sampler = bool(_word("OTEL_TRACES_SAMPLER"))
+        self._second, self._unasked = 0, Counter[str]()
         ours = Resource.create({"service.name": "enginesmith", "service.version": version})
         resource = ours.merge(OTELResourceDetector().detect())
         self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
         # It exports on a thread, and drops spans once its queue is full.
         self._provider.add_span_processor(BatchSpanProcessor(_exporter()))
         self._tracer = self._provider.get_tracer("enginesmith", version)
+
+    def admits(self, headers: Mapping[str, str], kind: str) -> bool:
+        """Bounds the traces that neither their client nor the operator's sampler decides on."""
+        if self._has_own_sampler or not self._parent_headers.isdisjoint(headers):
+            return True
+        if (second := int(time.monotonic())) != self._second:
+            self._second, self._unasked = second, Counter()
+        self._unasked[kind] += 1
+        return self._unasked[kind] <= MOST_UNASKED
 
     def send(self, span: Span, headers: Mapping[str, str], is_request: bool) -> str | None:
         """Queues a span under the one that `headers` name. Returns its trace's id, if sampled."""
