@@ -65,16 +65,18 @@ def _load(data_dir, build_id):
 
 def _raw(lane, run_shapes):
     by_rows = {s.shapes[0][0]: lane.run_shapes[s] for s in run_shapes if s in lane.run_shapes}
-    ((source, input_row),), ((result, output_row),) = by_rows[1].inputs, by_rows[1].outputs
+    # A small engine may have no warm shape of one row.
+    fewest = by_rows[min(by_rows)]
+    ((source, inputs),), ((result, outputs),) = fewest.inputs, fewest.outputs
     return RawLane(
         result.name,
         int(driver.cuCtxGetCurrent()[1]),
         lane.stream,
         source.device,
         source.host,
-        input_row.nbytes,
+        inputs[0].nbytes,
         result.device,
         result.host,
-        output_row.nbytes,
+        outputs[0].nbytes,
         {rows: int(by_rows[rows].graph._executable) for rows in sorted(by_rows)},
     )
