@@ -97,7 +97,7 @@ def _rapidocr_process(connection):
 
 
 def time_rapidocr(prepared, seconds):
-    import rapidocr  # noqa: F401  Once, for all the processes.
+    from rapidocr import RapidOCR  # noqa: F401  Once, for all the processes.
 
     context, connections = multiprocessing.get_context("fork"), []
     pages = prepared.office_pages()

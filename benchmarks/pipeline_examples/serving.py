@@ -2,18 +2,20 @@
 
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import httpx
 
 from benchmarks.load import http_request
 from benchmarks.pipeline_examples.folder import EXAMPLES
 from enginesmith import Client
+from tests.support.service import eventually
 
 
 def deploy(service, prepared, example, replicas=1, precision="model", halved=()):
     """Builds the example's models at once, those in `halved` at `precision`, then its pipeline.
 
-    Returns the precision that each model serves in. It is the model's own if the other failed.
+    Returns the replicas that are ready, and each model's precision: its own, if the other failed.
     """
     tables = tomllib.loads((EXAMPLES / example / "models.toml").read_text())["models"]
     pipeline, folder, client = tables.pop(example), prepared.path / example, Client(service.url)
@@ -39,7 +41,14 @@ def deploy(service, prepared, example, replicas=1, precision="model", halved=())
     code = EXAMPLES / example / pipeline["file"]
     client.upload(code, name=example, uses=pipeline["uses"], data=data)
     client.update_model(example, replicas=replicas)
-    return precisions
+
+    def ready_replicas():
+        engines = service.http.get("/system").json()["engines"]
+        return sum(one["model"] == example and one["state"] == "ready" for one in engines)
+
+    with suppress(AssertionError):  # Fewer replicas serve too.
+        eventually(lambda: ready_replicas() == replicas, 15)
+    return {"precisions": precisions, "replicas": ready_replicas()}
 
 
 def _form(example, file):

@@ -86,8 +86,9 @@ def under_load(service, example, files, connections, seconds, models):
 def time_ocr(service, prepared, options, results):
     pages = prepared.office_pages()
     # A GPU compiles each width at its first runs. Smaller batches can then be rounded up to these.
-    for width in LINE_WIDTHS * 4 if options.on_gpu else ():
-        service.infer_arrays("ocr-recognizer", {"pixels": np.zeros((16, 48, width, 3), np.uint8)})
+    for width in LINE_WIDTHS * 4:
+        pixels = np.zeros((16 if options.on_gpu else 1, 48, width, 3), np.uint8)
+        service.infer_arrays("ocr-recognizer", {"pixels": pixels})
 
     def check(moment):
         with ThreadPoolExecutor(CORES) as threads:
@@ -172,7 +173,7 @@ def main(options):
                     replicas = max(CORES * 3 // 4 if example == "ocr" else CORES // 2, 1)
                     halved = ("ocr-detector", "ocr-recognizer")
                     built = deploy(service, prepared, example, replicas, precision, halved)
-                    results.add(example, built=built, replicas=replicas, on_gpu=options.on_gpu)
+                    results.add(example, built=built, on_gpu=options.on_gpu)
 
             with ThreadPoolExecutor(2) as threads:
                 list(threads.map(build, options.only))
@@ -193,7 +194,7 @@ if __name__ == "__main__":
     parser.add_argument("folder", help="What `benchmarks.pipeline_examples.prepare` filled.")
     parser.add_argument("--out", type=Path, default=Path("benchmarks/results/examples.jsonl"))
     parser.add_argument("--only", nargs="*", default=["ocr", "whisper"])
-    parser.add_argument("--peers", nargs="*", default=["transformers", "rapidocr"])
+    parser.add_argument("--peers", nargs="*", default=["rapidocr", "transformers"])
     parser.add_argument("--precision", default="fp16", help="Of the OCR's two large models.")
     parser.add_argument("--seconds", type=float, default=3, help="Of each measurement.")
     parser.add_argument("--rounds", type=int, default=5, help="Of OCR. The last three count.")

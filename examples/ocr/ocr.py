@@ -29,13 +29,13 @@ cv2.setNumThreads(1)  # Replicas use the other cores.
 
 async def infer(inputs, models):
     page, original_size = await asyncio.to_thread(read_page, inputs["page"])
-    found = await models["ocr-detector"](pixels=scaled_for_detector(page)[None])
-    boxes = await asyncio.to_thread(find_boxes, found["text_map"][0, 0], page)
+    boxes = await detect(page, models["ocr-detector"])
     if not len(boxes):
         return {"text": [], "scores": [], "boxes": boxes}
 
     lines = await asyncio.to_thread(lambda: [cut_out(page, box) for box in boxes])
-    turned = await models["ocr-classifier"](pixels=stacked(lines, CLASSIFIER_WIDTH))
+    pixels = await asyncio.to_thread(stacked, lines, CLASSIFIER_WIDTH)
+    turned = await models["ocr-classifier"](pixels=pixels)
     for index in np.flatnonzero(turned["directions"][:, 1] > 0.9):
         lines[index] = cv2.rotate(lines[index], cv2.ROTATE_180)
 
@@ -53,6 +53,14 @@ async def infer(inputs, models):
     return {"text": text[kept], "scores": scores[kept], "boxes": boxes[kept]}
 
 
+async def detect(page, detector):
+    short, long = sorted(page.shape[:2])
+    factor = min(max(SHORT_SIDE / short, 1), LONG_SIDE / long)
+    pixels = await asyncio.to_thread(scaled, page, factor)
+    found = await detector(pixels=pixels[None])
+    return await asyncio.to_thread(find_boxes, found["text_map"][0, 0], page)
+
+
 async def recognize(lines, recognizer):
     """Returns each line's text and score. It makes one call for each width, all at once."""
     widths = np.array([padded_width(line) for line in lines])
@@ -60,7 +68,8 @@ async def recognize(lines, recognizer):
 
     async def read_lines_of(width):
         indices = np.flatnonzero(widths == width)
-        read = await recognizer(pixels=stacked([lines[index] for index in indices], width))
+        pixels = await asyncio.to_thread(stacked, [lines[index] for index in indices], width)
+        read = await recognizer(pixels=pixels)
         for index, classes, odds in zip(indices, read["characters"], read["scores"], strict=True):
             # A character lasts for one step or several.
             begins = (classes != 0) & (np.diff(classes, prepend=0) != 0)
@@ -95,11 +104,6 @@ def scaled(page, factor):
     """Scales a page to sides that are multiples of 32, as the detector needs them."""
     height, width = (max(round(int(side * factor) / 32), 1) * 32 for side in page.shape[:2])
     return cv2.resize(page, (width, height))
-
-
-def scaled_for_detector(page):
-    short, long = sorted(page.shape[:2])
-    return scaled(page, min(max(SHORT_SIDE / short, 1), LONG_SIDE / long))
 
 
 def find_boxes(text_map, page):
