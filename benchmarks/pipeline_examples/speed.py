@@ -6,13 +6,14 @@ Each result is a line of JSON. Answers are compared with the prepared folder's b
 import argparse
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from statistics import median
@@ -130,11 +131,12 @@ def peer(name, options):
     module = [sys.executable, "-m", "benchmarks.pipeline_examples.peers"]
     command = [*module, name, options.folder, str(options.seconds)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, env=environment, **pipes) as process:
+    with subprocess.Popen(command, env=environment, process_group=0, **pipes) as process:
         try:
             yield process
         finally:
-            process.kill()
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
 
 
 def time_peer(name, process, compare, results):
@@ -151,7 +153,8 @@ def add_ratios(results):
         ours = median(results.of("ocr", "per_second")[-3:])
         theirs = max(results.of("rapidocr", "pages_per_second"))
         agrees = all(results.of("ocr answers", "agrees") + results.of("rapidocr", "agrees"))
-        results.add("ocr ratio", ours=ours, theirs=theirs, ratio=ours / theirs, agrees=agrees)
+        checks = {"agrees": agrees, "theirs_ran_on": results.of("rapidocr", "ran_on")}
+        results.add("ocr ratio", ours=ours, theirs=theirs, ratio=ours / theirs, **checks)
     with results.surviving("whisper ratio"):
         alone = sum(results.of("transformers", "ms")) / sum(results.of("whisper", "ms"))
         (ours,) = results.of("whisper", "per_second")
