@@ -59,7 +59,7 @@ def _tasks():
         "8 JPEGs of 1280x720": np.array([photo((1280, 720), seed) for seed in range(8)], object),
     }
     return {
-        "tensors": Task(models.scale(2, "N, 64"), {"64": numbers[:1], "131,072": numbers}),
+        "tensors": Task(models.scale(2, "N, 64"), {"1 row": numbers[:1], "2,048 rows": numbers}),
         "embed": texts(text.encoder(), "embed"),
         "rerank": texts(text.encoder(1), "rerank", is_paired=True),
         "classify": texts(text.encoder(3), "classify", pictures.labels_file()),

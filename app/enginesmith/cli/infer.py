@@ -55,8 +55,14 @@ def infer(
         Path | None, typer.Option("--output", "-o", dir_okay=False, help="Save as .npz or .jsonl.")
     ] = None,
     concurrency: Annotated[
-        int, typer.Option(min=1, max=64, help="How many requests a job sends at once.")
-    ] = 4,
+        int | None,
+        typer.Option(
+            min=1,
+            max=64,
+            help="How many requests a job sends at once.",
+            show_default="4, or 16 to a GPU",
+        ),
+    ] = None,
     as_json: AsJson = False,
     flags: ServerFlags,
 ) -> None:
@@ -105,6 +111,8 @@ def infer(
     options |= {"top_k": top_k, "score": "softmax" if softmax else None, "priority": priority}
     options |= {"timeout_ms": timeout_ms, "threshold": threshold, "iou": iou}
     options |= {"outputs": outputs, "prompt_name": prompt_name, "build": build and serving["id"]}
+    # A request uses one API process, and it takes several of those to keep a GPU busy.
+    concurrency = concurrency or (16 if serving["device"] == "gpu" else 4)
     job = Job(client, serving, _stated(options), output, concurrency)
     unread = text_input(read_texts(inputs), query, text) if text else iter(())
     texts, are_all_texts = _first_texts(unread)
