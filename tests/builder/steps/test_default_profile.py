@@ -61,6 +61,13 @@ def test_the_smallest_side_is_one_that_every_window_fits(tmp_path, backend):
     assert "outside its profile" in complaint(result, x=(1, 3, 5, 64))
 
 
+@each_backend
+def test_the_smallest_picture_leaves_an_instance_norm_several_values(tmp_path, backend):
+    body = "{ f = Conv<strides = [2, 2]>(x, k) y = InstanceNormalization(f, b, b) }"
+    model = pictures(tmp_path, body, k=normal(2, 3, 1, 1), b=normal(2))
+    assert built(tmp_path, model, backend).signature.profiles[0].inputs["x"].min == (1, 3, 4, 4)
+
+
 def test_the_smallest_size_gives_finite_values(tmp_path):
     text = """(float[n, l] x) => (float[n, 1] y) <int64[1] a = {1}, int64[1] from = {5},
         int64[1] to = {9999999}> {

@@ -180,6 +180,15 @@ class Outline:
                     return False
         return True
 
+    def norms_fit(self, shapes: Mapping[str, Shape]) -> bool:
+        """Tells whether, at these input shapes, each instance norm has several values to a channel.
+
+        PyTorch refuses a single one, and TensorRT compiles it and then cannot run it.
+        """
+        norms = [node for node in self.nodes if node.op == "InstanceNormalization"]
+        known = self.shapes_at(shapes) if norms else {}
+        return not any(set(known.get(node.input(0), ())[2:]) == {1} for node in norms)
+
     @functools.cached_property
     def _types(self) -> dict[str, TypeProto]:
         return self._inferred({})

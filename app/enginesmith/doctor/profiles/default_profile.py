@@ -46,6 +46,7 @@ class SizeChooser:
         """Finds each dimension's step at once, and its limits when a profile leaves it open."""
         self._prober, self._space = prober, prober.space
         self._base, self._small, self._tables = base, small, tables
+        self._flaws = flaws
         # A range ends lower than it might, as larger sizes were too much work to try.
         self.is_cut_short = False
         self._probes = {
@@ -150,6 +151,7 @@ class SizeChooser:
         low, best, high = corners(spans)
         if not self._prober.is_sound(self._among(low, opened)) and self._prober.is_sound(small):
             low = tuple(min(small[p], best[p]) if p in opened else s for p, s in enumerate(low))
+        low = self._with_larger_sides(low, best, opened)
         # A limit that the past and the new tokens share must not shorten an encoder's length.
         shared = [p for p in opened if self._is_new(p) or space.axes[p].role == "past"]
         others = [place for place in opened if place not in shared]
@@ -162,6 +164,18 @@ class SizeChooser:
                     break
                 high = lower
         return summed(space, stated, tuple(zip(low, best, high, strict=True)))
+
+    def _with_larger_sides(self, low: Sizes, best: Sizes, opened: list[int]) -> Sizes:
+        """Doubles the shortest sides while they have a flaw that shows only if all are short."""
+        sides = [place for place in self._space.of_role("spatial") if place in opened]
+        larger = low
+        while sides and self._prober.works(tried := self._among(larger, opened)):
+            if self._flaws(tried) <= self._flaws(self._small):
+                return larger
+            if all(larger[place] == best[place] for place in sides):
+                break
+            larger = tuple(min(2 * s, best[p]) if p in sides else s for p, s in enumerate(larger))
+        return low
 
     def _among(self, sizes: Sizes, places: Collection[int]) -> Sizes:
         """Returns `sizes` at these places, and small sizes at all others."""

@@ -112,7 +112,7 @@ class DimensionProbe:
 def flaws_at(
     prober: Prober, outline: Outline, may_be_empty: Collection[str], sizes: Sizes
 ) -> set[str]:
-    """Names the outputs that hold nothing or no numbers, and "" for too large a pooling window."""
+    """Names the outputs that hold nothing or no numbers, and the layers that get too little."""
     case = prober.case(sizes)
     flaws = {
         name
@@ -121,7 +121,8 @@ def flaws_at(
         or (is_float(array.dtype) and not np.isfinite(array).all())
     }
     shapes = {name: array.shape for name, array in case.inputs.items()}
-    return flaws if outline.pools_fit(shapes) else flaws | {""}
+    fits = {"a pooling window": outline.pools_fit, "an instance norm": outline.norms_fit}
+    return flaws | {layer for layer, fit in fits.items() if not fit(shapes)}
 
 
 def _edge(accepts: Callable[[int], bool], good: int, bad: int, step: int) -> int:

@@ -14,6 +14,8 @@ from enginesmith.doctor.profiles.base_sizes import guess
 from enginesmith.doctor.profiles.planning import PlannedProfile
 from enginesmith.doctor.subject import Subject
 
+_WITH_ADDED = "With the profiles that the service adds"
+
 
 def narrow_until_it_builds(
     build: BuildContext, subject: Subject, compilation: Compilation, error: Finding
@@ -56,22 +58,25 @@ def drop_added_profiles(
     if not compilation.again():
         return False
     loss = "the longest pasts and prompts are refused" if had_several else "it may be slower"
-    message = (
-        f"With the profiles that the service adds: {error.message} So it has none, and {loss}."
-    )
+    message = f"{_WITH_ADDED}: {error.message} So it has none, and {loss}."
     build.note(Finding("warning", "profile_narrowed", message))
     return True
 
 
 def drop_smallest_sizes(
-    build: BuildContext, subject: Subject, compilation: Compilation, error: Finding
+    build: BuildContext,
+    subject: Subject,
+    compilation: Compilation,
+    error: Finding,
+    profiles: list[PlannedProfile],
 ) -> bool:
-    recipe = build.recipe
-    narrowed = [planned.narrowed(subject.prober.space, top=False) for planned in recipe.profiles]
-    if narrowed == recipe.profiles:
+    """Narrows `profiles`, and brings back those that were dropped, since that did not help."""
+    narrowed = [planned.narrowed(subject.prober.space, top=False) for planned in profiles]
+    if narrowed == profiles:
         return False
     build.reporter.log("Trying without the smallest sizes that the service chose")
-    recipe.profiles = narrowed
+    build.recipe.profiles, compilation.adds_profiles = narrowed, True
+    build.findings[:] = [one for one in build.findings if not one.message.startswith(_WITH_ADDED)]
     if not compilation.again():
         return False
     note_retreat(build, replace(error, fix=None), is_pinned=False)

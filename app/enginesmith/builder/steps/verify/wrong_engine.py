@@ -1,5 +1,7 @@
 """What a build tries before it refuses an engine whose answers differ."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from enginesmith.builder.steps.compile.graph import Compilation
@@ -13,14 +15,23 @@ from enginesmith.core.fixes import offer
 from enginesmith.doctor.reduction.suspect import Answers, Failure, Suspect
 from enginesmith.doctor.subject import Subject
 
+# Compiles the model in another way, and tells whether that gave an engine.
+_Remedy = Callable[[BuildContext, Subject, Compilation, Finding], bool]
+
 
 def verify_compiled(build: BuildContext, subject: Subject, compiled: Compilation) -> Path | None:
     """Verifies the compiled engine.
 
-    A wrong engine is compiled again at a higher precision, and then without the profiles and the
-    tiny sizes that nobody asked for.
+    A wrong engine is compiled again at a higher precision. Then it loses what nobody asked for:
+    the added profiles, or else the tiny sizes, or else both.
     """
-    remedies = [_raise_precision, drop_added_profiles, drop_smallest_sizes]
+    without_tiny_sizes = partial(drop_smallest_sizes, profiles=build.recipe.profiles)
+    remedies: list[_Remedy] = [
+        _raise_precision,
+        drop_added_profiles,
+        without_tiny_sizes,
+        drop_added_profiles,
+    ]
     while True:
         noted, cases, refused = len(build.findings), None, None
         try:
