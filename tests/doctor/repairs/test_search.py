@@ -58,6 +58,21 @@ def test_an_unproven_rewrite_does_not_count(tmp_path):
     assert not list((tmp_path / "work").glob("*.onnx"))
 
 
+def proved_graphs(path):
+    proved = []
+    repair_model(path, build(path), build, lambda graph, _: proved.append(graph), path.parent)
+    return proved
+
+
+def test_several_rewrites_share_one_proof(tmp_path):
+    assert len(proved_graphs(write(tmp_path, MANY_CAUSES, **WEIGHTS))) == 1
+
+
+def test_nothing_is_proved_beside_a_node_that_no_repair_mends(tmp_path):
+    text = "(float[2,2] x) => (float y) { g = com.microsoft.QuickGelu(x) y = Det(g) }"
+    assert proved_graphs(write(tmp_path, text)) == []
+
+
 def test_a_repair_that_raises_is_passed_over(tmp_path, monkeypatch):
     broken = dataclasses.replace(catalog.REPAIRS[0], rewrite=lambda *_: 1 / 0)
     monkeypatch.setattr(search, "REPAIRS", (broken, *catalog.REPAIRS))

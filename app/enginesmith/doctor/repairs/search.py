@@ -5,6 +5,7 @@ import logging
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from enginesmith.backends.interface import CompileError, Problem
@@ -15,9 +16,11 @@ from enginesmith.doctor.graph.editing import label, nodes_of
 from enginesmith.doctor.repairs import batch, functions
 from enginesmith.doctor.repairs.catalog import REPAIRS
 from enginesmith.doctor.repairs.repair import Place, Repair, RunCases
-from enginesmith.doctor.repairs.steps import Step, describe, fresh_path, rewrite_file
+from enginesmith.doctor.repairs.steps import Rewriter, Step, describe, fresh_path
 
 MAX_ATTEMPTS = 24
+# No rewrite changes what an input means.
+_FLOAT_SETS_SIZE = re.compile(r"Network input .+ is a shape tensor .+ Type is (Float|Half)")
 _LOG = logging.getLogger(__name__)
 
 Attempt = Callable[[Path], CompileError | None]
@@ -56,17 +59,46 @@ def repair_model(
 ) -> Repaired:
     """Repairs a graph that fails.
 
-    A rewrite is kept only if it changes what fails, and is proved equal to the original.
+    A rewrite is kept only if it changes what fails. Proofs are slow, so the rewrites are first
+    proved together, and one by one only if that fails. A result that the parser still refuses for
+    a node of the original is not proved at all, as nothing can be built from it.
     """
+    search = partial(_search, model, failure, attempt, work_dir, run_cases)
+    found = search(lambda *_: None)
+    if not found.steps or _parser_refuses_both(failure, found.failure):
+        return found
+    frees_batch = any(Step.parse(step).repair.frees_batch for step in found.steps)
+    if prove(found.model, frees_batch) is None:
+        return found
+    graph_files.remove(found.model)
+    return search(prove)
+
+
+def _parser_refuses_both(first: CompileError | None, last: CompileError | None) -> bool:
+    before, after = (
+        {(one.node, one.op) for one in failure.problems if one.op} if failure else set()
+        for failure in (first, last)
+    )
+    return not before.isdisjoint(after)
+
+
+def _search(
+    model: Path,
+    failure: CompileError | None,
+    attempt: Attempt,
+    work_dir: Path,
+    run_cases: RunCases | None,
+    prove: Prove,
+) -> Repaired:
     stages: list[_Stage] = []
     rejected: dict[Repair, Finding] = {}
     current, remaining, attempts = model, failure, 0
-    while remaining is not None:
-        blamed = _blamed_ops(current, remaining)
+    while remaining is not None and not _FLOAT_SETS_SIZE.search(str(remaining)):
+        blamed, rewriter = _blamed_ops(current, remaining), Rewriter(current)
         for repair in (repair for repair in REPAIRS if repair not in rejected):
             step = _step(repair, current, blamed, run_cases, work_dir)
             path = fresh_path(work_dir, step.repair.code)
-            places = _rewrite(current, step, path) if attempts < MAX_ATTEMPTS else []
+            places = _rewrite(rewriter, step, path) if attempts < MAX_ATTEMPTS else []
             if not places:
                 continue
             attempts += 1
@@ -101,7 +133,7 @@ def apply_proved(model: Path, steps: Sequence[str], prove: Prove, work_dir: Path
     findings, kept = [], []
     for step in map(Step.parse, steps):
         path = fresh_path(work_dir, step.repair.code)
-        if not (places := _rewrite(model, step, path)):
+        if not (places := _rewrite(Rewriter(model), step, path)):
             continue
         finding = describe(step.repair, places)
         if reason := prove(path, False):
@@ -126,9 +158,9 @@ def _step(
         return Step(repair)
 
 
-def _rewrite(source: Path, step: Step, target: Path) -> list[Place]:
+def _rewrite(rewriter: Rewriter, step: Step, target: Path) -> list[Place]:
     try:
-        return rewrite_file(source, step, target)
+        return rewriter.write(step, target)
     except Exception:  # An upload can break any assumption. Its own failure still stands.
         _LOG.debug("%s does not fit this model", step, exc_info=True)
         graph_files.remove(target)
@@ -143,7 +175,7 @@ def free_batch(model: Path, work_dir: Path) -> Repaired:
     step = Step(batch.FREE)
     path = fresh_path(work_dir, step.repair.code)
     try:
-        places = rewrite_file(model, step, path)
+        places = Rewriter(model).write(step, path)
     except Exception as error:  # An upload can break any assumption.
         message = f"dynamic_batch=true cannot free this model's batch size: {error}"
         finding = Finding("error", "batch_not_freed", message, step.repair.fix)

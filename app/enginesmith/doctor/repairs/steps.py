@@ -5,8 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import onnx_ir as ir
+
 from enginesmith.core.findings import Finding
 from enginesmith.doctor.graph import graph_files
+from enginesmith.doctor.graph.editing import values_of
 from enginesmith.doctor.graph.shape_inference import infer, tidy
 from enginesmith.doctor.repairs import functions
 from enginesmith.doctor.repairs.catalog import BY_CODE
@@ -27,20 +30,32 @@ class Step:
         return cls(BY_CODE[code], tuple(blamed))
 
 
-def rewrite_file(source: Path, step: Step, target: Path) -> list[Place]:
-    """Writes `target` only if something changed."""
-    model = graph_files.load(source)
-    if step.repair is not functions.INLINE:
-        functions.inline(model, ())  # The other repairs see no further than the graph.
-    infer(model)
-    places = step.repair.rewrite(model, step.blamed)
-    if places:
-        tidy(model)
-        for value in (value for node in model.graph for value in node.outputs):
-            if not value.is_graph_output():
-                value.type = None  # Behind an unknown operator it was only a guess.
-        graph_files.save(model, target)
-    return places
+class Rewriter:
+    """Applies steps to copies of one file, which it reads once for all that change nothing."""
+
+    def __init__(self, source: Path) -> None:
+        self._source = source
+        self._untouched: ir.Model | None = None
+
+    def write(self, step: Step, target: Path) -> list[Place]:
+        """Writes `target` only if something changed."""
+        model, self._untouched = self._untouched, None
+        if model is None or step.repair is functions.INLINE:
+            model = graph_files.load(self._source)
+            if step.repair is not functions.INLINE:
+                functions.inline(model, ())  # The other repairs see no further than the graph.
+            infer(model)
+        values = list(values_of(model))
+        places = step.repair.rewrite(model, step.blamed)
+        if places:
+            tidy(model)
+            for value in (value for node in model.graph for value in node.outputs):
+                if not value.is_graph_output():
+                    value.type = None  # Behind an unknown operator it was only a guess.
+            graph_files.save(model, target)
+        elif list(values_of(model)) == values:  # A rule that gives up may leave some behind.
+            self._untouched = model
+        return places
 
 
 def replay(model: Path, steps: Sequence[str], work_dir: Path) -> Path:
@@ -48,7 +63,7 @@ def replay(model: Path, steps: Sequence[str], work_dir: Path) -> Path:
     current = model
     for step in map(Step.parse, steps):
         path = fresh_path(work_dir, step.repair.code)
-        if rewrite_file(current, step, path):
+        if Rewriter(current).write(step, path):
             if current != model:
                 graph_files.remove(current)
             current = path
