@@ -54,7 +54,8 @@ class CheckedShapes(Engine):
             return self._in_batches(run, inputs, run_shape, rows)
         own = ladder.rows_of(signature, run_shape.shapes)
         answers = {own: run(inputs, profile)}
-        others = [n for n in ladder.batch_sizes(signature, signature.profiles[profile]) if n != own]
+        stated = signature.profiles[self._stated(profile)]
+        others = [rows for rows in ladder.batch_sizes(signature, stated) if rows != own]
         for rows in others[:_MOST_WITNESSES] if own else ():
             with suppress(RunError):  # The model may refuse that size, or memory may be short.
                 answers[rows] = self._in_batches(run, inputs, run_shape, rows)
@@ -68,6 +69,11 @@ class CheckedShapes(Engine):
             )
         return answers[own]
 
+    def _stated(self, profile: int) -> int:
+        """Returns the profile itself or, for one that was added for lone rows, its parent."""
+        names = [one.name for one in self._signature.profiles]
+        return names.index(names[profile])
+
     def _settle(self, run_shape: RunShape, rows: int, own: int, outputs: Arrays) -> Arrays:
         if rows != own:
             log.warning("Shapes %s are wrong, and run in batches of %d", run_shape.shapes, rows)
@@ -79,8 +85,9 @@ class CheckedShapes(Engine):
         own = ladder.rows_of(signature, run_shape.shapes)
         if rows == own:
             return run(inputs, run_shape.profile)
+        profile = self._stated(run_shape.profile)
         parts = [
-            run(taken_rows(signature.inputs, inputs, rows, start), run_shape.profile)
+            run(taken_rows(signature.inputs, inputs, rows, start), profile)
             for start in range(0, own, rows)
         ]
         joined = {
@@ -95,6 +102,8 @@ class CheckedShapes(Engine):
         assert self._verified is not None
         cases, verified = self._verified
         rules = {name: rule for name, rule in verified.rules.items() if rule.is_continuous}
+        # A near tie can turn a choice, so choices count only where the model returns nothing else.
+        rules = rules or dict(verified.rules)
         comparer = Comparer(rules, _MARGIN * verified.tolerance, [first])
         for name in rules.keys() & verified.scales.keys():
             comparer.scales[name] = max(comparer.scales[name], verified.scales[name])
