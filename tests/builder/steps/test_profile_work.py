@@ -1,7 +1,7 @@
 """The search for sizes is bounded by the graph's work, and no trial runs away."""
 
 from enginesmith.doctor.profiles import prober, work
-from tests.support.builds import Recorder, built, finding, normal, save_graph
+from tests.support.builds import Recorder, built, finding, needs_rtx, normal, save_graph
 
 
 def test_a_range_ends_where_the_graph_shows_too_much_work(tmp_path, monkeypatch):
@@ -15,6 +15,16 @@ def test_a_range_ends_where_the_graph_shows_too_much_work(tmp_path, monkeypatch)
     assert message.count("(run up to 640)") == 2
     assert "too much work" in message
     assert not any("1280, 1280" in line for line in log.lines)
+
+
+@needs_rtx
+def test_a_fallback_does_not_try_the_same_sizes_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(prober, "SLOW_SECONDS", 0)
+    model, log = save_graph(tmp_path, "(float[n, s, 2, 2] x) => (y) { y = Det(x) }"), Recorder()
+    result = built(tmp_path, model, "tensorrt", fallback=True, reporter=log)
+    assert result.verification.passed
+    trials = [line.partition(" took")[0] for line in log.lines if " took " in line]
+    assert len(trials) == len(set(trials)) > 0
 
 
 def looping(folder, count):

@@ -14,6 +14,7 @@ from enginesmith.core.speed import Speed
 from enginesmith.core.targets import Backend
 from enginesmith.core.tensors import Arrays
 from enginesmith.doctor.graph.outline import Outline
+from enginesmith.doctor.profiles.prober import Prober
 from enginesmith.doctor.proofs.reference import Reference
 from enginesmith.doctor.reduction.suspect import Failure, Suspect
 from enginesmith.doctor.subject import Recipe
@@ -55,6 +56,8 @@ class BuildContext:
     onnxruntime_may_load: bool = True
     # By the graph and the recipe that they hold for.
     proofs: dict[str, BatchingProof] = field(default_factory=dict)
+    # Of the job's tries so far, so that a fallback need not run the original again.
+    probers: list[Prober] = field(default_factory=list)
     task: TaskBuild = field(init=False)
 
     def __post_init__(self) -> None:

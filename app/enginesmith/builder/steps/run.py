@@ -36,6 +36,7 @@ from enginesmith.core.targets import Backend
 from enginesmith.doctor.diagnosis.causes import LESS_MEMORY
 from enginesmith.doctor.graph.file_kinds import check_kind
 from enginesmith.doctor.graph.outline import Outline
+from enginesmith.doctor.profiles.prober import Prober
 from enginesmith.doctor.proofs.reference import Reference
 from enginesmith.doctor.refusal import Refusal, refusal, summarize
 from enginesmith.doctor.subject import Recipe, Subject
@@ -54,13 +55,11 @@ def run_build(
             recipe = Recipe("tensorrt" if job.options.backend == "tensorrt" else "onnxruntime")
             if job.earlier:
                 recipe = msgspec.convert(job.earlier.recipe, Recipe)
-            result = _build_on(recipe, job, reporter, reference, outline, announce)
+            shared = (job, reporter, reference, outline, announce, list[Prober]())
+            result = _build_on(recipe, *shared)
             if result.error and may_fall_back(job):
                 reporter.log(SECOND_TRY)
-                second = _build_on(
-                    Recipe("onnxruntime"), job, reporter, reference, outline, announce
-                )
-                return after_fallback(result, second)
+                return after_fallback(result, _build_on(Recipe("onnxruntime"), *shared))
             return result
     except Refusal as refused:
         reporter.log(str(refused))
@@ -74,6 +73,7 @@ def _build_on(
     reference: Reference,
     outline: Outline,
     announce: Callable[[Event], None],
+    probers: list[Prober],
 ) -> BuildResult:
     try:
         # A recheck compiles nothing, so it needs no TensorRT.
@@ -83,7 +83,9 @@ def _build_on(
     except (ImportError, LoadError, DeviceError) as error:
         findings = [_unusable_runtime(recipe.backend, error)]
         return BuildResult(summarize(findings), findings)
-    build = BuildContext(job, reporter, reference, compiler, recipe, outline, announce)
+    build = BuildContext(
+        job, reporter, reference, compiler, recipe, outline, announce, probers=probers
+    )
     try:
         return recheck(build, job.recheck) if job.recheck else _run_steps(build, outline)
     except Refusal as refused:

@@ -8,6 +8,7 @@ from enginesmith.core.profiles import Profile
 from enginesmith.core.tensors import FREE
 from enginesmith.doctor.profiles.caches import empty_at_first
 from enginesmith.doctor.profiles.default_profile import Choice, SizeChooser, summed, unchecked_spans
+from enginesmith.doctor.profiles.inputs import is_latent
 from enginesmith.doctor.profiles.prober import COST_CAP, Prober
 from enginesmith.doctor.profiles.space import (
     CORNERS,
@@ -20,6 +21,7 @@ from enginesmith.doctor.profiles.space import (
     resized,
 )
 from enginesmith.doctor.profiles.stated_profiles import Stated
+from enginesmith.doctor.profiles.work import TRIAL_WORK
 from enginesmith.doctor.proofs.reference import Exhausted, FixedBatch
 
 # What the cases of all profiles may take together, and what one may.
@@ -27,6 +29,7 @@ REFERENCE_BYTES = 2**28
 CASE_BYTES = 2**26
 _MULTIPLES = (2, 4, 8, 16, 32, 64, 128, 14)
 _MODEST: dict[Role, tuple[int, int]] = {"batch": (1, 8), "length": (2, 512), "spatial": (32, 640)}
+_LEAST_LATENT_SIDE = 8
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,7 @@ class PlannedProfile:
         for place in self.chosen:
             low, best, high = self.spans[place]
             least, most = _MODEST.get(space.axes[place].role, (low, high))
+            least = _LEAST_LATENT_SIDE if is_latent(space, space.axes[place]) else least
             step = space.structure.steps[place]
             least, most = -(-least // step) * step, most // step * step
             least = best if high < 2 * best else least  # A narrow range has no size to spare.
@@ -101,7 +105,12 @@ class ProfilePlanner:
         if base is not None:
             budget = min(CASE_BYTES, REFERENCE_BYTES // (4 * profile_count))
             size = max(prober.case(base).nbytes, 1)
-            self.case_cap = min(COST_CAP, self._space.cost(base) * budget // size)
+            cost = self._space.cost(base)
+            self.case_cap = min(COST_CAP, cost * budget // size)
+            if prober.estimator and prober.estimator.depends_on_values:
+                # Its inputs are small beside what it makes of them, as a speech model's are.
+                affordable = cost * TRIAL_WORK // max(prober.estimator.work(base), 1)
+                self.case_cap = min(self.case_cap, max(affordable, cost))
 
     def plan(self, name: str, stated: Stated, unbounded: bool, alone: bool) -> list[PlannedProfile]:
         """Plans a profile.

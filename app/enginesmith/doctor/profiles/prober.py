@@ -59,6 +59,15 @@ class Prober:
         self.sample, self._kept_bytes = sample, 0
         self._results = {k: one for k, one in self._results.items() if isinstance(one, RunError)}
 
+    def take_results(self, earlier: "Prober") -> None:
+        """Takes over the runs of an earlier prober, if it gave the same model the same inputs."""
+        ours, theirs = (
+            (one.model, one.space.specs, one.space.valued, one.sample is None)
+            for one in (self, earlier)
+        )
+        if ours == theirs:
+            self._results, self._kept_bytes = earlier._results, earlier._kept_bytes
+
     def inputs(self, sizes: Sizes, seed: int, generated: bool = False) -> Arrays:
         if self.sample is None or generated:
             return generate(self.space, sizes, self.style, seed)

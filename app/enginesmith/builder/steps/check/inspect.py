@@ -91,6 +91,9 @@ def examine(build: BuildContext, outline: Outline) -> Subject:
     graph = with_fixed_switches(build, outline, graph, space, sample)
     prober = build.task.open_prober(build.reference, original, space, _fitted(build, sample, space))
     prober.style, prober.rows = recipe.style, recipe.rows
+    if build.probers:
+        prober.take_results(build.probers.pop())
+    build.probers.append(prober)
     _note_float64(build, outline)
     return Subject(outline, graph, prober, rules, graph_precision(outline), no_reference)
 

@@ -69,6 +69,7 @@ def verify(
     build.reporter.progress("verify", 0.6)
     # ONNX Runtime on a CPU rounds as the reference does, unless the precision is low.
     allows_rounding = not options.tolerance and tolerance > _FLOAT32_TOLERANCE
+    allows_rounding &= any(rule.kind != "random" for rule in comparer.rules.values())
     measures_later = allows_rounding and _may_measure_later(build, comparer)
     if allows_rounding and not measures_later:
         cases = _with_instability(build, subject, cases, comparer)
