@@ -28,7 +28,7 @@ EXAMPLES = {
         q = QuantizeLinear(x, s, z) y = DequantizeLinear(q, s, z) }""",
 }
 OWN_TESTS = {"axis_moved_last", "batch_freed", "convolutions_dequantized", "squeeze_axes_named"}
-OWN_TESTS |= {"products_split"}
+OWN_TESTS |= {"products_split", "recurrence_parted"}
 CONV = "(float[1,3,8,8] x) => (float[1,32,6,6] y) { y = Conv(x, w) }"
 
 
