@@ -16,6 +16,7 @@ def decoded_padded(picture: Image.Image, file: bytes | bytearray) -> Image.Image
         # Only the size that Pillow read has been checked against the limit.
         if simplejpeg.decode_jpeg_header(file)[:2] != (picture.height, picture.width):
             return None
+        # In full: to shrink it in the decoder is faster, but changes a classifier's top five.
         pixels = simplejpeg.decode_jpeg(file, "RGBX", strict=True)
     except (ValueError, KeyError):  # Pillow takes some flaws, and names the others.
         return None
