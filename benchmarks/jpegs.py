@@ -40,7 +40,7 @@ def against_commit(folder, commit):
 
 def against_the_cpu(folder):
     # Without it, the service only warns, and both sides would use the CPU.
-    if not importlib.util.find_spec("nvidia.nvimgcodec"):
+    if not all(map(importlib.util.find_spec, ("nvidia", "nvidia.nvimgcodec"))):
         sys.exit("The GPU's decoder needs the extra 'jpeg'.")
     sides = [{"gpu_jpeg": True}, {}]
     compare(folder, sides, per_second, "a second, against the CPU's", backend="tensorrt")
@@ -77,7 +77,7 @@ def cpu_ms(service, file, count):
 
 def per_second(service, file, _):
     request = form_request({"data": {"model": "m"}, "files": {"x": ("a.jpg", file)}})
-    return sound(measure(service, [request], 128, seconds=0.5, warm_up=0.15)).per_second
+    return sound(measure(service, [request], 128, seconds=0.75, warm_up=0.25)).per_second
 
 
 def main(other=RELEASE_0_2_0):
