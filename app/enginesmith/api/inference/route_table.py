@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from enginesmith.api.inference.busy_poll import BusyPoll
 from enginesmith.api.inference.endpoint import Endpoint
 from enginesmith.api.inference.lending import Lender, lending_budget
 from enginesmith.api.inference.pipeline_client import PipelineClient
@@ -18,6 +17,7 @@ from enginesmith.core.errors import Conflict, NotFound, unknown_model, unknown_v
 from enginesmith.core.keys import visible
 from enginesmith.core.signature import Signature
 from enginesmith.core.targets import Device
+from enginesmith.ipc.busy_poll import BusyPoll
 from enginesmith.ipc.control_messages import RunnerEnded
 from enginesmith.ipc.routes import ModelRoutes, Route
 from enginesmith.ipc.shared_memory import Arena

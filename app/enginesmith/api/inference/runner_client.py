@@ -11,7 +11,6 @@ import numpy as np
 from msgspec import Struct
 
 from enginesmith.answering.pieces import reply_too_large
-from enginesmith.api.inference.busy_poll import BusyPoll
 from enginesmith.api.inference.replicas import ReplicaClient, RunnerLost
 from enginesmith.core.errors import (
     Conflict,
@@ -24,6 +23,7 @@ from enginesmith.core.errors import (
 from enginesmith.core.resizing import Resize
 from enginesmith.core.tensor_bytes import from_bytes
 from enginesmith.core.tensors import Array, TensorSpec
+from enginesmith.ipc.busy_poll import BusyPoll
 from enginesmith.ipc.channel import Channel
 from enginesmith.ipc.journal import IDLE, SEVERAL
 from enginesmith.ipc.runner_messages import Cancel, Failure, FromPort, Jpeg, Reply, Request, Step

@@ -5,8 +5,7 @@ import os
 from unittest.mock import Mock
 
 import pytest
-
-from enginesmith.api.inference.busy_poll import BusyPoll
+from enginesmith.ipc.busy_poll import BusyPoll
 
 
 @pytest.mark.parametrize(
@@ -14,7 +13,7 @@ from enginesmith.api.inference.busy_poll import BusyPoll
 )
 def test_polling(monkeypatch, limit, expected, polls):
     now, turns = [0.0], []
-    monkeypatch.setattr("enginesmith.api.inference.busy_poll.monotonic", lambda: now[0])
+    monkeypatch.setattr("enginesmith.ipc.busy_poll.monotonic", lambda: now[0])
     monkeypatch.setattr(os, "sched_yield", lambda: turns.append(now[0]))
 
     async def wait():
@@ -28,7 +27,7 @@ def test_polling(monkeypatch, limit, expected, polls):
 
 def test_only_a_runner_that_may_sleep_is_woken_and_only_once(monkeypatch):
     now, runner, poll = [0.0], Mock(), BusyPoll(0.01)
-    monkeypatch.setattr("enginesmith.api.inference.busy_poll.monotonic", lambda: now[0])
+    monkeypatch.setattr("enginesmith.ipc.busy_poll.monotonic", lambda: now[0])
 
     async def messages_at(*moments):
         poll.extend(0.001, runner)
