@@ -4,6 +4,8 @@ Large tensors lie in *loans*: blocks of the API process's shared memory, which i
 pipeline releases them. A pipeline that passes such a tensor on names its place, and copies nothing.
 """
 
+import math
+
 from msgspec import Struct
 
 from enginesmith.core.tensor_bytes import from_bytes, to_bytes
@@ -79,6 +81,8 @@ class Called(Struct, array_like=True, gc=False, tag=3):
     outputs: Values
     # The task's fields, as a JSON object. Empty if it has none.
     fields: bytes = b""
+    # How long it ran, if that was alone and on a GPU. The pipeline may then poll for the next.
+    lone_seconds: float = math.inf
     problem: Problem | None = None
 
 
@@ -112,6 +116,8 @@ class CancelCall(Struct, array_like=True, gc=False, tag=1):
 class Borrow(Struct, array_like=True, gc=False, tag=2):
     question: int
     size: int
+    # It is for a later call or result.
+    is_spare: bool
 
 
 class Release(Struct, array_like=True, gc=False, tag=3):

@@ -19,16 +19,29 @@ _ALIGNMENT = 64
 class _Block:
     """Returns to the arena when the last array that looks at it is gone."""
 
-    __slots__ = ("__array_interface__", "_returned", "_span")
+    __slots__ = ("__array_interface__", "_returned", "span")
 
     def __init__(self, returned: list[tuple[int, int]], span: tuple[int, int], interface: Any):
         self._returned = returned
-        self._span = span
+        self.span = span
         self.__array_interface__ = interface
 
     def __del__(self) -> None:
         # This may run on any thread, so the arena merges it later.
-        self._returned.append(self._span)
+        self._returned.append(self.span)
+
+
+def base_of(array: Array) -> Any:
+    """Finds the object whose memory an array looks at. Returns None if NumPy owns that memory."""
+    base: Any = array.base
+    while isinstance(base, np.ndarray | memoryview):
+        base = base.base if isinstance(base, np.ndarray) else base.obj
+    return base
+
+
+def span_kept_by(array: Array) -> tuple[int, int] | None:
+    """Gives the start and end of the block of shared memory that an array keeps from reuse."""
+    return block.span if isinstance(block := base_of(array), _Block) else None
 
 
 class Arena:

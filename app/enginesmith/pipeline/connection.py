@@ -1,15 +1,16 @@
 """A pipeline's connection to one API process, which sends it requests and makes its calls."""
 
 import asyncio
-import gc
 import itertools
-from collections.abc import Callable
+import math
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
 import msgspec
 
 from enginesmith.core.tensors import Array, Arrays
+from enginesmith.ipc.busy_poll import BusyPoll
 from enginesmith.ipc.channel import Channel
 from enginesmith.ipc.pipeline_messages import (
     Borrow,
@@ -26,22 +27,25 @@ from enginesmith.ipc.pipeline_messages import (
     Yielded,
 )
 from enginesmith.pipeline import ModelError
-from enginesmith.pipeline.limits import Limits, leave
-from enginesmith.pipeline.loans import Loans
+from enginesmith.pipeline.limits import Limits
+from enginesmith.pipeline.loans import Loans, Parcel
 from enginesmith.pipeline.running import as_problem, run_pipeline
 from enginesmith.pipeline.source import Source
 from enginesmith.pipeline.values import Value
 from enginesmith.system.logs import REQUEST_ID
 
-# For the runs of an API process that has ended. The next one takes longer to start.
-_UNWINDING_SECONDS = 0.2
-
 
 class Connection:
     def __init__(
-        self, source: Source, memory: Array, limits: Limits, on_farewell: Callable[[], None]
+        self,
+        source: Source,
+        memory: Array,
+        limits: Limits,
+        busy_poll: BusyPoll,
+        on_farewell: Callable[[], None],
     ) -> None:
         self._source, self._limits, self._on_farewell = source, limits, on_farewell
+        self._busy_poll, self._lone_seconds = busy_poll, math.inf
         self._loop = asyncio.get_running_loop()
         self.channel = Channel(ToPipeline, self._hear)
         self.channel.closed.add_done_callback(self._lose)
@@ -50,20 +54,23 @@ class Connection:
         # The runs that wait for their client to take a result.
         self._paused: dict[int, asyncio.Future[None]] = {}
         self._numbers = itertools.count()
-        self._questions: dict[int, asyncio.Future[Any]] = {}
-        self._calls = asyncio.Semaphore(limits.calls_at_once)
+        # By question. A call has its run's number.
+        self._calls: dict[int, tuple[int, asyncio.Future[tuple[Called, dict[str, Any]]]]] = {}
+        self._borrowings: dict[int, asyncio.Future[Array | None]] = {}
+        self._turns_to_call = asyncio.Semaphore(limits.calls_at_once)
         self.has_said_farewell = False
 
     def _hear(self, messages: ToPipeline) -> None:
         for message in messages:
             if isinstance(message, Called):
-                self._answer(message.question, (message, self._loans.unpack(message.outputs)))
+                self._take_answer(message)
             elif isinstance(message, Start):
-                inputs = self._loans.unpack(message.inputs)
+                inputs = self._loans.unpack(message.inputs, message.run)
                 self._runs[message.run] = task = self._loop.create_task(self._run(message, inputs))
                 task.add_done_callback(partial(self._end, message.run))
             elif isinstance(message, Lent):
-                self._answer(message.question, message.block and self._loans.take(message.block))
+                block = message.block and self._loans.take(message.block)
+                _settle(self._borrowings.pop(message.question), block)
             elif isinstance(message, Resume):
                 _settle(self._paused.pop(message.run, None), None)
             elif isinstance(message, Cancel):
@@ -79,14 +86,7 @@ class Connection:
     def _lose(self, _closed: object) -> None:
         for run in self._runs.values():
             self._limits.cancel(run)
-        self._loop.call_later(_UNWINDING_SECONDS, self._require_no_loans)
         self._part()
-
-    def _require_no_loans(self) -> None:
-        """Ends this process if it has kept arrays whose memory the next API process will reuse."""
-        gc.collect()
-        if self._loans.held:
-            leave(1, "it holds arrays of an API process that has ended")
 
     async def _run(self, start: Start, inputs: dict[str, Value]) -> None:
         REQUEST_ID.set(start.request_id)
@@ -94,8 +94,8 @@ class Connection:
         send = partial(self._send_result, run) if start.streams else None
         try:
             outputs = await run_pipeline(self._source, inputs, partial(self._call, run), send)
-            packed, _kept = (None, None) if outputs is None else await self._loans.pack(outputs)
-            ended = Ended(run, packed)
+            parcel = None if outputs is None else self._loans.pack(outputs)
+            ended = Ended(run, await self._loans.place(parcel) if parcel else None)
         except BaseException as error:  # Even `sys.exit` ends only its own request.
             if self._limits.was_cancelled(self._runs[run]):
                 return
@@ -111,21 +111,32 @@ class Connection:
             self.channel.send_soon(Ended(run))
 
     async def _send_result(self, run: int, outputs: Arrays) -> None:
-        packed, _kept = await self._loans.pack(outputs)
+        parcel = self._loans.pack(outputs)
+        packed = await self._loans.place(parcel)
         self._paused[run] = taken = self._loop.create_future()
         self.channel.send_soon(Yielded(run, packed))
         await taken
 
-    async def _call(
+    def _call(
         self, run: int, model: str, inputs: dict[str, Value], options: bytes
+    ) -> Awaitable[dict[str, Any]]:
+        """Takes the inputs as they are now. The call itself begins when it is awaited."""
+        return self._send_call(run, model, self._loans.pack(inputs, run), options)
+
+    async def _send_call(
+        self, run: int, model: str, inputs: Parcel, options: bytes
     ) -> dict[str, Any]:
-        async with self._calls:
-            packed, _kept = await self._loans.pack(inputs)
-            question = CallModel(next(self._numbers), run, model, packed, options)
+        async with self._turns_to_call:
+            packed = await self._loans.place(inputs) if inputs.block_bytes else inputs.values
+            question, answer = next(self._numbers), self._loop.create_future()
+            self._calls[question] = run, answer
+            self.channel.send_soon(CallModel(question, run, model, packed, options))
+            if len(self._calls) == len(self._runs) == 1:
+                self._busy_poll.extend(self._lone_seconds, self.channel)
             try:
-                called, outputs = await self._ask(question)
+                called, outputs = await answer
             except asyncio.CancelledError:
-                self.channel.send_soon(CancelCall(question.question))
+                self.channel.send_soon(CancelCall(question))
                 raise
         if problem := called.problem:
             raise ModelError(model, problem.status, problem.code, problem.message)
@@ -133,19 +144,18 @@ class Connection:
             outputs |= msgspec.json.decode(called.fields)
         return outputs  # type: ignore[no-any-return]
 
-    def _borrow(self, size: int) -> "asyncio.Future[Array | None]":
-        return self._ask(Borrow(next(self._numbers), size))
+    def _take_answer(self, called: Called) -> None:
+        run, answer = self._calls.pop(called.question)
+        self._lone_seconds = called.lone_seconds
+        _settle(answer, (called, self._loans.unpack(called.outputs, run)))
+
+    def _borrow(self, size: int, is_spare: bool) -> "asyncio.Future[Array | None]":
+        self._borrowings[question := next(self._numbers)] = block = self._loop.create_future()
+        self.channel.send_soon(Borrow(question, size, is_spare))
+        return block
 
     def _release(self, loan: int) -> None:
         self._loop.call_soon_threadsafe(self.channel.send_soon, Release(loan))
-
-    def _ask(self, question: CallModel | Borrow) -> "asyncio.Future[Any]":
-        self._questions[question.question] = answer = self._loop.create_future()
-        self.channel.send_soon(question)
-        return answer
-
-    def _answer(self, question: int, answer: object) -> None:
-        _settle(self._questions.pop(question), answer)
 
 
 def _settle(future: "asyncio.Future[Any] | None", result: object) -> None:

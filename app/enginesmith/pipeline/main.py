@@ -17,6 +17,7 @@ import numpy as np
 import uvloop
 
 from enginesmith.core.pipelines import CODE_FILE
+from enginesmith.ipc.busy_poll import BusyPoll
 from enginesmith.ipc.channel import Channel, is_from_this_user
 from enginesmith.ipc.runner_messages import (
     Alive,
@@ -43,12 +44,16 @@ _YOUNG_OBJECTS = 20_000
 class _Process:
     def __init__(self, task: RunnerTask) -> None:
         self._task = task
-        self._memory = np.frombuffer(mmap.mmap(task.shared_memory_fd, 0), np.uint8)
+        shared = mmap.mmap(task.shared_memory_fd, 0)
+        # Loans do not wait for a forked process, so its arrays would come to show other requests.
+        shared.madvise(mmap.MADV_DONTFORK)
+        self._memory = np.frombuffer(shared, np.uint8)
         os.close(task.shared_memory_fd)
         os.close(task.journal_fd)
         # Or a program that the pipeline starts would hide this process's end from the supervisor.
         os.set_inheritable(task.control_fd, False)
         self._limits = Limits(task.settings)
+        self._busy_poll = BusyPoll(task.settings.busy_poll_ms / 1000)
         self._orders: asyncio.Queue[Any] = asyncio.Queue()
         self._connections: list[Connection] = []
         self._retirement: Retire | None = None
@@ -86,7 +91,9 @@ class _Process:
             if not is_from_this_user(connected):
                 connected.close()
                 continue
-            connection = Connection(source, self._memory, self._limits, self._leave_if_done)
+            connection = Connection(
+                source, self._memory, self._limits, self._busy_poll, self._leave_if_done
+            )
             self._connections.append(connection)
             await connection.channel.open(connected)
 

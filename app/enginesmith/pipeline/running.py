@@ -14,7 +14,14 @@ from enginesmith.core.tensors import Arrays
 from enginesmith.ipc.pipeline_messages import Problem
 from enginesmith.pipeline import BadRequest, ModelError
 from enginesmith.pipeline.source import Source, describe_error
-from enginesmith.pipeline.values import Value, WrongResult, as_input, as_outputs, join_results
+from enginesmith.pipeline.values import (
+    Value,
+    WrongResult,
+    as_input,
+    as_outputs,
+    join_results,
+    plain,
+)
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +55,7 @@ class Model:
         return Model(self.name, self._call, to_json(options))
 
     def __call__(self, /, **inputs: Any) -> Awaitable[dict[str, Any]]:
-        values = {name: as_input(name, value) for name, value in inputs.items()}
+        values = {plain(name): as_input(name, value) for name, value in inputs.items()}
         return self._call(self.name, values, self._options)
 
 
@@ -59,7 +66,7 @@ class Models(Mapping[str, Model]):
     def __getitem__(self, name: str) -> Model:
         if name not in self._uses:
             raise KeyError(f"{name!r} is not in its uses: {quoted(self._uses) or 'none'}")
-        return Model(name, self._call)
+        return Model(plain(name), self._call)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._uses)

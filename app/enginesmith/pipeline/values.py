@@ -46,7 +46,7 @@ def as_outputs(result: object, pipeline: Pipeline) -> Arrays:
                 f"Its output '{name[:80]}' is no regular array of numbers or strings. Pad lists "
                 "to one length, or make a JSON string of each item."
             )
-        outputs[str(name)] = array  # NumPy's own strings cannot be sent.
+        outputs[plain(name)] = array
     if (declared := pipeline.outputs) is None:
         return outputs
     if unknown := outputs.keys() - declared.keys():
@@ -80,6 +80,11 @@ def join_results(results: Sequence[Arrays], pipeline: Pipeline) -> Arrays:
         elif pipeline.outputs:
             joined[name] = _as_declared(name, np.empty(0), pipeline.outputs[name])
     return joined
+
+
+def plain(name: str) -> str:
+    """Converts a subclass of str, such as NumPy's, which no message can hold."""
+    return str.__str__(name)
 
 
 def _is_name(name: object) -> bool:

@@ -139,6 +139,8 @@ class Supervisor:
         self._starts_left -= 1
         if self._starts_left < 0:
             self._stopping.set()
+        # It reuses its forerunner's shared memory, in which pipelines may still have arrays.
+        self._reconciler.pool.replace_pipelines()
         ours, theirs = socket.socketpair()
         with theirs:
             channel = await Channel(ToSupervisor, hear).open(ours)

@@ -32,6 +32,11 @@ class PipelineProcess(RunnerProcess):
                 if self._examination:
                     self._examination.cancel()
 
+    def kill(self) -> None:
+        """Kills the process if it has started, as before that it holds nothing."""
+        if self._process:
+            self._end()
+
     def _fetch(self, build: BuildRecord) -> tuple[Path, Path | None]:
         assert build.artifacts is not None
         if awaits_verification(build) and (examples := build.artifacts.reference):

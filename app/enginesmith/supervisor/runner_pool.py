@@ -107,6 +107,12 @@ class RunnerPool:
         self._demanded.pop(build_id, None)
         self._retire(list(self._current.get(build_id, ())))
 
+    def replace_pipelines(self) -> None:
+        """Kills the pipelines' processes, which are then started again."""
+        for runner in self._runners:
+            if isinstance(runner, PipelineProcess):
+                runner.kill()
+
     def keep_only(self, build_ids: Collection[str]) -> None:
         for build_id in [*self._current, *self._demanded]:
             if build_id not in build_ids:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from enginesmith.answering.tensor_output import to_json
 from enginesmith.api.inference.lending import Lender
@@ -41,12 +41,14 @@ from enginesmith.ipc.pipeline_messages import (
 )
 from enginesmith.system.logs import REQUEST_ID
 from enginesmith.system.settings import Settings
-from enginesmith.tasks.serving import TaskAnswer
+
+if TYPE_CHECKING:
+    from enginesmith.api.inference.call import Answer
 
 log = logging.getLogger(__name__)
 
 # Takes a model's name, its inputs, and further fields of /infer as JSON.
-MakeCall = Callable[[str, dict[str, Any], bytes], Awaitable[TaskAnswer]]
+MakeCall = Callable[[str, dict[str, Any], bytes], Awaitable["Answer"]]
 SendResult = Callable[[Arrays], Awaitable[None]]
 
 _TOO_LATE = Problem(409, "conflict", "The request that it was made for has ended.")
@@ -139,7 +141,7 @@ class PipelineClient(ReplicaClient):
             elif isinstance(message, Release):
                 self._lender.release(message.loan)
             elif isinstance(message, Borrow):
-                block = self._lender.lend_block(message.size)
+                block = self._lender.lend_block(message.size, message.is_spare)
                 self._channel.send_soon(Lent(message.question, block))
             elif isinstance(message, CancelCall) and message.question in self._calls:
                 self._calls[message.question].cancel()
@@ -172,6 +174,8 @@ class PipelineClient(ReplicaClient):
                 return
             fields = to_json(answer.fields) if answer.fields else b""
             called = Called(asked.question, self._lender.pack(answer.outputs), fields)
+            if answer.route.device == "gpu" and answer.run.batch_size == 1:
+                called.lone_seconds = answer.run.compute_seconds
         except Exception as error:
             if type(refusal := as_service_error(error)) is ServiceError:
                 log.exception("A pipeline's call failed")

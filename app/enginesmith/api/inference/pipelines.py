@@ -26,10 +26,10 @@ from enginesmith.ipc.runner_messages import Reply
 from enginesmith.system.settings import Settings
 from enginesmith.system.threads import off_loop_if
 from enginesmith.tasks.comparing import TaskComparer
-from enginesmith.tasks.serving import TaskAnswer, stated_parameters
+from enginesmith.tasks.serving import stated_parameters
 
 if TYPE_CHECKING:
-    from enginesmith.api.inference.call import Call
+    from enginesmith.api.inference.call import Answer, Call
 
 _KEPT_OPTIONS = 256
 
@@ -45,7 +45,7 @@ class PipelineEndpoint(Replicated[PipelineClient]):
     async def run(
         self,
         call: "Call",
-        infer: Callable[["Call"], Awaitable[TaskAnswer]],
+        infer: Callable[["Call"], Awaitable["Answer"]],
         send: Callable[[Result], Awaitable[None]] | None = None,
         may_write: bool = False,
     ) -> Result:
@@ -101,11 +101,11 @@ class PipelineEndpoint(Replicated[PipelineClient]):
     async def _call_model(
         self,
         request: "Call",
-        infer: Callable[["Call"], Awaitable[TaskAnswer]],
+        infer: Callable[["Call"], Awaitable["Answer"]],
         model: str,
         inputs: dict[str, Any],
         options: bytes,
-    ) -> TaskAnswer:
+    ) -> "Answer":
         """Makes one of the pipeline's calls, with the deadline and the priority of its request."""
         if (version := self.pipeline.uses.get(model)) is None:
             raise InvalidInput(f"'{model[:80]}' is not in the pipeline's uses.")

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from enginesmith.api.inference.endpoint import Endpoint
-from enginesmith.api.inference.lending import Lender, lending_budget
+from enginesmith.api.inference.lending import Lender, LendingBudget
 from enginesmith.api.inference.pipeline_client import PipelineClient
 from enginesmith.api.inference.pipelines import PipelineEndpoint
 from enginesmith.api.inference.replicas import ReplicaClient
@@ -30,7 +30,7 @@ AnyEndpoint = Endpoint | PipelineEndpoint
 class RouteTable:
     def __init__(self, settings: Settings, arena: Arena, store: BlobStore) -> None:
         self._settings, self._arena, self._store = settings, arena, store
-        self._loans = lending_budget(settings.shared_memory_mb * 2**20)
+        self._loans = LendingBudget(settings.shared_memory_mb * 2**20)
         self._models: dict[str, ModelRoutes] = {}
         # By build, and by address.
         self.endpoints: dict[str, AnyEndpoint] = {}
