@@ -5,6 +5,7 @@ import os
 from unittest.mock import Mock
 
 import pytest
+
 from enginesmith.ipc.busy_poll import BusyPoll
 
 
