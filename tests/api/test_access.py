@@ -10,7 +10,9 @@ import pytest
 from fastapi.routing import iter_route_contexts
 
 from enginesmith.api.app import create_app
+from enginesmith.api.http import middleware
 from enginesmith.system.settings import Settings
+from tests.cli.test_commands import run_on
 from tests.support.batches import receive
 from tests.support.models import scale
 from tests.support.operations import NO_GPU, ONES, begin_upload, held_build
@@ -21,8 +23,9 @@ SECRETS = (ADMIN, OTHER_ADMIN, INFER, CLOUD)
 
 STATIC = {"/", "/console/_", "/docs", "/docs/_"}
 OPEN = STATIC | {f"{v2}/health/{k}" for v2 in ("", "/v2") for k in ("live", "ready")}
-TEXT = {"/v1/embeddings", "/v1/rerank", "/tei/_", "/tei/_/embed", "/tei/_/rerank", "/tei/_/predict"}
-INFERENCE = TEXT | {"/infer", "/v2/models/_/infer", "/v2/models/_/versions/_/infer"}
+TEI = {"/tei/_", "/tei/_/embed", "/tei/_/rerank", "/tei/_/predict", "/tei/_/tokenize"}
+TEXT = TEI | {"/v1/embeddings", "/v1/rerank", "/v2/rerank"}
+INFERENCE = TEXT | {"/infer", "/infer/", "/v2/models/_/infer", "/v2/models/_/versions/_/infer"}
 FOR_INFER_KEYS = {
     *(("POST", path) for path in (*INFERENCE, "/v2/repository/index")),
     *(("GET", path) for path in ("/metrics", "/models", "/models/_", "/models/_/versions/_")),
@@ -45,7 +48,7 @@ FOR_INFER_KEYS = {
 def every_route():
     """The framework's own table, which lists what OpenAPI hides, and the routes beside it."""
     framework = create_app(SimpleNamespace(settings=Settings()))._framework
-    return {("POST", path) for path in INFERENCE} | {
+    return {("POST", path) for path in (*INFERENCE, *middleware._BY_PATH)} | {
         (method, re.sub(r"\{.*?\}", "_", route.path))
         for route in iter_route_contexts(framework.routes)
         for method in route.methods
@@ -90,6 +93,12 @@ def test_every_route_obeys_the_keys(guarded):
                 expected = [401, 401, allowed if may_infer else 403, allowed]
             assert found == expected, (method, path)
             assert allowed not in (401, 403, 500), (method, path)
+
+
+def test_the_command_line_names_a_build_with_an_infer_key(guarded):
+    build = guarded.http.get("/models/doubler").json()["builds"][0]["id"]
+    words = ("infer", "doubler", "x=[[1, 1, 1, 1]]", "--key", INFER, "--json")
+    assert run_on(guarded.url, *words, "--build", build[:8])["build"] == build
 
 
 @pytest.mark.parametrize(

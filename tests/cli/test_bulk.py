@@ -88,7 +88,9 @@ def test_line_n_is_row_n(infer, embedder, tmp_path):
 
     wrong = infer(name, "texts.txt", "-o", "no.npz", "--prompt-name", "none", "--json", status=2)
     assert wrong["code"] == "unknown_prompt"
-    assert not list(tmp_path.glob("no.npz*"))
+    for output in ("no.csv", "no.json", "texts.txt"):
+        assert "is neither" in infer(name, "texts.txt", "-o", output, status=2).stderr
+    assert not list(tmp_path.glob("no.*"))
 
 
 def test_passing_faults_are_retried_and_failed_rows_keep_their_place(infer, embedder, faults):

@@ -10,8 +10,9 @@ from enginesmith.system.settings import Settings
 
 # Each is matched against "METHOD path".
 _OPEN = re.compile(r"(GET|HEAD) (/|/console/.*|/docs(/[^/]+)?|(/v2)?/health/(live|ready))")
+# Besides every inference.
 _FOR_INFER_KEYS = re.compile(
-    r"POST (/infer|/v2/models/[^/]+(/versions/[^/]+)?/infer|/v2/repository/index)"
+    r"POST /v2/repository/index"
     r"|(GET|HEAD|POST) /(v1|tei|v2/(system|cuda)sharedmemory)/.+"
     r"|(GET|HEAD) (/whoami|/metrics|/v2/?|/v2/models/.+|/models(/[^/]+(/versions/[^/]+)?)?)"
 )
@@ -30,7 +31,12 @@ class Access:
         self._other_sites = OtherSites(settings)
 
     def check(
-        self, method: str, path: str, headers: Mapping[bytes, bytes], named: Mapping[str, Key]
+        self,
+        method: str,
+        path: str,
+        headers: Mapping[bytes, bytes],
+        named: Mapping[str, Key],
+        is_inference: bool,
     ) -> Key:
         """Finds the caller's key, or refuses. `named` holds the catalog's keys, by digest."""
         if method != "POST" and needs_no_key(method, path):
@@ -43,7 +49,9 @@ class Access:
         key = self._from_environment.get(digest) or named.get(digest)
         if scheme.lower() != b"bearer" or key is None:
             raise Unauthorized("This needs a valid key, sent as 'Authorization: Bearer KEY'.")
-        if key.role != "admin" and not _FOR_INFER_KEYS.fullmatch(f"{method} {path}"):
+        if key.role != "admin" and not (
+            is_inference or _FOR_INFER_KEYS.fullmatch(f"{method} {path}")
+        ):
             raise Forbidden(
                 "This key may only infer, and read model metadata and /metrics. Use an admin key."
             )

@@ -21,8 +21,7 @@ class CommandClient(Client):
         super().__init__(flags.url, flags.key, verify=flags.cacert or True, trust_env=trust_env)
 
     def find_builds(self, reference: str) -> list[Document]:
-        """Finds builds, newest first, for MODEL, MODEL:VERSION, a build's id or the start of
-        one."""
+        """Finds builds, newest first, for MODEL, MODEL:VERSION, or an id or its start."""
         name, version = split_version(reference)
         try:
             found: list[Document] = self.get(model_path(name, version))["builds"]
@@ -38,6 +37,13 @@ class CommandClient(Client):
         if not found:
             raise Failure(Exit.NOT_FOUND, f"There is no model or build '{name}'.", "unknown_build")
         return found
+
+    def find_build_of(self, model: Document, reference: str) -> Document:
+        """Looks among the model's own builds first, as an infer key may list no others."""
+        start = reference.strip().lower()
+        own: list[Document] = [one for one in model["builds"] if one["id"].startswith(start)]
+        is_named = len(own) == 1 and len(start) >= _SHORTEST_ID
+        return own[0] if is_named else self.find_builds(reference)[0]
 
     def find_target(self, reference: str) -> tuple[str, int | None, str | None]:
         """Returns the model, and the version and the build as far as the reference names them."""

@@ -80,16 +80,14 @@ def infer(
         text_input,
     )
 
+    if output and output.suffix.lower() not in ("", ".npz") and not takes_lines(output):
+        raise mistake(f"--output saves an .npz or a .jsonl file, and {output.name} is neither.")
     if output and top_k and not takes_lines(output):
         raise mistake("An .npz holds whole tensors. Drop --top-k, or save a .jsonl file.")
     client, (name, version) = CommandClient(flags), split_version(model)
 
-    serving = (
-        client.find_builds(build)[0]
-        if build
-        else serving_build(client.get(model_path(name)), version)
-    )
-
+    found = client.get(model_path(name))
+    serving = client.find_build_of(found, build) if build else serving_build(found, version)
     pipeline = serving.get("pipeline")
 
     def only_input() -> str:
@@ -143,9 +141,8 @@ def infer(
     read = (one for argument in inputs for one in _read(argument, only_input, bool(pipeline)))
     given = [("text", texts, "")] if text else list(read)
     summed_up = None if as_json or output or outputs else text
-    if (
-        summed_up and summed_up["task"] != "entities"
-    ):  # Shares are worked out here, from all the classes.
+    if summed_up and summed_up["task"] != "entities":
+        # Shares are worked out here, from all the classes.
         options["top_k"] = summed_up["width"] if summed_up["task"] == "classify" else None
         options["score"] = None
     request = _request(options, given)
@@ -173,10 +170,8 @@ def infer(
         return show_entities(reply["entities"])
     if summed_up:
         return show_answer(reply["outputs"][summed_up["output"]], texts, summed_up, top_k)
-    sources, is_embedder = (
-        [source for source, _ in files],
-        serving.get("options", {}).get("task") == "embed",
-    )
+    sources = [source for source, _ in files]
+    is_embedder = serving.get("options", {}).get("task") == "embed"
     if "pictures" in reply and is_embedder and not (outputs or top_k):
         return show_similarity(reply["outputs"]["embedding"], sources, "picture")
     return show_reply(reply, sources)

@@ -217,7 +217,7 @@ class GrpcServer:
         headers = {b"authorization": given.get("authorization", "").encode()}
         method, _, path = like.partition(" ")
         try:
-            CALLER.set(self._access.check(method, path, headers, services.keys))
+            CALLER.set(self._access.check(method, path, headers, services.keys, is_inference))
             return await handler(self._services, message)
         except asyncio.CancelledError:
             status, code = CLIENT_HUNG_UP, HUNG_UP_CODE

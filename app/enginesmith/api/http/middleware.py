@@ -66,7 +66,7 @@ class Middleware:
         code = fault = None
         handler = inference_handler(path) if method == "POST" else None
         try:
-            CALLER.set(self._access.check(method, path, http.headers, services.keys))
+            CALLER.set(self._access.check(method, path, http.headers, services.keys, bool(handler)))
             if handler:
                 services.routes.busy_poll.wake_runner()
                 http.cancel_on_hang_up()
