@@ -91,13 +91,7 @@ class Connection:
                 # Or clients that were refused together would all return together.
                 time.sleep(seconds * random.uniform(1, 1.25))
         except httpx.RequestError as error:
-            if "CERTIFICATE_VERIFY_FAILED" in str(error):
-                message = f"The certificate of {self.address} is not trusted ({error})."
-                raise Unreachable(message, "untrusted_certificate") from None
-            never = isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
-            cause = str(error).rstrip(".") or type(error).__name__
-            message = f"{'Cannot reach' if never else 'Lost'} the server at {self.address}"
-            raise Unreachable(f"{message} ({cause}). Is it running?") from None
+            raise _unreachable(self.address, error) from None
 
     def call(self, method: str, path: str, **options: Any) -> Any:
         """Returns the JSON of any route."""
@@ -157,6 +151,22 @@ class Connection:
             "enginesmith does. Check the URL, and any proxy in front of the server."
         )
         return Unreachable(message, "unexpected_reply")
+
+
+def _unreachable(address: str, error: httpx.RequestError) -> Unreachable:
+    cause = str(error).rstrip(".") or type(error).__name__
+    if "CERTIFICATE_VERIFY_FAILED" in cause:
+        message = f"The certificate of {address} is not trusted ({cause})."
+        return Unreachable(message, "untrusted_certificate")
+    never = isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
+    advice = "Is it running?"
+    if never and cause.startswith("[SSL"):
+        advice = "If it serves no TLS, use http://."
+    elif not never and address.startswith("http:"):
+        # A TLS port accepts the connection, and closes it without a word.
+        advice += " If it serves TLS, use https://."
+    message = f"{'Cannot reach' if never else 'Lost'} the server at {address} ({cause})."
+    return Unreachable(f"{message} {advice}")
 
 
 def as_error(status: int, message: str, code: str, details: Document) -> ServiceError:

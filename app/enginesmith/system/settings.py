@@ -1,6 +1,7 @@
 """The operator's settings. Each has an ENGINESMITH_* variable; docs/operations.md lists them."""
 
 import difflib
+import ipaddress
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
@@ -144,7 +145,23 @@ def load_settings(environ: Mapping[str, str] = os.environ, **flags: object) -> S
             values[name] = str(Path(str(path)).expanduser().absolute())
     segments = str(values.get("root_path", "")).split("/")
     values["root_path"] = "".join(f"/{segment}" for segment in segments if segment)
-    return msgspec.convert(values, Settings)
+    settings = msgspec.convert(values, Settings)
+    _check_proxies(settings.forwarded_allow_ips)
+    return settings
+
+
+def _check_proxies(proxies: tuple[str, ...]) -> None:
+    """Refuses a host name or a mistyped network, which uvicorn would take and never match."""
+    if proxies == ("*",):
+        return
+    try:
+        for proxy in proxies:
+            ipaddress.ip_network(proxy)
+    except ValueError as error:
+        raise SettingsError(
+            f"{PREFIX}FORWARDED_ALLOW_IPS or its flag is wrong: {error}. List addresses and "
+            "networks, such as 10.0.0.7,172.16.0.0/12, or give * alone."
+        ) from None
 
 
 def misspelled_variables(environ: Mapping[str, str] = os.environ) -> dict[str, str]:

@@ -179,6 +179,13 @@ def test_the_clients_trust_a_private_ca_only_when_told(server, pem):
     assert json.loads(report)["results"][0]["failures"] == {}
 
 
+def test_a_client_with_the_wrong_scheme_is_told_the_other(server, service):
+    for url, wrong, right in ((server.url, "http", "https"), (service.url, "https", "http")):
+        client = Client(url.replace(right, wrong, 1), trust_env=False)
+        with client, pytest.raises(Unreachable, match=f"use {right}://"):
+            client.get("/models")
+
+
 def test_the_health_check_of_the_image_speaks_tls(server):
     script = Path(__file__).parents[3] / "docker" / "healthcheck.py"
     environment = {"ENGINESMITH_PORT": str(server.port), "ENGINESMITH_SSL_CERTFILE": "server.pem"}
@@ -210,3 +217,11 @@ def test_wrong_tls_files_stop_the_start(pem, certificate, key, words):
     settings = load_settings({}, **{name: str(pem / file) for name, file in files.items() if file})
     with pytest.raises(SettingsError, match=words):
         check_certificate(settings)
+
+
+@pytest.mark.parametrize("wrong", ["nginx", "10.0.0.1/8", "10.0.0.*", "*, ::1"])
+def test_a_proxy_that_could_never_match_stops_the_start(wrong):
+    for right in ("*", "10.0.0.0/8, ::1, 10.1.1.1"):
+        assert load_settings({}, forwarded_allow_ips=right).forwarded_allow_ips
+    with pytest.raises(SettingsError, match="FORWARDED_ALLOW_IPS"):
+        load_settings({}, forwarded_allow_ips=wrong)
