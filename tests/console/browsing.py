@@ -66,8 +66,10 @@ class Console:
         self.page.get_by_role("dialog").get_by_role("button", name=name).click()
 
     def shows_whole_tables(self):
-        tables = self.page.locator(".scroll").all()
-        return tables and all(one.evaluate("t => t.scrollWidth <= t.clientWidth") for one in tables)
+        """Leaves out those that are folded away, which keep the layout of an earlier width."""
+        return self.page.locator(".scroll:visible").evaluate_all(
+            "all => all.length > 0 && all.every(one => one.scrollWidth <= one.clientWidth)"
+        )
 
     def drop(self, *files):
         self.page.evaluate(

@@ -43,13 +43,15 @@ def test_a_harmful_build_is_neither_tried_nor_promoted_unasked(console, service)
         expect(console.page.get_by_text("A canary has ended by itself")).to_have_count(0)
     assert service.http.get(url).json()["live_version"] == 1
 
+    console.page.set_viewport_size({"width": 820, "height": 700})
+    assert console.shows_whole_tables()
+
     console.visit(f"models/{name}/traffic")
-    refused = service.infer(name, {"y": [1]}).headers["x-request-id"]
+    headers = {"X-Request-ID": (refused := "0123456789abcdef" * 4)}
+    service.http.post("/infer", json={"model": name, "inputs": {"y": [1]}}, headers=headers)
     row = console.card("Slow and failed requests").get_by_role("row").nth(1)
     for shown in (refused, "422", "Version 1", "127.0.0.1", "prepare "):
         expect(row).to_contain_text(shown)
-    assert (
-        console.card("Slow and failed requests")
-        .locator(".scroll")
-        .first.evaluate("table => table.scrollWidth <= table.clientWidth")
-    )
+    for width in (390, 820, 1280):
+        console.page.set_viewport_size({"width": width, "height": 700})
+        assert console.shows_whole_tables(), width

@@ -27,7 +27,9 @@ export function comparisonCards({ against, compatible, changes, sources, outputs
       ? table(["Change", "Clients"], changes.map(({ message, breaking }) => [message, breaking ? badge("must change", "bad") : "Go on working"]))
       : h("p", "Its inputs, outputs and labels are the same.")),
     card("Answers", { note: reason ?? `On ${sent.join(" and ")}.` },
-      differences.length > 0 && table(["Output", "Absolute error", "Relative error", "Agreement", "Cosine"], differences)),
+      differences.length > 0
+        ? table(["Output", "Absolute error", "Relative error", "Agreement", "Cosine"], differences)
+        : !reason && h("p", "The two builds have no output in common, so no answers were compared.")),
     speed && card("Speed", { note: `It runs at ${format.number(speed.speedup)} times the speed of the other.` },
       table(["Batch", "This build", `Build ${format.shortId(against.build)}`], speed.batches.map((one) =>
         [one.batch_size, format.seconds(one.latency_ms / 1000), format.seconds(one.against_latency_ms / 1000)]))),

@@ -10,14 +10,16 @@ const LISTED_AT_ONCE = 10;
 const COLUMNS = ["When", "Outcome", "Took", "From", "Request"];
 
 const milliseconds = (value) => format.seconds(value / 1000);
+const unbroken = (words) => words.replaceAll(" ", "\u00a0");
+const listing = (requests) => h("div.recent", table(COLUMNS, requests.map(row)));
 
 export function recentPanel(signal, name) {
   return live(signal, () => get(path`models/${name}/requests`, signal), ({ slow_ms: slow, items }) => {
     const [newest, older] = [items.slice(0, LISTED_AT_ONCE), items.slice(LISTED_AT_ONCE)];
     const note = `The latest on this host. Slow is ${milliseconds(slow)} or more.`;
     return card("Slow and failed requests", { note },
-      items.length ? table(COLUMNS, newest.map(row)) : h("p.muted", "There have been none."),
-      older.length > 0 && h("details", h("summary", "Older ones"), table(COLUMNS, older.map(row))));
+      items.length ? listing(newest) : h("p.muted", "There have been none."),
+      older.length > 0 && h("details", h("summary", "Older ones"), listing(older)));
   });
 }
 
@@ -26,7 +28,7 @@ function row({ time, id, version, route, status, code, key, client, ms, stages, 
   return [
     format.instant(time),
     [code ? badge(`${status} ${code}`, "bad") : badge("slow", "warning"), h("p.muted", `Version ${version}`)],
-    [milliseconds(ms), h("p.muted", longest.map(([stage, spent]) => `${stage} ${milliseconds(spent)}`).join(", "))],
+    [milliseconds(ms), h("p.muted", longest.map(([stage, spent]) => unbroken(`${stage} ${milliseconds(spent)}`)).join(", "))],
     [key && h("p", key), h("p.muted", client)],
     [h("code", id), h("p.muted", route), trace && h("p.muted", "Trace ", h("code", trace))],
   ];
