@@ -16,7 +16,7 @@ from enginesmith.system.traces import Traces
 
 log = logging.getLogger(__name__)
 
-# Never sent. It is counted and logged, as nginx does.
+# This status is never sent. It is counted and logged, as nginx does.
 CLIENT_HUNG_UP, HUNG_UP_CODE = 499, "client_hung_up"
 
 _WINDOW_SECONDS = 10
@@ -36,6 +36,7 @@ class RequestLog:
         self.noted_from_seconds = 0.0 if notes_all else self._slow_seconds
 
     def note(self, ended: EndedRequest) -> None:
+        """Counts a refusal that no model has counted, and traces, lists and logs the request."""
         stages, code = ended.stages, ended.code
         model, version = stages.served or self._meant_for(ended)
         if model and version and code and code != HUNG_UP_CODE and not stages.served:

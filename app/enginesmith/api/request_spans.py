@@ -26,7 +26,7 @@ class EndedRequest:
     client: str | None
     # Only for the trace's context, so empty if traces are off.
     headers: Mapping[str, str]
-    # Of a fault in the service.
+    # Where the service itself failed, if it did.
     traceback: str | None = None
 
 

@@ -28,11 +28,11 @@ class Stages:
 
     # The model and the version that the request names, unchecked.
     named: tuple[object, object] = ("", "")
-    # The model and the version that have counted it.
+    # The model and the version in whose usage the request has been counted.
     served: tuple[str, int] | None = None
-    # Of the error that it met there.
+    # The code of the error that it got from that model.
     code: str | None = None
-    # Those of a pipeline's first calls.
+    # The stages of the first calls that a pipeline made for it.
     calls: "list[Stages] | None" = None
 
     def __init__(self) -> None:
@@ -63,7 +63,7 @@ class Stages:
         now, spent = monotonic(), self.milliseconds
         waited = spent[QUEUE] + (now - self._since) * 1000
         self._current, self._since = ENCODE, now
-        # Runs that overlap can add up to more than the wait for them. Some wait there always is.
+        # Runs that overlap can add up to more than the wait for them. A sliver stays in queue.
         spent[COMPUTE] = computed = min(compute_seconds * 1000, waited * 0.999)
         spent[QUEUE] = waited - computed
         return now - self.started
@@ -77,6 +77,7 @@ class Stages:
         return {name: spent for name, spent in zip(NAMES, self.milliseconds, strict=True) if spent}
 
     def server_timing(self) -> bytes:
+        """Adds the time so far to the current stage, and writes the header's value."""
         self.enter(self._current)
         spent = self.milliseconds
         return _TEMPLATES[tuple(map(bool, spent))] % tuple(filter(None, spent))

@@ -16,11 +16,12 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-# Of the request that is being handled, for the builds that it queues.
+# The header of the request that is being handled, for the builds that it queues.
 TRACEPARENT: ContextVar[str | None] = ContextVar("traceparent", default=None)
 
 _LAST_EXPORT_SECONDS = 2.0
-# Of each kind, in a second. A request's spans take more CPU time than a small request does.
+# The most requests of each kind, in a second, that are traced with no traceparent. A request's
+# spans take more CPU time than a small request does.
 MOST_UNASKED = 50
 
 
@@ -56,7 +57,7 @@ def open_traces(version: str) -> "Traces | None":
 
 
 class Traces:
-    """Has a provider of its own, so that no library in the process is traced along with it."""
+    """Exports spans through a provider of its own, so that no library is traced along with it."""
 
     def __init__(self, version: str) -> None:
         from opentelemetry import propagate, trace

@@ -204,18 +204,18 @@ class GrpcServer:
         return grpc.unary_unary_rpc_method_handler(unary)
 
     async def _call(
-        self, name: str, like: str, handler: Handler, context: Any, message: Any
+        self, name: str, http_route: str, handler: Handler, context: Any, message: Any
     ) -> Any:
         """Checks the key and runs the handler.
 
         Each message of a stream comes this way, so that a revoked key ends there as well.
         """
-        services, status, is_inference = self._services, 200, like is _INFER
+        services, status, is_inference = self._services, 200, http_route is _INFER
         code = fault = None
         given = dict(context.invocation_metadata())
         REQUEST_ID.set(request_id := self._id_for(given))
         headers = {b"authorization": given.get("authorization", "").encode()}
-        method, _, path = like.partition(" ")
+        method, _, path = http_route.partition(" ")
         try:
             CALLER.set(self._access.check(method, path, headers, services.keys, is_inference))
             return await handler(self._services, message)

@@ -41,7 +41,7 @@ class Connection(asyncio.BufferedProtocol):
         uvicorn["app_state"] = {"connection": self}
         self.protocol = Protocol(**uvicorn)
         self._filling: _Filling | None = None
-        # The rest of a body that bypasses the parser. It is discarded if nobody fills room with it.
+        # How many bytes of a body have yet to bypass the parser. With no filling, they are dropped.
         self._bypassing = 0
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:

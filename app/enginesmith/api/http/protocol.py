@@ -1,4 +1,4 @@
-"""uvicorn's HTTP/1.1, with what the docs promise for pipelines, upgrades and broken requests.
+"""Extends uvicorn's HTTP/1.1 for pipelining, offers to upgrade, and broken requests.
 
 This relies on uvicorn's internals, so pyproject.toml allows only the releases that were tested.
 """

@@ -36,7 +36,7 @@ _EVENT_HEADERS = (
 
 
 class HttpRequest:
-    # Of the reply, once that has begun.
+    # The reply's status, or 0 until the reply has begun.
     status = 0
     sends_events = False
     id = b""
@@ -98,7 +98,7 @@ class HttpRequest:
     async def reply(
         self, status: int, body: Body, content_type: bytes, headers: Headers = ()
     ) -> None:
-        """Returns once the client has read nearly all of it, which counts in the budget so long."""
+        """Sends the reply. A large one counts in the budget until the client has nearly read it."""
         pieces: list[Piece] = [body] if isinstance(body, bytes) else body
         size = sum(map(len, pieces))
         head = [

@@ -31,7 +31,7 @@ def takes_lines(output: Path | None) -> bool:
 @dataclass
 class Job:
     client: CommandClient
-    # The one that a new job runs on. A resumed job keeps its own.
+    # The build that a new job runs on. A resumed job keeps its own.
     build: Document
     # The stated fields of each request.
     options: dict[str, Any]
