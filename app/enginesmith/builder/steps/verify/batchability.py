@@ -14,6 +14,7 @@ from enginesmith.core.findings import Finding, Severity
 from enginesmith.core.fixes import advise, offer
 from enginesmith.core.signature import PROOF_REVISION, Padding, Signature
 from enginesmith.core.tensors import Arrays
+from enginesmith.doctor.diagnosis.input_uses import sets_shapes_by_any_arithmetic
 from enginesmith.doctor.graph.outline import Outline, edited_copy, with_outputs
 from enginesmith.doctor.profiles.fixed_batch import with_free_batch
 from enginesmith.doctor.profiles.space import Clues, Sizes, Space, Spans, corners, resized
@@ -243,6 +244,14 @@ class _Tests:
         }
         return self._tracer.length_dependence(by_length, padding.output_axes)
 
+    def _sizing_setting(self) -> str | None:
+        """Finds an input such as a ratio, of which the runs have tried only a few values."""
+        space, outline = self._space, self._subject.outline
+        for name in (spec.name for spec in space.specs if spec.name not in space.batch_axes()):
+            if sets_shapes_by_any_arithmetic(outline, name):
+                return f"the values of input '{name}' set a size, which padding could change"
+        return None
+
     def _wired_length(self) -> str | None:
         user = node_using_size(self._subject.outline, is_batch=False)
         return f"node '{user.label}' ({user.op}) can use the padded length" if user else None
@@ -269,7 +278,7 @@ class _Tests:
         sizes = resized(self._sizes, space.batch, min(max(fewest, 2), most))
         test = PaddingTest(partial(self._run, self._opened_graph), *self._arguments)
         padding = test.prove(fills, places, sizes, (low, high), is_asked)
-        found = (
+        found = self._sizing_setting() or (
             self._wired_length()
             if self._engine
             else self._trace_length(padding, sizes, (low, high))
