@@ -24,6 +24,8 @@ def with_short_past(prober: Prober, base: Sizes, blocks: list[list[int]]) -> Siz
         resized(resized(base, pasts, short), block, base[block[0]] - past + short if block else 0)
         for short in (0, 1)
         for block in (*masks, [], *(one for one in blocks if base[one[0]] > past))
+        # A mask of one place broadcasts, which would hide that it must grow with the past.
+        if not (block in masks and base[block[0]] - past + short == 1)
     )
     return next(filter(prober.works, shorter), base)
 

@@ -1,11 +1,13 @@
 """Reads the sizes that an exporter names by a formula, such as `2*h`, `s0 + 1` or `h*w`."""
 
 import ast
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 
+from enginesmith.doctor.profiles.base_sizes import guess
 from enginesmith.doctor.profiles.prober import Prober
 from enginesmith.doctor.profiles.space import Derived, Sizes, Space, corners, resized
 from enginesmith.doctor.profiles.stated_profiles import Stated
@@ -13,6 +15,8 @@ from enginesmith.doctor.profiles.stated_profiles import Stated
 _LONGEST_NAME = 120
 _LARGEST_NUMBER = 2**20
 _HIGHEST_POWER = 3
+_SHORT_LENGTH = 16
+_MOST_LENGTHS = 5
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,22 @@ def declared_rules(space: Space) -> list[Derived]:
     return rules
 
 
+def _unnamed_sum(prober: Prober) -> list[Derived]:
+    """Finds a length that is the sum of two others, to which an exporter gave a name of its own."""
+    space = prober.space
+    lengths = space.dimensions("length")
+    if not 3 <= len(lengths) <= _MOST_LENGTHS or space.of_role("past") or space.length_setters:
+        return []
+    alike = guess(space, (None,) * len(space.axes), _SHORT_LENGTH)
+    if prober.works(alike):
+        return []
+    for total, first, second in itertools.permutations(lengths, 3):
+        sizes = resized(resized(alike, first, _SHORT_LENGTH + 8), total, 2 * _SHORT_LENGTH + 8)
+        if first < second and prober.works(sizes) and not prober.works(resized(sizes, second, 8)):
+            return [Derived(place, (first[0], second[0]), 1, 0, 1, "length") for place in total]
+    return []
+
+
 def _in_terms_of(roots: list[_Formula], formula: _Formula) -> tuple[int, int, int] | None:
     """Finds the times, offset and divisor that give a formula from the sizes of these axes."""
     if len(roots) != len(formula.symbols) or formula in roots:
@@ -71,7 +91,7 @@ def adopt_declared_rules(prober: Prober, profiles: Mapping[str, Stated]) -> dict
     """Believes the rules that no profile or sample contradicts. Returns the profiles, with the
     ranges that follow from them."""
     space = prober.space
-    rules = declared_rules(space)
+    rules = declared_rules(space) or _unnamed_sum(prober)
     if prober.sample is not None:
         own = space.sizes_of(prober.sample)
         rules = [rule for rule in rules if rule.size(own) == own[rule.place]]
