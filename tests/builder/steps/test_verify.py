@@ -5,6 +5,7 @@ import pytest
 
 from enginesmith.backends.interface import RunError
 from enginesmith.backends.onnxruntime import OrtEngine
+from tests.builder.steps.test_default_profile import decoder
 from tests.support.builds import (
     CASES,
     build,
@@ -14,6 +15,7 @@ from tests.support.builds import (
     normal,
     open_engine,
     save_graph,
+    warnings,
 )
 
 FAULTS = {
@@ -78,3 +80,21 @@ def test_a_shape_that_cudnn_lacks_runs_on_the_cpu(tmp_path, monkeypatch):
 
     monkeypatch.setattr(engine._session, "run", refuse)
     assert engine.run({"x": np.ones(1, np.float32)}, 0)["y"] == [-1]
+
+
+@pytest.mark.parametrize("shortest", [2, 10**9], ids=["helps", "does not help"])
+def test_a_retreat_from_tiny_sizes_keeps_the_added_profiles(tmp_path, monkeypatch, shortest):
+    run = OrtEngine.run
+
+    def failing(self, inputs, profile):
+        if inputs["ids"].shape[1] < shortest and profile == 0:
+            raise RunError("too short")
+        return run(self, inputs, profile)
+
+    monkeypatch.setattr(OrtEngine, "run", failing)
+    result = build(tmp_path, decoder(tmp_path))
+    if shortest == 2:
+        assert warnings(result) == ["profile_narrowed"]
+        assert [one.name for one in result.signature.profiles] == ["default", "decode", "prefill"]
+    else:
+        assert [one.code for one in result.findings] == ["engine_cannot_run"]

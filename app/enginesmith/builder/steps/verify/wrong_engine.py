@@ -32,6 +32,7 @@ def verify_compiled(build: BuildContext, subject: Subject, compiled: Compilation
         without_tiny_sizes,
         drop_added_profiles,
     ]
+    before = list(build.findings)
     while True:
         noted, cases, refused = len(build.findings), None, None
         try:
@@ -48,6 +49,9 @@ def verify_compiled(build: BuildContext, subject: Subject, compiled: Compilation
                 if remedies.pop(0)(build, subject, compiled, refused.findings[0]):
                     break
             else:
+                # No narrower engine came of it, so only the error is worth telling.
+                kept = (f for f in build.findings if f in before or f.code != "profile_narrowed")
+                build.findings[:] = kept
                 build.suspect = _wrong_engine(build, subject, compiled, refused.findings[0])
                 raise refused
             continue
