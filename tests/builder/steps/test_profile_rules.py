@@ -51,6 +51,44 @@ def test_a_stated_range_settles_the_other_side_of_a_formula(tmp_path, stated):
     assert "outside its profile" in complaint(result, a=(1, 17), b=(1, 68))
 
 
+def test_a_sum_of_two_lengths_is_found_with_no_formula(tmp_path):
+    text = """(float[s0, s1] extra, float[s0, s2] a, float[s0, s3] b) => (y) {
+        both = Concat<axis = 1>(a, b) y = Add(both, extra) }"""
+    result = built(tmp_path, save_graph(tmp_path, text))
+    assert complaint(result, a=(2, 5), b=(2, 300), extra=(2, 305)) is None
+    assert "to be 12" in complaint(result, a=(2, 5), b=(2, 7), extra=(2, 10))
+
+
+def test_the_mask_of_a_one_token_step_grows_with_the_cache(tmp_path):
+    text = """(float[n, 1] step, float[n, "t + 1"] mask, float[n, t] cache) => (y, present) {
+        new = Tanh(step) present = Concat<axis = 1>(cache, new) seen = Mul(present, mask)
+        keys = Transpose(present) y = MatMul(seen, keys) }"""
+    result = built(tmp_path, save_graph(tmp_path, text))
+    for past in (0, 1, 200):
+        assert complaint(result, step=(2, 1), mask=(2, past + 1), cache=(2, past)) is None
+    assert not warnings(result)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_one_row_of_an_attentions_mask_serves_any_number_of_queries(tmp_path, backend):
+    text = """(float[n, 2, seq, 4] q, float[n, 2, 6, 4] k, float[n, 2, 6, 4] v,
+        float[n, 1, 1, 6] bias) => (float[n, 2, seq, 4] y) { y = Attention(q, k, v, bias) }"""
+    result = built(tmp_path, save_graph(tmp_path, text, 23), backend)
+    keys = (2, 2, 6, 4)
+    assert complaint(result, q=(2, 2, 70, 4), k=keys, v=keys, bias=(2, 1, 1, 6)) is None
+    assert not warnings(result)
+
+
+def test_lengths_are_not_padded_if_a_ratio_takes_a_share_of_them(tmp_path):
+    text = """(float[n, t] x, float[1] ratio) => (y) <int64[1] from = {0}, int64[1] axis = {1},
+        float more = {4}> { size = Shape<start = 1>(x) count = Cast<to = 1>(size)
+        share = Mul(ratio, more) kept = Mul(count, share) to = Cast<to = 7>(kept)
+        y = Slice(x, from, to, axis) }"""
+    result = built(tmp_path, save_graph(tmp_path, text))
+    assert (result.signature.batchable, result.signature.padding) == (True, None)
+    assert "'ratio'" in finding(result, "not_padded").message
+
+
 def test_a_formula_that_is_untrue_or_needless_is_not_enforced(tmp_path):
     untrue = built(tmp_path, two_lengths(tmp_path, "T", "2*T"))
     assert complaint(untrue, a=(1, 9), b=(1, 9)) is None

@@ -35,6 +35,14 @@ def test_a_product(tmp_path, bits, operands, weights):
     assert repaired_by(product(tmp_path, bits, operands, **weights)) == ["weights_dequantized"]
 
 
+def test_onnx_runtime_may_round_the_input_to_int8_if_the_file_asks(tmp_path):
+    rounding, exact = (
+        built(tmp_path, product(tmp_path, 4, "", more), dims="n=1:2:4,s=1:2:4").verification
+        for more in (", accuracy_level = 4", "")
+    )
+    assert (rounding.tolerance, exact.tolerance) == (0.2, 0.001)
+
+
 @needs_rtx
 def test_the_proof_does_not_round_the_input_to_int8(tmp_path):
     path = product(tmp_path, 4, "", ", accuracy_level = 4")

@@ -13,8 +13,8 @@ def compute_in_float32(model: ModelProto, types: Collection[int]) -> None:
     _convert(model.graph, types)
 
 
-def multiply_exactly(model: ModelProto) -> None:
-    """Takes from each MatMulNBits its leave to round its input, which TensorRT does not use."""
+def drop_accuracy_levels(model: ModelProto) -> None:
+    """Stops each MatMulNBits from rounding its input, as TensorRT does not round it."""
     _reset_accuracy(model.graph.node)
     for function in model.functions:
         _reset_accuracy(function.node)

@@ -34,6 +34,7 @@ from enginesmith.doctor.diagnosis.input_uses import (
     uncounted_value,
 )
 from enginesmith.doctor.diagnosis.wiring import wiring_errors
+from enginesmith.doctor.graph.attention_masks import masks_of_one_row, repeat_for_each_query
 from enginesmith.doctor.graph.outline import Outline, edited_copy, shape_of, type_name, with_outputs
 from enginesmith.doctor.graph.sample_file import read_sample
 from enginesmith.doctor.profiles.inputs import fit_sample, is_mask
@@ -45,12 +46,14 @@ from enginesmith.doctor.profiles.stated_profiles import (
 )
 from enginesmith.doctor.profiles.texts import likely_texts
 from enginesmith.doctor.proofs.reference import FixedBatch
-from enginesmith.doctor.proofs.stand_in import compute_in_float32, multiply_exactly
+from enginesmith.doctor.proofs.stand_in import compute_in_float32, drop_accuracy_levels
 from enginesmith.doctor.proofs.tolerances import graph_precision, output_rules
 from enginesmith.doctor.refusal import Refusal, refusal
 from enginesmith.doctor.subject import Subject
 
 _IR_TOO_NEW = re.compile(r"max supported IR version: (\d+)")
+# The accuracy level at which ONNX Runtime quantizes the input of a MatMulNBits.
+_ROUNDS_TO_INT8 = 4
 
 
 def examine(build: BuildContext, outline: Outline) -> Subject:
@@ -58,19 +61,22 @@ def examine(build: BuildContext, outline: Outline) -> Subject:
     if errors := boundary_errors(outline, build.backend) + wiring_errors(outline):
         raise Refusal(*errors)
     sample = read_sample(build.job.sample) if build.job.sample else tensor_sample(build, outline)
-    outline = _with_ranks(build, outline, sample)
+    outline = _with_full_masks(build, _with_ranks(build, outline, sample))
     outline = build.task.adapt_upload(outline, build.defaults)
     graph, no_reference = _loadable(build, outline)
     rules = output_rules(outline)
+    precision = graph_precision(outline)
+    accuracy_levels = {node.integer("accuracy_level", 0) for node in outline.nodes}
+    if _ROUNDS_TO_INT8 in accuracy_levels and build.backend == "onnxruntime":
+        precision = "int8"
     original = graph
     if no_reference and (stand_in := _stand_in(build, graph, outline)):
         original, no_reference = stand_in, None
         graph = stand_in if build.backend == "onnxruntime" else graph
     build.onnxruntime_may_load = not no_reference
     if not no_reference:
-        may_round = any(node.integer("accuracy_level", 0) for node in outline.nodes)
-        if may_round and build.backend == "tensorrt":
-            original = edited_copy(original, build.job.work_dir, multiply_exactly)
+        if any(accuracy_levels) and build.backend == "tensorrt":
+            original = edited_copy(original, build.job.work_dir, drop_accuracy_levels)
         # Indices are judged by the scores that they pick, so the reference returns those too.
         scores = {rule.scores for rule in rules.values() if rule.scores} - set(rules)
         original = with_outputs(original, build.job.work_dir, scores)
@@ -95,7 +101,7 @@ def examine(build: BuildContext, outline: Outline) -> Subject:
         prober.take_results(build.probers.pop())
     build.probers.append(prober)
     _note_float64(build, outline)
-    return Subject(outline, graph, prober, rules, graph_precision(outline), no_reference)
+    return Subject(outline, graph, prober, rules, precision, no_reference)
 
 
 def _fitted(build: BuildContext, sample: Arrays | None, space: Space) -> Arrays | None:
@@ -139,6 +145,16 @@ def _with_ranks(build: BuildContext, outline: Outline, sample: Arrays | None) ->
     if not ranks:
         return outline
     return Outline(edited_copy(outline.path, build.job.work_dir, lambda m: declare_ranks(m, ranks)))
+
+
+def _with_full_masks(build: BuildContext, outline: Outline) -> Outline:
+    if not (masks := masks_of_one_row(outline)):
+        return outline
+    build.reporter.log("Repeating the masks of Attention for each query, as ONNX Runtime needs")
+    work_dir = build.job.work_dir
+    return Outline(
+        edited_copy(outline.path, work_dir, lambda m: repeat_for_each_query(m.graph, masks))
+    )
 
 
 def _loadable(build: BuildContext, outline: Outline) -> tuple[Path, str | None]:
