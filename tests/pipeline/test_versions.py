@@ -83,9 +83,10 @@ def test_a_pipeline_is_released_and_rolled_back_with_its_models(server):
     assert upload(2, headers=repeatable).json()["version"] == 1
 
     wrong = upload(2, if_changed="true")
-    assert "Example 1" in refusal(wrong, 422, "load_failed")
-    build = wrong.json()["build"]["id"]
-    assert eventually(lambda: server.build(build)["findings"])[0]["code"] == "example_differs"
+    assert "Example 1" in refusal(wrong, 422, "build_failed")
+    build = server.build(wrong.json()["build"]["id"])
+    assert (build["state"], build["findings"][0]["code"]) == ("failed", "example_differs")
+    refusal(server.infer(name, ONES, version=2), 409, "build_failed")
     assert upload(5, stage="true").json()["version"] == 3
     assert (factor_of(server, name), factor_of(server, name, version=3)) == (2, 5)
 

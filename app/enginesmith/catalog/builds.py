@@ -134,17 +134,24 @@ class Builds:
             return fetch_build(connection, build_id)
 
     def record_verification(self, build_id: str, verification: Verification) -> None:
-        """Stores the verification from an engine's first load, where its build could not run it."""
+        """Stores the verification from an engine's first load, where its build could not run it.
+
+        A pipeline's examples can run no sooner, so wrong replies fail its build after all.
+        """
         with self._database.change() as connection:
-            row = builds.c.id == build_id
-            known = connection.scalar(select(builds.c.findings).where(row)) or []
-            backend = connection.scalar(select(builds.c.backend).where(row))
+            build = fetch_build(connection, build_id)
             # Two hosts may each have loaded it first.
-            findings = [finding for finding in known if finding.severity != "error"]
+            if build.state != "succeeded":
+                return
+            findings = [finding for finding in build.findings if finding.severity != "error"]
+            change = update(builds).filter_by(id=build_id).values(verification=verification)
             if verification.passed is False:
-                findings.insert(0, _first_load_failure(verification, backend))
-            change = update(builds).where(row).values(verification=verification, findings=findings)
-            connection.execute(change)
+                findings.insert(0, failure := _first_load_failure(verification, build.backend))
+            if verification.passed is False and build.backend == "python":
+                error = storable(f"{failure.message} {failure.fix}")
+                change = change.values(state="failed", error=error, artifacts=None, went_live=None)
+                append_log(connection, build_id, f"Failed: {error}\n")
+            connection.execute(change.values(findings=findings))
 
     def record_speed(self, build_id: str, loaded: Speed) -> None:
         """Stores the timings from an engine's first load.
@@ -210,9 +217,8 @@ def storable(text: str) -> str:
 
 def _first_load_failure(verification: Verification, backend: str | None) -> Finding:
     if backend == "python":
-        message = f"The pipeline failed at its first load, and never serves. {verification.reason}"
         fix = "Mend the pipeline or its examples. If numbers are only a little off, set tolerance."
-        return Finding("error", "example_differs", message, fix)
+        return Finding("error", "example_differs", str(verification.reason), fix)
     message = f"The engine failed at its first load, and never serves. {verification.reason}"
     if verification.examples:  # They only run on an engine that matches its graph.
         fix = "Check the tokenizer or the option image, and that the examples come from this model."

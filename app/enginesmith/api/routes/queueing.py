@@ -52,7 +52,9 @@ async def reply_for(
         shown = await _wait_for_end(services, request, shown)
     if wait and shown["state"] == "succeeded":
         await services.supervisor.settle(build.model, build.id)
+        # A pipeline's examples run as it loads, and may have failed the build.
         shown = await asyncio.to_thread(read_build, services, build.id)
+    if wait and shown["state"] == "succeeded":
         routes, status = services.routes.models.get(build.model), 201
         if routes and build.id in routes.failures:
             error = f"The engine was built, but does not serve. {routes.failures[build.id]}"
