@@ -60,6 +60,13 @@ def test_a_process_that_fails_is_replaced(server, victim, code, words):
     assert server.runner("double").pid == neighbour
 
 
+def test_a_request_that_crashes_it_again_and_again_keeps_nobody_waiting(server, victim):
+    # With a delay that doubled, the last restart would take longer than this deadline.
+    for _ in range(6):
+        crashed = run_code(server, "os.abort()", victim, {"timeout_ms": 14_000})
+        refusal(crashed, 500, "pipeline_crashed")
+
+
 def test_one_large_request_fails_alone_and_a_leak_ends_the_process(server, victim):
     process = process_of(server, victim)
     refusal(run_code(server, "np.ones(2**30, 'u1')", victim), 503, "out_of_memory")

@@ -26,10 +26,16 @@ def test_a_group_is_loaded_whole_or_refused(tmp_path, postgres):
         assert states(service) == {"ready"}
 
         # Its models come back after a crash, and so does an API process. That one reuses the
-        # shared memory, so a pipeline that has kept an array there must start afresh.
+        # shared memory, so a pipeline that has kept an array there must start afresh, even if busy.
         deploy_pipeline(service, RETURNING, name="returning")
-        assert run_code(service, "notes.update(inputs); return {}", x=[0.5] * 8192).is_success
+        code = """
+        notes.update(inputs)
+        asyncio.get_running_loop().call_later(0.05, exec, "while True: pass")
+        return {}
+        """
+        assert run_code(service, code, x=[0.5] * 8192).is_success
         keeper = service.runner("returning")
+        eventually(lambda: keeper.status() == "running")
         service.runner("triple").kill()
         service.children("api.main")[0].kill()
         with service.client() as fresh:

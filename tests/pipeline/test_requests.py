@@ -12,7 +12,7 @@ import enginesmith
 from tests.api.test_grpc import DIRECT, tensor
 from tests.support import detectors, text
 from tests.support.pipelines import ADMIN, RETURNING, ROW, deploy_pipeline, run_code, values
-from tests.support.service import npy, output, refusal
+from tests.support.service import eventually, npy, output, refusal
 
 DESCRIBE = """
 def describe(value):
@@ -130,6 +130,11 @@ def test_declarations_are_checked_and_data_lies_beside_the_code(server):
         ("await models['double'](z=1)", 422, "unknown_input", "call of 'double'"),
         ("await models['double'](x=[['a']])", 422, "wrong_type", "holds strings"),
         ("await models['double'].options(colour=1)(x=1)", 422, "invalid_request", "colour"),
+        ("await models['double'].options(profile='p').options()(x=[[1]])", 422, None, "profile"),
+        ("await models['double'].options(top_k=1)(x=[[1]])", 422, "invalid_request", "argsort"),
+        ("await models['double']([[1]])", 500, "pipeline_failed", "by name"),
+        ("await asyncio.to_thread(asyncio.run, models['double']())", 500, None, "another event"),
+        ("async def f(): sys.exit(4)\nawait asyncio.gather(f())", 500, None, "SystemExit"),
         ("models['triple']", 500, "pipeline_failed", "not in its uses"),
         ("1 / 0", 500, "pipeline_failed", "Line 13 raised ZeroDivisionError"),
         ("sys.exit(3)", 500, "pipeline_failed", "SystemExit"),
@@ -158,6 +163,38 @@ def test_calls_made_together_share_batches_with_each_other(server):
     rows, runs = statistics_of(server, "double") - before
     assert rows == 600
     assert runs < rows / 2
+
+
+def test_calls_have_the_priority_of_their_request(server):
+    # Calls of unlike lengths share no batch, so each takes its own turn.
+    code = """
+    async def call(length):
+        await models["double"](x=np.ones((1, length), np.float32))
+        notes["order"].append(length)
+
+    calls = asyncio.gather(*map(call, inputs["lengths"].tolist()))
+    notes["waiting"] += 1
+    await calls
+    return {}
+    """
+    run_code(server, "notes.update(order=[], waiting=0); return {}")
+    runner = server.runner("double")
+
+    def have_called(count):
+        return values(run_code(server, "return {'n': notes['waiting']}"))["n"] == count
+
+    with ThreadPoolExecutor() as threads:
+        runner.suspend()
+        try:
+            threads.submit(run_code, server, code, lengths=list(range(2, 62)))
+            eventually(lambda: have_called(1))
+            threads.submit(run_code, server, code, options={"priority": 1}, lengths=[1])
+            eventually(lambda: have_called(2) and have_called(2))
+        finally:
+            runner.resume()
+    order = values(run_code(server, "return {'order': notes['order']}"))["order"]
+    assert len(order) == 61
+    assert order.index(1) < 20
 
 
 def test_requests_run_side_by_side_in_one_process(server):

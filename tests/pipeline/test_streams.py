@@ -65,6 +65,8 @@ def test_an_error_keeps_its_status_until_the_first_event(server, client):
     _, error, end = late.text.split("\n\n")
     assert (error.partition("\n")[0], end) == ("event: error", "")
     assert json.loads(error.partition("data: ")[2])["code"] == "invalid_input"
+    with pytest.raises(enginesmith.InvalidInput, match="no output 'm'"):
+        list(client.infer_stream("yielding", {"code": "yield {'n': 1}"}, outputs=["m"]))
     events = client.infer_stream("yielding", {"code": GATED}, timeout_ms=1000)
     with pytest.raises(enginesmith.DeadlinePassed):
         list(events)

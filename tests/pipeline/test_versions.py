@@ -5,7 +5,7 @@ import re
 import pytest
 
 from tests.support.models import scale
-from tests.support.operations import ONES, factor_of
+from tests.support.operations import ONES, factor_of, log_of
 from tests.support.pipelines import CHAIN, ROW, example, upload_pipeline
 from tests.support.service import eventually, refusal, unique_name
 
@@ -41,6 +41,7 @@ def test_a_limited_key_calls_a_pipeline_and_brings_no_code(server):
             "Line 3 imports 'absent'",
         ),
         ("\n\n#\nopen('keys.txt')", "pipeline_import_failed", "Line 2 raised FileNotFoundError"),
+        (CALLING.encode("utf-16"), "pipeline_syntax", "Save it as UTF-8"),
         ("import os; os.abort()", "pipeline_import_failed", "SIGABRT"),
         ("def infer(inputs, models): pass", "pipeline_interface", "not an async function"),
         (f"INPUTS = {{'x': 'float'}}\n{CALLING}", "pipeline_interface", "'x' is 'float'"),
@@ -113,6 +114,8 @@ def test_a_pipeline_is_released_and_rolled_back_with_its_models(server):
         f"/models/{name}/versions/1/builds?wait=true", json={"tolerance": 0.1}
     )
     assert rebuilt.json()["build"]["pipeline"]["uses"] == {part: 1}
+    again = server.http.post(f"/models/{name}/versions/1/builds?wait=true", json={"tolerance": 0.1})
+    assert "examples run" in log_of(server, again.json()["build"])
     assert server.http.get(f"/models/{name}/versions/1/file").text == CALLING
     assert server.http.delete(f"/models/{name}").is_success
     assert server.http.delete(f"/models/{part}").is_success

@@ -3,7 +3,8 @@
 import asyncio
 import itertools
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -35,21 +36,26 @@ from enginesmith.pipeline.values import Value
 from enginesmith.system.logs import REQUEST_ID
 
 
+@dataclass(frozen=True)
+class Host:
+    """Holds what a pipeline's process gives each of its connections."""
+
+    source: Source
+    memory: Array
+    limits: Limits
+    busy_poll: BusyPoll
+    start_run: Callable[[Coroutine[Any, Any, None]], "asyncio.Task[None]"]
+    on_farewell: Callable[[], None]
+
+
 class Connection:
-    def __init__(
-        self,
-        source: Source,
-        memory: Array,
-        limits: Limits,
-        busy_poll: BusyPoll,
-        on_farewell: Callable[[], None],
-    ) -> None:
-        self._source, self._limits, self._on_farewell = source, limits, on_farewell
-        self._busy_poll, self._lone_seconds = busy_poll, math.inf
+    def __init__(self, host: Host) -> None:
+        self._host, self._source, self._limits = host, host.source, host.limits
+        self._lone_seconds = math.inf
         self._loop = asyncio.get_running_loop()
         self.channel = Channel(ToPipeline, self._hear)
         self.channel.closed.add_done_callback(self._lose)
-        self._loans = Loans(memory, self._borrow, self._release)
+        self._loans = Loans(host.memory, self._borrow, self._release)
         self._runs: dict[int, asyncio.Task[None]] = {}
         # The runs that wait for their client to take a result.
         self._paused: dict[int, asyncio.Future[None]] = {}
@@ -57,7 +63,7 @@ class Connection:
         # By question. A call has its run's number.
         self._calls: dict[int, tuple[int, asyncio.Future[tuple[Called, dict[str, Any]]]]] = {}
         self._borrowings: dict[int, asyncio.Future[Array | None]] = {}
-        self._turns_to_call = asyncio.Semaphore(limits.calls_at_once)
+        self._turns_to_call = asyncio.Semaphore(host.limits.calls_at_once)
         self.has_said_farewell = False
 
     def _hear(self, messages: ToPipeline) -> None:
@@ -66,7 +72,7 @@ class Connection:
                 self._take_answer(message)
             elif isinstance(message, Start):
                 inputs = self._loans.unpack(message.inputs, message.run)
-                self._runs[message.run] = task = self._loop.create_task(self._run(message, inputs))
+                self._runs[message.run] = task = self._host.start_run(self._run(message, inputs))
                 task.add_done_callback(partial(self._end, message.run))
             elif isinstance(message, Lent):
                 block = message.block and self._loans.take(message.block)
@@ -77,16 +83,16 @@ class Connection:
                 if cancelled := self._runs.get(message.run):
                     self._limits.cancel(cancelled)
             else:
-                self._part()
+                self._take_farewell()
 
-    def _part(self) -> None:
+    def _take_farewell(self) -> None:
         self.has_said_farewell = True
-        self._on_farewell()
+        self._host.on_farewell()
 
     def _lose(self, _closed: object) -> None:
         for run in self._runs.values():
             self._limits.cancel(run)
-        self._part()
+        self._take_farewell()
 
     async def _run(self, start: Start, inputs: dict[str, Value]) -> None:
         REQUEST_ID.set(start.request_id)
@@ -126,13 +132,13 @@ class Connection:
     async def _send_call(
         self, run: int, model: str, inputs: Parcel, options: bytes
     ) -> dict[str, Any]:
+        if asyncio.get_running_loop() is not self._loop:
+            raise RuntimeError("A model cannot be called on another event loop than infer's.")
         async with self._turns_to_call:
             packed = await self._loans.place(inputs) if inputs.block_bytes else inputs.values
             question, answer = next(self._numbers), self._loop.create_future()
             self._calls[question] = run, answer
-            self.channel.send_soon(CallModel(question, run, model, packed, options))
-            if len(self._calls) == len(self._runs) == 1:
-                self._busy_poll.extend(self._lone_seconds, self.channel)
+            self._ask(CallModel(question, run, model, packed, options))
             try:
                 called, outputs = await answer
             except asyncio.CancelledError:
@@ -143,6 +149,16 @@ class Connection:
         if called.fields:
             outputs |= msgspec.json.decode(called.fields)
         return outputs  # type: ignore[no-any-return]
+
+    def _ask(self, call: CallModel) -> None:
+        is_lone = len(self._calls) == len(self._runs) == 1
+        # A call in a task of its own, as `gather` makes, travels with the others of this turn.
+        if is_lone and asyncio.current_task() is self._runs.get(call.run):
+            self.channel.send([call])
+        else:
+            self.channel.send_soon(call)
+        if is_lone:
+            self._host.busy_poll.extend(self._lone_seconds, self.channel)
 
     def _take_answer(self, called: Called) -> None:
         run, answer = self._calls.pop(called.question)

@@ -9,7 +9,9 @@ import resource
 import socket
 import sys
 import zipfile
+from collections.abc import Coroutine
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,7 @@ import uvloop
 from enginesmith.core.pipelines import CODE_FILE
 from enginesmith.ipc.busy_poll import BusyPoll
 from enginesmith.ipc.channel import Channel, is_from_this_user
+from enginesmith.ipc.journal import IDLE, SEVERAL, open_journal
 from enginesmith.ipc.runner_messages import (
     Alive,
     Load,
@@ -28,7 +31,7 @@ from enginesmith.ipc.runner_messages import (
     RunnerTask,
     Unloaded,
 )
-from enginesmith.pipeline.connection import Connection
+from enginesmith.pipeline.connection import Connection, Host
 from enginesmith.pipeline.limits import Limits, leave_for_memory
 from enginesmith.pipeline.source import Source, Unusable, load_source
 from enginesmith.system.logs import configure_logging
@@ -49,11 +52,12 @@ class _Process:
         shared.madvise(mmap.MADV_DONTFORK)
         self._memory = np.frombuffer(shared, np.uint8)
         os.close(task.shared_memory_fd)
+        self._journal = open_journal(task.journal_fd)
         os.close(task.journal_fd)
         # Or a program that the pipeline starts would hide this process's end from the supervisor.
         os.set_inheritable(task.control_fd, False)
         self._limits = Limits(task.settings)
-        self._busy_poll = BusyPoll(task.settings.busy_poll_ms / 1000)
+        self._runs: set[asyncio.Task[None]] = set()
         self._orders: asyncio.Queue[Any] = asyncio.Queue()
         self._connections: list[Connection] = []
         self._retirement: Retire | None = None
@@ -77,27 +81,43 @@ class _Process:
         gc.freeze()
         gc.set_threshold(_YOUNG_OBJECTS)
         listener = socket.create_server(load.address, family=socket.AF_UNIX)
+        busy_poll = BusyPoll(self._task.settings.busy_poll_ms / 1000)
+        start_run = partial(self._start_run, load.slot)
+        host = Host(source, self._memory, self._limits, busy_poll, start_run, self._leave_if_done)
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._accept(listener, source))
+            tasks.create_task(self._accept(listener, host))
             self._control.send(Loaded(load.slot, self._limits.check(), [], None))
-            tasks.create_task(self._beat(load.slot))
+            tasks.create_task(self._send_heartbeats(load.slot))
             self._retirement = await self._orders.get()
             self._leave_if_done()
 
-    async def _accept(self, listener: socket.socket, source: Source) -> None:
+    async def _accept(self, listener: socket.socket, host: Host) -> None:
         listener.setblocking(False)
         while True:
             connected, _ = await asyncio.get_running_loop().sock_accept(listener)
             if not is_from_this_user(connected):
                 connected.close()
                 continue
-            connection = Connection(
-                source, self._memory, self._limits, self._busy_poll, self._leave_if_done
-            )
-            self._connections.append(connection)
+            self._connections.append(connection := Connection(host))
             await connection.channel.open(connected)
 
-    async def _beat(self, slot: int) -> None:
+    def _start_run(self, slot: int, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+        """Starts a request, and notes that in the journal.
+
+        After a crash that a request may have caused, the supervisor restarts this with no delay.
+        """
+
+        def end(run: "asyncio.Task[None]") -> None:
+            self._runs.remove(run)
+            if not self._runs:
+                self._journal[slot] = IDLE
+
+        self._journal[slot] = SEVERAL
+        self._runs.add(run := asyncio.create_task(work))
+        run.add_done_callback(end)
+        return run
+
+    async def _send_heartbeats(self, slot: int) -> None:
         while True:
             await asyncio.sleep(_HEARTBEAT_SECONDS)
             self._control.send(Alive({slot: self._limits.check()}))
@@ -129,11 +149,15 @@ def main() -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")
     sys.stdout = sys.stderr  # So what the pipeline prints reaches the log at once.
     os.chdir(os.environ["TMPDIR"])
-    process, run = _Process(task), asyncio.Runner(loop_factory=uvloop.new_event_loop).run
-    load = run(process.first_order())
+    process, loop = _Process(task), uvloop.new_event_loop()
+    load = loop.run_until_complete(process.first_order())
     try:
         source = _load(load)  # Outside the event loop, as it was in its build.
     except Unusable as unusable:
-        run(process.refuse(load, unusable))
-    else:
-        run(process.serve(load, source))
+        loop.run_until_complete(process.refuse(load, unusable))
+        return
+    serving = loop.create_task(process.serve(load, source))
+    while not serving.done():
+        # These stop the loop if a task raises them. Whoever awaits that task gets them too.
+        with suppress(SystemExit, KeyboardInterrupt):
+            loop.run_until_complete(serving)

@@ -7,6 +7,8 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+import msgspec
+
 from enginesmith.answering.tensor_output import to_json
 from enginesmith.core.errors import InvalidInput, ServiceError, out_of_memory
 from enginesmith.core.names import quoted
@@ -52,9 +54,11 @@ class Model:
 
     def options(self, **options: Any) -> "Model":
         """Returns the model with further fields of /infer, such as `outputs` or `threshold`."""
-        return Model(self.name, self._call, to_json(options))
+        return Model(self.name, self._call, to_json(msgspec.json.decode(self._options) | options))
 
-    def __call__(self, /, **inputs: Any) -> Awaitable[dict[str, Any]]:
+    def __call__(self, /, *unnamed: object, **inputs: Any) -> Awaitable[dict[str, Any]]:
+        if unnamed:
+            raise TypeError(f"give the inputs by name, as in models[{self.name!r}](x=array)")
         values = {plain(name): as_input(name, value) for name, value in inputs.items()}
         return self._call(self.name, values, self._options)
 

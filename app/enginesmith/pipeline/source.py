@@ -36,11 +36,14 @@ class Source:
 
 def load_source(path: Path, uses: dict[str, int]) -> Source:
     """Runs the file's top level. Raises Unusable."""
+    if b"\0" in (code := path.read_bytes()):
+        message = "The file has null bytes, as one in UTF-16 does."
+        raise Unusable("pipeline_syntax", message, "Save it as UTF-8.")
     sys.path.insert(0, str(path.parent))
     module = sys.modules[_MODULE] = ModuleType(_MODULE)
     module.__file__ = str(path)
     try:
-        tree = ast.parse(path.read_bytes(), path)
+        tree = ast.parse(code, path)
         exec(compile(tree, path, "exec", dont_inherit=True), vars(module))
     except BaseException as error:
         raise _explain(error, path) from error

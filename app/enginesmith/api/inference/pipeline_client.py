@@ -51,15 +51,15 @@ log = logging.getLogger(__name__)
 MakeCall = Callable[[str, dict[str, Any], bytes], Awaitable["Answer"]]
 SendResult = Callable[[Arrays], Awaitable[None]]
 
-_TOO_LATE = Problem(409, "conflict", "The request that it was made for has ended.")
+_REQUEST_ENDED = Problem(409, "conflict", "The request that it was made for has ended.")
 
 
 @dataclass(slots=True)
 class _Run:
     make_call: MakeCall
-    # That of its request, for the tasks of its calls.
+    # Its request's context, in which its calls run.
     context: contextvars.Context
-    # Gets the pipeline's next word: a result's outputs, and whether more may follow.
+    # Gets the pipeline's next result, and whether more may follow.
     next: "asyncio.Future[tuple[Arrays | None, bool]]"
     # By question.
     calls: "dict[int, asyncio.Task[None]]" = field(default_factory=dict)
@@ -83,8 +83,8 @@ class PipelineClient(ReplicaClient):
         self.is_open, self._is_dropped = False, True
         self._wind_up()
 
-    def expect_no_word_of_its_end(self) -> None:
-        """Has runs fail as soon as the process ends. Otherwise they wait to learn how it did."""
+    def fail_runs_on_close(self) -> None:
+        """Fails its runs once the process ends, with no wait for the supervisor to say how."""
         self._channel.closed.add_done_callback(lambda _: self.close_when_answered())
 
     def require_room(self) -> None:
@@ -160,7 +160,7 @@ class PipelineClient(ReplicaClient):
     def _begin_call(self, asked: CallModel) -> None:
         run = self.pending.get(asked.run)
         if not (run and run.is_wanted):
-            self._channel.send_soon(Called(asked.question, {}, problem=_TOO_LATE))
+            self._channel.send_soon(Called(asked.question, {}, problem=_REQUEST_ENDED))
             return
         work = self._call(run, asked, self._lender.unpack(asked.inputs))
         call = self._loop.create_task(work, context=run.context.copy())
@@ -191,7 +191,7 @@ class PipelineClient(ReplicaClient):
     def _end_call(self, run: _Run, question: int, call: "asyncio.Task[None]") -> None:
         del self._calls[question], run.calls[question]
         if call.cancelled():
-            self._channel.send_soon(Called(question, {}, problem=_TOO_LATE))
+            self._channel.send_soon(Called(question, {}, problem=_REQUEST_ENDED))
 
     def _lost(self, _closed: object) -> None:
         self.is_open = False
@@ -210,7 +210,7 @@ class PipelineClient(ReplicaClient):
     def _crash(self) -> PipelineFailed:
         how = self.ending.how if self.ending else "ended"
         return PipelineFailed(
-            f"The pipeline's process {how}, and is being replaced. This request, or another "
+            f"The pipeline's process {how}. It is being replaced. This request, or another "
             "that ran beside it, may be the cause. The service's log tells more.",
             "pipeline_crashed",
         )

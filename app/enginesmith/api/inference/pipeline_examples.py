@@ -25,7 +25,7 @@ class _NoVerdict(Exception):
 
 async def examine(services: Services, order: Examine) -> Verification:
     """Returns the verdict. Its `passed` is None if the examples could not be run."""
-    endpoint = await services.routes.connect_apart(order.address, order.signature)
+    endpoint = await services.routes.connect_unrouted(order.address, order.signature)
     (client,) = endpoint.replicas
 
     async def reply_to(body: InferBody) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -61,15 +61,19 @@ class PipelineEndpoint(Replicated[PipelineClient]):
             inputs = {k: v.copy() if isinstance(v, np.ndarray) else v for k, v in inputs.items()}
         call.stages.enter(QUEUE)
         started = time.monotonic()
+        given: set[str] = set()
 
         async def send_result(outputs: Arrays) -> None:
             assert send is not None
-            await send(self._result(outputs, call.outputs, started, is_partial=True))
+            given.update(outputs)
+            await send(self._result(outputs, call.outputs, started))
 
         make_call = functools.partial(self._call_model, call, infer)
         sender = send_result if send and self.pipeline.streams else None
         outputs = await self.take_turn().run(inputs, call.deadline, make_call, sender)
-        result = self._result(outputs or {}, call.outputs, started, is_partial=outputs is None)
+        if call.outputs:
+            _require_outputs(call.outputs, sorted(given) if outputs is None else outputs)
+        result = self._result(outputs or {}, call.outputs, started)
         result.ends_stream = outputs is None
         return result
 
@@ -84,13 +88,8 @@ class PipelineEndpoint(Replicated[PipelineClient]):
             message = "A pipeline has no sequences and no profiles. Drop those fields."
             raise InvalidInput(message, "invalid_request")
 
-    def _result(
-        self, outputs: Arrays, asked: Sequence[str] | None, started: float, is_partial: bool
-    ) -> Result:
+    def _result(self, outputs: Arrays, asked: Sequence[str] | None, started: float) -> Result:
         if asked:
-            if not is_partial and (unknown := [name for name in asked if name not in outputs]):
-                message = f"There is no output '{unknown[0][:80]}'. Use {quoted(outputs)}."
-                raise InvalidInput(message, "unknown_output")
             outputs = {name: outputs[name] for name in asked if name in outputs}
         most = self._settings.max_reply_bytes
         if sum([array.nbytes for array in outputs.values()]) > most:
@@ -128,7 +127,17 @@ class PipelineEndpoint(Replicated[PipelineClient]):
             require=None,
             send_result=None,
         )
-        return await infer(call)
+        answer = await infer(call)
+        if body.top_k and not answer.is_interpreted:
+            message = "In a call, top_k only limits detections. Rank scores with np.argsort."
+            raise InvalidInput(message, "invalid_request")
+        return answer
+
+
+def _require_outputs(asked: Sequence[str], given: Collection[str]) -> None:
+    if unknown := [name for name in asked if name not in given]:
+        message = f"There is no output '{unknown[0][:80]}'. Use {quoted(given)}."
+        raise InvalidInput(message, "unknown_output")
 
 
 @functools.lru_cache(_KEPT_OPTIONS)

@@ -89,11 +89,11 @@ class RouteTable:
         self._changed.set()
         self._changed = asyncio.Event()
 
-    async def connect_apart(self, address: str, signature: Signature) -> PipelineEndpoint:
+    async def connect_unrouted(self, address: str, signature: Signature) -> PipelineEndpoint:
         """Connects to a pipeline that no route leads to yet."""
         endpoint = PipelineEndpoint(signature, self._settings)
         endpoint.replicas = [client := self._pipeline_client(address)]
-        client.expect_no_word_of_its_end()
+        client.fail_runs_on_close()
         await client.open()
         return endpoint
 

@@ -189,6 +189,8 @@ class Attempt:
         # may fit the next time.
         is_hampered = any(finding.code == KERNELS_SKIPPED for finding in result.findings)
         reusable = outcome.artifacts and target.backend == self._target.backend and not is_hampered
+        # A pipeline depends on what is installed, and on the engines that its models have now.
+        reusable = reusable and target.backend != "python"
         with ExitStack() as stack:
             self._patiently(
                 lambda: stack.enter_context(self._catalog.blobs.holding(blobs.values()))

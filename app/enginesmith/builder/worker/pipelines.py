@@ -45,6 +45,7 @@ def build_pipeline(
         assert finding is not None
         return BuildResult(f"{finding.message} {finding.fix}", [finding], PYTHON)
     reason = "Its examples run when it first loads." if job.examples else "It has no examples."
+    reporter.log(reason)
     return BuildResult(
         target=PYTHON,
         signature=Signature(
