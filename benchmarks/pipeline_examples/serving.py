@@ -12,31 +12,16 @@ from enginesmith import Client
 from tests.support.service import eventually
 
 
-def deploy(service, prepared, example, replicas=1, precision="model", halved=()):
-    """Builds the example's models at once, those in `halved` at `precision`, then its pipeline.
-
-    Returns the replicas that are ready, and each model's precision: its own, if the other failed.
-    """
+def deploy(service, prepared, example, replicas=1):
+    """Builds the example's models at once, then its pipeline, and counts its ready replicas."""
     tables = tomllib.loads((EXAMPLES / example / "models.toml").read_text())["models"]
     pipeline, folder, client = tables.pop(example), prepared.path / example, Client(service.url)
 
     def build(name):
-        def upload(precision):
-            table = tables[name]
-            client.upload(
-                folder / table["file"], name=name, dims=table["dims"], precision=precision
-            )
-            return precision
-
-        if name in halved and precision != "model":
-            try:
-                return upload(precision)
-            except Exception as error:
-                print(f"{name} did not build in {precision}: {error}", flush=True)
-        return upload("model")
+        client.upload(folder / tables[name]["file"], name=name, dims=tables[name]["dims"])
 
     with ThreadPoolExecutor(len(tables)) as threads:
-        precisions = dict(zip(tables, threads.map(build, tables), strict=True))
+        list(threads.map(build, tables))
     data = [folder / name for name in pipeline["data"]]
     code = EXAMPLES / example / pipeline["file"]
     client.upload(code, name=example, uses=pipeline["uses"], data=data)
@@ -48,7 +33,7 @@ def deploy(service, prepared, example, replicas=1, precision="model", halved=())
 
     with suppress(AssertionError):  # Fewer replicas serve too.
         eventually(lambda: ready_replicas() == replicas, 15)
-    return {"precisions": precisions, "replicas": ready_replicas()}
+    return {"replicas": ready_replicas()}
 
 
 def _form(example, file):

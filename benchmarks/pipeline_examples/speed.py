@@ -169,13 +169,11 @@ def main(options):
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         with Enginesmith(folder, **SETTINGS) as service:
             options.on_gpu = bool(service.http.get("/system").json()["gpus"])
-            precision = options.precision if options.on_gpu else "model"
 
             def build(example):
                 with results.surviving(example):
                     replicas = max(CORES * 3 // 4 if example == "ocr" else CORES // 2, 1)
-                    halved = ("ocr-detector", "ocr-recognizer")
-                    built = deploy(service, prepared, example, replicas, precision, halved)
+                    built = deploy(service, prepared, example, replicas)
                     results.add(example, built=built, on_gpu=options.on_gpu)
 
             with ThreadPoolExecutor(2) as threads:
@@ -198,7 +196,6 @@ if __name__ == "__main__":
     parser.add_argument("--out", type=Path, default=Path("benchmarks/results/examples.jsonl"))
     parser.add_argument("--only", nargs="*", default=["ocr", "whisper"])
     parser.add_argument("--peers", nargs="*", default=["rapidocr", "transformers"])
-    parser.add_argument("--precision", default="fp16", help="Of the OCR's two large models.")
     parser.add_argument("--seconds", type=float, default=3, help="Of each measurement.")
     parser.add_argument("--rounds", type=int, default=5, help="Of OCR. The last three count.")
     parser.add_argument("--rapidocr-path", help="A folder with onnxruntime-gpu, for it alone.")

@@ -55,7 +55,7 @@ def test_a_model_that_amplifies_tf32_gets_fp32s_precision(gpu, tmp_path):
     weights = normal(64, 64)
     others = {"v": weights * np.float32(1.01), "one": np.float32([0.001])}
     path = save_graph(tmp_path, text, w=weights, **others)
-    build = gpu.deploy(path)
+    build = gpu.deploy(path, tolerance="0.01")
     assert finding_of(build, "products_split")["repaired"]
     feed = {"x": normal(3, 64)}
     assert relative_error(gpu.infer_arrays(build["model"], feed)[0], Reference(path)(feed)) < 0.002

@@ -8,6 +8,7 @@ import pytest
 from enginesmith.backends.onnxruntime import OrtCompiler
 from enginesmith.builder.steps.verify import exact_products
 from enginesmith.doctor.proofs.rounding import with_rounded_products
+from enginesmith.doctor.repairs import products
 from tests.support.builds import build, built, finding, normal, open_engine, save_graph
 
 # The two products are nearly equal, so that their difference is mostly rounding.
@@ -39,6 +40,15 @@ def test_a_model_that_amplifies_rounding_gets_split_products(tmp_path):
     right = x.astype(float) @ (W - W * np.float32(1.01))
     given = open_engine(result, tmp_path).run({"x": x}, 0)["y"]
     assert np.abs(given - right).max() < 0.001 * np.abs(right).max()
+
+
+def test_a_split_that_the_runtime_gets_wrong_is_given_up(tmp_path, monkeypatch):
+    monkeypatch.setattr(products, "_head", lambda edit, value: edit.op("Exp", value))
+    result = build(tmp_path, cancelling(tmp_path, 0.01), tolerance=0.01)
+    assert [one.code for one in result.findings if one.severity != "info"] == [
+        "verification_failed"
+    ]
+    assert max(one.relative_error for one in result.verification.outputs) < 0.3
 
 
 def test_an_ordinary_model_keeps_its_products(tmp_path):

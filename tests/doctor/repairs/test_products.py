@@ -15,6 +15,7 @@ PICTURE = (2, 4, 6, 6)
     ("step", "x", "w", "size"),
     [
         ("Conv<pads = [1, 1, 1, 1], group = 2>(x, w, b)", PICTURE, (4, 2, 3, 3), 1),
+        ("Conv<strides = [2, 2]>(x, w, b)", PICTURE, (4, 4, 3, 3), 1),
         ("ConvTranspose(x, w)", PICTURE, (4, 3, 2, 2), 1),
         ("Gemm<transB = 1, alpha = 2.0, beta = 3.0>(x, w, b)", (3, 16), (4, 16), 1),
         ("MatMul(x, w)", (3, 16), (16, 4), 1),
@@ -37,7 +38,7 @@ def test_split_products_lose_almost_nothing_to_tf32(tmp_path, step, x, w, size):
     assert build(split) is None
 
 
-def test_values_beyond_fp16_stay_right(tmp_path):
+def test_very_large_and_small_values_stay_right(tmp_path):
     path = write(tmp_path, "(float[3,8] x, float[8,2] w) => (float[] y) { y = MatMul(x, w) }")
     feed = {"x": normal(3, 8) * np.float32(1e9), "w": normal(8, 2) * np.float32(1e-12)}
     split = replay(path, ["products_split"], tmp_path)

@@ -3,11 +3,19 @@
 import onnx_ir as ir
 
 from enginesmith.core.fixes import offer
-from enginesmith.doctor.graph.editing import Editor, Type, Unsupported, required, type_of
+from enginesmith.doctor.graph.editing import (
+    Editor,
+    Type,
+    Unsupported,
+    attribute,
+    required,
+    type_of,
+)
 from enginesmith.doctor.repairs.repair import Blamed, Place, Repair, Results, apply_rules
 
 _PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum")
-_LARGEST_HALF = 65504.0
+# TF32 drops the last 13 of fp32's 24 bits.
+_SHIFT = 2**13
 
 
 def split(model: ir.Model, blamed: Blamed) -> list[Place]:
@@ -24,15 +32,21 @@ def _in_three(edit: Editor, node: ir.Node) -> Results:
         return edit.op(node.op_type, *operands, **node.attributes)
 
     left_head, right_head = _head(edit, left), _head(edit, right)
-    left_rest, right_rest = edit.op("Sub", left, left_head), edit.op("Sub", right, right_head)
-    rest = edit.op("Add", product(left_rest, right), product(left_head, right_rest))
+    lefts = left_head, edit.op("Sub", left, left_head), left_head
+    rights = right_head, right, edit.op("Sub", right, right_head)
+    if node.op_type == "Conv" and attribute(node, "group", 1) == 1:
+        # One convolution adds them up, over three times the channels.
+        joined = (edit.op("Concat", *parts, axis=1) for parts in (lefts, rights))
+        return [product(*joined, *bias)]
+    rest = edit.op("Add", *map(product, lefts[1:], rights[1:]))
     return [edit.op("Add", product(left_head, right_head, *bias), rest)]
 
 
 def _head(edit: Editor, value: ir.Value) -> ir.Value:
-    # fp16 has the mantissa of TF32. What lies beyond its range stays in the rest.
-    within = edit.clip(value, -_LARGEST_HALF, _LARGEST_HALF, Type.FLOAT)
-    return edit.cast(edit.cast(within, Type.FLOAT16), Type.FLOAT)
+    # A sum with a far larger number loses the last bits. The product is exact, so a fused
+    # multiply-add changes nothing.
+    large = edit.op("Mul", value, edit.const(_SHIFT, Type.FLOAT))
+    return edit.op("Sub", edit.op("Add", value, large), large)
 
 
 REPAIR = Repair(

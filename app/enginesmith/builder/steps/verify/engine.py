@@ -14,7 +14,7 @@ from enginesmith.builder.steps.verify.batchability import with_batching
 from enginesmith.builder.steps.verify.device import choose_device, may_use_gpu
 from enginesmith.builder.steps.verify.examples import verify_examples
 from enginesmith.builder.steps.verify.signature import plain_signature
-from enginesmith.core.findings import Finding, Verification
+from enginesmith.core.findings import Finding, OutputError, Verification
 from enginesmith.core.fixes import advise, joined, offer
 from enginesmith.core.profiles import Profile
 from enginesmith.core.signature import Signature
@@ -136,10 +136,9 @@ def _verify_with_no_reference(
     return build.cases if build.job.examples and not engine else None
 
 
-def is_rounding(result: Verification) -> bool:
-    """Tells whether the outputs that failed are near enough for rounding to be the cause."""
-    errors = [output.relative_error for output in result.outputs if not output.passed]
-    return all(error is not None and error < _ROUNDING_AT_MOST for error in errors)
+def is_rounding(output: OutputError) -> bool:
+    """Tells whether an output is near enough for rounding to be the cause of its error."""
+    return output.relative_error is not None and output.relative_error < _ROUNDING_AT_MOST
 
 
 def _wrong(build: BuildContext, result: Verification, has_sample: bool) -> Finding:
@@ -152,7 +151,7 @@ def _wrong(build: BuildContext, result: Verification, has_sample: bool) -> Findi
         return Finding("error", "engine_cannot_run", message, fix)
     is_lowered = build.job.options.precision != "model"
     fix = offer("Use {}.", precision="model") if is_lowered else other_runtime
-    if is_rounding(result):
+    if all(output.passed or is_rounding(output) for output in result.outputs):
         fix = joined(
             fix,
             None if has_sample else advise("Or upload real inputs: {}.", sample="@inputs.npz"),

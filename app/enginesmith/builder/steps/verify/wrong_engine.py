@@ -7,9 +7,14 @@ from pathlib import Path
 from enginesmith.builder.steps.compile.graph import Compilation
 from enginesmith.builder.steps.compile.retreat import drop_added_profiles, drop_smallest_sizes
 from enginesmith.builder.steps.context import BuildContext
-from enginesmith.builder.steps.verify.engine import WrongEngine, verify
-from enginesmith.builder.steps.verify.exact_products import largest_plain_error, multiply_exactly
-from enginesmith.builder.steps.verify.examples import ExampleNearlyMatches
+from enginesmith.builder.steps.verify.attempt import Attempt
+from enginesmith.builder.steps.verify.engine import WrongEngine
+from enginesmith.builder.steps.verify.exact_products import (
+    INTOLERABLE,
+    largest_plain_error,
+    multiplies_as_tf32,
+    with_exact_products,
+)
 from enginesmith.core.findings import Finding
 from enginesmith.core.fixes import offer
 from enginesmith.doctor.reduction.suspect import Answers, Failure, Suspect
@@ -33,33 +38,24 @@ def verify_compiled(build: BuildContext, subject: Subject, compiled: Compilation
         drop_added_profiles,
     ]
     before = list(build.findings)
-    while True:
-        noted, cases, refused = len(build.findings), None, None
-        try:
-            cases = verify(build, subject, compiled.profiles, compiled.parsed.outputs)
-        except (WrongEngine, ExampleNearlyMatches) as error:
-            build.reporter.log(error.findings[0].message)
-            refused = error
-        # The next verification, if there is one, notes its own.
-        findings, build.findings[noted:] = build.findings[noted:], []
-        if multiply_exactly(build, subject, compiled, refused):
-            continue
-        if isinstance(refused, WrongEngine):
-            while remedies:
-                if remedies.pop(0)(build, subject, compiled, refused.findings[0]):
-                    break
-            else:
-                # No narrower engine came of it, so only the error is worth telling.
-                kept = (f for f in build.findings if f in before or f.code != "profile_narrowed")
-                build.findings[:] = kept
-                build.suspect = _wrong_engine(build, subject, compiled, refused.findings[0])
-                raise refused
-            continue
-        build.findings += findings
-        if refused:
-            raise refused
-        _note_amplified_rounding(build, subject)
-        return cases
+    attempt = Attempt.at_verifying(build, subject, compiled)
+    attempt = with_exact_products(build, subject, compiled, attempt)
+    while isinstance(wrong := attempt.refused, WrongEngine):
+        while remedies:
+            if remedies.pop(0)(build, subject, compiled, wrong.findings[0]):
+                break
+        else:
+            # No narrower engine came of it, so only the error is worth telling.
+            kept = (f for f in build.findings if f in before or f.code != "profile_narrowed")
+            build.findings[:] = kept
+            build.suspect = _wrong_engine(build, subject, compiled, wrong.findings[0])
+            raise wrong
+        attempt = Attempt.at_verifying(build, subject, compiled)
+    build.findings += attempt.findings
+    if attempt.refused:
+        raise attempt.refused
+    _note_amplified_rounding(build, subject)
+    return attempt.cases
 
 
 def _note_amplified_rounding(build: BuildContext, subject: Subject) -> None:
@@ -68,19 +64,25 @@ def _note_amplified_rounding(build: BuildContext, subject: Subject) -> None:
     Verification allows what rounding alone does, which a higher precision would avoid.
     """
     precision, result = build.job.options.precision, build.verification
-    if precision == "model" or not (result and result.passed and result.tolerance):
-        return
     worst = largest_plain_error(build, subject)
-    if worst and (error := worst.relative_error or 0) > result.tolerance:
-        message = (
-            f"With precision={precision}, output '{worst.output}' is off by {error:.2g} of its "
-            f"largest value, where {result.tolerance:g} is usual. It passes because this model "
-            "amplifies any rounding."
-        )
+    if not (result and result.passed and result.tolerance and worst):
+        return
+    if precision == "model":
+        if not multiplies_as_tf32(build, subject):
+            return
+        limit, cause = INTOLERABLE * result.tolerance, "On a GPU"
+        fix = offer("The CPU rounds less, with {}.", backend="onnxruntime")
+    else:
+        limit, cause = result.tolerance, f"With precision={precision}"
         fix = offer(
             "To hold the engine to that, set {}. The build then keeps the nodes that "
             f"{precision} harms at a higher precision.",
             tolerance=f"{result.tolerance:g}",
+        )
+    if (error := worst.relative_error or 0) > limit:
+        message = (
+            f"{cause}, output '{worst.output}' is off by {error:.2g} of its largest value, where "
+            f"{result.tolerance:g} is usual. It passes because this model amplifies any rounding."
         )
         build.note(Finding("warning", "rounding_amplified", message, fix))
 
