@@ -1,9 +1,11 @@
 """A pipeline that hangs, leaks or crashes fails its own requests, and no other model's."""
 
+import json
+
 import psutil
 import pytest
 
-from tests.support.operations import ONES, is_gone
+from tests.support.operations import ONES, begin_request, is_gone
 from tests.support.pipelines import ADMIN, RETURNING, deploy_pipeline, run_code, values
 from tests.support.service import eventually, output, refusal
 
@@ -41,6 +43,18 @@ def test_the_deadline_ends_a_request_that_waits_for_ever(server):
     """
     refusal(run_code(server, code, options={"timeout_ms": 300}), 504, "deadline_passed")
     eventually(lambda: values(run_code(server, "return {'n': 'left' in notes}"))["n"])
+
+
+def test_a_client_that_hangs_up_cancels_its_request(server):
+    code = "notes['state'] = 'waits'\ntry: await asyncio.Future()\nfinally: notes['state'] = 'cut'"
+    body = json.dumps({"model": "returning", "inputs": {"code": code}, "timeout_ms": 600_000})
+
+    def state():
+        return values(run_code(server, "return {'is': notes.get('state', '')}"))["is"]
+
+    with begin_request(server, "/infer", "application/json", len(body), body.encode()):
+        eventually(lambda: state() == "waits")
+    eventually(lambda: state() == "cut")
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """An array that a pipeline keeps shows no other request's data, and cannot use up shared memory."""
 
+import asyncio
+import mmap
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,6 +11,7 @@ import enginesmith
 from enginesmith.api.inference.lending import Lender, LendingBudget
 from enginesmith.ipc.pipeline_messages import Inline, Shared
 from enginesmith.ipc.shared_memory import Arena
+from enginesmith.pipeline.loans import Loans
 from enginesmith.system.processes import memory_file
 from tests.support.pipelines import ADMIN, run_code, values
 
@@ -95,6 +98,37 @@ def test_a_forked_process_cannot_read_a_later_request(ask):
 def test_numpy_strings_may_name_a_model_and_an_input(server):
     code = "return await models[np.str_('double')](**{np.str_('x'): [[1]]})"
     assert values(run_code(server, code, options={"timeout_ms": 20_000})) == {"y": [[2]]}
+
+
+def test_only_the_first_of_like_calls_waits_for_shared_memory(monkeypatch):
+    with open(memory_file("arena"), "wb") as file:
+        file.truncate(8 * MIB)
+        arena, memory = Arena(file.fileno(), 0, 8 * MIB), mmap.mmap(file.fileno(), 0)
+    lender, waits = Lender(arena, budget := LendingBudget(8 * MIB)), []
+
+    def borrow(size, is_spare):
+        waits.append(not is_spare)
+        (block := asyncio.Future()).set_result(loans.take(lender.lend_block(size, is_spare)))
+        return block
+
+    async def call(number):
+        parcel = loans.pack({"x": np.full(MIB // 4, number, np.uint8)})
+        assert (lender.unpack(await loans.place(parcel))["x"] == number).all()
+        for _ in range(2):
+            await asyncio.sleep(0)
+
+    async def call_and_rest():
+        monkeypatch.setattr(asyncio.get_running_loop(), "time", lambda: now[0])
+        for number in range(20):
+            await call(number)
+        now[0] += 60
+        for _ in range(2):
+            await asyncio.sleep(0)
+
+    loans, now = Loans(np.frombuffer(memory, np.uint8), borrow, lender.release), [0]
+    asyncio.run(call_and_rest())
+    assert sum(waits) == 1
+    assert budget.has_room(6 * MIB)
 
 
 def test_a_loan_counts_as_the_whole_block_that_it_keeps():

@@ -37,7 +37,7 @@ from enginesmith.system.logs import REQUEST_ID
 
 
 @dataclass(frozen=True)
-class Host:
+class ConnectionSetup:
     """Holds what a pipeline's process gives each of its connections."""
 
     source: Source
@@ -49,13 +49,13 @@ class Host:
 
 
 class Connection:
-    def __init__(self, host: Host) -> None:
-        self._host, self._source, self._limits = host, host.source, host.limits
+    def __init__(self, setup: ConnectionSetup) -> None:
+        self._setup, self._source, self._limits = setup, setup.source, setup.limits
         self._lone_seconds = math.inf
         self._loop = asyncio.get_running_loop()
         self.channel = Channel(ToPipeline, self._hear)
         self.channel.closed.add_done_callback(self._lose)
-        self._loans = Loans(host.memory, self._borrow, self._release)
+        self._loans = Loans(setup.memory, self._borrow, self._release)
         self._runs: dict[int, asyncio.Task[None]] = {}
         # The runs that wait for their client to take a result.
         self._paused: dict[int, asyncio.Future[None]] = {}
@@ -63,7 +63,7 @@ class Connection:
         # By question. A call has its run's number.
         self._calls: dict[int, tuple[int, asyncio.Future[tuple[Called, dict[str, Any]]]]] = {}
         self._borrowings: dict[int, asyncio.Future[Array | None]] = {}
-        self._turns_to_call = asyncio.Semaphore(host.limits.calls_at_once)
+        self._turns_to_call = asyncio.Semaphore(setup.limits.calls_at_once)
         self.has_said_farewell = False
 
     def _hear(self, messages: ToPipeline) -> None:
@@ -72,7 +72,7 @@ class Connection:
                 self._take_answer(message)
             elif isinstance(message, Start):
                 inputs = self._loans.unpack(message.inputs, message.run)
-                self._runs[message.run] = task = self._host.start_run(self._run(message, inputs))
+                self._runs[message.run] = task = self._setup.start_run(self._run(message, inputs))
                 task.add_done_callback(partial(self._end, message.run))
             elif isinstance(message, Lent):
                 block = message.block and self._loans.take(message.block)
@@ -87,7 +87,7 @@ class Connection:
 
     def _take_farewell(self) -> None:
         self.has_said_farewell = True
-        self._host.on_farewell()
+        self._setup.on_farewell()
 
     def _lose(self, _closed: object) -> None:
         for run in self._runs.values():
@@ -158,7 +158,7 @@ class Connection:
         else:
             self.channel.send_soon(call)
         if is_lone:
-            self._host.busy_poll.extend(self._lone_seconds, self.channel)
+            self._setup.busy_poll.extend(self._lone_seconds, self.channel)
 
     def _take_answer(self, called: Called) -> None:
         run, answer = self._calls.pop(called.question)

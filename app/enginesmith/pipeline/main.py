@@ -31,7 +31,7 @@ from enginesmith.ipc.runner_messages import (
     RunnerTask,
     Unloaded,
 )
-from enginesmith.pipeline.connection import Connection, Host
+from enginesmith.pipeline.connection import Connection, ConnectionSetup
 from enginesmith.pipeline.limits import Limits, leave_for_memory
 from enginesmith.pipeline.source import Source, Unusable, load_source
 from enginesmith.system.logs import configure_logging
@@ -83,22 +83,24 @@ class _Process:
         listener = socket.create_server(load.address, family=socket.AF_UNIX)
         busy_poll = BusyPoll(self._task.settings.busy_poll_ms / 1000)
         start_run = partial(self._start_run, load.slot)
-        host = Host(source, self._memory, self._limits, busy_poll, start_run, self._leave_if_done)
+        setup = ConnectionSetup(
+            source, self._memory, self._limits, busy_poll, start_run, self._leave_if_done
+        )
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._accept(listener, host))
+            tasks.create_task(self._accept(listener, setup))
             self._control.send(Loaded(load.slot, self._limits.check(), [], None))
             tasks.create_task(self._send_heartbeats(load.slot))
             self._retirement = await self._orders.get()
             self._leave_if_done()
 
-    async def _accept(self, listener: socket.socket, host: Host) -> None:
+    async def _accept(self, listener: socket.socket, setup: ConnectionSetup) -> None:
         listener.setblocking(False)
         while True:
             connected, _ = await asyncio.get_running_loop().sock_accept(listener)
             if not is_from_this_user(connected):
                 connected.close()
                 continue
-            self._connections.append(connection := Connection(host))
+            self._connections.append(connection := Connection(setup))
             await connection.channel.open(connected)
 
     def _start_run(self, slot: int, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":

@@ -32,12 +32,12 @@ class Reshape:
         return self.after.count(FREE) > 1
 
 
-# The words add or drop a batch of one row, between a model that batches and one that does not.
+# A batch of one row is added or dropped between a model that batches and one that does not.
 Change = Reshape | Literal["add_batch", "drop_batch"]
 
 
 @dataclass(frozen=True)
-class Source:
+class Origin:
     """Tells where a step's input, or an output of the ensemble, comes from."""
 
     # The place of the step that gives it. None is the request.
@@ -51,7 +51,7 @@ class Source:
 @dataclass(frozen=True)
 class EnsembleStep:
     model: str
-    inputs: dict[str, Source]
+    inputs: dict[str, Origin]
     # Empty for all of the model's.
     outputs: list[str]
 
@@ -60,7 +60,7 @@ def write_pipeline(
     name: str,
     declared: Mapping[str, Mapping[str, str]],
     steps: Sequence[EnsembleStep],
-    outputs: Mapping[str, Source],
+    outputs: Mapping[str, Origin],
 ) -> str:
     """Returns the file's text. Each step must follow those that it reads from."""
     body = "\n".join(_indented(_Body(steps).lines(outputs)))
@@ -72,8 +72,8 @@ def write_pipeline(
         for variable, table in declared.items()
     )
     parts.append("".join(f"{line}\n" for table in tables for line in table))
-    sources = [*outputs.values(), *(one for step in steps for one in step.inputs.values())]
-    changes = (change for one in sources for change in one.changes)
+    origins = [*outputs.values(), *(one for step in steps for one in step.inputs.values())]
+    changes = (change for one in origins for change in one.changes)
     if any(isinstance(change, Reshape) and change.has_several_free for change in changes):
         parts.append(_RESHAPED)
     return "\n".join([*parts, f"\nasync def infer(inputs, models):\n{body}\n"])
@@ -88,7 +88,7 @@ class _Body:
         # For each step, the expression that now gives its outputs.
         self._results: dict[int | None, str] = {None: "inputs"}
 
-    def lines(self, outputs: Mapping[str, Source]) -> Iterator[str]:
+    def lines(self, outputs: Mapping[str, Origin]) -> Iterator[str]:
         for group in _groups(self._steps):
             if len(group) == 1:
                 yield from self._call(f"from_{self._words[group[0]]} = await ", group[0])
@@ -125,20 +125,20 @@ class _Body:
         model = f"models[{_text(step.model)}]"
         if step.outputs:
             model += f".options(outputs=[{', '.join(map(_text, step.outputs))}])"
-        arguments = [self._argument(name, source) for name, source in step.inputs.items()]
+        arguments = [self._argument(name, origin) for name, origin in step.inputs.items()]
         return _bracketed(f"{before}{model}(", arguments, f"){after}")
 
-    def _argument(self, name: str, source: Source) -> str:
-        value = self._value(source)
-        if source.optional:
-            return f"**({{{_text(name)}: {value}}} if {_text(source.name)} in inputs else {{}})"
+    def _argument(self, name: str, origin: Origin) -> str:
+        value = self._value(origin)
+        if origin.optional:
+            return f"**({{{_text(name)}: {value}}} if {_text(origin.name)} in inputs else {{}})"
         if re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name) and not keyword.iskeyword(name):
             return f"{name}={value}"
         return f"**{{{_text(name)}: {value}}}"
 
-    def _value(self, source: Source) -> str:
-        value = f"{self._results[source.step]}[{_text(source.name)}]"
-        for change in source.changes:
+    def _value(self, origin: Origin) -> str:
+        value = f"{self._results[origin.step]}[{_text(origin.name)}]"
+        for change in origin.changes:
             if not isinstance(change, Reshape):
                 value += "[None]" if change == "add_batch" else ".squeeze(0)"
             elif change.has_several_free:
@@ -162,7 +162,7 @@ def _groups(steps: Sequence[EnsembleStep]) -> list[list[int]]:
 
 
 def _reads_from(step: EnsembleStep) -> set[int]:
-    return {source.step for source in step.inputs.values() if source.step is not None}
+    return {origin.step for origin in step.inputs.values() if origin.step is not None}
 
 
 def _text(name: str) -> str:

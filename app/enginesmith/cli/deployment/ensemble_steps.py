@@ -7,7 +7,7 @@ from typing import Any
 
 from onnx import ModelProto
 
-from enginesmith.cli.deployment.ensemble_code import Change, EnsembleStep, Reshape, Source
+from enginesmith.cli.deployment.ensemble_code import Change, EnsembleStep, Origin, Reshape
 from enginesmith.core.names import quoted
 from enginesmith.core.tensors import FREE, Shape
 from enginesmith.doctor.graph.model_file import read_model
@@ -67,21 +67,21 @@ def onnx_ports(config: Any, model: Path) -> Ports:
 
 def connect(
     config: Any, members: Mapping[str, Ports]
-) -> tuple[list[EnsembleStep], dict[str, Source]]:
+) -> tuple[list[EnsembleStep], dict[str, Origin]]:
     """Returns the steps, each after those that it reads from, and the ensemble's outputs."""
     own = stated_ports(config)
-    # By the ensemble's name for each tensor that is there so far: its source, and its shape.
+    # By the ensemble's name for each tensor that is there so far: its origin, and its shape.
     tensors = {
-        name: (Source(None, name, optional=port.optional), port.shape)
+        name: (Origin(None, name, optional=port.optional), port.shape)
         for name, port in own.inputs.items()
     }
 
-    def take(tensor: str, port: Port, taker: str) -> Source:
-        source, shape = tensors[tensor]
-        changes = [*source.changes, *_batch_change(shape, port.shape, tensor, taker)]
+    def take(tensor: str, port: Port, taker: str) -> Origin:
+        origin, shape = tensors[tensor]
+        changes = [*origin.changes, *_batch_change(shape, port.shape, tensor, taker)]
         if port.shape is not None and port.reshaped is not None:
             changes.append(_reshape(port.shape, port.reshaped, tensor))
-        return replace(source, changes=tuple(changes), optional=source.optional and port.optional)
+        return replace(origin, changes=tuple(changes), optional=origin.optional and port.optional)
 
     steps = []
     for place, step in enumerate(_in_order(config)):
@@ -95,10 +95,10 @@ def connect(
         for name, tensor in sorted(step.output_map.items()):
             if tensor in tensors:
                 raise BrokenEnsemble(f"The tensor {tensor!r} is made twice.")
-            port, source = ports.outputs[name], Source(place, name)
+            port, origin = ports.outputs[name], Origin(place, name)
             if port.shape is not None and port.reshaped is not None:
-                source = Source(place, name, (_reshape(port.reshaped, port.shape, tensor),))
-            tensors[tensor] = source, port.shape
+                origin = Origin(place, name, (_reshape(port.reshaped, port.shape, tensor),))
+            tensors[tensor] = origin, port.shape
         wanted = sorted(step.output_map) if len(step.output_map) < len(ports.outputs) else []
         steps.append(EnsembleStep(model, inputs, wanted))
     if lacking := sorted(own.outputs.keys() - tensors.keys()):
