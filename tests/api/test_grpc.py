@@ -64,7 +64,7 @@ def test_health_metadata_and_config(client):
     described = client.get_model_metadata("double", "1", headers=KEY)
     assert (described.inputs[0].datatype, list(described.inputs[0].shape)) == ("FP32", [-1, 4])
     config = client.get_model_config("double", headers=KEY).config
-    assert (config.max_batch_size, config.HasField("dynamic_batching")) == (32, True)
+    assert (config.max_batch_size, config.HasField("dynamic_batching")) == (2048, True)
     metadata = ast.literal_eval(config.parameters["metadata"].string_value)
     assert metadata == {"names": {0: "it's", 1: "猫"}, "note": f"'+{HOSTILE}+'"}
 

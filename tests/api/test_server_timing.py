@@ -55,7 +55,7 @@ def test_each_protocol_names_its_stages_and_they_fit_the_clients_time(server):
         lambda: server.infer("double", ONES),
         lambda: post("/infer", files={"x": npy(rows)}, **as_npz),
         lambda: binary(server, rows),
-        lambda: binary(server, np.ones((300, 4), np.float32)),  # In several runs.
+        lambda: binary(server, np.ones((5000, 4), np.float32)),  # In several runs.
         lambda: post("/v1/embeddings", json={"model": "text", "input": "a cat"}),
         lambda: post("/tei/text/embed", json={"inputs": "a cat"}),
     ):

@@ -254,7 +254,7 @@ def test_the_default_profile_leads_to_its_ranges(console, service):
     console.visit(f"builds/{service.deploy(scale())['id']}")
     console.link("Choose other ranges").click()
     console.switch_to("Ranges")
-    expect(console.field("N: largest")).to_have_value("32")
+    expect(console.field("N: largest")).to_have_value("2048")
 
 
 def test_the_first_key_is_said_to_close_the_service(open_console, tmp_path):

@@ -100,7 +100,7 @@ def test_a_request_that_fails_after_its_run_is_not_counted_as_answered(service):
     body = {"inputs": [tensor], "outputs": [wish]}
     assert refusal(service.http.post(f"/v2/models/{name}/infer", json=body), 422)
     (usage,) = service.http.get(f"/models/{name}/usage").json()["versions"]
-    assert (usage["requests"], usage["rows"], usage["runs"]) == (0, 0, {"1": 1, "32": 16})
+    assert (usage["requests"], usage["rows"], usage["runs"]) == (0, 0, {"1": 1, "64": 8})
     assert usage["failures"] == {"invalid_request": 1, "too_many_classes": 1}
 
 
@@ -122,7 +122,7 @@ def test_rows_that_touch_each_other_slightly_are_never_batched(service):
     assert batch_sizes(replies) == [1] * 4
     assert output(replies[0]).tolist() == [[0, 0, 0, 0]]
     assert refusal(
-        service.infer(build["model"], {"x": np.ones((33, 4))}), 422, "shape_outside_profile"
+        service.infer(build["model"], {"x": np.ones((2049, 4))}), 422, "shape_outside_profile"
     )
 
 

@@ -22,7 +22,7 @@ def server(tmp_path_factory):
     settings = {"memory_budget_mb": 400, "run_memory_mb": 300, "max_reply_bytes": 8 * MIB}
     folder = tmp_path_factory.mktemp("neighbours")
     with Service(folder, stall_seconds=600, environment=NO_GPU, **settings) as running:
-        running.deploy(scale(), name="double")
+        running.deploy(scale(), name="double", dims="N=1:8:32")
         running.http.patch("/models/double", json={"keep_loaded": True})
         yield running
         assert "Traceback" not in running.log

@@ -73,7 +73,7 @@ def server(tmp_path_factory):
     with Service(folder, "--grpc-port", "0", environment=environment) as running:
         running.deploy(accumulator(), name="total", state="total=next_total")
         running.deploy(yolo(), name="boxes", task="detect")
-        running.deploy(scale(), name="scale")
+        running.deploy(scale(), name="scale", dims="N=1:8:32")
         running.deploy(colour_classifier(), name="colours", image="imagenet")
         running.deploy(text.encoder(), name="text", task="embed", files=[text.tokenizer_part()])
         yield running

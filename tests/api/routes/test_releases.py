@@ -62,7 +62,7 @@ def test_other_inputs_than_the_live_versions_get_a_warning(builds):
 
 def test_every_build_has_its_speed_and_memory(service, builds):
     timings = builds[0]["speed"]["timings"]
-    assert [one["batch_size"] for one in timings] == [1, 2, 4, 8, 16, 32]
+    assert [one["batch_size"] for one in timings] == [1, 2, 4, 8, 16, 32, 64]
     for one in timings:
         assert one["shapes"] == {"x": [one["batch_size"], 4]}
         rows = one["rows_per_second"] * one["latency_ms"] / 1000

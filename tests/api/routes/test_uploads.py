@@ -38,7 +38,7 @@ def test_an_upload_is_acknowledged_then_built(each_service):
     assert (build["state"], build["backend"], build["error"]) == ("succeeded", "onnxruntime", None)
     assert build["progress"] == {"phase": "done", "fraction": 1.0}
     assert build["verification"]["passed"] is True
-    assert build["profiles"]["default"]["x"] == {"min": [1, 4], "opt": [8, 4], "max": [32, 4]}
+    assert build["profiles"]["default"]["x"] == {"min": [1, 4], "opt": [8, 4], "max": [2048, 4]}
     times = [datetime.fromisoformat(build[f"{t}_at"]) for t in ("created", "started", "finished")]
     assert times == sorted(times)
     assert {time.utcoffset() for time in times} == {timedelta(0)}

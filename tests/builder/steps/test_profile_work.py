@@ -1,5 +1,7 @@
 """The search for sizes is bounded by the graph's work, and no trial runs away."""
 
+import pytest
+
 from enginesmith.doctor.profiles import prober, work
 from tests.support.builds import Recorder, built, finding, needs_rtx, normal, save_graph
 
@@ -15,6 +17,22 @@ def test_a_range_ends_where_the_graph_shows_too_much_work(tmp_path, monkeypatch)
     assert message.count("(run up to 640)") == 2
     assert "too much work" in message
     assert not any("1280, 1280" in line for line in log.lines)
+
+
+@pytest.mark.parametrize(
+    ("row", "steps", "most"),
+    [
+        ("64", "y = Relu(x)", 2048),
+        ("1000", "y = Relu(x)", 128),  # Its bytes.
+        ("64", "h = MatMul(x, wide) y = ArgMax<axis = 1>(h)", 256),  # Its work.
+        ("64", "at = NonZero(x) y = Shape(at)", 32),  # The graph does not show its work.
+        ("1, 8, 8", "y = Relu(x)", 32),
+    ],
+)
+def test_small_rows_get_a_larger_batch(tmp_path, row, steps, most):
+    model = save_graph(tmp_path, f"(float[n, {row}] x) => (y) {{ {steps} }}", wide=normal(64, 4096))
+    bounds = built(tmp_path, model).signature.profiles[0].inputs["x"]
+    assert (bounds.min[0], bounds.opt[0], bounds.max[0]) == (1, 8, most)
 
 
 @needs_rtx

@@ -199,4 +199,4 @@ def test_a_rare_bad_integer_is_not_blamed_on_a_shape(tmp_path, step):
     text = f"(int32[n, 2] a, int32[n, 2] b) => (int32[n, 2] y) {{ {step} }}"
     result = built(tmp_path, save_graph(tmp_path, text, table=np.arange(170, dtype=np.int32)))
     assert result.signature.batchable
-    assert result.signature.profiles[0].inputs["a"].max == (32, 2)
+    assert result.signature.profiles[0].inputs["a"].max == (2048, 2)

@@ -66,7 +66,7 @@ def test_every_profile_is_verified_at_its_corners(tmp_path):
             return super().run(inputs, profile)
 
     verify_engine(Watched(result.onnx, result.signature), result.signature, result.reference)
-    assert sorted(runs) == [(0, 1), (0, 8), (0, 32), (1, 1)]
+    assert sorted(runs) == [(0, 1), (0, 8), (0, 2048), (1, 1)]
 
 
 def test_an_engine_past_the_tolerance_fails_its_build(tmp_path):

@@ -80,7 +80,7 @@ def test_a_build_waits_out_a_shortage_and_gives_up_nothing(build, memory):
     assert "GPU 0 (NVIDIA L4) is short of memory" in log
     assert (result.error, result.target.backend) == (None, "tensorrt")
     assert [one.code for one in result.findings] == ["default_profile"]
-    assert result.signature.profiles[0].inputs["x"].max == (32, 4)
+    assert result.signature.profiles[0].inputs["x"].max == (2048, 4)
     assert result.verification.passed
 
 

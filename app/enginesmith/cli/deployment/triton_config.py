@@ -47,8 +47,10 @@ def translate(config: Any, folder: Path, model: Path) -> Translation:
     if config.input and not config.max_batch_size:
         found.fields["batching"] = "off"
         if not has_profile and any(one.dims[:1] == [FREE] for one in config.input):
-            advice = "a free batch takes up to 32 rows; set a size, and larger requests are split"
-            found.notes.append(f"max_batch_size 0: {advice}")
+            found.notes.append(
+                "max_batch_size 0: a free batch takes up to 32 rows, or more if they are small; "
+                "set a size, and larger requests are split"
+            )
     _read_labels(config, folder, found)
     if states := {one.input_name: one.output_name for one in config.sequence_batching.state}:
         found.fields["state"] = msgspec.json.encode(states).decode()

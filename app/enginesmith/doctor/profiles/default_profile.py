@@ -12,6 +12,10 @@ from enginesmith.doctor.profiles.stated_profiles import Stated
 from enginesmith.doctor.proofs.reference import Exhausted
 
 BATCH: Span = (1, 8, 32)
+# A batch of small rows may be larger, while its run stays light: a few milliseconds on one core,
+# with few bytes of inputs and outputs. To split such a batch would cost more than to run it.
+_MOST_SMALL_ROWS = 2048
+_LIGHT_WORK, _LIGHT_BYTES = 2**27, 2**20
 
 _OPEN: tuple[Role, ...] = ("length", "spatial", "channel", "past")
 _TOKENS, _FRAMES, _SOUND_SAMPLES, _PAST, _SIDE = 512, 4096, 30 * 16_000, 1024, 1280
@@ -206,9 +210,33 @@ class SizeChooser:
         # A batch that is too much work to try says nothing of what the model takes.
         if is_cheap and prober.works(pair) and not isinstance(prober.failure(most), Exhausted):
             highest = prober.furthest(pair, most)[places[0]]
+            if highest == BATCH[2] and self._has_plain_rows():
+                highest = self._most_small_rows(most, places)
             if self._base[places[0]] == 1 or highest > 2:
                 batch = (1, min(BATCH[1], highest), highest)
         return tuple(batch if place in places else span for place, span in enumerate(spans))
+
+    def _has_plain_rows(self) -> bool:
+        """Tells whether every row has one size, and holds no picture or text."""
+        space = self._space
+        return all(axis.role in ("batch", "required") for axis in space.axes) and all(
+            len(spec.shape) < 4 and spec.datatype != "BYTES" for spec in space.specs
+        )
+
+    def _most_small_rows(self, usual: Sizes, places: list[int]) -> int:
+        """Doubles the batch of `usual`, which the model runs, while a run stays light."""
+        prober, estimator, rows = self._prober, self._prober.estimator, BATCH[2]
+        row_bytes = prober.case(usual).nbytes / rows
+        while (
+            estimator
+            and rows < _MOST_SMALL_ROWS
+            and 2 * rows * row_bytes <= _LIGHT_BYTES
+            and 2 * estimator.work(resized(usual, places, rows)) <= _LIGHT_WORK
+        ):
+            rows *= 2
+        most = resized(usual, places, rows)
+        is_light = estimator and rows > BATCH[2] and estimator.shows_all_work(most)
+        return rows if is_light and prober.works(most) else BATCH[2]
 
 
 def summed(space: Space, stated: Stated, spans: Spans) -> Spans:

@@ -51,9 +51,21 @@ class WorkEstimator:
             return None
         return _RUNAWAY_SECONDS + self.work(sizes) / _WORK_PER_SECOND
 
-    def _estimate(self, sizes: Sizes) -> int:
+    def shows_all_work(self, sizes: Sizes) -> bool:
+        """Tells whether the estimate rests on no guess, as every value has a known shape."""
+        nodes = self._outline.nodes
+        if self.depends_on_values or any(node.parent for node in nodes):
+            return False
+        shapes = self._outline.shapes_at(self._extents(sizes))
+        made = (name for node in nodes for name in node.proto.output if name)
+        return all(FREE not in shapes.get(name, (FREE,)) for name in made)
+
+    def _extents(self, sizes: Sizes) -> dict[str, Shape]:
         space = self._space
-        extents = {n: shape for n, shape in space.extents(sizes).items() if n not in space.valued}
+        return {n: shape for n, shape in space.extents(sizes).items() if n not in space.valued}
+
+    def _estimate(self, sizes: Sizes) -> int:
+        space, extents = self._space, self._extents(sizes)
         positions = dict.fromkeys(extents, 1)
         for axis in space.axes:
             if axis.role not in ("required", "channel", "value"):
@@ -95,6 +107,8 @@ class _Walk:
             work += weights * positions / (stride if node.op == "ConvTranspose" else 1)
         elif is_layer:
             work += self._attention(node, shape, positions)
+        elif node.proto.domain == "ai.onnx.ml":  # Its weights are attributes, of about four bytes.
+            work += positions * node.proto.ByteSize() / 4
         self._positions |= dict.fromkeys(node.proto.output, positions)
         if activations or is_layer or (node.op == "Gather" and node.input(0) not in fed):
             self._activations.update(node.proto.output)
