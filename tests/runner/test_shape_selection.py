@@ -18,7 +18,7 @@ from enginesmith.core.traffic import MAX_SHAPES, Seen, merge
 from enginesmith.ipc.runner_messages import Request
 from enginesmith.options.parsing import parse_options
 from enginesmith.runner.batching import Batcher, Job
-from enginesmith.runner.stacking import Outlet, split
+from enginesmith.runner.stacking import Outlet, Splitter
 
 PADDING = Padding({"x": -1}, {"x": 1}, {"y": (1,)})
 MIB = 2**20
@@ -85,7 +85,7 @@ def test_every_admitted_request_gets_its_own_answer_from_a_profile_that_holds_it
             run_shape.shapes
         ]
         stacked = stack(signature, [job.inputs for job in batch.jobs], run_shape.shapes)["x"]
-        for reply in split(signature, batch, {"y": stacked}, Outlet(stacked, 2**30)):
+        for reply in Splitter(signature, Outlet(stacked, 2**30)).split(batch, {"y": stacked}):
             answer = np.ndarray(reply.shapes[0], np.float32, reply.data[0])
             assert np.array_equal(answer, waiting.pop(reply.id))
     assert not waiting

@@ -61,6 +61,7 @@ class Validator:
         self._bounded = [(spec.name, spec.bounds) for spec in signature.inputs if spec.bounds]
         doubles = [spec.name for spec in signature.inputs if spec.datatype == "FP64"]
         self._narrowed = doubles if backend == "tensorrt" else []
+        self._limits_values = bool(self._bounded or signature.fixed_values or self._narrowed)
         self._input_names = tuple(spec.name for spec in signature.inputs)
         self._output_names = tuple(spec.name for spec in signature.outputs)
         self._defaults = {name: stored.array() for name, stored in signature.defaults.items()}
@@ -76,17 +77,22 @@ class Validator:
         return tuple(dict.fromkeys(names))
 
     def completed(self, inputs: Arrays) -> Arrays:
-        specs = self._signature.inputs
-        return inputs if len(inputs) == len(specs) else with_defaults(specs, inputs, self._defaults)
+        return with_defaults(self._signature.inputs, inputs, self._defaults)
 
     def part(self, inputs: Arrays, profile: str | None) -> Part:
         """Completes and checks the inputs of one batch, which have the signature's types."""
-        inputs = self.completed(inputs)
+        if len(inputs) != len(self._input_names):
+            inputs = self.completed(inputs)
         arrays = list(map(inputs.__getitem__, self._input_names))
         values: tuple[Shape, ...] = ()
         for name in self._value_inputs:
             values += (tuple(inputs[name].ravel()[:1024].tolist()),)
         plan = self._plan(tuple(map(_SHAPE, arrays)), values, profile)
+        if self._limits_values:
+            self._check_values(inputs)
+        return Part(arrays, plan)
+
+    def _check_values(self, inputs: Arrays) -> None:
         for name, (low, high) in self._bounded:
             array = inputs[name]
             if array.size and (array.min() < low or array.max() > high):
@@ -107,7 +113,6 @@ class Validator:
                 )
         for name in self._narrowed:
             _check_narrowing(name, inputs[name])
-        return Part(arrays, plan)
 
     def check_extents(self, extents: Mapping[str, Shape]) -> None:
         """Refuses sizes that no profile takes.

@@ -38,7 +38,8 @@ class Channel(asyncio.Protocol):
         return self._transport.get_write_buffer_size() if self._transport else 0
 
     def send(self, message: object) -> None:
-        self._seal()
+        if self._items:
+            self._seal()
         append_frame(self._unsent, message)
         self._flush()
 
@@ -66,12 +67,12 @@ class Channel(asyncio.Protocol):
             self.closed.set_result(None)
 
     def _seal(self) -> None:
-        if self._items:
-            append_frame(self._unsent, self._items)
-            self._items.clear()
+        append_frame(self._unsent, self._items)
+        self._items.clear()
 
     def _flush(self) -> None:
-        self._seal()
+        if self._items:
+            self._seal()
         if self._transport is None:  # Messages wait until it is open.
             return
         data, self._unsent = self._unsent, bytearray()

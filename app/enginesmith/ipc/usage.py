@@ -1,8 +1,12 @@
 """Counts and timings of requests. API processes gather them, and the supervisor adds them up."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from datetime import datetime
+from functools import partial
+from itertools import chain
+from operator import attrgetter, itemgetter
 from typing import Literal
 
 from msgspec import Struct, field
@@ -16,15 +20,18 @@ BUCKETS = tuple(base * 10.0**power for power in range(-4, 2) for base in (1, 2.5
 # "control" is what the live version gets of the requests that a canary might have had.
 Role = Literal["control", "canary", "shadow"]
 ANSWERED, DROPPED = "answered", "dropped"
+# A request's runs, its rows, the seconds that it took, and when it ended, since the epoch.
+Answered = tuple[Sequence[Reply], int, float, float]
 
 
 class Histogram(Struct):
     counts: list[int] = field(default_factory=lambda: [0] * (len(BUCKETS) + 1))
     seconds: float = 0.0
 
-    def observe(self, seconds: float) -> None:
-        self.counts[bisect_left(BUCKETS, seconds)] += 1
-        self.seconds += seconds
+    def observe(self, times: Sequence[float]) -> None:
+        for bucket, count in Counter(map(partial(bisect_left, BUCKETS), times)).items():
+            self.counts[bucket] += count
+        self.seconds += sum(times)
 
     def add(self, other: "Histogram") -> None:
         self.counts = [
@@ -83,22 +90,31 @@ class Usage(Struct):
     # By role, and by the time at which the canary or the shadow started.
     trials: dict[tuple[Role, datetime], TrialTally] = field(default_factory=dict)
 
-    def record_answer(self, last: Reply, rows: int, seconds: float) -> None:
+    def record_answers(self, answers: Sequence[Answered]) -> None:
+        """Counts requests, oldest first. Of one that was split, the last run stands for all."""
+        runs, rows, seconds, ends = zip(*answers, strict=True)
+        last_runs = map(itemgetter(-1), runs)
+        described = map(attrgetter("queue_seconds", "compute_seconds", "profile"), last_runs)
+        queued, computed, profiles = zip(*described, strict=True)
         self.latency.observe(seconds)
-        self.queue.observe(last.queue_seconds)
-        self.compute.observe(last.compute_seconds)
-        self.rows += rows
-        self.profiles[last.profile] = self.profiles.get(last.profile, 0) + 1
+        self.queue.observe(queued)
+        self.compute.observe(computed)
+        self.rows += sum(rows)
+        for profile, count in Counter(profiles).items():
+            self.profiles[profile] = self.profiles.get(profile, 0) + count
+        self.record_runs(chain.from_iterable(runs), ends[-1])
 
-    def record_runs(self, replies: Sequence[Reply], now: float) -> None:
-        """Counts the runs that a request led. One that was split has several replies."""
-        self.last_request = now
-        for reply in replies:
-            if reply.leads:
-                if not (tally := self.runs.get(reply.batch_size)):
-                    tally = self.runs[reply.batch_size] = Tally()
-                tally.count += 1
-                tally.seconds += reply.compute_seconds
+    def record_runs(self, replies: Iterable[Reply], now: float) -> None:
+        """Counts the runs that these replies lead, so that each is counted once."""
+        self.last_request = max(self.last_request, now)
+        for reply in filter(attrgetter("leads"), replies):
+            if not (tally := self.runs.get(reply.batch_size)):
+                tally = self.runs[reply.batch_size] = Tally()
+            tally.count += 1
+            tally.seconds += reply.compute_seconds
+
+    def record_use(self, build: str, now: float) -> None:
+        self.last_used[build] = max(self.last_used.get(build, 0.0), now)
 
     def record_failure(self, code: str, seconds: float) -> None:
         _count(self.failures.setdefault(code, Tally()), 1, seconds)

@@ -3,6 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -24,13 +25,14 @@ from enginesmith.core.tensors import Arrays
 from enginesmith.ipc.journal import IDLE, SEVERAL
 from enginesmith.ipc.runner_messages import Failure, Reply, Request
 from enginesmith.runner.batching import Batch, Batcher, Job
-from enginesmith.runner.stacking import Copy, Outlet, split
+from enginesmith.runner.stacking import Copy, Outlet, Splitter
 
 Answers = list[tuple[Job, Reply | Failure]]
 
 # Times the longest run that the engine has finished.
 _OVERLONG_FACTOR = 4
 _SECONDS_TO_EXIT = 10.0
+_CACHED_SHAPES = 4096
 
 
 class Scheduler(ABC):
@@ -40,10 +42,11 @@ class Scheduler(ABC):
         """Starts with empty queues. `note` writes the engine's entry in the journal."""
         self._engine = engine
         self._signature = signature
-        self._outlet = outlet
+        self._splitter = Splitter(signature, outlet)
         self._note = note
         self._selector = ShapeSelector(signature, rounds=engine.is_on_gpu)
         self._batcher = Batcher(self._selector, signature.batchable)
+        self._rows_of = lru_cache(_CACHED_SHAPES)(partial(ladder.rows_of, signature))
         self._shared_inputs = [
             spec.name
             for spec in signature.inputs
@@ -61,8 +64,7 @@ class Scheduler(ABC):
         for name in self._shared_inputs:
             shared += (to_bytes(inputs[name]),)
         key = self._selector.key(request.profile, request.shapes, self._selector.values(inputs))
-        rows = ladder.rows_of(self._signature, request.shapes)
-        self._batcher.add(Job(request, inputs, key, rows, answer, shared))
+        self._batcher.add(Job(request, inputs, key, self._rows_of(request.shapes), answer, shared))
 
     @abstractmethod
     def advance(self) -> bool:
@@ -119,7 +121,7 @@ class Scheduler(ABC):
     ) -> Answers:
         """Ends a batch, and returns the answers to hand out. A batch that has failed has none."""
         try:
-            answers = split(self._signature, batch, get_outputs(), self._outlet, copy)
+            answers = self._splitter.split(batch, get_outputs(), copy)
         except (RunError, MemoryError) as error:
             self._fail(batch, error)
             return []

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import attrgetter
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from enginesmith.runner.batching import Batch
 Copy = Callable[[Array, Array], None]
 
 _ALIGNMENT = 64
+_SHAPE = attrgetter("shape")
 
 
 @dataclass(frozen=True)
@@ -28,50 +30,59 @@ class Outlet:
     max_bytes: int
 
 
-def split(
-    signature: Signature, batch: Batch, outputs: Arrays, outlet: Outlet, copy: Copy = np.copyto
-) -> list[Reply | Failure]:
-    """An answer for each job of `batch`, which has just ended."""
-    compute_seconds = time.monotonic() - batch.started
-    profile = signature.profiles[batch.choice.run_shape.profile].name
-    padded = signature.padding.output_axes if signature.padding else {}
-    is_padded = any(padded.values())
-    answers: list[Reply | Failure] = []
-    specs, row = {spec.name: spec for spec in signature.outputs}, 0
-    for job in batch.jobs:
-        request = job.request
-        if signature.batchable:
-            arrays = [outputs[n][specs[n].rows(row, row + job.rows)] for n in request.outputs]
-            row += job.rows
-        else:
-            arrays = [outputs[name] for name in request.outputs]
-        if is_padded:
-            length = length_of(signature, request.shapes)
-            pairs = zip(request.outputs, arrays, strict=True)
-            arrays = [unpadded(array, padded.get(name, ()), length) for name, array in pairs]
-        if sum(map(_size, arrays)) > outlet.max_bytes:
-            answers.append(Failure(request.id, "size"))
-            continue
-        answers.append(
-            Reply(
-                request.id,
-                [array.shape for array in arrays],
-                pack(arrays, request.room, outlet.shared_memory, copy),
-                profile,
-                batch.rows,
-                max(batch.started - request.sent, 0.0),
-                compute_seconds,
-                leads=not answers,
+class Splitter:
+    def __init__(self, signature: Signature, outlet: Outlet) -> None:
+        self._signature, self._outlet = signature, outlet
+        # For each output that has rows: the index of all that lies on the axes before them.
+        self._before_rows = {
+            spec.name: (slice(None),) * spec.batch_axis
+            for spec in signature.outputs
+            if signature.batchable and spec.batch_axis is not None
+        }
+        padded = signature.padding.output_axes if signature.padding else {}
+        self._padded = {name: axes for name, axes in padded.items() if axes}
+        has_strings = any(spec.dtype.hasobject for spec in signature.outputs)
+        self._size = _most_bytes if has_strings else attrgetter("nbytes")
+
+    def split(self, batch: Batch, outputs: Arrays, copy: Copy = np.copyto) -> list[Reply | Failure]:
+        """Returns an answer for each job of `batch`, which has just ended."""
+        compute_seconds = time.monotonic() - batch.started
+        profile = self._signature.profiles[batch.choice.run_shape.profile].name
+        answers: list[Reply | Failure] = []
+        outlet, before_rows, row = self._outlet, self._before_rows, 0
+        for job in batch.jobs:
+            request, rows, arrays = job.request, (slice(row, row := row + job.rows),), []
+            for name in request.outputs:
+                array = outputs[name]
+                if name in before_rows:
+                    array = array[before_rows[name] + rows]
+                if name in self._padded:
+                    length = length_of(self._signature, request.shapes)
+                    array = unpadded(array, self._padded[name], length)
+                arrays.append(array)
+            if sum(map(self._size, arrays)) > outlet.max_bytes:
+                answers.append(Failure(request.id, "size"))
+                continue
+            answers.append(
+                Reply(
+                    request.id,
+                    list(map(_SHAPE, arrays)),
+                    pack(arrays, request.room, outlet.shared_memory, copy),
+                    profile,
+                    batch.rows,
+                    max(batch.started - request.sent, 0.0),
+                    compute_seconds,
+                    leads=not answers,
+                )
             )
-        )
-    return answers
+        return answers
 
 
 def pack(
     arrays: list[Array], room: tuple[int, int] | None, shared: Array, copy: Copy = np.copyto
 ) -> list[bytes | int]:
     if room is None:
-        return [to_bytes(array) for array in arrays]
+        return list(map(to_bytes, arrays))
     packed: list[bytes | int] = []
     start = room[0]
     for array in arrays:
@@ -84,6 +95,6 @@ def pack(
     return packed
 
 
-def _size(array: Array) -> int:
-    """At most, as a character takes up to four bytes, and so does each string's length."""
+def _most_bytes(array: Array) -> int:
+    """Bounds its size: a character takes up to four bytes, and so does each string's length."""
     return 4 * (array.size + sum(map(len, array.flat))) if array.dtype.hasobject else array.nbytes

@@ -45,6 +45,9 @@ class FrameReader:
 
     def feed(self, data: bytes | memoryview) -> list[Any]:
         """Gives the messages that `data` completes."""
+        size = len(data) - _LENGTH.size
+        if size > 0 and not self._unread and _LENGTH.unpack_from(data)[0] == size:
+            return [self._decode(memoryview(data)[_LENGTH.size :])]  # Most reads are one message.
         self._unread += data
         messages, start, available = [], 0, len(self._unread)
         with memoryview(self._unread) as view:

@@ -36,7 +36,7 @@ from enginesmith.core.targets import Backend, Device
 from enginesmith.core.trials import Trial
 from enginesmith.ipc.routes import ModelRoutes, Route
 from enginesmith.ipc.runner_messages import DEFAULT_PRIORITY, Reply, Step
-from enginesmith.ipc.usage import ANSWERED, DROPPED, Role, Usage
+from enginesmith.ipc.usage import ANSWERED, DROPPED, Role
 from enginesmith.system.threads import LARGE_VALUES, WORKING_FOR, off_loop_if
 from enginesmith.tasks.serving import JpegDecoder, Prepared, TaskAnswer, TaskRequest, uncounted
 
@@ -106,7 +106,8 @@ class Answer(TaskAnswer, kw_only=True):
 class _Choice(Struct):
     version: int
     route: Route
-    role: Role | None = None
+    # Its role in the canary that it is part of.
+    trial: tuple[Role, Trial] | None = None
 
 
 def infer(
@@ -160,19 +161,20 @@ async def _answer(
             if held:
                 held.release()
     except Exception as error:
-        code, usage = as_service_error(error).code, _note_use(services.counts, call, choice, runs)
-        stages.code = code
+        stages.served, stages.code = (call.model, choice.version), as_service_error(error).code
         stages.stop()
-        usage.record_failure(code, stages.seconds)
-        if choice.role and routes.canary:
-            usage.in_trial(choice.role, routes.canary).record(code)
+        if call.is_traffic:
+            _count_failure(services.counts, call, choice, runs, stages.code)
         if isinstance(error, Overloaded | DeadlinePassed):
             services.shadows.note_overload()
         raise
-    usage = _note_use(services.counts, call, choice, runs)
-    usage.record_answer(answer.run, result.rows, seconds)
-    if choice.role and routes.canary:
-        usage.in_trial(choice.role, routes.canary).record(ANSWERED)
+    stages.served = call.model, choice.version
+    if call.is_traffic:
+        answered = runs, result.rows, seconds, time.time()
+        services.counts.note_answer(call.model, choice.version, choice.route.build or "", answered)
+        if choice.trial:
+            usage = services.counts.usage[call.model][choice.version]
+            usage.in_trial(*choice.trial).record(ANSWERED)
     services.shadows.note_answer(answer.run)
     if routes.shadow and call.version is None and call.build is None and call.step is None:
         _offer_to_shadow(services, call, answer)
@@ -201,19 +203,21 @@ def _choose(services: Services, call: Call, routes: ModelRoutes) -> _Choice:
     ):
         lot = lot_of(call.step, route, tried) if call.step else random.random()
         if lot < routes.canary.share:
-            return _Choice(routes.canary.version, tried, "canary")
-        return _Choice(version, route, "control")
+            return _Choice(routes.canary.version, tried, ("canary", routes.canary))
+        return _Choice(version, route, ("control", routes.canary))
     return _Choice(version, route)
 
 
-def _note_use(counts: Counts, call: Call, choice: _Choice, runs: Sequence[Reply]) -> Usage:
-    """Counts the request's runs and its use of the build. Returns the usage of its version."""
-    usage = counts.usage[call.model][choice.version] if call.is_traffic else Usage()
-    call.stages.served = call.model, choice.version
-    usage.last_used[choice.route.build or ""] = now = time.time()
+def _count_failure(
+    counts: Counts, call: Call, choice: _Choice, runs: Sequence[Reply], code: str
+) -> None:
+    usage, now = counts.usage[call.model][choice.version], time.time()
+    usage.record_use(choice.route.build or "", now)
+    usage.record_failure(code, call.stages.seconds)
     if runs:
         usage.record_runs(runs, now)
-    return usage
+    if choice.trial:
+        usage.in_trial(*choice.trial).record(code)
 
 
 async def _run_with_resends(
@@ -224,7 +228,7 @@ async def _run_with_resends(
     while True:
         endpoint = services.routes.endpoints.get(choice.route.build or "")
         if endpoint is None or not endpoint.is_open:
-            choice.role = None
+            choice.trial = None
             choice.version, choice.route, endpoint = await _wait_for_engine(services, call)
         if isinstance(endpoint, PipelineEndpoint):
             with suppress(RunnerLost):  # It was replaced before the request was sent.
@@ -335,8 +339,7 @@ async def _run_copy(
     seconds = time.monotonic() - stages.started
     usage.in_trial("shadow", shadow).record(outcome)
     if is_counted and outcome == ANSWERED:
-        usage.record_runs(result.runs, time.time())
-        usage.record_answer(result.runs[-1], result.rows, seconds)
+        usage.record_answers([(result.runs, result.rows, seconds, time.time())])
     elif is_counted:
         usage.record_failure(outcome, seconds)
     if live and outcome == ANSWERED:

@@ -6,6 +6,7 @@ import math
 import secrets
 import time
 from collections.abc import Sequence
+from operator import attrgetter, itemgetter
 
 import numpy as np
 from msgspec import Struct
@@ -37,6 +38,7 @@ _SLACK_BYTES = 1024
 _MOST_EXPECTATIONS = 256
 # The least time between two looks at the deadlines.
 _SWEEP_SECONDS = 0.001
+_SHAPE, _BYTES, _PLACE = attrgetter("shape"), attrgetter("nbytes"), itemgetter(0)
 
 
 class Terms(Struct):
@@ -89,18 +91,13 @@ class RunnerClient(ReplicaClient):
     async def run(self, inputs: Sequence[Array], terms: Terms) -> tuple[list[Array], Reply]:
         """Returns the outputs, and how they came about. To cancel this cancels the request."""
         names, step = terms.outputs, terms.step
-        shapes, data, kept = [], [], []
-        for array in inputs:
-            place, keeper = self._arena.share(array)
-            shapes.append(array.shape)
-            data.append(place)
-            kept.append(keeper)
-        elements = (inputs[0].size or 1) if inputs else 1
-        room, span = self._reserve(names, elements) if self._growth and not step else (None, None)
+        shared = list(map(self._arena.share, inputs))
+        is_large = names in self._growth
+        room, span = self._reserve(names, inputs) if is_large and not step else (None, None)
         request = Request(
             next(_IDS),
-            tuple(shapes),
-            tuple(data),
+            tuple(map(_SHAPE, inputs)),
+            tuple(map(_PLACE, shared)),
             names,
             terms.profile,
             terms.priority,
@@ -110,16 +107,20 @@ class RunnerClient(ReplicaClient):
             terms.alone,
             step,
         )
-        reply = await self._ask(request, (kept, room))
-        outputs, size = [], 0
+        try:
+            reply = await self._send(request, (shared, room))
+        except BaseException:
+            self._withdraw(request.id)
+            raise
+        outputs = []
         for name, shape, place in zip(names, reply.shapes, reply.data, strict=True):
             if isinstance(place, int):
                 outputs.append(np.ndarray(shape, self._dtypes[name], room, place))
             else:
                 outputs.append(from_bytes(shape, self._dtypes[name], place))
-            size += outputs[-1].nbytes
-        if size >= MIN_SHARED_BYTES or names in self._growth:
-            self._expect(names, size / elements)
+        reply.data.clear()  # The reply is kept until it is counted.
+        if (size := sum(map(_BYTES, outputs))) >= MIN_SHARED_BYTES or is_large:
+            self._expect(names, size / _elements(inputs))
         return outputs, reply
 
     async def decode(
@@ -132,13 +133,16 @@ class RunnerClient(ReplicaClient):
         span = None if room is None else (start, start + size)
         jpeg = Jpeg(next(_IDS), data, len(file), resize, deadline, span)
         try:
-            reply = await self._ask(jpeg, (kept, room))
+            reply = await self._send(jpeg, (kept, room))
         except (JpegRefused, RunnerLost):
             return None
+        finally:
+            self._withdraw(jpeg.id)
         (shape,), (place,) = reply.shapes, reply.data
         return np.ndarray(shape, np.uint8, room if isinstance(place, int) else place)
 
-    async def _ask(self, request: Request | Jpeg, memory: object) -> Reply:
+    def _send(self, request: Request | Jpeg, memory: object) -> "asyncio.Future[Reply]":
+        """Sends a request. Whoever stops waiting for its answer must withdraw it."""
         if self._is_wound_up:
             raise RunnerLost(may_resend=True)
         # While requests come together, this turn's travel as one, and the runner wakes once.
@@ -152,11 +156,11 @@ class RunnerClient(ReplicaClient):
         self.pending[request.id] = (future, request.deadline, memory)
         if request.deadline < self._sweep_at:
             self._plan_sweep(request.deadline)
-        try:
-            return await future
-        finally:
-            if request.id in self.pending:
-                self._channel.send_soon(Cancel(request.id))
+        return future
+
+    def _withdraw(self, number: int) -> None:
+        if number in self.pending:
+            self._channel.send_soon(Cancel(number))
 
     def _plan_sweep(self, deadline: float) -> None:
         """Sets the one timer, for the earliest deadline. A timer for each request is costly."""
@@ -177,13 +181,13 @@ class RunnerClient(ReplicaClient):
         self._plan_sweep(max(earliest, now + _SWEEP_SECONDS))
 
     def _reserve(
-        self, names: tuple[str, ...], elements: int
+        self, names: tuple[str, ...], inputs: Sequence[Array]
     ) -> tuple[Array | None, tuple[int, int] | None]:
         """Reserves room for outputs like the last ones.
 
         Any that do not fit come through the socket.
         """
-        size = math.ceil(self._growth.get(names, 0) * elements) + _SLACK_BYTES
+        size = math.ceil(self._growth[names] * _elements(inputs)) + _SLACK_BYTES
         if found := self._arena.reserve(size):
             start, room = found
             return room, (start, start + size)
@@ -262,6 +266,10 @@ class RunnerClient(ReplicaClient):
             "not send them again. An integer division or an index out of range can do that.",
             "inference_crashed",
         )
+
+
+def _elements(inputs: Sequence[Array]) -> int:
+    return (inputs[0].size or 1) if inputs else 1
 
 
 def _fail(future: "asyncio.Future[Reply]", error: ServiceError) -> None:

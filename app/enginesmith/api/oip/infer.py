@@ -2,6 +2,7 @@
 
 import functools
 import re
+from operator import attrgetter
 from typing import Annotated, Any, NotRequired, TypedDict
 
 from msgspec import Meta
@@ -32,6 +33,11 @@ BINARY = b"application/octet-stream"
 
 _EXAMPLE = '{"inputs": [{"name": "x", "shape": [1, 2], "datatype": "FP32", "data": [1, 2]}]}'
 _RAW_HEADER = b'{"inputs": [], "parameters": {"binary_data_output": true}}'
+# For each plan. A model's replies differ mostly in the size of their batch.
+_KEPT_HEADS = 64
+# All that a reply's JSON tells of its run, and of an output. A build has one backend.
+_RUN = attrgetter("version", "route.build", "route.device", "run.profile", "run.batch_size")
+_FORM = attrgetter("dtype", "shape")
 
 
 class BinarySize(TypedDict):
@@ -55,7 +61,7 @@ class OipReply(TypedDict):
 
 
 class _HttpPlan(Plan):
-    def __init__(self, path: str, accepted: bytes | None, request: OipRequest) -> None:
+    def __init__(self, path: str, accepted: bytes, request: OipRequest) -> None:
         found = INFER_PATH.fullmatch(path)
         assert found is not None
         super().__init__(found[1], found[2], request)
@@ -66,26 +72,46 @@ class _HttpPlan(Plan):
             for one in request.outputs or ()
             if one.parameters and one.parameters.binary_data is not None
         }
+        self._kept_heads: dict[tuple[object, ...], list[Piece]] = {}
 
     async def encode(self, answer: Answer) -> tuple[list[Piece], bytes, Headers]:
         if self.classes:
             await self.classify(answer)
-        outputs, tensors, values = [], [], 0
+        outputs, tensors = answer.outputs, {}
+        for name, array in outputs.items():
+            if self._is_binary.get(name, self.given.binary_data_output):
+                if array.size > LARGE_VALUES and array.dtype.hasobject:
+                    tensors[name] = await off_loop(binary_tensor, array)
+                else:
+                    tensors[name] = binary_tensor(array)
+        if answer.fields or len(tensors) < len(outputs):
+            values = sum(array.size for name, array in outputs.items() if name not in tensors)
+            reply = await off_loop_if(values > LARGE_VALUES, self._head, answer, tensors)
+        else:
+            reply = self._kept_head(answer, tensors)
+        content_type, headers = JSON, []
+        if tensors:
+            content_type, headers = BINARY, [(JSON_LENGTH, b"%d" % sum(map(len, reply)))]
+            reply = [*reply, *tensors.values()]
+        if self._coding and sum(map(len, reply)) >= MIN_COMPRESSED_BYTES:
+            headers.append((b"content-encoding", self._coding))
+            reply = await compress(reply, self._coding)
+        return reply, content_type, headers
+
+    def _head(self, answer: Answer, tensors: dict[str, Piece]) -> list[Piece]:
+        """Writes the reply's JSON, which holds the values of the outputs that are not `tensors`."""
+        outputs = []
         for name, array in answer.outputs.items():
             output: OipOutput = {
                 "name": name,
                 "datatype": DATATYPES[array.dtype],
                 "shape": array.shape,
             }
-            if self._is_binary.get(name, self.given.binary_data_output):
-                is_slow = array.size > LARGE_VALUES and array.dtype.hasobject
-                tensor = await off_loop(binary_tensor, array) if is_slow else binary_tensor(array)
-                output["parameters"] = {"binary_data_size": len(tensor)}
-                tensors.append(tensor)
+            if name in tensors:
+                output["parameters"] = {"binary_data_size": len(tensors[name])}
             else:
-                output["data"], values = json_tensor(array.ravel()), values + array.size
+                output["data"] = json_tensor(array.ravel())
             outputs.append(output)
-
         document: OipReply = {
             "model_name": self.model,
             "model_version": str(answer.version),
@@ -95,21 +121,26 @@ class _HttpPlan(Plan):
         document.update(answer.fields)  # type: ignore[typeddict-item]
         if self.request.id is not None:
             document["id"] = self.request.id
-        reply = await off_loop_if(values > LARGE_VALUES, json_pieces, document)
-        content_type, headers = JSON, []
-        if tensors:
-            headers.append((JSON_LENGTH, b"%d" % sum(map(len, reply))))
-            reply, content_type = reply + tensors, BINARY
-        if self._coding and sum(map(len, reply)) >= MIN_COMPRESSED_BYTES:
-            headers.append((b"content-encoding", self._coding))
-            reply = await compress(reply, self._coding)
-        return reply, content_type, headers
+        return json_pieces(document)
+
+    def _kept_head(self, answer: Answer, tensors: dict[str, Piece]) -> list[Piece]:
+        """Gives the JSON of a reply that holds no values in it, and so is often like the last."""
+        forms, sizes = map(_FORM, answer.outputs.values()), map(len, tensors.values())
+        key = (_RUN(answer), *tensors, *forms, *sizes)
+        if (head := self._kept_heads.get(key)) is None:
+            head = self._head(answer, tensors)
+            if len(self._kept_heads) == _KEPT_HEADS:
+                self._kept_heads.clear()
+            if len(head[0]) <= KEPT_HEADER_BYTES:
+                self._kept_heads[key] = head
+        return head
 
 
 async def handle_oip_infer(services: Services, http: HttpRequest) -> None:
-    settings, json_length = services.settings, _json_length(http)
+    settings, headers = services.settings, http.headers
+    json_length = _json_length(headers[JSON_LENGTH]) if JSON_LENGTH in headers else None
     limit, seconds = settings.max_request_bytes, settings.request_timeout_ms / 1000
-    if encoding := http.headers.get(b"content-encoding"):
+    if encoding := headers.get(b"content-encoding"):
         body = await read_decompressed(http, encoding, limit, seconds)
     elif json_length is None:
         body = await http.read_body(limit, seconds)
@@ -119,33 +150,27 @@ async def handle_oip_infer(services: Services, http: HttpRequest) -> None:
     if length > len(body):
         raise malformed("Inference-Header-Content-Length is longer than the body")
 
-    path, accepted, is_large = http.path, http.headers.get(b"accept-encoding"), length > LARGE_BYTES
-    inputs: dict[str, SentInput]
-    is_kept = json_length is not None and (
-        json_length + len(path) + len(accepted or b"") <= KEPT_HEADER_BYTES
-    )
-    if json_length == 0:
-        plan = (_kept_plan if is_kept else _read_plan)(path, accepted, _RAW_HEADER)
-        inputs = {ONLY_INPUT: RawInput(body)}
+    path, accepted, is_large = http.path, headers.get(b"accept-encoding", b""), length > LARGE_BYTES
+    is_raw = json_length == 0
+    if json_length is not None and length + len(path) + len(accepted) <= KEPT_HEADER_BYTES:
+        plan = _kept_plan(path, accepted, _RAW_HEADER if is_raw else body[:length].tobytes())
     else:
-        if is_kept:
-            plan = _kept_plan(path, accepted, body[:length].tobytes())
-        else:
-            plan = await off_loop_if(is_large, _read_plan, path, accepted, body[:length])
-        inputs = plan.split_inputs(body, length)
+        text = _RAW_HEADER if is_raw else body[:length]
+        plan = await off_loop_if(is_large, _read_plan, path, accepted, text)
+    inputs: dict[str, SentInput]
+    inputs = {ONLY_INPUT: RawInput(body)} if is_raw else plan.split_inputs(body, length)
     call = plan.call(inputs, settings, http.stages, http.hold, is_large)
     await http.reply(200, *await infer(services, call, plan.encode))
 
 
-def _read_plan(path: str, accepted: bytes | None, text: bytes | Array) -> _HttpPlan:
+def _read_plan(path: str, accepted: bytes, text: bytes | Array) -> _HttpPlan:
     return _HttpPlan(path, accepted, read_as(read_json(text), OipRequest, _EXAMPLE))
 
 
 _kept_plan = functools.lru_cache(KEPT_PLANS)(_read_plan)
 
 
-def _json_length(http: HttpRequest) -> int | None:
-    text = http.headers.get(JSON_LENGTH)
-    if text is not None and not (text.isdigit() and len(text) < 19):
+def _json_length(text: bytes) -> int:
+    if not (text.isdigit() and len(text) < 19):
         raise malformed("Inference-Header-Content-Length is not a number of bytes")
-    return None if text is None else int(text)
+    return int(text)
