@@ -84,7 +84,7 @@ async def off_loop(work: Callable[[*Arguments], T], *arguments: *Arguments) -> T
     job = _Job(turns)
     run = functools.partial(job.run, work, *arguments)
     try:
-        return await asyncio.get_running_loop().run_in_executor(threads, copy_context().run, run)
+        return await asyncio.wrap_future(threads.submit(copy_context().run, run))
     finally:
         job.is_cancelled = True
 

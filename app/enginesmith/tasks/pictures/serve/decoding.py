@@ -22,7 +22,7 @@ from enginesmith.tasks.pictures.formats import FORMAT_NAMES, MissingDecoder, ope
 from enginesmith.tasks.pictures.pixels import mean_colour
 from enginesmith.tasks.pictures.serve.colours import as_shown
 from enginesmith.tasks.pictures.serve.fitting import Placement, WrongSize, place
-from enginesmith.tasks.pictures.serve.jpegs import decoded_padded, unpadded
+from enginesmith.tasks.pictures.serve.jpegs import decoded_padded
 from enginesmith.tasks.pictures.serve.resampling import resized
 from enginesmith.tasks.serving import File, JpegDecoder
 
@@ -142,7 +142,7 @@ def _fit_any(
     placement = place(picture.size, image)
     whole = padded or as_shown(picture, image.depth)
     part = resized(whole, placement.kept, placement.shown, image.resample)
-    return np.atleast_3d(np.asarray(unpadded(part) if padded else part)), placement
+    return np.atleast_3d(np.asarray(part))[..., : image.depth], placement
 
 
 def _draw(part: Array, placement: Placement, image: ImageInput, row: Array) -> None:

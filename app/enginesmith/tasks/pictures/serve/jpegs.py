@@ -23,7 +23,3 @@ def decoded_padded(picture: Image.Image, file: bytes | bytearray) -> Image.Image
     padded = Image.frombuffer(_PADDED, picture.size, pixels, "raw", _PADDED, 0, 1)
     padded.info = picture.info
     return padded
-
-
-def unpadded(padded: Image.Image) -> Image.Image:
-    return Image.frombytes("RGB", padded.size, padded.tobytes(), "raw", "RGBX")

@@ -3,7 +3,8 @@
 import math
 
 import numpy as np
-from cykooz_resizer import Algorithm, CropBox, FilterType, ResizeOptions, Resizer
+from cykooz_resizer import Algorithm, FilterType
+from cykooz_resizer.rust_lib import PilImageWrapper, RustResizeOptions, RustResizer
 from PIL import Image
 
 from enginesmith.core.picture_choices import Resample
@@ -25,7 +26,10 @@ _REACH = 3
 
 
 def resized(picture: Image.Image, box: Box, size: Size, resample: Resample) -> Image.Image:
-    """Scales the part of an 8-bit picture that lies in `box` to `size`."""
+    """Scales the part of an 8-bit picture that lies in `box` to `size`.
+
+    The picture is grey or RGB. A spare fourth band may be dropped.
+    """
     if resample == "nearest":
         return picture.resize(size, Image.Resampling.NEAREST, box)
     if resample == "nearest-exact":
@@ -51,10 +55,11 @@ def _nearest(start: float, end: float, count: int) -> Array:
 
 def _scaled(picture: Image.Image, box: Box, size: Size, resample: Resample) -> Image.Image:
     left, top, right, bottom = box
-    options = ResizeOptions(crop_box=CropBox(left, top, right - left, bottom - top))
     algorithm, kind = _FILTERS[resample]
-    # The library's ResizeAlg has no constructor for an interpolation.
-    options.rust_options = options.rust_options.set_resize_alg(algorithm.value, kind.value, 2)
-    result = Image.new(picture.mode, size, None)
-    Resizer().resize_pil(picture, result, options)
+    options = RustResizeOptions().set_resize_alg(algorithm.value, kind.value, 2)
+    options = options.set_crop_box(left, top, right - left, bottom - top).set_use_alpha(False)
+    picture.load()
+    result = Image.new("L" if picture.mode == "L" else "RGB", size, None)
+    # The library's Python layer has no interpolation, and would convert a padded picture first.
+    RustResizer().resize_pil(PilImageWrapper(picture), PilImageWrapper(result), options)
     return result
