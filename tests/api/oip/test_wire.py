@@ -57,6 +57,21 @@ def test_raw_body(service, url):
     assert "multiple of 16 bytes" in refusal(ragged, 422)
 
 
+def test_requests_with_one_header_are_each_told_of_their_own_run(service):
+    name = service.deploy(models.scale())["model"]
+
+    def described(rows):
+        request = {"content": bytes(16 * rows), "headers": {LENGTH: "0"}}
+        response = service.http.post(f"/v2/models/{name}/infer", **request)
+        head = json.loads(response.content[: int(response.headers[LENGTH])])
+        return head["model_version"], head["parameters"]["batch_size"], head["outputs"][0]["shape"]
+
+    for rows in (1, 2, 1):
+        assert described(rows) == ("1", rows, [rows, 4])
+    service.deploy(models.scale(3), name=name)
+    assert described(1) == ("2", 1, [1, 4])
+
+
 @pytest.mark.parametrize(
     ("shape", "batchable", "settled"),
     [

@@ -72,7 +72,7 @@ def build(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     "memory",
-    [{"free": 0}, {"free": GIB, "weight": 2 * GIB}, {"free": GIB, "row": GIB // 8}],
+    [{"free": 0}, {"free": GIB, "weight": 2 * GIB}, {"free": GIB, "row": 4 * GIB // 2048}],
     ids=["as CUDA starts", "in the compile", "in the verification"],
 )
 def test_a_build_waits_out_a_shortage_and_gives_up_nothing(build, memory):
