@@ -18,7 +18,7 @@ def deploy(service, prepared, example, replicas=1):
     pipeline, folder, client = tables.pop(example), prepared.path / example, Client(service.url)
 
     def build(name):
-        client.upload(folder / tables[name]["file"], name=name, dims=tables[name]["dims"])
+        client.upload(folder / tables[name].pop("file"), name=name, **tables[name])
 
     with ThreadPoolExecutor(len(tables)) as threads:
         list(threads.map(build, tables))
