@@ -40,7 +40,7 @@ class Site:
         """Returns its routes, and the builds that are then queued, oldest first."""
         gpu = Gpu(0, "GPU-0", target.gpu_model, target.device, 2**34)
         host = Host([Runtime(CPU, True, True), Runtime(target, True, True, gpu)], [gpu])
-        setup = RunnerSetup(self.settings, self.catalog.blobs.store, self.folder, -1, print)
+        setup = RunnerSetup(self.settings, self.catalog.blobs.store, self.folder, -1, print, None)
 
         async def start():
             fleet = Reconciler(setup, host, self.catalog, lambda _: 0.0, lambda _: None)
