@@ -1,7 +1,6 @@
 """One API process."""
 
 import asyncio
-import gc
 import resource
 import signal
 import socket
@@ -29,13 +28,11 @@ from enginesmith.ipc.control_messages import ApiTask
 from enginesmith.ipc.shared_memory import Arena
 from enginesmith.ipc.tickets import Tickets
 from enginesmith.system.logs import configure_logging
-from enginesmith.system.processes import begin_child, keep_freed_memory
+from enginesmith.system.processes import begin_child, collect_rarely, keep_freed_memory
 from enginesmith.system.traces import open_traces
 
 # These wait for the database and for files. An inference's work has threads of its own.
 _THREADS = 64
-# Requests leave no garbage, and a few dozen under way would pass the default of 700 all the time.
-_YOUNG_OBJECTS = 20_000
 
 
 async def serve(task: ApiTask) -> None:
@@ -52,8 +49,7 @@ async def serve(task: ApiTask) -> None:
         from enginesmith.api.grpc.server import GrpcServer
 
         grpc = GrpcServer(services)
-    gc.freeze()  # Or a full collection would pause requests for tens of milliseconds.
-    gc.set_threshold(_YOUNG_OBJECTS)
+    collect_rarely()
     following = await services.supervisor.open(partial(examine, services))
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop)

@@ -17,6 +17,8 @@ from enginesmith.ipc.tickets import NO_TICKET
 from enginesmith.system.settings import Settings
 
 DEFAULT_PRIORITY = 10
+# Between two `Alive` messages.
+HEARTBEAT_SECONDS = 1.0
 # A runner's exit status when it cannot stop a run, and after an error of CUDA.
 STUCK, FAILED = 3, 4
 # That of a pipeline's process that has passed its limit on memory.

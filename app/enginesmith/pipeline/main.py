@@ -1,11 +1,9 @@
 """The process that runs one pipeline. To the supervisor, it is a runner with one engine."""
 
 import asyncio
-import gc
 import logging
 import mmap
 import os
-import resource
 import socket
 import sys
 import zipfile
@@ -23,6 +21,7 @@ from enginesmith.ipc.busy_poll import BusyPoll
 from enginesmith.ipc.channel import Channel, is_from_this_user
 from enginesmith.ipc.journal import IDLE, SEVERAL, open_journal
 from enginesmith.ipc.runner_messages import (
+    HEARTBEAT_SECONDS,
     Alive,
     Load,
     Loaded,
@@ -35,13 +34,14 @@ from enginesmith.pipeline.connection import Connection, ConnectionSetup
 from enginesmith.pipeline.limits import Limits, leave_for_memory
 from enginesmith.pipeline.source import Source, Unusable, load_source
 from enginesmith.system.logs import configure_logging
-from enginesmith.system.processes import begin_child, keep_freed_memory
+from enginesmith.system.processes import (
+    become_expendable,
+    begin_child,
+    collect_rarely,
+    keep_freed_memory,
+)
 
 log = logging.getLogger("enginesmith.pipeline.main")
-
-_HEARTBEAT_SECONDS = 1.0
-# The requests under way would pass the collector's default of 700 all the time.
-_YOUNG_OBJECTS = 20_000
 
 
 class _Process:
@@ -78,8 +78,7 @@ class _Process:
 
     async def serve(self, load: Load, source: Source) -> None:
         """Serves until the supervisor ends this process."""
-        gc.freeze()
-        gc.set_threshold(_YOUNG_OBJECTS)
+        collect_rarely()
         listener = socket.create_server(load.address, family=socket.AF_UNIX)
         busy_poll = BusyPoll(self._task.settings.busy_poll_ms / 1000)
         start_run = partial(self._start_run, load.slot)
@@ -121,7 +120,7 @@ class _Process:
 
     async def _send_heartbeats(self, slot: int) -> None:
         while True:
-            await asyncio.sleep(_HEARTBEAT_SECONDS)
+            await asyncio.sleep(HEARTBEAT_SECONDS)
             self._control.send(Alive({slot: self._limits.check()}))
 
     def _leave_if_done(self) -> None:
@@ -146,9 +145,7 @@ def main() -> None:
     task = begin_child(RunnerTask)
     configure_logging(task.settings, f"pipeline {task.name}")
     keep_freed_memory()
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with suppress(OSError):  # If the host runs out of memory, the kernel should end this first.
-        Path("/proc/self/oom_score_adj").write_text("1000")
+    become_expendable()
     sys.stdout = sys.stderr  # So what the pipeline prints reaches the log at once.
     os.chdir(os.environ["TMPDIR"])
     process, loop = _Process(task), uvloop.new_event_loop()

@@ -14,6 +14,7 @@ import numpy as np
 
 from enginesmith.ipc.journal import IDLE, SEVERAL, SLOTS, open_journal
 from enginesmith.ipc.runner_messages import (
+    HEARTBEAT_SECONDS,
     Alive,
     FromRunner,
     Load,
@@ -33,7 +34,6 @@ from enginesmith.runner.stacking import Outlet
 from enginesmith.runner.threads import Interrupter, WorkThread
 from enginesmith.system.frames import FrameReader, frame
 
-_HEARTBEAT_SECONDS = 1.0
 # The loop spins while the GPU works, as CUDA's own waits do, and naps once a batch runs long.
 _SPIN_SECONDS = 0.02
 _NAP_SECONDS = 0.001
@@ -80,7 +80,7 @@ class RunnerLoop:
         while True:
             now = time.monotonic()
             if now >= next_beat:
-                next_beat = now + _HEARTBEAT_SECONDS
+                next_beat = now + HEARTBEAT_SECONDS
                 self._beat(now)
             if is_busy:
                 self._poller.poll(_NAP_SECONDS if self._waits_long_for_gpu(now) else 0)

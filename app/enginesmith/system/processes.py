@@ -1,11 +1,15 @@
 """Starting child processes, and the first steps inside one."""
 
 import ctypes
+import gc
 import os
+import resource
 import signal
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import IO, TypeVar
 
 from enginesmith.core.targets import Gpu
@@ -17,6 +21,8 @@ _PR_SET_PDEATHSIG = 1
 _MFD_CLOEXEC = 1
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
+# Requests leave no garbage, and a few dozen under way would pass the default of 700 all the time.
+_YOUNG_OBJECTS = 20_000
 _PARENT = "ENGINESMITH_PARENT_PID"
 # Or importing NumPy starts a spinning thread for each core, which no child has work for.
 _ONE_BLAS_THREAD = {"OPENBLAS_NUM_THREADS": "1"}
@@ -88,6 +94,19 @@ def keep_freed_memory() -> None:
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
     libc.mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
+
+
+def collect_rarely() -> None:
+    """Tunes the garbage collector of a process that has loaded, and is about to serve requests."""
+    gc.freeze()  # Or a full collection would pause requests for tens of milliseconds.
+    gc.set_threshold(_YOUNG_OBJECTS)
+
+
+def become_expendable() -> None:
+    """Makes a process that runs an upload the first to be killed, and lets it dump no core."""
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with suppress(OSError):  # If the host runs out of memory, the kernel should end this first.
+        Path("/proc/self/oom_score_adj").write_text("1000")
 
 
 def describe_exit(code: int) -> str:

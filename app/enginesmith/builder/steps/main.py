@@ -1,11 +1,9 @@
 """The inside of a build's child process."""
 
 import os
-import resource
 import sys
 import threading
 from contextlib import suppress
-from pathlib import Path
 
 from enginesmith.backends.cuda.shortage import SHORTAGES
 from enginesmith.backends.interface import DeviceError
@@ -13,7 +11,7 @@ from enginesmith.builder.job import ChildTask, Event, Finished, PhaseProgress, S
 from enginesmith.builder.steps.lazy_sympy import defer_sympy
 from enginesmith.system.frames import frame
 from enginesmith.system.imports import quick_imports
-from enginesmith.system.processes import begin_child
+from enginesmith.system.processes import become_expendable, begin_child
 from enginesmith.system.settings import CudaBinding
 
 # Serving comes first when they share cores.
@@ -48,9 +46,7 @@ def _report_shortages(binding: CudaBinding, reporter: _PipeReporter) -> None:
 def main() -> None:
     task = begin_child(ChildTask)
     os.nice(_NICENESS)
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with suppress(OSError):  # If the host runs out of memory, the kernel should end this first.
-        Path("/proc/self/oom_score_adj").write_text("1000")
+    become_expendable()
 
     defer_sympy()
     reporter = _PipeReporter(task.events_fd)
