@@ -7,7 +7,7 @@ import os
 import secrets
 import signal
 import socket
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -41,6 +41,7 @@ from enginesmith.supervisor.listeners import address_of
 from enginesmith.supervisor.reconciler import Reconciler
 from enginesmith.supervisor.runner_process import RunnerSetup
 from enginesmith.supervisor.watchdog import Watchdog
+from enginesmith.system.periodic import every
 from enginesmith.system.processes import memory_file, spawn
 from enginesmith.system.settings import Settings
 
@@ -112,11 +113,11 @@ class Supervisor:
             self._begin(keep_running(name, start, self._stopping)) for name, start in starts.items()
         ]
         self._begin(self._announce())
-        self._begin(self._every(_TICK_SECONDS, self._refresh))
-        self._begin(self._every(_TICK_SECONDS, self._tick))
-        self._begin(self._every(_RECOVERY_SECONDS, self._recover_builds))
-        self._begin(self._every(_TRAFFIC_SECONDS, self._save_traffic))
-        self._begin(self._every(_TIDY_SECONDS, self._tidy))
+        self._begin(every(_TICK_SECONDS, self._refresh))
+        self._begin(every(_TICK_SECONDS, self._tick))
+        self._begin(every(_RECOVERY_SECONDS, self._recover_builds))
+        self._begin(every(_TRAFFIC_SECONDS, self._save_traffic))
+        self._begin(every(_TIDY_SECONDS, self._tidy))
         await self._stopping.wait()
 
         log.info("Stopping: answering the requests under way")
@@ -259,14 +260,6 @@ class Supervisor:
                     release_abandoned_sequences, self._settings, claims, tickets
                 )
             await asyncio.to_thread(tidy, self._settings, self._catalog)
-
-    async def _every(self, seconds: float, step: Callable[[], Awaitable[None]]) -> None:
-        while True:
-            try:
-                await step()
-            except Exception:
-                log.exception("A periodic step failed")
-            await asyncio.sleep(seconds)
 
     def _begin(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
         task = asyncio.create_task(work)

@@ -1,24 +1,29 @@
 """A service with TLS and a root path, and bodies that are read in place with and without TLS."""
 
+import asyncio
 import io
 import json
 import os
 import socket
 import ssl
+import struct
 import subprocess
 import sys
 from contextlib import suppress
 from http.client import parse_headers
 from pathlib import Path
+from types import SimpleNamespace
 
 import grpc
 import numpy as np
 import pytest
+import uvloop
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from benchmarks.load import http_request
 from benchmarks.wire import Binary
+from enginesmith.api.http.sender import Sender
 from enginesmith.client import Client, Unreachable
 from enginesmith.supervisor.listeners import check_certificate
 from enginesmith.system.settings import SettingsError, load_settings
@@ -146,6 +151,34 @@ def test_a_stalled_reader_is_counted_and_dropped_under_tls(server, pem):
         assert stalled.recv(12).endswith(b"200")
         refusal(server.http.post("/infer", content=body, headers=headers), 429)
         eventually(lambda: server.http.post("/infer", content=body, headers=headers).is_success)
+
+
+@pytest.mark.parametrize("is_reset", [False, True])
+def test_a_connection_that_is_half_gone_has_nothing_unread(pem, is_reset):
+    """The server's sweep meets this state only by chance, so the test asks from inside it."""
+    tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    tls.load_cert_chain(pem / "server.pem", pem / "server.key")
+
+    async def watch():
+        loop, senders, seen = asyncio.get_running_loop(), asyncio.Queue(), []
+
+        class Watched(asyncio.Protocol):
+            def connection_made(self, transport):
+                senders.put_nowait(Sender(transport, lambda: False))
+
+        async with await loop.create_server(Watched, "127.0.0.1", 0, ssl=tls) as listener:
+            address = SimpleNamespace(port=listener.sockets[0].getsockname()[1])
+            with await asyncio.to_thread(connect_securely, address, pem) as client:
+                sender = await senders.get()
+                client.setsockopt(
+                    socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", is_reset, 0)
+                )
+            while sender.get_extra_info("socket"):
+                await asyncio.sleep(0)
+                seen.append(sender.unread_bytes())
+        return seen[-1]
+
+    assert uvloop.run(watch()) == 0
 
 
 def test_links_follow_the_root_path_and_the_proxy(server):

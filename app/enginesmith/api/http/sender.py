@@ -6,7 +6,6 @@ import socket
 import struct
 import termios
 from collections.abc import Callable
-from contextlib import suppress
 
 Piece = bytes | memoryview
 
@@ -84,11 +83,11 @@ class Sender:
 
     def unread_bytes(self) -> int:
         """Counts what was written and has not reached the client, in the kernel too."""
-        size = self._transport.get_write_buffer_size()
-        with suppress(OSError):  # The socket has just been closed.
-            descriptor = self.get_extra_info("socket").fileno()
-            size += _INT.unpack(fcntl.ioctl(descriptor, termios.TIOCOUTQ, bytes(_INT.size)))[0]
-        return size
+        # Under TLS, the socket is gone one turn of the loop before the protocol is told so.
+        if (ours := self.get_extra_info("socket")) is None or ours.fileno() < 0:
+            return 0
+        (in_kernel,) = _INT.unpack(fcntl.ioctl(ours.fileno(), termios.TIOCOUTQ, bytes(_INT.size)))
+        return self._transport.get_write_buffer_size() + int(in_kernel)
 
     def has_moved(self) -> bool:
         """Tells whether the client has read anything since the last call."""

@@ -13,6 +13,7 @@ from starlette.types import ASGIApp
 from enginesmith.api.budget import MemoryBudget
 from enginesmith.api.http.connection import Connection
 from enginesmith.core.errors import too_many_files
+from enginesmith.system.periodic import every
 from enginesmith.system.settings import Settings
 
 # Longer than a load balancer's usual 60, so that it is never we who close a connection in use.
@@ -54,7 +55,7 @@ class HttpServer(uvicorn.Server):
 
     async def serve_on(self, listener: socket.socket) -> None:
         """Serves until `should_exit` is set, and the requests under way are answered."""
-        sweeping = asyncio.create_task(self._sweep())
+        sweeping = asyncio.create_task(every(1, self._sweep))
         await self.serve([listener])
         sweeping.cancel()
 
@@ -71,15 +72,13 @@ class HttpServer(uvicorn.Server):
         self._connections.discard(connection)
 
     async def _sweep(self) -> None:
-        """Looks at every connection once a second, as a timer for each request is costly."""
-        while True:
-            await asyncio.sleep(1)
-            to_read = self._settings.request_timeout_ms / 1000
-            if self._replies.is_contended:
-                to_read, self._replies.is_contended = min(to_read, _GRACE_SECONDS), False
-            for connection in list(self._connections):
-                connection.expire_filling()
-                _drop_if_silent(connection, to_read)
+        """Looks at every connection, once a second, as a timer for each request is costly."""
+        to_read = self._settings.request_timeout_ms / 1000
+        if self._replies.is_contended:
+            to_read, self._replies.is_contended = min(to_read, _GRACE_SECONDS), False
+        for connection in list(self._connections):
+            connection.expire_filling()
+            _drop_if_silent(connection, to_read)
 
 
 def _drop_if_silent(connection: Connection, seconds_to_read: float) -> None:
