@@ -17,7 +17,8 @@ router = APIRouter(tags=["Pages"])
 _FILES = StaticFiles(directory=Path(__file__).parents[2] / "console")
 _POLICY = (
     "default-src 'none'",
-    "script-src 'self'",
+    # The hash is that of the one script in index.html.
+    "script-src 'self' 'sha256-HG5Pfn4J0fe/r+uEUsewd9IKu6CUQjfOOOJeu91adow='",
     "style-src 'self'",
     "img-src 'self' blob:",
     "connect-src 'self'",
