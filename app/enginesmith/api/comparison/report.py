@@ -13,7 +13,8 @@ from pydantic import BaseModel, Field
 from enginesmith.answering.body import InferBody, task_request
 from enginesmith.api.comparison import requests
 from enginesmith.api.comparison.answers import AnswerTally, OutputDifference
-from enginesmith.api.inference.call import Answer, Call, answer_to
+from enginesmith.api.inference.call import Answer, Call
+from enginesmith.api.inference.path import answer_to
 from enginesmith.api.services import Services
 from enginesmith.api.stages import Stages
 from enginesmith.backends.ladder import rows_of

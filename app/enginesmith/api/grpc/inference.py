@@ -10,7 +10,8 @@ from tritonclient.grpc import service_pb2
 from enginesmith.api.budget import Holding
 from enginesmith.api.grpc.tensors import read_request, text_parameter, write_reply
 from enginesmith.api.grpc.wire import InferRequest, Piece, delimited
-from enginesmith.api.inference.call import Answer, infer
+from enginesmith.api.inference.call import Answer
+from enginesmith.api.inference.path import infer
 from enginesmith.api.oip.plan import Plan
 from enginesmith.api.services import Services
 from enginesmith.core.errors import ServiceError

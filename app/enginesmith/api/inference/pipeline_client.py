@@ -8,9 +8,10 @@ import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from enginesmith.answering.tensor_output import to_json
+from enginesmith.api.inference.call import Answer
 from enginesmith.api.inference.lending import Lender
 from enginesmith.api.inference.replicas import ReplicaClient, RunnerLost
 from enginesmith.core.errors import (
@@ -42,13 +43,10 @@ from enginesmith.ipc.pipeline_messages import (
 from enginesmith.system.logs import REQUEST_ID
 from enginesmith.system.settings import Settings
 
-if TYPE_CHECKING:
-    from enginesmith.api.inference.call import Answer
-
 log = logging.getLogger(__name__)
 
 # Takes a model's name, its inputs, and further fields of /infer as JSON.
-MakeCall = Callable[[str, dict[str, Any], bytes], Awaitable["Answer"]]
+MakeCall = Callable[[str, dict[str, Any], bytes], Awaitable[Answer]]
 SendResult = Callable[[Arrays], Awaitable[None]]
 
 _REQUEST_ENDED = Problem(409, "conflict", "The request that it was made for has ended.")

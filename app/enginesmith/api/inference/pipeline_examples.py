@@ -7,7 +7,8 @@ from typing import Any
 from msgspec.structs import asdict
 
 from enginesmith.answering.body import InferBody, parsed_reply, task_request
-from enginesmith.api.inference.call import Call, answer_to
+from enginesmith.api.inference.call import Call
+from enginesmith.api.inference.path import answer_to
 from enginesmith.api.services import Services
 from enginesmith.api.stages import Stages
 from enginesmith.core.errors import ServiceError

@@ -3,7 +3,7 @@
 import functools
 import time
 from collections.abc import Awaitable, Callable, Collection, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from enginesmith.answering.body import InferBody
 from enginesmith.answering.pieces import reply_too_large
 from enginesmith.answering.pipeline_inputs import PassedInput, read_pipeline_inputs
+from enginesmith.api.inference.call import Answer, Call, Infer
 from enginesmith.api.inference.pipeline_client import PipelineClient
 from enginesmith.api.inference.replicas import Replicated
 from enginesmith.api.inference.running import Result
@@ -28,9 +29,6 @@ from enginesmith.system.threads import off_loop_if
 from enginesmith.tasks.comparing import TaskComparer
 from enginesmith.tasks.serving import stated_parameters
 
-if TYPE_CHECKING:
-    from enginesmith.api.inference.call import Answer, Call
-
 _KEPT_OPTIONS = 256
 
 
@@ -44,8 +42,8 @@ class PipelineEndpoint(Replicated[PipelineClient]):
 
     async def run(
         self,
-        call: "Call",
-        infer: Callable[["Call"], Awaitable["Answer"]],
+        call: Call,
+        infer: Infer,
         send: Callable[[Result], Awaitable[None]] | None = None,
         may_write: bool = False,
     ) -> Result:
@@ -77,7 +75,7 @@ class PipelineEndpoint(Replicated[PipelineClient]):
         result.ends_stream = outputs is None
         return result
 
-    def _check(self, call: "Call") -> None:
+    def _check(self, call: Call) -> None:
         if call.require:
             call.require(self.signature)
         if call.parameters:
@@ -99,12 +97,12 @@ class PipelineEndpoint(Replicated[PipelineClient]):
 
     async def _call_model(
         self,
-        request: "Call",
-        infer: Callable[["Call"], Awaitable["Answer"]],
+        request: Call,
+        infer: Infer,
         model: str,
         inputs: dict[str, Any],
         options: bytes,
-    ) -> "Answer":
+    ) -> Answer:
         """Makes one of the pipeline's calls, with the deadline and the priority of its request."""
         if (version := self.pipeline.uses.get(model)) is None:
             raise InvalidInput(f"'{model[:80]}' is not in the pipeline's uses.")

@@ -12,7 +12,8 @@ from enginesmith.answering.tensor_output import binary_tensor, json_pieces, json
 from enginesmith.api.codecs.json_body import read_as, read_json
 from enginesmith.api.http.request import JSON, Headers, HttpRequest
 from enginesmith.api.http.sender import Piece
-from enginesmith.api.inference.call import Answer, RunDescription, infer
+from enginesmith.api.inference.call import Answer, RunDescription
+from enginesmith.api.inference.path import infer
 from enginesmith.api.oip.compression import (
     MIN_COMPRESSED_BYTES,
     choose_coding,

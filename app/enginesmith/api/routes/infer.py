@@ -21,7 +21,8 @@ from enginesmith.api.codecs.forms import FormReader, is_form
 from enginesmith.api.codecs.json_body import read_json, read_naming_model
 from enginesmith.api.http.request import EVENT_STREAM, JSON, Headers, HttpRequest
 from enginesmith.api.http.sender import Piece
-from enginesmith.api.inference.call import Answer, Call, RunDescription, infer
+from enginesmith.api.inference.call import Answer, Call, RunDescription
+from enginesmith.api.inference.path import infer
 from enginesmith.api.inference.sequences import SequenceId, read_step
 from enginesmith.api.services import Services
 from enginesmith.api.stages import Stages

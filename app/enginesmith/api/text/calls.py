@@ -12,7 +12,8 @@ import orjson
 from enginesmith.answering.tensor_output import to_json
 from enginesmith.api.codecs.json_body import read_json, read_naming_model
 from enginesmith.api.http.request import JSON, HttpRequest
-from enginesmith.api.inference.call import Answer, Call, infer
+from enginesmith.api.inference.call import Answer, Call
+from enginesmith.api.inference.path import infer
 from enginesmith.api.services import Services
 from enginesmith.core.errors import InvalidInput, TooLarge
 from enginesmith.core.fixes import advise, joined
