@@ -8,7 +8,9 @@ import pytest
 from enginesmith.answering.validation import Validator
 from enginesmith.core.errors import InvalidInput
 from enginesmith.core.profiles import Range
+from enginesmith.core.tensors import FREE, TensorSpec
 from enginesmith.doctor.profiles import prober
+from enginesmith.doctor.profiles.space import Clues, Space
 from enginesmith.doctor.proofs import reference
 from tests.support.builds import (
     BACKENDS,
@@ -275,3 +277,12 @@ def test_a_latent_has_smaller_sides_than_a_picture(tmp_path):
     text = "(float[n, 4, h, w] latent_sample) => (y) { y = Relu(latent_sample) }"
     message = finding(built(tmp_path, save_graph(tmp_path, text)), "default_profile").message
     assert "h=1:64:unbounded (run up to 192)" in message
+
+
+@pytest.mark.parametrize(
+    ("shape", "role"), [("n, h, 16", "length"), ("n, h, w", "spatial"), ("n, height", "spatial")]
+)
+def test_h_is_a_side_only_beside_w(shape, role):
+    names = [None if name.isdigit() else name for name in shape.split(", ")]
+    spec = TensorSpec("x", "FP32", tuple(FREE if name else 16 for name in names), tuple(names))
+    assert Space([spec], (), {"x": Clues()}).axes[1].role == role

@@ -129,6 +129,7 @@ class Space:
         self.row_lengths = {name for name, one in clues.items() if one.holds_lengths}
         self.uncounted = {n: one.uncounted for n, one in clues.items() if one.uncounted is not None}
         self.axes: list[Axis] = []
+        sides = _names_of_sides(specs)
         for spec in specs:
             if spec.name in valued:
                 count = math.prod(spec.shape)
@@ -136,7 +137,7 @@ class Space:
                 continue
             for index in (index for index, size in enumerate(spec.shape) if size == FREE):
                 name = spec.dim_names[index] if spec.dim_names else None
-                size, role = clues[spec.name].required.get(index), _role(spec, index)
+                size, role = clues[spec.name].required.get(index), _role(spec, index, sides)
                 role = "past" if index == clues[spec.name].cache_axis else role
                 self.axes.append(Axis(spec.name, index, name, "required" if size else role, size))
         # An encoder's cache may be named as a past, but unlike the decoder's it does not grow.
@@ -297,7 +298,13 @@ def _with_one_role_by_name(axes: list[Axis]) -> list[Axis]:
     ]
 
 
-def _role(spec: TensorSpec, index: int) -> Role:
+def _names_of_sides(specs: Sequence[TensorSpec]) -> set[str]:
+    """Returns the names that mean a picture's side. Alone, `h` is as likely a hidden size."""
+    names = {(name or "").lower() for spec in specs for name in spec.dim_names or ()}
+    return {"height", "width"} | ({"h", "w"} if names >= {"h", "w"} else set())
+
+
+def _role(spec: TensorSpec, index: int, sides: Collection[str]) -> Role:
     names = [(name or "").lower() for name in spec.dim_names or [None] * len(spec.shape)]
     name = names[index]
     if spec.is_shape_tensor:
@@ -311,5 +318,5 @@ def _role(spec: TensorSpec, index: int) -> Role:
     if index == 0 and not any("batch" in other for other in names):
         return "batch"
     if len(spec.shape) < 4:
-        return "spatial" if name in ("h", "w", "height", "width") else "length"
+        return "spatial" if name in sides else "length"
     return "channel" if "chan" in name or (index == 1 and spec.shape[-1] == FREE) else "spatial"
