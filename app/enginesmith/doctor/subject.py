@@ -15,6 +15,10 @@ from enginesmith.doctor.proofs.reference import FixedBatch
 from enginesmith.doctor.proofs.tolerances import TOLERANCES, Precision
 from enginesmith.verification.comparison import Rule
 
+# The one repair that only the engine's verification proves. A model that needs it amplifies even
+# fp32's rounding past a proof's limit.
+SPLIT_PRODUCTS = "products_split"
+
 
 @dataclass
 class Recipe:

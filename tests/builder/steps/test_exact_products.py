@@ -3,9 +3,11 @@
 import json
 
 import numpy as np
+import onnx
 import pytest
 
 from enginesmith.backends.onnxruntime import OrtCompiler
+from enginesmith.builder.job import RefitSource
 from enginesmith.builder.steps.verify import exact_products
 from enginesmith.doctor.proofs.rounding import with_rounded_products
 from enginesmith.doctor.repairs import products
@@ -40,6 +42,17 @@ def test_a_model_that_amplifies_rounding_gets_split_products(tmp_path):
     right = x.astype(float) @ (W - W * np.float32(1.01))
     given = open_engine(result, tmp_path).run({"x": x}, 0)["y"]
     assert np.abs(given - right).max() < 0.001 * np.abs(right).max()
+
+
+def test_a_refit_splits_the_products_of_its_new_weights(tmp_path):
+    first = built(tmp_path, cancelling(tmp_path, 0.01), tolerance=0.01, refit=True)
+    source = RefitSource(first.engine, first.signature, first.recipe)
+    second = built(tmp_path, cancelling(tmp_path, 0.001), source=source, tolerance=0.01, refit=True)
+    x = normal(3, 64, seed=5)
+    right = x.astype(float) @ (W - W * np.float32(1.001))
+    given = open_engine(second, tmp_path).run({"x": x}, 0)["y"]
+    assert np.abs(given - right).max() < 0.01 * np.abs(right).max()
+    assert "Sub" in [node.op_type for node in onnx.load(second.onnx).graph.node[:-1]]
 
 
 def test_a_split_that_the_runtime_gets_wrong_is_given_up(tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ from enginesmith.builder.steps.compile.proof import prove
 from enginesmith.builder.steps.context import BuildContext
 from enginesmith.core.findings import Finding
 from enginesmith.doctor.refusal import Refusal, refusal
-from enginesmith.doctor.subject import Subject
+from enginesmith.doctor.subject import SPLIT_PRODUCTS, Subject
 
 _UPLOAD_ANEW = "Upload it to POST /models, which builds a new engine."
 
@@ -27,10 +27,14 @@ def refit(build: BuildContext, subject: Subject, source: RefitSource) -> Path:
             message = f"The model does not run with the new weights: {without_noise(str(error))}"
             raise refusal("refit_failed", message, _UPLOAD_ANEW) from None
     repeat_repairs(build, subject)
-    if recipe.repairs and (reason := prove(build, subject, subject.graph, True)):
+    if _proved_repairs(build) and (reason := prove(build, subject, subject.graph, True)):
         message = f"The first build's repairs do not hold for the new weights: {reason}"
         raise refusal("refit_failed", message, _UPLOAD_ANEW)
     graph = subject.graph
+    if SPLIT_PRODUCTS in recipe.repairs:
+        from enginesmith.doctor.repairs import replay
+
+        graph = replay(graph, [SPLIT_PRODUCTS], build.job.work_dir)
     if build.job.options.precision != "model":
         lowered = lower(build, subject, recipe.kept_in_fp32)
         build.note(*lowered.findings)
@@ -59,8 +63,12 @@ def repeat_repairs(build: BuildContext, subject: Subject) -> None:
     forget_misleading_names(build, subject)
     if recipe.padded_axes:
         subject.graph = with_lengths_from_shapes(build, subject.graph, recipe.padded_axes)
-    if recipe.repairs:
+    if repairs := _proved_repairs(build):
         from enginesmith.doctor.repairs import replay
 
         build.phase("repair", "Repeating the repairs of the first build")
-        subject.graph = replay(subject.graph, recipe.repairs, build.job.work_dir)
+        subject.graph = replay(subject.graph, repairs, build.job.work_dir)
+
+
+def _proved_repairs(build: BuildContext) -> list[str]:
+    return [step for step in build.recipe.repairs if step != SPLIT_PRODUCTS]

@@ -7,7 +7,7 @@ from typing import Self
 from enginesmith.builder.steps.compile.graph import Compilation
 from enginesmith.builder.steps.context import BuildContext
 from enginesmith.builder.steps.verify.engine import WrongEngine, verify
-from enginesmith.builder.steps.verify.examples import ExampleNearlyMatches
+from enginesmith.builder.steps.verify.examples import ExampleDiffers
 from enginesmith.core.findings import Finding
 from enginesmith.doctor.subject import Subject
 
@@ -16,7 +16,7 @@ from enginesmith.doctor.subject import Subject
 class Attempt:
     # For runners to compare with.
     cases: Path | None
-    refused: WrongEngine | ExampleNearlyMatches | None
+    refused: WrongEngine | ExampleDiffers | None
     # They join the build's only if this engine is kept.
     findings: list[Finding]
 
@@ -25,7 +25,7 @@ class Attempt:
         noted, cases, refused = len(build.findings), None, None
         try:
             cases = verify(build, subject, compiled.profiles, compiled.parsed.outputs)
-        except (WrongEngine, ExampleNearlyMatches) as error:
+        except (WrongEngine, ExampleDiffers) as error:
             build.reporter.log(error.findings[0].message)
             refused = error
         findings, build.findings[noted:] = build.findings[noted:], []

@@ -5,9 +5,9 @@ from enginesmith.builder.steps.compile.repair import adopt
 from enginesmith.builder.steps.context import BuildContext
 from enginesmith.builder.steps.verify.attempt import Attempt
 from enginesmith.builder.steps.verify.engine import WrongEngine, is_rounding
-from enginesmith.builder.steps.verify.examples import ExampleNearlyMatches
+from enginesmith.builder.steps.verify.examples import ExampleDiffers
 from enginesmith.core.findings import OutputError
-from enginesmith.doctor.subject import Subject
+from enginesmith.doctor.subject import SPLIT_PRODUCTS, Subject
 
 TF32_BACKENDS = ("tensorrt",)
 # Times the tolerance: an error that is too large to serve, although rounding explains it.
@@ -38,8 +38,7 @@ def with_exact_products(
     from enginesmith.doctor.repairs import apply_proved
 
     build.phase("repair", "The GPU's rounding moves the answers. Splitting the products")
-    # Verification is its proof. Such a model amplifies even fp32's rounding past a proof's limit.
-    split = apply_proved(subject.graph, ["products_split"], lambda *_: None, build.job.work_dir)
+    split = apply_proved(subject.graph, [SPLIT_PRODUCTS], lambda *_: None, build.job.work_dir)
     if not split.steps or compiled.compile(split.model):
         return first
     second = Attempt.at_verifying(build, subject, compiled)
@@ -51,8 +50,8 @@ def with_exact_products(
 
 
 def _shows_rounding(build: BuildContext, subject: Subject, attempt: Attempt) -> bool:
-    if isinstance(attempt.refused, ExampleNearlyMatches):
-        return True
+    if isinstance(attempt.refused, ExampleDiffers):
+        return attempt.refused.passes_within(INTOLERABLE)
     result, worst = build.verification, largest_plain_error(build, subject)
     if not (result and result.tolerance and result.outputs):
         return False

@@ -1,7 +1,7 @@
 """Holds an engine to the upload's examples, from each request to its reply."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import copy
 
 from enginesmith.backends.interface import Engine
@@ -14,12 +14,12 @@ from enginesmith.examples.guard import Guard
 from enginesmith.verification.cases import Case
 from enginesmith.verification.comparison import Comparer
 
-# Times the tolerance.
-_NEARLY = 10
 
-
-class ExampleNearlyMatches(Refusal):
-    """An example fails by so little that rounding may be the cause."""
+class ExampleDiffers(Refusal):
+    def __init__(self, finding: Finding, passes_within: Callable[[float], bool]) -> None:
+        """`passes_within` runs the examples again, at so many times the tolerance."""
+        super().__init__(finding)
+        self.passes_within = passes_within
 
 
 def guard_of(job: BuildJob) -> Guard | None:
@@ -41,14 +41,17 @@ def verify_examples(
     assert build.signature is not None
     assert build.verification is not None
     build.reporter.log("Running the examples")
-    of_graph = build.verification
-    result = build.verification = guard.verify(engine, build.signature, cases, comparer, of_graph)
-    if result.passed is False:
+    signature, of_graph = build.signature, build.verification
+
+    def passes_within(factor: float) -> bool:
         lenient = copy(comparer)
-        lenient.tolerance *= _NEARLY
-        is_near = guard.verify(engine, build.signature, cases, lenient, of_graph).passed
+        lenient.tolerance *= factor
+        return bool(guard.verify(engine, signature, cases, lenient, of_graph).passed)
+
+    result = build.verification = guard.verify(engine, signature, cases, comparer, of_graph)
+    if result.passed is False:
         finding = Finding("error", "example_differs", str(result.reason), _fix(build, bool(cases)))
-        raise (ExampleNearlyMatches if is_near else Refusal)(finding)
+        raise ExampleDiffers(finding, passes_within)
 
 
 def _fix(build: BuildContext, is_graph_verified: bool) -> Fix:
