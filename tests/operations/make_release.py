@@ -19,13 +19,22 @@ from enginesmith.catalog.blob_store import MARK_NAME
 from tests.operations.offer import read_offer
 from tests.support import text
 from tests.support.models import accumulator, graph, scale
-from tests.support.operations import NO_GPU, with_weights_at
+from tests.support.operations import NO_GPU, ONES, with_weights_at
 from tests.support.pictures import colour_classifier, labels_file
+from tests.support.pipelines import deploy_pipeline
 from tests.support.service import Service, npz
 
 RELEASES = Path(__file__).with_name("releases")
 KEY = {"Idempotency-Key": "first-upload"}
 ADMIN = "an-admin-key-for-the-fixture"
+SHIFTING = """
+from pathlib import Path
+
+OFFSET = float(Path(__file__).with_name("offset.txt").read_text())
+
+async def infer(inputs, models):
+    return {"y": (await models["guarded"](x=inputs["x"]))["y"] + OFFSET}
+"""
 
 
 def fill(service):
@@ -42,6 +51,7 @@ def fill(service):
     service.deploy(scale(2), name="deleted")
     service.http.delete("/models/deleted")
     fill_since_0_2(service)
+    fill_since_0_3(service)
     service.environment["ENGINESMITH_NO_BUILDER"] = "true"
     service.restart()
     service.upload(scale(5), name="queued", wait=False)
@@ -56,6 +66,16 @@ def fill_since_0_2(service):
     changes = {"shadow": {"version": 2}, "replicas": 2, "isolated": True}
     service.http.patch("/models/released", json=changes).raise_for_status()
     service.http.post("/keys", json={"name": "team", "models": ["text"]}).raise_for_status()
+
+
+def fill_since_0_3(service):
+    example = {"request": {"inputs": ONES}, "reply": {"outputs": {"y": {"data": [[2.0] * 4]}}}}
+    examples = ("examples", ("examples.json", json.dumps([example])))
+    service.deploy(scale(2), name="guarded", files=[examples])
+    fields = {"task": "embed", "prompts": '{"query": "the "}', "default_prompt": "query"}
+    service.deploy(text.encoder(), name="prompted", files=[text.tokenizer_part()], **fields)
+    parts = {"uses": "guarded", "data": {"offset.txt": b"0"}, "examples": [example]}
+    deploy_pipeline(service, SHIFTING, name="shifting", **parts)
 
 
 def save_offer(path):
@@ -73,7 +93,7 @@ def save_offer(path):
 
 def save_data(path, fill=fill):
     with tempfile.TemporaryDirectory() as folder:
-        with Service(folder, environment=NO_GPU, admin_keys=ADMIN) as service:
+        with Service(folder, environment=NO_GPU, admin_keys=ADMIN, pipelines=True) as service:
             fill(service)
         data = service.data_dir
         with closing(sqlite3.connect(data / "enginesmith.db")) as database:

@@ -75,15 +75,29 @@ def check_since_0_2(service, released):
     assert service.http.get("/events", params={"model": "released"}).json()["items"]
 
 
+def check_since_0_3(service, models):
+    assert factor_of(service, "shifting") == 2
+    for name in ("guarded", "shifting"):
+        assert models[name]["builds"][0]["verification"]["examples"] == 1
+        (example,) = service.http.get(f"/models/{name}/versions/1/examples").json()
+        assert example["request"] == {"inputs": ONES}
+    sent = {"model": "prompted", "input": "cat"}
+    (vector,) = service.http.post("/v1/embeddings", json=sent).json()["data"]
+    assert np.allclose(vector["embedding"], text.unit(text.means(["the cat"])), atol=1e-5)
+
+
 @pytest.mark.parametrize("release", sorted(RELEASES.glob("*.tar.xz")), ids=lambda path: path.name)
 def test_a_data_folder_opens_and_serves(tmp_path, release):
     shutil.unpack_archive(release, tmp_path / "data")
-    with Service(tmp_path, environment=NO_GPU, admin_keys=ADMIN) as service:
+    with Service(tmp_path, environment=NO_GPU, admin_keys=ADMIN, pipelines=True) as service:
         models = {model["name"]: model for model in service.http.get("/models").json()["items"]}
         names = ["external", "failed", "plan", "queued", "scale"]
         if not release.name.startswith("0.1."):
             names += ["picture", "released", "sums", "text"]
             check_since_0_2(service, models["released"])
+        if not release.name.startswith(("0.1.", "0.2.")):
+            names += ["guarded", "prompted", "shifting"]
+            check_since_0_3(service, models)
         assert list(models) == sorted(names)
         newest = {name: model["builds"][0] for name, model in models.items()}
 
