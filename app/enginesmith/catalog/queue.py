@@ -1,5 +1,6 @@
 """The workers' side of the queue: claims under a lease, and writes guarded by the attempt."""
 
+import functools
 import time
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -62,9 +63,8 @@ class Queue:
 
     def next_for(self, targets: Sequence[Target]) -> BuildRecord | None:
         """Returns the build that `claim` would take, and leaves it queued."""
-        query = select(builds).where(builds.c.number == _oldest(targets).scalar_subquery())
         with self._database.read() as connection:
-            row = connection.execute(query).first()
+            row = connection.execute(_oldest_build(tuple(targets))).first()
         return as_record(BuildRecord, row) if row else None
 
     def claim(self, targets: Sequence[Target], only: str | None = None) -> BuildRecord | None:
@@ -205,6 +205,12 @@ def _apply(connection: Connection, build: BuildRecord, change: Update, log: str)
         raise ClaimLost
     if log:
         append_log(connection, build.id, log)
+
+
+@functools.cache
+def _oldest_build(targets: tuple[Target, ...]) -> Select[Any]:
+    """Makes this query once, as that costs an idle worker more than to run it."""
+    return select(builds).where(builds.c.number == _oldest(targets).scalar_subquery())
 
 
 def _oldest(targets: Sequence[Target]) -> Select[Any]:

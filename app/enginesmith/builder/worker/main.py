@@ -31,7 +31,7 @@ from enginesmith.system.traces import open_traces
 
 log = logging.getLogger("enginesmith.builder.worker.main")
 
-_POLL_SECONDS = 0.1
+_POLL_SECONDS = 0.25
 _PAUSE_SECONDS = 1.0
 _WARNING_SECONDS = 60.0
 
