@@ -1,7 +1,6 @@
 """The OpenAPI document is whole and true, and its page works offline."""
 
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +12,7 @@ from enginesmith.api.app import create_framework
 from enginesmith.api.http.middleware import inference_handler
 from enginesmith.api.openapi.document import build_document
 from enginesmith.options.build import BUILD_OPTIONS
-from tests.support import missing
+from tests.support.browser import open_browser
 from tests.support.packages import require
 from tests.support.service import Service, refusal
 
@@ -144,10 +143,8 @@ def test_a_wrong_method_is_told_the_right_ones(guarded, path, allowed):
 
 
 def test_the_page_asks_for_a_key_and_uses_only_this_host(guarded):
-    playwright = require("playwright.sync_api")
-    chromium = shutil.which("chromium") or missing("Chromium is not installed")
-    with playwright.sync_playwright() as driver:
-        page = driver.chromium.launch(executable_path=chromium).new_page()
+    with open_browser() as browser:
+        page = browser.new_page()
         page.set_default_timeout(120_000)
         fetched, errors = [], []
         page.on("request", lambda request: fetched.append(request.url))
