@@ -5,7 +5,7 @@ import json
 import psutil
 import pytest
 
-from tests.support.operations import ONES, begin_request, is_gone
+from tests.support.operations import ONES, begin_request, is_gone, serving
 from tests.support.pipelines import ADMIN, RETURNING, deploy_pipeline, run_code, values
 from tests.support.service import eventually, output, refusal
 
@@ -103,3 +103,16 @@ def test_replicas_share_the_requests_and_leave_nothing_behind(server):
     assert server.http.delete(f"/models/{name}").is_success
     eventually(lambda: all(map(is_gone, processes)))
     eventually(lambda: not (server.folder / started["at"]).exists())
+
+
+def test_a_folder_that_cannot_be_made_fails_the_load_with_its_cause(server, tmp_path):
+    name = deploy_pipeline(server, RETURNING)["model"]
+    process = process_of(server, name)
+    (scratch,) = server.data_dir.glob("tmp/serve-*")
+    moved = scratch.rename(tmp_path / "away")
+    try:
+        process.kill()
+        eventually(lambda: serving(server, name)["state"] == "unavailable")
+    finally:
+        moved.rename(scratch)
+    assert "could not start" in serving(server, name)["reason"]

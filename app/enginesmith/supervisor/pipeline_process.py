@@ -11,7 +11,7 @@ from pathlib import Path
 from enginesmith.catalog.blob_store import checked_path
 from enginesmith.catalog.inventory import awaits_verification
 from enginesmith.catalog.records import BuildRecord
-from enginesmith.ipc.control_messages import Examine, RunnerEnded
+from enginesmith.ipc.control_messages import Examine
 from enginesmith.ipc.runner_messages import FromRunner, Loaded, LoadFailed
 from enginesmith.supervisor.runner_process import Replica, RunnerProcess
 
@@ -21,13 +21,13 @@ class PipelineProcess(RunnerProcess):
     _examples: Path | None = None
     _examination: "asyncio.Task[None] | None" = None
 
-    async def live(self, run_memory_bytes: int) -> RunnerEnded:
+    async def _live(self, run_memory_bytes: int, journal_fd: int) -> int | None:
         """Runs the process to its end, in a folder that goes with it."""
         scratch = self._setup.scratch
         with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as folder:
             self._setup = replace(self._setup, scratch=Path(folder))
             try:
-                return await super().live(run_memory_bytes)
+                return await super()._live(run_memory_bytes, journal_fd)
             finally:
                 if self._examination:
                     self._examination.cancel()
