@@ -56,6 +56,8 @@ _STARTS_BEFORE_SERVING = 3
 _EXIT_SECONDS = 5.0
 # An API process that computes may be silent for this many times `stall_seconds`.
 _BUSY_STALLS = 10
+# An idle worker may take this long to use the least CPU time that the kernel reports.
+_IDLE_WORKER_SECONDS = 20.0
 
 
 class Supervisor:
@@ -164,7 +166,8 @@ class Supervisor:
         It sends no heartbeat, but never goes a whole lease without using a CPU.
         """
         child, settings = start(), self._settings
-        return child, Watchdog(child.pid, max(settings.stall_seconds, settings.build_lease_seconds))
+        seconds = max(settings.stall_seconds, settings.build_lease_seconds, _IDLE_WORKER_SECONDS)
+        return child, Watchdog(child.pid, seconds)
 
     async def _announce(self) -> None:
         address = address_of(self._listeners[0])
