@@ -45,6 +45,10 @@ class Recipe:
     kept_in_fp32: list[str] | None = None
     images: dict[str, ImageInput] = field(default_factory=dict)
 
+    @property
+    def proved_repairs(self) -> list[str]:
+        return [step for step in self.repairs if step != SPLIT_PRODUCTS]
+
 
 @dataclass
 class Subject:

@@ -27,7 +27,7 @@ def refit(build: BuildContext, subject: Subject, source: RefitSource) -> Path:
             message = f"The model does not run with the new weights: {without_noise(str(error))}"
             raise refusal("refit_failed", message, _UPLOAD_ANEW) from None
     repeat_repairs(build, subject)
-    if _proved_repairs(build) and (reason := prove(build, subject, subject.graph, True)):
+    if recipe.proved_repairs and (reason := prove(build, subject, subject.graph, True)):
         message = f"The first build's repairs do not hold for the new weights: {reason}"
         raise refusal("refit_failed", message, _UPLOAD_ANEW)
     graph = subject.graph
@@ -63,12 +63,8 @@ def repeat_repairs(build: BuildContext, subject: Subject) -> None:
     forget_misleading_names(build, subject)
     if recipe.padded_axes:
         subject.graph = with_lengths_from_shapes(build, subject.graph, recipe.padded_axes)
-    if repairs := _proved_repairs(build):
+    if recipe.proved_repairs:
         from enginesmith.doctor.repairs import replay
 
         build.phase("repair", "Repeating the repairs of the first build")
-        subject.graph = replay(subject.graph, repairs, build.job.work_dir)
-
-
-def _proved_repairs(build: BuildContext) -> list[str]:
-    return [step for step in build.recipe.repairs if step != SPLIT_PRODUCTS]
+        subject.graph = replay(subject.graph, recipe.proved_repairs, build.job.work_dir)

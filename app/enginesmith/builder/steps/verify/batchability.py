@@ -296,7 +296,8 @@ class _Tests:
     @cached_property
     def _tracer(self) -> "Tracer":
         # A repair may have made plain what the upload does by data-dependent indices.
-        graph = self._subject.graph if self._build.recipe.repairs else self._subject.prober.model
+        is_repaired = self._build.recipe.proved_repairs
+        graph = self._subject.graph if is_repaired else self._subject.prober.model
         return _open_tracer(self._build, self._subject, graph)
 
     @cached_property
