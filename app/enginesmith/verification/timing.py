@@ -15,8 +15,8 @@ from enginesmith.verification.cases import Case, case_for, taken_rows
 TIMED_RUNS = 5
 
 _BATCH_SIZES = [2**power for power in range(7)]
-# A quick run is repeated for this long, and a slow one stops after it.
-_LEAST_SECONDS, _MOST_SECONDS = 0.02, 0.5
+# A quick run is repeated for this long or this often, and a slow one stops after the longer time.
+_LEAST_SECONDS, _ENOUGH_RUNS, _MOST_SECONDS = 0.02, 30, 0.5
 _LANE_SECONDS = 0.01
 _BUILD_SECONDS = 5.0
 _LANE_BYTES = 2**30
@@ -100,7 +100,7 @@ def _time_runs(engine: Engine, profile: int, inputs: Arrays) -> float:
     timings: list[float] = []
     first = time.perf_counter()
     while (spent := (started := time.perf_counter()) - first) < _MOST_SECONDS or not timings:
-        if len(timings) > TIMED_RUNS and spent > _LEAST_SECONDS:
+        if len(timings) > (TIMED_RUNS if spent > _LEAST_SECONDS else _ENOUGH_RUNS):
             break
         engine.run(inputs, profile)
         timings.append(time.perf_counter() - started)
