@@ -89,13 +89,14 @@ def check_since_0_3(service, models):
 @pytest.mark.parametrize("release", sorted(RELEASES.glob("*.tar.xz")), ids=lambda path: path.name)
 def test_a_data_folder_opens_and_serves(tmp_path, release):
     shutil.unpack_archive(release, tmp_path / "data")
-    with Service(tmp_path, environment=NO_GPU, admin_keys=ADMIN, pipelines=True) as service:
+    since_0_3 = not release.name.startswith(("0.1.", "0.2."))
+    with Service(tmp_path, environment=NO_GPU, admin_keys=ADMIN, pipelines=since_0_3) as service:
         models = {model["name"]: model for model in service.http.get("/models").json()["items"]}
         names = ["external", "failed", "plan", "queued", "scale"]
         if not release.name.startswith("0.1."):
             names += ["picture", "released", "sums", "text"]
             check_since_0_2(service, models["released"])
-        if not release.name.startswith(("0.1.", "0.2.")):
+        if since_0_3:
             names += ["guarded", "prompted", "shifting"]
             check_since_0_3(service, models)
         assert list(models) == sorted(names)
