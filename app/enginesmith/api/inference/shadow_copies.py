@@ -14,9 +14,7 @@ from enginesmith.api.inference.runner_client import Terms
 from enginesmith.api.inference.running import Result, run
 from enginesmith.api.services import Services
 from enginesmith.api.stages import Stages
-from enginesmith.core.errors import (
-    ServiceError,
-)
+from enginesmith.core.errors import ServiceError
 from enginesmith.core.trials import Trial
 from enginesmith.ipc.usage import ANSWERED, DROPPED
 from enginesmith.system.threads import LARGE_VALUES, off_loop_if
