@@ -16,7 +16,7 @@ import numpy as np
 
 from benchmarks import limits, load
 from benchmarks.limits import ROUNDS, sound
-from benchmarks.perf_analyzer import perf_analyzer
+from benchmarks.perf_analyzer import rate_by_the_server
 from benchmarks.servers import minimal_server, native_triton
 from benchmarks.wire import Binary
 
@@ -198,7 +198,7 @@ def _grpc(report, peers, ours, work):
     work.check_grpc(ours, "resnet50")
 
     def rate(grpc):
-        return perf_analyzer(peers, ours, "resnet50", grpc, GRPC_CONNECTIONS)["per_second"]
+        return rate_by_the_server(peers, ours, "resnet50", grpc, GRPC_CONNECTIONS)
 
     takes = {"gRPC": partial(rate, True), "HTTP": partial(rate, False)}
     _compare(report, f"Floats on {GRPC_CONNECTIONS} connections, the rate", takes, "HTTP")
