@@ -59,3 +59,14 @@ def test_a_model_that_amplifies_tf32_gets_fp32s_precision(gpu, tmp_path):
     assert finding_of(build, "products_split")["repaired"]
     feed = {"x": normal(3, 64)}
     assert relative_error(gpu.infer_arrays(build["model"], feed)[0], Reference(path)(feed)) < 0.002
+
+
+def test_a_depthwise_filter_before_a_transpose_is_right(gpu, tmp_path):
+    text = """(float[n, 120, 1, width] x) => (float[n, width, 120] y) <int64[1] row = {2}> {
+        c = Conv<group = 120, pads = [0, 3, 0, 3]>(x, w) g = Sigmoid(c) m = Mul(c, g) a = Add(x, m)
+        s = Squeeze(a, row) y = Transpose<perm = [0, 2, 1]>(s) }"""
+    path = save_graph(tmp_path, text, w=normal(120, 1, 1, 7))
+    build = gpu.deploy(path, dims="n=1:4:4,width=40:128:400")
+    assert finding_of(build, "depthwise_unrolled")["repaired"]
+    feed = {"x": normal(3, 120, 1, 72)}
+    assert relative_error(gpu.infer_arrays(build["model"], feed)[0], Reference(path)(feed)) < 0.01

@@ -2,7 +2,7 @@
 
 import pytest
 
-from enginesmith.doctor.diagnosis.hangs import preventive_steps
+from enginesmith.doctor.diagnosis.pitfalls import preventive_steps
 from enginesmith.doctor.graph.outline import Outline
 from tests.doctor.repairs.graphs import write
 

@@ -18,6 +18,9 @@ EXAMPLES = {
         t = Transpose<perm = [0, 8, 7, 6, 5, 4, 3, 2, 1]>(r) y = Reshape(t, join) }""",
     "operands_promoted": """(float16[n,1,4,4] x, float[n,2,2,2] grid) => (float16[n,1,2,2] y) {
         y = GridSample(x, grid) }""",
+    "depthwise_unrolled": """(float[n,2,1,8] x) => (float[n,7,1,2] y)
+        <float[2,1,1,2] w = {1, 2, 3, 4}> {
+        c = Conv<group = 2>(x, w) y = Transpose<perm = [0, 3, 2, 1]>(c) }""",
     "functions_inlined": """(float[n,4] x) => (float[n,4] y) { y = local.Block(x) }
         <domain: "local", opset_import: ["": 18, "com.microsoft": 1]>
         Block (a) => (b) { b = com.microsoft.QuickGelu(a) }""",

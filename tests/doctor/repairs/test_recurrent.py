@@ -2,7 +2,7 @@
 
 import pytest
 
-from enginesmith.doctor.diagnosis.hangs import preventive_steps
+from enginesmith.doctor.diagnosis.pitfalls import preventive_steps
 from enginesmith.doctor.graph.outline import Outline
 from enginesmith.doctor.repairs import apply_proved, replay
 from tests.doctor.repairs.graphs import build, difference, random_inputs, run, write

@@ -7,7 +7,7 @@ from enginesmith.backends.interface import CompileError, Problem
 from enginesmith.core.findings import Finding
 from enginesmith.core.targets import Target
 from enginesmith.doctor.diagnosis.explanation import explain, node_title
-from enginesmith.doctor.diagnosis.hangs import fix_for_hang
+from enginesmith.doctor.diagnosis.pitfalls import fix_for_hang
 from enginesmith.doctor.graph.outline import Node, Outline
 from enginesmith.doctor.refusal import listed
 

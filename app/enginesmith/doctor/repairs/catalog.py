@@ -5,6 +5,7 @@ from enginesmith.doctor.repairs import (
     bfloat16,
     bits,
     constants,
+    depthwise,
     element_types,
     functions,
     fused,
@@ -65,8 +66,8 @@ REPAIRS = (
 )
 # These run only when an option asks for them.
 ON_REQUEST = (batch.FREE,)
-# These run before the first compile, where `diagnosis.hangs` asks for them.
-PREVENTIVE = (recurrent.WIDEN,)
+# These run before the first compile, where `diagnosis.pitfalls` asks for them.
+PREVENTIVE = (recurrent.WIDEN, depthwise.REPAIR)
 # These run after verification, where the answers ask for them.
 FOR_ANSWERS = (products.REPAIR,)
 BY_CODE = {repair.code: repair for repair in (*REPAIRS, *ON_REQUEST, *PREVENTIVE, *FOR_ANSWERS)}

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from enginesmith.doctor.diagnosis.hangs import MOST_UNITS_THAT_HANG, RECURRENT_GATES
+from enginesmith.doctor.diagnosis.pitfalls import MOST_UNITS_THAT_HANG, RECURRENT_GATES
 from enginesmith.doctor.graph.editing import (
     Editor,
     Type,

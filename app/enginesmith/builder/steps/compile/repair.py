@@ -18,7 +18,7 @@ from enginesmith.builder.steps.context import BuildContext
 from enginesmith.core.findings import Finding
 from enginesmith.core.fixes import offer
 from enginesmith.doctor.diagnosis.explanation import explain
-from enginesmith.doctor.diagnosis.hangs import preventive_steps
+from enginesmith.doctor.diagnosis.pitfalls import preventive_steps
 from enginesmith.doctor.graph.outline import Outline
 from enginesmith.doctor.profiles.stated_profiles import values_needed
 from enginesmith.doctor.reduction.suspect import Failure, Suspect
@@ -44,7 +44,7 @@ def compile_or_repair(build: BuildContext, subject: Subject) -> Compilation:
     """Leaves the engine at `build.engine`, and the repaired graph in `subject.graph`."""
     if build.recipe.repairs and (reason := prove(build, subject, subject.graph, True)):
         raise batch_not_freed(f"run as one batch, {reason} Its rows may depend on each other.")
-    _prevent_hangs(build, subject)
+    _avoid_pitfalls(build, subject)
     compilation = Compilation(build, subject)
     if build.job.options.precision == "model":
         _make_buildable(build, subject, compilation)
@@ -53,7 +53,7 @@ def compile_or_repair(build: BuildContext, subject: Subject) -> Compilation:
     return compilation
 
 
-def _prevent_hangs(build: BuildContext, subject: Subject) -> None:
+def _avoid_pitfalls(build: BuildContext, subject: Subject) -> None:
     is_rtx = build.compiler.target.name == "tensorrt-rtx"
     if build.backend == "tensorrt" and (steps := preventive_steps(subject.outline, is_rtx)):
         from enginesmith.doctor.repairs import apply_proved
