@@ -18,8 +18,6 @@ from dataclasses import asdict
 from pathlib import Path
 from statistics import median
 
-import numpy as np
-
 from benchmarks.load import measure
 from benchmarks.pipeline_examples.folder import Prepared
 from benchmarks.pipeline_examples.serving import deploy, raw_request, read_page, transcribe
@@ -28,7 +26,7 @@ from benchmarks.servers import Enginesmith
 CORES = len(os.sched_getaffinity(0))
 OCR_MODELS = ("ocr-detector", "ocr-classifier", "ocr-recognizer")
 WHISPER_MODELS = ("whisper-encoder", "whisper-decoder")
-LINE_WIDTHS = (320, 576, 1024, 1792, 3200)
+PILE_COPIES = 6
 SETTINGS = {"pipelines": True, "builds_at_once": 5, "shared_memory_mb": 256}
 
 
@@ -77,31 +75,21 @@ def model_times(service, names):
         spent[name] = {key: round(now - before[name][key], 1) for key, now in read(name).items()}
 
 
-def under_load(service, example, files, connections, seconds, models):
-    requests = [raw_request(example, file) for file in files.values()]
-    with model_times(service, models) as spent:
-        measured = measure(service, requests, connections, seconds, processes=2, warm_up=1)
-    return asdict(measured) | {"models": spent}
-
-
 def time_ocr(service, prepared, options, results):
+    """Times whole piles of pages, as a page under load takes longer than a short window lasts."""
     pages = prepared.office_pages()
-    # A GPU compiles each width at its first runs. Smaller batches can then be rounded up to these.
-    for width in LINE_WIDTHS * 4:
-        pixels = np.zeros((16 if options.on_gpu else 1, 48, width, 3), np.uint8)
-        service.infer_arrays("ocr-recognizer", {"pixels": pixels})
-
-    def check(moment):
-        with ThreadPoolExecutor(CORES) as threads:
-            answers = threads.map(lambda file: read_page(service, file), pages.values())
-            compared = prepared.compare_pages(dict(zip(pages, answers, strict=True)))
-        results.add("ocr answers", moment=moment, **compared)
-
-    check("before")
+    pile = list(pages.values()) * (PILE_COPIES if options.on_gpu else 1)
     for _ in range(options.rounds):
-        measured = under_load(service, "ocr", pages, 3 * CORES, options.seconds, OCR_MODELS)
-        results.add("ocr", **measured)
-    check("after")
+        with model_times(service, OCR_MODELS) as spent, ThreadPoolExecutor(2 * CORES) as threads:
+            began = time.perf_counter()
+            answers = list(threads.map(lambda file: read_page(service, file), pile))
+            per_second = round(len(pile) / (time.perf_counter() - began), 2)
+        compared = prepared.compare_pages(dict(zip(pages, answers[-len(pages) :], strict=True)))
+        results.add("ocr", per_second=per_second, **compared, models=spent)
+    began = time.perf_counter()
+    for file in pages.values():
+        read_page(service, file)
+    results.add("ocr", lone_ms=round(1000 * (time.perf_counter() - began) / len(pages)))
 
 
 def time_whisper(service, prepared, options, results):
@@ -118,9 +106,10 @@ def time_whisper(service, prepared, options, results):
         # The rest is the upload, the sound's decoding, its spectrogram, and the choice of tokens.
         rest = ms - sum(model["call_ms"] for model in spent.values())
         results.add("whisper", clip=name, ms=round(ms, 1), rest_ms=round(rest, 1), models=spent)
-    short = prepared.short_clips()
-    measured = under_load(service, "whisper", short, 2 * CORES, options.seconds, WHISPER_MODELS)
-    results.add("whisper", **measured)
+    requests = [raw_request("whisper", file) for file in prepared.short_clips().values()]
+    with model_times(service, WHISPER_MODELS) as spent:
+        measured = measure(service, requests, 2 * CORES, options.seconds, processes=2, warm_up=1)
+    results.add("whisper", **asdict(measured), models=spent)
 
 
 @contextmanager
@@ -148,18 +137,19 @@ def time_peer(name, process, compare, results):
     assert process.wait() == 0
 
 
-def add_ratios(results):
-    with results.surviving("ocr ratio"):
-        ours = median(results.of("ocr", "per_second")[-3:])
-        theirs = max(results.of("rapidocr", "pages_per_second"))
-        agrees = all(results.of("ocr answers", "agrees") + results.of("rapidocr", "agrees"))
-        checks = {"agrees": agrees, "theirs_ran_on": results.of("rapidocr", "ran_on")}
-        results.add("ocr ratio", ours=ours, theirs=theirs, ratio=ours / theirs, **checks)
-    with results.surviving("whisper ratio"):
-        alone = sum(results.of("transformers", "ms")) / sum(results.of("whisper", "ms"))
-        (ours,) = results.of("whisper", "per_second")
-        (theirs,) = results.of("transformers", "clips_per_second")
-        results.add("whisper ratio", alone=alone, under_load=ours / theirs)
+def add_ocr_ratio(results):
+    ours = median(results.of("ocr", "per_second")[-3:])
+    theirs = max(results.of("rapidocr", "pages_per_second"))
+    agrees = all(results.of("ocr", "agrees") + results.of("rapidocr", "agrees"))
+    checks = {"agrees": agrees, "theirs_ran_on": results.of("rapidocr", "ran_on")}
+    results.add("ocr ratio", ours=ours, theirs=theirs, ratio=ours / theirs, **checks)
+
+
+def add_whisper_ratio(results):
+    alone = sum(results.of("transformers", "ms")) / sum(results.of("whisper", "ms"))
+    (ours,) = results.of("whisper", "per_second")
+    (theirs,) = results.of("transformers", "clips_per_second")
+    results.add("whisper ratio", alone=alone, under_load=ours / theirs)
 
 
 def main(options):
@@ -187,7 +177,9 @@ def main(options):
         for name, process in peers.items():
             with results.surviving(name):
                 time_peer(name, process, compare[name], results)
-    add_ratios(results)
+    for example in options.only:
+        with results.surviving(f"{example} ratio"):
+            {"ocr": add_ocr_ratio, "whisper": add_whisper_ratio}[example](results)
 
 
 if __name__ == "__main__":
@@ -197,6 +189,11 @@ if __name__ == "__main__":
     parser.add_argument("--only", nargs="*", default=["ocr", "whisper"])
     parser.add_argument("--peers", nargs="*", default=["rapidocr", "transformers"])
     parser.add_argument("--seconds", type=float, default=3, help="Of each measurement.")
-    parser.add_argument("--rounds", type=int, default=5, help="Of OCR. The last three count.")
+    parser.add_argument(
+        "--rounds",
+        type=int,
+        default=5,
+        help="Of OCR. The first ones compile kernels, and the last three count.",
+    )
     parser.add_argument("--rapidocr-path", help="A folder with onnxruntime-gpu, for it alone.")
     main(parser.parse_args())
