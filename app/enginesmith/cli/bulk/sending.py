@@ -7,7 +7,6 @@ import zipfile
 from collections import deque
 from collections.abc import Generator, Mapping
 from multiprocessing.pool import AsyncResult, ThreadPool
-from pathlib import Path
 from typing import Any
 
 import httpx
@@ -100,8 +99,10 @@ class Sender:
         return self._send(piece)
 
     def _send(self, piece: Piece) -> Outcome:
-        headers = {"Accept": "application/x-npz" if self._as_npz else "application/json"}
-        request = self._request(piece) | {"headers": headers, "timeout": self._timeout}
+        content, kind = self._form(piece) if self._rows.are_pictures else self._json(piece)
+        accepted = "application/x-npz" if self._as_npz else "application/json"
+        headers = {"Content-Type": kind, "Accept": accepted}
+        request = {"content": content, "headers": headers, "timeout": self._timeout}
         with self._client.stream("POST", "/infer", **request) as response:
             body = response.read()
         try:
@@ -112,17 +113,27 @@ class Sender:
             message = f"The reply for index {piece.start} on cannot be cut into rows ({error})."
             raise Failure(Exit.FAILED, message, "unexpected_reply") from None
 
-    def _request(self, piece: Piece) -> dict[str, Any]:
-        if self._rows.are_pictures:
-            name = next(iter(self._build["images"]))
-            paths = (Path(picture_of(row).path) for row in piece.rows)
-            files = [(name, ("input", path.read_bytes())) for path in paths]
-            return {"data": self._options, "files": files}
+    def _form(self, piece: Piece) -> tuple[bytes, str]:
+        """Returns the pictures as one body, with its type.
+
+        httpx would send each part in several system calls, and at each the threads swap the GIL.
+        """
+        name = next(iter(self._build["images"]))
+        files = [(name, ("input", _read(picture_of(row).path))) for row in piece.rows]
+        form = httpx.Request("POST", "/", data=self._options, files=files)
+        return form.read(), form.headers["Content-Type"]
+
+    def _json(self, piece: Piece) -> tuple[bytes, str]:
         texts = list(map(orjson.Fragment, piece.rows))
         body: dict[str, Any] = {**self._options, "inputs": {"text": texts}}
         if "outputs" in body:
             body["outputs"] = [name.strip() for name in body["outputs"].split(",")]
-        return {"content": orjson.dumps(body)}
+        return orjson.dumps(body), "application/json"
+
+
+def _read(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return file.readall()
 
 
 def _is_too_much(piece: Piece, error: ServiceError) -> bool:
