@@ -165,7 +165,7 @@ def test_a_folder_keeps_its_names(infer, service):
     service.deploy(colour_classifier(), name=name, image="imagenet", files=[labels_file()])
     Path("photos/z é").mkdir(parents=True)
     colours = {f"photos/{n:02}.PNG": ("red", "green", "blue")[n % 3] for n in range(40)}
-    colours["photos/z é/\udcff.jpg"] = "blue"
+    colours["photos/z é/\udcff\n.jpg"] = "blue"
     for path, colour in colours.items():
         Path(path).write_bytes(plain(colour))
     for path in ("photos/17.PNG", "photos/notes.md", "photos/._00.PNG"):
@@ -173,7 +173,7 @@ def test_a_folder_keeps_its_names(infer, service):
 
     done = infer(name, "photos/", "--top-k", 1, "-o", "out.jsonl", status=1)
     assert "photos/17.PNG failed" in done.stderr
-    assert "Skipped 1 that are not picture files, such as photos/notes.md" in done.stderr
+    assert "Skipped what is no picture file: 1, such as photos/notes.md" in done.stderr
     rows = rows_of(Path("out.jsonl").read_text())
     found = [(r["name"], r.get("code") or r["outputs"]["y"][0]["label"]) for r in rows]
     assert found == list((colours | {"photos/17.PNG": "invalid_image"}).items())

@@ -12,7 +12,7 @@ from enginesmith.client.connection import from_numpy
 from enginesmith.core.errors import InvalidInput
 from enginesmith.core.names import is_pipeline_file
 
-PICTURE_NAME = re.compile(r"[^.].*\.(jpe?g|png|webp|bmp|gif|tiff?|hei[cf])", re.IGNORECASE)
+PICTURE_NAME = re.compile(r"(?is)[^.].*\.(jpe?g|png|webp|bmp|gif|tiff?|hei[cf])")
 
 
 def examples_json(source: Any, model: Path) -> bytes:

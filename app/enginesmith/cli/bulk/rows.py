@@ -83,7 +83,7 @@ def find_pictures(paths: Iterable[Path]) -> Iterator[Picture]:
             status = os.stat(path)
             yield Picture(path, status.st_size, status.st_mtime_ns)
     if skipped:
-        say(f"Skipped {skipped:,} that are not picture files, such as {example}.", "yellow", err)
+        say(f"Skipped what is no picture file: {skipped:,}, such as {example}.", "yellow", err)
 
 
 def is_picture_file(path: str | Path) -> bool:

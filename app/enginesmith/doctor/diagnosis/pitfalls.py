@@ -4,15 +4,13 @@ from collections.abc import Sequence
 
 from enginesmith.core.fixes import Fix, joined
 from enginesmith.doctor.diagnosis.causes import FALLBACK
-from enginesmith.doctor.graph.operators import CASTS, ELEMENTWISE, REORDERS, RESHAPES
+from enginesmith.doctor.graph.operators import CASTS, REORDERS
 from enginesmith.doctor.graph.outline import Node, Outline
 
 RECURRENT_GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 # At batch 1, TensorRT-RTX 1.4 and 1.7 hang on most such layers, and are slow on the others.
 MOST_UNITS_THAT_HANG = 6
 _COPIES = REORDERS | CASTS | {"Dropout"}
-# What a compiler may fuse with the convolution before it.
-_EPILOGUE = ELEMENTWISE | RESHAPES | {"BatchNormalization"}
 _MOST_TAPS = 15
 
 
@@ -28,14 +26,13 @@ def preventive_steps(outline: Outline, is_rtx: bool) -> list[str]:
         steps.append("operators_replaced RoiAlign")
     if _has_unsafe_attention(outline):
         steps.append("operators_expanded Attention")
-    if is_rtx and any(_is_transposed_row_filter(outline, node) for node in outline.nodes):
+    if is_rtx and any(_is_row_filter(outline, node) for node in outline.nodes):
         steps.append("depthwise_unrolled Conv")
     return steps
 
 
 def is_row_kernel(shape: Sequence[object], groups: int) -> bool:
-    """Tells whether a convolution's weights filter each channel alone, along a few of a row's
-    places."""
+    """Tells whether these are the weights of a short depthwise convolution along a row."""
     return groups > 1 and any(shape == (groups, 1, 1, taps) for taps in range(2, _MOST_TAPS + 1))
 
 
@@ -45,16 +42,9 @@ def fix_for_hang(node: Node) -> Fix | None:
     return joined(f"Give it {MOST_UNITS_THAT_HANG + 1} units or more.", FALLBACK)
 
 
-def _is_transposed_row_filter(outline: Outline, node: Node) -> bool:
-    """Tells whether it is a depthwise convolution along a row, which may be fused with a Transpose.
-
-    With free sizes, TensorRT-RTX 1.4 is far off there, as in PP-OCRv6's recognizer.
-    """
+def _is_row_filter(outline: Outline, node: Node) -> bool:
     groups = node.integer("group", 1) if node.op == "Conv" else 1
-    if groups == 1 or not is_row_kernel(outline.shape(node.input(1)) or (), groups):
-        return False
-    reached = outline.downstream(node.proto.output, through=_EPILOGUE)
-    return any(one.op == "Transpose" for name in reached for one in outline.consumers.get(name, ()))
+    return groups > 1 and is_row_kernel(outline.shape(node.input(1)) or (), groups)
 
 
 def _has_unsafe_attention(outline: Outline) -> bool:

@@ -131,16 +131,13 @@ class Outline:
         text = f"'{name}' {type_name(kind)} {'of unknown shape' if shape is None else f'[{sizes}]'}"
         return f"{text} (constant)" if name in self.constants else text
 
-    def downstream(self, names: Iterable[str], through: Collection[str] = ()) -> set[str]:
-        """Returns `names`, and every value that is computed from their contents.
-
-        With `through`, it follows only those operators.
-        """
+    def downstream(self, names: Iterable[str]) -> set[str]:
+        """Returns `names`, and every value that is computed from their contents."""
         pending = list(names)
         reached = set(pending)
         while pending:
             for node in self.consumers.get(pending.pop(), ()):
-                if node.op in through if through else node.op not in READS_SHAPE:
+                if node.op not in READS_SHAPE:
                     fresh = {*node.proto.output, *self._enclosing.get(node, ())} - reached - {""}
                     reached |= fresh
                     pending += fresh
