@@ -4,7 +4,7 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # ONNX Runtime reads this when it is imported, and nothing here may report to anyone.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
