@@ -1,5 +1,6 @@
 """Texts as people give them to `infer`."""
 
+import codecs
 import io
 
 import pytest
@@ -68,3 +69,14 @@ def test_a_slip_is_not_embedded_as_a_text(monkeypatch, argument, cause):
 def test_lines_do_not_depend_on_where_a_block_ends(monkeypatch, content):
     monkeypatch.setattr("enginesmith.cli.texts._BLOCK_BYTES", 1)
     assert read(monkeypatch, "-", content.encode()) == split_lines(content.encode())
+
+
+@pytest.mark.parametrize("block_bytes", [1, 7, 2**20])
+@pytest.mark.parametrize("ending", [b"\n", b"\r\n", b"\r"])
+@pytest.mark.parametrize("number", [1, 3, 5])
+def test_a_line_in_another_encoding_is_named(monkeypatch, block_bytes, ending, number):
+    monkeypatch.setattr("enginesmith.cli.texts._BLOCK_BYTES", block_bytes)
+    lines = ["猫".encode(), b"", b"a", b"", b"b"]
+    lines[number - 1] = "café".encode("cp1252")
+    with pytest.raises(Failure, match=f"Line {number} of standard input is not UTF-8"):
+        read(monkeypatch, "-", codecs.BOM_UTF8 + ending.join(lines))

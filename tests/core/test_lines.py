@@ -4,6 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from enginesmith.cli.exits import Failure
+from enginesmith.cli.flags import read_text
+from enginesmith.client.examples import examples_json
+from enginesmith.core.errors import InvalidInput
 from enginesmith.core.labels import read_labels
 from enginesmith.core.lines import split_lines
 
@@ -28,3 +32,10 @@ def test_each_line_keeps_its_place(lines, ending, mark):
 def test_each_label_keeps_its_index(tmp_path, content, labels):
     (tmp_path / "labels.txt").write_bytes(content.encode())
     assert read_labels(tmp_path / "labels.txt") == labels
+
+
+@pytest.mark.parametrize("read", [read_labels, read_text, lambda path: examples_json(path, path)])
+def test_a_line_in_another_encoding_is_named(tmp_path, read):
+    (tmp_path / "names.txt").write_bytes("tea\r\n\r\ncafé\r\nmilk\r\n".encode("cp1252"))
+    with pytest.raises((InvalidInput, Failure), match=r"[Ll]ine 3\b"):
+        read(tmp_path / "names.txt")

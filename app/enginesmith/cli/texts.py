@@ -14,7 +14,7 @@ import numpy as np
 
 from enginesmith.cli.exits import mistake
 from enginesmith.cli.terminal import say, show_table
-from enginesmith.core.lines import split_lines
+from enginesmith.core.lines import split_lines, undecodable_line
 from enginesmith.tasks.text.spec import shares
 
 _BLOCK_BYTES = 2**20
@@ -53,16 +53,17 @@ def read_texts(arguments: list[str]) -> Iterator[str]:
 def _lines_of(path: Path | None) -> Iterator[str]:
     """Reads a file, or else standard input. A blank line is an empty text, and keeps its row."""
     with path.open("rb") if path else nullcontext(sys.stdin.buffer) as file:
-        has_line_feeds = False
+        lines_read = 0
         while block := b"".join(file.readlines(_BLOCK_BYTES)):
             # Or a last line that stands alone would be split at its carriage returns.
-            ending = b"\n" if has_line_feeds and not block.endswith(b"\n") else b""
-            has_line_feeds = True
+            ending = b"\n" if lines_read and not block.endswith(b"\n") else b""
             try:
-                yield from split_lines(block + ending)
-            except UnicodeDecodeError:
-                message = f"{path or 'Standard input'} is not UTF-8 text. Save it as UTF-8."
-                raise mistake(message) from None
+                lines = split_lines(block + ending)
+            except UnicodeDecodeError as error:
+                place = f"Line {lines_read + undecodable_line(error)} of {path or 'standard input'}"
+                raise mistake(f"{place} is not UTF-8 text. Save it as UTF-8.") from None
+            lines_read += len(lines)
+            yield from lines
 
 
 def _stated(value: str) -> list[str]:

@@ -10,6 +10,7 @@ from typing import Any
 
 from enginesmith.client.connection import from_numpy
 from enginesmith.core.errors import InvalidInput
+from enginesmith.core.lines import undecodable_line
 from enginesmith.core.names import is_pipeline_file
 
 PICTURE_NAME = re.compile(r"(?is)[^.].*\.(jpe?g|png|webp|bmp|gif|tiff?|hei[cf])")
@@ -43,9 +44,10 @@ def _decoded(content: bytes, path: Path) -> str:
     is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         return content.decode("utf-16" if is_wide else "utf-8-sig")
-    except UnicodeError:
+    except UnicodeDecodeError as error:
+        place = path if is_wide else f"Line {undecodable_line(error)} of {path}"
         raise _invalid(
-            f"{path} is not UTF-8 text. Give a JSON file, a text on each line, or a folder of "
+            f"{place} is not UTF-8 text. Give a JSON file, a text on each line, or a folder of "
             "pictures"
         ) from None
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from enginesmith.core.errors import InvalidInput, TooLarge
-from enginesmith.core.lines import split_lines
+from enginesmith.core.lines import split_lines, undecodable_line
 from enginesmith.core.tensors import FREE, Shape, TensorSpec
 
 MAX_LABEL_BYTES = 4 * 2**20
@@ -16,8 +16,8 @@ def read_labels(path: Path) -> list[str]:
         raise TooLarge(f"The labels file is over the limit of {MAX_LABEL_BYTES} bytes.")
     try:
         text = "\n".join(split_lines(path.read_bytes())).rstrip()
-    except UnicodeDecodeError:
-        raise _invalid("is not UTF-8 text") from None
+    except UnicodeDecodeError as error:
+        raise _invalid(f"is not UTF-8 text in line {undecodable_line(error)}") from None
     if "\0" in text:
         raise _invalid("is not UTF-8 text")
     if not text:

@@ -12,3 +12,9 @@ def split_lines(content: bytes) -> list[str]:
     lines = text.removesuffix(ending).split(ending) if text else []
     # Files that were joined with `cat` each bring their byte order mark.
     return [line.removeprefix("\ufeff").strip() for line in lines]
+
+
+def undecodable_line(error: UnicodeDecodeError) -> int:
+    """Returns the number of the line that could not be decoded, as `split_lines` counts from 1."""
+    ending = b"\n" if b"\n" in error.object else b"\r"
+    return error.object.count(ending, 0, error.start) + 1
