@@ -1,10 +1,12 @@
 """How a command ends when it cannot do its work."""
 
 from enum import IntEnum
+from pathlib import Path
 from typing import Any
 
 from enginesmith.cli.fixes import with_flags
 from enginesmith.core.errors import ServiceError
+from enginesmith.core.lines import undecodable_line
 
 
 class Exit(IntEnum):
@@ -26,6 +28,12 @@ class Failure(Exception):
 
 def mistake(message: str) -> Failure:
     return Failure(Exit.MISTAKE, message, "invalid_command")
+
+
+def not_utf8(error: UnicodeDecodeError, source: Path | str, lines_before: int = 0) -> Failure:
+    """Names the line at fault. `lines_before` were read ahead of the bytes that failed."""
+    line = lines_before + undecodable_line(error)
+    return mistake(f"Line {line} of {source} is not UTF-8 text. Save it as UTF-8.")
 
 
 _EXITS = {401: Exit.NOT_ALLOWED, 403: Exit.NOT_ALLOWED, 404: Exit.NOT_FOUND, 409: Exit.FAILED}

@@ -10,9 +10,8 @@ from typing import Annotated, Any, get_type_hints
 
 import typer
 
-from enginesmith.cli.exits import Failure, as_failure, mistake
+from enginesmith.cli.exits import Failure, as_failure, mistake, not_utf8
 from enginesmith.core.errors import ServiceError
-from enginesmith.core.lines import undecodable_line
 from enginesmith.core.options.declaration import Option
 from enginesmith.options.build import BUILD_OPTIONS, FILE_OPTIONS, BuildOptions
 from enginesmith.options.parsing import parse_options, refuse_unused_files, require_files
@@ -117,8 +116,7 @@ def read_text(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
-        place = f"Line {undecodable_line(error)} of {path}"
-        raise mistake(f"{place} is not UTF-8 text. Save it as UTF-8.") from None
+        raise not_utf8(error, path) from None
 
 
 def _text_or_file(text: str) -> str:

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from enginesmith.cli.exits import mistake
+from enginesmith.cli.exits import mistake, not_utf8
 from enginesmith.cli.terminal import say, show_table
-from enginesmith.core.lines import split_lines, undecodable_line
+from enginesmith.core.lines import split_lines
 from enginesmith.tasks.text.spec import shares
 
 _BLOCK_BYTES = 2**20
@@ -60,8 +60,7 @@ def _lines_of(path: Path | None) -> Iterator[str]:
             try:
                 lines = split_lines(block + ending)
             except UnicodeDecodeError as error:
-                place = f"Line {lines_read + undecodable_line(error)} of {path or 'standard input'}"
-                raise mistake(f"{place} is not UTF-8 text. Save it as UTF-8.") from None
+                raise not_utf8(error, path or "standard input", lines_read) from None
             lines_read += len(lines)
             yield from lines
 
